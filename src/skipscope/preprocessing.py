@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from skipscope.table_schema import TableSchema
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Preprocessing:
@@ -15,6 +17,8 @@ class Preprocessing:
     crop: float = 1.0
     """The share of a resized image's short side that the centre crop keeps."""
     interpolation: str = "bilinear"
+    table: TableSchema | None = None
+    """The columns, categories and fill values of the table that the model was trained on."""
 
 
 IMAGENET = Preprocessing(

@@ -3,7 +3,8 @@
 from skipscope.data.loading import load_data
 from skipscope.data.preparing import fit_preprocessing, prepare
 from skipscope.data.sampling import Sample, sample_batch
-from skipscope.data.sets import Data, ImageFiles, Tensors
+from skipscope.data.sets import Data
+from skipscope.data.splits import ImageFiles, Tensors
 
 __all__ = [
     "Data",

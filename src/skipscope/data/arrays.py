@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from skipscope.data.packing import check_size, reading
-from skipscope.data.sets import Data, Tensors
+from skipscope.data.sets import Data
+from skipscope.data.splits import Tensors
 from skipscope.errors import InputError
 
 Pair = tuple[np.ndarray, np.ndarray | None]

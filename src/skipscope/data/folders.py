@@ -11,7 +11,8 @@ import torch
 
 from skipscope.data.images import SUFFIXES, opened
 from skipscope.data.packing import reading
-from skipscope.data.sets import Data, ImageFiles
+from skipscope.data.sets import Data
+from skipscope.data.splits import ImageFiles
 from skipscope.errors import InputError
 from skipscope.preprocessing import IMAGENET, Preprocessing
 from skipscope.progress import Progress

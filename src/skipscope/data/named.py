@@ -12,7 +12,8 @@ import torch
 
 from skipscope.data.official import FASHION_CLASSES, locate, read_official
 from skipscope.data.packing import cache_folder
-from skipscope.data.sets import Data, Tensors
+from skipscope.data.sets import Data
+from skipscope.data.splits import Tensors
 from skipscope.errors import InputError
 from skipscope.files import atomic
 from skipscope.progress import Progress

@@ -12,7 +12,8 @@ import torch
 
 from skipscope.data.arrays import from_arrays
 from skipscope.data.packing import gather, is_archive, plain_name, read_file, reading
-from skipscope.data.sets import Data, Tensors
+from skipscope.data.sets import Data
+from skipscope.data.splits import Tensors
 from skipscope.errors import InputError
 from skipscope.progress import Progress
 

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from skipscope.data.images import cover, image_shape
-from skipscope.data.sets import Data, ImageFiles, Split, Tensors
+from skipscope.data.sets import Data
+from skipscope.data.splits import ImageFiles, Split, Tensors
 from skipscope.errors import InputError
 from skipscope.preprocessing import Preprocessing
 
@@ -23,7 +24,7 @@ def fit_preprocessing(
     With `tokens`, the data are ids, and pass unchanged.
     """
     if tokens:
-        return Preprocessing(shape=data.shape, mean=(), std=())
+        return Preprocessing(shape=data.shape, mean=(), std=(), table=data.table)
     shape, split = tuple(shape or data.shape), data.train
     crop = split.preprocessing.crop if isinstance(split, ImageFiles) else 1.0
     raw = Preprocessing(shape=shape, mean=(0.0,), std=(1.0,), crop=crop)
@@ -38,7 +39,9 @@ def fit_preprocessing(
         values.transpose(0, 1).flatten(1) if by_axis else values.view(1, -1), 1, correction=0
     )
     std = torch.where(std > 1e-6 * mean.abs(), std, 1.0)  # a constant column stays constant
-    return Preprocessing(shape=shape, mean=tuple(mean.tolist()), std=tuple(std.tolist()), crop=crop)
+    return Preprocessing(
+        shape=shape, mean=tuple(mean.tolist()), std=tuple(std.tolist()), crop=crop, table=data.table
+    )
 
 
 def take(split: Split, indices: Tensor) -> Tensor:

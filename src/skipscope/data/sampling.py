@@ -10,7 +10,8 @@ from torch import Tensor
 from skipscope.data.images import image_shape
 from skipscope.data.named import digits, photos
 from skipscope.data.preparing import fit_preprocessing, prepare, take
-from skipscope.data.sets import Data, Split
+from skipscope.data.sets import Data
+from skipscope.data.splits import Split
 from skipscope.errors import InputError
 from skipscope.preprocessing import Preprocessing
 

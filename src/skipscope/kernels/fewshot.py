@@ -17,7 +17,8 @@ from torch import Tensor
 
 from skipscope.data import Data, fit_preprocessing, prepare
 from skipscope.data.preparing import take
-from skipscope.data.sets import Split, require_labels
+from skipscope.data.sets import require_labels
+from skipscope.data.splits import Split
 from skipscope.errors import InputError, SkipscopeError
 from skipscope.kernels.estimators import KernelClassifier
 from skipscope.kernels.problem import MEMORY, require_choice

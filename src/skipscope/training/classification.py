@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from skipscope.data import Tensors, prepare
 from skipscope.data.preparing import take
-from skipscope.data.sets import Split
+from skipscope.data.splits import Split
 from skipscope.errors import InputError
 from skipscope.preprocessing import Preprocessing
 from skipscope.progress import Progress, silent

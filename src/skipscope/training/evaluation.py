@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from skipscope.data import Data
-from skipscope.data.sets import Split, match_classes
+from skipscope.data.sets import match_classes
+from skipscope.data.splits import Split
 from skipscope.errors import InputError
 from skipscope.models.loading import Loaded
 from skipscope.models.probing import count_outputs

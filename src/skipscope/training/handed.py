@@ -16,7 +16,7 @@ from torch.utils.data import (
 )
 
 from skipscope.data import Data, Tensors
-from skipscope.data.sets import Items
+from skipscope.data.splits import Items
 from skipscope.errors import InputError
 from skipscope.progress import Progress
 from skipscope.training.randomness import forked, reseed
