@@ -25,3 +25,11 @@ class DivergedError(SkipscopeError):
 
 class OutputError(SkipscopeError, OSError):
     """A result cannot be written."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation failed. PyTorch says so only in the text of a RuntimeError."""
+    text = str(error).lower() if isinstance(error, RuntimeError | OSError) else ""
+    return isinstance(error, MemoryError) or any(
+        words in text for words in ("out of memory", "allocate memory", "not enough memory", "bad_alloc")
+    )

@@ -170,3 +170,65 @@ def test_unwritable_places_are_seen_before_the_work(tmp_path):
         with pytest.raises(OutputError, match="Cannot write"):
             check_writable(Path(path))
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+def raising(error):
+    def command():
+        raise error
+
+    return command
+
+
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [
+        (MemoryError(), "not enough memory"),
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried 9 bytes"), "--batch-size"),
+        (ZeroDivisionError("division by zero"), "Unexpected ZeroDivisionError: division by zero."),
+        (EOFError(), "--traceback"),
+        (typer.Abort(), "Abort"),
+        (SystemExit(1), "sys.exit(1)"),
+        (SystemExit(0), "sys.exit(0)"),
+    ],
+)
+def test_any_failure_is_a_message_and_status_2(error, words):
+    result = run(raising(error))
+    assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    assert words in result.stderr
+
+
+def in_process_of_its_own(body, *words):
+    script = f"""
+import atexit, ctypes, os, sys
+from skipscope.cli import app, console
+made = app.build()
+made.command("try")(lambda: {body})
+app.build = lambda: made
+app.main()
+"""
+    return subprocess.run([sys.executable, "-c", script, *words, "try"], capture_output=True, text=True)
+
+
+def test_a_traceback_on_request_still_has_status_2():
+    done = in_process_of_its_own("1 / 0", "--traceback")
+    assert (done.returncode, done.stderr.splitlines()[0]) == (2, "Traceback (most recent call last):")
+
+
+@pytest.mark.skipif(os.name == "nt", reason="loads the C library as POSIX does")
+def test_child_processes_and_c_code_stay_out_of_the_json():
+    noise = "os.system('echo child'), ctypes.CDLL(None).puts(b'buffered'), atexit.register(print, 'late')"
+    done = in_process_of_its_own(f"({noise}, console.say_json(dict(loss=1)))")
+    assert (done.returncode, done.stdout) == (0, '{"loss": 1}\n')
+    assert sorted(done.stderr.split()) == ["buffered", "child", "late"]
+
+
+@pytest.mark.parametrize("text", ["{[1]}", "-" * 10_000 + "1", "1e", "\0"], ids=len)
+def test_an_option_that_is_no_literal_is_text(text):
+    assert options.parse_options([f"width={text}"]) == {"width": text}
+
+
+@pytest.mark.parametrize("name", ["run.json", "weights.safetensors", "checkpoint.safetensors"])
+def test_no_result_is_written_over_a_run(name):
+    run_folder = Path(__file__).parents[1] / "samples" / "run-v1"
+    with pytest.raises(OutputError, match="part of the run"):
+        check_writable(run_folder / name)

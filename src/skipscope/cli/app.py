@@ -1,15 +1,17 @@
 """The list of commands, and what happens when one of them fails."""
 
-import io
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
+from traceback import print_exc
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
-from skipscope.cli.console import discard_output, note, say
-from skipscope.errors import SkipscopeError
+from skipscope.cli.console import discard_output, note, reserved_stdout, say
+from skipscope.errors import SkipscopeError, is_out_of_memory
 
 # Each is a module of this package that holds a function, or a `typer.Typer`, of the same name.
 COMMANDS = [
@@ -26,29 +28,54 @@ COMMANDS = [
     "reproduce",
 ]
 
-BAD_INPUT = 2
+ERROR = 2
 INTERRUPTED = 130
 PIPE_CLOSED = 141
 
 
 class Commands(TyperGroup):
-    """Turns the failures that are no fault of the program into a message and an exit status."""
+    """Turns every failure into a message and an exit status. Status 1 is kept for a failing verdict."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        with _reported(ctx):  # --help prints from here
+            return super().parse_args(ctx, args)
 
     def invoke(self, ctx: Any) -> None:
-        try:
+        with _reported(ctx):
             super().invoke(ctx)
             sys.stdout.flush()
-        except SkipscopeError as error:
-            if ctx.params["traceback"]:
-                raise
-            note(_with_notes(str(error), error), label="Error")
-            raise typer.Exit(BAD_INPUT) from None
-        except KeyboardInterrupt as error:
-            note(_with_notes("Interrupted.", error))
-            raise typer.Exit(INTERRUPTED) from None
-        except BrokenPipeError:
-            discard_output()
-            raise typer.Exit(PIPE_CLOSED) from None
+
+
+@contextmanager
+def _reported(ctx: Any) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt as error:
+        note(_with_notes("Interrupted.", error))
+        raise typer.Exit(INTERRUPTED) from None
+    except BrokenPipeError:
+        discard_output()
+        raise typer.Exit(PIPE_CLOSED) from None
+    except SystemExit as error:
+        note(f"The model's or the data's code called sys.exit({error.code!r}).", label="Error")
+        raise typer.Exit(ERROR) from None
+    except Exception as error:
+        from_parser = type(error).__module__.partition(".")[0] in ("typer", "click")
+        if (from_parser and not isinstance(error, typer.Abort)) or ctx.params.get("traceback"):
+            raise
+        note(_with_notes(_message(error), error), label="Error")
+        raise typer.Exit(ERROR) from None
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, SkipscopeError):
+        return str(error)
+    if is_out_of_memory(error):
+        return "There is not enough memory. Choose a smaller --batch-size, smaller inputs or a smaller model."
+    return (
+        f"Unexpected {type(error).__name__}: {str(error).strip().rstrip('.')}. "
+        "To see where it was raised, put --traceback before the command's name."
+    )
 
 
 def _with_notes(message: str, error: BaseException) -> str:
@@ -96,6 +123,11 @@ def build() -> typer.Typer:
 
 def main() -> None:
     """Run the command that the process's arguments name, and exit with its status."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
-    build()(prog_name="skipscope")
+    try:
+        with reserved_stdout():
+            build()(prog_name="skipscope")
+    except KeyboardInterrupt:  # before any command had started
+        sys.exit(INTERRUPTED)
+    except Exception:  # --traceback lets it through, and Python would exit with status 1
+        print_exc()
+        sys.exit(ERROR)

@@ -4,7 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -20,6 +20,25 @@ LOG_EVERY = 10.0
 """Seconds between progress lines, where standard error is not a terminal."""
 
 IN_ASCII = str.maketrans("▁▂▃▄▅▆▇█→≈↻…×−", ".:-=+*%#>~^~x-") | {ord("°"): "d"}
+
+
+@contextmanager
+def reserved_stdout() -> Iterator[None]:
+    """Keep the standard output for results, for the rest of the process's life.
+
+    Child processes and C code write to descriptor 1 whatever `sys.stdout` is, so it becomes standard error.
+    """
+    if sys.stdout is not sys.__stdout__ or sys.stdout is None or sys.stderr is None:
+        yield
+        return
+    results = open(os.dup(1), "w", encoding=sys.stdout.encoding, errors="replace")  # noqa: PTH123, SIM115
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(results):
+            yield
+    finally:
+        with suppress(OSError):  # a failure to write has been reported
+            results.close()
 
 
 def say(result: object) -> None:

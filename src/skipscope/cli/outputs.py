@@ -24,10 +24,22 @@ def check_writable(*paths: Path | None) -> None:
             folder = next(parent for parent in path.absolute().parents if parent.exists())
         except OSError as error:
             raise OutputError(f"Cannot write {path}: {error.strerror}. Name another file.") from None
+        if path.exists():
+            _require_outside_run(path)
         if not folder.is_dir() or not os.access(folder, os.W_OK):
             raise OutputError(
                 f"Cannot write {path}: {folder} is not a folder that you can write to. Choose another."
             )
+
+
+def _require_outside_run(path: Path) -> None:
+    from skipscope.training.folder import FILES
+    from skipscope.training.manifest import is_run
+
+    if path.name in FILES and is_run(path.parent):
+        raise OutputError(
+            f"{path} is part of the run in {path.parent}, and would be lost. Name another file."
+        )
 
 
 def check_outputs(html: Path | None, save: Iterable[Path] | None) -> None:
