@@ -153,6 +153,23 @@ def test_a_file_resumes_after_an_interruption(tmp_path):
     assert np.array_equal(np.load(path), found)
 
 
+def test_a_disk_that_fills_is_an_error_and_the_file_resumes(tmp_path):
+    resource = pytest.importorskip("resource")
+    model, x, path = mlp(6, 3), torch.randn(500, 6), tmp_path / "kernel.npy"
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def fill_disk(task, done, total):
+        if done == 1:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (path.stat().st_size // 2, limits[1]))
+
+    try:
+        with pytest.raises(OutputError, match="Cannot write"):
+            kernel(model, x, memory=SMALL, out=path, progress=fill_disk)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert torch.equal(kernel(model, x, memory=SMALL, out=path), kernel(model, x, memory=SMALL))
+
+
 def test_a_file_is_never_overwritten_or_mixed(tmp_path):
     model, x, path = mlp(6, 3), torch.randn(500, 6), tmp_path / "kernel.npy"
     interrupted(model, x, path)
@@ -191,6 +208,7 @@ try:
 except skipscope.InputError:
     stored = skipscope.kernel(model, x, out=f"{folder}/kernel.npy", **options)
     torch.save([skipscope.kernel(model, x, **options), stored], f"{folder}/{rank}.pt")
+options.clear()  # or the group's threads would outlive the interpreter
 dist.destroy_process_group()
 """
 

@@ -14,8 +14,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader
 
 from skipscope.capture.axes import BatchAxis
-from skipscope.capture.preserve import same_random_state
+from skipscope.capture.snapshot import Snapshot
 from skipscope.errors import InputError
+from skipscope.global_state import fork_rng
 
 TOO_FEW = "Angles are taken between inputs, so pass a batch of 8 to 64 different ones."
 
@@ -65,6 +66,11 @@ class Batch:
         leaves = tree_leaves((self.args, self.kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim]
         return tensors if self.args else sorted(tensors, key=_looks_like_mask)
+
+    @property
+    def objects(self) -> list[Any]:
+        """The arguments that are not tensors, such as a cache, which a pass may change."""
+        return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if not isinstance(leaf, Tensor)]
 
     @property
     def listed(self) -> list[Tensor] | None:
@@ -180,7 +186,7 @@ def _labels(labels: Any) -> Tensor:
 
 def _first_batch(loader: DataLoader[Any]) -> tuple[Any, Any]:
     try:
-        with same_random_state():
+        with fork_rng(), Snapshot([loader.generator, getattr(loader.sampler, "generator", None)]):
             batch = next(iter(loader), None)
     except Exception as error:
         raise InputError(

@@ -46,6 +46,8 @@ class Node:
     inputs: list[Value] = field(repr=False)
     """The values whose numbers it reads."""
     outputs: list[Value] = field(default_factory=list, repr=False)
+    overwrites: Value | None = field(default=None, repr=False)
+    """The operand that it writes to in place."""
     module: str = ""
     """The path of the innermost module that was running."""
     block: str = ""

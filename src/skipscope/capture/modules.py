@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointFunction
 
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_COMMON_FIELDS = frozenset(vars(nn.Module()))
 
 
 class Member(NamedTuple):
@@ -52,6 +53,12 @@ def members(model: nn.Module) -> list[Member]:
 def _is_stage(module: nn.Module) -> bool:
     """Whether it is only a list of blocks."""
     return isinstance(module, CONTAINERS) and all(child._modules for child in module.children())
+
+
+def attributes(module: nn.Module) -> list[Any]:
+    """What a module holds beyond the fields that every module has."""
+    held = vars(module)
+    return [held[name] for name in held.keys() - _COMMON_FIELDS]
 
 
 def joined(path: str, name: str) -> str:

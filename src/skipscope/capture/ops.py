@@ -101,6 +101,12 @@ def only_moves(op: str) -> bool:
     return op in MOVES and op != "identity"
 
 
+def outputs(op: str, args: tuple[Any, ...], result: Any) -> list[Tensor]:
+    """The tensors that a call has made."""
+    made = args[0] if op == "setitem" else result
+    return [each for each in (made if isinstance(made, tuple | list) else [made]) if isinstance(each, Tensor)]
+
+
 def written(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     """The tensor that a call is about to overwrite, if any."""
     name = getattr(func, "__name__", "")

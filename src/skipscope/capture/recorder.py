@@ -11,14 +11,14 @@ from torch.overrides import TorchFunctionMode
 
 from skipscope.capture import ops
 from skipscope.capture.axes import reads_one_input, reads_sequence_first
+from skipscope.capture.backup import back_up_now
 from skipscope.capture.batch import TOO_FEW, Batch
 from skipscope.capture.graph import Graph, Node, Value, substitute
-from skipscope.capture.modules import CONTAINERS, eagerly, hooked, joined, members, unwrapped
+from skipscope.capture.modules import CONTAINERS, attributes, eagerly, hooked, joined, members, unwrapped
 from skipscope.capture.outputs import Returned, depends_on, per_input, scored_by, tensors_in
-from skipscope.capture.preserve import attributes, keep
 from skipscope.capture.rows import leading_to, name_rows
 from skipscope.capture.tracker import Observer, Tracker
-from skipscope.errors import InputError, ModelError, SkipscopeError
+from skipscope.errors import InputError, ModelError, SkipscopeError, is_out_of_memory
 
 # Multi-head attention would arrive as one operation. This twin does not hand itself to the mode, so its
 # projections and its attention are recorded one by one.
@@ -123,17 +123,14 @@ class _Recorder(TorchFunctionMode):
                 return _open_attention(*args, **kwargs)
         if op in ("numpy", "tolist", "array"):
             tracker.escaped += [value for value in inputs if value.signal and value.shape]
+            back_up_now(args[0])
             return func(args[0].detach(), *args[1:], **kwargs)
         target = ops.written(func, args, kwargs)
         if target is not None:
-            if tracker.value(target).parameters:
-                keep(target)
+            node.overwrites = tracker.value(target)
             tracker.before_write(target)
         result = self._compute(node, args, kwargs)
-        made = args[0] if op == "setitem" else result
-        outputs = [
-            each for each in (made if isinstance(made, (tuple, list)) else [made]) if isinstance(each, Tensor)
-        ]
+        outputs = ops.outputs(op, args, result)
         if op in ops.FROM_PYTHON and tracker.escaped and not inputs and _is_array(result):
             tracker.unexplained(tracker.escaped, result)
         elif outputs and not (op in ops.COPIES and args and result is args[0]):
@@ -282,6 +279,8 @@ class _Recorder(TorchFunctionMode):
         place = f" in {self.calls[-1].path}" if self.calls[-1].path else ""
         given = ", ".join(f"{tuple(each.shape)} {each.dtype}" for each in self.batch.tensors[:4])
         advice = "Check that model(inputs) runs, and that the inputs have the shape and type it expects."
+        if is_out_of_memory(error):
+            return ModelError(f"Memory ran out{place} on inputs of {given}. Use fewer or smaller inputs.")
         if isinstance(error, (TypeError, AttributeError)) and (
             len(self.batch.tensors) > 1 or self.batch.kwargs
         ):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from skipscope._torch import version, view_base, without_dispatch_modes
 from skipscope.capture import ops
 from skipscope.capture.axes import follow
 from skipscope.capture.graph import Node, Value
@@ -45,7 +46,7 @@ class Tracker:
         self._writes: dict[int, list[_Write]] = {}
 
     def bind(self, tensor: Tensor, value: Value) -> Value:
-        self._seen[id(tensor)] = _Sighting(weakref.ref(tensor), _version(tensor), value)
+        self._seen[id(tensor)] = _Sighting(weakref.ref(tensor), version(tensor), value)
         return value
 
     def constant(self, tensor: Tensor) -> Value:
@@ -60,7 +61,7 @@ class Tracker:
         if sighting is None or sighting.tensor() is not tensor:
             return self._first_sight(tensor)
         value = sighting.value
-        if sighting.version != _version(tensor):
+        if sighting.version != version(tensor):
             value = self._overwritten(tensor, sighting)
         if value.node and value.node.opaque and not _in_custom_function():
             value.node.opaque = False  # it is the function's result, and has only now a gradient
@@ -108,25 +109,26 @@ class Tracker:
 
     def before_write(self, tensor: Tensor) -> None:
         """Copy the numbers of a constant that is about to be overwritten, as an accumulator's zeros are."""
-        for each in (tensor, _base(tensor)):
+        for each in (tensor, view_base(tensor)):
             value = self._seen[id(each)].value if self.knows(each) else None
             if value and value.tensor is not None and not value.varies and not value.parameters:
                 value.tensor = value.tensor.clone()
 
     def after_write(self, tensor: Tensor, value: Value) -> None:
-        base = _base(tensor)
+        base = view_base(tensor)
         whole = tensor.is_contiguous() and tensor.numel() == base.numel()
-        self._writes.setdefault(id(base), []).append(_Write(weakref.ref(base), _version(base), value, whole))
+        self._writes.setdefault(id(base), []).append(_Write(weakref.ref(base), version(base), value, whole))
 
     def _observe(self, value: Value, tensor: Tensor) -> None:
         node = value.node
         wanted = node and value.signal and (self.every_output or value is node.outputs[0])
         if self.observer and node and wanted and not ops.only_moves(node.op):
-            self.observer(value, tensor)
+            with without_dispatch_modes():
+                self.observer(value, tensor)
 
     def _overwritten(self, tensor: Tensor, sighting: _Sighting) -> Value:
         """The value of a tensor that was written to through another view of its memory."""
-        base = _base(tensor)
+        base = view_base(tensor)
         writes = [
             write
             for write in self._writes.get(id(base), ())
@@ -159,11 +161,3 @@ def _could_follow(tensor: Tensor, origin: Value) -> bool:
 def _in_custom_function() -> bool:
     """Autograd switches off forward-mode gradients inside a custom Function's forward, and nowhere else."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
-def _base(tensor: Tensor) -> Tensor:
-    return tensor if tensor._base is None else tensor._base

@@ -5,8 +5,6 @@ head of zeros, a single output or a saturated softmax hides nothing.
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +14,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from skipscope.capture import Batch, Graph, Node, Value, ops, preserved, record
 from skipscope.capture.graph import substitute
 from skipscope.diagnosis.landmarks import Head, drops, row_behind
+from skipscope.global_state import reseed
 from skipscope.measurement.angles import root_mean_square as rms
 
 LEARNING_RATE = 3e-4
@@ -68,8 +67,14 @@ def probe(
     entry = next((node for node in graph.rows if node.outputs[0].weighted and node.outputs[0].batch), None)
     if entry is None or not target.weighted or target.batch is None or row_behind(target)[0] is None:
         return None
-    with preserved(model), torch.inference_mode(False), torch.enable_grad(), _thawed(model) as parameters:
-        torch.default_generator.manual_seed(0)
+    with preserved(model, batch.objects), torch.inference_mode(False), torch.enable_grad():
+        reseed(0)
+        # Frozen parameters get gradients too: the verdict is about the network.
+        parameters = [
+            each.requires_grad_()
+            for each in model.parameters()
+            if each.is_floating_point() and not each.is_inference()
+        ]
         taps = _tap(model, batch, entry, target)
         if not taps.features.requires_grad or taps.edge is None:
             return None
@@ -163,20 +168,6 @@ def _replay(move: Value, tensor: Tensor) -> Tensor:
     )
     result = node.func(*args, **kwargs)
     return result if isinstance(result, Tensor) else result[node.outputs.index(move)]
-
-
-@contextmanager
-def _thawed(model: nn.Module) -> Iterator[list[nn.Parameter]]:
-    """The parameters, with frozen ones asking for gradients too: the verdict is about the network."""
-    parameters = [each for each in model.parameters() if each.is_floating_point() and not each.is_inference()]
-    frozen = [each for each in parameters if not each.requires_grad]
-    try:
-        for each in frozen:
-            each.requires_grad_(True)
-        yield parameters
-    finally:
-        for each in frozen:
-            each.requires_grad_(False)
 
 
 def _balanced(signs: Tensor) -> Tensor:

@@ -1,18 +1,17 @@
 """How often a network starts out broken when its weights are drawn afresh."""
 
-import random
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from scipy.stats import binomtest
 from torch import nn
 
-from skipscope.capture import Batch, preserved
+from skipscope.capture import Batch
 from skipscope.diagnosis.verdict import examine
 from skipscope.errors import InputError, ModelError, SkipscopeError
+from skipscope.global_state import fork_rng
 from skipscope.measurement.objective import Loss
 from skipscope.progress import Progress, silent
 from skipscope.report import SeedRisk
@@ -69,10 +68,7 @@ def seed_risk(
 
 
 def _built(factory: Callable[[], nn.Module], seed: int) -> nn.Module:
-    with preserved(nn.Identity()), torch.random.fork_rng(), torch.inference_mode(False):
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.manual_seed(seed)
+    with fork_rng(seed), torch.inference_mode(False):
         try:
             return factory()
         except SkipscopeError:

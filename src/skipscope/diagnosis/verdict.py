@@ -12,6 +12,7 @@ from skipscope.diagnosis import faults, symptoms  # noqa: F401 (importing regist
 from skipscope.diagnosis.checks import findings, verdict_of
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.errors import InputError
+from skipscope.global_state import synchronized
 from skipscope.measurement import measure_graph
 from skipscope.measurement.objective import Loss
 from skipscope.progress import Progress, silent
@@ -22,6 +23,7 @@ from skipscope.theory.prediction import MEMORY
 _FEW_INPUTS = 8
 
 
+@synchronized
 def diagnose(
     model: nn.Module,
     inputs: Any,
@@ -65,6 +67,7 @@ def diagnose(
     return replace(diagnosis, predicted=replace(predicted, model=diagnosis.measured.model, notes=notes))
 
 
+@synchronized
 def examine(
     model: nn.Module, inputs: Any, *, labels: Any = None, loss: Loss | None = None
 ) -> tuple[Diagnosis, Graph]:

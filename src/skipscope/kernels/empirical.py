@@ -10,6 +10,7 @@ from skipscope.capture import Batch, ops, preserved, record
 from skipscope.capture.modules import unwrapped
 from skipscope.capture.outputs import tensors_in
 from skipscope.errors import InputError, ModelError
+from skipscope.global_state import synchronized
 from skipscope.kernels.fused.lowering import mean_square
 from skipscope.kernels.inputs import inputs_of, join, take, thinned
 from skipscope.kernels.problem import MEMORY, reference_of, require_budget, require_choice
@@ -19,6 +20,7 @@ from skipscope.progress import Progress, silent
 from skipscope.theory import constants
 
 
+@synchronized
 def empirical_ntk(
     model: nn.Module,
     x1: Any,

@@ -10,14 +10,14 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import DataLoader
 
 from skipscope.capture import Batch
-from skipscope.capture.preserve import same_random_state
 from skipscope.errors import InputError
+from skipscope.global_state import fork_rng
 
 
 def inputs_of(given: Any, name: str, like: Batch | None = None) -> Batch:
     """All of a tensor, an array, a tuple of arguments, a mapping of keywords or a DataLoader."""
     if isinstance(given, DataLoader):
-        with same_random_state():
+        with fork_rng():
             parts = [Batch.of(_without_labels(each)) for each in given]
         if not parts:
             raise InputError(f"The DataLoader given as {name} yields no batch. Check its data set.")

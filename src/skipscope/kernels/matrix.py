@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from skipscope.errors import InputError, SkipscopeError
+from skipscope.global_state import synchronized
 from skipscope.kernels.problem import MEMORY, Problem, Tile
 from skipscope.kernels.storage import Stored, allocate, fingerprint
 from skipscope.progress import Progress, silent
@@ -36,6 +38,7 @@ class KernelCost:
         )
 
 
+@synchronized
 def kernel(
     model: nn.Module,
     x1: Any,
@@ -79,10 +82,15 @@ def kernel(
         progress("Kernel", 1, 1)
         return matrix
     matrix = allocate(problem.shape, problem.device)
-    _fill(problem, lambda tile, block: _place(matrix, problem, tile, block), 0, team, progress)
+
+    def write(rows: slice, columns: slice, block: Tensor) -> None:
+        matrix[rows, columns] = block
+
+    _fill(problem, partial(_place, write, problem), 0, team, progress)
     return matrix
 
 
+@synchronized
 def kernel_cost(
     model: nn.Module,
     x1: Any,
@@ -138,7 +146,7 @@ def _into_file(problem: Problem, stored: Stored, team: _Team, progress: Progress
 
     def keep(tile: Tile, block: Tensor) -> None:
         if not team.rank:
-            _place(stored.matrix, problem, tile, block)
+            _place(stored.write, problem, tile, block)
             stored.advance()
 
     try:
@@ -163,19 +171,25 @@ def _fill(
         block = problem.tile(*dealt[team.rank]) if team.rank < len(dealt) else None
         return block if block is None or team.size == 1 else block.cpu()
 
-    while dealt := list(islice(waiting, team.size)):
-        for tile, block in zip(dealt, team.gather(own), strict=False):
+    def keep_all() -> None:
+        for tile, block in zip(dealt, blocks, strict=False):
             assert block is not None
             keep(tile, block)
+
+    while dealt := list(islice(waiting, team.size)):
+        blocks = team.gather(own)
+        team.gather(keep_all)  # a full disk stops every process
         done += len(dealt)
         progress(task, done, problem.count)
 
 
-def _place(matrix: Tensor, problem: Problem, tile: Tile, block: Tensor) -> None:
+def _place(
+    write: Callable[[slice, slice, Tensor], None], problem: Problem, tile: Tile, block: Tensor
+) -> None:
     rows, columns = tile
-    matrix[rows, columns] = block
+    write(rows, columns, block)
     if problem.symmetric and rows != columns:
-        matrix[columns, rows] = block.T
+        write(columns, rows, block.T)
 
 
 def _seconds(problem: Problem) -> float:

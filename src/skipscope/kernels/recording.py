@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from skipscope.capture import Batch, Graph, Node, Value, ops, preserved, record
-from skipscope.capture.preserve import same_random_state
 from skipscope.errors import UnsupportedError
+from skipscope.global_state import fork_rng
 from skipscope.kernels.inputs import leaves, take
 from skipscope.theory.plan import count_positions
 from skipscope.theory.propagate import makes_features
@@ -95,7 +95,7 @@ class Recording:
     def _require_separate(self, sample: Batch) -> None:
         """An input's features must not change with the inputs after it, nor from one pass to the next."""
         kept = self.reference + 1
-        with same_random_state([self.device]):
+        with fork_rng():
             first, second = self._replay(sample), self._replay(take(sample, slice(kept)))
         for node in self.prefix:
             value = node.outputs[0]

@@ -4,9 +4,11 @@ import hashlib
 import os
 import shutil
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import BinaryIO, Literal
 
 import numpy as np
 import torch
@@ -15,7 +17,7 @@ from torch import Tensor
 
 from skipscope.capture import Value
 from skipscope.errors import InputError, OutputError
-from skipscope.files import atomic, write_text
+from skipscope.files import atomic, unwritable, write_text
 from skipscope.kernels.inputs import leaves
 from skipscope.kernels.problem import Problem
 from skipscope.theory.registry import arguments
@@ -93,15 +95,32 @@ class Stored:
     def matrix(self) -> Tensor:
         return torch.from_numpy(self._mapped)
 
+    def write(self, rows: slice, columns: slice, block: Tensor) -> None:
+        """Not through the map, where a full disk would kill the process with a bus error."""
+        first = self._mapped.offset + 8 * (rows.start * self.shape[1] + columns.start)
+        with self._opened() as file:
+            for row, numbers in enumerate(block.to("cpu", torch.float64).contiguous().numpy()):
+                file.seek(first + 8 * row * self.shape[1])
+                file.write(numbers.data)
+
     def advance(self) -> None:
         self.ledger.done += 1
         if time.monotonic() - self.saved > _SAVE_EVERY:
             self.save()
 
     def save(self) -> None:
-        self._mapped.flush()
+        with self._opened() as file:
+            os.fsync(file.fileno())
         write_text(self.ledger_path, self.ledger.model_dump_json(indent=1))
         self.saved = time.monotonic()
+
+    @contextmanager
+    def _opened(self) -> Iterator[BinaryIO]:
+        try:
+            with self.path.open("r+b") as file:
+                yield file
+        except OSError as error:
+            raise unwritable(self.path, error) from error
 
     @cached_property
     def _mapped(self) -> np.memmap:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
+from skipscope._torch import without_dispatch_modes
 from skipscope.capture import Value
 from skipscope.measurement.angles import root_mean_square
 
@@ -55,7 +56,8 @@ class Gradients:
 
     def _read(self, value: Value, gradient: Tensor | None) -> None:
         if gradient is not None:
-            self._rms[value] = root_mean_square(gradient)
+            with without_dispatch_modes():
+                self._rms[value] = root_mean_square(gradient)
 
     def _read_from_base(
         self, value: Value, window: Callable[[Tensor], Tensor], gradient: Tensor | None

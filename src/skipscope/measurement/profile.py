@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from skipscope.capture import Batch, Graph, Node, Unallocated, Value, preserved, record
-from skipscope.errors import ModelError
+from skipscope.errors import ModelError, is_out_of_memory
 from skipscope.measurement.angles import MOST_INPUTS, mean_angle, same_class
 from skipscope.measurement.gradients import Gradients
 from skipscope.measurement.layout import Layout
@@ -56,7 +56,7 @@ def measure_graph(
     """`measure`, and the graph of its pass, whose rows are the profile's. The graph holds no activation."""
     batch = Batch.of(inputs, labels, batch_axis)
     with (
-        preserved(model),
+        preserved(model, batch.objects, loss if isinstance(loss, nn.Module) else None),
         torch.inference_mode(False),
         torch.enable_grad(),
         closing(Gradients()) as gradients,
@@ -147,6 +147,8 @@ def _backward(gradients: Gradients, target: Objective) -> None:
     try:
         gradients.backward(target.tensor, target.direction)
     except Exception as error:
+        if is_out_of_memory(error):
+            raise ModelError("Memory ran out in the backward pass. Use fewer or smaller inputs.") from error
         raise ModelError(
             f"The model's backward pass failed: {type(error).__name__}: {error} "
             "It would fail in training too. Check that model(inputs).sum().backward() runs."

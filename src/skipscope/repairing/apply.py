@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from skipscope.capture import Batch, Graph, Node, Value, preserved, record
+from skipscope.global_state import reseed
 from skipscope.repairing.draw import Drawer
 from skipscope.repairing.layers import Layer
 from skipscope.repairing.operating import HEAD, STEM
@@ -204,6 +205,8 @@ def _visit(
         if value.node and (layer := waiting.get(identify(value.node, running))):
             visit(layer, tensor.data)
 
-    with preserved(model):
-        torch.default_generator.manual_seed(seed)
+    weights = [each for layer in layers if layer.kind != "embedding" for each in (layer.weight, layer.bias)]
+    changing = [tensor for each in weights if each for tensor in (each.tensor, *each.parameters)]
+    with preserved(model, batch.objects, changing=changing):
+        reseed(seed)
         record(model, batch, observer=observe)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from skipscope.capture import Batch, Graph
 from skipscope.diagnosis import examine
 from skipscope.errors import InputError
+from skipscope.global_state import synchronized
 from skipscope.progress import Progress, silent
 from skipscope.records import Change
 from skipscope.repairing.anatomy import Anatomy
@@ -20,6 +21,7 @@ from skipscope.repairing.trained import learned_parameters
 from skipscope.report import Diagnosis, Repair
 
 
+@synchronized
 def repair(
     model: nn.Module,
     inputs: Any,

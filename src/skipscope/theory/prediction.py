@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from skipscope.capture import Batch, Graph, Node, Value, preserved, record, without_weights
+from skipscope.global_state import fork_rng, synchronized
 from skipscope.progress import Progress, silent
 from skipscope.records import Layer, Source
 from skipscope.report import Profile
@@ -24,6 +25,7 @@ from skipscope.theory.propagate import Step, propagate
 MEMORY = 1 << 29
 
 
+@synchronized
 def predict(
     model: nn.Module | Callable[[], nn.Module],
     inputs: Any,
@@ -42,7 +44,7 @@ def predict(
     batch = Batch.of(inputs, labels, batch_axis)
     if callable(model) and not isinstance(model, nn.Module):
         model = without_weights(model)
-    with preserved(model):
+    with preserved(model, batch.objects):
         graph = record(model, batch)
     profile = predict_graph(graph, labels=batch.labels, memory=memory, progress=progress)
     return replace(profile, model=type(model).__name__)
@@ -57,7 +59,7 @@ def predict_graph(
     layers: dict[Node, Layer] = {}
     total = len(graph.rows)
     on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
-    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]), on_cpu:
+    with torch.inference_mode(False), torch.no_grad(), fork_rng(), on_cpu:
         for step in propagate(graph, plan, Fallback(graph)):
             source = caveats.source(step)
             backward.watch(step)

@@ -122,7 +122,7 @@ def separation(
             room -= signal.numel()
             seen[value] = signal.clone() if room >= 0 else reduced(signal)
 
-    with preserved(model), torch.no_grad():
+    with preserved(model, batch.objects), torch.no_grad():
         rows = [row for row in record(model, batch, observer=observe).rows if row.outputs[0] in seen]
     if isinstance(layers, int):
         trunk = [row for row in rows if row.trunk] or rows

@@ -4,14 +4,14 @@ Nothing random is carried from step to step, so a resumed run repeats an unbroke
 augmented in the same way whichever process or worker it falls to.
 """
 
-import random
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from skipscope.global_state import fork_rng as forked  # noqa: F401
+from skipscope.global_state import reseed  # noqa: F401
 
 ORDER, AUGMENTATION, MODEL, LOADING = range(4)
 
@@ -29,25 +29,3 @@ def shuffled(size: int, seed: int, epoch: int) -> Tensor:
 def draws(size: int, seed: int, epoch: int) -> Tensor:
     """Three uniform numbers for each example."""
     return torch.rand(size, 3, generator=torch.Generator().manual_seed(derive(seed, AUGMENTATION, epoch)))
-
-
-def reseed(seed: int) -> None:
-    """Seed the global generators, from which dropout and the user's own code draw."""
-    random.seed(seed)
-    np.random.seed(seed)
-    if torch.accelerator.is_available():
-        torch.manual_seed(seed)
-    else:
-        torch.default_generator.manual_seed(seed)
-
-
-@contextmanager
-def forked() -> Iterator[None]:
-    """Put the global generators back afterwards."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=range(torch.accelerator.device_count())):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)

@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from skipscope._torch import DispatchMode
 from skipscope.capture.graph import substitute
-from skipscope.capture.preserve import same_random_state
 from skipscope.capture.weightless.contents import SAMPLE_SIZE, Contents, constant, normal, uniform
 from skipscope.capture.weightless.replay import Call, Replay, operator, whole
 from skipscope.capture.weightless.shapes import Place, infer
 from skipscope.capture.weightless.tensor import Storage, Unallocated
 from skipscope.errors import ModelError, SkipscopeError
+from skipscope.global_state import fork_rng
 
 LARGE = 2**16
 """Floating-point matrices with more entries than this are not allocated."""
@@ -32,7 +32,7 @@ def without_weights(factory: Callable[[], nn.Module]) -> nn.Module:
     """
     replay = _Initialisers()
     try:
-        with same_random_state(), torch.inference_mode(False), _Building(replay):
+        with fork_rng(), torch.inference_mode(False), _Building(replay):
             model = factory()
     except SkipscopeError:
         raise
@@ -129,14 +129,10 @@ class _Initialisers(Replay):
             )
 
 
-class _Building(TorchDispatchMode):
+class _Building(DispatchMode):
     def __init__(self, replay: _Initialisers) -> None:
         super().__init__()
         self.replay = replay
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # spares the import of the compiler, which takes longer than building a model
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

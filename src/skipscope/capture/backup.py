@@ -1,0 +1,121 @@
+"""Saves the state of tensors and puts it back, without a second copy of a large model's weights."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from skipscope import _torch
+
+COPIED_AT_ONCE = 2**25
+"""The bytes of the smallest tensors that are copied at the start. That costs less than watching for writes,
+and covers the running statistics of norms, which their operators write to without declaring it."""
+
+_active: ContextVar[tuple["_CopyBeforeWrite", ...]] = ContextVar("backups", default=())
+
+
+@contextmanager
+def backed_up(tensors: list[Tensor], changing: Iterable[Tensor] = ()) -> Iterator[None]:
+    """Undo whatever happens to these tensors, except to the numbers of those that are `changing`."""
+    storages = {_storage(tensor) for tensor in tensors} - {_storage(tensor) for tensor in changing}
+    with ExitStack() as stack:
+        for tensor in tensors:
+            stack.callback(_TensorState(tensor).restore)
+        guard = _CopyBeforeWrite({each for each in storages if each is not None and each.nbytes()})
+        stack.callback(guard.restore)
+        stack.callback(_active.reset, _active.set((*_active.get(), guard)))
+        room = COPIED_AT_ONCE
+        for storage in sorted(guard.watched, key=UntypedStorage.nbytes):
+            room -= storage.nbytes()
+            # Other processes may be training the weights in shared memory, and must not be undone.
+            if room >= 0 and not (storage.device.type == "cpu" and storage.is_shared()):
+                guard.copy(storage)
+        if guard.watched:
+            stack.enter_context(guard)
+        yield
+
+
+def back_up_now(tensor: Tensor) -> None:
+    """Announce a write that PyTorch will not see, such as one through NumPy."""
+    for guard in _active.get():
+        guard.copy(_storage(tensor))
+
+
+class _CopyBeforeWrite(_torch.DispatchMode):
+    """Copies a watched storage just before the first operator that writes to it."""
+
+    def __init__(self, watched: set[UntypedStorage]) -> None:
+        super().__init__()
+        self.watched = watched
+        self.copies: dict[UntypedStorage, Tensor] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for tensor in _torch.written_arguments(func, args, kwargs):
+            self.copy(_storage(tensor))
+        return func(*args, **kwargs)
+
+    def copy(self, storage: UntypedStorage | None) -> None:
+        if storage in self.watched:
+            self.watched.remove(storage)
+            self.copies[storage] = _bits(storage).clone()
+
+    def restore(self) -> None:
+        for storage, saved in self.copies.items():
+            if storage.nbytes() != saved.nbytes:
+                storage.resize_(saved.nbytes)
+            if not torch.equal(bits := _bits(storage), saved):  # the memory may be mapped read-only
+                bits.copy_(saved)
+
+
+class _TensorState:
+    """All that a tensor has apart from its numbers. Its gradient is set aside, since a pass may add to it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.leaf, self.requires_grad = tensor, tensor.is_leaf, tensor.requires_grad
+        self.version = _torch.version(tensor)
+        self.data = tensor.data if _storage(tensor) is not None else None
+        if tensor.layout == torch.sparse_coo:
+            self.data = tensor.detach().clone()
+        self.hooks = [dict(table or {}) for table in _torch.tensor_hooks(tensor)]
+        self.grad = tensor.grad if self.leaf else None
+        if self.grad is not None:
+            tensor.grad = None
+
+    def restore(self) -> None:
+        tensor, written = self.tensor, _torch.version(self.tensor) != self.version
+        if self.leaf and not tensor.is_leaf and _torch.view_base(tensor) is tensor:
+            tensor.detach_()  # a signal was added to it in place
+        with torch.inference_mode(tensor.is_inference()):
+            if self.data is not None and (written if tensor.is_sparse else _moved(tensor, self.data)):
+                tensor.data = self.data
+            if tensor.is_leaf:
+                tensor.requires_grad, tensor.grad = self.requires_grad, self.grad
+        if written:  # or a backward pass that the user has yet to run would refuse the tensor
+            _torch.set_version(tensor, self.version)
+        for table, saved in zip(_torch.tensor_hooks(tensor), self.hooks, strict=True):
+            if table is not None and table != saved:
+                table.clear()
+                table.update(saved)
+
+
+def _storage(tensor: Tensor) -> UntypedStorage | None:
+    """None for a tensor with no memory of its own. A subclass that wraps others has them as attributes."""
+    wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if wrapper or tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested:
+        return None
+    return tensor.untyped_storage()
+
+
+def _bits(storage: UntypedStorage) -> Tensor:
+    """As integers, under which NaN equals itself. Wide ones are compared faster."""
+    dtype = torch.uint8 if storage.nbytes() % 8 or storage.data_ptr() % 8 else torch.int64
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
+
+
+def _moved(tensor: Tensor, data: Tensor) -> bool:
+    now, then = ((each.data_ptr(), each.shape, each.stride(), each.dtype) for each in (tensor, data))
+    return now != then

@@ -1,0 +1,204 @@
+"""Saves all the state that can be reached from some objects, and puts it back.
+
+The walk follows references, and knows nothing of what an attribute is for. A flag and the hook that it
+guards are both entries in some dict, so they are restored together. Objects keep their identity, because
+hooks, losses and optimisers refer to the model itself and would not follow a copy of it.
+"""
+
+import copy
+import io
+import logging
+import random
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
+from functools import partial, singledispatchmethod
+from operator import is_
+from types import BuiltinMethodType, CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+LARGEST_ARRAY = 2**26
+"""The bytes above which a NumPy array is taken for data that the model only reads, and is not copied."""
+
+_IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
+_CONTAINERS = (OrderedDict, dict, list, set, deque, bytearray)
+_NOT_THE_MODELS = (type, ModuleType, logging.Logger, io.IOBase, Dataset, DataLoader)
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_PART_OF_A_PASS = (nn.Module, Tensor, FunctionType, *_GENERATORS)
+_LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Event)
+_MISSING = object()
+
+
+class Snapshot(ExitStack):
+    """Leaving it restores the Python objects. The tensors among them are listed for the caller to save."""
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        super().__init__()
+        self.tensors: list[Tensor] = []
+        self._containers: list[tuple[Any, list[Any]]] = []
+        self._empty: list[Any] = []
+        self._classes: list[tuple[Any, type]] = []
+        self._iterators: dict[int, Iterator[Any]] = {}
+        self._seen: dict[int, Any] = {}
+        pending, save = list(roots), self._save
+        while pending:
+            item = pending.pop()
+            if type(item) in _IMMUTABLE or id(item) in self._seen:
+                continue
+            self._seen[id(item)] = item
+            if type(item) in _CONTAINERS:
+                if item:
+                    pending += self._save_container(item)
+                else:  # as are most of the tables that a module holds
+                    self._empty.append(item)
+            elif isinstance(item, nn.Module) or not _is_shared(item):
+                pending += self._save_attributes(item)
+                pending += save(item)
+        self.callback(self._restore)
+
+    def __enter__(self) -> "Snapshot":
+        """An iterator cannot be rewound, so its holders are given a copy to use."""
+        for container, items in self._containers if self._iterators else ():
+            _refill(container, [self._iterators.get(id(item), item) for item in items])
+        return self
+
+    def _restore(self) -> None:
+        for container in filter(None, self._empty):
+            container.clear()
+        for container, items in self._containers:
+            _refill(container, items)
+        for item, kind in self._classes:
+            if type(item) is not kind:  # registering a parametrisation changes a module's class
+                object.__setattr__(item, "__class__", kind)
+
+    def _save_attributes(self, item: Any) -> list[Any]:
+        held = []
+        if type(item).__dictoffset__:
+            held.append(object.__getattribute__(item, "__dict__"))
+            self._classes.append((item, type(item)))
+        for kind in type(item).__mro__:
+            for slot in vars(kind).values() if "__slots__" in vars(kind) else ():
+                if isinstance(slot, MemberDescriptorType):
+                    held.append(_read_slot(item, slot))
+                    self.callback(_write_slot, item, slot, held[-1])
+        return held
+
+    @singledispatchmethod
+    def _save(self, item: Any) -> Iterable[Any]:
+        """Save what an object holds apart from its attributes, and return the objects that it refers to."""
+        if isinstance(item, Iterator) and not type(item).__dictoffset__:
+            with suppress(TypeError):  # a generator function's frame cannot be copied
+                self._iterators[id(item)] = copy.copy(item)
+        return ()
+
+    @_save.register
+    def _save_container(self, container: dict | list | set | deque | bytearray) -> list[Any]:
+        items = _items(container)
+        self._containers.append((container, items))
+        return items
+
+    @_save.register
+    def _(self, items: tuple | frozenset) -> Iterable[Any]:
+        return items
+
+    @_save.register
+    def _(self, function: FunctionType) -> Iterable[Any]:
+        """Its closure is the program's, as globals are: a list in which a hook collects outputs, say."""
+        held = [cell.cell_contents for cell in function.__closure__ or () if cell != CellType()]
+        return [each for each in held if isinstance(each, _PART_OF_A_PASS)]
+
+    @_save.register
+    def _(self, method: MethodType | BuiltinMethodType) -> Iterable[Any]:
+        return method.__self__, getattr(method, "__func__", None)
+
+    @_save.register
+    def _(self, call: partial) -> Iterable[Any]:
+        return call.func, call.args, call.keywords
+
+    @_save.register
+    def _(self, module: nn.Module) -> Iterable[Any]:
+        return *module._parameters.values(), *module._buffers.values()  # TorchScript keeps them in C++
+
+    @_save.register
+    def _(self, tensor: Tensor) -> Iterable[Any]:
+        self.tensors.append(tensor)
+        return ()
+
+    @_save.register
+    def _(self, array: np.ndarray) -> Iterable[Any]:
+        if array.flags.writeable and array.nbytes <= LARGEST_ARRAY and not isinstance(array, np.memmap):
+            self.callback(np.copyto, array, array.copy())
+        return ()
+
+    @_save.register
+    def _(self, generator: torch.Generator | np.random.RandomState) -> Iterable[Any]:
+        restore: Callable[[Any], Any] = generator.set_state
+        self.callback(restore, generator.get_state())
+        return ()
+
+    @_save.register
+    def _(self, generator: np.random.Generator) -> Iterable[Any]:
+        self.callback(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+        return ()
+
+    @_save.register
+    def _(self, generator: random.Random) -> Iterable[Any]:
+        self.callback(random.Random.setstate, generator, random.Random.getstate(generator))
+        return ()
+
+
+def _is_shared(item: Any) -> bool:
+    """Whether an object serves more than the model. One with a lock of its own serves other threads."""
+    if issubclass(type(item), _NOT_THE_MODELS):
+        return True
+    held = object.__getattribute__(item, "__dict__").values() if type(item).__dictoffset__ else ()
+    return any(type(each) in _LOCKS for each in held)
+
+
+def _items(container: Any) -> list[Any]:
+    """A container's contents. A dict's are its keys and then its values."""
+    if isinstance(container, dict):
+        kind = _builtin_class(container)
+        return [*kind.keys(container), *kind.values(container)]
+    return list(_builtin_class(container).__iter__(container))
+
+
+def _refill(container: Any, items: list[Any]) -> None:
+    """Give a container these contents. One that already has them is not written to."""
+    current = _items(container)
+    if len(current) == len(items) and all(map(is_, current, items)):
+        return
+    kind = _builtin_class(container)
+    kind.clear(container)
+    if isinstance(container, dict):
+        for key, value in zip(items, items[len(items) // 2 :], strict=False):
+            kind.__setitem__(container, key, value)
+    else:
+        (kind.update if kind is set else kind.extend)(container, items)
+
+
+def _builtin_class(container: Any) -> Any:
+    """A subclass may forbid writes or redefine them, as `Counter.update` does."""
+    return next(kind for kind in _CONTAINERS if isinstance(container, kind))
+
+
+def _read_slot(item: Any, slot: MemberDescriptorType) -> Any:
+    try:
+        return slot.__get__(item)
+    except AttributeError:
+        return _MISSING
+
+
+def _write_slot(item: Any, slot: MemberDescriptorType, value: Any) -> None:
+    if _read_slot(item, slot) is value:
+        return
+    if value is _MISSING:
+        slot.__delete__(item)
+    else:
+        slot.__set__(item, value)
