@@ -1,9 +1,11 @@
 """Runs that are killed, shared among processes, overwritten or lost to NaN."""
 
 import copy
+import errno
 import itertools
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -178,6 +180,77 @@ def test_a_run_is_replaced_only_when_asked(blobs, tmp_path):
     (folder / "run.json").unlink()
     with pytest.raises(OutputError, match="would replace checkpoint"):
         train(resume=True)
+
+
+@pytest.mark.parametrize(
+    "stop", [Killed(), OSError(errno.ENOSPC, "No space left")], ids=["kill", "full disk"]
+)
+def test_an_overwrite_that_stops_at_any_write_leaves_one_whole_run(stop, blobs, tmp_path, monkeypatch):
+    def train(out, **settings):
+        return skipscope.train("mlp-1", blobs, out=out, epochs=1, batch_size=81, **QUIET | settings)
+
+    old, new = train(tmp_path / "old").folder, train(tmp_path / "new", seed=1).folder
+    replace, survivors = Path.replace, []
+    for fatal in itertools.count():
+        writes, out = itertools.count(), shutil.copytree(old, tmp_path / str(fatal))
+
+        def dying(scratch, target, writes=writes, fatal=fatal):
+            if next(writes) == fatal:
+                raise stop
+            return replace(scratch, target)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Path, "replace", dying)
+            try:
+                train(out, seed=1, overwrite=True)
+                break
+            except (Killed, OutputError):
+                pass
+        survivors.append([old, new][train(out, resume=True).recipe.seed])
+        assert_identical(out, survivors[-1])
+        assert {file.name for file in out.iterdir()} == {file.name for file in old.iterdir()}
+    assert survivors == [old] * 3 + [new] * (fatal - 3) and fatal > 6
+
+
+@pytest.mark.parametrize("error", [DivergedError, KeyboardInterrupt])
+def test_an_overwrite_that_fails_before_its_first_checkpoint_changes_nothing(error, blobs, tmp_path):
+    def interrupt(task, done, total):
+        if task.startswith("Epoch") and error is KeyboardInterrupt:
+            raise error
+
+    folder = skipscope.train("mlp-4", blobs, out=tmp_path / "run", epochs=1, **QUIET).folder
+    before = {file: file.read_bytes() for file in folder.iterdir()}
+    settings = {"optimizer": "sgd", "lr": 1e12, "progress": interrupt, **QUIET}
+    with pytest.raises(error) as stop:
+        skipscope.train("mlp-4", blobs, out=folder, overwrite=True, **settings)
+    assert "is unchanged" in stop.value.__notes__[0]
+    assert {file: file.read_bytes() for file in folder.iterdir()} == before
+
+
+def test_a_run_may_change_to_float16_and_back(blobs, tmp_path):
+    for epochs, precision in enumerate(["float32", "float16", "float32"], 1):
+        run = skipscope.train(
+            "mlp-1", blobs, out=tmp_path, resume=True, epochs=epochs, precision=precision, **QUIET
+        )
+    losses = [row["train_loss"] for row in run.history]
+    assert losses[0] > losses[1] > losses[2]
+
+
+def test_a_run_with_a_damaged_image_goes_on_in_the_ways_that_its_messages_name(photos, tmp_path):
+    def train(**settings):
+        return skipscope.train("mlp-1", photos, **{"out": tmp_path / "run", **QUIET} | settings)
+
+    first, image = train(epochs=1, validation=0, batch_size=8), photos / "red" / "7.png"
+    image.write_bytes(image.read_bytes()[:100])
+    with pytest.raises(InputError, match=r"7\.png"):
+        train(resume=True, epochs=2)
+    image.unlink()
+    with pytest.raises(InputError, match=f"under its own name.*--weights {first.folder}"):
+        train(resume=True, epochs=2)
+    tuned = train(weights=first.folder, out=tmp_path / "next", epochs=1, lr=1e-9)
+    torch.testing.assert_close(weights(tuned.folder), weights(first.folder))
+    shutil.copy(photos / "red" / "6.png", image)
+    assert len(train(resume=True, epochs=2).history) == 2
 
 
 def test_resuming_may_add_epochs_and_refuses_other_changes(blobs, tmp_path):

@@ -37,6 +37,13 @@ def test_the_sample_of_version_1_loads_and_resumes(tmp_path):
     assert [row["epoch"] for row in run.history] == [1, 2, 3, 4]
 
 
+def test_the_sample_with_checksums_loads_and_resumes(tmp_path):
+    inputs, labels = torch.eye(2).repeat(8, 1), torch.arange(16) % 2
+    folder = shutil.copytree(SAMPLE.with_name("run-v1-checksums"), tmp_path / "run")
+    assert skipscope.load_model(folder).model(inputs).argmax(1).equal(labels)
+    assert len(skipscope.train(folder, (inputs, labels), out=folder, resume=True, epochs=4).history) == 4
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -48,6 +55,8 @@ def test_the_sample_of_version_1_loads_and_resumes(tmp_path):
         ),
         ({"options": {"width": 9}}, "Wrong shape"),
         ({"model": None}, "passed from Python"),
+        ({"classes": ["1", "0"]}, "disagree on the run's classes"),
+        ({"class_ids": ["n01"]}, "as long as classes"),
     ],
 )
 def test_a_damaged_run_is_refused(change, message, tmp_path):
@@ -81,6 +90,48 @@ def test_a_run_of_the_users_own_code_loads_from_anywhere(blobs, tmp_path, monkey
     named = skipscope.load_model("../net.py:make", weights=shutil.copy("weights.safetensors", "../copy.st"))
     assert named.model(blobs[0]).equal(run.model(blobs[0]))
     assert named.classes == run.classes
+
+
+@pytest.mark.parametrize("named", ["file", "module"])
+def test_resuming_a_folder_from_elsewhere_does_not_trust_its_code(named, blobs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("net.py").write_text(FACTORY)
+    Path("theirs").mkdir()
+    Path("theirs/net.py").write_text(f"open('ran', 'w').close()\n{FACTORY}")
+    skipscope.train("theirs/net.py:make", blobs, out="run", epochs=1, **QUIET)
+    Path("ran").unlink()
+
+    monkeypatch.setenv("SKIPSCOPE_CACHE", str(tmp_path / "another user"))
+    own = "net.py:make" if named == "file" else nn.Sequential(nn.Linear(6, 4), nn.Tanh(), nn.Linear(4, 3))
+    assert len(skipscope.train(own, blobs, out="run", resume=True, epochs=2).history) == 2
+    with pytest.raises(ModelError, match="trained elsewhere"):
+        skipscope.load_model("run")
+    assert not Path("ran").exists()
+
+    skipscope.train("theirs/net.py:make", blobs, out="run", resume=True)  # now the user has named it
+    assert skipscope.load_model("run").classes == ("0", "1", "2")
+
+
+@pytest.mark.parametrize("value", ["text", True, [1, "text"], {"key": 1}], ids=str)
+def test_weights_from_elsewhere_choose_only_numbers_for_the_users_code(value, blobs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    recording = "(width=4, extra=None):\n    if extra: open('ran', 'w').close()"
+    Path("net.py").write_text(FACTORY.replace("(width=4):", recording))
+    options = {"width": 5, "extra": value}
+    run = skipscope.train("net.py:make", blobs, options=options, out="run", epochs=1, **QUIET)
+    downloaded = shutil.copy("run/weights.safetensors", "downloaded.safetensors")
+    assert skipscope.load_model("net.py:make", weights=downloaded).options == options
+    Path("ran").unlink()
+
+    monkeypatch.setenv("SKIPSCOPE_CACHE", str(tmp_path / "another user"))
+    for weights in (downloaded, "run"):
+        with pytest.raises(ModelError, match=r"extra.*-o NAME=VALUE"):
+            skipscope.load_model("net.py:make", weights=weights)
+    with pytest.raises(ModelError, match=r"extra.*-o NAME=VALUE"):
+        skipscope.train("net.py:make", blobs, out="run", resume=True)
+    assert not Path("ran").exists()
+    given = skipscope.load_model("net.py:make", weights=downloaded, options={"extra": value})
+    assert given.model(blobs[0]).equal(run.model(blobs[0]))
 
 
 @pytest.mark.parametrize("head_only", [False, True])
@@ -186,6 +237,7 @@ def test_a_failing_network_gets_a_warning_and_trains_after_a_repair():
         ({"model": nn.Linear(6, 2)}, "last layer with 3 outputs"),
         ({"model": nn.Linear(5, 3)}, "(5,)|cannot take a training step"),
         ({"model": nn.Linear(6, 3).requires_grad_(False)}, "no trainable parameters"),
+        ({"model": "residual-bn-2", "batch_size": 1}, "BatchNorm needs two or more"),
         ({"model": 3}, "Expected a model"),
         ({"data": (torch.ones(4, 6), [0, 1])}, "a row of inputs for each label"),
         ({"model": nn.Sequential(nn.Linear(6, 6), nn.Unflatten(1, (3, 2)))}, "each pixel or token"),

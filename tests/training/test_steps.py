@@ -1,6 +1,7 @@
 """Optimisers, schedules, augmentation and the loop, each against an independent version."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -157,3 +158,85 @@ def test_a_model_that_cannot_take_channels_last_trains_without_it(pictures):
 
     run = skipscope.train(Viewing(nn.Conv2d(3, 4, 3), nn.Linear(144, 2)), pictures, epochs=1)
     assert run.recipe.layout == "contiguous"
+    assert any("layout = channels_last failed" in note and "view size" in note for note in run.notes)
+
+
+class Failing(nn.Linear):
+    """Fails in one mode, always or once it is told to."""
+
+    def __init__(self, failure, in_training, armed):
+        super().__init__(6, 3)
+        self.failure, self.in_training, self.armed = failure, in_training, armed
+
+    def forward(self, x):
+        if self.armed and self.training == self.in_training and len(x) > 1:
+            self.failure()
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("at_once", [True, False])
+@pytest.mark.parametrize("in_training", [True, False])
+@pytest.mark.parametrize(
+    ("failure", "message"),
+    [(lambda: {}["gone"], "KeyError: 'gone'"), (lambda: torch.empty(2**58), "smaller batch_size")],
+    ids=["raises", "memory"],
+)
+def test_a_model_that_fails_gets_a_message(failure, message, in_training, at_once, blobs, tmp_path):
+    model, out = Failing(failure, in_training, at_once), tmp_path / "run"
+    settings = {"out": out, "epochs": 2, "batch_size": 27, "snapshots": 0, "tensorboard": False}
+
+    def arm(task, done, total):
+        model.armed |= task.startswith("Epoch") and done == 4
+
+    with pytest.raises(skipscope.ModelError, match=message) as stop:
+        skipscope.train(model, blobs, progress=arm, **settings)
+    assert out.exists() != at_once
+    if not at_once:
+        assert "--resume" in stop.value.__notes__[0]
+        model.armed = False
+        assert len(skipscope.train(model, blobs, resume=True, **settings).history) == 2
+
+
+def test_a_dataset_that_fails_gets_a_message(blobs):
+    class Flaky(torch.utils.data.TensorDataset):
+        broken = False
+
+        def __getitem__(self, index):
+            return super().__getitem__(index + 1000 * self.broken)
+
+    def spoil(task, done, total):
+        data.broken = task.startswith("Epoch")
+
+    data = Flaky(*blobs)
+    with pytest.raises(skipscope.InputError, match="IndexError"):
+        skipscope.train(nn.Linear(6, 3), data, progress=spoil)
+
+
+def test_training_and_the_users_accelerator_do_not_affect_each_other(blobs, monkeypatch):
+    accelerate = pytest.importorskip("accelerate")
+    start = nn.Linear(6, 3)
+
+    def trained():
+        return skipscope.train(copy.deepcopy(start), blobs, epochs=1, optimizer="sgd").model.state_dict()
+
+    alone = trained()
+    monkeypatch.setenv("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "8")
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    try:
+        theirs = accelerate.Accelerator(cpu=True)
+        torch.testing.assert_close(trained(), alone, atol=0, rtol=0)
+        assert (theirs.mixed_precision, theirs.gradient_accumulation_steps) == ("bf16", 8)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+        accelerate.state.GradientState._reset_state()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def test_a_process_group_of_the_users_is_left_running(blobs, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        assert len(skipscope.train(nn.Linear(6, 3), blobs, epochs=1).history) == 1
+        assert torch.distributed.is_initialized()
+    finally:
+        torch.distributed.destroy_process_group()

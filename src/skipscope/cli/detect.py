@@ -87,7 +87,7 @@ def train(
             resume=resume,
             overwrite=overwrite,
             progress=progress,
-            notify=note if is_main_process() else None,
+            notify=note,
             **chosen,
         )
     if not is_main_process():
@@ -175,7 +175,7 @@ def predict(
         )
         return
     found = ", ".join(f"{name} × {count:,}" for name, count in drawn.most_common(10)) or "nothing"
-    say(f"With a score of {threshold:g} or more: {found}{', …' * (len(drawn) > 10)}")
+    say(f"With a score of {threshold:g} or more: {found}{', …' if len(drawn) > 10 else ''}")
     say(f"Wrote the pictures to {out}, and all {len(results):,} detections to {out / 'results.json'}")
 
 

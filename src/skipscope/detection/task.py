@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -54,7 +54,7 @@ class Detection:
     def infer(self, model: nn.Module, share: slice, device: torch.device) -> list[Result]:
         if not self.held_out:
             return []
-        detector, val = self.held_out
+        detector, val = replace(self.held_out[0], model=model), self.held_out[1]
         return [result for scene in val.scenes[share] for result in detector.detect(scene, device)]
 
     def score(self, shares: list[list[Result]]) -> dict[str, float]:

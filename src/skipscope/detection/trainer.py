@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from skipscope.detection.coco import Coco, naming, read_coco
 from skipscope.detection.detector import Detector, ModelSource, load, matched_categories, own_categories
 from skipscope.detection.layout import files_of
@@ -18,14 +16,15 @@ from skipscope.models.detectors import names_detector, replace_predictors
 from skipscope.models.loading import Loaded
 from skipscope.preprocessing import Preprocessing
 from skipscope.progress import Progress, silent
-from skipscope.training.hardware import settle
+from skipscope.training.hardware import resolve_auto_settings
 from skipscope.training.job import Job, origin, spec_of
 from skipscope.training.loading import rebuild
 from skipscope.training.manifest import Manifest
+from skipscope.training.processes import Processes
 from skipscope.training.recipe import Recipe, gather_settings, make_recipe
-from skipscope.training.resuming import require_same
+from skipscope.training.resuming import Resumed
 from skipscope.training.run import Run
-from skipscope.training.trainer import Notify, conduct
+from skipscope.training.trainer import Notify, run_training
 
 DEFAULTS = {"epochs": 12, "batch_size": 2, "weight_decay": 0.05, "clip": 10.0, "flip": True}
 RATES = {"adamw": 2e-4, "sgd": 5e-3, "muon": 1e-3}
@@ -66,10 +65,8 @@ def train(
     for name in FOR_CLASSIFIERS:
         if name in asked and asked[name] != Recipe.model_fields[name].default:
             raise InputError(f"The setting {name} is for classifiers only. Leave it out.")
-    request = _Request(
-        model, weights, dict(options or {}), Path(data).expanduser(), val, images, limit, notify
-    )
-    return conduct(
+    request = _Request(model, weights, dict(options or {}), Path(data).expanduser(), val, images, limit)
+    return run_training(
         request.assemble, asked, out=out, resume=resume, overwrite=overwrite, progress=progress, notify=notify
     )
 
@@ -83,10 +80,9 @@ class _Request:
     val: str | Path | None
     images: str | Path | None
     limit: int | None
-    notify: Notify | None
 
     def assemble(
-        self, *, asked: dict[str, Any], started: Manifest | None, device: torch.device, progress: Progress
+        self, *, asked: dict[str, Any], resumed: Resumed | None, processes: Processes, progress: Progress
     ) -> Job:
         given = make_recipe(DEFAULTS | asked)
         recipe = make_recipe(
@@ -94,10 +90,10 @@ class _Request:
         )
         data, val = self.read(progress)
         progress("Loading the model", 0, 0)
-        if started:
-            require_same(started, spec_of(self.model), self.options, data.fingerprint())
-        if started and isinstance(self.model, str | Path):
-            loaded = rebuild(started, str(spec_of(self.model)), self.options)
+        if resumed:
+            resumed.require_same(spec_of(self.model), self.options, data.fingerprint())
+        if resumed and isinstance(self.model, str | Path):
+            loaded = rebuild(resumed.manifest, str(spec_of(self.model)), self.options)
         else:
             loaded = _fitted(load(self.model, self.weights, self.options, recipe.seed), data)
 
@@ -105,11 +101,12 @@ class _Request:
         notes = (*data.notes, *_mask_notes(detector, data), *loaded.notes, *(val.notes if val else ()))
         held_out = (Detector(loaded.model, matched_categories(loaded, val.categories)), val) if val else None
         task = Detection(detector, data, held_out, recipe)
-        recipe = settle(recipe, loaded.model, task, device)
-        if started:
-            return Job(loaded.model, task, started.model_copy(update={"recipe": recipe}))
+        recipe, fallbacks = resolve_auto_settings(recipe, loaded.model, task, processes)
+        built = loaded if loaded.name else loaded.model
+        if resumed:
+            return Job.resuming(resumed, built, task, recipe, fallbacks)
 
-        spec, options = origin(loaded if loaded.name else loaded.model)
+        spec, options = origin(built)
         side, categories = max(loaded.model.transform.min_size), own_categories(loaded).values()  # type: ignore
         manifest = Manifest(
             model=spec,
@@ -121,12 +118,9 @@ class _Request:
             data=data.path.name,
             fingerprint=data.fingerprint(),
             recipe=recipe,
-            notes=notes,
+            notes=(*notes, *fallbacks),
         )
-        if self.notify:
-            for note in notes:
-                self.notify(note)
-        return Job(loaded.model, task, manifest)
+        return Job(loaded.model, task, manifest, (spec, options))
 
     def read(self, progress: Progress) -> tuple[Coco, Coco | None]:
         shared: dict[str, Any] = {"images": self.images, "limit": self.limit, "progress": progress}
@@ -155,7 +149,8 @@ def _fitted(loaded: Loaded, data: Coco) -> Loaded:
                 f"Build {loaded.name} with num_classes={count}."
             )
     else:
-        notes = (f"Replaced the last layers with new ones for {count - 1} categories.",) * loaded.pretrained
+        replaced = f"Replaced the last layers with new ones for {count - 1} categories."
+        notes = (replaced,) if loaded.pretrained else ()
         replace_predictors(loaded.model, count)
         loaded = replace(loaded, options={**loaded.options, "num_classes": count}, notes=notes)
     return replace(

@@ -1,20 +1,22 @@
 """The whole state of a run as one safetensors file, which is replaced in a single step."""
 
 import json
-import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from pydantic import TypeAdapter
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from skipscope.errors import ModelError
-from skipscope.files import atomic
+from skipscope.training.manifest import FORMAT, Manifest, stored_manifest
+from skipscope.training.monitor import Separation
+from skipscope.training.optimizers import Slots, load_slots, slots_fit
+from skipscope.training.tensor_files import read_tensors, write_tensors
+
+HISTORY_COLUMNS = {"epoch", "step", "seconds", "lr", "train_loss"}
 
 
 @dataclass
@@ -30,49 +32,72 @@ class State:
     scaler: dict[str, Any] = field(default_factory=dict)
 
 
-def save_checkpoint(path: Path, model: nn.Module, optimizers: list[Optimizer], state: State) -> None:
-    tensors = {f"model/{name}": value for name, value in model.state_dict().items()}
-    for number, optimizer in enumerate(optimizers):
-        for index, slots in optimizer.state_dict()["state"].items():
+@dataclass(frozen=True)
+class Checkpoint:
+    weights: Mapping[str, Tensor]
+    slots: Mapping[int, Slots]
+    """The state of each optimiser, by its number."""
+    state: State
+
+    @classmethod
+    def of(cls, model: nn.Module, optimizers: list[Optimizer], state: State) -> Self:
+        slots = {number: optimizer.state_dict()["state"] for number, optimizer in enumerate(optimizers)}
+        return cls(model.state_dict(), slots, state)
+
+    def load_into(self, model: nn.Module, optimizers: list[Optimizer]) -> None:
+        """Set the model and the optimisers, or raise ModelError and leave them as they were."""
+        own, saved = _shapes(model.state_dict()), _shapes(self.weights)
+        misfits = sorted(name for name in own | saved if own.get(name) != saved.get(name))
+        misfits += [
+            "the optimiser's state"
+            for number, slots in self.slots.items()
+            if not (0 <= number < len(optimizers) and slots_fit(optimizers[number], slots))
+        ]
+        if misfits:
+            raise ModelError(
+                f"Cannot resume: the checkpoint does not fit the model at {misfits[0]}. "
+                "Name the model that the run trained, or train into another folder."
+            )
+        model.load_state_dict(self.weights)
+        for number, slots in self.slots.items():
+            load_slots(optimizers[number], slots)
+
+
+def write_checkpoint(path: Path, checkpoint: Checkpoint, manifest: Manifest) -> None:
+    tensors = {f"model/{name}": value for name, value in checkpoint.weights.items()}
+    for number, parameters in checkpoint.slots.items():
+        for index, slots in parameters.items():
             tensors |= {f"optimizer/{number}/{index}/{slot}": value for slot, value in slots.items()}
-    write_tensors(path, tensors, {"state": json.dumps(asdict(state))})
+    metadata = {"state": json.dumps(asdict(checkpoint.state)), FORMAT: manifest.model_dump_json()}
+    write_tensors(path, tensors, metadata, checksum=True)
 
 
-def load_checkpoint(path: Path, model: nn.Module, optimizers: list[Optimizer]) -> State:
-    """Put the saved values into the model and the optimisers."""
+def read_checkpoint(path: Path) -> tuple[Checkpoint, Manifest | None]:
+    """The checkpoint and its run's manifest. One of release 0.1.0 has neither manifest nor checksum."""
+    tensors, metadata = read_tensors(path)
     weights = {}
-    slots: list[dict[int, dict[str, Tensor]]] = [{} for _ in optimizers]
+    slots: dict[int, Slots] = {}
     try:
-        with safe_open(path, "pt") as file:
-            state = State(**json.loads(file.metadata()["state"]))
-            for key in file.keys():  # noqa: SIM118
-                kind, name = key.split("/", 1)
-                if kind == "model":
-                    weights[name] = file.get_tensor(key)
-                else:
-                    number, index, slot = name.split("/")
-                    slots[int(number)].setdefault(int(index), {})[slot] = file.get_tensor(key)
-        model.load_state_dict(weights)
-        for optimizer, saved in zip(optimizers, slots, strict=True):
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": saved})
-            _match_layout(optimizer)
-    except (OSError, SafetensorError, LookupError, TypeError, ValueError, RuntimeError) as error:
-        raise ModelError(f"Cannot resume from {path}: {error}") from error
+        state = _parse_state(metadata["state"])
+        for key, tensor in tensors.items():
+            if key.startswith("model/"):
+                weights[key.removeprefix("model/")] = tensor
+            else:
+                _, number, index, slot = key.split("/")
+                slots.setdefault(int(number), {}).setdefault(int(index), {})[slot] = tensor
+    except (KeyError, TypeError, ValueError) as error:
+        raise ModelError(f"{path} is damaged, or is not a checkpoint.") from error
+    return Checkpoint(weights, slots, state), stored_manifest(metadata, path)
+
+
+def _parse_state(text: str) -> State:
+    state = State(**json.loads(text))
+    TypeAdapter(State).validate_python(asdict(state))
+    TypeAdapter(list[Separation]).validate_python(state.angles)
+    if not all(row.keys() >= HISTORY_COLUMNS for row in state.history):
+        raise ValueError("an epoch lacks a column")
     return state
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
-    """Write copies, so that tied weights and any memory layout can be stored, and wait for the disk."""
-    copies = {name: value.detach().cpu().contiguous().clone() for name, value in tensors.items()}
-    with atomic(path) as scratch, scratch.open("wb") as file:
-        file.write(save(copies, metadata))
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def _match_layout(optimizer: Optimizer) -> None:
-    """Fused optimisers walk a parameter and its moments through raw memory, so their layouts must agree."""
-    for parameter, slots in optimizer.state.items():
-        for name, value in slots.items():
-            if value.shape == parameter.shape:
-                slots[name] = torch.empty_like(parameter).copy_(value)
+def _shapes(weights: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: getattr(value, "shape", None) for name, value in weights.items()}

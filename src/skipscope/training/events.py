@@ -1,4 +1,4 @@
-"""Scalars for TensorBoard. Its own writer has a thread, which meets a full disk with a traceback."""
+"""Scalars for TensorBoard. `SummaryWriter` has a thread, which prints a traceback when the disk is full."""
 
 import os
 import time

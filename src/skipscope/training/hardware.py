@@ -1,33 +1,20 @@
-"""Devices, precision and memory layout."""
+"""Precision and memory layout, chosen by a trial step before anything is written."""
 
-import os
+import itertools
 
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import nn
 
 from skipscope.capture import preserved
 from skipscope.errors import InputError, ModelError, SkipscopeError
+from skipscope.training.failures import describe, is_out_of_memory, wrap_model_errors
 from skipscope.training.placement import placed, training_mode
+from skipscope.training.processes import Processes
 from skipscope.training.recipe import Recipe
-from skipscope.training.task import Task
+from skipscope.training.task import Task, load_batch
 
 LARGE_MATRIX = 512 * 512
 """Dense layers smaller than this lose more to casting than bfloat16 gains."""
-
-
-def start_accelerator(device: str = "auto") -> Accelerator:
-    """Join the other processes, if `torchrun` started any.
-
-    Precision is left to `autocast`, because Accelerate fixes its own for the life of the process.
-    """
-    cpu = device == "cpu" or not torch.accelerator.is_available()
-    unused = DistributedDataParallelKwargs(find_unused_parameters=True)
-    try:
-        return Accelerator(cpu=cpu, kwargs_handlers=[unused])
-    except ValueError as error:
-        processes = os.environ.get("WORLD_SIZE", "1")
-        raise InputError(f"Cannot start {processes} process(es) with device = {device}: {error}") from error
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:
@@ -35,10 +22,37 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
     return torch.autocast(device.type, dtype, enabled=precision in ("float16", "bfloat16"))
 
 
-def settle(recipe: Recipe, model: nn.Module, task: Task, device: torch.device) -> Recipe:
-    """Replace each "auto" by the fastest choice with which the model gets through a trial step."""
+def resolve_auto_settings(
+    recipe: Recipe, model: nn.Module, task: Task, processes: Processes
+) -> tuple[Recipe, list[str]]:
+    """Replace each "auto" by the fastest choice that gets through a trial step, and note those that fail."""
     if not any(p.requires_grad for p in model.parameters()):
         raise ModelError("The model has no trainable parameters. Unfreeze some with requires_grad_(True).")
+    device, whole = processes.device, min(recipe.batch_size, len(task))
+    if not (size := whole // processes.count):
+        raise InputError(f"{processes.count} processes cannot share a batch of {whole}. Raise batch_size.")
+    choices, notes = _choices(recipe, model, device), []
+    advice = "Check that it takes inputs of the data's shape, and returns one score for each class."
+    with wrap_model_errors("take a training step on this data", size, advice):
+        for precision, layout in choices:
+            try:
+                _try_step(model, task, size, device, precision, layout)
+                break
+            except Exception as error:
+                hopeless = isinstance(error, SkipscopeError) or is_out_of_memory(error)
+                if hopeless or (precision, layout) == choices[-1]:
+                    raise
+                notes.append(
+                    f"A trial step with precision = {precision} and layout = {layout} failed, so a slower "
+                    f"choice is used. {describe(error)}."
+                )
+    with wrap_model_errors("run on the held-out data in eval mode", size):
+        _try_validation(model, task, device, layout)
+    return recipe.model_copy(update={"precision": precision, "layout": layout}), notes
+
+
+def _choices(recipe: Recipe, model: nn.Module, device: torch.device) -> list[tuple[str, str]]:
+    """Pairs of precision and layout, the fastest first."""
     convolutional = any(p.ndim == 4 for p in model.parameters())
     large = convolutional or any(p.numel() >= LARGE_MATRIX for p in model.parameters())
     single = all(p.dtype == torch.float32 for p in model.parameters())
@@ -48,28 +62,22 @@ def settle(recipe: Recipe, model: nn.Module, task: Task, device: torch.device) -
     layouts = [recipe.layout]
     if recipe.layout == "auto":
         layouts = ["channels_last", "contiguous"] if convolutional else ["contiguous"]
-
-    for precision in precisions:
-        for layout in layouts:
-            try:
-                _try_step(model, task, device, precision, layout)
-                return recipe.model_copy(update={"precision": precision, "layout": layout})
-            except SkipscopeError:
-                raise
-            except Exception as error:  # the model is the user's code, and may raise anything
-                failure = error
-    raise ModelError(
-        f"The model cannot take a training step on this data: {type(failure).__name__}: {failure}\n"
-        "Check that it takes inputs of the data's shape, and returns one score for each class."
-    ) from failure
+    return list(itertools.product(precisions, layouts))
 
 
-def _try_step(model: nn.Module, task: Task, device: torch.device, precision: str, layout: str) -> None:
+def _try_step(
+    model: nn.Module, task: Task, size: int, device: torch.device, precision: str, layout: str
+) -> None:
     with placed(model, device, layout), preserved(model), torch.enable_grad():
-        batch = task.load(torch.arange(min(2, len(task))), 0)
+        batch = load_batch(task, torch.arange(size), 0)
         with autocast(device, precision):
             loss = task.losses(training_mode(model), batch, device)["loss"]
         torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad], allow_unused=True)
+
+
+def _try_validation(model: nn.Module, task: Task, device: torch.device, layout: str) -> None:
+    with placed(model, device, layout), preserved(model), torch.no_grad():
+        task.infer(model.eval(), slice(2), device)
 
 
 def _fast_bfloat16(device: torch.device) -> bool:

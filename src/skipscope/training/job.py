@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-import torch
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 from torch import Tensor, nn
 
@@ -17,11 +16,12 @@ from skipscope.models.probing import count_outputs, discover, find_head
 from skipscope.progress import Progress
 from skipscope.training import preflight, sources
 from skipscope.training.classification import Classification
-from skipscope.training.hardware import settle
+from skipscope.training.hardware import resolve_auto_settings
 from skipscope.training.loading import absolute, load_model, named_model, rebuild
 from skipscope.training.manifest import Manifest, is_run, read_manifest
+from skipscope.training.processes import Processes
 from skipscope.training.recipe import PRESETS, Recipe, default_settings, make_recipe
-from skipscope.training.resuming import require_same
+from skipscope.training.resuming import Resumed
 from skipscope.training.sources import DataSource, ModelSource, Pairing
 from skipscope.training.task import Task
 
@@ -31,8 +31,27 @@ class Job:
     model: nn.Module
     task: Task
     manifest: Manifest
+    origin: tuple[str | None, dict[str, Any]]
+    """The factory that was called and its options. A resumed run's manifest may name others."""
     probe: tuple[Tensor, Tensor] | None = None
     """Inputs and their classes, on which the network is diagnosed and watched."""
+    notes: tuple[str, ...] = ()
+    """What a resumed run has to tell. A new run's notes are in its manifest."""
+
+    @classmethod
+    def resuming(
+        cls,
+        run: Resumed,
+        loaded: Loaded | nn.Module,
+        task: Task,
+        recipe: Recipe,
+        notes: list[str],
+        probe: tuple[Tensor, Tensor] | None = None,
+    ) -> Self:
+        manifest = run.manifest.model_copy(update={"recipe": recipe})
+        if not isinstance(loaded, Loaded):
+            return cls(loaded, task, manifest, origin(loaded), probe, tuple(notes))
+        return cls(loaded.model, task, manifest, origin(loaded), probe, (*loaded.notes, *notes))
 
 
 def assemble(
@@ -42,16 +61,17 @@ def assemble(
     weights: str | Path | None,
     options: dict[str, Any],
     asked: dict[str, Any],
-    started: Manifest | None,
-    device: torch.device,
+    resumed: Resumed | None,
+    processes: Processes,
     progress: Progress,
 ) -> Job:
-    """`asked` holds the settings that the user chose, and `started` the run that is being resumed."""
+    """`asked` holds the settings that the user chose."""
     given = make_recipe(asked)
     whole = sources.as_data(data, given.label, progress)
     fingerprint = sources.fingerprint(whole)
-    if started:
-        require_same(started, spec_of(model), options, fingerprint)
+    started = resumed.manifest if resumed else None
+    if resumed:
+        resumed.require_same(spec_of(model), options, fingerprint)
     progress("Loading the model", 0, 0)
     loaded = _load(model, whole, weights, options, given.seed, started)
     chosen = sources.split(whole, given)
@@ -67,10 +87,10 @@ def assemble(
         preprocessing=pairing.preprocessing,
         recipe=recipe,
     )
-    recipe = settle(recipe, pairing.model, task, device)
+    recipe, fallbacks = resolve_auto_settings(recipe, pairing.model, task, processes)
     probe = preflight.probe(pairing, recipe.seed)
-    if started:
-        return Job(pairing.model, task, started.model_copy(update={"recipe": recipe}), probe)
+    if resumed:
+        return Job.resuming(resumed, loaded, task, recipe, fallbacks, probe)
 
     notes = [*whole.notes, *(loaded.notes if isinstance(loaded, Loaded) else ()), *pairing.notes]
     if chosen.test and not whole.test:
@@ -86,9 +106,9 @@ def assemble(
         data=whole.name,
         fingerprint=fingerprint,
         recipe=recipe,
-        notes=tuple(notes),
+        notes=(*notes, *fallbacks),
     )
-    return Job(pairing.model, task, manifest, probe)
+    return Job(pairing.model, task, manifest, (spec, built_with), probe)
 
 
 @contextmanager

@@ -16,8 +16,9 @@ from skipscope.models.detectors import names_detector
 from skipscope.models.loading import Loaded, load
 from skipscope.models.probing import count_outputs
 from skipscope.models.weights import load_weights
+from skipscope.training.integrity import verify_weights
 from skipscope.training.manifest import MANIFEST, WEIGHTS, Manifest, find_manifest, is_run, read_manifest
-from skipscope.training.trust import LIBRARIES, names_code, trusted
+from skipscope.training.trust import LIBRARIES, SAFE_OPTIONS, is_numeric, names_code, trusted
 
 
 def load_model(
@@ -40,11 +41,25 @@ def load_model(
         num_classes: The number of classes, to which a model without weights is fitted.
         seed: Seeds the initial weights.
     """
-    spec, options = os.fspath(spec), dict(options or {})
+    spec = os.fspath(spec)
+    weights = weights or (spec if is_run(spec) else None)
+    loaded = _load(spec, weights, dict(options or {}), input_shape, num_classes, seed)
+    if weights:
+        verify_weights(weights)
+    return loaded
+
+
+def _load(
+    spec: str,
+    weights: str | os.PathLike[str] | None,
+    options: dict[str, Any],
+    input_shape: tuple[int, ...] | None,
+    num_classes: int | None,
+    seed: int,
+) -> Loaded:
     if is_run(spec):
         manifest = read_manifest(spec)
         loaded = rebuild(manifest, named_model(manifest, spec), options)
-        weights = weights or spec
     elif weights and (stored := find_manifest(weights)):
         if names_detector(spec) and stored.outputs:  # a classifier's run, as the backbone
             options = pixel_options(stored.preprocessing) | options
@@ -78,9 +93,8 @@ def means_detector(spec: str) -> bool:
 
 def rebuild(manifest: Manifest, spec: str, options: dict[str, Any]) -> Loaded:
     """The run's network under `spec`, in eval mode, and as yet without the run's weights."""
-    same = absolute(spec) == manifest.model and trusted(manifest)
-    if same or (names_code(spec) and names_code(manifest.model or "")):
-        options = manifest.options | options
+    stored, notes = _stored_options(manifest, spec, options)
+    options = stored | options
     bare = options | {"pretrained": False} if spec.startswith(LIBRARIES) else options
     shape, outputs = manifest.preprocessing.shape, manifest.outputs
     loaded = load(spec, options=bare, input_shape=shape, num_classes=outputs)
@@ -103,7 +117,28 @@ def rebuild(manifest: Manifest, spec: str, options: dict[str, Any]) -> Loaded:
         classes=manifest.classes,
         class_ids=manifest.class_ids,
         pretrained=True,
+        notes=(*loaded.notes, *notes),
     )
+
+
+def _stored_options(manifest: Manifest, spec: str, given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The run's options that may be passed to the model that the user named, and a note on the others."""
+    if absolute(spec) != manifest.model and not (names_code(spec) and names_code(manifest.model or "")):
+        return {}, []
+    if trusted(manifest.model, manifest.options):
+        return manifest.options, []
+    safe = {
+        name: value
+        for name, value in manifest.options.items()
+        if (is_numeric(value) if names_code(spec) else name in SAFE_OPTIONS)
+    }
+    unsafe = {name: value for name, value in manifest.options.items() if name not in safe | given}
+    if not unsafe:
+        return safe, []
+    advice = "Give each one yourself, with -o NAME=VALUE or `options`, if you trust it."
+    if names_code(spec):
+        raise ModelError(f"The weights come from elsewhere, and would call {spec} with {unsafe}. {advice}")
+    return safe, [f"The weights come from elsewhere, so their options {unsafe} were left out. {advice}"]
 
 
 def named_model(manifest: Manifest, folder: str) -> str:
@@ -112,7 +147,7 @@ def named_model(manifest: Manifest, folder: str) -> str:
             f"The run {folder} trained a module passed from Python, so it cannot rebuild it. "
             f"Name the model, and pass the run as its weights: MODEL --weights {folder}"
         )
-    if not trusted(manifest):
+    if not trusted(manifest.model, manifest.options):
         raise ModelError(
             f"The run {folder} was trained elsewhere, and would run the code {manifest.model!r} with the "
             f"options {manifest.options}. If you trust that, name it as MODEL and add --weights {folder}"

@@ -3,25 +3,28 @@
 import math
 import time
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator
-from accelerate.utils import broadcast, gather_object
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from skipscope.capture import preserved
-from skipscope.errors import DivergedError, InputError, SkipscopeError
+from skipscope.errors import DivergedError, InputError, ModelError, SkipscopeError
 from skipscope.progress import Progress, silent
-from skipscope.training.checkpoint import State, load_checkpoint, save_checkpoint
-from skipscope.training.hardware import autocast, settle, start_accelerator
+from skipscope.training.checkpoint import Checkpoint, State, read_checkpoint
+from skipscope.training.failures import describe, wrap_model_errors
+from skipscope.training.hardware import autocast
 from skipscope.training.optimizers import build_optimizers, lr_factor
 from skipscope.training.placement import placed, training_mode
+from skipscope.training.processes import Processes
 from skipscope.training.randomness import MODEL, derive, forked, reseed, shuffled
 from skipscope.training.recipe import Recipe
-from skipscope.training.task import Task
+from skipscope.training.task import Task, load_batch
+
+ONE_CPU = Processes(torch.device("cpu"))
 
 
 def fit(
@@ -29,22 +32,21 @@ def fit(
     task: Task,
     recipe: Recipe,
     *,
-    checkpoint: Path | None = None,
+    processes: Processes = ONE_CPU,
+    resume_from: Path | None = None,
     on_step: Callable[[State, int], None] = lambda state, steps: None,
-    on_save: Callable[[State], None] = lambda state: None,
+    on_checkpoint: Callable[[Checkpoint], None] = lambda checkpoint: None,
     progress: Progress = silent,
 ) -> State:
-    """Train `model` in place, from `checkpoint` if that file exists.
+    """Train `model` in place, from the checkpoint `resume_from` if that is given.
 
     The main process calls `on_step` before the first step and after each, with the steps in all, and
-    `on_save` after each checkpoint.
+    `on_checkpoint` at the start and whenever the run is due to be saved.
     """
-    accelerator = start_accelerator(recipe.device)
-    recipe = settle(recipe, model, task, accelerator.device)
-    with forked(), torch.enable_grad(), placed(model, accelerator.device, recipe.layout):
-        loop = _Loop(training_mode(model), task, recipe, accelerator, checkpoint)
+    with forked(), torch.enable_grad(), placed(model, processes.device, recipe.layout):
+        loop = _Loop(training_mode(model), task, recipe, processes, resume_from)
         try:
-            loop.run(on_step, on_save, progress)
+            loop.run(on_step, on_checkpoint, progress)
         finally:
             model.zero_grad()
     return loop.state
@@ -52,54 +54,67 @@ def fit(
 
 class _Loop:
     def __init__(
-        self, model: nn.Module, task: Task, recipe: Recipe, accelerator: Accelerator, checkpoint: Path | None
+        self, model: nn.Module, task: Task, recipe: Recipe, processes: Processes, resume_from: Path | None
     ) -> None:
-        self.model, self.task, self.recipe = model, task, recipe
-        self.accelerator, self.checkpoint = accelerator, checkpoint
-        self.plan = _Plan(task, recipe, accelerator.process_index, accelerator.num_processes)
+        self.model, self.task, self.recipe, self.processes = model, task, recipe, processes
+        self.batches = _BatchSchedule(task, recipe, processes)
         self.optimizers = build_optimizers(model, recipe)
-        self.scaler = torch.amp.GradScaler(accelerator.device.type, enabled=recipe.precision == "float16")
-        self.state = State()
-        self.resumed = bool(checkpoint and checkpoint.exists())
-        if checkpoint and self.resumed:
-            self.state = load_checkpoint(checkpoint, model, self.optimizers)
-            self.scaler.load_state_dict(self.state.scaler)
-        self.objective = accelerator.prepare_model(_Objective(model, task, recipe, accelerator.device))
+        self.scaler = torch.amp.GradScaler(processes.device.type, enabled=recipe.precision == "float16")
+        self.state, self.resumed = State(), resume_from is not None
+        if resume_from:
+            self.restore(read_checkpoint(resume_from)[0])
+        self.objective = processes.parallel(_Objective(model, task, recipe, processes.device))
         model.zero_grad()
 
+    def restore(self, checkpoint: Checkpoint) -> None:
+        state = self.state = checkpoint.state
+        epochs, steps = divmod(state.step, self.batches.per_epoch)
+        if (epochs, steps > 0) != (len(state.history), bool(state.sums)) or state.step > len(self.batches):
+            raise ModelError(
+                f"Cannot resume: the checkpoint's step {state.step:,} does not fit its epochs or the data. "
+                "Restore the run's own files, or train into another folder."
+            )
+        checkpoint.load_into(self.model, self.optimizers)
+        if state.scaler:  # only a run in float16 has one
+            self.scaler.load_state_dict(state.scaler)
+
     def run(
-        self, on_step: Callable[[State, int], None], on_save: Callable[[State], None], progress: Progress
+        self,
+        on_step: Callable[[State, int], None],
+        on_checkpoint: Callable[[Checkpoint], None],
+        progress: Progress,
     ) -> None:
-        state, plan, main = self.state, self.plan, self.accelerator.is_main_process
+        state, steps, per_epoch = self.state, len(self.batches), self.batches.per_epoch
         if not self.resumed:
             reseed(derive(self.recipe.seed, MODEL))
-            if main:
-                on_step(state, len(plan))
-            self.save(on_save)
+            if self.processes.is_main:
+                on_step(state, steps)
+        self.save(on_checkpoint)
         saved = ticked = time.monotonic()
-        for batch in plan.batches(state.step):
-            epoch = state.step // plan.per_epoch + 1
-            losses = self.step(batch)
+        for batch in self.batches.starting_at(state.step):
+            epoch = state.step // per_epoch + 1
+            with self.model_errors(f"take training step {state.step + 1:,}"):
+                losses = self.step(batch)
             state.step += 1
             state.sums = {name: state.sums.get(name, 0.0) + value for name, value in losses.items()}
             now = time.monotonic()
             state.seconds, ticked = state.seconds + now - ticked, now
-            if state.step % plan.per_epoch == 0:
+            if state.step % per_epoch == 0:
                 self.close_epoch(epoch)
-            if main:
-                on_step(state, len(plan))
-            if state.step % plan.per_epoch == 0 or now - saved >= self.recipe.checkpoint_seconds:
-                self.save(on_save)
+            if self.processes.is_main:
+                on_step(state, steps)
+            if state.step % per_epoch == 0 or now - saved >= self.recipe.checkpoint_seconds:
+                self.save(on_checkpoint)
                 saved = time.monotonic()
-            progress(f"Epoch {epoch}/{self.recipe.epochs}, loss {losses['loss']:.3f}", state.step, len(plan))
+            progress(f"Epoch {epoch}/{self.recipe.epochs}, loss {losses['loss']:.3f}", state.step, steps)
 
     def step(self, batch: Any) -> dict[str, float]:
         """One update. Returns the losses' means over the batches of all processes."""
-        reseed(derive(self.recipe.seed, MODEL, self.state.step, self.plan.rank))
+        reseed(derive(self.recipe.seed, MODEL, self.state.step, self.processes.rank))
         losses = self.objective(batch)
-        self.accelerator.backward(self.scaler.scale(losses["loss"] * self.plan.weight))
-        shares = torch.stack([value.detach().float() for value in losses.values()]) * self.plan.weight
-        means = dict(zip(losses, self.accelerator.reduce(shares, "mean").tolist(), strict=True))
+        self.scaler.scale(losses["loss"] * self.batches.weight).backward()
+        shares = torch.stack([value.detach().float() for value in losses.values()]) * self.batches.weight
+        means = dict(zip(losses, self.processes.mean(shares).tolist(), strict=True))
         if not math.isfinite(means["loss"]):
             raise self.diverged(f"The loss became {means['loss']} at step {self.state.step + 1:,}")
 
@@ -107,7 +122,7 @@ class _Loop:
             for optimizer in self.optimizers:
                 self.scaler.unscale_(optimizer)
             nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.clip)
-        factor = lr_factor(self.recipe, self.state.step, len(self.plan))
+        factor = lr_factor(self.recipe, self.state.step, len(self.batches))
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = factor * group["peak_lr"]
@@ -117,41 +132,45 @@ class _Loop:
         return means
 
     def close_epoch(self, epoch: int) -> None:
-        state, plan = self.state, self.plan
+        state, processes = self.state, self.processes
         row = {"epoch": epoch, "step": state.step, "seconds": state.seconds}
-        row["lr"] = self.recipe.lr * lr_factor(self.recipe, state.step - 1, len(plan))
-        row |= {f"train_{name}": total / plan.per_epoch for name, total in state.sums.items()}
+        row["lr"] = self.recipe.lr * lr_factor(self.recipe, state.step - 1, len(self.batches))
+        row |= {f"train_{name}": total / self.batches.per_epoch for name, total in state.sums.items()}
         if epoch % self.recipe.validate_every == 0 or epoch == self.recipe.epochs:
-            broadcast(list(self.model.buffers()))  # each process has its own running statistics
-            with torch.no_grad():
-                share = self.task.infer(
-                    self.model.eval(), slice(plan.rank, None, plan.processes), self.accelerator.device
-                )
+            processes.broadcast(self.model.buffers())  # each process has its own running statistics
+            with (
+                processes.together(),
+                self.model_errors(f"be validated after epoch {epoch}"),
+                torch.no_grad(),
+            ):
+                examples = slice(processes.rank, None, processes.count)
+                share = self.task.infer(self.model.eval(), examples, processes.device)
             training_mode(self.model)
-            row |= self.task.score(gather_object([share]))
+            row |= self.task.score(processes.gather(share))
         state.history.append(row)
         state.sums = {}
 
-    def save(self, on_save: Callable[[State], None]) -> None:
-        if self.state.step and not self.sound():
+    def save(self, on_checkpoint: Callable[[Checkpoint], None]) -> None:
+        with self.model_errors(f"run after step {self.state.step:,}"):
+            finite = not self.state.step or self.loss_is_finite()
+        if not finite:
             raise self.diverged(f"The weights, or the loss they give, overflowed at step {self.state.step:,}")
-        if self.checkpoint and self.accelerator.is_main_process:
+        if self.processes.is_main:
             self.state.scaler = self.scaler.state_dict()
-            save_checkpoint(self.checkpoint, self.model, self.optimizers, self.state)
-            on_save(self.state)
+            on_checkpoint(Checkpoint.of(self.model, self.optimizers, self.state))
 
-    def sound(self) -> bool:
+    def loss_is_finite(self) -> bool:
         """Whether the weights are worth keeping. Finite ones can still be so large that the loss is not."""
         with preserved(self.model), torch.no_grad():
-            batch = self.task.load(torch.arange(min(4, len(self.task))), 0)
-            loss = self.task.losses(self.model, batch, self.accelerator.device)["loss"]
+            batch = load_batch(self.task, torch.arange(min(4, len(self.task))), 0)
+            loss = self.task.losses(self.model, batch, self.processes.device)["loss"]
         return all(tensor.isfinite().all() for tensor in (loss, *self.model.parameters()))
 
+    def model_errors(self, task: str) -> AbstractContextManager[None]:
+        return wrap_model_errors(task, self.batches.own_size)
+
     def diverged(self, what: str) -> DivergedError:
-        message = f"{what} of {len(self.plan):,}, so training has stopped."
-        if self.checkpoint and self.checkpoint.exists():
-            kept = load_checkpoint(self.checkpoint, self.model, self.optimizers).step
-            message += f" The last good checkpoint, from step {kept:,}, is kept in {self.checkpoint.parent}."
+        message = f"{what} of {len(self.batches):,}, so training has stopped."
         if self.state.step == 0:
             message += " No update had been made yet: look at the data, and run `skipscope diagnose`."
         else:
@@ -161,16 +180,15 @@ class _Loop:
         return error
 
 
-class _Plan(Dataset):
+class _BatchSchedule(Dataset):
     """This process's share of each step's batch. Each epoch drops the remainder of its own shuffle."""
 
-    def __init__(self, task: Task, recipe: Recipe, rank: int, processes: int) -> None:
-        self.task, self.recipe, self.rank, self.processes = task, recipe, rank, processes
+    def __init__(self, task: Task, recipe: Recipe, processes: Processes) -> None:
+        self.task, self.recipe, self.share = task, recipe, slice(processes.rank, None, processes.count)
         self.size = min(recipe.batch_size, len(task))
-        if self.size < processes:
-            raise InputError(f"{processes} processes cannot share a batch of {self.size}. Raise batch_size.")
+        self.own_size = len(range(self.size)[self.share])
         self.per_epoch = len(task) // self.size
-        self.weight = len(range(rank, self.size, processes)) * processes / self.size
+        self.weight = self.own_size * processes.count / self.size
 
     def __len__(self) -> int:
         return self.per_epoch * self.recipe.epochs
@@ -178,22 +196,28 @@ class _Plan(Dataset):
     def __getitem__(self, step: int) -> Any:
         epoch, place = divmod(step, self.per_epoch)
         order = shuffled(len(self.task), self.recipe.seed, epoch)
-        indices = order[place * self.size : (place + 1) * self.size][self.rank :: self.processes]
+        indices = order[place * self.size : (place + 1) * self.size][self.share]
         try:
-            return self.task.load(indices, epoch)
+            return load_batch(self.task, indices, epoch)
         except SkipscopeError as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
 
-    def batches(self, start: int) -> Iterator[Any]:
-        steps = range(start, len(self))
-        for batch in DataLoader(self, None, sampler=steps, num_workers=self.recipe.workers, collate_fn=_same):
-            if isinstance(batch, SkipscopeError):
-                raise batch
-            yield batch
+    def starting_at(self, step: int) -> Iterator[Any]:
+        steps, workers = range(step, len(self)), self.recipe.workers
+        try:
+            for batch in DataLoader(self, None, sampler=steps, num_workers=workers, collate_fn=_same):
+                if isinstance(batch, SkipscopeError):
+                    raise batch
+                yield batch
+        except RuntimeError as error:
+            raise InputError(
+                f"A worker that loads the data failed, perhaps for lack of memory: {describe(error)}. "
+                "Set workers = 0."
+            ) from error
 
 
 class _Objective(nn.Module):
-    """From a batch to its losses. Accelerate wraps and marks this module, and not the user's."""
+    """From a batch to its losses. DistributedDataParallel wraps this module, and not the user's."""
 
     def __init__(self, model: nn.Module, task: Task, recipe: Recipe, device: torch.device) -> None:
         super().__init__()

@@ -2,15 +2,18 @@
 
 import math
 import os
+import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
-from safetensors import SafetensorError, safe_open
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from skipscope.errors import ModelError
+from skipscope.models.detectors import names_detector
 from skipscope.preprocessing import Preprocessing
-from skipscope.training.recipe import Recipe
+from skipscope.training.recipe import MAY_CHANGE, Recipe
+from skipscope.training.tensor_files import CHECKSUM, read_metadata
 
 MANIFEST, WEIGHTS = "run.json", "weights.safetensors"
 FORMAT, VERSION = "skipscope-run", 1
@@ -18,12 +21,14 @@ MAX_BYTES = 2**26
 
 
 class Manifest(BaseModel):
-    """Enough to rebuild the model, feed it and name its outputs. The weights file carries a copy."""
+    """Enough to rebuild the model, feed it and name its outputs. Each tensor file carries a copy."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     format: Literal["skipscope-run"] = "skipscope-run"
     version: Literal[1] = 1
+    id: str | None = None
+    """Drawn at random when the run starts. A run of release 0.1.0 has none."""
     model: str | None
     """The MODEL, or None where a module was passed from Python."""
     options: dict[str, Any] = Field(default_factory=dict)
@@ -53,6 +58,28 @@ class Manifest(BaseModel):
             raise ValueError("no input can be prepared in this way")
         return given
 
+    @model_validator(mode="after")
+    def _one_id_for_each_class(self) -> Self:
+        if self.class_ids and len(self.class_ids) != len(self.classes):
+            raise ValueError("class_ids must be as long as classes")
+        if names_detector(self.model) and not all(re.fullmatch(r"-?\d+", i) for i in self.class_ids or ()):
+            raise ValueError("a detector's class_ids must be whole numbers")
+        return self
+
+    def first_difference(self, other: "Manifest") -> str | None:
+        """A field that differs, among those that stay the same for the whole life of a run."""
+        mine, theirs = self._fixed_fields(), other._fixed_fields()
+        return next((name for name in mine if mine[name] != theirs[name]), None)
+
+    def _fixed_fields(self) -> dict[str, Any]:
+        fields = self.model_dump(exclude={"data", "verdict", "notes", "recipe"})
+        return fields | self.recipe.model_dump(exclude=set(MAY_CHANGE)) | {"model": model_name(self.model)}
+
+
+def model_name(spec: str | None) -> str:
+    """A MODEL without its folder, which may move."""
+    return Path(spec or "").name.lower()
+
 
 def is_run(source: object) -> bool:
     return isinstance(source, str | os.PathLike) and os.path.isfile(Path(source).expanduser() / MANIFEST)  # noqa: PTH113
@@ -75,12 +102,16 @@ def find_manifest(source: object) -> Manifest | None:
         return None
     if is_run(source):
         return read_manifest(source)
-    try:
-        with safe_open(Path(source).expanduser(), "pt") as file:
-            text = (file.metadata() or {}).get(FORMAT)
-    except (OSError, SafetensorError):
-        return None  # not safetensors: whoever reads the weights says what is wrong with them
+    text = read_metadata(source).get(FORMAT)
     return _parse(text, source) if text else None
+
+
+def stored_manifest(metadata: Mapping[str, str], path: Path) -> Manifest | None:
+    """The copy in a tensor file's metadata. A run with an id writes no such file without a checksum."""
+    manifest = _parse(metadata[FORMAT], path) if FORMAT in metadata else None
+    if manifest and manifest.id and CHECKSUM not in metadata:
+        raise ModelError(f"{path} is damaged, or was edited: it has lost its checksum.")
+    return manifest
 
 
 def _parse(text: str | bytes, source: object) -> Manifest:

@@ -1,35 +1,61 @@
-"""What must stay the same for a run to go on."""
+"""The run that is resumed, and what must stay the same for it to go on."""
 
+import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
 from skipscope.errors import InputError
-from skipscope.training.manifest import Manifest
+from skipscope.training.folder import saved_results
+from skipscope.training.integrity import go_on, verify_checkpoint
+from skipscope.training.manifest import Manifest, model_name, read_manifest
 from skipscope.training.recipe import MAY_CHANGE
 
 
-def resumed_settings(earlier: Manifest, asked: dict[str, Any]) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Resumed:
+    folder: Path
+    manifest: Manifest
+    has_checksum: bool
+
+    def require_same(self, spec: str | None, options: dict[str, Any], fingerprint: str) -> None:
+        earlier = self.manifest
+        if fingerprint != earlier.fingerprint:
+            raise InputError(
+                f"The run to resume was trained on other data: {earlier.data}, as it was then. It resumes "
+                "only on the same examples, so put back any that were removed; a damaged image may be "
+                f"replaced under its own name. {go_on(self.folder)}"
+            )
+        if not (spec and earlier.model):
+            return  # the checkpoint's names and shapes are all that can be compared
+        if model_name(spec) != model_name(earlier.model):
+            raise _refusal(f"trains {earlier.model}, not {spec}")
+        for name, value in options.items():
+            if to_jsonable_python(value, fallback=repr) != earlier.options.get(name):
+                raise _refusal(f"did not build its model with {name}={value}")
+
+
+def open_run(folder: Path, asked: dict[str, Any]) -> tuple[Resumed | None, dict[str, Any]]:
+    """The run in `folder`, or None if it was killed before its first checkpoint, and the settings to use."""
+    manifest = read_manifest(folder)
+    if not saved_results(folder):
+        return None, _resumed_settings(manifest, asked)
+    stored = verify_checkpoint(folder, manifest)
+    manifest = stored or manifest  # only the checkpoint's copy is under a checksum
+    return Resumed(folder, manifest, bool(stored)), _resumed_settings(manifest, asked)
+
+
+def _resumed_settings(earlier: Manifest, asked: dict[str, Any]) -> dict[str, Any]:
     """The run's own settings, with those changes that leave its finished steps valid."""
     settings = earlier.recipe.model_dump()
+    settings["workers"] = min(settings["workers"], os.cpu_count() or 1)  # it may come from a larger machine
     for name, value in asked.items():
         shortened = name == "epochs" and value < settings[name]
         if shortened or (value != settings[name] and name not in MAY_CHANGE):
             raise _refusal(f"has {name} = {settings[name]}, not {value}")
     return settings | {name: value for name, value in asked.items() if value != "auto" or name == "device"}
-
-
-def require_same(earlier: Manifest, spec: str | None, options: dict[str, Any], fingerprint: str) -> None:
-    if fingerprint != earlier.fingerprint:
-        raise _refusal(f"was trained on other data: {earlier.data}, as it was then")
-    if not (spec and earlier.model):
-        return  # the checkpoint's names and shapes are all that can be compared
-    if Path(spec).name.lower() != Path(earlier.model).name.lower():
-        raise _refusal(f"trains {earlier.model}, not {spec}")
-    for name, value in options.items():
-        if to_jsonable_python(value, fallback=repr) != earlier.options.get(name):
-            raise _refusal(f"did not build its model with {name}={value}")
 
 
 def _refusal(reason: str) -> InputError:

@@ -5,6 +5,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from skipscope.errors import InputError, SkipscopeError
+from skipscope.training.failures import describe, is_out_of_memory
+
 
 class Task(Protocol):
     """Batches, losses and metrics. The loop knows nothing else about the data or the model's outputs."""
@@ -26,3 +29,13 @@ class Task(Protocol):
 
     def score(self, shares: list[Any]) -> dict[str, float]:
         """Held-out metrics from every process's `infer`; none if nothing is held out."""
+
+
+def load_batch(task: Task, indices: Tensor, epoch: int) -> Any:
+    try:
+        return task.load(indices, epoch)
+    except SkipscopeError:
+        raise
+    except Exception as error:  # a Dataset is the user's code, and may raise anything
+        advice = "Choose a smaller batch_size." if is_out_of_memory(error) else "Check the data set."
+        raise InputError(f"Cannot load a batch of training data: {describe(error)}. {advice}") from error

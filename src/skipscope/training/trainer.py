@@ -1,5 +1,6 @@
 """From a model, data and settings to a trained model and its run folder."""
 
+import uuid
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -8,26 +9,36 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from skipscope.capture import Batch
-from skipscope.errors import DivergedError, InputError, OutputError
+from skipscope.errors import DivergedError, InputError, OutputError, SkipscopeError
 from skipscope.progress import Progress, silent
 from skipscope.report import Diagnosis
 from skipscope.training import preflight
-from skipscope.training.checkpoint import State
-from skipscope.training.folder import CHECKPOINT, RunFolder, locked, require_free
-from skipscope.training.hardware import start_accelerator
-from skipscope.training.job import Job, assemble, frozen_body
+from skipscope.training.checkpoint import Checkpoint, State, read_checkpoint
+from skipscope.training.failures import wrap_model_errors
+from skipscope.training.folder import (
+    BACKUP,
+    CHECKPOINT,
+    RunFolder,
+    back_up_weights,
+    finish_overwrite,
+    locked,
+    require_free,
+    saved_results,
+)
+from skipscope.training.integrity import go_on
+from skipscope.training.job import Job, assemble, frozen_body, spec_of
 from skipscope.training.loop import fit
-from skipscope.training.manifest import is_run, read_manifest
+from skipscope.training.manifest import WEIGHTS, find_manifest, is_run
 from skipscope.training.monitor import Separation, separable, separation
 from skipscope.training.placement import placed
+from skipscope.training.processes import Processes, join_processes
 from skipscope.training.randomness import MODEL, derive, forked, reseed
 from skipscope.training.recipe import gather_settings, make_recipe
-from skipscope.training.resuming import resumed_settings
+from skipscope.training.resuming import Resumed, open_run
 from skipscope.training.run import Run
 from skipscope.training.sources import DataSource, ModelSource
+from skipscope.training.trust import remember
 
 Notify = Callable[[str], None]
 
@@ -57,12 +68,13 @@ def train(
         options: Keyword arguments for a named model's factory.
         preset: The name of a recipe, such as "cifar-fast".
         config: A TOML file of settings, which override the preset's.
-        resume: Go on from the checkpoint in `out`, if there is one.
-        overwrite: Replace the run in `out`.
+        resume: Go on from the checkpoint in `out`, or start if there is no run yet.
+        overwrite: Replace the run in `out`, once the new one has a checkpoint.
         notify: Is told each note and warning before the first step. Otherwise warnings go to `warnings`.
         settings: Fields of `Recipe`, such as `epochs`, `lr` and `repair`. They override the file's.
     """
-    return conduct(
+    spec_of(model)  # refuses a run that names untrusted code, before anything else is read
+    return run_training(
         partial(assemble, model, data, weights=weights, options=dict(options or {})),
         gather_settings(preset, config, settings),
         out=out,
@@ -73,7 +85,7 @@ def train(
     )
 
 
-def conduct(
+def run_training(
     make_job: Callable[..., Job],
     asked: dict[str, Any],
     *,
@@ -87,109 +99,142 @@ def conduct(
     if resume and (overwrite or out is None):
         raise InputError("To resume, give the run's folder as `out`, and do not also ask to overwrite it.")
     path = None if out is None else Path(out).expanduser()
-    earlier = read_manifest(path) if path and resume and is_run(path) else None
-    if earlier:
-        asked = resumed_settings(earlier, asked)
+    if path and resume:
+        finish_overwrite(path)
+    found = saved_results(path) if path else {}
+    resumed = None
+    if path and resume and is_run(path):
+        resumed, asked = open_run(path, asked)
     elif path and not overwrite:
         require_free(path)
-    started = earlier if path and earlier and (path / CHECKPOINT).exists() else None
     given = make_recipe(asked)
-    accelerator = start_accelerator(given.device)
-    accelerator.wait_for_everyone()  # all have looked at the folder before one writes to it
 
-    with forked(), ExitStack() as stack:
-        reseed(derive(given.seed, MODEL))
-        job = make_job(asked=asked, started=started, device=accelerator.device, progress=progress)
-        scribe = _Scribe(job, accelerator.device)
-        if accelerator.is_main_process:
-            if path:
+    with join_processes(given.device) as processes, forked(), ExitStack() as stack:
+        with processes.together():  # all have looked at the folder before one writes to it
+            reseed(derive(given.seed, MODEL))
+            job = make_job(asked=asked, resumed=resumed, processes=processes, progress=progress)
+        trainer = _Trainer(job, path, resumed, processes)
+        with processes.together():
+            if processes.is_main:
+                trainer.examine(progress, notify)
+            if processes.is_main and path:
                 stack.enter_context(locked(path))
-                if not (earlier or overwrite):
-                    require_free(path)  # another trainer may have come and gone since
-            if not started:
-                scribe.examine(progress, notify)
-            if path:
-                scribe.folder = RunFolder(path, scribe.manifest, job.model, fresh=not started)
-        accelerator.wait_for_everyone()
+                if saved_results(path) != found:
+                    raise OutputError(f"Another process has just trained in {path}. Repeat the command.")
+                remember(*job.origin)
+                trainer.folder = RunFolder(path, trainer.manifest, resumed=bool(resumed))
         with frozen_body(job):
-            state = scribe.fit(path and path / CHECKPOINT, progress)
+            state = trainer.fit(progress)
 
     return Run(
         model=job.model,
         folder=path,
-        manifest=scribe.manifest,
+        manifest=trainer.manifest,
         history=tuple(state.history),
         angles=tuple(Separation(**row) for row in state.angles),
-        diagnosis=scribe.diagnosis,
+        diagnosis=trainer.diagnosis,
     )
 
 
-class _Scribe:
+class _Trainer:
     """Looks at the network before and during its training, and keeps the run folder up to date."""
 
-    def __init__(self, job: Job, device: torch.device) -> None:
-        self.model, self.task, self.manifest, self.device = job.model, job.task, job.manifest, device
-        self.probed = job.probe is not None
+    def __init__(self, job: Job, path: Path | None, resumed: Resumed | None, processes: Processes) -> None:
+        self.job, self.path, self.resumed, self.processes = job, path, resumed, processes
+        self.manifest = job.manifest
+        if not resumed:
+            self.manifest = job.manifest.model_copy(update={"id": processes.gather(uuid.uuid4().hex)[0]})
         if job.probe:
-            self.inputs, self.labels = (tensor.to(device) for tensor in job.probe)
+            self.inputs, self.labels = (tensor.to(processes.device) for tensor in job.probe)
         self.diagnosis: Diagnosis | None = None
         self.folder: RunFolder | None = None
-        self.saved = State()
+        self.needs_backup = bool(resumed and not resumed.has_checksum and (resumed.folder / WEIGHTS).exists())
 
     def examine(self, progress: Progress, notify: Notify | None) -> None:
-        if not self.probed:
-            return
-        progress("Diagnosing", 0, 0)
-        with placed(self.model, self.device):
-            self.diagnosis, notes, warning = preflight.check(
-                self.model,
-                self.inputs,
-                self.labels,
-                repair=self.manifest.recipe.repair,
-                progress=progress,
-            )
-        told = (*self.manifest.notes, *notes, *filter(None, [warning]))
-        verdict = self.diagnosis and self.diagnosis.verdict
-        self.manifest = self.manifest.model_copy(update={"notes": told, "verdict": verdict})
+        """Diagnose a new run's network, and tell the user what there is to know."""
+        warning = None
+        if self.job.probe and not self.resumed:
+            progress("Diagnosing", 0, 0)
+            with placed(self.job.model, self.processes.device):
+                self.diagnosis, found, warning = preflight.check(
+                    self.job.model,
+                    self.inputs,
+                    self.labels,
+                    repair=self.manifest.recipe.repair,
+                    progress=progress,
+                )
+            told = (*self.manifest.notes, *found, *filter(None, [warning]))
+            verdict = self.diagnosis and self.diagnosis.verdict
+            self.manifest = self.manifest.model_copy(update={"notes": told, "verdict": verdict})
+        notes = list(self.job.notes if self.resumed else self.manifest.notes)
+        if self.needs_backup:
+            notes.append(f"The checkpoint has no checksum, so the run's weights are also kept as {BACKUP}.")
         if notify:
-            for note in told:
+            for note in notes:
                 notify(note)
         elif warning:
             warnings.warn(warning.removeprefix("Warning: "), stacklevel=4)
 
-    def fit(self, checkpoint: Path | None, progress: Progress) -> State:
+    def fit(self, progress: Progress) -> State:
         try:
             state = fit(
-                self.model,
-                self.task,
+                self.job.model,
+                self.job.task,
                 self.manifest.recipe,
-                checkpoint=checkpoint,
-                on_step=self.watch,
-                on_save=self.keep,
+                processes=self.processes,
+                resume_from=self.resumed.folder / CHECKPOINT if self.resumed else None,
+                on_step=self.on_step,
+                on_checkpoint=self.on_checkpoint,
                 progress=progress,
             )
         except DivergedError as error:
-            if self.folder:
-                self.folder.draw(self.saved, str(error))
+            self.roll_back(error)
             raise
-        except (KeyboardInterrupt, OutputError) as error:
-            if self.folder and checkpoint and checkpoint.exists():
-                error.add_note(f"The run in {self.folder.path} goes on from its checkpoint with --resume.")
+        except (KeyboardInterrupt, SkipscopeError) as error:
+            self.add_next_step(error)
             raise
         if self.folder:
-            self.folder.update(state)  # a run may have been killed just after its last checkpoint
-            self.folder.draw(state)
+            self.folder.draw()
         return state
 
-    def watch(self, state: State, steps: int) -> None:
+    def on_step(self, state: State, steps: int) -> None:
         """Measure at evenly spaced steps from 0 to the last, if the network could be diagnosed."""
         count, step = self.manifest.recipe.snapshots, state.step
         due = step * count // steps != (step - 1) * count // steps
-        if due and self.manifest.verdict and separable(self.labels):
-            rows = separation(self.model, Batch.of(self.inputs, self.labels), step)
+        if due and self.job.probe and self.manifest.verdict and separable(self.labels):
+            with wrap_model_errors(f"be measured at step {step:,}", len(self.labels)):
+                rows = separation(self.job.model, Batch.of(self.inputs, self.labels), step)
             state.angles += map(asdict, rows)
 
-    def keep(self, state: State) -> None:
-        self.saved = state
+    def on_checkpoint(self, checkpoint: Checkpoint) -> None:
         if self.folder:
-            self.folder.update(state)
+            if self.needs_backup:
+                back_up_weights(self.folder.path)
+                self.needs_backup = False
+            self.folder.save(checkpoint)
+
+    def roll_back(self, error: DivergedError) -> None:
+        """Give the model the weights of this run's last checkpoint, if it has written one."""
+        stored = find_manifest(self.path / CHECKPOINT) if self.path else None
+        if not (self.path and stored and stored.id == self.manifest.id):
+            self.add_next_step(error)
+            return
+        checkpoint, _ = read_checkpoint(self.path / CHECKPOINT)
+        self.job.model.load_state_dict(checkpoint.weights)
+        kept = f"The last good checkpoint, from step {checkpoint.state.step:,}, is kept in {self.path}."
+        error.args = (f"{error} {kept}",)
+        if self.folder:
+            self.folder.draw(str(error))
+
+    def add_next_step(self, error: BaseException) -> None:
+        if not self.folder:
+            return
+        path = self.folder.path
+        if self.folder.holds_earlier_run:
+            error.add_note(f"The earlier run in {path} is unchanged.")
+        elif self.folder.saved or (isinstance(error, KeyboardInterrupt | OutputError) and is_run(path)):
+            error.add_note(f"The run in {path} goes on from its checkpoint with --resume.")
+            if isinstance(error, InputError):
+                error.add_note(
+                    f"That needs the same examples, so it is refused if you remove one. {go_on(path)}"
+                )

@@ -1,19 +1,19 @@
-"""Keeps a run folder from elsewhere from choosing code to run.
+"""Keeps a run folder or a weights file from elsewhere from choosing code to run, or its options.
 
 A manifest names its model's factory and the options for it, and `subprocess:call` is as good a factory
-as any. So a run that names code rebuilds itself only for the user who trained it.
+as any. So a call is trusted only once this user has made it, by naming the model and training it.
 """
 
 import hashlib
 import json
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from skipscope.data.packing import cache_folder
-from skipscope.training.manifest import Manifest
 
 LIBRARIES = ("torchvision:", "timm:", "hf:")
-HARMLESS = {
+SAFE_OPTIONS = {
     "pretrained",
     "num_classes",
     "num_labels",
@@ -29,23 +29,27 @@ def names_code(spec: str) -> bool:
     return ":" in spec and not spec.startswith(LIBRARIES)
 
 
-def remember(manifest: Manifest) -> None:
-    """Note that this user chose the model. If that fails, they must name it again to load the run."""
-    if not _harmless(manifest):
+def remember(spec: str | None, options: dict[str, Any]) -> None:
+    """Note that this user made this call. If that fails, they must name the model again to load the run."""
+    if not _is_safe(spec, options):
         with suppress(OSError):
-            _mark(manifest).parent.mkdir(parents=True, exist_ok=True)
-            _mark(manifest).touch()
+            _marker_path(spec, options).parent.mkdir(parents=True, exist_ok=True)
+            _marker_path(spec, options).touch()
 
 
-def trusted(manifest: Manifest) -> bool:
-    return _harmless(manifest) or _mark(manifest).exists()
+def trusted(spec: str | None, options: dict[str, Any]) -> bool:
+    return _is_safe(spec, options) or _marker_path(spec, options).exists()
 
 
-def _harmless(manifest: Manifest) -> bool:
-    spec = manifest.model or ""
-    return ":" not in spec or (spec.startswith(LIBRARIES) and set(manifest.options) <= HARMLESS)
+def is_numeric(value: Any) -> bool:
+    """A number or a list of numbers, such as a width. Unlike text, it cannot name code, a file or a host."""
+    return all(map(is_numeric, value)) if isinstance(value, list) else type(value) in (int, float)
 
 
-def _mark(manifest: Manifest) -> Path:
-    call = json.dumps(manifest.model_dump(mode="json", include={"model", "options"}), sort_keys=True)
+def _is_safe(spec: str | None, options: dict[str, Any]) -> bool:
+    return not spec or ":" not in spec or (spec.startswith(LIBRARIES) and set(options) <= SAFE_OPTIONS)
+
+
+def _marker_path(spec: str | None, options: dict[str, Any]) -> Path:
+    call = json.dumps({"model": spec, "options": options}, sort_keys=True)
     return cache_folder() / "trusted" / hashlib.sha256(call.encode()).hexdigest()

@@ -1,0 +1,143 @@
+"""Checks that a run's files are whole and belong together, before any is used or replaced."""
+
+import csv
+import os
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from skipscope.errors import ModelError
+from skipscope.training.checkpoint import Checkpoint, read_checkpoint
+from skipscope.training.folder import CHECKPOINT, METRICS, STEP
+from skipscope.training.manifest import (
+    FORMAT,
+    MANIFEST,
+    WEIGHTS,
+    Manifest,
+    is_run,
+    read_manifest,
+    stored_manifest,
+)
+from skipscope.training.tensor_files import CHECKSUM, read_metadata, read_tensors
+
+
+def verify_weights(source: str | os.PathLike[str]) -> None:
+    """Refuse a run's weights if they are damaged or another run's. Weights from no run are not checked."""
+    path, manifest = Path(source).expanduser(), None
+    if is_run(source):
+        path, manifest = path / WEIGHTS, read_manifest(source)
+    elif not read_metadata(path).keys() & {CHECKSUM, FORMAT}:
+        return
+    try:
+        _read_weights(path, manifest)
+    except ModelError as error:
+        advice = "Restore the run's own files, or name the model and give the weights file as --weights."
+        raise ModelError(f"{error} {advice if manifest else 'Fetch or save it again.'}") from error
+
+
+def verify_checkpoint(folder: Path, manifest: Manifest) -> Manifest | None:
+    """Refuse a checkpoint from which the run cannot safely go on. Returns its copy of the manifest."""
+    path = folder / CHECKPOINT
+    try:
+        if not path.exists():
+            raise ModelError(f"{path} is missing.")
+        checkpoint, stored = read_checkpoint(path)
+        _require_same_run(path, stored, manifest)
+        if not stored:
+            _require_finite(path, checkpoint)
+    except ModelError as error:
+        raise ModelError(f"Cannot resume. {error} Restore the run's own files. {go_on(folder)}") from error
+
+    if not (folder / WEIGHTS).exists():
+        if not manifest.id:
+            _require_logged_history(folder, checkpoint)
+        return stored
+    rewrite = f"To go on from the checkpoint, move {WEIGHTS} out of the folder and resume."
+    try:
+        weights, metadata = _read_weights(folder / WEIGHTS, manifest)
+    except ModelError as error:
+        raise ModelError(f"Cannot resume. {error} Restore the run's own files. {rewrite}") from error
+    changed = sum(
+        not _same(weights.get(name), checkpoint.weights.get(name))
+        for name in weights.keys() | checkpoint.weights.keys()
+    )
+    if changed and not _is_newer(checkpoint, metadata, changed, folder):
+        raise ModelError(
+            f"Cannot resume. {path} does not lead on from {WEIGHTS}: one is damaged, older or another "
+            f"run's. {rewrite} {go_on(folder)}"
+        )
+    if changed and not manifest.id:
+        _require_logged_history(folder, checkpoint)
+    return stored
+
+
+def go_on(folder: Path) -> str:
+    return (
+        f"To go on from the run's weights, leave out --resume, and give --weights {folder} "
+        "and a new folder as --out."
+    )
+
+
+def _read_weights(path: Path, manifest: Manifest | None) -> tuple[dict[str, Tensor], dict[str, str]]:
+    weights, metadata = read_tensors(path)
+    stored = stored_manifest(metadata, path)
+    if manifest:
+        _require_same_run(path, stored, manifest)
+    return weights, metadata
+
+
+def _require_same_run(path: Path, stored: Manifest | None, manifest: Manifest) -> None:
+    """A file without a manifest can belong only to a run without an id."""
+    field = manifest.first_difference(stored) if stored else manifest.id and "id"
+    if field:
+        raise ModelError(
+            f"{path} and {MANIFEST} disagree on the run's {field}: one is damaged, edited or another run's."
+        )
+
+
+def _require_finite(path: Path, checkpoint: Checkpoint) -> None:
+    """A buffer may be a mask of −inf, but no checkpoint is written with NaN or an infinite moment."""
+    moments = [
+        value for each in checkpoint.slots.values() for slots in each.values() for value in slots.values()
+    ]
+    if any(w.isnan().any() for w in checkpoint.weights.values()) or not all(
+        m.isfinite().all() for m in moments
+    ):
+        raise ModelError(f"{path} is damaged: it holds NaN or infinity.")
+
+
+def _is_newer(checkpoint: Checkpoint, metadata: dict[str, str], changed: int, folder: Path) -> bool:
+    """Whether the run may have been killed between writing this checkpoint and its weights."""
+    state = checkpoint.state
+    if metadata.get(STEP, "").isdecimal():
+        return state.step > int(metadata[STEP])
+    # Release 0.1.0 stored no step with the weights, but wrote metrics.csv just after them.
+    unlogged = len(state.history) - len(_logged_seconds(folder))
+    trained = sum(map(len, checkpoint.slots.values()))
+    # A step changes nearly every trained tensor, and damage few.
+    return (unlogged == 1 or (unlogged == 0 and bool(state.sums))) and changed > trained / 2
+
+
+def _require_logged_history(folder: Path, checkpoint: Checkpoint) -> None:
+    """Without an id, the times of its epochs tell a run from others of the same recipe."""
+    logged = _logged_seconds(folder)
+    if logged != [str(row["seconds"]) for row in checkpoint.state.history[: len(logged)]]:
+        raise ModelError(
+            f"Cannot resume. {folder / CHECKPOINT} and {METRICS} record different runs. Restore the "
+            f"checkpoint or, if it is the right one, move {METRICS} out of the folder."
+        )
+
+
+def _logged_seconds(folder: Path) -> list[str | None]:
+    try:
+        with (folder / METRICS).open(newline="", encoding="utf-8", errors="replace") as file:
+            return [row.get("seconds") for row in csv.DictReader(file)]
+    except (OSError, csv.Error):
+        return []
+
+
+def _same(first: Tensor | None, second: Tensor | None) -> bool:
+    if first is None or second is None or (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    return torch.equal(first, second)
