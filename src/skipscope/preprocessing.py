@@ -1,8 +1,13 @@
 """How raw data becomes a model's input. Models state it, and data sets carry it out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pydantic import model_validator
 
 from skipscope.table_schema import TableSchema
+
+PixelRange = tuple[float, float] | Literal["per_image"] | None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -19,6 +24,22 @@ class Preprocessing:
     interpolation: str = "bilinear"
     table: TableSchema | None = None
     """The columns, categories and fill values of the table that the model was trained on."""
+    processor: dict[str, Any] | None = field(default=None, repr=False, hash=False)
+    """If timm or transformers resizes the images: timm's crop mode, or an image processor's config."""
+    pixel_range: PixelRange = None
+    """The values of a 16-bit or float image that become black and white. With None, the data's are used."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgrade(cls, stored: Any) -> Any:
+        """A run that was stored without this key scaled each image by its own brightest pixel."""
+        return {"pixel_range": "per_image"} | stored if isinstance(stored, dict) else stored
+
+    @model_validator(mode="after")
+    def _check_range(self) -> "Preprocessing":
+        if isinstance(self.pixel_range, tuple) and not self.pixel_range[0] < self.pixel_range[1]:
+            raise ValueError("the pixel range is empty")
+        return self
 
 
 IMAGENET = Preprocessing(

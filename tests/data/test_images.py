@@ -49,12 +49,11 @@ FORMS = {
 }
 
 
-def test_every_kind_of_image_loads_upright_with_its_contrast(tmp_path):
-    for name, save in FORMS.items():
-        save(tmp_path / name)
-    split = load_data(tmp_path).train.fitted(SMALL)
-    batch, _ = next(iter(torch.utils.data.DataLoader(split, batch_size=len(FORMS))))
-    assert batch.shape == (len(FORMS), 3, 32, 48)
+@pytest.mark.parametrize("name", FORMS)
+def test_every_kind_of_image_loads_upright_with_its_contrast(name, tmp_path):
+    FORMS[name](tmp_path / name)
+    batch, _ = next(iter(torch.utils.data.DataLoader(load_data(tmp_path).train.fitted(SMALL))))
+    assert batch.shape == (1, 3, 32, 48)
     assert np.abs(batch.numpy().astype(int) - RAMP).max() <= 4
 
 

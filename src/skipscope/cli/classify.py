@@ -28,13 +28,9 @@ def classify(
     with progress_bar() as progress:
         progress("Loading the model", 0, 0)
         loaded = load_model(model, weights=weights, options=opt.parse_options(option))
-        results = labelling.classify(loaded, images, top=top, progress=progress)
-    notes = list(caveats(loaded))
-    if loaded.preprocessing is None:
-        assumed = labelling.assumed_preprocessing(loaded)
-        notes.append(
-            f"The model does not say how to prepare images. Assumed: mean {assumed.mean}, std {assumed.std}."
-        )
+        preprocessing, notes = labelling.choose_preprocessing(loaded, images, progress)
+        results = labelling.classify(loaded, images, preprocessing, top=top, progress=progress)
+    notes = [*caveats(loaded), *notes]
     for line in notes:
         note(line)
     pairs = list(zip(images, results, strict=True))

@@ -4,7 +4,9 @@ import json
 import os
 import re
 import unicodedata
+from collections import Counter
 from dataclasses import replace
+from itertools import filterfalse
 from pathlib import Path
 
 import torch
@@ -13,40 +15,53 @@ from skipscope.data.images import SUFFIXES, opened
 from skipscope.data.packing import reading
 from skipscope.data.sets import Data
 from skipscope.data.splits import ImageFiles
+from skipscope.data.survey import survey
 from skipscope.errors import InputError
 from skipscope.preprocessing import IMAGENET, Preprocessing
 from skipscope.progress import Progress
 
 TRAIN_FOLDERS = ("train", "training")
 TEST_FOLDERS = ("val", "valid", "validation", "test", "testing")
-CLUTTER = (".", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
+CLUTTER = (".", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini")
+CLASS_INDEX = "imagenet_class_index.json"
 MAX_NATIVE_SIDE = 256
+MAX_SUFFIXES = 5
+"""The most that a note lists, to stay one line long."""
 
 
 def read_folder(root: Path, progress: Progress) -> Data:
-    """List the images under `root`. Only a few headers are read; the pixels stream later."""
+    """List the images under `root`. Their pixels stream later."""
     name = root.resolve().name
     notes: list[str] = []
-    images, folders = _entries(root)
+    files, folders = _entries(root)
+    unread: list[Path] = []
     # An unpacked archive often wraps the set in one more folder.
-    while not images and len(folders) == 1 and (inner := _entries(folders[0]))[1] and not inner[0]:
-        if _is_loop(folders[0]):
+    while not _images(files) and len(folders) == 1 and not _is_loop(folders[0]):
+        inner_files, inner_folders = _entries(folders[0])
+        if _images(inner_files) or not inner_folders:
             break
-        root, (images, folders) = folders[0], inner
+        unread += files
+        root, files, folders = folders[0], inner_files, inner_folders
 
     by_name = {folder.name.lower(): folder for folder in folders}
     train_folder = next((by_name[word] for word in TRAIN_FOLDERS if word in by_name), None)
     test_folder = next((by_name[word] for word in TEST_FOLDERS if word in by_name), None)
     if train_folder is None or (test_folder is None and not _entries(train_folder)[1]):
         train_folder, test_folder = root, None  # "train" may be a class, beside "car"
+    else:
+        unread += files
+        if others := [folder.name for folder in folders if folder not in (train_folder, test_folder)]:
+            notes.append(f"Folders beside {train_folder} that are left out: {', '.join(others)}.")
 
-    train = _by_class(train_folder, notes, progress)
-    test = _by_class(test_folder, notes, progress) if test_folder else {}
+    train = _by_class(train_folder, notes, unread, progress)
+    test = _by_class(test_folder, notes, unread, progress) if test_folder else {}
+    notes += unread_notes(unread)
     if not train:
-        raise InputError(
-            f"Found no images or data files in {train_folder}. Pass a folder of JPEG or PNG images, "
-            "one with MNIST's or CIFAR's files, or the path of a .npy, .npz or .csv file."
+        advice = (
+            "Pass a folder of JPEG or PNG images, one with MNIST's or CIFAR's files, "
+            "or the path of a .npy, .npz or .csv file."
         )
+        raise InputError(" ".join([f"Found no images or data files in {train_folder}.", *notes, advice]))
     if None in test and None not in train:
         notes.append(f"The images in {test_folder} have no class folders, so they are left out.")
         test = {}
@@ -58,6 +73,8 @@ def read_folder(root: Path, progress: Progress) -> Data:
     classes = tuple(sorted(label for label in train if label is not None))
     numbers = {label: number for number, label in enumerate(classes)}
     preprocessing = _natural_size([path for paths in train.values() for path in paths])
+    found = survey([path for paths in (*train.values(), *test.values()) for path in paths], progress)
+    preprocessing = replace(preprocessing, pixel_range=found.pixel_range)
 
     def split(groups: dict[str | None, list[Path]]) -> ImageFiles:
         paths = tuple(path for group in groups.values() for path in group)
@@ -69,43 +86,70 @@ def read_folder(root: Path, progress: Progress) -> Data:
         train=split(train),
         test=split(test) if test else None,
         classes=classes,
-        notes=tuple(notes),
+        notes=(*notes, *found.notes),
         imagenet_indices=_imagenet_indices(classes, train_folder),
     )
 
 
 def read_single(path: Path) -> Data:
-    return Data(name=path.name, train=ImageFiles((path,), None, _natural_size([path])))
+    found = survey([path])
+    preprocessing = replace(_natural_size([path]), pixel_range=found.pixel_range)
+    return Data(name=path.name, train=ImageFiles((path,), None, preprocessing), notes=found.notes)
+
+
+def unread_notes(files: list[Path]) -> list[str]:
+    """Counts the files that were passed over, by suffix."""
+    counts = Counter(path.suffix.lower() or "without a suffix" for path in files if path.name != CLASS_INDEX)
+    if not counts:
+        return []
+    listing = ", ".join(f"{count:,} {suffix}" for suffix, count in counts.most_common(MAX_SUFFIXES))
+    if rest := sum(count for _, count in counts.most_common()[MAX_SUFFIXES:]):
+        listing += f" and {rest:,} more"
+    advice = " Convert HEIC photos to JPEG to use them." if counts.keys() & {".heic", ".heif"} else ""
+    return [f"Files that are left out: {listing}.{advice}"]
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES
+
+
+def _images(files: list[Path]) -> list[Path]:
+    return list(filter(is_image, files))
 
 
 def _entries(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The images and the folders directly in a folder, sorted, without what file managers leave there."""
+    """The files and the folders directly in a folder, sorted, without what file managers leave there."""
     with reading(folder), os.scandir(folder) as listing:
         entries = sorted(
             (entry.name, entry.is_dir()) for entry in listing if not entry.name.startswith(CLUTTER)
         )
-    paths = [(folder / name, is_folder) for name, is_folder in entries]
-    images = [path for path, is_folder in paths if not is_folder and path.suffix.lower() in SUFFIXES]
-    return images, [path for path, is_folder in paths if is_folder]
+    files = [folder / name for name, is_folder in entries if not is_folder]
+    return files, [folder / name for name, is_folder in entries if is_folder]
 
 
 def _is_loop(folder: Path) -> bool:
     return folder.is_symlink() and folder.resolve() in {parent.resolve() for parent in folder.parents}
 
 
-def all_images(folder: Path) -> list[Path]:
+def all_files(folder: Path) -> list[Path]:
     if _is_loop(folder):
         return []
-    images, folders = _entries(folder)
-    return images + [image for inner in folders for image in all_images(inner)]
+    files, folders = _entries(folder)
+    return files + [file for inner in folders for file in all_files(inner)]
 
 
-def _by_class(root: Path, notes: list[str], progress: Progress) -> dict[str | None, list[Path]]:
+def _by_class(
+    root: Path, notes: list[str], unread: list[Path], progress: Progress
+) -> dict[str | None, list[Path]]:
     """The images of each class, or all of them under None where there are no classes."""
-    loose, folders = _entries(root)
+    files, folders = _entries(root)
+    loose = _images(files)
+    unread += filterfalse(is_image, files)
     groups: dict[str | None, list[Path]] = {}
     for done, folder in enumerate(folders, start=1):
-        if images := all_images(folder):
+        files = all_files(folder)
+        unread += filterfalse(is_image, files)
+        if images := _images(files):
             # macOS spells accents in file names differently from other systems.
             groups.setdefault(unicodedata.normalize("NFC", folder.name), []).extend(images)
         progress(f"Listing {root.name}", done, len(folders))
@@ -122,7 +166,7 @@ def _imagenet_indices(classes: tuple[str, ...], folder: Path) -> dict[str, int]:
     """All 1,000 WordNet ids are in ImageNet's order; fewer need the usual index file beside them."""
     if not classes or not all(re.fullmatch(r"n\d{8}", name) for name in classes):
         return {}
-    for path in (home / "imagenet_class_index.json" for home in (folder, folder.absolute().parent)):
+    for path in (home / CLASS_INDEX for home in (folder, folder.absolute().parent)):
         if path.is_file():
             try:
                 entries = json.loads(path.read_bytes()).items()

@@ -5,20 +5,23 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from skipscope.errors import InputError
-from skipscope.preprocessing import Preprocessing
+from skipscope.preprocessing import PixelRange, Preprocessing
+from skipscope.processors import process
 
 MAX_PIXELS = 150_000_000
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif"}
 )
+HEIC_SIGNATURES = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 
 Box = tuple[float, float, float, float]
 
@@ -38,6 +41,13 @@ def opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
         raise too_large from error
     except InputError:
         raise
+    except UnidentifiedImageError as error:
+        with Path(path).open("rb") as file:
+            heic = file.read(12).endswith(HEIC_SIGNATURES)
+        kind = "in HEIC format, whatever its name" if heic else "damaged, or in an unknown format"
+        raise InputError(
+            f"Cannot read the image {path}: it is {kind}. Convert it to JPEG or PNG, or remove it."
+        ) from error
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot read the image {path}: {cause}. Replace or remove it.") from error
@@ -46,22 +56,37 @@ def opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
 def read_image(
     path: str | os.PathLike[str], preprocessing: Preprocessing, *, augment: bool = False
 ) -> Tensor:
-    """uint8 (C, H, W), resized and centre-cropped; `augment` crops and flips at random instead."""
+    """uint8 (C, H, W), resized and cropped; `augment` crops and flips at random instead."""
     shape = image_shape(preprocessing.shape)
     if shape is None:
         raise InputError(f"The model takes inputs of shape {preprocessing.shape}, which no image fills.")
     channels, height, width = shape
     with opened(path) as image:
-        # JPEG decodes far faster at a fraction of its size; keep enough that resizing still smooths.
-        image.draft(None, (4 * max(height, width),) * 2)
-        upright = eight_bit(ImageOps.exif_transpose(image)).convert("L" if channels == 1 else "RGB")
-    resample = Image.Resampling[preprocessing.interpolation.upper()]
-    if augment:
-        fitted = upright.resize((width, height), resample, box=_random_box(*upright.size))
-        fitted = ImageOps.mirror(fitted) if torch.rand(()) < 0.5 else fitted
-    else:
-        fitted = _centre(upright, height, width, preprocessing.crop, resample)
-    return torch.from_numpy(np.atleast_3d(np.array(fitted))).permute(2, 0, 1).contiguous()
+        if augment or not preprocessing.processor:
+            # JPEG decodes far faster at a fraction of its size; keep enough that resizing still smooths.
+            image.draft(None, (4 * max(height, width),) * 2)
+        upright = eight_bit(ImageOps.exif_transpose(image), preprocessing.pixel_range)
+        upright = upright.convert("L" if channels == 1 else "RGB")
+    if not augment:
+        return fit_image(upright, height, width, preprocessing)
+    cropped = upright.resize((width, height), _filter(preprocessing), box=_random_box(*upright.size))
+    return _to_tensor(ImageOps.mirror(cropped) if torch.rand(()) < 0.5 else cropped)
+
+
+def fit_image(image: Image.Image, height: int, width: int, preprocessing: Preprocessing) -> Tensor:
+    """uint8 (C, H, W). A processor's result is resized again only for a model of another size."""
+    crop = preprocessing.crop
+    if preprocessing.processor:
+        image, crop = process(image, preprocessing).convert(image.mode), 1.0
+    return _to_tensor(_centre(image, height, width, crop, _filter(preprocessing)))
+
+
+def _filter(preprocessing: Preprocessing) -> Image.Resampling:
+    return Image.Resampling[preprocessing.interpolation.upper()]
+
+
+def _to_tensor(image: Image.Image) -> Tensor:
+    return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1).contiguous()
 
 
 def image_shape(shape: tuple[int, ...]) -> tuple[int, int, int] | None:
@@ -104,14 +129,31 @@ def _random_box(width: int, height: int) -> Box:
     return left, top, min(width, left + box_width), min(height, top + box_height)
 
 
-def eight_bit(image: Image.Image) -> Image.Image:
-    """Scale deep images, which Pillow would clip to white, and lay transparent ones on white."""
-    if image.mode.startswith(("I", "F")):
-        # Sensors fill 10, 12 or 14 of the 16 bits, so the brightest pixel tells the range.
-        values = np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
-        values -= min(values.min(), 0)
-        top = 2 ** math.ceil(math.log2(max(values.max(), 1) + 1)) - 1
-        return Image.fromarray(np.rint(values * (255 / top)).astype(np.uint8))
+def has_high_depth(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def extrema(image: Image.Image) -> tuple[float, float]:
+    values = _finite_values(image)
+    return float(values.min()), float(values.max())
+
+
+def covering_range(darkest: float, brightest: float) -> tuple[float, float]:
+    """Sensors fill 10, 12 or 14 of the 16 bits, so the range is as many bits as the brightest pixel needs."""
+    low = min(darkest, 0.0)
+    return low, low + (2 ** math.ceil(math.log2(max(brightest - low, 1) + 1)) - 1)
+
+
+def _finite_values(image: Image.Image) -> np.ndarray:
+    return np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
+
+
+def eight_bit(image: Image.Image, pixel_range: PixelRange) -> Image.Image:
+    """Scale 16-bit and float images, which Pillow would clip to white, and lay transparent ones on white."""
+    if has_high_depth(image):
+        low, high = pixel_range if isinstance(pixel_range, tuple) else covering_range(*extrema(image))
+        scaled = (_finite_values(image) - low) * (255 / (high - low))
+        return Image.fromarray(np.rint(scaled).clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image

@@ -4,13 +4,15 @@ import math
 
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 
-from skipscope.data.images import cover, image_shape
+from skipscope.data.images import cover, fit_image, image_shape
 from skipscope.data.sets import Data
-from skipscope.data.splits import ImageFiles, Split, Tensors
+from skipscope.data.splits import ImageFiles, Split, Tensors, pixel_range_of
 from skipscope.errors import InputError
 from skipscope.preprocessing import Preprocessing
+from skipscope.processors import flips_channels
 
 LUMA = (0.299, 0.587, 0.114)
 
@@ -40,7 +42,12 @@ def fit_preprocessing(
     )
     std = torch.where(std > 1e-6 * mean.abs(), std, 1.0)  # a constant column stays constant
     return Preprocessing(
-        shape=shape, mean=tuple(mean.tolist()), std=tuple(std.tolist()), crop=crop, table=data.table
+        shape=shape,
+        mean=tuple(mean.tolist()),
+        std=tuple(std.tolist()),
+        crop=crop,
+        table=data.table,
+        pixel_range=pixel_range_of(split),
     )
 
 
@@ -51,12 +58,17 @@ def take(split: Split, indices: Tensor) -> Tensor:
 
 
 def prepare(batch: Tensor, preprocessing: Preprocessing) -> Tensor:
-    """A float32 batch of the preprocessing's shape, standardised. Token ids stay as they are."""
+    """A float32 batch of the preprocessing's shape, standardised. Token ids stay as they are.
+
+    Images that have that shape already are not resized or cropped again.
+    """
     if not preprocessing.mean:
         return batch.long()
     values = batch / 255 if batch.dtype == torch.uint8 else batch.float()
     if tuple(values.shape[1:]) != tuple(preprocessing.shape):
         values = _reshape(values, preprocessing)
+    if flips_channels(preprocessing):
+        values = values.flip(1)
     per_channel = (-1,) + (1,) * (values.ndim - 2)
     mean, std = (values.new_tensor(v).view(per_channel) for v in (preprocessing.mean, preprocessing.std))
     return (values - mean).div_(std)
@@ -77,10 +89,21 @@ def _reshape(values: Tensor, preprocessing: Preprocessing) -> Tensor:
     channels, height, width = target
     if channels < found[0]:
         values = (values * values.new_tensor(LUMA).view(3, 1, 1)).sum(1, keepdim=True)
-    if found[1:] != (height, width):
+    if found[1:] != (height, width) and preprocessing.processor:
+        images = values.expand(-1, channels, -1, -1)
+        values = torch.stack([_process(image, height, width, preprocessing) for image in images])
+    elif found[1:] != (height, width):
         size = cover((found[1], found[2]), (height, width), preprocessing.crop)
         mode = "bicubic" if preprocessing.interpolation == "bicubic" else "bilinear"
         top, left = round((size[0] - height) / 2), round((size[1] - width) / 2)
         values = F.interpolate(values, size, mode=mode, antialias=True)
         values = values[:, :, top : top + height, left : left + width]
     return values.expand(-1, channels, -1, -1).reshape(-1, *shape)
+
+
+def _process(values: Tensor, height: int, width: int, preprocessing: Preprocessing) -> Tensor:
+    """Processors take 8-bit images. Values outside 0 to 1 are scaled to fit, and back afterwards."""
+    low, high = values.min().clamp(max=0), values.max().clamp(min=1)
+    pixels = ((values - low) * (255 / (high - low))).round().byte().permute(1, 2, 0).squeeze(2)
+    fitted = fit_image(Image.fromarray(pixels.cpu().numpy()), height, width, preprocessing)
+    return fitted.to(values) / 255 * (high - low) + low

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from skipscope.data.images import read_image
-from skipscope.preprocessing import Preprocessing
+from skipscope.preprocessing import PixelRange, Preprocessing
 
 UNLABELLED = -1
 
@@ -65,8 +65,10 @@ class ImageFiles(Dataset[tuple[Tensor, int]]):
 
     def fitted(self, preprocessing: Preprocessing, *, augment: bool = False) -> Self:
         """The same files at a model's size; `augment` crops and flips them at random."""
+        pixel_range = preprocessing.pixel_range or self.preprocessing.pixel_range
         if len(preprocessing.shape) != 3:  # `prepare` flattens them
             preprocessing = self.preprocessing
+        preprocessing = replace(preprocessing, pixel_range=pixel_range)
         return replace(self, preprocessing=preprocessing, augment=augment)
 
 
@@ -93,3 +95,8 @@ class Items(Dataset[tuple[Tensor, int]]):
 
 
 Split = Tensors | ImageFiles | Items
+
+
+def pixel_range_of(split: Split) -> PixelRange:
+    """The range of the set's 16-bit and float image files, if it has any."""
+    return split.preprocessing.pixel_range if isinstance(split, ImageFiles) else None

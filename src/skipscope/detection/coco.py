@@ -11,9 +11,10 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from skipscope.data.survey import survey
 from skipscope.detection import masks
 from skipscope.detection.layout import find_annotations, find_images, is_file
-from skipscope.detection.scenes import Instance, Scene, sizes_of
+from skipscope.detection.scenes import Instance, Scene, sizes_of, with_range
 from skipscope.errors import InputError
 from skipscope.progress import Progress, silent
 
@@ -117,11 +118,12 @@ def read_coco(
             raise InputError(
                 f"Cannot use annotation {name} of {path}: {error}. Correct or remove it."
             ) from None
+    found = survey([scene.path for scene in scenes.values()], progress)
     return Coco(
         path=path,
-        scenes=tuple(scenes.values()),
+        scenes=with_range(list(scenes.values()), found.pixel_range),
         categories=dict(sorted(categories.items())),
-        notes=_box_notes(path, list(scenes.values())),
+        notes=(*_box_notes(path, list(scenes.values())), *found.notes),
     )
 
 

@@ -8,7 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from skipscope.data.folders import all_images
+from skipscope.data.folders import all_files, is_image, unread_notes
+from skipscope.data.survey import range_notes, survey
 from skipscope.detection.coco import Coco, naming, read_coco
 from skipscope.detection.detector import (
     Detector,
@@ -21,7 +22,7 @@ from skipscope.detection.detector import (
 from skipscope.detection.drawing import draw
 from skipscope.detection.masks import coco_tools
 from skipscope.detection.metrics import Result, Scores, require_objects, score
-from skipscope.detection.scenes import Scene, sizes_of
+from skipscope.detection.scenes import Scene, sizes_of, with_range
 from skipscope.errors import InputError, ModelError, OutputError
 from skipscope.files import atomic, write_text
 from skipscope.models.loading import Loaded
@@ -51,10 +52,12 @@ def evaluate(
     require_objects(data)
     loaded = _trained(model, weights, options, progress)
     detector = _for_data(loaded, data)
-    results = [result for _, found in _detections(detector, data.scenes, progress) for result in found]
+    scenes = scaled_for(loaded, data.scenes)
+    results = [result for _, found in _detections(detector, scenes, progress) for result in found]
     progress("Scoring", 0, 0)
     scores = score(data, results, masks=detector.draws_masks and data.has_masks)
-    return replace(scores, notes=(*data.notes, *loaded.notes, *_caveats(detector, data)))
+    unsuited = range_notes(loaded.preprocessing, data.scenes[0].pixel_range)
+    return replace(scores, notes=(*data.notes, *unsuited, *loaded.notes, *_caveats(detector, data)))
 
 
 def predict(
@@ -77,7 +80,7 @@ def predict(
     coco_tools()
     if not 0 <= threshold <= 1:
         raise InputError(f"A threshold of {threshold} is no score. Choose one from 0 to 1.")
-    scenes = images.scenes if isinstance(images, Coco) else _loose_scenes(images)
+    scenes = images.scenes if isinstance(images, Coco) else _loose_scenes(images, progress)
     folder = None if out is None else Path(out).expanduser()
     pictures = _picture_paths(scenes, folder) if folder else {}
     loaded = _trained(model, weights, options, progress)
@@ -88,14 +91,14 @@ def predict(
     )
     names = dict(detector.categories.values())
     results: list[Result] = []
-    for scene, found in _detections(detector, scenes, progress):
+    for scene, found in _detections(detector, scaled_for(loaded, scenes), progress):
         named: list[Result] = [
             r | {"file_name": str(scene.path), "category_name": names[r["category_id"]]} for r in found
         ]
         results += named
         if pictures:
             picture = draw(scene.picture(), [result for result in named if result["score"] >= threshold])
-            with atomic(pictures[scene]) as scratch:
+            with atomic(pictures[scene.id]) as scratch:
                 picture.save(scratch, quality=92)
     if folder:
         write_text(folder / RESULTS, json.dumps(results))
@@ -156,19 +159,36 @@ def _caveats(detector: Detector, data: Coco) -> Iterator[str]:
         yield f"An object without a mask scores as missed among the masks: {naming(bare)}."
 
 
-def _loose_scenes(images: str | Path | Sequence[str | Path]) -> list[Scene]:
-    given = [Path(path).expanduser() for path in ([images] if isinstance(images, str | Path) else images)]
-    paths = [found for path in given for found in (all_images(path) if os.path.isdir(path) else [path])]  # noqa: PTH112
+def list_images(images: str | Path | Sequence[str | Path]) -> tuple[list[Path], list[str]]:
+    """The files that are named and the images in the folders, with a note on the folders' other files."""
+    paths, unread = [], []
+    for given in [images] if isinstance(images, str | Path) else images:
+        path = Path(given).expanduser()
+        files = all_files(path) if os.path.isdir(path) else [path]  # noqa: PTH112
+        paths += [file for file in files if file == path or is_image(file)]
+        unread += [file for file in files if file != path and not is_image(file)]
+    return paths, unread_notes(unread)
+
+
+def _loose_scenes(images: str | Path | Sequence[str | Path], progress: Progress) -> tuple[Scene, ...]:
+    paths, notes = list_images(images)
     if not paths:
-        raise InputError("There are no images to look at. Name image files, or a folder that has some.")
+        advice = "Name image files, or a folder that has some."
+        raise InputError(" ".join(["There are no images to look at.", *notes, advice]))
     sizes = {path: sizes_of(path)[0] for path in paths}
-    return [
-        Scene(id=number, path=path, width=width, height=height)
+    pixel_range = survey(paths, progress).pixel_range
+    return tuple(
+        Scene(id=number, path=path, width=width, height=height, pixel_range=pixel_range)
         for number, (path, (width, height)) in enumerate(sizes.items(), start=1)
-    ]
+    )
 
 
-def _picture_paths(scenes: Sequence[Scene], folder: Path) -> dict[Scene, Path]:
+def scaled_for(loaded: Loaded, scenes: Sequence[Scene]) -> tuple[Scene, ...]:
+    """The scenes, with 16-bit images read as the model's run read them."""
+    return with_range(scenes, loaded.preprocessing.pixel_range if loaded.preprocessing else None)
+
+
+def _picture_paths(scenes: Sequence[Scene], folder: Path) -> dict[int | str, Path]:
     """Each picture is named after its image, with a number in front where names repeat."""
     if folder.resolve() in {parent.resolve() for parent in {scene.path.parent for scene in scenes}}:
         raise OutputError(
@@ -176,6 +196,6 @@ def _picture_paths(scenes: Sequence[Scene], folder: Path) -> dict[Scene, Path]:
         )
     repeats = max(Counter(scene.path.stem.casefold() for scene in scenes).values()) > 1
     return {
-        scene: folder / f"{f'{number}-' * repeats}{scene.path.stem}.jpg"
+        scene.id: folder / f"{f'{number}-' * repeats}{scene.path.stem}.jpg"
         for number, scene in enumerate(scenes, start=1)
     }

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from skipscope.data import Data, sample_batch
 from skipscope.detection.coco import Coco, read_coco
 from skipscope.detection.detector import matched_categories
+from skipscope.detection.inference import scaled_for
 from skipscope.detection.task import Target, example
 from skipscope.errors import InputError
 from skipscope.models.loading import Loaded
@@ -41,7 +42,8 @@ def sample(
     if isinstance(data, str):
         images, targets = _annotated(loaded, read_coco(data, split="train", limit=size), sides)
     else:
-        pixels = Preprocessing(shape=shape, mean=(0.0,), std=(1.0,))
+        pixel_range = loaded.preprocessing.pixel_range if loaded.preprocessing else None
+        pixels = Preprocessing(shape=shape, mean=(0.0,), std=(1.0,), pixel_range=pixel_range)
         drawn = sample_batch(data, shape=shape, preprocessing=pixels, size=size, seed=seed)
         images, targets = list(drawn.inputs), [_made_up(image) for image in drawn.inputs]
         notes += [*drawn.notes, *["The losses are for a made-up box in each image."] * model.training]
@@ -58,7 +60,9 @@ def _annotated(loaded: Loaded, data: Coco, sides: tuple[int, int]) -> tuple[list
     known = {id: label for label, (id, _) in matched_categories(loaded, data.categories).items()}
     labels = {id: known.get(id, 1) for id in data.categories}
     with_masks = loaded.model.roi_heads.has_mask()  # type: ignore[union-attr, operator]
-    pairs = [example(scene, labels, sides, with_masks=with_masks) for scene in data.scenes]
+    pairs = [
+        example(scene, labels, sides, with_masks=with_masks) for scene in scaled_for(loaded, data.scenes)
+    ]
     return [image for image, _ in pairs], [target for _, target in pairs]
 
 

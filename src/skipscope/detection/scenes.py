@@ -1,6 +1,7 @@
 """An image, and the objects in it."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from skipscope.data.images import eight_bit, opened
 from skipscope.detection.masks import Polygons, Rle
+from skipscope.preprocessing import PixelRange
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -32,12 +34,14 @@ class Scene:
     width: int
     height: int
     instances: list[Instance] = field(default_factory=list, repr=False)
+    pixel_range: PixelRange = field(default=None, repr=False)
 
     def picture(self) -> Image.Image:
         """In colour, and upright unless the annotations give the size that it has as stored."""
         with opened(self.path) as stored:
             upright = ImageOps.exif_transpose(stored)
-            return eight_bit(upright if upright.size == (self.width, self.height) else stored).convert("RGB")
+            image = upright if upright.size == (self.width, self.height) else stored
+            return eight_bit(image, self.pixel_range).convert("RGB")
 
     def pixels(self) -> Tensor:
         """(3, height, width), from 0 to 1."""
@@ -53,6 +57,11 @@ class Scene:
             min(y + height, self.height),
         )
         return (left, top, right, bottom) if min(right - left, bottom - top) > 0.01 else None
+
+
+def with_range(scenes: Sequence[Scene], pixel_range: PixelRange) -> tuple[Scene, ...]:
+    """The scenes, with their 16-bit images read by this range if there is one."""
+    return tuple(replace(scene, pixel_range=pixel_range) if pixel_range else scene for scene in scenes)
 
 
 def sizes_of(path: Path) -> tuple[tuple[int, int], tuple[int, int]]:

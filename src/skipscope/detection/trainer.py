@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from skipscope.data.survey import with_pixel_range
 from skipscope.detection.coco import Coco, naming, read_coco
 from skipscope.detection.detector import Detector, ModelSource, load, matched_categories, own_categories
 from skipscope.detection.layout import files_of
 from skipscope.detection.masks import coco_tools
 from skipscope.detection.metrics import has_objects, require_objects
+from skipscope.detection.scenes import with_range
 from skipscope.detection.task import Detection
 from skipscope.errors import InputError, ModelError
 from skipscope.models.detectors import names_detector, replace_predictors
@@ -97,6 +99,9 @@ class _Request:
         else:
             loaded = _fitted(load(self.model, self.weights, self.options, recipe.seed), data)
 
+        preprocessing = resumed.manifest.preprocessing if resumed else _preprocessing(loaded, data, val)
+        data = replace(data, scenes=with_range(data.scenes, preprocessing.pixel_range))
+        val = val and replace(val, scenes=with_range(val.scenes, preprocessing.pixel_range))
         detector = Detector(loaded.model, matched_categories(loaded, data.categories))
         notes = (*data.notes, *_mask_notes(detector, data), *loaded.notes, *(val.notes if val else ()))
         held_out = (Detector(loaded.model, matched_categories(loaded, val.categories)), val) if val else None
@@ -107,14 +112,14 @@ class _Request:
             return Job.resuming(resumed, built, task, recipe, fallbacks)
 
         spec, options = origin(built)
-        side, categories = max(loaded.model.transform.min_size), own_categories(loaded).values()  # type: ignore
+        categories = own_categories(loaded).values()
         manifest = Manifest(
             model=spec,
             options=options,
             outputs=None,
             classes=tuple(name for _, name in categories),
             class_ids=tuple(str(id) for id, _ in categories),
-            preprocessing=Preprocessing(shape=(3, side, side), mean=(0.0,), std=(1.0,)),
+            preprocessing=preprocessing,
             data=data.path.name,
             fingerprint=data.fingerprint(),
             recipe=recipe,
@@ -134,6 +139,16 @@ class _Request:
             val = read_coco(self.data, split="val", **shared)
             return data, val if has_objects(val) else None
         return data, None
+
+
+def _preprocessing(loaded: Loaded, data: Coco, val: Coco | None) -> Preprocessing:
+    """A detector resizes and standardises its own images, so only the range of 16-bit pixels matters."""
+    side = max(loaded.model.transform.min_size)  # type: ignore
+    known = loaded.preprocessing.pixel_range if loaded.preprocessing else None
+    preprocessing = Preprocessing(shape=(3, side, side), mean=(0.0,), std=(1.0,), pixel_range=known)
+    for part in filter(None, (data, val)):
+        preprocessing = with_pixel_range(preprocessing, part.scenes[0].pixel_range)
+    return preprocessing
 
 
 def _fitted(loaded: Loaded, data: Coco) -> Loaded:

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from skipscope.errors import ModelError
-from skipscope.models.hub import read_card, weights_file
+from skipscope.models.hub import read_card
+from skipscope.models.repository import weight_files
 from skipscope.models.weights import WRAPPERS, State, assign, in_names_of, read_weights
 from skipscope.preprocessing import Preprocessing
 
@@ -45,7 +46,7 @@ def read_start(spec: str, weights: str | os.PathLike[str]) -> Start:
     """Read "coco", a file or "hf:REPO". Norms are frozen where torchvision would freeze them."""
     spec, source = spec.strip().lower(), os.fspath(weights)
     by_name = source.lower() == "coco" and not Path(source).is_file()
-    path = _download(spec) if by_name else weights_file(source)
+    path = _download(spec) if by_name else source
     state = {_current_name(name): value for name, value in read_weights(path).items()}
     whole = SCORES in state
     options = {"norm": _norm(state, whole)}
@@ -56,7 +57,7 @@ def read_start(spec: str, weights: str | os.PathLike[str]) -> Start:
         return Start(state=state, source=source, options=options | pixel_options(card.preprocessing))
     if state[SCORES].ndim == 2:
         options |= {"num_classes": len(state[SCORES]), "width": state[SCORES].shape[1] // 4}
-    if by_name or _is_published(spec, path):
+    if by_name or _is_published(spec, weight_files(path)[0]):
         options |= {"frozen_eps": 0.0}  # as they were trained, and as torchvision loads them
     return Start(state=state, source=source, options=options)
 

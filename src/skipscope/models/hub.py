@@ -1,18 +1,24 @@
-"""Hugging Face repositories, or local copies of them: their files, and what their configs say."""
+"""What the configs beside a set of weights say of their preprocessing and classes."""
 
-import json
-import os
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+import importlib.util
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from skipscope.errors import ModelError
-from skipscope.preprocessing import IMAGENET, Preprocessing
+import numpy as np
+from PIL import Image
 
-WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+from skipscope.errors import ModelError
+from skipscope.models.repository import CONFIG, WEIGHT_FILES, Repository, Weights, locate, read_json
+from skipscope.preprocessing import IMAGENET, Preprocessing
+from skipscope.processors import flips_channels, import_library, process, storable_config
+
+PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
 PILLOW_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
+TOLERANCE = 1e-3
+"""Between a processor's pixels and those from its stored config: a quarter of one 8-bit level."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,93 +27,117 @@ class Card:
 
     preprocessing: Preprocessing | None = None
     classes: tuple[str, ...] | None = None
+    notes: tuple[str, ...] = ()
 
 
-class AbsentError(ModelError):
-    """The repository was reached, and has no such file."""
-
-
-def fetch(repo: str, *names: str) -> Path:
-    """The first of these files that the repository has."""
-    absent = AbsentError(
-        f"{repo} holds no {' or '.join(names)}. Name another repository, or a file of weights."
-    )
-    if (folder := Path(repo).expanduser()).is_dir():
-        if found := [folder / name for name in names if (folder / name).is_file()]:
-            return found[0]
-        raise absent
-
-    from huggingface_hub import errors, hf_hub_download  # slow to import
-
-    failure = None
-    for name in names:
-        try:
-            return Path(hf_hub_download(repo, name))
-        except Exception as error:  # the hub's errors share no base class with its HTTP client's
-            if isinstance(error, errors.LocalEntryNotFoundError) or not isinstance(
-                error, errors.EntryNotFoundError
-            ):
-                failure = error
-    if failure is None:
-        raise absent
-    raise ModelError(
-        f"Cannot fetch {names[0]} of {repo!r} from Hugging Face ({type(failure).__name__}). Check the name "
-        "and your connection, log in if it is private, or download it and pass the folder as hf:FOLDER."
-    ) from failure
-
-
-def weights_file(source: str | os.PathLike[str]) -> Path:
-    path = Path(source).expanduser()
-    if str(source).startswith("hf:") or path.is_dir():
-        return fetch(str(source).removeprefix("hf:"), *WEIGHT_FILES)
-    if not path.is_file():
-        raise ModelError(f"There is no file {source}. Give the path of a checkpoint, or hf:REPO.")
-    return path
-
-
-def read_config(repo: str, name: str = "config.json") -> dict[str, Any]:
-    path = fetch(repo, name)
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise ModelError(f"Cannot read {name} of {repo}: {error}. Fetch it again.") from error
-
-
-def read_card(source: str | os.PathLike[str]) -> Card:
-    """What the configs beside a set of weights say; nothing for a file on its own."""
-    repo = str(source).removeprefix("hf:")
-    if (path := Path(repo).expanduser()).is_file():
-        if path.name not in WEIGHT_FILES:
+def read_card(source: Weights) -> Card:
+    """A file on its own has an empty card."""
+    repository = locate(source)
+    if isinstance(repository, Path):
+        if repository.name not in WEIGHT_FILES:
             return Card()
-        repo = str(path.parent)
-    classes = preprocessing = None
+        repository = Repository(str(repository.parent))
+    if (path := repository.find(CONFIG)) is None:
+        note = f"No {CONFIG} of {repository} was found, so its own classes and preprocessing are not known."
+        return Card(notes=() if repository.is_local else (note,))
+    config = read_json(path)
     try:
-        with suppress(AbsentError):
-            config = read_config(repo)
-            labels = config.get("id2label") or {}
-            names = config.get("label_names") or [labels[key] for key in sorted(labels, key=int)]
-            if names and names[0] != "LABEL_0":  # transformers' placeholder
-                classes = tuple(map(str, names))
-            if "pretrained_cfg" in config:
-                preprocessing = timm_preprocessing(config["pretrained_cfg"])
-            elif {"num_channels", "image_size"} & config.keys():
-                preprocessing = _transformers_preprocessing(read_config(repo, "preprocessor_config.json"))
+        labels = config.get("id2label") or {}
+        names = config.get("label_names") or [labels[key] for key in sorted(labels, key=int)]
+        named = names and names[0] != "LABEL_0"  # transformers' placeholder
+        card = Card()
+        if "pretrained_cfg" in config or {"architecture", "input_size"} <= config.keys():
+            card = Card(timm_preprocessing(config.get("pretrained_cfg", config)))
+        elif {"num_channels", "image_size"} & config.keys():
+            card = _processor_card(repository, config.get("num_channels", 3))
+        return replace(card, classes=tuple(map(str, names)) if named else None)
     except (LookupError, TypeError, ValueError) as error:
-        raise ModelError(f"Cannot use the config of {repo} ({error!r}). Fetch it again.") from error
-    return Card(preprocessing, classes)
+        raise ModelError(f"Cannot use the config of {repository} ({error!r}). Fetch it again.") from error
 
 
 def timm_preprocessing(config: Mapping[str, Any]) -> Preprocessing:
+    """timm's centre crop of a square is torchvision's, which needs no timm."""
+    shape, mode = tuple(config["input_size"]), config.get("crop_mode") or "center"
     return Preprocessing(
-        shape=tuple(config["input_size"]),
+        shape=shape,
         mean=tuple(config["mean"]),
         std=tuple(config["std"]),
         crop=config.get("crop_pct") or IMAGENET.crop,
         interpolation=config.get("interpolation", "bicubic"),
+        processor=None if mode == "center" and shape[1] == shape[2] else {"crop_mode": mode},
     )
 
 
-def _transformers_preprocessing(config: Mapping[str, Any]) -> Preprocessing:
+@contextmanager
+def quiet_transformers() -> Iterator[Any]:
+    """The library, with its logs and progress bars off."""
+    transformers = import_library("transformers")
+    logging = transformers.logging
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield transformers
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def _processor_card(repository: Repository, channels: int) -> Card:
+    """transformers' own image processor, or else a centre crop with a note that says why."""
+    if (path := repository.find(*PROCESSOR_CONFIGS)) is None:
+        return Card(
+            notes=(f"No image processor of {repository} was found, so its preprocessing is not known.",)
+        )
+    config = read_json(path)
+    if importlib.util.find_spec("transformers") is None:
+        reason = "it needs transformers, from the hub extra"
+    else:
+        try:
+            with quiet_transformers() as transformers:
+                processor = transformers.AutoImageProcessor.from_pretrained(
+                    repository.location, trust_remote_code=False, **repository.options
+                )
+                if preprocessing := _measure(processor, channels):
+                    return Card(preprocessing)
+            reason = "it pads images, or gives them different sizes"
+        except Exception as error:  # such as a processor whose code is in the repository
+            reason = f"{type(error).__name__}: {str(error).partition('. ')[0].strip()}"
+    note = f"Images are centre-cropped, since the image processor of {repository} cannot be used ({reason})."
+    return Card(_centre_crop(config.get("image_processor", config)), notes=(note,))
+
+
+def _measure(processor: Any, channels: int) -> Preprocessing | None:
+    """Find the size, mean and std from what the processor returns. None if they do not reproduce it."""
+    mode = "L" if channels == 1 else "RGB"
+
+    def run(image: Image.Image) -> np.ndarray:
+        return np.asarray(processor(image, return_tensors="pt")["pixel_values"][0], np.float64)
+
+    black, white = (run(Image.new(mode, (64, 64), colour)) for colour in ("black", "white"))
+    std = 1 / (white - black).max(axis=(1, 2))
+    mean = -black.min(axis=(1, 2)) * std
+    config = storable_config(processor)
+    preprocessing = replace(
+        _centre_crop(config),
+        shape=black.shape,
+        mean=tuple((mean.round(6) + 0).tolist()),
+        std=tuple(std.round(6).tolist()),
+        processor=config,
+    )
+    noise = np.random.default_rng(0).integers(256, size=(60, 90, 3), dtype=np.uint8)
+    image = Image.fromarray(noise).convert(mode)
+    theirs = run(image).transpose(1, 2, 0)
+    ours = np.atleast_3d(np.array(process(image, preprocessing))) / 255
+    ours = ours[..., ::-1] if flips_channels(preprocessing) else ours
+    same_size = theirs.shape == ours.shape == (*black.shape[1:], len(black))
+    return preprocessing if same_size and np.allclose(ours, theirs * std + mean, atol=TOLERANCE) else None
+
+
+def _centre_crop(config: Mapping[str, Any]) -> Preprocessing:
+    """The centre crop that is nearest to an image processor's config."""
+
     def sides(size: Any) -> tuple[int, int]:
         if isinstance(size, Mapping):
             return (size["height"], size["width"]) if "height" in size else sides(size["shortest_edge"])

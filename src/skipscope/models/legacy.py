@@ -1,7 +1,8 @@
 """Checkpoints from before PyTorch 1.6, such as torchvision's COCO weights.
 
-Recent versions of `torch.load` open these only by running their pickles unchecked. A file is five pickles
-(a mark, a version, the writer's system, the content and the keys of its storages), then each storage's bytes.
+`torch.load(weights_only=True)` opens these in torch 2.14, but is reported to refuse them in 2.16.
+A file is five pickles (a mark, a version, the writer's system, the content and the keys of its storages),
+then each storage's bytes.
 """
 
 import pickle

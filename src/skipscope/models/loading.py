@@ -5,8 +5,10 @@ import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -14,6 +16,7 @@ from skipscope.errors import ModelError
 from skipscope.models.detector_weights import COCO_LABELS, coco_classes, read_start
 from skipscope.models.detectors import names_detector
 from skipscope.models.hub import Card, read_card
+from skipscope.models.names import resolve, take_hub_options
 from skipscope.models.probing import (
     Shape,
     Trial,
@@ -25,11 +28,14 @@ from skipscope.models.probing import (
     suggested_vocabulary,
 )
 from skipscope.models.registry import create_model, seeded
-from skipscope.models.sources import Source, blamed, resolve
+from skipscope.models.repository import Repository, locate
+from skipscope.models.sources import Restored, Source, blamed
 from skipscope.models.weights import State, assign, in_names_of, read_weights
 from skipscope.preprocessing import Preprocessing
 
 IMAGENET_CLASSES = 1000
+
+Built = TypeVar("Built")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,34 +74,50 @@ def load(
         spec: A built-in name, file.py:factory, package.module:factory, or torchvision:, timm: or hf:NAME.
         weights: A safetensors or PyTorch file, or hf:REPO.
         options: Keywords for the factory. With pretrained=False, a name that stands for weights drops them.
+            For timm: and hf:, revision chooses the version of every file that is fetched.
         input_shape: The shape of one example of the data. With `num_classes`, it sizes the model's
             first and last layers, unless options or weights do, or the factory is the user's own.
     """
     if names_detector(spec):
         return _load_detector(spec, weights, dict(options or {}), seed)
+    given = dict(options or {})
+    hub_options = take_hub_options(spec, given)
     with seeded(seed):  # importing the user's code may draw weights
-        source, given = resolve(spec), dict(options or {})
-    brings_weights = source.weights is not None and given.pop("pretrained", True)
+        source = resolve(spec, hub_options)
+    brings_weights = (source.weights or source.untrained_note) and given.pop("pretrained", True)
     if source.sizes and given.pop("pretrained", False):
         raise ModelError(f"{spec} names no weights. Add --weights FILE or --weights hf:REPO.")
-    restore = source.restore if brings_weights and weights is None else None
-    weights = weights or (source.weights if brings_weights else None)
-    state = read_weights(weights) if weights and not restore else None
-    card = read_card(weights) if weights else Card()
+    restore = source.restore if brings_weights and not weights else None
+    origin = locate(weights, hub_options) if weights else source.weights if brings_weights else None
+    state = read_weights(origin) if origin and not restore else None
+    card = read_card(origin) if origin else Card()
+    if origin and source.weights and not card.preprocessing:
+        card = _with_default_preprocessing(card, source, named=not weights)
+    notes = [source.untrained_note] if source.untrained_note and brings_weights and not weights else []
+    from_hub = isinstance(origin, Repository) and not origin.is_local
+    if "revision" in hub_options and not from_hub and "pretrained" not in (options or {}):
+        notes.append("The revision does not choose the weights, since they do not come from Hugging Face.")
 
-    def build(make: Callable[..., nn.Module], keywords: Mapping[str, Any]) -> nn.Module:
+    def build(make: Callable[..., Built], keywords: Mapping[str, Any]) -> Built:
         with blamed(f"Cannot build {spec}"):
             return make(**keywords)
 
-    sizes = _sizes_of_data(input_shape, num_classes)
+    sizes = {} if restore else _sizes_of_data(input_shape, num_classes)
     if state and source.sizes:
         with seeded(seed):
             outline = build(source.build, given)
         sizes = _sizes_of_weights(outline, state, None if card.preprocessing else num_classes)
     resolved = {source.sizes[size]: value for size, value in sizes.items() if size in source.sizes} | given
     with seeded(seed):
-        model = build(restore or source.build, resolved)
+        restored = build(restore, resolved) if restore else Restored(build(source.build, resolved))
+    model = restored.model
+    if state:
+        with seeded(seed):
+            state = build(partial(source.select, state), resolved) if source.select else state
+            state = in_names_of(model, state)
 
+    if not restored.keeps_classes:
+        card = replace(card, classes=None)
     assumed = bool(state) and not card.preprocessing and sizes.get("num_classes") == IMAGENET_CLASSES
     if assumed and source.imagenet:
         card = replace(card, preprocessing=source.imagenet(Path(weights or "").name))
@@ -110,7 +132,7 @@ def load(
             resize_head(built.get_submodule(tuned), num_classes)
         return built
 
-    if state:
+    if state is not None:
         with seeded(seed):
             assign(fit_head(model), state, weights)
     loaded = Loaded(
@@ -120,10 +142,12 @@ def load(
         options={**resolved, **(options or {})},
         input_shape=trial.shape if trial else next(iter(shapes or suggested_shapes(model)), None),
         vocabulary=trial.vocabulary if trial else suggested_vocabulary(model),
+        notes=(*notes, *restored.notes, *card.notes),
     )
-    if not weights or _never_ran(model):
+    if not origin or _never_ran(model):
         return loaded
     imagenet = trial is not None and trial.output_shape == (IMAGENET_CLASSES,) and not tuned
+    imagenet = imagenet and restored.keeps_classes
     return _as_pretrained(loaded, card, imagenet=imagenet, assumed=assumed)
 
 
@@ -147,19 +171,36 @@ def _load_detector(
     return replace(loaded, classes=coco_classes(), class_ids=ids, notes=(note,))
 
 
+def _with_default_preprocessing(card: Card, source: Source, *, named: bool) -> Card:
+    """For weights that come without preprocessing. `named` ones are those that MODEL stands for."""
+    if source.preprocessing:  # timm's
+        return Card(source.preprocessing, card.classes) if named else card
+    own = read_card(source.weights) if source.weights and not named else Card()
+    if own.preprocessing is None:
+        return card
+    note = f"The weights come without preprocessing, so that of {source.weights} is used."
+    return Card(own.preprocessing, card.classes, (note, *own.notes))
+
+
 def _as_pretrained(loaded: Loaded, card: Card, *, imagenet: bool, assumed: bool) -> Loaded:
     loaded = replace(loaded, model=loaded.model.eval(), classes=card.classes, pretrained=True)
     if card.preprocessing is None:
         return loaded
     shape = loaded.input_shape or card.preprocessing.shape
-    loaded = replace(loaded, preprocessing=replace(card.preprocessing, shape=shape))
+    preprocessing = replace(card.preprocessing, shape=shape)
+    if len(shape) == 3 and shape[0] == 1:  # timm can adapt colour weights to grey images
+        preprocessing = replace(
+            preprocessing, mean=(fmean(preprocessing.mean),), std=(fmean(preprocessing.std),)
+        )
+    loaded = replace(loaded, preprocessing=preprocessing)
     if not imagenet or (card.classes and not card.classes[0].startswith("tench")):
         return loaded
     names, ids = _imagenet_classes()
     note = (
         f"The {IMAGENET_CLASSES:,} outputs are taken to be ImageNet's classes, with its usual preprocessing."
     )
-    return replace(loaded, classes=card.classes or names, class_ids=ids, notes=(note,) if assumed else ())
+    notes = (*loaded.notes, note) if assumed else loaded.notes
+    return replace(loaded, classes=card.classes or names, class_ids=ids, notes=notes)
 
 
 def _tuned_head(model: nn.Module, trial: Trial | None, state: State, num_classes: int | None) -> str | None:
@@ -167,7 +208,7 @@ def _tuned_head(model: nn.Module, trial: Trial | None, state: State, num_classes
     if trial is None or trial.output_shape == (num_classes,) or len(trial.output_shape) != 1:
         return None
     head = find_head(model, trial)
-    saved = in_names_of(model, state).get(f"{head}.weight")
+    saved = state.get(f"{head}.weight")
     return head if saved is not None and saved.shape[:1] == (num_classes,) else None
 
 

@@ -1,27 +1,34 @@
-"""Each form of a model's name, resolved to a function that builds it."""
+"""What builds a model, and how the user's own code becomes that."""
 
 import copy
 import hashlib
 import importlib
-import importlib.util
-import inspect
 import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial, reduce
+from functools import reduce
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from skipscope.errors import ModelError, SkipscopeError
-from skipscope.models.hub import read_config, timm_preprocessing
-from skipscope.models.registry import create_model, find, suggest
-from skipscope.preprocessing import IMAGENET, Preprocessing
+from skipscope.models.registry import suggest
+from skipscope.models.repository import Repository
+from skipscope.preprocessing import Preprocessing
+
+
+@dataclass(frozen=True, slots=True)
+class Restored:
+    """A model with the weights that its library loaded."""
+
+    model: nn.Module
+    notes: tuple[str, ...] = ()
+    keeps_classes: bool = True
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -36,33 +43,16 @@ class Source:
     """Its own names for the options in_features, in_channels and num_classes, where it has them."""
     imagenet: Callable[[str], Preprocessing] | None = None
     """From the name of a file of its ImageNet weights to their preprocessing."""
-    weights: str | None = None
+    weights: Repository | None = None
     """The weights that the name stands for."""
-    restore: Callable[..., nn.Module] | None = None
-    """From options to the model with those weights, where its library must load them."""
-
-
-def resolve(spec: str) -> Source:
-    origin, colon, name = spec.partition(":")
-    libraries = {"torchvision": _torchvision, "timm": _timm, "hf": _hugging_face}
-    if colon and origin.lower() in libraries:
-        with blamed(f"Cannot find {spec}"):
-            return libraries[origin.lower()](name)
-    if spec.endswith(".py"):
-        raise ModelError(f"Name the function or class that builds the model, as in {spec}:build.")
-    if colon:
-        return _own_code(*spec.rsplit(":", 1))
-    if spec.endswith((".pt", ".pth", ".bin", ".ckpt", ".safetensors")):
-        raise ModelError(f"{spec} holds weights only. Name their architecture, and add --weights {spec}.")
-    family, _ = find(spec)
-    return Source(
-        build=partial(create_model, spec),
-        shape=family.shape,
-        sizes={
-            size: size for size in ("in_features", "in_channels", "num_classes") if size in family.options
-        },
-        imagenet=partial(_torchvision_preprocessing, spec) if family.shape == IMAGENET.shape else None,
-    )
+    restore: Callable[..., Restored] | None = None
+    """From options to the model with those weights."""
+    select: Callable[..., dict[str, Tensor]] | None = None
+    """From a checkpoint and options to the model's own tensors, where it is part of a larger model."""
+    preprocessing: Preprocessing | None = None
+    """That of the named weights, if no config comes with them."""
+    untrained_note: str | None = None
+    """For a name that stands for weights which cannot be fetched."""
 
 
 @contextmanager
@@ -83,7 +73,7 @@ def blamed(task: str) -> Iterator[None]:
         ) from error
 
 
-def _own_code(home: str, attribute: str) -> Source:
+def from_code(home: str, attribute: str) -> Source:
     folder = Path(home).expanduser().resolve().parent if home.endswith(".py") else Path.cwd()
     with _importing_from(folder), blamed(f"Cannot import {home}"):
         module = _run_file(Path(home).expanduser()) if home.endswith(".py") else importlib.import_module(home)
@@ -128,131 +118,6 @@ def _run_file(path: Path) -> ModuleType:
     name = f"_skipscope_model_{hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:12]}"
     module = sys.modules[name] = ModuleType(name)  # dataclasses and pickle look it up there
     module.__file__ = str(path.resolve())
+    # importlib would write bytecode beside the file, and reuse it after an edit within the same second.
     exec(compile(path.read_bytes(), module.__file__, "exec"), vars(module))
     return module
-
-
-def _library(name: str) -> ModuleType:
-    if importlib.util.find_spec(name) is None:
-        raise ModelError(f"This model needs the package {name}. Run: pip install {name} (the hub extra).")
-    return importlib.import_module(name)
-
-
-def _torchvision(name: str) -> Source:
-    from torchvision import models  # slow to import
-
-    name = name.lower()
-    if name not in models.list_models():
-        raise ModelError(
-            f"torchvision has no model {name!r}.{suggest(name, models.list_models())} "
-            "torchvision.models.list_models() lists its names."
-        )
-    builder = models.get_model_builder(name)
-    # Detectors and segmenters would otherwise download a backbone.
-    bare = {"weights_backbone": None} if "weights_backbone" in inspect.signature(builder).parameters else {}
-
-    def build(**options: Any) -> nn.Module:
-        if "weights" in options:
-            raise ModelError(
-                "Weights are not an option of the model. Download them, and pass --weights FILE."
-            )
-        return builder(**bare, **options)
-
-    if name not in models.list_models(models):
-        return Source(build=build)
-    imagenet = partial(_torchvision_preprocessing, name)
-    return Source(
-        build=build, shape=imagenet("").shape, sizes={"num_classes": "num_classes"}, imagenet=imagenet
-    )
-
-
-def _torchvision_preprocessing(name: str, file: str) -> Preprocessing:
-    """That of the published weights with this file name, else of the first that were published."""
-    from torchvision import models  # slow to import
-
-    published = list(models.get_model_weights(name)) if name in models.list_models(models) else []
-    if not published:
-        return IMAGENET
-    preset = next((w for w in published if Path(w.url).stem == Path(file).stem), published[0]).transforms()
-    side = preset.crop_size[0]
-    return Preprocessing(
-        shape=(3, side, side),
-        mean=tuple(preset.mean),
-        std=tuple(preset.std),
-        crop=side / preset.resize_size[0],
-        interpolation=preset.interpolation.value,
-    )
-
-
-def _timm(name: str, repo: str | None = None, **arguments: Any) -> Source:
-    timm = _library("timm")
-    if not timm.is_model(name):
-        raise ModelError(
-            f"timm has no model {name!r}.{suggest(name, timm.list_models())} See timm.list_models()."
-        )
-    config = timm.models.get_pretrained_cfg(name)
-    preprocessing = timm_preprocessing(config.to_dict()) if config else IMAGENET
-    if repo is None and "." in name:  # a tag names weights
-        repo = config.hf_hub_id
-    return Source(
-        build=partial(timm.create_model, name, pretrained=False, **arguments),
-        shape=preprocessing.shape,
-        sizes={"num_classes": "num_classes", "in_channels": "in_chans"},
-        imagenet=lambda file: preprocessing,
-        weights=repo and f"hf:{repo}",
-    )
-
-
-def _hugging_face(repo: str) -> Source:
-    settings = read_config(repo)
-    if "architecture" in settings:
-        arguments = {"num_classes": settings.get("num_classes"), **settings.get("model_args", {})}
-        return _timm(settings["architecture"], repo, **arguments)
-
-    transformers = _library("transformers")
-    if settings.get("model_type") not in transformers.CONFIG_MAPPING:
-        raise ModelError(
-            f"transformers does not know the architecture of {repo}, and code in a repository is never run. "
-            "Upgrade transformers, or build the model in a factory of your own."
-        )
-    kind: Any = getattr(transformers, (settings.get("architectures") or ["AutoModel"])[0], None)
-    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
-        kind = transformers.AutoModel
-
-    def build(restore: bool, /, **options: Any) -> nn.Module:
-        with _quiet(transformers.logging):
-            config, unused = transformers.AutoConfig.from_pretrained(
-                repo, trust_remote_code=False, return_unused_kwargs=True, **options
-            )
-            if unknown := options.keys() & unused.keys():
-                raise ModelError(
-                    f"{repo} has no option {min(unknown)!r}. Its options are in its config.json."
-                )
-            if restore:
-                model = kind.from_pretrained(repo, config=config, trust_remote_code=False, weights_only=True)
-            else:
-                model = kind.from_config(config) if kind is transformers.AutoModel else kind(config)
-        # A decoder needs inputs of its own, so the encoder stands for the model.
-        two_inputs = getattr(config, "is_encoder_decoder", False) and model.main_input_name != "pixel_values"
-        return (model.get_encoder() if two_inputs else model).float()
-
-    side, channels = settings.get("image_size"), settings.get("num_channels", 3)
-    return Source(
-        build=partial(build, False),
-        shape=(channels, side, side) if isinstance(side, int) else None,
-        weights=f"hf:{repo}",
-        restore=partial(build, True),
-    )
-
-
-@contextmanager
-def _quiet(logging: Any) -> Iterator[None]:
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()

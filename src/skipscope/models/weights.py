@@ -1,20 +1,25 @@
 """Checkpoints: read without running anything in them, and checked in full before a model changes."""
 
-import os
+import copy
 import pickle
 import re
+import sys
 import warnings
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from skipscope.errors import ModelError
-from skipscope.models.hub import weights_file
+from skipscope.models.hub import quiet_transformers
 from skipscope.models.legacy import read_legacy
+from skipscope.models.registry import seeded
+from skipscope.models.repository import Weights, weight_files
+from skipscope.models.sources import blamed
 
 State = dict[str, Tensor]
 
@@ -22,9 +27,12 @@ CONTAINERS = ("state_dict", "model_state_dict", "model", "model_state", "net", "
 WRAPPERS = ("module.", "_orig_mod.", "model.", "net.")
 
 
-def read_weights(source: str | os.PathLike[str]) -> State:
-    """The tensors of a safetensors file, a `torch.save` file, or "hf:REPO"."""
-    path = weights_file(source)
+def read_weights(source: Weights) -> State:
+    """The tensors of a safetensors file, a `torch.save` file, an index of shards, or "hf:REPO"."""
+    return {name: value for path in weight_files(source) for name, value in _read_file(path).items()}
+
+
+def _read_file(path: Path) -> State:
     try:
         with path.open("rb") as file:
             start = file.read(9)
@@ -60,7 +68,7 @@ def read_weights(source: str | os.PathLike[str]) -> State:
     )
 
 
-def load_weights(model: nn.Module, source: str | os.PathLike[str]) -> None:
+def load_weights(model: nn.Module, source: Weights) -> None:
     """Set every weight from a file or "hf:REPO", or raise ModelError and leave the model as it was."""
     assign(model, read_weights(source), source)
 
@@ -82,7 +90,7 @@ def assign(model: nn.Module, state: State, source: object) -> None:
         if name in own and not nn.parameter.is_lazy(own[name]) and value.shape != own[name].shape
     ]
     faults = [
-        f"{label}: {names[0]}" + (f", and {len(names) - 1} more" if names[1:] else "")
+        f"{label}: {listing(names)}"
         for label, names in (("Wrong shape", misshapen), ("Missing", missing), ("Not in the model", unknown))
         if names
     ]
@@ -91,6 +99,17 @@ def assign(model: nn.Module, state: State, source: object) -> None:
             f"The weights in {source} do not fit the model. {'. '.join(faults)}. "
             "Name the architecture, and options such as num_classes or width, that they were saved from."
         )
+    check_values(model, state, source)
+    model.load_state_dict(state, strict=False)
+
+
+def listing(names: Sequence[str]) -> str:
+    return names[0] + (f", and {len(names) - 1} more" if names[1:] else "")
+
+
+def check_values(model: nn.Module, state: State, source: object) -> None:
+    """Refuse tensors that have the model's names and shapes, but cannot be its weights."""
+    own = model.state_dict(keep_vars=True)
     for name, value in state.items():
         usable = value.layout == torch.strided and not (
             value.is_meta or value.is_quantized or value.is_nested
@@ -106,10 +125,39 @@ def assign(model: nn.Module, state: State, source: object) -> None:
                 f"{name} in {source} holds NaN or infinity: the file is damaged, or its run diverged. "
                 "Use an earlier checkpoint."
             )
-    model.load_state_dict(state, strict=False)
 
 
 def in_names_of(model: nn.Module, state: State) -> State:
+    """The checkpoint under the names that the model has for its tensors."""
+    state = _unwrapped(model, state)
+    transformers = sys.modules.get("transformers.modeling_utils")
+    if transformers and isinstance(model, transformers.PreTrainedModel) and state.keys() - model.state_dict():
+        return _converted(model, state)
+    return state
+
+
+def _converted(model: Any, state: State) -> State:
+    """transformers saves some models under other names, or with other tensors, than they have in memory."""
+    with quiet_transformers(), seeded(0), blamed("transformers cannot read these weights"):
+        twin, report = type(model).from_pretrained(
+            None,
+            config=copy.deepcopy(model.config),
+            state_dict=dict(state),
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    converted = {
+        name: value for name, value in twin.state_dict().items() if name not in report["missing_keys"]
+    }
+    # What does not fit is passed on, so that it is reported, or a head is resized for it.
+    misshapen = {
+        name: state.get(name, torch.empty(shape, device="meta"))
+        for name, shape, _ in report["mismatched_keys"]
+    }
+    return converted | misshapen | {name: torch.empty(0) for name in sorted(report["unexpected_keys"])}
+
+
+def _unwrapped(model: nn.Module, state: State) -> State:
     """Undo the prefixes that wrappers add, and the names that transformers gives a ResNet."""
     own = model.state_dict().keys()
     while not own & state.keys():

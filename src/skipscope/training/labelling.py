@@ -1,13 +1,14 @@
 """The likeliest classes of image files."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from skipscope.data import prepare
 from skipscope.data.images import read_image
+from skipscope.data.survey import range_notes, survey
 from skipscope.errors import ModelError
 from skipscope.models.loading import Loaded
 from skipscope.models.sources import blamed
@@ -28,11 +29,15 @@ class Candidate:
 
 
 def classify(
-    loaded: Loaded, images: Sequence[Path], *, top: int = 5, progress: Progress = silent
+    loaded: Loaded,
+    images: Sequence[Path],
+    preprocessing: Preprocessing,
+    *,
+    top: int = 5,
+    progress: Progress = silent,
 ) -> list[list[Candidate]]:
     """For each image, the `top` classes from the likeliest down."""
-    module_of(loaded)  # refuses a detector
-    preprocessing, names = loaded.preprocessing or assumed_preprocessing(loaded), loaded.classes or ()
+    names = loaded.classes or ()
     device, scorer, results = best_device(), Scorer(len(names)), []
     with placed(loaded.model, device), torch.no_grad():
         for start in range(0, len(images), BATCH):
@@ -51,7 +56,21 @@ def classify(
     return results
 
 
-def assumed_preprocessing(loaded: Loaded) -> Preprocessing:
+def choose_preprocessing(
+    loaded: Loaded, images: Sequence[Path], progress: Progress = silent
+) -> tuple[Preprocessing, list[str]]:
+    """How to prepare these images for the model, with notes on what is assumed or left out."""
+    module_of(loaded)  # refuses a detector
+    chosen, found = loaded.preprocessing or _assumed_preprocessing(loaded), survey(images, progress)
+    notes = [*found.notes, *range_notes(chosen, found.pixel_range)]
+    if loaded.preprocessing is None:
+        notes.append(
+            f"The model does not say how to prepare images. Assumed: mean {chosen.mean}, std {chosen.std}."
+        )
+    return replace(chosen, pixel_range=chosen.pixel_range or found.pixel_range), notes
+
+
+def _assumed_preprocessing(loaded: Loaded) -> Preprocessing:
     """ImageNet's statistics for colour images, and pixels from 0 to 1 for any other input."""
     shape = loaded.input_shape
     if shape is None or loaded.vocabulary:

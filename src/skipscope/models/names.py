@@ -1,0 +1,47 @@
+"""Each form of a model's name, resolved to a function that builds it."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from skipscope.errors import ModelError
+from skipscope.models.libraries import from_hub, from_timm, from_torchvision, torchvision_preprocessing
+from skipscope.models.registry import create_model, find
+from skipscope.models.repository import HUB_OPTIONS
+from skipscope.models.sources import Source, blamed, from_code
+from skipscope.preprocessing import IMAGENET
+
+
+def take_hub_options(spec: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Remove and return the options that choose a repository's files. A user's factory keeps its own."""
+    if not spec.lower().startswith(("timm:", "hf:")):
+        return {}
+    taken = {name: value for name in HUB_OPTIONS if (value := options.pop(name, None)) is not None}
+    return taken | {"revision": str(taken["revision"])} if "revision" in taken else taken
+
+
+def resolve(spec: str, hub_options: Mapping[str, Any]) -> Source:
+    origin, colon, name = spec.partition(":")
+    libraries = {
+        "torchvision": partial(from_torchvision, name),
+        "timm": partial(from_timm, name, hub_options),
+        "hf": partial(from_hub, name, hub_options),
+    }
+    if colon and origin.lower() in libraries:
+        with blamed(f"Cannot find {spec}"):
+            return libraries[origin.lower()]()
+    if spec.endswith(".py"):
+        raise ModelError(f"Name the function or class that builds the model, as in {spec}:build.")
+    if colon:
+        return from_code(*spec.rsplit(":", 1))
+    if spec.endswith((".pt", ".pth", ".bin", ".ckpt", ".safetensors")):
+        raise ModelError(f"{spec} holds weights only. Name their architecture, and add --weights {spec}.")
+    family, _ = find(spec)
+    return Source(
+        build=partial(create_model, spec),
+        shape=family.shape,
+        sizes={
+            size: size for size in ("in_features", "in_channels", "num_classes") if size in family.options
+        },
+        imagenet=partial(torchvision_preprocessing, spec) if family.shape == IMAGENET.shape else None,
+    )

@@ -1,0 +1,104 @@
+"""A set of images as a whole: the scale of 16-bit pixels, and notes on what is not read."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from pydantic import TypeAdapter
+
+import skipscope
+from skipscope import InputError, Preprocessing, detection
+from skipscope.data import load_data
+from skipscope.data.preparing import take
+from skipscope.detection.scenes import Scene
+from skipscope.training import labelling
+
+RAMP = np.tile(np.linspace(0, 1, 8), (8, 1))
+HEIC = b"\0\0\0\x18ftypheic\0\0\0\0mif1heic" + bytes(99)
+
+
+def ramps(root, *tops, dtype="uint16"):
+    """An image for each brightest value, in two classes."""
+    for number, top in enumerate(tops):
+        (folder := root / "ab"[2 * number // len(tops)]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray((RAMP * top).astype(dtype)).save(folder / f"{number}.tif")
+    return root
+
+
+def brightest(split):
+    return take(split, torch.arange(len(split))).flatten(1).amax(1).tolist()
+
+
+@given(
+    st.lists(st.integers(1, 65535), min_size=2, max_size=5), st.sampled_from(["uint16", "int32", "float32"])
+)
+def test_a_set_has_one_scale(tmp_path_factory, tops, dtype):
+    data = load_data(ramps(tmp_path_factory.mktemp("set"), *tops, dtype=dtype))
+    white = 2 ** max(tops).bit_length() - 1
+    assert brightest(data.train) == pytest.approx([255 * top / white for top in tops], abs=0.51)
+    assert f"0 to {white:,}" in data.notes[0]
+
+
+@pytest.mark.parametrize("model", ["mlp-2", "cifar-resnet8"])
+def test_a_run_reads_later_files_by_its_own_scale(model, tmp_path):
+    skipscope.train(model, ramps(tmp_path / "set", 500, 900, 3000, 4095), out=tmp_path / "run", epochs=1)
+    loaded, later = skipscope.load_model(tmp_path / "run"), load_data(ramps(tmp_path / "later", 819, 9000))
+    assert brightest(later.train.fitted(loaded.preprocessing)) == [51, 255]
+    chosen, notes = labelling.choose_preprocessing(loaded, later.train.paths)
+    assert chosen.pixel_range == (0, 4095) and "clipped" in notes[-1]
+    dark = load_data(ramps(tmp_path / "dark", 1, 1, dtype="float32"))
+    assert "black" in labelling.choose_preprocessing(loaded, dark.train.paths)[1][-1]
+
+
+def test_a_run_stored_without_a_scale_scales_each_image(tmp_path):
+    adapter, split = TypeAdapter(Preprocessing), load_data(ramps(tmp_path, 1023, 4095)).train
+    new = Preprocessing(shape=(1, 8, 8), mean=(0.0,), std=(1.0,))
+    old = adapter.validate_json('{"shape": [1, 8, 8], "mean": [0], "std": [1]}')
+    for preprocessing, expected in ((new, [64, 255]), (old, [255, 255])):
+        assert brightest(split.fitted(adapter.validate_json(adapter.dump_json(preprocessing)))) == expected
+
+
+def test_a_detector_keeps_its_scale(tmp_path, monkeypatch):
+    ramps(tmp_path, 819, 4095)
+    images = [{"id": n, "file_name": f"{'ab'[n]}/{n}.tif"} for n in range(2)]
+    boxes = [{"id": n, "image_id": n, "category_id": 1, "bbox": [1, 1, 5, 5]} for n in range(2)]
+    document = {"images": images, "annotations": boxes, "categories": [{"id": 1, "name": "ramp"}]}
+    (path := tmp_path / "boxes.json").write_text(json.dumps(document))
+    seen, picture = set(), Scene.picture
+
+    def watched(scene):
+        seen.add(np.array(result := picture(scene)).max())
+        return result
+
+    monkeypatch.setattr(Scene, "picture", watched)
+    options = {"min_size": 32, "max_size": 32, "width": 8}
+    detection.train("faster-rcnn-cifar-resnet8", path, options=options, epochs=1, out=tmp_path / "run")
+    assert seen == {51, 255}
+    seen.clear()
+    detection.predict(tmp_path / "run", tmp_path / "a")
+    assert seen == {51}
+
+
+def test_whatever_is_not_read_is_counted(tmp_path):
+    for part in ("train", "val", "test"):
+        ramps(tmp_path / part, 9, 9, dtype="uint8")
+    for name in ("train/a/1.HEIC", "val/b/2.heic", "train/list.txt", "README", "train/a/Thumbs.db"):
+        (tmp_path / name).write_bytes(HEIC)
+    page = Image.new("L", (8, 8))
+    page.save(tmp_path / "train/a/pages.tif", save_all=True, append_images=[page])
+    folders, files, pages = load_data(tmp_path).notes
+    assert folders.endswith("left out: test.")
+    assert "2 .heic, 1 without a suffix, 1 .txt." in files and "Convert HEIC" in files
+    assert "first page" in pages and "pages.tif" in pages
+    assert load_data(tmp_path / "train/a/pages.tif").notes == (pages,)
+
+
+@pytest.mark.parametrize("name", ["photo.HEIC", "photo.jpg"])
+def test_heic_is_named_as_the_cause(name, tmp_path):
+    (tmp_path / name).write_bytes(HEIC)
+    with pytest.raises(InputError, match=r"HEIC.* JPEG"):
+        load_data(tmp_path)
