@@ -106,6 +106,14 @@ def test_files_and_arrays_are_prepared_as_by_the_image_processor(name, tmp_path)
             torch.testing.assert_close(prepare(batch, card.preprocessing), theirs, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("architecture", ["CLIPForImageClassification", "CLIPTextModel"])
+def test_a_nested_config_gets_its_processor_only_for_images(architecture, tmp_path):
+    transformers.CLIPConfig(architectures=[architecture]).save_pretrained(tmp_path)
+    transformers.CLIPImageProcessor(size=SHORT, crop_size=SQUARE).save_pretrained(tmp_path)
+    found = read_card(tmp_path).preprocessing
+    assert (found and found.shape) == ((3, 32, 32) if "Image" in architecture else None)
+
+
 @pytest.mark.parametrize(
     ("mode", "size"), [("center", (32, 32)), ("center", (32, 24)), ("squash", (32, 32)), ("border", (32, 32))]
 )

@@ -17,6 +17,7 @@ from skipscope.processors import flips_channels, import_library, process, storab
 
 PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
 PILLOW_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
+IMAGE_TASKS = ("ForImageClassification", "ForSemanticSegmentation", "ForDepthEstimation", "VisionModel")
 TOLERANCE = 1e-3
 """Between a processor's pixels and those from its stored config: a quarter of one 8-bit level."""
 
@@ -48,7 +49,7 @@ def read_card(source: Weights) -> Card:
         card = Card()
         if "pretrained_cfg" in config or {"architecture", "input_size"} <= config.keys():
             card = Card(timm_preprocessing(config.get("pretrained_cfg", config)))
-        elif {"num_channels", "image_size"} & config.keys():
+        elif _takes_images(config):
             card = _processor_card(repository, config.get("num_channels", 3))
         return replace(card, classes=tuple(map(str, names)) if named else None)
     except (LookupError, TypeError, ValueError) as error:
@@ -82,6 +83,14 @@ def quiet_transformers() -> Iterator[Any]:
         logging.set_verbosity(verbosity)
         if bars:
             logging.enable_progress_bar()
+
+
+def _takes_images(config: Mapping[str, Any]) -> bool:
+    """Configs such as CLIP's give the image's size only in a part, which models of text may have too."""
+    architectures = config.get("architectures") or ()
+    return bool({"num_channels", "image_size"} & config.keys()) or any(
+        str(name).endswith(IMAGE_TASKS) for name in architectures
+    )
 
 
 def _processor_card(repository: Repository, channels: int) -> Card:
