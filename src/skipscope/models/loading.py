@@ -84,19 +84,14 @@ def load(
     hub_options = take_hub_options(spec, given)
     with seeded(seed):  # importing the user's code may draw weights
         source = resolve(spec, hub_options)
-    brings_weights = (source.weights or source.untrained_note) and given.pop("pretrained", True)
-    if source.sizes and given.pop("pretrained", False):
-        raise ModelError(f"{spec} names no weights. Add --weights FILE or --weights hf:REPO.")
-    restore = source.restore if brings_weights and not weights else None
-    origin = locate(weights, hub_options) if weights else source.weights if brings_weights else None
+    origin, notes = _choose_weights(spec, source, weights, given.get("pretrained"), hub_options)
+    if source.weights or source.sizes:  # a user's factory may have this option too
+        given.pop("pretrained", None)
+    restore = source.restore if origin and not weights else None
     state = read_weights(origin) if origin and not restore else None
     card = read_card(origin) if origin else Card()
     if origin and source.weights and not card.preprocessing:
         card = _with_default_preprocessing(card, source, named=not weights)
-    notes = [source.untrained_note] if source.untrained_note and brings_weights and not weights else []
-    from_hub = isinstance(origin, Repository) and not origin.is_local
-    if "revision" in hub_options and not from_hub and "pretrained" not in (options or {}):
-        notes.append("The revision does not choose the weights, since they do not come from Hugging Face.")
 
     def build(make: Callable[..., Built], keywords: Mapping[str, Any]) -> Built:
         with blamed(f"Cannot build {spec}"):
@@ -147,8 +142,26 @@ def load(
     if not origin or _never_ran(model):
         return loaded
     imagenet = trial is not None and trial.output_shape == (IMAGENET_CLASSES,) and not tuned
-    imagenet = imagenet and restored.keeps_classes
-    return _as_pretrained(loaded, card, imagenet=imagenet, assumed=assumed)
+    return _as_pretrained(loaded, card, imagenet=imagenet and restored.keeps_classes, assumed=assumed)
+
+
+def _choose_weights(
+    spec: str,
+    source: Source,
+    weights: str | os.PathLike[str] | None,
+    pretrained: Any,
+    hub_options: Mapping[str, Any],
+) -> tuple[Repository | Path | None, list[str]]:
+    """Where the weights come from, if anywhere, with notes. `pretrained` is None unless the user set it."""
+    if pretrained and source.sizes and not (source.weights or source.untrained_note):
+        raise ModelError(f"{spec} names no weights. Add --weights FILE or --weights hf:REPO.")
+    if not weights and pretrained is not None and not pretrained:
+        return None, []
+    origin = locate(weights, hub_options) if weights else source.weights
+    notes = [source.untrained_note] if source.untrained_note and not weights else []
+    if "revision" in hub_options and not (isinstance(origin, Repository) and not origin.is_local):
+        notes.append("The revision does not choose the weights, since they do not come from Hugging Face.")
+    return origin, notes
 
 
 def _load_detector(
