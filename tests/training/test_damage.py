@@ -11,9 +11,11 @@ import torch
 from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from typer.testing import CliRunner
 
 import skipscope
 from skipscope import ModelError, SkipscopeError, detection
+from skipscope.cli.app import build
 from skipscope.training.folder import RunFolder
 from tests.detection.conftest import write_split
 
@@ -169,6 +171,36 @@ def test_a_damaged_file_is_harmless_or_refused(kind, name, how, request, tmp_pat
     assert resume_refused == (name not in DERIVED and (name, how) != (WEIGHTS, "missing"))
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        "diagnose RUN",
+        "predict RUN",
+        "compare RUN RUN",
+        "repair RUN --dry-run",
+        "evaluate RUN --data ARRAYS",
+        "classify RUN IMAGE",
+        "fewshot RUN --data ARRAYS",
+        "train RUN --data ARRAYS --out NEW",
+        "detect evaluate RUN --data COCO",
+        "detect predict RUN IMAGE --out NEW",
+        "detect train RUN --data COCO --out NEW",
+    ],
+)
+def test_every_command_refuses_damaged_weights_or_a_damaged_manifest(command, classifier, detector, tmp_path):
+    runs, app = detector if command.startswith("detect") else classifier, build()
+    np.savez(tmp_path / "data.npz", x=classifier.task.data[0], y=classifier.task.data[1])
+    paths = {"ARRAYS": tmp_path / "data.npz", "COCO": detector.task.data, "NEW": tmp_path / "new"}
+    paths["IMAGE"] = runs.run / "curves.png"
+    for name, how in [(WEIGHTS, "flipped bytes"), (MANIFEST, "another run's")]:
+        run = paths["RUN"] = shutil.copytree(runs.run, tmp_path / name)
+        damage(run / name, how, runs.sibling)
+        before = contents(run)
+        result = CliRunner().invoke(app, [str(paths.get(word, word)) for word in command.split()])
+        assert result.exit_code == 2 and "Restore the run's own files" in result.stderr
+        assert contents(run) == before and not paths["NEW"].exists()
+
+
 @pytest.mark.parametrize("name", [CHECKPOINT, WEIGHTS, MANIFEST])
 def test_no_flipped_bit_changes_a_result(name, classifier, tmp_path):
     chance = random.Random(name)
@@ -210,6 +242,15 @@ def test_a_run_without_checksums_keeps_its_weights(name, how, classifier, tmp_pa
     assert refused == (name != "metrics.csv" and (name, how) != (WEIGHTS, "missing"))
     if not refused:
         assert contents(run).get("weights-before-resume.safetensors") == before.get(WEIGHTS)
+
+
+def test_weights_without_a_checksum_get_a_note_if_the_checkpoint_differs(classifier, tmp_path):
+    run = without_checksums(classifier.run, tmp_path / "run")
+    assert skipscope.load_model(run).notes == ()
+    damage(run / WEIGHTS, "flipped bytes", None)
+    assert any("may be damaged" in note for note in skipscope.evaluate(run, classifier.task.data).notes)
+    damage(run / CHECKPOINT, "cut short", None)
+    assert skipscope.load_model(run).notes == ()
 
 
 @pytest.mark.parametrize("saves", [2, 3, 4])

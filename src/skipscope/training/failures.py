@@ -3,16 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-
-from skipscope.errors import ModelError, SkipscopeError
-
-
-def is_out_of_memory(error: BaseException | None) -> bool:
-    """PyTorch has an error type for an accelerator's memory, but not for the CPU's."""
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return True
-    return isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+from skipscope.errors import ModelError, SkipscopeError, is_out_of_memory
 
 
 def describe(error: BaseException) -> str:
@@ -32,6 +23,6 @@ def wrap_model_errors(task: str, batch_size: int, advice: str = "Check the model
                 f"The memory ran out, with {batch_size:,} examples in a batch. Free some, or choose a "
                 "smaller batch_size or model, or precision = bfloat16."
             )
-        elif batch_size == 1:
-            advice += " Each process has a batch of one, and BatchNorm needs two or more: raise batch_size."
+        elif "more than 1 value per channel" in str(error):
+            advice = "BatchNorm needs two or more examples in the batch of each process. Raise batch_size."
         raise ModelError(f"The model cannot {task}: {describe(error)}.\n{advice}") from error

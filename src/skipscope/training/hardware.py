@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from skipscope.capture import preserved
-from skipscope.errors import InputError, ModelError, SkipscopeError
-from skipscope.training.failures import describe, is_out_of_memory, wrap_model_errors
+from skipscope.errors import InputError, ModelError, SkipscopeError, is_out_of_memory
+from skipscope.training.failures import describe, wrap_model_errors
 from skipscope.training.placement import placed, training_mode
 from skipscope.training.processes import Processes
 from skipscope.training.recipe import Recipe

@@ -2,6 +2,7 @@
 
 import csv
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -22,18 +23,23 @@ from skipscope.training.manifest import (
 from skipscope.training.tensor_files import CHECKSUM, read_metadata, read_tensors
 
 
-def verify_weights(source: str | os.PathLike[str]) -> None:
-    """Refuse a run's weights if they are damaged or another run's. Weights from no run are not checked."""
+def verify_weights(source: str | os.PathLike[str]) -> list[str]:
+    """Refuse a run's weights if they are damaged or another run's. Returns a note if that is in doubt."""
     path, manifest = Path(source).expanduser(), None
     if is_run(source):
         path, manifest = path / WEIGHTS, read_manifest(source)
     elif not read_metadata(path).keys() & {CHECKSUM, FORMAT}:
-        return
+        return []  # not from a run
     try:
-        _read_weights(path, manifest)
+        weights, metadata = _read_weights(path, manifest)
     except ModelError as error:
         advice = "Restore the run's own files, or name the model and give the weights file as --weights."
         raise ModelError(f"{error} {advice if manifest else 'Fetch or save it again.'}") from error
+    if manifest and CHECKSUM not in metadata:
+        with suppress(ModelError):  # only resuming needs a checkpoint
+            if _count_changed(weights, read_checkpoint(path.with_name(CHECKPOINT))[0]):
+                return [f"{path} has no checksum and differs from {CHECKPOINT}, so either may be damaged."]
+    return []
 
 
 def verify_checkpoint(folder: Path, manifest: Manifest) -> Manifest | None:
@@ -58,10 +64,7 @@ def verify_checkpoint(folder: Path, manifest: Manifest) -> Manifest | None:
         weights, metadata = _read_weights(folder / WEIGHTS, manifest)
     except ModelError as error:
         raise ModelError(f"Cannot resume. {error} Restore the run's own files. {rewrite}") from error
-    changed = sum(
-        not _same(weights.get(name), checkpoint.weights.get(name))
-        for name in weights.keys() | checkpoint.weights.keys()
-    )
+    changed = _count_changed(weights, checkpoint)
     if changed and not _is_newer(checkpoint, metadata, changed, folder):
         raise ModelError(
             f"Cannot resume. {path} does not lead on from {WEIGHTS}: one is damaged, older or another "
@@ -135,6 +138,11 @@ def _logged_seconds(folder: Path) -> list[str | None]:
             return [row.get("seconds") for row in csv.DictReader(file)]
     except (OSError, csv.Error):
         return []
+
+
+def _count_changed(weights: dict[str, Tensor], checkpoint: Checkpoint) -> int:
+    names = weights.keys() | checkpoint.weights.keys()
+    return sum(not _same(weights.get(name), checkpoint.weights.get(name)) for name in names)
 
 
 def _same(first: Tensor | None, second: Tensor | None) -> bool:

@@ -44,9 +44,7 @@ def load_model(
     spec = os.fspath(spec)
     weights = weights or (spec if is_run(spec) else None)
     loaded = _load(spec, weights, dict(options or {}), input_shape, num_classes, seed)
-    if weights:
-        verify_weights(weights)
-    return loaded
+    return replace(loaded, notes=(*loaded.notes, *verify_weights(weights))) if weights else loaded
 
 
 def _load(

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from skipscope.errors import InputError, SkipscopeError
-from skipscope.training.failures import describe, is_out_of_memory
+from skipscope.errors import InputError, SkipscopeError, is_out_of_memory
+from skipscope.training.failures import describe
 
 
 class Task(Protocol):
