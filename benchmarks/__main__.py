@@ -14,6 +14,7 @@ RUNS = {
     "survey": ["survey", "survey --cure"],
     "repair": ["repair cures", "repair deep", "repair cost"],
     "training": ["training"],
+    "tables": ["tables"],
     "pretrained": ["pretrained"],
     "kernels": ["kernels speed", "kernels memory", "kernels mnist"],
 }

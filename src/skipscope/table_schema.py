@@ -1,10 +1,41 @@
-"""How a table's columns become features."""
+"""How a table's columns become features. A run stores this, and reads later files by it."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Column:
+    name: str
+    """As in the header, or else the column's number from 1."""
+    kind: Literal["number", "category", "label", "unused"]
+    fill: float = 0.0
+    """What a gap among numbers becomes."""
+    categories: tuple[str, ...] = ()
+    """The value that each indicator stands for, with "" for a gap. For the label, its classes."""
+
+    @property
+    def width(self) -> int:
+        """The number of features that it gives."""
+        return {"number": 1, "category": len(self.categories)}.get(self.kind, 0)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TableSchema:
-    """Stored with a run, so that later files are read in the same way."""
+    """Every column of a table, in the file's order, which is also the order of the features."""
 
-    label: str | None = None
+    columns: tuple[Column, ...]
+    has_header: bool = True
+    separator: str = ","
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark, if any cell showed it."""
+    image: bool = False
+    """Whether each row holds the pixels of a square image."""
+
+    @property
+    def features(self) -> tuple[Column, ...]:
+        return tuple(column for column in self.columns if column.width)
+
+    @property
+    def label(self) -> Column | None:
+        return next((column for column in self.columns if column.kind == "label"), None)

@@ -1,4 +1,7 @@
+import gzip
+
 import numpy as np
+import pandas as pd
 import pytest
 
 from skipscope import InputError
@@ -49,7 +52,8 @@ def test_every_form_gives_the_clean_table(tmp_path, form):
         ("0,5,1\n1,6,0\n0,7,1\n1,8,0\n", "could be the label"),
         (CLEAN.encode("utf-16"), "UTF-8"),
         (HEADER, "no rows"),
-        (HEADER + "\n" + ROWS * 100 + "1,2,3,cat\n", "line 402, saw 4"),
+        (HEADER + "\n" + ROWS * 100 + "1,2,3,cat\n", "Line 402 .* more cells"),
+        (HEADER + "\n" + ROWS * 100 + "1,2,3,4,cat\n", "Line 402 .* more cells"),
         ("", "no table"),
     ],
     ids=lambda value: str(value)[:24],
@@ -80,3 +84,115 @@ def test_a_column_to_regress_on_is_neither_class_nor_feature(tmp_path):
     data = read(tmp_path, "a,b,target\n1,2,0.5\n3,4,1.25\n5,6,7\n")
     assert data.train.inputs.tolist() == [[1, 2], [3, 4], [5, 6]]
     assert data.train.labels is None and "left out" in data.notes[0]
+
+
+def numbered(header, row, count=30):
+    return "\n".join([header, *map(row, range(1, count + 1))])
+
+
+@pytest.mark.parametrize(
+    ("separator", "cells", "expected"),
+    [
+        (";", ["950", "1.200", "12.500"], "Line 3 .* '1.200' .* thousands or decimals"),
+        (";", ["1.000", "2.000", "12.000"], "Line 2 .* thousands or decimals"),
+        (";", ["950"] * 300 + ["1.200"], "Line 302 .* thousands or decimals"),
+        ("\t", ["950", "1.200", "12.500"], "thousands or decimals"),
+        (";", ["950", "1.200", "12.500,5"], [950, 1200, 12500.5]),
+        (";", ["950", "1.200", "1.250.000"], [950, 1200, 1250000]),
+        (";", ["950", "1.250", "0.125"], [950, 1.25, 0.125]),
+        ("\t", ["9.500", "1.250", "12.500"], [9.5, 1.25, 12.5]),
+        (",", ["950", "1.250", "12.500"], [950, 1.25, 12.5]),
+    ],
+)
+def test_points_that_could_mark_thousands(tmp_path, separator, cells, expected):
+    text = "\n".join([f"sales{separator}label", *(f"{cell}{separator}a" for cell in cells)])
+    if isinstance(expected, str):
+        with pytest.raises(InputError, match=expected):
+            read(tmp_path, text)
+    else:
+        assert read(tmp_path, text).train.inputs[:, 0].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("values", "kept"),
+    [
+        (range(1, 201), False),
+        (range(1091, 891, -1), False),
+        (np.random.default_rng(0).permutation(1000)[:200], False),
+        (np.random.default_rng(0).integers(200, size=200), True),
+        (np.random.default_rng(0).choice(10**7, 200, replace=False), True),
+        (np.arange(200) + 0.5, True),
+    ],
+)
+def test_row_numbers_are_known_by_their_values(tmp_path, values, kept):
+    data = read(tmp_path, numbered("Nr,x,label", lambda i: f"{values[i - 1]},{i % 7},{'ab'[i > 99]}", 200))
+    assert data.shape == (1 + kept,)
+    assert ("left out: 'Nr'" in " ".join(data.notes)) != kept
+
+
+@pytest.mark.parametrize("header", ["400,410,420,type", "3.5,90,7,species", "0.1,0.2,0.3,type"])
+def test_numbers_can_be_a_header(tmp_path, header):
+    data = read(tmp_path, numbered(header, lambda i: f"0.{i},0.{i % 4},0.{i % 5},{'ab'[i % 2]}"))
+    assert (len(data.train), data.classes) == (30, ("a", "b"))
+    assert "Line 1 is taken as the header" in data.notes[-1]
+
+
+def test_a_rare_class_in_the_first_row_is_no_header(tmp_path):
+    data = read(tmp_path, numbered("0.3,0.1,0.2,c", lambda i: f"0.{i},0.{i % 4},0.{i % 5},{'ab'[i % 2]}"))
+    assert data.classes == ("a", "b", "c") and "Line 1 is taken as data" in data.notes[-1]
+
+
+@pytest.mark.parametrize("classes", ["ab", "01"])
+@pytest.mark.parametrize("gap", ["NA", "?", "null"])
+def test_a_word_for_a_gap_is_no_class(tmp_path, classes, gap):
+    with pytest.raises(InputError, match=r"Line 4 .* nothing in the label"):
+        read(tmp_path, numbered("x,label", lambda i: f"{i}.5,{gap if i == 3 else classes[i % 2]}"))
+
+
+def test_minus_is_a_class_beside_plus(tmp_path):
+    assert read(tmp_path, numbered("x,label", lambda i: f"{i}.5,{'+-'[i % 2]}")).classes == ("+", "-")
+
+
+def test_merged_spellings_get_a_note(tmp_path):
+    data = read(tmp_path, numbered("x,label", lambda i: f"{i}.5,{'aAab'[i % 4]}"))
+    assert data.classes == ("a", "b") and "'A' is read as 'a'" in data.notes[0]
+
+
+def test_codes_among_numbers_are_left_out_or_are_categories(tmp_path):
+    def row(i):
+        return f"{i % 2},{'A/5 ' * (i % 4 == 0)}{21000 + i},{['0', '1', '2', '3+'][i % 4]}"
+
+    data = read(tmp_path, numbered("label,Ticket,Children", row))
+    assert data.train.inputs.tolist() == np.eye(4)[np.arange(1, 31) % 4].tolist()
+    assert "left out: 'Ticket'" in data.notes[0] and "'Children' is read as categories" in data.notes[1]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_table_of_many_chunks_is_what_pandas_makes_of_it(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr("skipscope.data.delimited.CHUNK_ROWS", (64, 64))
+    monkeypatch.setattr("skipscope.data.packing.MAX_KEPT_BYTES", 0)
+    random, late = np.random.default_rng(seed), np.arange(400) > 250
+    table = pd.DataFrame(
+        {
+            "growing": np.where(late, random.normal(0, 1e4, 400), random.integers(9, size=400)),
+            "gaps": pd.Series(random.integers(-5, 300, 400), dtype="Int64").mask(
+                late & (random.random(400) < 0.2)
+            ),
+            "town": np.where(late, random.choice(["a, b", 'c "d"', "e\nf"], 400), "g"),
+            "label": random.integers(3, size=400),
+        }
+    )
+    table.to_csv(path := tmp_path / "t.csv.gz", index=False, sep=",;\t|,"[seed], na_rep=["", "NA"][seed % 2])
+    expected = pd.get_dummies(table.drop(columns="label").astype({"gaps": float}))
+    data = load_data(path)
+    np.testing.assert_allclose(data.train.inputs, expected.fillna(expected.median()).astype(float), 1e-6)
+    assert data.train.labels.tolist() == table.label.tolist()
+
+
+def test_a_packed_table_past_the_limit_is_refused_from_its_first_part(tmp_path, monkeypatch):
+    monkeypatch.setattr("skipscope.data.packing.MAX_BYTES", 2**24)
+    rows = np.random.default_rng(0).integers(10, size=(2**14, 32))
+    part = gzip.compress(pd.DataFrame(rows).to_csv(index=False, header=False).encode(), 1)
+    (tmp_path / "t.csv.gz").write_bytes(part * 4 + bytes(range(256)) * (len(part) // 16))
+    with pytest.raises(InputError, match="the limit for data in memory"):  # before the damage is reached
+        load_data(tmp_path / "t.csv.gz")

@@ -37,8 +37,10 @@ def compare(
     diagnoses = []
     with progress_bar() as progress:
         from skipscope.data import load_data
+        from skipscope.data.loading import find_table
 
-        source = load_data(data, progress=progress) if data else None
+        # Each run reads a table by its own columns. Other data is read once.
+        source = load_data(data, progress=progress) if data and not find_table(data, None) else data
         for done, model in enumerate(models):
             step = within(f"{model} ({done + 1} of {len(models)})", progress)
             try:

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from skipscope.errors import InputError
 from skipscope.progress import Progress, silent
 from skipscope.report.results import Diagnosis, Profile
 
@@ -46,13 +47,16 @@ class Subject:
     ) -> "Subject":
         import torch
 
-        from skipscope.data import load_data, sample_batch
+        from skipscope.data import sample_batch
         from skipscope.models.probing import count_outputs, is_detector
         from skipscope.training.loading import load_model, means_detector
+        from skipscope.training.sources import read_data, training_record
 
         torch.manual_seed(seed)
         coco = data if isinstance(data, str) and Path(data).exists() and means_detector(name) else None
-        source = None if coco else load_data(data, progress=progress) if isinstance(data, str) else data
+        source = (
+            None if coco or data is None else read_data(data, None, progress, training_record(name, weights))
+        )
         progress("Loading the model", 0, 0)
         if not allocate and name.startswith("hf:"):
             options = {"pretrained": False, **(options or {})}
@@ -75,6 +79,8 @@ class Subject:
                 loaded, coco or source, shape=input_shape, size=batch_size, seed=seed
             )
             return cls(name, loaded, inputs, None, (*notes, *loaded.notes))
+        if source and source.table and source.classes and loaded.classes:
+            source = _in_order_of(source, loaded.classes)
         # A shape that the user typed is kept, unless the model takes the same numbers in another layout.
         same_size = input_shape and math.prod(input_shape) == math.prod(loaded.input_shape or (0,))
         sample = sample_batch(
@@ -122,6 +128,17 @@ class Subject:
         return self.label(
             predict(self.model, self.inputs, labels=self.labels, progress=progress, **_budget(memory))
         )
+
+
+def _in_order_of(data: "Data", classes: tuple[str, ...]) -> "Data":
+    """The table with labels that index a trained model's classes, or with none if it has other classes."""
+    from skipscope.data.sets import match_classes
+
+    try:
+        return match_classes(data, classes)
+    except InputError as error:
+        notes = (*data.notes, f"Labels are left out. {error}")
+        return replace(data, train=replace(data.train, labels=None), classes=(), notes=notes)  # type: ignore[arg-type]
 
 
 def _unallocated(load: Callable[[], "Loaded"]) -> "Loaded":

@@ -14,11 +14,13 @@ from skipscope.data.sets import Data
 from skipscope.data.splits import Tensors
 from skipscope.errors import InputError
 
-Pair = tuple[np.ndarray, np.ndarray | None]
+Pair = tuple[np.ndarray | Tensor, np.ndarray | None]
 
 INPUT_WORDS = {"x", "input", "inputs", "image", "images", "data", "features", "ids"}
 LABEL_WORDS = {"y", "label", "labels", "target", "targets"}
 TEST_WORDS = ("test", "val", "valid", "validation")
+FEW_CLASSES = 20  # up to this many whole numbers are classes, however they are spread
+RARE_SHARE = 0.2  # of a measured quantity's values, at least this share occur only once
 
 
 def read_numpy(path: Path) -> Data:
@@ -66,15 +68,21 @@ def _pairs(content: np.lib.npyio.NpzFile, path: Path) -> list[Pair]:
 
 
 def from_arrays(source: Path, *pairs: Pair, names: Sequence[str] | None = None) -> Data:
-    """A training pair of inputs and labels, and perhaps a test pair. `names` are for labels 0, 1, …"""
-    inputs = [_inputs(x, source) for x, _ in pairs]
+    """A training pair of inputs and labels, and perhaps a test pair. `names` are for labels 0, 1, …
+
+    Inputs that are tensors are taken as they are.
+    """
+    inputs = [x if isinstance(x, Tensor) else _inputs(x, source) for x, _ in pairs]
     if len({(x.shape[1:], x.dtype) for x in inputs}) > 1:
         found = " and ".join(f"{x.dtype} {x.shape[1:]}" for x, _ in pairs)
         raise InputError(f"The splits of {source} differ: {found}. Save both with one type and shape.")
     given = [None if y is None else _labels(y, len(x), source) for x, y in pairs]
     unfit = any(y is not None and labels is None for (_, y), labels in zip(pairs, given, strict=True))
     if given[0] is None or unfit:
-        note = f"The targets of {source.name} are left out: classes must be single whole numbers or names."
+        note = (
+            f"The targets of {source.name} are left out, as for regression or segmentation: they are not "
+            "names, class numbers from 0 or other single whole numbers."
+        )
         return Data(
             name=source.name,
             train=Tensors(inputs[0]),
@@ -91,7 +99,31 @@ def from_arrays(source: Path, *pairs: Pair, names: Sequence[str] | None = None) 
         Tensors(x, None if y is None else torch.from_numpy(np.searchsorted(values, y.astype(values.dtype))))
         for x, y in zip(inputs, given, strict=True)
     ]
-    return Data(name=source.name, train=splits[0], test=splits[1] if splits[1:] else None, classes=classes)
+    doubt = f"The labels are taken as {len(classes):,} classes, though they may be a target for regression."
+    return Data(
+        name=source.name,
+        train=splits[0],
+        test=splits[1] if splits[1:] else None,
+        classes=classes,
+        notes=(doubt,) if _scattered_numbers(classes) else (),
+    )
+
+
+def _scattered_numbers(classes: Sequence[str]) -> list[int]:
+    """The classes, if they are many whole numbers that do not simply count from 0 or 1."""
+    if len(classes) <= FEW_CLASSES or not all(name.removeprefix("-").isdecimal() for name in classes):
+        return []
+    numbers = sorted(map(int, classes))
+    return [] if numbers[0] in (0, 1) and numbers[-1] - numbers[0] < len(numbers) else numbers
+
+
+def looks_like_regression(data: Data) -> bool:
+    """Whether whole-number labels are a quantity: many occur once, and they are no sample of 0, 1, 2, …"""
+    numbers = _scattered_numbers(data.classes)
+    if not numbers or (numbers[0] in (0, 1) and numbers[-1] < 2 * len(numbers)):
+        return False
+    labels = [split.labels for split in (data.train, data.test) if split and split.labels is not None]
+    return int((torch.cat(labels).bincount() == 1).sum()) >= RARE_SHARE * len(numbers)
 
 
 def _inputs(array: np.ndarray, source: Path) -> Tensor:
@@ -131,6 +163,12 @@ def _labels(array: np.ndarray, count: int, source: Path) -> np.ndarray | None:
         )
     if array.ndim > 1:
         return None
+    if array.dtype == object:  # as from a column of pandas
+        if len({isinstance(label, str) for label in array}) > 1:
+            raise InputError(
+                f"The labels of {source} mix names with numbers or gaps. Give each input a name."
+            )
+        array = np.array(array.tolist())
     if array.dtype.kind in "SU":
         return array.astype(str)
     if array.dtype.kind not in "buif" or not (np.isfinite(array) & (array == np.round(array * 1))).all():

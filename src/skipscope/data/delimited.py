@@ -1,133 +1,159 @@
-"""The grid of a CSV file: its separator, its header, and the cells under it."""
+"""The columns of a CSV file, read in chunks so that the text is never all in memory."""
 
-import codecs
 import csv
 import io
 import re
-from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
+from typing import IO, Any
 
+import numpy as np
 import pandas as pd
+from pandas.api.types import union_categoricals
 
-from skipscope.data.packing import read_file
+from skipscope.data.cells import GROUPED, MISSING
+from skipscope.data.layout import PLAIN_NUMBER, Layout, cells_at
+from skipscope.data.packing import StoredFile, reading
 from skipscope.errors import InputError
 
-SEPARATORS = "\t;|, "  # a tie goes to the earlier, since commas and spaces also occur inside cells
-MISSING = ["", "NA", "N/A", "n/a", "na", "NaN", "nan", "NULL", "null", "#N/A", "?", "-"]
-LABEL_NAMES = ("label", "labels", "class", "target")
-NUMBER = re.compile(r"[-+−(]?[$€£]?\s*[-+−]?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?\s*[%$€£]?\)?")
+HEAD_LINES = 200  # enough to get past any titles, and to see what each column holds
+CHUNK_CELLS = 2**21  # pandas needs about 30 bytes for each while it parses
+CHUNK_ROWS = 2**9, 2**14  # each chunk costs time for each column, and long ones gain nothing
 
 
-def read_cells(path: Path) -> tuple[pd.DataFrame, bool]:
-    """The table, indexed by line number, and whether it has a header. Without one, columns count from 1."""
+@contextmanager
+def parsing(path: Path) -> Iterator[None]:
+    """Turn a failure to parse `path` into a message that names it."""
     try:
-        table, header = _parse(read_file(path).splitlines(), path)
+        with reading(path):
+            yield
     except UnicodeDecodeError as error:
         raise InputError(f'{path} is not UTF-8 text. Save it again as "CSV UTF-8".') from error
-    except (csv.Error, pd.errors.ParserError, pd.errors.EmptyDataError) as error:
+    except (csv.Error, pd.errors.ParserError) as error:
+        if long := re.search(r"fields in line (\d+)", str(error)):
+            raise _long_row(int(long[1]), path) from error
         cause = str(error).split(": ")[-1].strip()
         raise InputError(
             f"Cannot read {path} as a table: {cause}. Give each row the same columns."
         ) from error
 
-    for column in table.select_dtypes(exclude=["number", "bool"]):
-        cells = table[column].astype("string").str.strip()
-        table[column] = cells.mask(cells == "")
-    if header:
-        _check_width(table, len(header), path)
-        table.columns = header + [""] * (table.shape[1] - len(header))
-    else:
-        table.columns = [str(number + 1) for number in table.columns]
-    table = table.dropna(how="all").dropna(axis=1, how="all")
-    if table.empty:
-        raise InputError(f"{path} has no rows of data. Put one example on each line under the header.")
-    return table, header is not None
 
-
-def _parse(lines: list[bytes], path: Path) -> tuple[pd.DataFrame, list[str] | None]:
-    """The first lines decide the layout, and pandas reads the cells."""
-    head = [line.decode("utf-8-sig") + "\n" for line in lines[:200]]
-    separator = max(SEPARATORS, key=lambda candidate: _regularity(head, candidate))
-    rows = _rows(head, separator)
-    start = _first_row(rows, path)
-    end, first = rows[start]
-    headed = _is_header(first, [cells for _, cells in rows[start + 1 :]])
-
-    # Titles and headers, repeated ones too, become blank lines, so that rows keep their line numbers.
-    above = end if headed else rows[start - 1][0] if start else 0
-    repeat = lines[end - 1].removeprefix(codecs.BOM_UTF8) if headed and not first[1].isdecimal() else None
-    body = [b"" if number < above or line == repeat else line for number, line in enumerate(lines)]
-    table = pd.read_csv(
-        io.BytesIO(b"\n".join(body)),
-        sep=r"\s+" if separator == " " else separator,
-        names=range(max(len(cells) for _, cells in rows[start:])),
-        keep_default_na=False,
-        na_values=[""],
-        skip_blank_lines=False,
-        skipinitialspace=True,
-        low_memory=False,
+def _long_row(line: int, path: Path) -> InputError:
+    return InputError(
+        f"Line {line} of {path} has more cells than the first row. "
+        "Name every column, and put quotes round cells that hold the separator."
     )
-    return table.set_axis(range(1, len(table) + 1)), first if headed else None
 
 
-def _rows(lines: list[str], separator: str) -> list[tuple[int, list[str]]]:
-    """The rows that are not blank, each with the line that it ends on."""
-    reader = csv.reader(
-        [line.strip() if separator == " " else line for line in lines],
-        delimiter=separator,
-        skipinitialspace=True,
-    )
-    rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-    return [(line, cells) for line, cells in rows if any(cells)]
+def read_head(file: StoredFile) -> list[str]:
+    with _open(file) as stream:
+        return list(islice(stream, HEAD_LINES))
 
 
-def _regularity(lines: list[str], separator: str) -> float:
-    """The share of rows that split into the commonest number of cells, if that is more than one."""
-    widths = Counter(len(cells) for _, cells in _rows(lines, separator))
-    count = max((count for width, count in widths.items() if width > 1), default=0)
-    return count / max(1, widths.total()) * (0.5 if separator == " " else 0.9 if separator == "," else 1)
+def read_columns(
+    file: StoredFile, layout: Layout, text: Collection[int] = (), *, legacy: bool = False
+) -> list[pd.Series]:
+    """One Series for each of the layout's names. The columns at `text` stay text, whatever they hold.
 
-
-def _first_row(rows: list[tuple[int, list[str]]], path: Path) -> int:
-    """Titles and remarks above the table fill fewer cells than its rows do."""
-    filled = [sum(map(bool, cells)) for _, cells in rows]
-    usual = Counter(filled[::-1]).most_common(1)[0][0] if rows else 0
-    for index, (_, cells) in enumerate(rows):
-        numbers = sum(bool(NUMBER.fullmatch(cell)) for cell in cells)
-        remark = (
-            cells[0].startswith("#")
-            and index + 1 < len(rows)
-            and not any(map(NUMBER.fullmatch, rows[index + 1][1]))
-        )
-        if (
-            filled[index] > 1
-            and not remark
-            and (filled[index] + (not cells[0]) >= usual or 2 * numbers > filled[index])
-        ):
-            return index
-    raise InputError(f"{path} holds no table of two or more columns. Separate them with commas or tabs.")
-
-
-def _is_header(first: list[str], rest: list[list[str]]) -> bool:
-    numeric = [
+    So does a column such as 950, 1.200, whose points could mark thousands, unless `legacy` is set.
+    """
+    samples = [set(cells_at(layout.sample, index)) - {""} for index in range(len(layout.names))]
+    gaps = [MISSING if any("." in cell for cell in sample) else [""] for sample in samples]
+    text = {*text} | {
         index
-        for index in range(len(first))
-        if 2 * sum(bool(NUMBER.fullmatch(row[index])) for row in rest if index < len(row)) > len(rest)
-    ]
-    return (
-        not numeric
-        or any(first[index] not in MISSING and not NUMBER.fullmatch(first[index]) for index in numeric)
-        or any(cell.lower() in LABEL_NAMES for cell in first)
-        or (
-            len(first) > 3
-            and [cell for cell in first if cell] == list(map(str, range(sum(map(bool, first)))))
-        )
-    )
+        for index, sample in enumerate(samples)
+        if not all(map(PLAIN_NUMBER.fullmatch, sample.difference(gaps[index])))
+    }
+    columns = _read(file, layout, text, gaps)
+
+    def needs_text(index: int) -> bool:
+        values, sample = columns[index], samples[index].difference(MISSING)
+        if values is None:
+            return True
+        if legacy or not all(map(GROUPED.fullmatch, sample)):
+            return False
+        return "." in "".join(sample) or (values.dtype.kind == "f" and (values % 1 > 0).any())
+
+    if more := set(filter(needs_text, set(range(len(columns))) - text)):
+        columns.clear()
+        columns = _read(file, layout, text | more, gaps)
+    return columns
 
 
-def _check_width(table: pd.DataFrame, width: int, path: Path) -> None:
-    if (extra := table.iloc[:, width:].notna().any(axis=1)).any():
-        raise InputError(
-            f"Line {extra.idxmax()} of {path} has more cells than the header. "
-            "Name every column, and put quotes round cells that hold the separator."
-        )
+def _read(file: StoredFile, layout: Layout, text: set[int], gaps: list[list[str]]) -> list[Any]:
+    """None stands for a column that turned out not to be all numbers."""
+    width = len(layout.names)
+    parts: list[list[Any]] = [[] for _ in range(width)]
+    lines = []
+    # pandas 2 cuts a long row short if it is the first of a chunk, so a spare column shows such rows.
+    spare = max(width, *map(len, layout.sample), 0) + 1
+    with _open(file) as stream:
+        for chunk in pd.read_csv(
+            _Body(stream, layout),
+            sep=r"\s+" if layout.separator == " " else layout.separator,
+            names=range(spare),
+            dtype=dict.fromkeys(text, object),
+            keep_default_na=False,
+            na_values={i: gaps[i] if i < width and i not in text else [""] for i in range(spare)},
+            skip_blank_lines=False,
+            skipinitialspace=True,
+            low_memory=False,
+            chunksize=int(np.clip(CHUNK_CELLS // spare, *CHUNK_ROWS)),
+        ):
+            for index in text:
+                chunk[index] = _stripped(chunk[index])
+            filled = chunk.notna().to_numpy()
+            if (long := filled[:, width:].any(axis=1)).any() or not isinstance(chunk.index, pd.RangeIndex):
+                raise _long_row(sum(map(len, lines)) + int(long.argmax()) + 1, file.path)
+            lines.append(rows := filled.any(axis=1))
+            for part, (index, values) in zip(parts, chunk.items(), strict=False):
+                part.append(values.array[rows] if index in text else _compact(values.to_numpy()[rows]))
+
+    if not any(rows.any() for rows in lines):
+        raise InputError(f"{file.path} has no rows of data. Put one example on each line under the header.")
+    numbers = pd.Index(np.flatnonzero(np.concatenate(lines)) + 1)
+    return [_joined(part, numbers, name) for part, name in zip(parts, layout.names, strict=True)]
+
+
+def _stripped(cells: pd.Series) -> pd.Categorical:
+    codes, spellings = pd.factorize(cells.to_numpy())
+    merged, names = pd.factorize(np.array([name.strip() or None for name in spellings], object))
+    return pd.Categorical.from_codes(np.append(merged, -1)[codes], pd.Index(names, dtype=object))
+
+
+def _compact(values: np.ndarray) -> np.ndarray | None:
+    """Numbers in the smallest type that holds them exactly. None for anything else."""
+    if values.dtype.kind not in "iuf":
+        return None
+    with np.errstate(invalid="ignore"):
+        smaller = (values.astype(dtype) for dtype in (np.uint8, np.int32))
+        return next((each for each in smaller if np.array_equal(each, values)), values)
+
+
+def _joined(parts: list[Any], lines: pd.Index, name: str) -> pd.Series | None:
+    if any(part is None for part in parts):
+        return None
+    values = union_categoricals(parts) if isinstance(parts[0], pd.Categorical) else np.concatenate(parts)
+    parts.clear()
+    return pd.Series(values, lines, name=name, copy=False)
+
+
+def _open(file: StoredFile) -> IO[str]:
+    return io.TextIOWrapper(file.open(), encoding="utf-8-sig")
+
+
+class _Body(io.TextIOBase):
+    """A file whose titles and headers, repeated ones too, are blank, so that rows keep their line numbers."""
+
+    def __init__(self, stream: IO[str], layout: Layout) -> None:
+        above = list(islice(stream, layout.above))
+        could_be_data = not layout.header or "".join(layout.header[1:2]).isdecimal()
+        self.stream, self.blank = stream, "\n" * len(above)
+        self.header = None if could_be_data else above[-1].rstrip("\n")
+
+    def read(self, size: int | None = -1) -> str:
+        lines = self.stream.readlines(size or -1)
+        blank, self.blank = self.blank, ""
+        return blank + "".join("\n" if line.rstrip("\n") == self.header else line for line in lines)

@@ -10,7 +10,7 @@ from skipscope.data.folders import read_folder, read_single
 from skipscope.data.images import SUFFIXES
 from skipscope.data.named import NAMES, read_named
 from skipscope.data.official import locate, read_idx_file, read_official
-from skipscope.data.packing import is_archive, plain_name, reading
+from skipscope.data.packing import StoredFile, is_archive, plain_name, reading
 from skipscope.data.sets import Data
 from skipscope.errors import InputError
 from skipscope.progress import Progress, silent
@@ -27,8 +27,11 @@ def load_data(
     directory with one of those names takes its place. A table's column may also follow its path, as in
     "iris.csv:species".
     """
-    if table := re.fullmatch(r"(.+\.(?:csv|tsv|txt)(?:\.\w+)?):(.+)", str(source), re.IGNORECASE):
-        source, label = table[1], label or table[2]
+    if table := find_table(source, label):
+        from skipscope.data.tables import read_table  # pandas is slow to import
+
+        return read_table(StoredFile.of(table[0]), table[1])
+    source, _ = _split_label(source)
     path = Path(source).expanduser()
     names = {name.replace("-", ""): name for name in NAMES}
     with reading(path):
@@ -50,10 +53,6 @@ def load_data(
         return read_official(found[0], progress) if found else read_folder(path, progress)
     if is_archive(path):
         return read_official(path, progress)
-    if plain_name(path.name).endswith(TABLES):
-        from skipscope.data.tables import read_table  # pandas is slow to import
-
-        return read_table(path, label)
     if plain_name(path.name).endswith(("ubyte", ".idx")):
         return read_idx_file(path)
     if path.suffix.lower() in (".npy", ".npz"):
@@ -64,3 +63,17 @@ def load_data(
         f"Cannot tell what kind of data {path} is. Pass a .npy, .npz, .csv or IDX file, "
         "a folder of images, or the folder that holds MNIST's or CIFAR's files."
     )
+
+
+def find_table(source: str | os.PathLike[str], label: str | None) -> tuple[Path, str | None] | None:
+    """The file and the label column, if `source` names a table."""
+    source, column = _split_label(source)
+    path = Path(source).expanduser()
+    with reading(path):
+        found = plain_name(path.name).endswith(TABLES) and path.exists() and not path.is_dir()
+    return (path, label or column) if found else None
+
+
+def _split_label(source: str | os.PathLike[str]) -> tuple[str, str | None]:
+    table = re.fullmatch(r"(.+\.(?:csv|tsv|txt)(?:\.\w+)?):(.+)", str(source), re.IGNORECASE)
+    return (table[1], table[2]) if table else (str(source), None)

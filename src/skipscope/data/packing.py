@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import hashlib
+import io
 import lzma
 import os
 import re
@@ -11,8 +12,9 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Self
 
 from skipscope.errors import InputError, OutputError
 from skipscope.files import atomic
@@ -20,6 +22,10 @@ from skipscope.progress import Progress
 
 MAX_BYTES = 8 * 2**30
 """The most that one file may hold, unpacked, if it is to lie in memory."""
+
+SAMPLE_SHARE = 1 / 32
+"""Once this share of the limit is unpacked, the rest of a file is taken to be packed as tightly."""
+MAX_KEPT_BYTES = 2**24  # a copy of this size costs next to nothing beside torch itself
 
 OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open, ".bz2": bz2.open}
 ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".zip")
@@ -71,11 +77,43 @@ def read_file(path: Path) -> bytes:
         if kept.is_file():
             return kept.read_bytes()
         with path.open("rb") as stream:
-            content = _unpack(stream, path.name)
+            content = b"".join(_chunks(stream, path.name, status.st_size))
     if path.suffix.lower() in (".xz", ".bz2") and len(content) > 2**20:
         with suppress(OutputError), atomic(kept) as scratch:
             scratch.write_bytes(content)
     return content
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    """A file within the size limit, to be read several times. A small one is copied into memory."""
+
+    path: Path
+    stamp: tuple[int, int]
+    content: bytes | None
+
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        with reading(path), path.open("rb") as stream:
+            size, _ = stamp = _stamp(path)
+            check_size(size, path)
+            if path.suffix.lower() in OPENERS:
+                size = sum(map(len, _chunks(stream, path.name, size)))
+        return cls(path, stamp, read_file(path) if size <= MAX_KEPT_BYTES else None)
+
+    def open(self) -> IO[bytes]:
+        if self.content is not None:
+            return io.BytesIO(self.content)
+        stream: IO[bytes] = OPENERS.get(self.path.suffix.lower(), open)(self.path, "rb")
+        return stream
+
+    def has_changed(self) -> bool:
+        return self.content is None and not (self.path.is_file() and _stamp(self.path) == self.stamp)
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
 
 
 def gather(source: Path, pattern: str, progress: Progress) -> dict[str, bytes]:
@@ -95,7 +133,7 @@ def gather(source: Path, pattern: str, progress: Progress) -> dict[str, bytes]:
             for name, size, stream in _members(source):
                 if re.fullmatch(pattern, plain_name(name)):
                     check_size(size + sum(map(len, found.values())), source)
-                    found[plain_name(name)] = _unpack(stream, name)
+                    found[plain_name(name)] = b"".join(_chunks(stream, name))
     return found
 
 
@@ -113,11 +151,12 @@ def _members(archive: Path) -> Iterator[tuple[str, int, IO[bytes]]]:
                     yield member.name, member.size, content
 
 
-def _unpack(stream: IO[bytes], name: str) -> bytes:
-    if opener := OPENERS.get(Path(name).suffix.lower()):
-        stream = opener(stream)
-    chunks, size = [], 0
-    while chunk := stream.read(2**24):
-        chunks.append(chunk)
+def _chunks(packed: IO[bytes], name: str, packed_size: int = 0) -> Iterator[bytes]:
+    """The unpacked content. With `packed_size`, a file that is bound to pass the limit is refused early."""
+    opener = OPENERS.get(Path(name).suffix.lower())
+    stream, size = opener(packed) if opener else packed, 0
+    while chunk := stream.read(2**20):
         check_size(size := size + len(chunk), name)
-    return b"".join(chunks)
+        if packed_size and size > SAMPLE_SHARE * MAX_BYTES:
+            check_size(size * packed_size // packed.tell(), f"To judge by its first part, {name}")
+        yield chunk

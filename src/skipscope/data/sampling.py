@@ -56,6 +56,10 @@ def sample_batch(
     if data is None:
         return _stand_in(shape, vocabulary, preprocessing, outputs, size, generator)
 
+    if preprocessing and preprocessing.table and data.table:
+        from skipscope.data.tables import conform  # pandas is slow to import
+
+        data = conform(data, preprocessing.table)
     notes = list(data.notes)
     if vocabulary is not None:
         chosen = _spread(data.train, size, generator)

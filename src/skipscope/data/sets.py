@@ -11,6 +11,16 @@ from skipscope.data.splits import Split
 from skipscope.errors import InputError
 from skipscope.table_schema import TableSchema
 
+MAX_CLASSES = 1_000_000  # a larger label is a code or a quantity, and no index of an output
+OWN_LOOP = (
+    "skipscope trains classifiers only. For regression or any other task, use diagnose and repair, and then "
+    "a loop of your own."
+)
+
+
+class ColumnsError(InputError):
+    """A table does not have the columns that a model was trained on."""
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Data:
@@ -70,7 +80,7 @@ class Data:
 def require_labels(data: Data, split: Split) -> Tensor:
     if split.labels is None:
         advice = "Give each input one class, by a folder per class, an array named y or a label column."
-        raise InputError(" ".join([f"{data.name} has no class labels.", *data.notes, advice]))
+        raise InputError(" ".join([f"{data.name} has no class labels.", *data.notes, advice, OWN_LOOP]))
     return split.labels
 
 
@@ -104,7 +114,20 @@ def match_classes(data: Data, classes: Sequence[str], class_ids: Sequence[str] |
 
     if data.classes == tuple(classes):
         return data
-    positions = torch.tensor([position(name) for name in data.classes])
-    train = replace(data.train, labels=positions[require_labels(data, data.train)])
-    test = data.test and replace(data.test, labels=positions[require_labels(data, data.test)])
+    return relabel(data, [position(name) for name in data.classes], classes)
+
+
+def relabel(data: Data, positions: Sequence[int], classes: Sequence[str]) -> Data:
+    """Move each class to its position among other `classes`."""
+    new = torch.tensor(positions)
+    train = replace(data.train, labels=new[require_labels(data, data.train)])
+    test = data.test and replace(data.test, labels=new[require_labels(data, data.test)])
     return replace(data, train=train, test=test, classes=tuple(classes))
+
+
+def with_numbered_classes(data: Data) -> Data:
+    """Where the classes are numbers, such as 3 and 7, make each its own index among 0 to 7."""
+    if not data.classes or not all(name.isdecimal() and int(name) < MAX_CLASSES for name in data.classes):
+        return data
+    numbers = list(map(int, data.classes))
+    return relabel(data, numbers, list(map(str, range(max(numbers) + 1))))

@@ -1,173 +1,214 @@
 """A CSV table as a data set: one column of classes, and the others as features."""
 
 import math
-import unicodedata
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import pandas as pd
+import torch
+from torch import Tensor
 
 from skipscope.data.arrays import from_arrays
-from skipscope.data.delimited import LABEL_NAMES, MISSING, NUMBER, read_cells
-from skipscope.data.sets import Data
+from skipscope.data.cells import (
+    MISSING,
+    Decimal,
+    as_names,
+    as_numbers,
+    decimal_mark,
+    is_boolean,
+    is_text,
+    quoted,
+)
+from skipscope.data.delimited import parsing, read_columns, read_head
+from skipscope.data.inference import are_pixels, infer_schema
+from skipscope.data.layout import find_layout
+from skipscope.data.matching import match_columns
+from skipscope.data.packing import StoredFile, check_size
+from skipscope.data.sets import ColumnsError, Data
+from skipscope.data.splits import Tensors
 from skipscope.errors import InputError
-
-ROW_NAMES = ("", "id", "index", "#", "unnamed: 0")
-MAX_CATEGORIES = 100
+from skipscope.table_schema import Column, TableSchema
 
 
-def read_table(path: Path, label: str | None) -> Data:
-    """Numbers stay, categories become indicators, and gaps take the median. Each choice makes a note."""
-    table, headed = read_cells(path)
-    columns = [table.iloc[:, index] for index in range(table.shape[1])]
-    notes: list[str] = []
+@dataclass(frozen=True, kw_only=True, eq=False)
+class TableRows(Tensors):
+    """Examples that know where they were read, so that they can be read again by a model's schema."""
+
+    file: StoredFile = field(repr=False)
+    label: str | None = field(repr=False)
+    """The column that the user named, if any."""
+    lines: Tensor = field(repr=False)
+    whole: bool = field(default=True, repr=False)
+
+    def subset(self, indices: Tensor) -> Self:
+        rows = super().subset(indices)
+        return replace(self, inputs=rows.inputs, labels=rows.labels, lines=self.lines[indices], whole=False)
+
+
+def read_table(
+    file: StoredFile, label: str | None, schema: TableSchema | None = None, *, legacy: bool = False
+) -> Data:
+    """Read a table by a schema, or else infer one.
+
+    `legacy` infers it by the rules of the first release, whose runs store none.
+    """
+    path = file.path
+    with parsing(path):
+        layout = find_layout(read_head(file), path, schema, legacy=legacy)
+        if schema:
+            schema, places, notes = match_columns(schema, layout, label, path)
+            text = [place for index, place in places.items() if schema.columns[index].categories]
+            found = read_columns(file, layout, text)
+            columns = {index: found[place] for index, place in places.items()}
+            numeric = [cells for index, cells in columns.items() if schema.columns[index].kind == "number"]
+            usual = schema.decimal if layout.separator == schema.separator else None
+            decimal, guesses = decimal_mark(numeric, layout.separator, path, usual)
+            notes += guesses
+        else:
+            found = read_columns(file, layout, legacy=legacy)
+            schema, notes = infer_schema(found, layout, label, path, legacy=legacy)
+            columns, decimal = dict(enumerate(found)), schema.decimal
 
     labels = None
-    if (position := _label_position(columns, label, headed, path)) is None:
-        notes.append(f"No column of {path.name} looks like classes. Name one as {path.name}:COLUMN.")
-    else:
-        column = columns.pop(position)
-        labels = _classes(column, path)
-        if label is None and column.name.lower() not in LABEL_NAMES:
-            notes.append(f"Column {column.name!r} is taken as the label. Name another as {path.name}:COLUMN.")
-
-    features, left_out, filled = [], [], []
-    decimal_comma = any(_has_decimal_comma(column) for column in columns)
-    for column in columns:
-        if column.name.lower() in ROW_NAMES and column.is_unique:
-            left_out.append(column.name)
-        elif (numbers := _numbers(column, decimal_comma, path)) is not None:
-            if numbers.hasnans:
-                filled.append(column.name)
-                numbers = numbers.fillna(numbers.median())
-            features.append(numbers.to_numpy()[:, None])
-        elif (names := _spelled_alike(column)).nunique() <= min(MAX_CATEGORIES, max(2, len(column) // 2)):
-            features.append(pd.get_dummies(names).to_numpy(np.float64))
-        else:
-            left_out.append(column.name)
-    if not features:
-        raise InputError(f"{path} has no columns of numbers or categories to learn from. Add some.")
-    if left_out:
-        notes.append(f"Columns that name rows, or hold free text, are left out: {_some(left_out)}.")
-    if filled:
-        notes.append(f"Empty cells take their column's median in {_some(filled)}.")
-
-    inputs = np.hstack(features)
-    side = math.isqrt(inputs.shape[1])
-    square = side >= 16 and side**2 == inputs.shape[1]
-    if square and inputs.min() >= 0 and 1 < inputs.max() <= 255 and (inputs == inputs.round()).all():
-        inputs = inputs.astype(np.uint8).reshape(-1, side, side)
-        notes.append(f"Each row is read as an image of {side}×{side} pixels.")
+    if schema.label and (index := schema.columns.index(schema.label)) in columns:
+        labels = _labels(columns[index], schema.label.categories, path, notes, legacy=legacy)
+    inputs = _features(schema, columns, decimal, path, notes)
     data = from_arrays(path, (inputs, labels))
-    return replace(data, notes=(*notes, *data.notes))
-
-
-def _label_position(columns: list[pd.Series], label: str | None, headed: bool, path: Path) -> int | None:
-    names = [column.name.lower() for column in columns]
-    wanted = LABEL_NAMES if label is None else [label.strip().lower()]
-    named = [index for index, name in enumerate(names) if name in wanted]
-    if len(named) == 1:
-        return named[0]
-    if label is not None and not named:
-        raise InputError(
-            f"{path} has no column {label!r}. Choose one of {_some([column.name for column in columns], 20)}."
-        )
-    if not named:
-        # By custom the label is called y, or comes last but for free text, or first.
-        last = next(
-            (
-                i
-                for i in reversed(range(len(columns)))
-                if not _is_text(columns[i]) or _looks_like_classes(columns[i])
-            ),
-            0,
-        )
-        places = [*(index for index, name in enumerate(names) if name == "y"), last, 0]
-        named = [index for index in dict.fromkeys(places) if _looks_like_classes(columns[index])]
-        text = [index for index in named if _is_text(columns[index])]
-        if headed or len(named) < 2 or len(text) == 1:
-            return next(iter(named if headed else text or named), None)
-    raise InputError(
-        f"Either of the columns {_some([columns[index].name for index in named])} of {path} could be the "
-        f"label. Give them different names, or choose one as {path.name}:COLUMN."
+    lines = torch.tensor(found[0].index.to_numpy())
+    return replace(
+        data,
+        train=TableRows(inputs, data.train.labels, file=file, label=label, lines=lines),
+        notes=(*notes, *layout.notes, *data.notes),
+        table=_with_classes(schema, data.classes),
     )
 
 
-def _is_text(column: pd.Series) -> bool:
-    return not pd.api.types.is_numeric_dtype(column) and column.str.fullmatch(NUMBER.pattern).mean() < 0.5
+def _with_classes(schema: TableSchema, classes: tuple[str, ...]) -> TableSchema:
+    columns = (
+        replace(each, categories=tuple(dict.fromkeys(each.categories + classes)))
+        if each.kind == "label"
+        else each
+        for each in schema.columns
+    )
+    return replace(schema, columns=tuple(columns))
 
 
-def _looks_like_classes(column: pd.Series) -> bool:
-    if _is_text(column):
-        column = _spelled_alike(column.dropna())
-    elif (pd.to_numeric(column.dropna(), errors="coerce") % 1 != 0).any():
-        return False
-    return 2 <= column.nunique() <= max(2, min(1000, len(column) * 2 // 3))
-
-
-def _classes(column: pd.Series, path: Path) -> np.ndarray:
-    if column.hasnans:
+def _labels(
+    column: pd.Series, known: tuple[str, ...], path: Path, notes: list[str], *, legacy: bool
+) -> np.ndarray:
+    classes = {*known, *(MISSING if legacy else ["-"] if column.isin(["+"]).any() else [])}
+    if (gaps := column.isna() | column.isin(set(MISSING) - classes)).any():
+        cell = column[line := gaps.idxmax()]
         raise InputError(
-            f"Line {column.isna().idxmax()} of {path} has nothing in the label column {column.name!r}. "
-            "Fill it in, or remove the line."
+            f"Line {line} of {path} has nothing in the label column {column.name!r}"
+            + (". " if pd.isna(cell) else f": {cell!r} marks a gap, so a class needs another name. ")
+            + "Fill it in, or remove the line."
         )
-    if _is_text(column) or column.dtype == bool:
-        return _spelled_alike(column).to_numpy(str)
-    numbers = _numbers(column, _has_decimal_comma(column), path)
-    if numbers is None:
-        raise InputError(f"Column {column.name!r} of {path} is not classes. Use whole numbers or names.")
-    return numbers.to_numpy()
+    if not known and is_boolean(column):
+        return column.astype(str).str.capitalize().to_numpy(str)
+    if not is_text(column) and all(name.removeprefix("-").isdecimal() for name in known):
+        return as_numbers(column, decimal_mark([column], ",", path)[0], path).to_numpy()
+    return _names(column, known, notes).to_numpy(str)
 
 
-def _spelled_alike(column: pd.Series) -> pd.Series:
-    """Names that differ only in case, spacing or a full stop take their commonest spelling."""
-    names = column.astype("string").fillna("")
-    keys = {
-        name: " ".join(unicodedata.normalize("NFKC", name).casefold().removesuffix(".").split())
-        for name in names.unique()
-    }
-    commonest = {keys[name]: name for name in names.value_counts().index[::-1]}
-    return names.map({name: commonest[key] for name, key in keys.items()})
+def _names(column: pd.Series, known: tuple[str, ...], notes: list[str]) -> pd.Series:
+    names, merged = as_names(column, known)
+    if merged:
+        notes.append(
+            f"Letter case and spacing do not count in column {column.name!r}, so {quoted(list(merged))} "
+            f"{'are' if len(merged) > 1 else 'is'} read as {quoted(list(merged.values()))}."
+        )
+    return names
 
 
-def _has_decimal_comma(column: pd.Series) -> bool:
-    """Whether some cell has a comma that cannot be marking thousands."""
-    if pd.api.types.is_numeric_dtype(column):
-        return False
-    comma = column.str.fullmatch(r"[-+−]?[\d.'\s]*,\d+([eE][-+]?\d+)?")
-    return bool((comma & ~column.str.fullmatch(r"[-+−]?[1-9]\d{0,2},\d{3}")).any()) and not _is_text(column)
+def _features(
+    schema: TableSchema, columns: dict[int, pd.Series], decimal: Decimal, path: Path, notes: list[str]
+) -> Tensor:
+    rows, width = len(next(iter(columns.values()))), sum(column.width for column in schema.columns)
+    dtype = np.dtype(np.uint8 if schema.image else np.float32)
+    check_size(rows * width * dtype.itemsize, f"As features, {path}")
+    inputs, start, filled = np.zeros((rows, width), dtype), 0, []
+    for index, column in enumerate(schema.columns):
+        if column.kind == "category":
+            codes = _codes(columns[index], column, notes)
+            inputs[codes >= 0, start + codes[codes >= 0]] = 1
+        elif column.kind == "number":
+            numbers = as_numbers(columns[index], decimal, path)
+            if schema.image and not are_pixels(numbers.dropna()):
+                raise ColumnsError(
+                    f"Column {column.name!r} of {path} held pixels in training. Give it whole numbers to 255."
+                )
+            filled += [column.name] * numbers.hasnans
+            inputs[:, start] = numbers.fillna(column.fill)
+        start += column.width
+    if filled:
+        notes.append(f"Empty cells take their column's median in {quoted(filled)}, as it is in training.")
+    if schema.image:
+        side = math.isqrt(width)
+        notes.append(f"Each row is read as an image of {side}×{side} pixels.")
+        return torch.from_numpy(inputs).view(rows, 1, side, side)
+    return torch.from_numpy(inputs)
 
 
-def _numbers(column: pd.Series, decimal_comma: bool, path: Path) -> pd.Series | None:
-    """A column's numbers, with NaN in its gaps; None if it holds text."""
+def _codes(cells: pd.Series, column: Column, notes: list[str]) -> np.ndarray:
+    """The place of each cell among the column's categories, or -1."""
+    names = _names(cells, column.categories, notes)
+    codes = names.cat.set_categories(column.categories).cat.codes.to_numpy(np.int32)
+    if (unknown := codes < 0).any():
+        notes.append(
+            f"In {unknown.sum():,} of {len(codes):,} rows, column {column.name!r} has values that the model "
+            f"was not trained on: {quoted(list(names[unknown].unique()))}. They count as no category."
+        )
+    return codes
 
-    def refuse(faulty: pd.Series, cause: str) -> None:
-        if (faulty := faulty.fillna(False)).any():
-            line = faulty.idxmax()
-            raise InputError(
-                f"Line {line} of {path} has {str(column[line])!r} in column {column.name!r}, which {cause}. "
-                "Write plain numbers, such as 1234.5, and leave a gap empty."
-            )
 
-    if pd.api.types.is_numeric_dtype(column):
-        numbers = column.astype(np.float64)
-        if decimal_comma:
-            refuse(numbers % 1 > 0, "has a point where other columns have decimal commas")
-    else:
-        cells = column.mask(column.isin(MISSING))
-        if cells.isna().all() or _is_text(cells) or cells.str.fullmatch(r"\d+\.\d+\.\d\d(\d\d)?").any():
+def conform(data: Data, schema: TableSchema | None, *, legacy: bool = False) -> Data:
+    """The rows of a table that is loaded already, as `read_table` would give them."""
+    if data.table is None or (schema in (None, data.table) and not legacy):
+        return data
+    if again := _read_again(data, schema, legacy):
+        return again
+    if schema is None:
+        return data
+    ours, theirs = ([replace(each, fill=0) for each in table.features] for table in (data.table, schema))
+    if ours != theirs:
+        raise ColumnsError(
+            f"The columns or categories of {data.name} are not the model's, and it cannot be read again, "
+            "since the data or its file has changed. Pass the path of a table."
+        )
+    return replace(data, table=schema)
+
+
+def _read_again(data: Data, schema: TableSchema | None, legacy: bool) -> Data | None:
+    """None if the rows, or their file, have changed since they were read."""
+    splits, tables = {}, []
+    for name in ("train", "test")[: 1 + (data.test is not None)]:
+        rows = getattr(data, name)
+        if not isinstance(rows, TableRows) or not _is_as_read(rows, data):
             return None
-        point, group = (",", r"[.'\s]") if decimal_comma else (".", r"[,'\s]")
-        if not decimal_comma and not cells.str.contains(r",\d{3}[,.]").any():
-            refuse(cells.str.fullmatch(r"[-+−]?\d{1,3},\d{3}"), "could mark thousands or decimals")
-        cells = cells.str.replace(rf"(?<=\d){group}(?=\d{{3}}(?!\d))", "", regex=True)
-        cells = cells.str.replace(point, ".").str.replace("−", "-")
-        numbers = pd.to_numeric(cells, errors="coerce").astype(np.float64)
-        refuse(numbers.isna() & cells.notna(), "is not a plain number")
-    refuse(numbers.abs() > np.finfo(np.float32).max, "is too large")
-    return numbers
+        tables.append(table := read_table(rows.file, rows.label, schema, legacy=legacy))
+        splits[name] = _same_lines(table, rows)
+    if any(table.classes != tables[0].classes for table in tables):
+        return None
+    return replace(tables[0], name=data.name, train=splits["train"], test=splits.get("test"))
 
 
-def _some(names: list[str], limit: int = 5) -> str:
-    return ", ".join(map(repr, names[:limit])) + (f" and {len(names) - limit} more" if names[limit:] else "")
+def _same_lines(table: Data, rows: TableRows) -> TableRows:
+    assert isinstance(table.train, TableRows)
+    if rows.whole:
+        return table.train
+    places = pd.Index(table.train.lines.numpy()).get_indexer(rows.lines.numpy())
+    return table.train.subset(torch.from_numpy(places[places >= 0]))
+
+
+def _is_as_read(rows: TableRows, data: Data) -> bool:
+    if rows.file.has_changed():
+        return False
+    table = read_table(rows.file, rows.label)
+    again = _same_lines(table, rows)
+    pairs = [(again.inputs, rows.inputs), (again.labels, rows.labels)]
+    return table.classes == data.classes and all(
+        a is b or (a is not None and b is not None and a.equal(b)) for a, b in pairs
+    )

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -10,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from skipscope.data import Data
-from skipscope.data.sets import match_classes
+from skipscope.data.sets import match_classes, with_numbered_classes
 from skipscope.data.splits import Split
-from skipscope.errors import InputError
+from skipscope.errors import InputError, ModelError
 from skipscope.models.loading import Loaded
 from skipscope.models.probing import count_outputs
 from skipscope.models.sources import blamed
@@ -20,7 +22,7 @@ from skipscope.progress import Progress, silent
 from skipscope.training import sources
 from skipscope.training.classification import Guesses, guess
 from skipscope.training.loading import load_model
-from skipscope.training.manifest import find_manifest
+from skipscope.training.manifest import Manifest
 from skipscope.training.placement import best_device, placed
 from skipscope.training.randomness import forked
 from skipscope.training.run import Run, as_loaded
@@ -85,20 +87,18 @@ def evaluate(
     """
     if (batch_size is not None and batch_size < 1) or split not in (None, "test", "train", "all"):
         raise InputError("Choose a batch size of at least 1, and the split test, train or all.")
-    manifest = model.manifest if isinstance(model, Run) else find_manifest(weights) or find_manifest(model)
-    source = sources.as_data(data, label or (manifest.recipe.label if manifest else None), progress)
-    if manifest and manifest.fingerprint == sources.fingerprint(source):
-        source = sources.split(source, manifest.recipe)
+    record = model.manifest if isinstance(model, Run) else sources.training_record(model, weights)
+    source, raw = sources.as_data(data, label, progress, record), sources.is_prepared(data)
+    if isinstance(record, Manifest) and sources.is_training_data(record, source):
+        source = sources.split(source, record.recipe)
     progress("Loading the model", 0, 0)
-    loaded = _load(model, source, weights, options)
+    loaded = _load(model, source, raw, weights, options)
     network = sources.module_of(loaded)
-    preprocessing = sources.preprocessing_for(loaded, source, raw=sources.is_prepared(data))
+    preprocessing = sources.preprocessing_for(loaded, source, raw)
     if isinstance(loaded, Loaded) and loaded.classes:
         source = match_classes(source, loaded.classes, loaded.class_ids)
-    elif (outputs := count_outputs(network, preprocessing.shape) or 0) > len(source.classes):
-        numbers = tuple(map(str, range(outputs)))
-        if set(source.classes) <= set(numbers):  # labels 3 and 7 mean outputs 3 and 7
-            source = match_classes(source, numbers)
+    else:
+        source = _match_outputs(source, count_outputs(network, preprocessing.shape), raw)
 
     name = split or ("test" if source.test else "all")
     device = best_device()
@@ -145,13 +145,34 @@ def caveats(model: Loaded | nn.Module) -> tuple[str, ...]:
     )
 
 
+def _match_outputs(data: Data, outputs: int | None, raw: bool) -> Data:
+    """For a model that does not name its classes. Labels 3 and 7 mean outputs 3 and 7, if it has them."""
+    if outputs is None:
+        return with_numbered_classes(data) if raw else data
+    numbers = tuple(map(str, range(max(outputs, 2))))  # one log-odds serves two classes
+    if len(numbers) <= len(data.classes):
+        return data
+    if set(data.classes) <= set(numbers):
+        return match_classes(data, numbers)
+    doubt = (
+        f"The model has {outputs:,} outputs without names, and {data.name} has {len(data.classes):,} classes."
+    )
+    if raw:
+        raise InputError(f"{doubt} Give each label as the number of its output, from 0.")
+    return replace(
+        data, notes=(*data.notes, f"{doubt} They are taken as its first outputs, in sorted order.")
+    )
+
+
 def _load(
-    model: Any, data: Data, weights: str | Path | None, options: Mapping[str, Any] | None
+    model: Any, data: Data, raw: bool, weights: str | Path | None, options: Mapping[str, Any] | None
 ) -> Loaded | nn.Module:
     if isinstance(model, str | Path):
-        return load_model(
-            model, weights=weights, options=options, input_shape=data.shape, num_classes=len(data.classes)
-        )
+        load = partial(load_model, model, weights=weights, options=options, input_shape=data.shape)
+        if raw and (numbered := len(with_numbered_classes(data).classes)) > len(data.classes):
+            with suppress(ModelError):  # the weights may have an output for each number, or for each class
+                return load(num_classes=numbered)
+        return load(num_classes=len(data.classes))
     if weights or options:
         raise InputError("`weights` and `options` are for a model given by name. Pass them to load_model.")
     return as_loaded(model) if isinstance(model, Run) else model

@@ -1,6 +1,8 @@
 """Data that is handed over in Python: a pair of arrays, a Dataset or a DataLoader."""
 
 from collections.abc import Sized
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -15,34 +17,33 @@ from torch.utils.data import (
     default_collate,
 )
 
-from skipscope.data import Data, Tensors
+from skipscope.data import Data
+from skipscope.data.arrays import from_arrays
+from skipscope.data.sets import require_labels
 from skipscope.data.splits import Items
 from skipscope.errors import InputError
 from skipscope.progress import Progress
 from skipscope.training.randomness import forked, reseed
 from skipscope.training.scoring import ONE_CLASS
 
-MOST_CLASSES = 1_000_000
 
-
-def from_arrays(inputs: Any, labels: Any) -> Data:
+def from_pair(inputs: Any, labels: Any) -> Data:
+    """The inputs stay as they are, and the labels are read as those of a .npz file."""
     if isinstance(inputs, Dataset | DataLoader):
         raise InputError(
             "A pair is read as arrays of inputs and labels. Pass one Dataset or DataLoader to train, and "
             "the other to evaluate."
         )
-    x, y = _tensor(inputs), _tensor(labels)
+    x, y = _tensor(inputs), _array(labels)
     if x.ndim < 2 or not len(x) or y.shape[:1] != x.shape[:1]:
         raise InputError(
             f"Expected a row of inputs for each label, got shapes {tuple(x.shape)} and {tuple(y.shape)}."
         )
-    _require_one(y[0])
-    classes = _numbered(y)
     if x.is_floating_point():
         x = x.float()
         if not x.isfinite().all():
             raise InputError("The inputs hold NaN or infinity. Fill in or drop those rows.")
-    return Data(name="arrays", train=Tensors(x, y.long().flatten()), classes=classes)
+    return from_arrays(Path("arrays"), (x, y.reshape(-1) if y.size == len(y) else y))
 
 
 def from_dataset(source: Dataset[Any] | DataLoader[Any], progress: Progress) -> Data:
@@ -63,12 +64,11 @@ def from_dataset(source: Dataset[Any] | DataLoader[Any], progress: Progress) -> 
                     "Resize or pad them to one shape in the Dataset."
                 )
             labels.append(y.item())
-    numbers = torch.tensor(labels)
-    classes, names = _numbered(numbers), getattr(dataset, "classes", None)  # torchvision's convention
-    if isinstance(names, list | tuple) and len(names) >= len(classes):
-        classes = tuple(map(str, names))
-    items = Items(dataset, torch.arange(len(dataset)), numbers.long(), shape or ())
-    return Data(name="the Dataset", train=items, classes=classes)
+    names = getattr(dataset, "classes", None)  # torchvision's convention
+    names = list(map(str, names)) if isinstance(names, list | tuple) else None
+    indices = torch.arange(len(dataset))
+    data = from_arrays(Path("the Dataset"), (indices, np.array(labels, object)), names=names)
+    return replace(data, train=Items(dataset, indices, require_labels(data, data.train), shape or ()))
 
 
 def _behind(loader: DataLoader[Any]) -> Dataset[Any]:
@@ -84,10 +84,10 @@ def _behind(loader: DataLoader[Any]) -> Dataset[Any]:
     return loader.dataset
 
 
-def _example(dataset: Dataset[Any], index: int) -> tuple[Tensor, Tensor]:
+def _example(dataset: Dataset[Any], index: int) -> tuple[Tensor, np.ndarray]:
     match dataset[index]:
         case (Tensor() | np.ndarray() as inputs, label) if inputs.ndim:
-            _require_one(target := _tensor(label))
+            _require_one(target := _array(label))
             return _tensor(inputs), target
     raise InputError(
         f"Example {index} of the Dataset is not a pair of a tensor and one class number. "
@@ -95,8 +95,8 @@ def _example(dataset: Dataset[Any], index: int) -> tuple[Tensor, Tensor]:
     )
 
 
-def _require_one(label: Tensor) -> None:
-    if label.numel() != 1:
+def _require_one(label: np.ndarray) -> None:
+    if label.size != 1:
         raise InputError(f"A label has shape {tuple(label.shape)}, and is not one class number. {ONE_CLASS}")
 
 
@@ -104,10 +104,14 @@ def _tensor(array: Any) -> Tensor:
     try:
         return array.detach().cpu() if isinstance(array, Tensor) else torch.tensor(np.asarray(array))
     except (TypeError, ValueError) as error:
-        raise InputError(f"Inputs and labels must be arrays of numbers: {error}") from error
+        raise InputError(f"Inputs must be arrays of numbers: {error}") from error
 
 
-def _numbered(labels: Tensor) -> tuple[str, ...]:
-    if (labels != labels.long()).any() or labels.min() < 0 or labels.max() >= MOST_CLASSES:
-        raise InputError("Labels must be class numbers from 0. Encode them, as with sklearn's LabelEncoder.")
-    return tuple(map(str, range(int(labels.max()) + 1)))
+def _array(labels: Any) -> np.ndarray:
+    if isinstance(labels, Tensor):
+        labels = labels.detach().cpu()
+        return (labels.double() if labels.is_floating_point() else labels).numpy()
+    try:
+        return np.asarray(labels)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"Labels must be an array of numbers or names: {error}") from error

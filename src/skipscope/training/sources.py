@@ -3,6 +3,7 @@
 import hashlib
 import os
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,19 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from skipscope.data import Data, ImageFiles, fit_preprocessing, load_data
+from skipscope.data.arrays import looks_like_regression
 from skipscope.data.preparing import take
-from skipscope.data.sets import match_classes, require_labels
+from skipscope.data.sets import OWN_LOOP, match_classes, require_labels, with_numbered_classes
 from skipscope.errors import InputError, ModelError
 from skipscope.models import replace_head
 from skipscope.models.loading import Loaded
 from skipscope.models.probing import count_outputs, discover, is_detector, layouts_of
 from skipscope.preprocessing import Preprocessing
 from skipscope.progress import Progress
-from skipscope.training.handed import from_arrays, from_dataset
+from skipscope.training.handed import from_dataset, from_pair
+from skipscope.training.later_tables import read_for_model
 from skipscope.training.loading import materialise
+from skipscope.training.manifest import Manifest, find_manifest
 from skipscope.training.randomness import forked, reseed
 from skipscope.training.recipe import Recipe
 
@@ -39,13 +43,38 @@ class Pairing:
     notes: tuple[str, ...] = ()
 
 
-def as_data(source: DataSource, label: str | None, progress: Progress) -> Data:
+def training_record(model: object, weights: str | Path | None = None) -> Manifest | Loaded | None:
+    """What tells how a model's training data was read, without loading the model."""
+    return model if isinstance(model, Loaded) else find_manifest(weights) or find_manifest(model)
+
+
+def read_data(
+    source: DataSource,
+    label: str | None,
+    progress: Progress,
+    record: Manifest | Loaded | None = None,
+    *,
+    fine_tuning: bool = False,
+) -> Data:
+    """Any source as `Data`, read as the training data of the model with this `record` was."""
+    run = record if isinstance(record, Manifest) else None
+    if record and record.preprocessing:
+        table = read_for_model(
+            source,
+            label,
+            record.preprocessing,
+            is_training_data=partial(is_training_data, run) if run else None,
+            training_label=run.recipe.label if run and not fine_tuning else None,
+            fine_tuning=fine_tuning,
+        )
+        if table:
+            return table
     if isinstance(source, str | os.PathLike):
-        data = load_data(source, label=label, progress=progress)
-    elif isinstance(source, Data):
-        data = source
-    elif isinstance(source, tuple) and len(source) == 2:
-        data = from_arrays(*source)
+        return load_data(source, label=label, progress=progress)
+    if isinstance(source, Data):
+        return source
+    if isinstance(source, tuple) and len(source) == 2:
+        data = from_pair(*source)
     elif isinstance(source, Dataset | DataLoader):
         data = from_dataset(source, progress)
     else:
@@ -53,8 +82,27 @@ def as_data(source: DataSource, label: str | None, progress: Progress) -> Data:
             f"Cannot take a {type(source).__name__} as data. "
             "Pass a name, a path, a pair (inputs, labels) or a Dataset."
         )
+    # The first release gave every number up to the largest label a class, and its fingerprints say so.
+    numbered = with_numbered_classes(data)
+    return numbered if run and numbered.classes != data.classes and is_training_data(run, numbered) else data
+
+
+def as_data(
+    source: DataSource,
+    label: str | None,
+    progress: Progress,
+    record: Manifest | Loaded | None = None,
+    *,
+    fine_tuning: bool = False,
+) -> Data:
+    """As `read_data`, where labels are needed."""
+    data = read_data(source, label, progress, record, fine_tuning=fine_tuning)
     require_labels(data, data.train)
     return data
+
+
+def is_training_data(run: Manifest, data: Data) -> bool:
+    return run.fingerprint == fingerprint(data)
 
 
 def is_prepared(source: DataSource) -> bool:
@@ -72,11 +120,19 @@ def split(data: Data, recipe: Recipe) -> Data:
 
 def pair_for_training(model: Loaded | nn.Module, data: Data, *, raw: bool, seed: int) -> Pairing:
     """Keep a trained head only for the classes that it knows, and otherwise give the model a new one."""
+    network, preprocessing = module_of(model), _training_preprocessing(model, data, raw)
+    shape = preprocessing.shape
+    materialise(network, shape)
+    if looks_like_regression(data) and not _was_built_for(model, shape, data):
+        raise InputError(
+            f"The labels of {data.name} are {len(data.classes):,} different numbers, many of which occur "
+            f"only once, so this looks like regression. {OWN_LOOP} If they are classes, give them names."
+        )
+    if raw and _labels_index_outputs(model, shape, data):
+        data = with_numbered_classes(data)
     if len(data.classes) < 2:
         raise InputError(f"{data.name} has only one class, so there is nothing to learn. Add another.")
-    pairing = Pairing(model=module_of(model), data=data, preprocessing=preprocessing_for(model, data, raw))
-    shape = pairing.preprocessing.shape
-    materialise(pairing.model, shape)
+    pairing = Pairing(model=network, data=data, preprocessing=preprocessing)
     if not isinstance(model, Loaded):
         return pairing
     if model.classes and len(model.classes) == len(data.classes):
@@ -91,6 +147,39 @@ def pair_for_training(model: Loaded | nn.Module, data: Data, *, raw: bool, seed:
     return replace(
         pairing, notes=(f"Replaced the head, {head}, with a new one for {len(data.classes)} classes.",)
     )
+
+
+def _training_preprocessing(model: Loaded | nn.Module, data: Data, raw: bool) -> Preprocessing:
+    """A run records the table that it trains on. Other columns than its weights know are scaled afresh."""
+    preprocessing = preprocessing_for(model, data, raw)
+    if data.table is None:
+        return preprocessing
+    known = preprocessing.table
+    if known and known.features != data.table.features and preprocessing.mean and not data.table.image:
+        return fit_preprocessing(data, preprocessing.shape)
+    return replace(preprocessing, table=data.table)
+
+
+def _labels_index_outputs(model: Loaded | nn.Module, shape: tuple[int, ...], data: Data) -> bool:
+    """Whether labels such as 3 and 7 mean the model's outputs 3 and 7, rather than its first two."""
+    classes = with_numbered_classes(data).classes
+    if classes == data.classes:
+        return False
+    if isinstance(model, Loaded) and model.classes:
+        numbered = any(name.isdecimal() for name in model.classes)
+        return model.classes == classes if numbered else len(model.classes) == len(classes)
+    if isinstance(model, Loaded) and model.pretrained:  # any other head is replaced
+        return _has_head_for(model.model, shape, len(classes))
+    outputs = count_outputs(module_of(model), shape)
+    return outputs is None or max(outputs, 2) >= len(classes)
+
+
+def _was_built_for(model: Loaded | nn.Module, shape: tuple[int, ...], data: Data) -> bool:
+    """Whether the model has an output for each class, other than by being fitted to the data just now."""
+    if isinstance(model, Loaded) and model.classes:
+        return len(model.classes) >= len(data.classes)
+    outputs = count_outputs(module_of(model), shape) or 0
+    return outputs > len(data.classes) if isinstance(model, Loaded) else outputs >= len(data.classes)
 
 
 def _has_head_for(model: nn.Module, shape: tuple[int, ...], classes: int) -> bool:

@@ -1,0 +1,150 @@
+"""Infers the schema of a table that is read for the first time. Each guess makes a note."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from skipscope.data.cells import (
+    as_names,
+    as_numbers,
+    decimal_mark,
+    holds_numbers,
+    is_boolean,
+    is_text,
+    loose,
+    quoted,
+)
+from skipscope.data.layout import LABEL_NAMES, Layout
+from skipscope.errors import InputError
+from skipscope.table_schema import Column, TableSchema
+
+ID_NAMES = ("", "id", "index", "#", "unnamed: 0")
+MAX_CATEGORIES = 100
+MAX_GUESSED_CLASSES = 1000
+MIN_IMAGE_SIDE = 16  # fewer columns are a square number by chance too often
+MIN_NUMBERED_ROWS = 8  # fewer values count upwards by chance too often
+MIN_EXPECTED_REPEATS = 7  # measured values then all differ less than once in a thousand tables
+
+
+def infer_schema(
+    columns: list[pd.Series], layout: Layout, label: str | None, path: Path, *, legacy: bool
+) -> tuple[TableSchema, list[str]]:
+    """Text that holds numbers is converted in `columns`.
+
+    With `legacy`, row numbers need a usual name.
+    """
+    notes = []
+    if columns[0].index[-1] == len(columns[0]):  # in a bare grid of values, true and false are 1 and 0
+        columns[:] = [each.str.lower() == "true" if is_boolean(each) else each for each in columns]
+    present = {index: column for index, column in enumerate(columns) if column.count()}
+    empty = [column.name for index, column in enumerate(columns) if column.name and index not in present]
+    found = {}
+    if (position := _label_position(present, label, layout.header is not None, path)) is None:
+        notes.append(f"No column of {path.name} looks like classes. Name one as {path.name}:COLUMN.")
+    else:
+        found[position] = Column(name=(name := present.pop(position).name), kind="label")
+        if label is None and name.lower() not in LABEL_NAMES:
+            notes.append(f"Column {name!r} is taken as the label. Name another as {path.name}:COLUMN.")
+
+    ids = [i for i, column in present.items() if column.name.lower() in ID_NAMES and column.is_unique]
+    numeric = [i for i, column in present.items() if i not in ids and holds_numbers(column)]
+    decimal, guesses = decimal_mark([columns[index] for index in numeric], layout.separator, path)
+    for index, column in present.items():
+        if index in numeric:
+            columns[index] = numbers = as_numbers(column, decimal, path)
+            found[index] = Column(name=column.name, kind="number", fill=float(numbers.median()))
+        elif index not in ids and (categories := _categories(column)):
+            found[index] = Column(name=column.name, kind="category", categories=categories)
+            if not is_text(column):
+                guesses.append(f"Column {column.name!r} is read as categories, not as numbers.")
+    features = [index for index, column in found.items() if column.width]
+    if not features:
+        raise InputError(f"{path} has no columns of numbers or categories to learn from. Add some.")
+    counters = [] if legacy else [index for index in numeric if _numbers_rows(columns[index])]
+    if len(counters) == len(features):
+        guesses.append("The only features look like row numbers, and are kept.")
+    else:
+        found = {index: column for index, column in found.items() if index not in counters}
+
+    if unused := [column.name for index, column in present.items() if index not in found]:
+        notes.append(f"Columns of row numbers, codes or free text are left out: {quoted(unused)}.")
+    if empty and layout.header:
+        notes.append(f"Empty columns are left out: {quoted(empty)}.")
+    width = max([*present, *found]) + 1
+    schema = TableSchema(
+        columns=tuple(found.get(i) or Column(name=columns[i].name, kind="unused") for i in range(width)),
+        has_header=layout.header is not None,
+        separator=layout.separator,
+        decimal=decimal,
+        image=_is_image(found, columns),
+    )
+    return schema, notes + guesses
+
+
+def _label_position(columns: dict[int, pd.Series], label: str | None, headed: bool, path: Path) -> int | None:
+    wanted = LABEL_NAMES if label is None else [label.strip().lower()]
+    named = [index for index, column in columns.items() if column.name.lower() in wanted]
+    if label is not None and not named:
+        names = quoted([column.name for column in columns.values()], 20)
+        raise InputError(f"{path} has no column {label!r}. Choose one of {names}.")
+    if not named:
+        # By custom the label is called y, or comes last but for free text, or first.
+        first = min(columns)
+        last = next(
+            (i for i in reversed(columns) if not is_text(columns[i]) or _is_classes(columns[i])), first
+        )
+        places = [*(index for index, column in columns.items() if column.name.lower() == "y"), last, first]
+        named = [index for index in dict.fromkeys(places) if _is_classes(columns[index])]
+        text = [index for index in named if is_text(columns[index])]
+        named = named[:1] if headed else text if len(text) == 1 else named
+    if len(named) > 1:
+        raise InputError(
+            f"Either of the columns {quoted([columns[index].name for index in named])} of {path} could be "
+            f"the label. Give them different names, or choose one as {path.name}:COLUMN."
+        )
+    return named[0] if named else None
+
+
+def _is_classes(column: pd.Series) -> bool:
+    cells, rows = column.dropna(), len(column)
+    if is_text(column):
+        cells, rows = cells.map(loose), len(cells)
+    elif (pd.to_numeric(pd.Series(cells.unique().tolist()), errors="coerce") % 1 > 0).any():
+        return False
+    return 2 <= cells.nunique() <= max(2, min(MAX_GUESSED_CLASSES, rows * 2 // 3))
+
+
+def _categories(column: pd.Series) -> tuple[str, ...]:
+    """Empty for free text, whose values seldom repeat."""
+    most, distinct = min(MAX_CATEGORIES, max(2, len(column) // 2)), set()
+    for name in column.cat.categories:
+        distinct.add(loose(name))
+        if len(distinct) > most:
+            return ()
+    names = sorted(as_names(column)[0].unique())
+    return tuple(names) if len(names) <= most else ()
+
+
+def _numbers_rows(column: pd.Series) -> bool:
+    """Whether whole numbers count the rows, or are too close together to be all different by chance."""
+    rows, span = len(column), float(column.max()) - float(column.min()) + 1
+    if rows < MIN_NUMBERED_ROWS or span < rows or (column % 1 != 0).any():
+        return False
+    ordered = column.is_monotonic_increasing or column.is_monotonic_decreasing
+    dense = span == rows or (ordered and span <= 1.5 * rows) or rows**2 / (2 * span) >= MIN_EXPECTED_REPEATS
+    return dense and len(np.unique(column)) == rows
+
+
+def are_pixels(values: pd.Series) -> bool:
+    return values.dtype == np.uint8 or bool(values.between(0, 255).all() and (values % 1 == 0).all())
+
+
+def _is_image(found: dict[int, Column], columns: list[pd.Series]) -> bool:
+    side = math.isqrt(count := sum(column.width for column in found.values()))
+    if side < MIN_IMAGE_SIDE or side**2 != count:
+        return False
+    numeric = {index: column.fill for index, column in found.items() if column.kind == "number"}
+    bright = any(columns[index].max() > 1 for index in numeric)
+    return bright and all(are_pixels(columns[index].fillna(fill)) for index, fill in numeric.items())

@@ -1,0 +1,92 @@
+"""Reads a table for a trained model in the way that its training table was read."""
+
+import math
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from skipscope.data import Data
+from skipscope.data.loading import find_table
+from skipscope.data.packing import StoredFile
+from skipscope.data.sets import ColumnsError
+from skipscope.errors import InputError
+from skipscope.preprocessing import Preprocessing
+
+Reader = Callable[..., Data]
+"""Takes a schema or None, and the keyword `legacy`, as `read_table` does."""
+
+
+def read_for_model(
+    source: object,
+    label: str | None,
+    preprocessing: Preprocessing,
+    *,
+    is_training_data: Callable[[Data], bool] | None = None,
+    training_label: str | None = None,
+    fine_tuning: bool = False,
+) -> Data | None:
+    """None unless `source` is a table, as a path or as `Data`.
+
+    Args:
+        is_training_data: For a run without a schema, tells whether a reading is the one it was trained on.
+        training_label: The label column that such a run was given.
+        fine_tuning: A table with other columns is read on its own, and not refused.
+    """
+    schema = preprocessing.table
+    read: Reader
+    if isinstance(source, Data) and source.table:
+        from skipscope.data.tables import conform  # pandas is slow to import
+
+        read = partial(conform, source)
+    elif isinstance(source, str | os.PathLike) and (table := find_table(source, label)):
+        from skipscope.data.tables import read_table
+
+        path, label = table
+        read = partial(read_table, StoredFile.of(path), label or (None if schema else training_label))
+    else:
+        return None
+
+    if schema is None:
+        return _without_schema(read, preprocessing, is_training_data)
+    try:
+        return read(schema)
+    except ColumnsError as error:
+        if not fine_tuning:
+            raise
+        data = read(None)
+        if not _fits(data, preprocessing):
+            raise ColumnsError(f"{error} For other columns, train a new model.") from error
+        note = f"{data.name} has other columns than the model was trained on, and is read as a new table."
+        return replace(data, notes=(*data.notes, note))
+
+
+def _without_schema(
+    read: Reader, preprocessing: Preprocessing, is_training_data: Callable[[Data], bool] | None
+) -> Data:
+    """The model may be of the first release, which kept some columns and rows that are now left out."""
+    legacy = None
+    with suppress(InputError):  # then it was not trained on this, and today's reading says what is wrong
+        legacy = read(None, legacy=True)
+    if legacy and is_training_data and is_training_data(legacy):
+        return legacy
+    data = legacy if legacy and not is_training_data and _fits(legacy, preprocessing) else read(None)
+    if legacy and not _fits(data, preprocessing) and _fits(legacy, preprocessing):
+        data = legacy
+    if not _fits(data, preprocessing):
+        raise ColumnsError(
+            f"{data.name} gives {data.shape[0]:,} features, and the model takes {preprocessing.shape}. "
+            "It has no record of its columns, so give it the columns and categories of its training table."
+        )
+    note = (
+        f"The model has no record of its columns, so those of {data.name} cannot be checked. "
+        "They must be those of its training table, in the same order and with the same categories."
+    )
+    return replace(data, notes=(*data.notes, note))
+
+
+def _fits(data: Data, preprocessing: Preprocessing) -> bool:
+    """Images can be resized, and token ids come in any length."""
+    flexible = len(data.shape) > 1 or not preprocessing.mean
+    return flexible or data.shape[0] == math.prod(preprocessing.shape)
