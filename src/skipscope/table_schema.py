@@ -1,5 +1,6 @@
 """How a table's columns become features. A run stores this, and reads later files by it."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -31,6 +32,12 @@ class TableSchema:
     """The decimal mark, if any cell showed it."""
     image: bool = False
     """Whether each row holds the pixels of a square image."""
+
+    def __post_init__(self) -> None:
+        width = sum(column.width for column in self.columns)
+        repeats = any(len(set(column.categories)) < len(column.categories) for column in self.columns)
+        if not width or repeats or (self.image and math.isqrt(width) ** 2 != width):
+            raise ValueError("no table can be read in this way")
 
     @property
     def features(self) -> tuple[Column, ...]:

@@ -86,7 +86,7 @@ def _read(file: StoredFile, layout: Layout, text: set[int], gaps: list[list[str]
     """None stands for a column that turned out not to be all numbers."""
     width = len(layout.names)
     parts: list[list[Any]] = [[] for _ in range(width)]
-    lines = []
+    lines: list[np.ndarray] = []
     # pandas 2 cuts a long row short if it is the first of a chunk, so a spare column shows such rows.
     spare = max(width, *map(len, layout.sample), 0) + 1
     with _open(file) as stream:
@@ -106,7 +106,7 @@ def _read(file: StoredFile, layout: Layout, text: set[int], gaps: list[list[str]
                 chunk[index] = _stripped(chunk[index])
             filled = chunk.notna().to_numpy()
             if (long := filled[:, width:].any(axis=1)).any() or not isinstance(chunk.index, pd.RangeIndex):
-                raise _long_row(sum(map(len, lines)) + int(long.argmax()) + 1, file.path)
+                raise _long_row(sum(len(rows) for rows in lines) + int(long.argmax()) + 1, file.path)
             lines.append(rows := filled.any(axis=1))
             for part, (index, values) in zip(parts, chunk.items(), strict=False):
                 part.append(values.array[rows] if index in text else _compact(values.to_numpy()[rows]))

@@ -50,16 +50,20 @@ def read_for_model(
 
     if schema is None:
         return _without_schema(read, preprocessing, is_training_data)
+    return _for_fine_tuning(read, preprocessing) if fine_tuning else read(schema)
+
+
+def _for_fine_tuning(read: Reader, preprocessing: Preprocessing) -> Data:
     try:
-        return read(schema)
+        known = read(preprocessing.table)
     except ColumnsError as error:
-        if not fine_tuning:
-            raise
-        data = read(None)
-        if not _fits(data, preprocessing):
+        if not _fits(data := read(None), preprocessing):
             raise ColumnsError(f"{error} For other columns, train a new model.") from error
         note = f"{data.name} has other columns than the model was trained on, and is read as a new table."
         return replace(data, notes=(*data.notes, note))
+    if not known.classes and _fits(data := read(None), preprocessing) and data.classes:
+        return data  # the label has a new name
+    return known
 
 
 def _without_schema(
