@@ -67,9 +67,10 @@ def assemble(
 ) -> Job:
     """`asked` holds the settings that the user chose."""
     given = make_recipe(asked)
-    whole = sources.as_data(data, given.label, progress)
-    fingerprint = sources.fingerprint(whole)
     started = resumed.manifest if resumed else None
+    record = started or sources.training_record(model, weights)
+    whole = sources.as_data(data, given.label, progress, record, fine_tuning=not started)
+    fingerprint = sources.fingerprint(whole)
     if resumed:
         resumed.require_same(spec_of(model), options, fingerprint)
     progress("Loading the model", 0, 0)
