@@ -149,6 +149,11 @@ def test_a_word_for_a_gap_is_no_class(tmp_path, classes, gap):
         read(tmp_path, numbered("x,label", lambda i: f"{i}.5,{gap if i == 3 else classes[i % 2]}"))
 
 
+def test_a_first_row_with_a_gap_is_no_title(tmp_path):
+    data = read(tmp_path, "1.5,,cat\n" + ROWS)
+    assert data.train.inputs[0].tolist() == [1.5, 4.75] and len(data.train) == 5
+
+
 def test_minus_is_a_class_beside_plus(tmp_path):
     assert read(tmp_path, numbered("x,label", lambda i: f"{i}.5,{'+-'[i % 2]}")).classes == ("+", "-")
 

@@ -108,6 +108,13 @@ def test_any_few_rows_in_any_order_of_columns_are_read_as_in_training(run, save,
     assert [run.classes[label] for label in subject.labels] == list(table.fate.iloc[order.tolist()])
 
 
+def test_the_decimal_mark_is_remembered(save):
+    run = skipscope.train("mlp-2", save(FORMS["German"](TRAIN)), **QUICK)
+    result = skipscope.evaluate(run, save("age;fare;port;deck;fate\n40,125;1.200;Cork;A;lost"))
+    row = {"age": 40.125, "fare": 1200, "port": "Cork", "deck": "A", "fate": "lost"}
+    assert result.loss == expected_loss(run, pd.DataFrame([row]))
+
+
 def test_a_new_category_is_none_of_the_old_ones(run, save):
     result = skipscope.evaluate(run, save(table := TEST.replace("Cork", "Bath")))
     assert result.loss == expected_loss(run, table) and "'Bath'" in result.notes[0]

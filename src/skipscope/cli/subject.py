@@ -50,13 +50,13 @@ class Subject:
         from skipscope.data import sample_batch
         from skipscope.models.probing import count_outputs, is_detector
         from skipscope.training.loading import load_model, means_detector
-        from skipscope.training.sources import read_data, training_record
+        from skipscope.training.sources import as_data, training_record
 
         torch.manual_seed(seed)
         coco = data if isinstance(data, str) and Path(data).exists() and means_detector(name) else None
-        source = (
-            None if coco or data is None else read_data(data, None, progress, training_record(name, weights))
-        )
+        source = None
+        if data is not None and not coco:
+            source = as_data(data, None, progress, training_record(name, weights), needs_labels=False)
         progress("Loading the model", 0, 0)
         if not allocate and name.startswith("hf:"):
             options = {"pretrained": False, **(options or {})}

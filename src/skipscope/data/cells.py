@@ -105,16 +105,19 @@ def decimal_mark(
         for column in fractional:
             _refuse(column, column % 1 > 0, "has a point where other columns have decimal commas", path)
         return ",", []
+    notes = []
     for column in text:
-        if not usual and not _matches(column, r".*,\d{3}[,.].*").any():
-            _refuse(
-                column, _matches(column, r"[-+−]?\d{1,3},\d{3}"), "could mark thousands or decimals", path
-            )
+        commas = _matches(column, r"[-+−]?\d{1,3},\d{3}")
+        if commas.any() and not _matches(column, r".*,\d{3}[,.].*").any():
+            if not usual:
+                _refuse(column, commas, "could mark thousands or decimals", path)
+            meaning = "decimals" if usual == "," else "thousands"
+            notes.append(f"Commas in {column.name!r} mark {meaning}, to judge by the training table.")
     pointed = [(column, points) for column in text if (points := _matches(column, r".*\..*")).any()]
     if fractional or any((points & ~_matches(column, GROUPED.pattern)).any() for column, points in pointed):
-        return ".", []
+        return ".", notes
     if usual or not pointed:
-        return usual, []
+        return usual, notes
     for column, points in pointed:
         # Semicolons go with decimal commas, and a fixed number of decimals would give 950.000 beside 1.200.
         if separator == ";" or (separator != "," and _matches(column, r"[-+−]?[1-9]\d*").any()):

@@ -36,7 +36,7 @@ class Layout:
 
 
 def find_layout(lines: list[str], path: Path, schema: TableSchema | None, *, legacy: bool) -> Layout:
-    """What a `schema` knows is not guessed. With `legacy`, numbers above names are never a header."""
+    """What a `schema` knows is not guessed. `legacy` keeps to the rules of the first release."""
     if schema and schema.has_header:
         names = {loose(column.name) for column in schema.columns if column.name}
         needed = {loose(column.name) for column in schema.features}
@@ -55,11 +55,11 @@ def find_layout(lines: list[str], path: Path, schema: TableSchema | None, *, leg
     rows = _rows(lines, separator)
     start = _first_row(rows, path)
     first, *rest = (row for _, row in rows[start:])
-    if schema:
-        return _layout(separator, rows, start, not _is_data(first, schema), [])
-    if _is_header(first, rest):
-        return _layout(separator, rows, start, True, [])
-    headed, notes = (False, []) if legacy else _is_numeric_header(first, rest, rows[start][0])
+    headed, notes = not _is_data(first, schema) if schema else _is_header(first, rest), list[str]()
+    if not (headed or schema or legacy):
+        headed, notes = _is_numeric_header(first, rest, rows[start][0])
+    while start and not (headed or legacy) and _is_row_with_gaps(rows[start - 1][1], first):
+        start -= 1
     return _layout(separator, rows, start, headed, notes)
 
 
@@ -115,6 +115,16 @@ def cells_at(rows: list[Row], index: int) -> Row:
 
 def _is_number_or_gap(cell: str) -> bool:
     return cell in MISSING or bool(NUMBER.fullmatch(cell))
+
+
+def _is_row_with_gaps(row: Row, example: Row) -> bool:
+    """Whether a row that is as empty as a title has its numbers and names where a row of data does."""
+    same = [
+        _is_number_or_gap(cell) == _is_number_or_gap(other)
+        for cell, other in zip(row, example, strict=False)
+        if cell and other
+    ]
+    return len(row) == len(example) and len(same) > 1 and all(same)
 
 
 def _is_header(first: Row, rest: list[Row]) -> bool:

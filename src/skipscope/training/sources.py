@@ -48,45 +48,6 @@ def training_record(model: object, weights: str | Path | None = None) -> Manifes
     return model if isinstance(model, Loaded) else find_manifest(weights) or find_manifest(model)
 
 
-def read_data(
-    source: DataSource,
-    label: str | None,
-    progress: Progress,
-    record: Manifest | Loaded | None = None,
-    *,
-    fine_tuning: bool = False,
-) -> Data:
-    """Any source as `Data`, read as the training data of the model with this `record` was."""
-    run = record if isinstance(record, Manifest) else None
-    if record and record.preprocessing:
-        table = read_for_model(
-            source,
-            label,
-            record.preprocessing,
-            is_training_data=partial(is_training_data, run) if run else None,
-            training_label=run.recipe.label if run and not fine_tuning else None,
-            fine_tuning=fine_tuning,
-        )
-        if table:
-            return table
-    if isinstance(source, str | os.PathLike):
-        return load_data(source, label=label, progress=progress)
-    if isinstance(source, Data):
-        return source
-    if isinstance(source, tuple) and len(source) == 2:
-        data = from_pair(*source)
-    elif isinstance(source, Dataset | DataLoader):
-        data = from_dataset(source, progress)
-    else:
-        raise InputError(
-            f"Cannot take a {type(source).__name__} as data. "
-            "Pass a name, a path, a pair (inputs, labels) or a Dataset."
-        )
-    # The first release gave every number up to the largest label a class, and its fingerprints say so.
-    numbered = with_numbered_classes(data)
-    return numbered if run and numbered.classes != data.classes and is_training_data(run, numbered) else data
-
-
 def as_data(
     source: DataSource,
     label: str | None,
@@ -94,11 +55,43 @@ def as_data(
     record: Manifest | Loaded | None = None,
     *,
     fine_tuning: bool = False,
+    needs_labels: bool = True,
 ) -> Data:
-    """As `read_data`, where labels are needed."""
-    data = read_data(source, label, progress, record, fine_tuning=fine_tuning)
-    require_labels(data, data.train)
+    """Any source as `Data`, read as the training data of the model with this `record` was."""
+    run, data = record if isinstance(record, Manifest) else None, None
+    if record and record.preprocessing:
+        data = read_for_model(
+            source,
+            label,
+            record.preprocessing,
+            is_training_data=partial(is_training_data, run) if run else None,
+            training_label=run.recipe.label if run and not fine_tuning else None,
+            fine_tuning=fine_tuning,
+        )
+    data = data or _read(source, label, progress)
+    if needs_labels:
+        require_labels(data, data.train)
+    if run and is_prepared(source):
+        # The first release gave every number up to the largest label a class, and its fingerprints say so.
+        numbered = with_numbered_classes(data)
+        if numbered.classes != data.classes and is_training_data(run, numbered):
+            return numbered
     return data
+
+
+def _read(source: DataSource, label: str | None, progress: Progress) -> Data:
+    if isinstance(source, str | os.PathLike):
+        return load_data(source, label=label, progress=progress)
+    if isinstance(source, Data):
+        return source
+    if isinstance(source, tuple) and len(source) == 2:
+        return from_pair(*source)
+    if isinstance(source, Dataset | DataLoader):
+        return from_dataset(source, progress)
+    raise InputError(
+        f"Cannot take a {type(source).__name__} as data. "
+        "Pass a name, a path, a pair (inputs, labels) or a Dataset."
+    )
 
 
 def is_training_data(run: Manifest, data: Data) -> bool:
