@@ -1,6 +1,7 @@
 """A run reads a later table as it read the one that it was trained on."""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -181,3 +182,32 @@ def test_a_run_of_the_first_release_reads_its_table_as_it_did(save):
         assert "cannot be checked" in skipscope.evaluate(RELEASED, data).notes[-1]
     with pytest.raises(skipscope.InputError, match="no record of its columns"):
         skipscope.evaluate(RELEASED, save("sales;label\n0.5;EU"))
+
+
+def test_a_run_of_the_first_release_resumes(tmp_path):
+    folder = shutil.copytree(RELEASED, tmp_path / "run")
+    run = skipscope.train("highway-1", RELEASED / "table.csv", out=folder, resume=True, epochs=3)
+    assert len(run.history) == 3 and run.classes == ("EU", "NA")
+
+
+def test_a_run_resumes_on_its_table_saved_another_way(run, save, tmp_path):
+    losses = []
+    for form in ("clean", "reversed"):
+        folder = shutil.copytree(run.folder, tmp_path / form)
+        again = skipscope.train("mlp-2", save(FORMS[form](TRAIN)), out=folder, resume=True, epochs=3)
+        losses.append(again.metrics["loss"])
+    assert losses[0] == losses[1]
+
+
+def test_fine_tuning_on_the_same_columns_keeps_their_meaning(run, save, tmp_path):
+    table = TEST[TEST.port != "York"]
+    path, out = save(table.iloc[:, ::-1]), tmp_path / "tuned"
+    tuned = skipscope.train(run.folder, path, out=out, **QUICK)
+    assert tuned.preprocessing == run.preprocessing
+    assert skipscope.evaluate(tuned, path, split="all").loss == expected_loss(tuned, table)
+    assert len(skipscope.train(run.folder, path, out=out, resume=True, epochs=3).history) == 3
+
+    renamed = save(TRAIN.rename(columns={"fate": "outcome"}))
+    assert skipscope.train(run.folder, renamed, **QUICK).classes == run.classes
+    with pytest.raises(skipscope.InputError, match=r"lacks columns .* train a new model"):
+        skipscope.train(run.folder, save(TRAIN.drop(columns="age")), **QUICK)
