@@ -1,4 +1,4 @@
-"""Atomic writes."""
+"""Paths as users type them, and atomic writes."""
 
 import errno
 import os
@@ -10,10 +10,15 @@ from pathlib import Path
 from skipscope.errors import OutputError
 
 
+def expand_user(path: str | os.PathLike[str]) -> Path:
+    """As in a shell, `~name` stays as it is if there is no such user. `Path.expanduser` would raise."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 @contextmanager
 def atomic(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a scratch path, with the same suffix, that replaces `path` once the block has succeeded."""
-    target = Path(path).expanduser()
+    target = expand_user(path)
     scratch = target.parent / f".partial-{uuid.uuid4().hex[:8]}{target.suffix}"
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -181,3 +181,13 @@ def test_one_output_takes_two_classes_and_no_labels_of_stand_ins():
     options = "-o in_features=20 -o out_features=1"
     assert report(f"diagnose torch.nn:Linear {options} --data two.npz")["measured"]["loss"] > 0
     assert "labels" not in run("diagnose nets.py:one_output --full").stdout
+
+
+@pytest.mark.parametrize(
+    "words", [["mlp-3", "--data", "~nouser/x"], ["~nouser/x"], ["mlp-3", "--weights", "~nouser"]]
+)
+def test_a_path_under_an_unknown_user_is_a_missing_file(words):
+    result = CliRunner().invoke(build(), ["diagnose", *words])
+    assert result.exit_code == 2
+    assert "~nouser" in result.stderr
+    assert "Unexpected" not in result.stderr

@@ -301,3 +301,16 @@ def test_an_encoder_takes_its_part_of_a_checkpoint(tmp_path):
     torch.save(tuned.encoder.state_dict(), tmp_path / "encoder.pt")
     for weights in ("tuned", "encoder.pt"):
         assert_same(load_model(f"hf:{tmp_path / 'base'}", weights=tmp_path / weights).model, tuned.encoder)
+
+
+def test_fine_tuning_keeps_the_scale_of_16_bit_images(tmp_path):
+    timm_folder(tmp_path / "model")
+    for folder, top in (("set/a", 500), ("set/b", 4095), ("later/a", 9000), ("later/b", 9)):
+        (tmp_path / folder).mkdir(parents=True)
+        for name in ("1.png", "2.png"):
+            Image.fromarray(np.linspace(0, top, 64, dtype=np.uint16).reshape(8, 8)).save(
+                tmp_path / folder / name
+            )
+    skipscope.train(f"hf:{tmp_path / 'model'}", tmp_path / "set", out=tmp_path / "run", epochs=1)
+    assert load_model(tmp_path / "run").preprocessing.pixel_range == (0, 4095)
+    assert any("clipped" in note for note in skipscope.evaluate(tmp_path / "run", tmp_path / "later").notes)

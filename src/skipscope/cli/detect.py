@@ -151,6 +151,8 @@ def predict(
 ) -> None:
     """Draw labelled boxes and masks, and write COCO results."""
     from skipscope import detection
+    from skipscope.data.survey import survey
+    from skipscope.detection.inference import list_images
 
     if bool(files) == bool(data) or (files and (split or images or limit)):
         raise InputError(
@@ -158,6 +160,10 @@ def predict(
         )
     check_writable(out / "results.json")
     with progress_bar() as progress:
+        if files:
+            paths, left_out = list_images(files)
+            for line in (*left_out, *survey(paths).notes):
+                note(line)
         results = detection.predict(
             model,
             files

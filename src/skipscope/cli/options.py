@@ -93,7 +93,9 @@ Rate = Annotated[float | None, typer.Option("--lr", metavar="RATE", help="The pe
 RunSeed = Annotated[
     int | None, typer.Option("--seed", metavar="N", help="Seeds the weights and the batches.")
 ]
-Resume = Annotated[bool, typer.Option("--resume", help="Go on from RUN's checkpoint, if it has one.")]
+Resume = Annotated[
+    bool, typer.Option("--resume", help="Go on from RUN's checkpoint, or start if there is no run yet.")
+]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the run in RUN.")]
 
 

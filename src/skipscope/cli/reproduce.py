@@ -10,6 +10,7 @@ from skipscope.cli import options as opt
 from skipscope.cli.console import note, progress_bar, say, say_json
 from skipscope.errors import InputError
 from skipscope.experiments import NAMES
+from skipscope.files import expand_user
 
 
 def reproduce(
@@ -38,7 +39,7 @@ def reproduce(
         from skipscope.experiments import reproduction
 
         size: reproduction.Size = "quick" if quick else "paper" if paper else "full"
-        result = reproduction.reproduce(experiment, out.expanduser(), size=size, data=data, progress=progress)
+        result = reproduction.reproduce(experiment, expand_user(out), size=size, data=data, progress=progress)
     if json:
         say_json(result.document)
     else:

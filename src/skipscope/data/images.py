@@ -50,7 +50,9 @@ def opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
         ) from error
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise InputError(f"Cannot read the image {path}: {cause}. Replace or remove it.") from error
+        raise InputError(
+            f"Cannot read the image {path}: {cause}. Replace it under the same name, or remove it."
+        ) from error
 
 
 def read_image(

@@ -13,6 +13,7 @@ from skipscope.data.official import locate, read_idx_file, read_official
 from skipscope.data.packing import StoredFile, is_archive, plain_name, reading
 from skipscope.data.sets import Data
 from skipscope.errors import InputError
+from skipscope.files import expand_user
 from skipscope.progress import Progress, silent
 
 TABLES = (".csv", ".tsv", ".txt")
@@ -32,7 +33,7 @@ def load_data(
 
         return read_table(StoredFile.of(table[0]), table[1])
     source, _ = _split_label(source)
-    path = Path(source).expanduser()
+    path = expand_user(source)
     names = {name.replace("-", ""): name for name in NAMES}
     with reading(path):
         exists = bool(str(source)) and path.exists()
@@ -68,7 +69,7 @@ def load_data(
 def find_table(source: str | os.PathLike[str], label: str | None) -> tuple[Path, str | None] | None:
     """The file and the label column, if `source` names a table."""
     source, column = _split_label(source)
-    path = Path(source).expanduser()
+    path = expand_user(source)
     with reading(path):
         found = plain_name(path.name).endswith(TABLES) and path.exists() and not path.is_dir()
     return (path, label or column) if found else None

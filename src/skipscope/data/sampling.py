@@ -11,7 +11,8 @@ from skipscope.data.images import image_shape
 from skipscope.data.named import digits, photos
 from skipscope.data.preparing import fit_preprocessing, prepare, take
 from skipscope.data.sets import Data
-from skipscope.data.splits import Split
+from skipscope.data.splits import Split, pixel_range_of
+from skipscope.data.survey import range_notes
 from skipscope.errors import InputError
 from skipscope.preprocessing import Preprocessing
 
@@ -60,7 +61,7 @@ def sample_batch(
         from skipscope.data.tables import conform  # pandas is slow to import
 
         data = conform(data, preprocessing.table)
-    notes = list(data.notes)
+    notes = [*data.notes, *range_notes(preprocessing, pixel_range_of(data.train))]
     if vocabulary is not None:
         chosen = _spread(data.train, size, generator)
         inputs = _token_ids(take(data.train, chosen), vocabulary, data.name)

@@ -16,6 +16,7 @@ from skipscope.detection import masks
 from skipscope.detection.layout import find_annotations, find_images, is_file
 from skipscope.detection.scenes import Instance, Scene, sizes_of, with_range
 from skipscope.errors import InputError
+from skipscope.files import expand_user
 from skipscope.progress import Progress, silent
 
 MAX_BYTES = 2**32
@@ -93,7 +94,7 @@ def read_coco(
     """
     if limit is not None and limit < 1:
         raise InputError(f"Cannot keep {limit} images. Choose a limit of 1 or more.")
-    path = find_annotations(Path(source).expanduser(), split)
+    path = find_annotations(expand_user(source), split)
     progress(f"Reading {path.name}", 0, 0)
     document = _document(path)
     categories = {each.id: each.name for each in _records(path, document, "categories", _Category)}
@@ -102,7 +103,7 @@ def read_coco(
         raise InputError(
             f"{path} lists no {'categories' if listed else 'images'}. Export the data set again."
         )
-    scenes = _scenes(path, listed[:limit], Path(images).expanduser() if images else None, progress)
+    scenes = _scenes(path, listed[:limit], expand_user(images) if images else None, progress)
 
     known = {image.id for image in listed}
     for place, record in enumerate(_records(path, document, "annotations", _Annotation)):

@@ -24,7 +24,7 @@ from skipscope.detection.masks import coco_tools
 from skipscope.detection.metrics import Result, Scores, require_objects, score
 from skipscope.detection.scenes import Scene, sizes_of, with_range
 from skipscope.errors import InputError, ModelError, OutputError
-from skipscope.files import atomic, write_text
+from skipscope.files import atomic, expand_user, write_text
 from skipscope.models.loading import Loaded
 from skipscope.progress import Progress, silent
 from skipscope.training.placement import best_device, placed
@@ -81,7 +81,7 @@ def predict(
     if not 0 <= threshold <= 1:
         raise InputError(f"A threshold of {threshold} is no score. Choose one from 0 to 1.")
     scenes = images.scenes if isinstance(images, Coco) else _loose_scenes(images, progress)
-    folder = None if out is None else Path(out).expanduser()
+    folder = None if out is None else expand_user(out)
     pictures = _picture_paths(scenes, folder) if folder else {}
     loaded = _trained(model, weights, options, progress)
     detector = (
@@ -163,7 +163,7 @@ def list_images(images: str | Path | Sequence[str | Path]) -> tuple[list[Path], 
     """The files that are named and the images in the folders, with a note on the folders' other files."""
     paths, unread = [], []
     for given in [images] if isinstance(images, str | Path) else images:
-        path = Path(given).expanduser()
+        path = expand_user(given)
         files = all_files(path) if os.path.isdir(path) else [path]  # noqa: PTH112
         paths += [file for file in files if file == path or is_image(file)]
         unread += [file for file in files if file != path and not is_image(file)]

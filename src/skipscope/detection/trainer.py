@@ -14,6 +14,7 @@ from skipscope.detection.metrics import has_objects, require_objects
 from skipscope.detection.scenes import with_range
 from skipscope.detection.task import Detection
 from skipscope.errors import InputError, ModelError
+from skipscope.files import expand_user
 from skipscope.models.detectors import names_detector, replace_predictors
 from skipscope.models.loading import Loaded
 from skipscope.preprocessing import Preprocessing
@@ -67,7 +68,7 @@ def train(
     for name in FOR_CLASSIFIERS:
         if name in asked and asked[name] != Recipe.model_fields[name].default:
             raise InputError(f"The setting {name} is for classifiers only. Leave it out.")
-    request = _Request(model, weights, dict(options or {}), Path(data).expanduser(), val, images, limit)
+    request = _Request(model, weights, dict(options or {}), expand_user(data), val, images, limit)
     return run_training(
         request.assemble, asked, out=out, resume=resume, overwrite=overwrite, progress=progress, notify=notify
     )

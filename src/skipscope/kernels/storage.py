@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
 from typing import BinaryIO, Literal
 
 import numpy as np
@@ -17,7 +16,7 @@ from torch import Tensor
 
 from skipscope.capture import Value
 from skipscope.errors import InputError, OutputError
-from skipscope.files import atomic, unwritable, write_text
+from skipscope.files import atomic, expand_user, unwritable, write_text
 from skipscope.kernels.inputs import leaves
 from skipscope.kernels.problem import Problem
 from skipscope.theory.registry import arguments
@@ -67,7 +66,7 @@ class Stored:
     """The ledger is written after the tiles that it counts, so an interruption loses seconds at most."""
 
     def __init__(self, path: str | os.PathLike[str], problem: Problem):
-        self.path, self.shape = Path(path).expanduser(), problem.shape
+        self.path, self.shape = expand_user(path), problem.shape
         if self.path.suffix.lower() != ".npy":
             raise OutputError(f"A kernel is stored as a NumPy array, so {self.path} should end in .npy.")
         self.ledger_path = self.path.with_name(self.path.name + ".json")

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from skipscope.errors import ModelError
+from skipscope.global_state import fork_rng
 from skipscope.models.detector_weights import COCO_LABELS, coco_classes, read_start
 from skipscope.models.detectors import names_detector
 from skipscope.models.hub import Card, read_card
@@ -27,7 +28,7 @@ from skipscope.models.probing import (
     suggested_shapes,
     suggested_vocabulary,
 )
-from skipscope.models.registry import create_model, seeded
+from skipscope.models.registry import create_model
 from skipscope.models.repository import Repository, locate
 from skipscope.models.sources import Restored, Source, blamed
 from skipscope.models.weights import State, assign, in_names_of, read_weights
@@ -82,7 +83,7 @@ def load(
         return _load_detector(spec, weights, dict(options or {}), seed)
     given = dict(options or {})
     hub_options = take_hub_options(spec, given)
-    with seeded(seed):  # importing the user's code may draw weights
+    with fork_rng(seed):  # importing the user's code may draw weights
         source = resolve(spec, hub_options)
     origin, notes = _choose_weights(spec, source, weights, given.get("pretrained"), hub_options)
     if source.weights or source.sizes:  # a user's factory may have this option too
@@ -99,15 +100,15 @@ def load(
 
     sizes = {} if restore else _sizes_of_data(input_shape, num_classes)
     if state and source.sizes:
-        with seeded(seed):
+        with fork_rng(seed):
             outline = build(source.build, given)
         sizes = _sizes_of_weights(outline, state, None if card.preprocessing else num_classes)
     resolved = {source.sizes[size]: value for size, value in sizes.items() if size in source.sizes} | given
-    with seeded(seed):
+    with fork_rng(seed):
         restored = build(restore, resolved) if restore else Restored(build(source.build, resolved))
     model = restored.model
     if state:
-        with seeded(seed):
+        with fork_rng(seed):
             state = build(partial(source.select, state), resolved) if source.select else state
             state = in_names_of(model, state)
 
@@ -128,7 +129,7 @@ def load(
         return built
 
     if state is not None:
-        with seeded(seed):
+        with fork_rng(seed):
             assign(fit_head(model), state, weights)
     loaded = Loaded(
         model=model,

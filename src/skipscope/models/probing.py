@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from skipscope.errors import ModelError
-from skipscope.models.registry import seeded
+from skipscope.global_state import fork_rng
 
 Shape = tuple[int, ...]
 
@@ -57,7 +57,7 @@ def attempt(model: nn.Module, shape: Shape, *, tokens: bool = False) -> Trial | 
         if tokens and (args[0] == 1).all():
             vocabularies.append(module.num_embeddings)
 
-    with ExitStack() as stack, seeded(0), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+    with ExitStack() as stack, fork_rng(0), torch.no_grad(), warnings.catch_warnings(action="ignore"):
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
         for buffer in model.buffers():
@@ -167,7 +167,7 @@ def replace_head(
         for name, weight in model.named_parameters(remove_duplicate=False)
     ):
         raise ModelError(f"The head, {path}, shares its weights with another layer. Untie them first.")
-    with seeded(seed):
+    with fork_rng(seed):
         resize_head(head, num_classes)
     return path
 

@@ -3,16 +3,16 @@
 import difflib
 import inspect
 import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import torch
 from pydantic import ValidationError, validate_call
 from torch import nn
 
 from skipscope.errors import ModelError
+from skipscope.global_state import fork_rng
 
 MAX_DEPTH = 20_000
 
@@ -70,15 +70,6 @@ def find(name: str) -> tuple[Family, tuple[str, ...]]:
     )
 
 
-@contextmanager
-def seeded(seed: int | None) -> Iterator[None]:
-    """Draw from `seed` and leave the global random state as it was; with None, draw from that state."""
-    with torch.random.fork_rng(devices=[], enabled=seed is not None):
-        if seed is not None:
-            torch.default_generator.manual_seed(seed % 2**64)
-        yield
-
-
 def create_model(name: str, *, seed: int | None = None, **options: Any) -> nn.Module:
     """Build a freshly initialised built-in network, such as "highway-100" or "cifar-resnet20".
 
@@ -96,7 +87,7 @@ def create_model(name: str, *, seed: int | None = None, **options: Any) -> nn.Mo
         raise ModelError(f"Cannot build {name}: choose a depth from 1 to {MAX_DEPTH:,}.")
     checked = validate_call(config={"arbitrary_types_allowed": True})(family.factory)
     try:
-        with seeded(seed):
+        with nullcontext() if seed is None else fork_rng(seed):
             return checked(*groups, **options)
     except ValidationError as error:
         fault = error.errors()[0]

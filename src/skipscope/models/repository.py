@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from skipscope.errors import ModelError
+from skipscope.files import expand_user
 
 CONFIG = "config.json"
 INDEX_SUFFIX = ".index.json"
@@ -34,12 +35,12 @@ class Repository:
 
     @property
     def is_local(self) -> bool:
-        return Path(self.name).expanduser().is_dir()
+        return expand_user(self.name).is_dir()
 
     @property
     def location(self) -> str:
         """The name as the libraries take it."""
-        return str(Path(self.name).expanduser()) if self.is_local else self.name
+        return str(expand_user(self.name)) if self.is_local else self.name
 
     def fetch(self, *names: str) -> Path:
         """The first of these files that the repository has."""
@@ -92,7 +93,7 @@ def locate(source: Weights, options: Mapping[str, Any] | None = None) -> Reposit
     """A folder or "hf:REPO" is a repository, and anything else is a file."""
     if isinstance(source, Repository):
         return source
-    path = Path(source).expanduser()
+    path = expand_user(source)
     if str(source).startswith("hf:") or path.is_dir():
         return Repository(str(source).removeprefix("hf:"), options or {})
     if not path.is_file():

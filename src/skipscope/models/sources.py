@@ -17,6 +17,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from skipscope.errors import ModelError, SkipscopeError
+from skipscope.files import expand_user
 from skipscope.models.registry import suggest
 from skipscope.models.repository import Repository
 from skipscope.preprocessing import Preprocessing
@@ -74,9 +75,9 @@ def blamed(task: str) -> Iterator[None]:
 
 
 def from_code(home: str, attribute: str) -> Source:
-    folder = Path(home).expanduser().resolve().parent if home.endswith(".py") else Path.cwd()
+    folder = expand_user(home).resolve().parent if home.endswith(".py") else Path.cwd()
     with _importing_from(folder), blamed(f"Cannot import {home}"):
-        module = _run_file(Path(home).expanduser()) if home.endswith(".py") else importlib.import_module(home)
+        module = _run_file(expand_user(home)) if home.endswith(".py") else importlib.import_module(home)
     try:
         target: Any = reduce(getattr, attribute.split("."), module)
     except AttributeError as error:

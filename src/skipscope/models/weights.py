@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from skipscope.errors import ModelError
+from skipscope.global_state import fork_rng
 from skipscope.models.hub import quiet_transformers
 from skipscope.models.legacy import read_legacy
-from skipscope.models.registry import seeded
 from skipscope.models.repository import Weights, weight_files
 from skipscope.models.sources import blamed
 
@@ -138,7 +138,7 @@ def in_names_of(model: nn.Module, state: State) -> State:
 
 def _converted(model: Any, state: State) -> State:
     """transformers saves some models under other names, or with other tensors, than they have in memory."""
-    with quiet_transformers(), seeded(0), blamed("transformers cannot read these weights"):
+    with quiet_transformers(), fork_rng(0), blamed("transformers cannot read these weights"):
         twin, report = type(model).from_pretrained(
             None,
             config=copy.deepcopy(model.config),

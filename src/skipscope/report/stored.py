@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from skipscope.errors import InputError
+from skipscope.files import expand_user
 from skipscope.report.results import Comparison, Diagnosis, Profile, Repair, Result
 
 FORMAT = "skipscope-report"
@@ -54,7 +55,7 @@ def load_report(path: str | os.PathLike[str]) -> Profile | Diagnosis | Compariso
 
 
 def _read(path: str | os.PathLike[str]) -> Any:
-    file = Path(path).expanduser()
+    file = expand_user(path)
     try:
         if file.stat().st_size > MAX_BYTES:
             raise InputError(

@@ -12,10 +12,11 @@ from skipscope.data import Tensors, prepare
 from skipscope.data.preparing import take
 from skipscope.data.splits import Split
 from skipscope.errors import InputError
+from skipscope.global_state import reseed
 from skipscope.preprocessing import Preprocessing
 from skipscope.progress import Progress, silent
 from skipscope.training.augment import augment
-from skipscope.training.randomness import LOADING, derive, reseed
+from skipscope.training.randomness import LOADING, derive
 from skipscope.training.recipe import Recipe
 from skipscope.training.scoring import Scorer
 

@@ -13,8 +13,10 @@ from torch import Tensor, nn
 
 from skipscope.data import Data
 from skipscope.data.sets import match_classes, with_numbered_classes
-from skipscope.data.splits import Split
+from skipscope.data.splits import Split, pixel_range_of
+from skipscope.data.survey import range_notes
 from skipscope.errors import InputError, ModelError
+from skipscope.global_state import fork_rng
 from skipscope.models.loading import Loaded
 from skipscope.models.probing import count_outputs
 from skipscope.models.sources import blamed
@@ -24,7 +26,6 @@ from skipscope.training.classification import Guesses, guess
 from skipscope.training.loading import load_model
 from skipscope.training.manifest import Manifest
 from skipscope.training.placement import best_device, placed
-from skipscope.training.randomness import forked
 from skipscope.training.run import Run, as_loaded
 from skipscope.training.scoring import Scorer
 from skipscope.training.sources import DataSource, ModelSource
@@ -106,7 +107,7 @@ def evaluate(
         batch_size = (
             min(256, max(8, 2**19 // math.prod(preprocessing.shape))) if device.type == "cpu" else 128
         )
-    with forked(), placed(network, device), torch.no_grad(), blamed("The model cannot run on this data"):
+    with fork_rng(), placed(network, device), torch.no_grad(), blamed("The model cannot run on this data"):
         network.eval()
         parts = [
             guess(
@@ -130,7 +131,7 @@ def evaluate(
         classes=(*source.classes, *(f"output {index}" for index in unnamed)),
         labels=guesses.labels,
         predictions=predictions,
-        notes=(*source.notes, *caveats(loaded)),
+        notes=(*source.notes, *range_notes(preprocessing, pixel_range_of(source.train)), *caveats(loaded)),
     )
 
 

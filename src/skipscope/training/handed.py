@@ -22,8 +22,8 @@ from skipscope.data.arrays import from_arrays
 from skipscope.data.sets import require_labels
 from skipscope.data.splits import Items
 from skipscope.errors import InputError
+from skipscope.global_state import fork_rng
 from skipscope.progress import Progress
-from skipscope.training.randomness import forked, reseed
 from skipscope.training.scoring import ONE_CLASS
 
 
@@ -52,8 +52,7 @@ def from_dataset(source: Dataset[Any] | DataLoader[Any], progress: Progress) -> 
     if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized) or not len(dataset):
         raise InputError("The Dataset must have a length above zero, and give its examples by index.")
     labels, shape = [], None
-    with forked():
-        reseed(0)
+    with fork_rng(0):
         for index in range(len(dataset)):
             progress("Reading the labels", index, len(dataset))
             x, y = _example(dataset, index)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from skipscope.errors import ModelError
+from skipscope.files import expand_user
 from skipscope.training.checkpoint import Checkpoint, read_checkpoint
 from skipscope.training.folder import CHECKPOINT, METRICS, STEP
 from skipscope.training.manifest import (
@@ -25,7 +26,7 @@ from skipscope.training.tensor_files import CHECKSUM, read_metadata, read_tensor
 
 def verify_weights(source: str | os.PathLike[str]) -> list[str]:
     """Refuse a run's weights if they are damaged or another run's. Returns a note if that is in doubt."""
-    path, manifest = Path(source).expanduser(), None
+    path, manifest = expand_user(source), None
     if is_run(source):
         path, manifest = path / WEIGHTS, read_manifest(source)
     elif not read_metadata(path).keys() & {CHECKSUM, FORMAT}:

@@ -24,6 +24,7 @@ from skipscope.training.recipe import PRESETS, Recipe, default_settings, make_re
 from skipscope.training.resuming import Resumed
 from skipscope.training.sources import DataSource, ModelSource, Pairing
 from skipscope.training.task import Task
+from skipscope.training.trust import without_secrets
 
 
 @dataclass(frozen=True)
@@ -161,7 +162,7 @@ def origin(model: Loaded | nn.Module) -> tuple[str | None, dict[str, Any]]:
     """How to build the model again, if that can be written down."""
     try:
         if isinstance(model, Loaded):
-            return absolute(model.name), to_jsonable_python(dict(model.options))
+            return absolute(model.name), to_jsonable_python(without_secrets(model.name, dict(model.options)))
     except PydanticSerializationError:
         pass
     return None, {}

@@ -3,13 +3,13 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from skipscope.errors import ModelError
+from skipscope.files import expand_user
 from skipscope.models import replace_head
 from skipscope.models.detector_weights import pixel_options
 from skipscope.models.detectors import names_detector
@@ -156,7 +156,7 @@ def named_model(manifest: Manifest, folder: str) -> str:
 def weights_file(source: str | os.PathLike[str]) -> str:
     if not is_run(source):
         return os.fspath(source)
-    path = Path(source).expanduser() / WEIGHTS
+    path = expand_user(source) / WEIGHTS
     if not path.exists():
         raise ModelError(f"The run {source} has no {WEIGHTS}. Finish it with `skipscope train --resume`.")
     return str(path)
@@ -165,7 +165,7 @@ def weights_file(source: str | os.PathLike[str]) -> str:
 def absolute(spec: str) -> str:
     """The same MODEL from any working directory."""
     file, colon, factory = spec.rpartition(":")
-    return f"{Path(file).expanduser().resolve()}{colon}{factory}" if file.endswith(".py") else spec
+    return f"{expand_user(file).resolve()}{colon}{factory}" if file.endswith(".py") else spec
 
 
 def materialise(model: nn.Module, shape: tuple[int, ...]) -> None:

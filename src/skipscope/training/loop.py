@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from skipscope.capture import preserved
 from skipscope.errors import DivergedError, InputError, ModelError, SkipscopeError
+from skipscope.global_state import fork_rng, reseed
 from skipscope.progress import Progress, silent
 from skipscope.training.checkpoint import Checkpoint, State, read_checkpoint
 from skipscope.training.failures import describe, wrap_model_errors
@@ -20,7 +21,7 @@ from skipscope.training.hardware import autocast
 from skipscope.training.optimizers import build_optimizers, lr_factor
 from skipscope.training.placement import placed, training_mode
 from skipscope.training.processes import Processes
-from skipscope.training.randomness import MODEL, derive, forked, reseed, shuffled
+from skipscope.training.randomness import MODEL, derive, shuffled
 from skipscope.training.recipe import Recipe
 from skipscope.training.task import Task, load_batch
 
@@ -43,7 +44,7 @@ def fit(
     The main process calls `on_step` before the first step and after each, with the steps in all, and
     `on_checkpoint` at the start and whenever the run is due to be saved.
     """
-    with forked(), torch.enable_grad(), placed(model, processes.device, recipe.layout):
+    with placed(model, processes.device, recipe.layout), fork_rng(), torch.enable_grad():
         loop = _Loop(training_mode(model), task, recipe, processes, resume_from)
         try:
             loop.run(on_step, on_checkpoint, progress)

@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from skipscope.errors import ModelError
+from skipscope.files import expand_user
 from skipscope.models.detectors import names_detector
 from skipscope.preprocessing import Preprocessing
 from skipscope.training.recipe import MAY_CHANGE, Recipe
@@ -82,11 +83,11 @@ def model_name(spec: str | None) -> str:
 
 
 def is_run(source: object) -> bool:
-    return isinstance(source, str | os.PathLike) and os.path.isfile(Path(source).expanduser() / MANIFEST)  # noqa: PTH113
+    return isinstance(source, str | os.PathLike) and os.path.isfile(expand_user(source) / MANIFEST)  # noqa: PTH113
 
 
 def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
-    path = Path(folder).expanduser() / MANIFEST
+    path = expand_user(folder) / MANIFEST
     try:
         with path.open("rb") as file:
             return _parse(file.read(MAX_BYTES), path)

@@ -10,9 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skipscope.global_state import fork_rng as forked  # noqa: F401
-from skipscope.global_state import reseed  # noqa: F401
-
 ORDER, AUGMENTATION, MODEL, LOADING = range(4)
 
 

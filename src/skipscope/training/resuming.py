@@ -12,6 +12,7 @@ from skipscope.training.folder import saved_results
 from skipscope.training.integrity import go_on, verify_checkpoint
 from skipscope.training.manifest import Manifest, model_name, read_manifest
 from skipscope.training.recipe import MAY_CHANGE
+from skipscope.training.trust import without_secrets
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Resumed:
             return  # the checkpoint's names and shapes are all that can be compared
         if model_name(spec) != model_name(earlier.model):
             raise _refusal(f"trains {earlier.model}, not {spec}")
-        for name, value in options.items():
+        for name, value in without_secrets(spec, options).items():
             if to_jsonable_python(value, fallback=repr) != earlier.options.get(name):
                 raise _refusal(f"did not build its model with {name}={value}")
 

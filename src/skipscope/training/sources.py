@@ -15,7 +15,10 @@ from skipscope.data import Data, ImageFiles, fit_preprocessing, load_data
 from skipscope.data.arrays import looks_like_regression
 from skipscope.data.preparing import take
 from skipscope.data.sets import OWN_LOOP, match_classes, require_labels, with_numbered_classes
+from skipscope.data.splits import pixel_range_of
+from skipscope.data.survey import with_pixel_range
 from skipscope.errors import InputError, ModelError
+from skipscope.global_state import fork_rng
 from skipscope.models import replace_head
 from skipscope.models.loading import Loaded
 from skipscope.models.probing import count_outputs, discover, is_detector, layouts_of
@@ -25,7 +28,6 @@ from skipscope.training.handed import from_dataset, from_pair
 from skipscope.training.later_tables import read_for_model
 from skipscope.training.loading import materialise
 from skipscope.training.manifest import Manifest, find_manifest
-from skipscope.training.randomness import forked, reseed
 from skipscope.training.recipe import Recipe
 
 ModelSource = str | Path | Loaded | nn.Module
@@ -144,7 +146,7 @@ def pair_for_training(model: Loaded | nn.Module, data: Data, *, raw: bool, seed:
 
 def _training_preprocessing(model: Loaded | nn.Module, data: Data, raw: bool) -> Preprocessing:
     """A run records the table that it trains on. Other columns than its weights know are scaled afresh."""
-    preprocessing = preprocessing_for(model, data, raw)
+    preprocessing = with_pixel_range(preprocessing_for(model, data, raw), pixel_range_of(data.train))
     if data.table is None:
         return preprocessing
     known = preprocessing.table
@@ -216,8 +218,7 @@ def fingerprint(data: Data) -> str:
     if isinstance(data.train, ImageFiles):
         digest.update(ascii([path.name for path in data.train.paths]).encode())
     else:
-        with forked():  # a Dataset may augment at random
-            reseed(0)
+        with fork_rng(0):  # a Dataset may augment at random
             sample = take(data.train, torch.arange(0, len(data.train), max(1, len(data.train) // 64)))
         digest.update(sample.float().contiguous().numpy().tobytes())
     return digest.hexdigest()[:16]

@@ -12,7 +12,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from skipscope.errors import ModelError
-from skipscope.files import atomic
+from skipscope.files import atomic, expand_user
 
 CHECKSUM = "skipscope-sha256"
 
@@ -50,7 +50,7 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 def read_metadata(path: str | os.PathLike[str]) -> dict[str, str]:
     """Empty for anything but a safetensors file: whoever reads the weights says what is wrong with them."""
     try:
-        with safe_open(Path(path).expanduser(), "pt") as file:
+        with safe_open(expand_user(path), "pt") as file:
             return file.metadata() or {}
     except (OSError, SafetensorError):
         return {}

@@ -11,6 +11,8 @@ from typing import Any
 
 from skipscope.capture import Batch
 from skipscope.errors import DivergedError, InputError, OutputError, SkipscopeError
+from skipscope.files import expand_user
+from skipscope.global_state import fork_rng, reseed
 from skipscope.progress import Progress, silent
 from skipscope.report import Diagnosis
 from skipscope.training import preflight
@@ -33,7 +35,7 @@ from skipscope.training.manifest import WEIGHTS, find_manifest, is_run
 from skipscope.training.monitor import Separation, separable, separation
 from skipscope.training.placement import placed
 from skipscope.training.processes import Processes, join_processes
-from skipscope.training.randomness import MODEL, derive, forked, reseed
+from skipscope.training.randomness import MODEL, derive
 from skipscope.training.recipe import gather_settings, make_recipe
 from skipscope.training.resuming import Resumed, open_run
 from skipscope.training.run import Run
@@ -98,7 +100,7 @@ def run_training(
     """Start or resume a run of any task. `make_job` takes the last four arguments of `assemble`."""
     if resume and (overwrite or out is None):
         raise InputError("To resume, give the run's folder as `out`, and do not also ask to overwrite it.")
-    path = None if out is None else Path(out).expanduser()
+    path = None if out is None else expand_user(out)
     if path and resume:
         finish_overwrite(path)
     found = saved_results(path) if path else {}
@@ -109,7 +111,7 @@ def run_training(
         require_free(path)
     given = make_recipe(asked)
 
-    with join_processes(given.device) as processes, forked(), ExitStack() as stack:
+    with join_processes(given.device) as processes, fork_rng(), ExitStack() as stack:
         with processes.together():  # all have looked at the folder before one writes to it
             reseed(derive(given.seed, MODEL))
             job = make_job(asked=asked, resumed=resumed, processes=processes, progress=progress)

@@ -29,6 +29,13 @@ def names_code(spec: str) -> bool:
     return ":" in spec and not spec.startswith(LIBRARIES)
 
 
+def without_secrets(spec: str, options: dict[str, Any]) -> dict[str, Any]:
+    """The options that a run may store. Runs are passed around, and a token for the Hub must not be."""
+    return {
+        name: value for name, value in options.items() if name != "token" or not spec.startswith(LIBRARIES)
+    }
+
+
 def remember(spec: str | None, options: dict[str, Any]) -> None:
     """Note that this user made this call. If that fails, they must name the model again to load the run."""
     if not _is_safe(spec, options):
