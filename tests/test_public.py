@@ -93,7 +93,7 @@ def interface():
         "Commands": commands(typer.main.get_command(build()), "skipscope"),
         "Models": sorted(f"{family.pattern}  {signature(family.factory)}" for family in built_in),
         "Presets": sorted(PRESETS),
-        "Findings": sorted(CHECKS),
+        "Findings": sorted(check.__name__ for check in CHECKS),
     }
     return "\n\n".join("\n".join([f"# {title}", *lines]) for title, lines in sections.items()) + "\n"
 

@@ -1,15 +1,42 @@
 """Every use of PyTorch's private interfaces. Each has a test, which shows what a new release breaks."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from types import FunctionType
+from typing import Any, Self
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch._C import DisableTorchFunction
+from torch._C import _DisableTorchDispatch as DisableTorchDispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils.checkpoint import CheckpointFunction
 
-_HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+__all__ = ["DisableTorchDispatch", "DisableTorchFunction", "tree_leaves", "tree_map", "tree_map_only"]
+
+WRAPPED_MODULE_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+"""Where `torch.compile` and the wrapper for activation checkpointing keep the module that they wrap."""
+
+decomposed_attention = FunctionType(
+    F.multi_head_attention_forward.__code__,
+    {**vars(F), "has_torch_function": lambda _: False},
+    argdefs=F.multi_head_attention_forward.__defaults__,
+)
+"""Multi-head attention that a function mode sees operator by operator, and not as one call."""
+
+
+class WrapperTensor(Tensor):
+    """A tensor with no memory, whose operators go straight to its class's `__torch_dispatch__`."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def with_geometry(cls, *shape_strides_offset: Any, **dtype_and_device: Any) -> Self:
+        return Tensor._make_wrapper_subclass(cls, *shape_strides_offset, **dtype_and_device)
 
 
 class DispatchMode(TorchDispatchMode):
@@ -33,12 +60,15 @@ def without_dispatch_modes() -> Iterator[None]:
             _push_mode(mode)
 
 
+def schema(func: Any) -> torch.FunctionSchema:
+    return func._schema
+
+
 def written_arguments(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Tensor]:
     """The tensors that a dispatched operator's schema says it writes to."""
-    schema = getattr(func, "_schema", None)
-    if schema is None or not schema.is_mutable:
+    if not hasattr(func, "_schema") or not schema(func).is_mutable:  # a higher-order operator has none
         return
-    for position, argument in enumerate(schema.arguments):
+    for position, argument in enumerate(schema(func).arguments):
         if argument.alias_info and argument.alias_info.is_write:
             given = args[position] if position < len(args) else kwargs.get(argument.name)
             yield from (each for each in tree_leaves(given) if isinstance(each, Tensor))
@@ -60,4 +90,44 @@ def view_base(tensor: Tensor) -> Tensor:
 
 def tensor_hooks(tensor: Tensor) -> list[dict[int, Any] | None]:
     """The tables of a tensor's gradient hooks. Each is None until its first hook is registered."""
-    return [getattr(tensor, name) for name in _HOOK_TABLES]
+    return [tensor._backward_hooks, tensor._post_accumulate_grad_hooks]
+
+
+def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A module's own parameters and buffers, in tables that take any tensor."""
+    return module._parameters, module._buffers
+
+
+def in_custom_function() -> bool:
+    """Autograd switches off forward-mode gradients inside a custom Function's forward, and nowhere else."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def custom_op_name(operator: torch.library.CustomOpDef) -> str:
+    return operator._name
+
+
+def dispatched_operators() -> set[str]:
+    """The names of all operators that are registered, those of extensions included."""
+    return {name.partition("::")[2].partition(".")[0] for name in torch._C._dispatch_get_all_op_names()}
+
+
+@contextmanager
+def eagerly() -> Iterator[None]:
+    """Run compiled code, and the code under a re-entrant checkpoint, as plain Python with plain autograd.
+
+    This patches the whole process, so only one thread at a time may use it.
+    """
+    thread, checkpointed = threading.get_ident(), CheckpointFunction.apply
+
+    def direct(function: Callable[..., Any], keep_random_state: bool, *args: Any) -> Any:
+        if threading.get_ident() == thread:
+            return function(*args)
+        return checkpointed(function, keep_random_state, *args)
+
+    CheckpointFunction.apply = direct
+    try:
+        with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext():
+            yield
+    finally:
+        CheckpointFunction.apply = checkpointed

@@ -15,7 +15,7 @@ from torchvision.models import resnet18
 
 import skipscope
 from skipscope import InputError, UnsupportedError, measure, predict
-from skipscope.theory import structure
+from skipscope.graph.trained import structure
 from skipscope.theory.registry import RULES
 from tests.theory.cases import Wired, dense, smooth
 from tests.theory.test_rules import assert_agrees

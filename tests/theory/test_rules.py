@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from skipscope import measure, predict
-from skipscope.capture import Batch, ops, preserved, record
+from skipscope.capture import Batch, preserved, record
+from skipscope.graph import ops
 from skipscope.theory.registry import RULES
 from tests.theory.cases import CASES
 

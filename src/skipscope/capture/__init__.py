@@ -1,21 +1,15 @@
 """One real pass of any model, recorded as a graph."""
 
-from skipscope.capture.axes import BatchAxis
 from skipscope.capture.batch import Batch
-from skipscope.capture.graph import Graph, Node, Value
+from skipscope.capture.lazy_init import LazyTensor, without_weights
 from skipscope.capture.preserve import preserved
 from skipscope.capture.recorder import record
 from skipscope.capture.tracker import Observer
-from skipscope.capture.weightless import Unallocated, without_weights
 
 __all__ = [
     "Batch",
-    "BatchAxis",
-    "Graph",
-    "Node",
+    "LazyTensor",
     "Observer",
-    "Unallocated",
-    "Value",
     "preserved",
     "record",
     "without_weights",

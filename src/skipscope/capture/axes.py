@@ -1,29 +1,13 @@
 """Follows the batch through transposes and reshapes, so that inputs can be told apart in any tensor."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import prod
 
 import torch
-from torch import Tensor
 
-from skipscope.capture import ops
-from skipscope.capture.graph import Node, Value
-
-
-@dataclass(frozen=True, slots=True)
-class BatchAxis:
-    """Index `i` along `axis` belongs to input `i // step % count`."""
-
-    axis: int
-    count: int
-    step: int = 1
-
-    def split(self, tensor: Tensor) -> Tensor:
-        """The tensor as (inputs, ...). What else was merged into the batch axis comes second."""
-        tensor = tensor.movedim(self.axis, 0)
-        if len(tensor) == self.count:
-            return tensor
-        return tensor.unflatten(0, (-1, self.count, self.step)).movedim(1, 0).flatten(1, 2)
+from skipscope.graph import BatchAxis, Node, Value, ops
+from skipscope.graph.layers import weight_layer
+from skipscope.graph.rerun import rerun
 
 
 def follow(node: Node, shape: tuple[int, ...], count: int) -> BatchAxis | None:
@@ -50,11 +34,11 @@ def follow(node: Node, shape: tuple[int, ...], count: int) -> BatchAxis | None:
 
 def reads_one_input(node: Node) -> bool:
     """Whether a first layer takes the supposed batch axis for the features of a single input."""
-    axes = {"linear": 1, "conv1d": 2, "conv2d": 3, "conv3d": 4}.get(node.op)
-    if axes is None:
+    layer = weight_layer(node)
+    if layer is None or layer.axis is None or layer.transposed:
         return False
-    source = node.inputs[0]
-    return source.batch is not None and not source.weighted and len(source.shape) == axes
+    source = layer.input
+    return source.batch is not None and not source.weighted and len(source.shape) == -layer.axis
 
 
 def reads_sequence_first(node: Node, source: Value) -> bool:
@@ -81,7 +65,7 @@ def _axis(node: Node, source: Value, axis: int, ndim: int) -> int | None:
         return viewed_axis(node, source, axis)
     if node.op in ops.ELEMENTWISE:
         return axis + ndim - before
-    if node.op == "linear" and axis == before - 1:
+    if (layer := weight_layer(node)) and layer.axis == axis - before:
         return None
     if node.op == "matmul" and axis < before - 2:
         return axis + ndim - before
@@ -117,10 +101,8 @@ def viewed_axis(node: Node, source: Value, axis: int) -> int | None:
         return axis + len(node.args[1].shape) - len(source.shape)
     if not node.args:
         return -1
-    view = node.func(probe, *node.args[1:], **node.kwargs)
-    if not isinstance(view, Tensor) and not view:
+    if (view := next(iter(rerun(node, {source: probe}.get)), None)) is None:
         return None
-    view = view if isinstance(view, Tensor) else view[0]
     if view.untyped_storage().data_ptr() != probe.untyped_storage().data_ptr():
         return axis  # indexed by a list, which copies
     return next((each for each in range(view.ndim) if view.stride(each) and view.shape[each] > 1), None)

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader
 
-from skipscope.capture.axes import BatchAxis
+from skipscope._torch import tree_leaves, tree_map_only
 from skipscope.capture.snapshot import Snapshot
 from skipscope.errors import InputError
 from skipscope.global_state import fork_rng
+from skipscope.graph import BatchAxis
 
 TOO_FEW = "Angles are taken between inputs, so pass a batch of 8 to 64 different ones."
 

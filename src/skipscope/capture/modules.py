@@ -1,14 +1,12 @@
 """Which module is running, and what it is called."""
 
-import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
-from torch.utils.checkpoint import CheckpointFunction
+
+from skipscope._torch import WRAPPED_MODULE_NAMES
 
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _COMMON_FIELDS = frozenset(vars(nn.Module()))
@@ -27,10 +25,8 @@ def unwrapped(module: nn.Module) -> nn.Module:
     """The module inside PyTorch's wrappers for compiling, checkpointing and parallel training."""
     if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         return unwrapped(module.module)
-    for name in ("_orig_mod", "_checkpoint_wrapped_module"):
-        if name in module._modules:
-            return unwrapped(module.get_submodule(name))
-    return module
+    inner = next((child for name, child in module.named_children() if name in WRAPPED_MODULE_NAMES), None)
+    return module if inner is None else unwrapped(inner)
 
 
 def members(model: nn.Module) -> list[Member]:
@@ -40,11 +36,10 @@ def members(model: nn.Module) -> list[Member]:
     def visit(module: nn.Module, path: str, contained: bool) -> None:
         if id(module) not in found:
             found[id(module)] = Member(
-                module, path, contained and bool(module._modules) and not _is_stage(module)
+                module, path, contained and _has_children(module) and not _is_stage(module)
             )
-            for name, child in module._modules.items():
-                if child is not None:
-                    visit(unwrapped(child), joined(path, name), isinstance(module, CONTAINERS))
+            for name, child in module.named_children():
+                visit(unwrapped(child), joined(path, name), isinstance(module, CONTAINERS))
 
     visit(model, "", False)
     return list(found.values())
@@ -52,7 +47,11 @@ def members(model: nn.Module) -> list[Member]:
 
 def _is_stage(module: nn.Module) -> bool:
     """Whether it is only a list of blocks."""
-    return isinstance(module, CONTAINERS) and all(child._modules for child in module.children())
+    return isinstance(module, CONTAINERS) and all(map(_has_children, module.children()))
+
+
+def _has_children(module: nn.Module) -> bool:
+    return next(module.children(), None) is not None
 
 
 def attributes(module: nn.Module) -> list[Any]:
@@ -69,7 +68,7 @@ def joined(path: str, name: str) -> str:
 def hooked(
     modules: list[nn.Module], enter: Callable[..., None], leave: Callable[..., None]
 ) -> Iterator[None]:
-    """Call `enter(module, args)` and `leave(module, args, result)` round each module's own hooks."""
+    """Call `enter(module, args)` and `leave(module, args, result)` around each module's own hooks."""
     handles = []
     try:
         for module in modules:  # through the class, since TorchScript modules hide these methods
@@ -79,24 +78,3 @@ def hooked(
     finally:
         for handle in handles:
             handle.remove()
-
-
-@contextmanager
-def eagerly() -> Iterator[None]:
-    """Run compiled code, and the code under a re-entrant checkpoint, as plain Python with plain autograd."""
-    thread, checkpointed = threading.get_ident(), CheckpointFunction.apply
-
-    def direct(function: Callable[..., Any], keep_random_state: bool, *args: Any) -> Any:
-        if threading.get_ident() == thread:
-            return function(*args)
-        return checkpointed(function, keep_random_state, *args)
-
-    CheckpointFunction.apply = direct
-    try:
-        if "torch._dynamo" in sys.modules:
-            with torch.compiler.set_stance("force_eager"):
-                yield
-        else:
-            yield
-    finally:
-        CheckpointFunction.apply = checkpointed

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from skipscope.capture import ops
-from skipscope.capture.graph import Value
+from skipscope.graph import Value, ops
 
 
 class Returned(NamedTuple):
@@ -60,21 +59,21 @@ def scored_by(loss: Value) -> Value:
     return value
 
 
-def squashed_by(value: Value) -> str | None:
+def output_activation(value: Value) -> str | None:
     """The operator, "softmax" or "sigmoid", that turned logits into these probabilities, if they are such."""
     while value.node and value.node.op in ops.MOVES and value.node.inputs:
         value = value.node.inputs[0]
     return value.node.op if value.node and value.node.op in ("softmax", "sigmoid") else None
 
 
-def as_logits(output: Tensor, squashing: str | None) -> Tensor:
+def as_logits(output: Tensor, activation: str | None) -> Tensor:
     """The output with its squashing undone, in at least single precision."""
     output = output.to(torch.promote_types(output.dtype, torch.float32))
-    if squashing is None:
+    if activation is None:
         return output
     least = torch.finfo(output.dtype).tiny
     logs = output.clamp_min(least).log()
-    return logs if squashing == "softmax" else logs - (1 - output).clamp_min(least).log()
+    return logs if activation == "softmax" else logs - (1 - output).clamp_min(least).log()
 
 
 def depends_on(value: Value, other: Value) -> bool:

@@ -1,32 +1,25 @@
 """Runs a model once under a function mode, and notes every operation."""
 
 from dataclasses import dataclass, replace
-from types import FunctionType
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from skipscope.capture import ops
+from skipscope import _torch
 from skipscope.capture.axes import reads_one_input, reads_sequence_first
 from skipscope.capture.backup import back_up_now
 from skipscope.capture.batch import TOO_FEW, Batch
-from skipscope.capture.graph import Graph, Node, Value, substitute
-from skipscope.capture.modules import CONTAINERS, attributes, eagerly, hooked, joined, members, unwrapped
+from skipscope.capture.calls import overloaded, written
+from skipscope.capture.modules import CONTAINERS, attributes, hooked, joined, members, unwrapped
 from skipscope.capture.outputs import Returned, depends_on, per_input, scored_by, tensors_in
 from skipscope.capture.rows import leading_to, name_rows
 from skipscope.capture.tracker import Observer, Tracker
 from skipscope.errors import InputError, ModelError, SkipscopeError, is_out_of_memory
-
-# Multi-head attention would arrive as one operation. This twin does not hand itself to the mode, so its
-# projections and its attention are recorded one by one.
-_open_attention = FunctionType(
-    F.multi_head_attention_forward.__code__,
-    {**vars(F), "has_torch_function": lambda _: False},
-    argdefs=F.multi_head_attention_forward.__defaults__,
-)
+from skipscope.graph import Graph, Node, Value, ops
+from skipscope.graph.nodes import substitute
+from skipscope.graph.rerun import outputs_of
 
 
 def record(
@@ -72,7 +65,7 @@ class _SequenceFirstError(Exception):
 
 
 @dataclass(slots=True)
-class _Call:
+class _ModuleCall:
     module: nn.Module
     path: str
     block: str
@@ -84,7 +77,7 @@ class _Recorder(TorchFunctionMode):
         super().__init__()
         self.model, self.batch, self.tracker, self.varied = model, batch, tracker, varied
         self.members = {id(member.module): member for member in members(model)}
-        self.calls = [_Call(model, "", "")]
+        self.calls = [_ModuleCall(model, "", "")]
         self.sources: list[Value] = []
         self.axis_settled = batch.axis is not None
         self.last_layer: tuple[str, Tensor] | None = None  # with two or more slices, which have an angle
@@ -95,13 +88,13 @@ class _Recorder(TorchFunctionMode):
             self._enter_constants()
             args, kwargs = self._enter_inputs()
             try:
-                with eagerly(), hooked(modules, self._enter, self._leave), self:
+                with _torch.eagerly(), hooked(modules, self._enter, self._leave), self:
                     result = self.model(*args, **kwargs)
             except (SkipscopeError, _SequenceFirstError):
                 raise
             except Exception as error:
                 raise self._failure(error) from error
-            self._name_hidden_work(self.model, args, result)
+            self._note_torchscript_outputs(self.model, args, result)
             return self._graph(result, grad)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -109,7 +102,7 @@ class _Recorder(TorchFunctionMode):
         op, tracker = ops.op_name(func), self.tracker
         if op in ops.QUERIES:
             return func(*args, **kwargs)
-        op = ops.overloaded(op, args, kwargs)
+        op = overloaded(op, args, kwargs)
         inputs: list[Value] = []
 
         def note(tensor: Tensor) -> Value:
@@ -120,22 +113,22 @@ class _Recorder(TorchFunctionMode):
         self._check_batch_axis(node)
         if op == "multi_head_attention_forward":
             with self:
-                return _open_attention(*args, **kwargs)
-        if op in ("numpy", "tolist", "array"):
+                return _torch.decomposed_attention(*args, **kwargs)
+        if op in ops.TO_PYTHON:
             tracker.escaped += [value for value in inputs if value.signal and value.shape]
             back_up_now(args[0])
             return func(args[0].detach(), *args[1:], **kwargs)
-        target = ops.written(func, args, kwargs)
+        target = written(func, args, kwargs)
         if target is not None:
             node.overwrites = tracker.value(target)
             tracker.before_write(target)
         result = self._compute(node, args, kwargs)
-        outputs = ops.outputs(op, args, result)
+        outputs = outputs_of(op, args, result)
         if op in ops.FROM_PYTHON and tracker.escaped and not inputs and _is_array(result):
-            tracker.unexplained(tracker.escaped, result)
+            tracker.add_unknown(tracker.escaped, result)
         elif outputs and not (op in ops.COPIES and args and result is args[0]):
             if op in ops.READS_NOTHING or op in ops.READS_FIRST:
-                node.inputs = inputs[: op in ops.READS_FIRST]
+                node.inputs = inputs[:1] if op in ops.READS_FIRST else []
             tracker.add(node, outputs)
             first = node.outputs[0]
             if first.signal and first.shape[:1] > (1,) and any(value.parameter for value in inputs):
@@ -173,13 +166,13 @@ class _Recorder(TorchFunctionMode):
     def _enter_constants(self) -> None:
         tracker = self.tracker
         for module, path, _ in self.members.values():
-            for name, weight in module._parameters.items():
+            for name, weight in _torch.tensor_tables(module)[0].items():
                 if weight is not None and not tracker.knows(weight):
                     value = tracker.constant(weight)
                     value.parameter = joined(path, name)
                     value.parameters = frozenset([value.parameter])
         for module, _, _ in self.members.values():
-            tables: list[dict[str, Any]] = [module._parameters, module._buffers]
+            tables = _torch.tensor_tables(module)
             for table in tables:
                 for name, tensor in table.items():
                     if tensor is not None and tensor.is_inference():  # which autograd cannot use
@@ -187,7 +180,7 @@ class _Recorder(TorchFunctionMode):
                         table[name] = copy = tensor.detach().clone()
                         tracker.bind(copy, value)
             substitute(
-                [module._buffers, *attributes(module)],
+                [tables[1], *attributes(module)],
                 Tensor,
                 lambda each: tracker.knows(each) or tracker.constant(each),
             )
@@ -210,7 +203,7 @@ class _Recorder(TorchFunctionMode):
             block = self.calls[-1].block
             if member.repeated and not (block and isinstance(module, CONTAINERS)):
                 block = member.path
-            self.calls.append(_Call(module, member.path, block))
+            self.calls.append(_ModuleCall(module, member.path, block))
             self.tracker.module, self.tracker.block = member.path, block
 
     def _leave(self, module: nn.Module, args: Any, result: Any) -> None:
@@ -218,8 +211,8 @@ class _Recorder(TorchFunctionMode):
             return
         while (call := self.calls.pop()).module is not module:
             pass  # a module that raised, and whose error the model caught
-        with torch._C.DisableTorchFunction():
-            self._name_hidden_work(module, args, result)
+        with _torch.DisableTorchFunction():
+            self._note_torchscript_outputs(module, args, result)
             tensor = next((each for _, each in tensors_in(result) if self.tracker.value(each).signal), None)
             if tensor is not None:
                 self.calls[-1].leaf = False
@@ -227,21 +220,21 @@ class _Recorder(TorchFunctionMode):
                     self._as_row(tensor, call.path).ends_leaf = True
         self.tracker.module, self.tracker.block = self.calls[-1].path, self.calls[-1].block
 
-    def _name_hidden_work(self, module: nn.Module, args: Any, result: Any) -> None:
+    def _note_torchscript_outputs(self, module: nn.Module, args: Any, result: Any) -> None:
         """What a TorchScript module returns comes from its arguments, by operations that were not seen."""
         if isinstance(module, torch.jit.ScriptModule):
             given = [self.tracker.value(each) for _, each in tensors_in(args) if self.tracker.knows(each)]
             for _, tensor in tensors_in(result):
                 if given and not self.tracker.knows(tensor):
-                    self.tracker.unexplained(given, tensor, weighted=True)
+                    self.tracker.add_unknown(given, tensor, weighted=True)
 
     def _as_row(self, tensor: Tensor, module: str | None = None) -> Node:
-        """The node that made `tensor`, or a stand-in where that one cannot carry the row."""
+        """The node that made `tensor`, or a placeholder where that one cannot carry the row."""
         value = self.tracker.value(tensor)
         node = value.node
         unfit = node is None or node.outputs[0] is not value or ops.only_moves(node.op)
         if node is None or unfit or (module is not None and (node.ends_leaf or node.module != module)):
-            node = self.tracker.stand_in("identity", [value], tensor).node
+            node = self.tracker.add_placeholder("identity", [value], tensor).node
         assert node
         return node
 
@@ -265,7 +258,7 @@ class _Recorder(TorchFunctionMode):
         nodes = leading_to(output, self.tracker.nodes)
         name_rows(nodes)
         graph = Graph(nodes, output, name, self.batch.count, self.sources, self.batch.axis or 0)
-        graph.notes = _blind_spots(nodes, self.tracker.unseen)
+        graph.notes = _notes_on_hidden_code(nodes, self.tracker.unseen)
         losses = [each for each in returned if not each.value.shape]
         if not any(depends_on(each.value, chosen.value) for each in losses):
             losses = []
@@ -298,7 +291,7 @@ class _Recorder(TorchFunctionMode):
         )
 
 
-def _blind_spots(nodes: list[Node], unseen: set[Node]) -> tuple[str, ...]:
+def _notes_on_hidden_code(nodes: list[Node], unseen: set[Node]) -> tuple[str, ...]:
     notes = []
     if unknown := [node.name for node in nodes if node in unseen and node.name]:
         notes.append(

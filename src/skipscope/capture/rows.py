@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from skipscope.capture import ops
-from skipscope.capture.graph import Node, Value
+from skipscope.graph import Node, Value, ops
+from skipscope.graph.elementwise import inner_steps
 
 
 def leading_to(output: Value, nodes: list[Node]) -> list[Node]:
@@ -24,7 +24,7 @@ def name_rows(nodes: list[Node]) -> None:
     """Set `trunk` and `name`. The last node is the output's."""
     signals = [node for node in nodes if node.outputs[0].signal]
     _mark_trunk(signals)
-    hidden = _inside_activations(nodes) | _attention_scores(signals) | _statistics(signals)
+    hidden = inner_steps(nodes) | _attention_scores(signals) | _statistics(signals)
     rows = [
         node
         for node in signals
@@ -53,18 +53,6 @@ def _mark_trunk(nodes: list[Node]) -> None:
         live.difference_update(value for value in node.inputs if last_use.get(value) is node)
         node.trunk = not live
         live.update(value for value in node.outputs if value in last_use)
-
-
-def _inside_activations(nodes: list[Node]) -> set[Node]:
-    """The inner steps of elementwise chains from one source, such as a GELU written out by hand."""
-    source: dict[Node, Value] = {}
-    for node in nodes:
-        if node.op in ops.ELEMENTWISE:
-            varying = [value for value in node.inputs if value.varies]
-            roots = {source.get(value.node, value) if value.node else value for value in varying}
-            if len(roots) == 1:
-                source[node] = roots.pop()
-    return {node for node in source if all(user in source for user in node.outputs[0].users)}
 
 
 def _attention_scores(nodes: list[Node]) -> set[Node]:

@@ -123,7 +123,7 @@ class Snapshot(ExitStack):
 
     @_save.register
     def _(self, module: nn.Module) -> Iterable[Any]:
-        return *module._parameters.values(), *module._buffers.values()  # TorchScript keeps them in C++
+        return *module.parameters(recurse=False), *module.buffers(recurse=False)  # TorchScript hides them
 
     @_save.register
     def _(self, tensor: Tensor) -> Iterable[Any]:

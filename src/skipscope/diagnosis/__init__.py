@@ -1,6 +1,6 @@
 """Findings and the verdict."""
 
-from skipscope.diagnosis.seeds import seed_risk
-from skipscope.diagnosis.verdict import diagnose, examine
+from skipscope.diagnosis.diagnose import diagnose, examine
+from skipscope.diagnosis.seed_risk import seed_risk
 
 __all__ = ["diagnose", "examine", "seed_risk"]

@@ -1,90 +1,65 @@
-"""The register of checks. A check looks at the evidence and reports the first layer with its fault."""
+"""The list of checks, from causes to effects. A check's name is the code of its finding."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Literal
+from typing import get_args
 
-from skipscope.diagnosis.evidence import Evidence
-from skipscope.records import Finding, Layer, Verdict
-
-Severity = Literal["note", "at_risk", "failing"]
-SEVERITIES: tuple[Severity, ...] = ("note", "at_risk", "failing")
-REPAIR = "skipscope.repair(model, inputs)"
-
-
-@dataclass(frozen=True)
-class Fault:
-    """What a check reports."""
-
-    severity: Severity
-    row: Layer
-    message: str
-    remedy: str
-
+from skipscope.diagnosis import depth_checks as depth
+from skipscope.diagnosis import structural_checks as structural
+from skipscope.diagnosis.evidence import Evidence, Fault, Severity
+from skipscope.records import Finding, Verdict
 
 Check = Callable[[Evidence], Fault | None]
 
+_FADING = (depth.collapse, depth.vanishing_activations, depth.vanishing_gradients)
+_CHAOS = (depth.chaos, depth.rank_collapse)
 
-@dataclass(frozen=True)
-class Registered:
-    """A check whose name is its finding's code."""
-
-    run: Check
-    rank: int
-    explains: frozenset[str] | None
-
-
-CHECKS: dict[str, Registered] = {}
-
-
-def check(rank: int, *, explains: str | None = "") -> Callable[[Check], Check]:
-    """Register a check. Lower ranks are nearer the root of a fault, and run first.
-
-    `explains` lists the codes that follow from this fault, and are not reported beside it. With None, a
-    failing finding explains all others.
-    """
-
-    def register(run: Check) -> Check:
-        CHECKS[run.__name__] = Registered(
-            run, rank, None if explains is None else frozenset(explains.split())
-        )
-        return run
-
-    return register
+CHECKS: dict[Check, tuple[Check, ...] | None] = {
+    structural.bottleneck: None,
+    structural.norm_eps: (*_FADING, structural.dead_units),
+    structural.overflow: None,
+    structural.stuck: None,
+    structural.dead_units: None,
+    structural.identical_units: None,
+    structural.oversized_head: (),
+    depth.open_gates: (*_FADING, *_CHAOS, depth.saturated_units, depth.exploding_activations),
+    depth.exploding_activations: (
+        *_CHAOS,
+        depth.collapse,
+        depth.token_collapse,
+        depth.exploding_gradients,
+        depth.saturated_units,
+    ),
+    depth.saturated_units: (*_CHAOS, depth.vanishing_gradients, depth.exploding_gradients),
+    depth.vanishing_activations: (*_FADING, depth.rank_collapse),
+    depth.token_collapse: (*_CHAOS, depth.collapse),
+    depth.collapse: (*_CHAOS, depth.vanishing_gradients),
+    depth.dropout_noise: (depth.vanishing_gradients,),
+    depth.chaos: (depth.exploding_gradients, depth.rank_collapse),
+    depth.rank_collapse: (depth.vanishing_gradients,),
+    depth.exploding_gradients: (),
+    depth.vanishing_gradients: (depth.slow_learning,),
+    depth.slow_learning: (),
+}
+"""Each check, with the effects that are not reported beside it. With None, a failure explains all others."""
 
 
 def findings(evidence: Evidence) -> tuple[Finding, ...]:
     """The worst first and, among equals, causes before their effects."""
     found: list[Finding] = []
-    explained: set[str] = set()
-    for code, each in sorted(CHECKS.items(), key=lambda item: item[1].rank):
-        if code in explained or (fault := each.run(evidence)) is None:
+    explained: set[Check] = set()
+    rank = get_args(Severity).index
+    for check, effects in CHECKS.items():
+        if check in explained or (fault := check(evidence)) is None:
             continue
+        severity, row, message, remedy = fault
         found.append(
-            Finding(
-                code=code,
-                severity=fault.severity,
-                layer=fault.row.name,
-                message=fault.message,
-                remedy=fault.remedy,
-            )
+            Finding(code=check.__name__, severity=severity, layer=row.name, message=message, remedy=remedy)
         )
-        if each.explains is None and fault.severity == "failing":
+        if effects is None and severity == "failing":
             break
-        if each.explains and SEVERITIES.index(fault.severity) >= SEVERITIES.index(by_odds(evidence)):
-            explained |= each.explains | {"slow_learning"}
-    return tuple(sorted(found, key=lambda finding: -SEVERITIES.index(finding.severity)))
-
-
-def by_odds(evidence: Evidence) -> Severity:
-    """The severity of a fault that is a matter of degree."""
-    return "failing" if evidence.odds.verdict == "failing" and not _outgrows_chaos(evidence) else "at_risk"
-
-
-def _outgrows_chaos(evidence: Evidence) -> bool:
-    """ResNet-101 and -152 start out chaotic, and are known to train given a warm-up."""
-    wide = evidence.response is not None and evidence.response.width >= 1024
-    return wide and evidence.has_skips and evidence.odds.total < evidence.odds.points.get("chaotic", 0) - 4
+        if effects and rank(severity) >= rank(evidence.severity):
+            explained.update(effects, [depth.slow_learning])
+    return tuple(sorted(found, key=lambda finding: -rank(finding.severity)))
 
 
 def verdict_of(found: Iterable[Finding]) -> Verdict:

@@ -1,21 +1,37 @@
-"""All that the checks may look at."""
+"""What the checks look at, and what they report."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal, NamedTuple
 
 from torch import nn
 
-from skipscope.capture import Batch, Graph, Node, Value
-from skipscope.capture.recurrences import stacked_layers
-from skipscope.diagnosis.landmarks import Head, numbers_per_input, row_behind, weight_of
-from skipscope.diagnosis.odds import Odds, Setting, weigh
+from skipscope.capture import Batch
 from skipscope.diagnosis.probe import Response, probe
+from skipscope.diagnosis.risk import Risk, risk_score
+from skipscope.graph import Graph, Node, Value, ops
+from skipscope.graph.layers import learned_weight, recurrent_depth
+from skipscope.graph.merges import FusedGraph, Merge
+from skipscope.graph.topology import Head, numbers_per_input, row_behind
+from skipscope.graph.trained import is_trained
 from skipscope.records import Layer
 from skipscope.report import Profile
-from skipscope.theory import structure
 
-_WEIGHTS_SAMPLED = 12
+Severity = Literal["note", "at_risk", "failing"]
+REPAIR = "skipscope.repair(model, inputs)"
+
+_WIDE_RESNET, _CHAOS_MARGIN = 1024, 4
+"""ResNet-101 and -152 start out chaotic, and are known to train given a warm-up. So chaos alone does not fail
+a residual network this wide, if its score without `log_nlc` is this far on the healthy side."""
+
+
+class Fault(NamedTuple):
+    """The first layer with a check's fault."""
+
+    severity: Severity
+    row: Layer
+    message: str
+    remedy: str
 
 
 @dataclass
@@ -45,7 +61,7 @@ class Evidence:
 
     @cached_property
     def body(self) -> list[Layer]:
-        """The trunk's rows, from the first that has weights behind it to the features."""
+        """The trunk's rows, from the first that comes after weights to the features."""
         nodes = self.graph.rows
         last = row_behind(self.features)[0] or nodes[-1]
         end = nodes.index(self.head.node) if self.head else nodes.index(last) + 1
@@ -57,7 +73,7 @@ class Evidence:
         """For each row, how many weight layers have run up to and including it."""
         depth, depths = 0, {}
         for node, row in self.rows.items():
-            depth += stacked_layers(node) or weight_of(node) is not None
+            depth += recurrent_depth(node) or learned_weight(node) is not None
             depths[row.name] = depth
         return depths
 
@@ -66,19 +82,24 @@ class Evidence:
         return self.depths[self.profile.layers[-1].name]
 
     @cached_property
+    def merges(self) -> list[Merge]:
+        """The places where signals merge into the trunk."""
+        merges = (part for part in FusedGraph(self.graph).parts if isinstance(part, Merge))
+        return [
+            each for each in merges if (each.is_skip or each.parallel_inputs) and each.chain.nodes[-1].trunk
+        ]
+
+    @property
     def has_skips(self) -> bool:
-        return sum(row.op == "add" for row in self.body) > 1
+        return sum(any(node.op in ops.SUMS for node in merge.chain.nodes) for merge in self.merges) > 1
 
     @cached_property
     def trained(self) -> bool:
-        """Whether a good part of the weights show the correlations that training leaves."""
-        weights = [weight for node in self.rows if (weight := weight_of(node)) is not None]
-        sample = weights[:: math.ceil(len(weights) / _WEIGHTS_SAMPLED) or 1]
-        return 3 * sum(structure(weight) == "trained" for weight in sample) > len(sample)
+        return is_trained(self.graph)
 
     @cached_property
     def response(self) -> Response | None:
-        """None after an overflow, and where no weights lie behind the head."""
+        """None after an overflow, and where no weights come before the head."""
         if not all(row.finite for row in self.profile.layers):
             return None
         gain = 1.0
@@ -87,48 +108,56 @@ class Evidence:
         return probe(self.model, self.batch, self.graph, self.features, self.head, gain)
 
     @cached_property
-    def odds(self) -> Odds:
+    def risk(self) -> Risk:
         if self.response is None:
-            return Odds({})
-        size, deviation = self._input_size()
-        setting = Setting(
-            output=self.rows[self.head.logits].rms if self.head else 1.0,
+            return Risk({})
+        size, std = self._input_statistics()
+        return risk_score(
+            self.response,
+            logit_rms=self.rows[self.head.logits].rms if self.head else 1.0,
             depth=self.depth,
             input_size=size,
-            input_deviation=deviation,
+            input_std=std,
             trained=self.trained,
         )
-        return weigh(self.response, setting)
 
     @cached_property
-    def input_deviation(self) -> float | None:
+    def severity(self) -> Severity:
+        """That of a fault which is a matter of degree."""
+        wide = self.response is not None and self.response.width >= _WIDE_RESNET
+        only_chaos = self.risk.score < self.risk.contributions.get("log_nlc", 0) - _CHAOS_MARGIN
+        failing = self.risk.verdict == "failing" and not (wide and only_chaos and self.has_skips)
+        return "failing" if failing else "at_risk"
+
+    @cached_property
+    def input_std(self) -> float | None:
         """The standard deviation over inputs of a floating-point input."""
         source = self.graph.sources[0]
         if not (source.signal and source.batch) or source.tensor is None:
             return None
         return float(source.batch.split(source.tensor).cpu().double().var(0).mean().sqrt())
 
-    def _input_size(self) -> tuple[int, float]:
+    def _input_statistics(self) -> tuple[int, float]:
         """How many numbers the first layer sees of an input, and how much they vary."""
-        if self.input_deviation is None:
+        if self.input_std is None:
             return (self.body[0].shape or (1,))[-1], 1.0
-        return numbers_per_input(self.graph.sources[0]) or 1, self.input_deviation
+        return numbers_per_input(self.graph.sources[0]) or 1, self.input_std
 
     def before(self, value: Value) -> Layer | None:
         """The row whose numbers a value holds."""
         node, _ = row_behind(value)
         return self.rows[node] if node else None
 
-    def place(self, row: Layer) -> str:
+    def location(self, row: Layer) -> str:
         """Such as "body.14 (layer 15 of 100)"."""
         if self.depth < 2:
-            return called(row)
-        return f"{called(row)} (layer {max(self.depths[row.name], 1)} of {self.depth})"
+            return row_label(row)
+        return f"{row_label(row)} (layer {max(self.depths[row.name], 1)} of {self.depth})"
 
     def layers_between(self, first: Layer, last: Layer) -> int:
         return max(self.depths[last.name] - self.depths[first.name], 1)
 
 
-def called(row: Layer) -> str:
+def row_label(row: Layer) -> str:
     """A row's name in a sentence, where the bare numbers of a Sequential would read as quantities."""
     return f"module {row.name}" if row.name.replace(".", "").isdigit() else row.name

@@ -1,7 +1,7 @@
 """How a network's features respond to its inputs and to its weights, whatever the labels and the loss.
 
-The probe pushes the features that the head reads in random directions. It starts behind the head, so a
-head of zeros, a single output or a saturated softmax hides nothing.
+The probe backpropagates random directions from the input of the classifier head, so that a head of zeros, a
+single output or a saturated softmax hides nothing.
 """
 
 import math
@@ -11,10 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from skipscope.capture import Batch, Graph, Node, Value, ops, preserved, record
-from skipscope.capture.graph import substitute
-from skipscope.diagnosis.landmarks import Head, drops, row_behind
+from skipscope._torch import view_base
+from skipscope.capture import Batch, preserved, record
+from skipscope.errors import ModelError
 from skipscope.global_state import reseed
+from skipscope.graph import Graph, Node, Value
+from skipscope.graph.layers import dropout_rate
+from skipscope.graph.rerun import rerun_move
+from skipscope.graph.topology import Head, row_behind
 from skipscope.measurement.angles import root_mean_square as rms
 
 LEARNING_RATE = 3e-4
@@ -22,31 +26,33 @@ SMALLEST_HEAD = 0.02
 """Adam brings a head's weights to about this size within a hundred steps, even from zero."""
 _ADAM_EPS = 1e-7
 """Adam's 1e-8, in units of one input's gradient rather than a batch's mean."""
-_LEAST_SIGNAL = 0.003
-"""Two passes cannot tell a smaller share of signal from none."""
+_MIN_SIGNAL_FRACTION = 0.003
+"""Two passes cannot tell a smaller fraction of signal from none."""
+_MIN_RELATIVE_NORM = 0.01
+"""An input with no gradient at all counts as one with this fraction of the mean."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Response:
     """What the probe found. Sizes are in units of the output."""
 
-    spread: float
-    """How much the output differs from input to input."""
-    speed: float
+    output_std: float
+    """The standard deviation of the output over inputs."""
+    update_size: float
     """How much one step of Adam can change those differences."""
-    sensitivity: float | None
+    nlc: float | None
     """How much more the features magnify a small difference between inputs than a large one. It is 1 for
     a linear network (the nonlinearity coefficient of Philipp and Carbonell, arXiv 1806.00179)."""
-    unevenness: float
+    log_grad_norm_std: float
     """The standard deviation, over inputs, of the logarithm of the gradient's norm at the first layer."""
-    signal: float
-    """The share of the features' variance that is due to the inputs rather than to dropout."""
+    signal_fraction: float
+    """The fraction of the features' variance that is due to the inputs rather than to dropout."""
     width: int
     """How many features the head reads."""
 
 
 @dataclass(frozen=True)
-class _Taps:
+class _Captured:
     """The tensors of one pass that the probe needs."""
 
     entry: Tensor
@@ -62,7 +68,7 @@ def probe(
     """One forward and two backward passes; with dropout, one more forward pass.
 
     `target` holds the features, and `gain` is the factor between the head's result and the output.
-    None if no weights lie behind the features.
+    None if no weights come before the features.
     """
     entry = next((node for node in graph.rows if node.outputs[0].weighted and node.outputs[0].batch), None)
     if entry is None or not target.weighted or target.batch is None or row_behind(target)[0] is None:
@@ -75,111 +81,100 @@ def probe(
             for each in model.parameters()
             if each.is_floating_point() and not each.is_inference()
         ]
-        taps = _tap(model, batch, entry, target)
-        if not taps.features.requires_grad or taps.edge is None:
+        captured = _capture(model, batch, entry, target)
+        if not captured.features.requires_grad or captured.edge is None:
             return None
-        wanted = [taps.edge, *map(get_gradient_edge, parameters)]
-        signs = torch.randint(2, taps.features.shape, device="cpu").mul(2).sub(1).to(taps.features)
-        apart, together = (
-            torch.autograd.grad(taps.features, wanted, push, retain_graph=True, allow_unused=True)
-            for push in (_balanced(signs), signs[:1].expand_as(signs))
+        wanted = [captured.edge, *map(get_gradient_edge, parameters)]
+        signs = torch.randint(2, captured.features.shape, device="cpu").mul(2).sub(1).to(captured.features)
+        centred_grads, shared_grads = (
+            torch.autograd.grad(captured.features, wanted, direction, retain_graph=True, allow_unused=True)
+            for direction in (_centred(signs), signs[:1].expand_as(signs))
         )
-        first, features = taps.entry, _wide(taps.features)
-        del taps
-        noisy = any(map(drops, graph.nodes))
-        again = _wide(_tap(model, batch, entry, target).features) if noisy else features
+        first, features = captured.entry, _at_least_float32(captured.features)
+        del captured
+        noisy = any(map(dropout_rate, graph.nodes))
+        again = _at_least_float32(_capture(model, batch, entry, target).features) if noisy else features
 
     count, width = len(features), head.fan_in if head else target.shape[-1]
     weight = gain * math.hypot(rms(head.weight), SMALLEST_HEAD) if head else width**-0.5
-    deviation = _deviation(features)
-    body_pull = sum(
-        _pull(_wide(own) * (weight / count**0.5), _wide(common) * (weight / count))
-        for own, common in zip(apart[1:], together[1:], strict=True)
-        if own is not None
+    std = _std(features)
+    body_update = sum(
+        _adam_update_size(
+            _at_least_float32(centred) * (weight / count**0.5), _at_least_float32(shared) * (weight / count)
+        )
+        for centred, shared in zip(centred_grads[1:], shared_grads[1:], strict=True)
+        if centred is not None
     )
-    head_pull = gain * width * deviation * deviation / (rms(features) + _ADAM_EPS)
-    noise = (_deviation(features - again) / deviation) ** 2 / 2 if deviation else 0.0
-    sensitivity, unevenness = None, 0.0
-    if apart[0] is not None and apart[0].any() and deviation and (axis := entry.outputs[0].batch):
-        gradient = axis.split(_wide(apart[0]).reshape(first.shape))
-        spread_in = _deviation(axis.split(_wide(first)))
-        sensitivity = math.sqrt(gradient.numel() / features.numel()) * rms(gradient) * spread_in / deviation
+    head_update = gain * width * std * std / (rms(features) + _ADAM_EPS)
+    noise = (_std(features - again) / std) ** 2 / 2 if std else 0.0
+    nlc, log_grad_norm_std = None, 0.0
+    if centred_grads[0] is not None and centred_grads[0].any() and std and (axis := entry.outputs[0].batch):
+        gradient = axis.split(_at_least_float32(centred_grads[0]).reshape(first.shape))
+        entry_std = _std(axis.split(_at_least_float32(first)))
+        nlc = math.sqrt(gradient.numel() / features.numel()) * rms(gradient) * entry_std / std
         norms = (gradient / gradient.abs().max()).reshape(count, -1).norm(dim=1)
-        unevenness = float(norms.clamp_min(norms.mean() / 100).log().std())
+        log_grad_norm_std = float(norms.clamp_min(norms.mean() * _MIN_RELATIVE_NORM).log().std())
     return Response(
-        spread=deviation * weight * math.sqrt(width),
-        speed=LEARNING_RATE * (body_pull + head_pull),
-        sensitivity=sensitivity,
-        unevenness=unevenness,
-        signal=max(1 - noise, _LEAST_SIGNAL),
+        output_std=std * weight * math.sqrt(width),
+        update_size=LEARNING_RATE * (body_update + head_update),
+        nlc=nlc,
+        log_grad_norm_std=log_grad_norm_std,
+        signal_fraction=max(1 - noise, _MIN_SIGNAL_FRACTION),
         width=width,
     )
 
 
-def _pull(own: Tensor, common: Tensor) -> float:
+def _adam_update_size(centred: Tensor, shared: Tensor) -> float:
     """How far one step of unit length moves the differences between inputs.
 
-    Adam divides each weight's gradient by its typical size. Of that, only the part that is an input's `own`
-    tells inputs apart, and the part that is `common` to all of them slows it down.
+    Adam divides each weight's gradient by its typical size. Only the `centred` part of it tells inputs apart,
+    and the part that is `shared` by all of them slows it down.
     """
-    return float((own * (own / (torch.hypot(own, common) + _ADAM_EPS))).sum())
+    return float((centred * (centred / (torch.hypot(centred, shared) + _ADAM_EPS))).sum())
 
 
-def _tap(model: nn.Module, batch: Batch, entry: Node, target: Value) -> _Taps:
+def _capture(model: nn.Module, batch: Batch, entry: Node, target: Value) -> _Captured:
     """Run the model again, and keep what the first pass showed to be its entry and its features."""
     row, moves = row_behind(target)
     assert row and target.batch
-    entries: dict[Node | None, tuple[Tensor, GradientEdge | None]] = {}
-    exits: dict[Node | None, Tensor] = {}
+    entries, exits = [], []
 
     def observe(value: Value, tensor: Tensor) -> None:
-        if _alike(value, entry) and value.weighted and len(entries) < 4:
-            entries[value.node] = tensor.detach().clone(), _edge(tensor)
-        if _alike(value, row):
-            exits[value.node] = tensor
+        if value.node and value.node.key == entry.key:
+            entries.append((tensor.detach().clone(), _edge(tensor)))
+        if value.node and value.node.key == row.key:
+            exits.append(tensor)
 
-    rows = {node.name: node for node in record(model, batch, observer=observe, grad=True).rows}
-    features = exits[rows[row.name]]
+    record(model, batch, observer=observe, grad=True)
+    if not (entries and exits):
+        raise ModelError(
+            f"The model ran {row.name if entries else entry.name} in one forward pass and not in the next. "
+            "Switch off the random skipping of layers, as with model.eval(), and try again."
+        )
+    features = exits[-1]
     for move in moves:
-        features = _replay(move, features)
-    return _Taps(*entries[rows[entry.name]], target.batch.split(features))
-
-
-def _alike(value: Value, node: Node) -> bool:
-    """Rows get their names only after a pass, so candidates are kept by operator and module."""
-    return value.node is not None and (value.node.op, value.node.module) == (node.op, node.module)
+        features = rerun_move(move.node, features, move) if move.node else features
+    return _Captured(*entries[-1], target.batch.split(features))
 
 
 def _edge(tensor: Tensor) -> GradientEdge | None:
     """A write in place drops a view's own history, so a view of a whole tensor is watched at its base."""
-    base = tensor._base
-    if base is not None and base.numel() == tensor.numel() and tensor.is_contiguous():
+    base = view_base(tensor)
+    if base.numel() == tensor.numel() and tensor.is_contiguous():
         tensor = base
     return get_gradient_edge(tensor) if tensor.requires_grad else None
 
 
-def _replay(move: Value, tensor: Tensor) -> Tensor:
-    node = move.node
-    assert node
-    if node.op in ops.RESHAPES | ops.COPIES:
-        return tensor.reshape(move.shape)
-    args, kwargs = substitute(
-        (node.args, node.kwargs), Value, lambda value: tensor if value is node.inputs[0] else value.tensor
-    )
-    result = node.func(*args, **kwargs)
-    return result if isinstance(result, Tensor) else result[node.outputs.index(move)]
-
-
-def _balanced(signs: Tensor) -> Tensor:
+def _centred(signs: Tensor) -> Tensor:
     """Without their mean over inputs, and with unit variance."""
     return (signs - signs.mean(0)) * math.sqrt(len(signs) / (len(signs) - 1))
 
 
-def _deviation(tensor: Tensor) -> float:
+def _std(tensor: Tensor) -> float:
     """The standard deviation over inputs, as a root mean square over features."""
-    return rms(_balanced(tensor - tensor[:1]))
+    return rms(_centred(tensor - tensor[:1]))
 
 
-def _wide(tensor: Tensor) -> Tensor:
+def _at_least_float32(tensor: Tensor) -> Tensor:
     tensor = tensor.detach().to_dense()
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

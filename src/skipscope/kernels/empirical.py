@@ -6,11 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from skipscope.capture import Batch, ops, preserved, record
+from skipscope.capture import Batch, preserved, record
 from skipscope.capture.modules import unwrapped
 from skipscope.capture.outputs import tensors_in
 from skipscope.errors import InputError, ModelError
 from skipscope.global_state import synchronized
+from skipscope.graph import ops
 from skipscope.kernels.fused.lowering import mean_square
 from skipscope.kernels.inputs import inputs_of, join, take, thinned
 from skipscope.kernels.problem import MEMORY, reference_of, require_budget, require_choice

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import DataLoader
 
+from skipscope._torch import tree_leaves, tree_map
 from skipscope.capture import Batch
 from skipscope.errors import InputError
 from skipscope.global_state import fork_rng

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from skipscope.capture import Batch, Graph
+from skipscope.capture import Batch
 from skipscope.errors import InputError, ModelError
+from skipscope.graph import Graph
 from skipscope.kernels import reference as plain
 from skipscope.kernels.fused import Lowering, NotFusedError, Program, tabulated
 from skipscope.kernels.inputs import inputs_of, join, take, thinned

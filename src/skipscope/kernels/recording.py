@@ -4,18 +4,21 @@ The model runs once. For other inputs, only the operations before the first weig
 """
 
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from skipscope.capture import Batch, Graph, Node, Value, ops, preserved, record
+from skipscope.capture import Batch, preserved, record
 from skipscope.errors import UnsupportedError
 from skipscope.global_state import fork_rng
+from skipscope.graph import Graph, Node, Value, ops
+from skipscope.graph.layers import uses_batch_statistics
+from skipscope.graph.rerun import rerun
 from skipscope.kernels.inputs import leaves, take
 from skipscope.theory.plan import count_positions
 from skipscope.theory.propagate import makes_features
-from skipscope.theory.registry import arguments
 
 _DRAWS = {"bernoulli", "normal", "uniform", "rand", "randn", "randint", "randperm", "rand_like", "randn_like"}
 
@@ -75,20 +78,15 @@ class Recording:
     def _replay(self, batch: Batch) -> dict[Value, Tensor]:
         held = self._sources(take(batch, torch.arange(self.graph.inputs) % batch.count))
 
-        def operand(value: Value) -> Tensor:
+        def operand(value: Value) -> Tensor | None:
             tensor = held.get(value, value.tensor)
-            if tensor is None:  # only its shape and type are read
-                return torch.zeros((), dtype=value.dtype, device=self.device).expand(value.shape)
-            return self._precise(tensor).clone()
+            return None if tensor is None else self._precise(tensor)
 
         for node in self.prefix:
-            args, kwargs = arguments(node, operand)
-            if node.op == "batch_norm" and self.reference:
-                result = norm_by_reference(self.reference, *args, **kwargs)
-            else:
-                result = node.func(*args, **kwargs)
-            result = args[0] if node.op == "setitem" else result
-            tensors = result if isinstance(result, (tuple, list)) else [result]
+            by_reference = node.op == "batch_norm" and self.reference
+            tensors = rerun(
+                node, operand, partial(norm_by_reference, self.reference) if by_reference else None
+            )
             held.update(zip(node.outputs, map(self._precise, tensors), strict=True))
         return held
 
@@ -115,7 +113,7 @@ def most_places(graph: Graph) -> int:
 
 
 def uses_batch(graph: Graph) -> bool:
-    return any(node.op == "batch_norm" and node.arg(5, "training", False) for node in graph.nodes)
+    return any(map(uses_batch_statistics, graph.nodes))
 
 
 def norm_by_reference(

@@ -6,8 +6,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from skipscope.capture import Batch, Graph, Node
+from skipscope.capture import Batch
 from skipscope.errors import UnsupportedError
+from skipscope.graph import Graph, Node
 from skipscope.kernels.recording import Recording
 from skipscope.theory import Signal
 from skipscope.theory.plan import Plan

@@ -14,12 +14,12 @@ import torch
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 from torch import Tensor
 
-from skipscope.capture import Value
 from skipscope.errors import InputError, OutputError
 from skipscope.files import atomic, expand_user, unwritable, write_text
+from skipscope.graph import Value
+from skipscope.graph.rerun import arguments
 from skipscope.kernels.inputs import leaves
 from skipscope.kernels.problem import Problem
-from skipscope.theory.registry import arguments
 
 _SAVE_EVERY = 5.0
 

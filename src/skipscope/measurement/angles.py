@@ -14,12 +14,12 @@ _RUN = 512
 
 def mean_angle(features: Tensor) -> float:
     """The mean angle, in radians, over pairs of distinct rows of `features`, shaped (inputs, ...)."""
-    return float(pairs(pair_angles(some(features))).mean())
+    return float(pairs(pair_angles(subsample(features))).mean())
 
 
 def class_angles(features: Tensor, labels: Tensor) -> tuple[float | None, float | None]:
     """The mean angles within and between classes; None where the labels give no such pair."""
-    return by_class(pairs(pair_angles(some(features))), same_class(labels))
+    return by_class(pairs(pair_angles(subsample(features))), same_class(labels))
 
 
 def pair_angles(features: Tensor) -> Tensor:
@@ -27,7 +27,7 @@ def pair_angles(features: Tensor) -> Tensor:
 
     Two zero vectors are at angle 0, and a zero vector is at a right angle to any other.
     """
-    vectors, lengths, _ = tamed(as_vectors(features))
+    vectors, lengths, _ = rescaled(as_vectors(features))
     return angles_between(vectors, lengths)
 
 
@@ -49,7 +49,7 @@ def angles_between(vectors: Tensor, lengths: Tensor) -> Tensor:
     return angles.masked_fill_(zero.unsqueeze(-1) != zero.unsqueeze(-2), math.pi / 2)
 
 
-def tamed(vectors: Tensor) -> tuple[Tensor, Tensor, float]:
+def rescaled(vectors: Tensor) -> tuple[Tensor, Tensor, float]:
     """The vectors, in a type and at a scale whose squares fit; their float64 lengths; the scale taken out.
 
     The scale is not finite if any entry is not.
@@ -71,7 +71,7 @@ def tamed(vectors: Tensor) -> tuple[Tensor, Tensor, float]:
 
 def root_mean_square(tensor: Tensor) -> float:
     """Right wherever the entries themselves are finite."""
-    _, length, scale = tamed(as_vectors(tensor.unsqueeze(0)))
+    _, length, scale = rescaled(as_vectors(tensor.unsqueeze(0)))
     return scale * (float(length) / math.sqrt(tensor.numel())) if math.isfinite(scale) else scale
 
 
@@ -81,7 +81,7 @@ def as_vectors(features: Tensor) -> Tensor:
     return features.detach().permute(0, *axes).reshape(len(features), -1)
 
 
-def some(tensor: Tensor, most: int = MOST_INPUTS, axis: int = 0) -> Tensor:
+def subsample(tensor: Tensor, most: int = MOST_INPUTS, axis: int = 0) -> Tensor:
     """At most `most` slices along an axis: always the same ones for the same length."""
     count = tensor.shape[axis]
     if count <= most:
@@ -98,7 +98,7 @@ def pairs(matrix: Tensor) -> Tensor:
 
 def same_class(labels: Tensor) -> Tensor:
     """For each pair of inputs, whether their labels agree."""
-    labels = some(labels).cpu()
+    labels = subsample(labels).cpu()
     return pairs(labels[:, None] == labels)
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
-from skipscope._torch import without_dispatch_modes
-from skipscope.capture import Value
+from skipscope._torch import view_base, without_dispatch_modes
+from skipscope.graph import Value
 from skipscope.measurement.angles import root_mean_square
 
 
@@ -27,11 +27,11 @@ class Gradients:
             return
         # A write in place drops a view's own history, and its gradient then arrives only at its base.
         # A view that a module merely passes on is asked first, since its base may have other users.
-        base = tensor._base
-        has_base = base is not None and base.grad_fn is not None and base.dtype == tensor.dtype
+        base = view_base(tensor)
+        has_base = base is not tensor and base.grad_fn is not None and base.dtype == tensor.dtype
         if not has_base or (value.node and value.node.op == "identity"):
             self._hook(tensor, partial(self._read, value))
-        if base is not None and has_base:
+        if has_base:
             self._hook(base, partial(self._read_from_base, value, _window(base, tensor)))
 
     def backward(self, output: Tensor, direction: Tensor | None = None) -> None:

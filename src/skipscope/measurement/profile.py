@@ -7,14 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from skipscope.capture import Batch, Graph, Node, Unallocated, Value, preserved, record
+from skipscope.capture import Batch, LazyTensor, preserved, record
 from skipscope.errors import ModelError, is_out_of_memory
+from skipscope.graph import Graph, Node, Value
+from skipscope.graph.topology import is_gate
 from skipscope.measurement.angles import MOST_INPUTS, mean_angle, same_class
+from skipscope.measurement.channels import ChannelTracker
 from skipscope.measurement.gradients import Gradients
-from skipscope.measurement.layout import Layout
-from skipscope.measurement.objective import Loss, Objective, objective
+from skipscope.measurement.loss import BackwardTarget, Loss, backward_target
 from skipscope.measurement.statistics import describe
-from skipscope.measurement.units import describe_units, is_gate
+from skipscope.measurement.units import describe_units
 from skipscope.records import Layer
 from skipscope.report import Profile
 
@@ -64,7 +66,7 @@ def measure_graph(
         _require_weights(model)
         observer = _Observer(batch.labels, gradients)
         graph = record(model, batch, observer=observer, grad=True, every_output=True)
-        target = objective(graph, batch.labels, loss, seed)
+        target = backward_target(graph, batch.labels, loss, seed)
         _backward(gradients, target)
         graph.release()
     profile = Profile(
@@ -84,7 +86,7 @@ class _Observer:
 
     def __init__(self, labels: Tensor | None, gradients: Gradients) -> None:
         self.gradients = gradients
-        self.layout = Layout()
+        self.channels_and_masks = ChannelTracker()
         self.fields: dict[Value, dict[str, Any]] = {}
         self.labelled, self.same_class = 0, None
         if (
@@ -107,8 +109,8 @@ class _Observer:
 
     def _describe(self, value: Value, tensor: Tensor) -> dict[str, Any]:
         assert value.node
-        signal = torch.atleast_1d(self.layout.unmasked(value, tensor))
-        channels = self.layout.channel_axis(value)
+        signal = torch.atleast_1d(self.channels_and_masks.unmasked(value, tensor))
+        channels = self.channels_and_masks.channel_axis(value)
         if value.batch:
             signal = value.batch.split(signal)
             if channels is not None:  # splitting moves the batch to the front, and may add an axis after it
@@ -137,13 +139,13 @@ class _Observer:
 
 
 def _require_weights(model: nn.Module) -> None:
-    if any(isinstance(weight, Unallocated) for weight in model.parameters()):
+    if any(isinstance(weight, LazyTensor) for weight in model.parameters()):
         raise ModelError(
             "This model was built without weights, so it can only be predicted. Build it in full."
         )
 
 
-def _backward(gradients: Gradients, target: Objective) -> None:
+def _backward(gradients: Gradients, target: BackwardTarget) -> None:
     try:
         gradients.backward(target.tensor, target.direction)
     except Exception as error:

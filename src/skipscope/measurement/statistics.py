@@ -11,9 +11,9 @@ from skipscope.measurement.angles import (
     as_vectors,
     by_class,
     pairs,
+    rescaled,
     root_mean_square,
-    some,
-    tamed,
+    subsample,
 )
 
 MOST_SEQUENCES = 32
@@ -22,11 +22,11 @@ MOST_TOKENS = 128
 
 def describe(signal: Tensor, channel_axis: int | None, same_class: Tensor | None) -> dict[str, Any]:
     """Angles, scales and channel moments of a signal shaped (inputs, ...)."""
-    vectors, lengths, scale = tamed(as_vectors(signal))
+    vectors, lengths, scale = rescaled(as_vectors(signal))
     if not math.isfinite(scale):
         return {"angle": math.nan, "rms": scale, "finite": False}
     rms = scale * (float(torch.linalg.vector_norm(lengths)) / math.sqrt(signal.numel()))
-    fields = {"rms": rms, **_geometry(some(vectors), some(lengths), same_class)}
+    fields = {"rms": rms, **_geometry(subsample(vectors), subsample(lengths), same_class)}
     if channel_axis is not None:
         fields |= _channel_moments(signal, channel_axis, rms)
     if signal.ndim == 3 and channel_axis == 2 and signal.shape[1] > 1:
@@ -43,11 +43,11 @@ def _geometry(vectors: Tensor, lengths: Tensor, same_class: Tensor | None) -> di
         return {"angle": math.nan}
     matrix = angles_between(vectors, lengths)
     angles = pairs(matrix)
-    spread, mean = torch.std_mean(angles, correction=0)
+    std, mean = torch.std_mean(angles, correction=0)
     within, between = (None, None) if same_class is None else by_class(angles, same_class)
     return {
         "angle": float(mean),
-        "angle_std": float(spread),
+        "angle_std": float(std),
         "angle_within": within,
         "angle_between": between,
         "effective_rank": _effective_rank(matrix, lengths),
@@ -70,11 +70,11 @@ def _channel_moments(signal: Tensor, axis: int, rms: float) -> dict[str, float]:
     mean = root_mean_square(means)
     variance = (rms - mean) * (rms + mean)
     if variance < 0.01 * rms * rms:  # the difference has lost digits
-        deviation = root_mean_square(signal - means)
-        variance = deviation * deviation
+        std = root_mean_square(signal - means)
+        variance = std * std
     return {"channel_mean": mean, "channel_var": variance}
 
 
 def _token_angle(sequences: Tensor) -> float:
-    tokens, lengths, _ = tamed(some(some(sequences, MOST_SEQUENCES), MOST_TOKENS, axis=1))
+    tokens, lengths, _ = rescaled(subsample(subsample(sequences, MOST_SEQUENCES), MOST_TOKENS, axis=1))
     return float(pairs(angles_between(tokens, lengths)).mean())

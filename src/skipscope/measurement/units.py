@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from skipscope.capture import Node, Value, ops
+from skipscope.graph import Node
 from skipscope.measurement.statistics import other_axes
 
-_RECTIFIERS = {
+_RELUS = {
     "relu",
     "relu6",
     "leaky_relu",
@@ -43,36 +43,14 @@ def describe_units(node: Node, signal: Tensor, channel_axis: int | None) -> dict
     elif op in ("clamp", "clamp_min") and node.arg(1, "min") == 0:
         op = "relu"
     fields = {}
-    if op in _RECTIFIERS:
-        fields["dead"] = _share(signal.amax(other_axes(signal, channel_axis)) <= 0)
+    if op in _RELUS:
+        fields["dead"] = _fraction(signal.amax(other_axes(signal, channel_axis)) <= 0)
     if ends:
-        fields["saturated"] = _share(signal <= ends[0]) + _share(signal >= ends[1])
+        fields["saturated"] = _fraction(signal <= ends[0]) + _fraction(signal >= ends[1])
     if op in _GATES:
         fields["gate"] = float(signal.mean(dtype=torch.promote_types(signal.dtype, torch.float32)))
     return fields
 
 
-def is_gate(node: Node) -> bool:
-    """Whether a sigmoid weighs a signal other than its own argument, as it would in a SiLU."""
-    argument = _before_pointwise(node.inputs[0])
-    pending = [node.outputs[0]]
-    while pending:
-        gate = pending.pop()
-        for user in gate.users:
-            others = [value for value in user.inputs if value.signal and value is not gate]
-            if not others and (user.op in ops.MOVES or user.op in ("rsub", "sub", "mul")):
-                pending.append(user.outputs[0])
-            elif user.op in ("mul", "lerp", "addcmul") and any(value is not argument for value in others):
-                return True
-    return False
-
-
-def _before_pointwise(value: Value) -> Value:
-    """The signal of which `value` is a fixed multiple."""
-    while value.node and value.node.op in ("mul", "div") and len(value.node.inputs) == 1:
-        value = value.node.inputs[0]
-    return value
-
-
-def _share(flags: Tensor) -> float:
+def _fraction(flags: Tensor) -> float:
     return int(flags.count_nonzero()) / flags.numel()

@@ -1,5 +1,5 @@
 """Plans, applies and confirms new weights for a network that would not train."""
 
-from skipscope.repairing.attempts import repair
+from skipscope.repairing.repair import repair
 
 __all__ = ["repair"]

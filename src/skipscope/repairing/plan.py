@@ -5,62 +5,65 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from skipscope.capture import Node, Value
-from skipscope.repairing.anatomy import Anatomy, Join, at_rest
-from skipscope.repairing.branches import quiet_points
-from skipscope.repairing.formulas import DROPOUTS
-from skipscope.repairing.layers import Layer, Offset
-from skipscope.repairing.operating import (
-    HEAD,
-    STEM,
-    Freedom,
-    Function,
-    Point,
-    alive_point,
+from skipscope.graph import Node, Value
+from skipscope.graph.elementwise import Function
+from skipscope.graph.layers import dropout, uses_batch_statistics
+from skipscope.graph.merges import Merge
+from skipscope.repairing.branch_targets import branch_targets
+from skipscope.repairing.operating_point import (
+    HEAD_STD,
+    STEM_STD,
+    Constraints,
+    OperatingPoint,
     compose,
+    head_target,
     is_linear,
     operating_point,
 )
-from skipscope.repairing.recurrent import Recurrence
+from skipscope.repairing.recurrent_init import Recurrence
+from skipscope.repairing.residual_graph import ResidualGraph
+from skipscope.repairing.writable_layers import Offset, WritableLayer
 
-_SELF_ATTENTION = 2.0  # the amplitude of equal queries and keys at which a token attends mostly to itself
+_SELF_ATTENTION_STD = 2.0  # equal queries and keys of this size make a token attend mostly to itself
+_FEW_ACTIVATIONS = 3  # so many ReLUs need no special operating point
 
 
 @dataclass(frozen=True)
-class Aim:
-    """What some of a layer's channels should put out, and why."""
+class Target:
+    """What some of a layer's channels should output, and why."""
 
-    point: Point = field(default_factory=Point)
+    point: OperatingPoint = field(default_factory=OperatingPoint)
     reason: str = "keeps the signal centred and at a steady scale"
     channels: Tensor | None = None
-    twin: Node | None = None
-    """Aims with the same twin get the same weights."""
+    shared_with: Node | None = None
+    """Targets with the same node here get the same weights."""
 
 
 @dataclass
-class Setting:
+class LayerPlan:
     """All that is decided about one layer."""
 
-    aim: Aim = field(default_factory=Aim)
-    parts: list[Aim] = field(default_factory=list)
-    """Other aims for slices of a fused projection."""
+    target: Target = field(default_factory=Target)
+    parts: list[Target] = field(default_factory=list)
+    """Other targets for slices of a fused projection."""
     main: bool = False
     """The layer is on the main path, and is not the head."""
     head: bool = False
-    previous: Layer | None = None
+    previous: WritableLayer | None = None
     """The linear layer before it on the main path."""
     reads_pairs: bool = False
 
 
 @dataclass(frozen=True)
-class Plan:
-    """A setting for each layer, in execution order."""
+class RepairPlan:
+    """A plan for each layer, in execution order."""
 
-    settings: dict[Layer, Setting]
+    layers: dict[WritableLayer, LayerPlan]
     offsets: list[Offset]
     recurrences: list[Recurrence]
     noise: float
@@ -70,215 +73,216 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class _Stretch:
+class Segment:
     """The main path from one value to the next layer, or to the output."""
 
-    activations: tuple[Join, ...] = ()
-    end: Layer | None = None
+    activations: tuple[Merge, ...] = ()
+    end: WritableLayer | None = None
     concatenated: bool = False
 
 
-def plan(anatomy: Anatomy) -> Plan:
-    """Aim the main path at a near-linear map of unit gain, and the branches at a small share of it."""
-    return _Planner(anatomy).run()
+def plan(graph: ResidualGraph) -> RepairPlan:
+    """Plan a nearly linear main path of unit gain, and branches that add a small fraction to it."""
+    return _Planner(graph).run()
 
 
 class _Planner:
-    def __init__(self, anatomy: Anatomy) -> None:
-        self.anatomy = anatomy
-        self.settings = {layer: Setting(main=layer.output in anatomy.main) for layer in anatomy.layers}
-        self.joins = [step for step in anatomy.steps.values() if isinstance(step, Join)]
-        self.functions: dict[Join, Function] = {join: join for join in self.joins}
-        self.points: dict[object, Point] = {}
+    def __init__(self, graph: ResidualGraph) -> None:
+        self.graph = graph
+        self.layers = {layer: LayerPlan(main=layer.output in graph.main) for layer in graph.layers}
+        self.merges = [step for step in graph.steps.values() if isinstance(step, Merge)]
+        self.functions: dict[Merge, Function] = {merge: merge for merge in self.merges}
+        self.points: dict[object, OperatingPoint] = {}
 
-    def run(self) -> Plan:
-        branch_aims = self._branch_aims()
-        self._keep_levels(self.settings)
-        ahead = self._stretches()
-        main = [layer for layer, setting in self.settings.items() if setting.main]
+    def run(self) -> RepairPlan:
+        of_branches = self._branch_targets()
+        self._keep_scales(self.layers)
+        ahead = self._segments()
+        main = [layer for layer, layer_plan in self.layers.items() if layer_plan.main]
         depth = sum(bool(ahead[layer.output].activations) for layer in main)
         for layer in main:
             if layer.kind != "norm":
-                self._aim_segment(layer, ahead, depth)
+                self._plan_segment(layer, ahead, depth)
         self._find_pair_readers()
-        levels = self._keep_levels(
-            {layer for layer, each in self.settings.items() if not each.main and not each.head}
+        scales = self._keep_scales(
+            {layer for layer, each in self.layers.items() if not each.main and not each.head}
         )
-        for join, layer, aim in branch_aims:
-            level = levels.get(join.carry, 1.0) if join.skips and not aim.point.centre else 1.0
-            self._assign(layer, replace(aim, point=replace(aim.point, amplitude=aim.point.amplitude * level)))
-        self._aim_attention()
+        for merge, layer, target in of_branches:
+            scale = scales.get(merge.main_input, 1.0) if merge.is_skip and not target.point.mean else 1.0
+            self._assign(layer, replace(target, point=replace(target.point, std=target.point.std * scale)))
+        self._plan_attention()
         rates = [
-            node.arg(1, "p", 0.5)
-            for join in self.joins
-            if join.formula.output in self.anatomy.main and not join.skips
-            for node in join.formula.nodes
-            if node.op in DROPOUTS
+            found.rate
+            for merge in self.merges
+            if merge.chain.output in self.graph.main and not merge.is_skip
+            for node in merge.chain.nodes
+            if (found := dropout(node))
         ]
         noise = sum(rate / (1 - rate) for rate in rates if rate < 1)
-        anatomy = self.anatomy
-        return Plan(self.settings, anatomy.offsets, anatomy.recurrences, noise, anatomy.rerouted)
+        graph = self.graph
+        return RepairPlan(self.layers, graph.offsets, graph.recurrences, noise, graph.rerouted)
 
-    def _assign(self, layer: Layer, aim: Aim) -> None:
-        if aim.channels is None:
-            self.settings[layer].aim = aim
+    def _assign(self, layer: WritableLayer, target: Target) -> None:
+        if target.channels is None:
+            self.layers[layer].target = target
         else:
-            self.settings[layer].parts.append(aim)
+            self.layers[layer].parts.append(target)
 
-    def _branch_aims(self) -> list[tuple[Join, Layer, Aim]]:
-        """Aims for the last layer of each branch and gate. A gated unit inside a branch needs none."""
-        joins = [
-            join
-            for join in self.joins
-            if join.branches and (join.skips or join.formula.output in self.anatomy.main)
+    def _branch_targets(self) -> list[tuple[Merge, WritableLayer, Target]]:
+        """Targets for the last layer of each branch and gate. A gated unit inside a branch needs none."""
+        merges = [
+            merge
+            for merge in self.merges
+            if merge.branches and (merge.is_skip or merge.chain.output in self.graph.main)
         ]
-        counts = Counter(join.skips for join in joins)
-        solved: dict[object, list[Point]] = {}
-        aims = []
-        for join in joins:
-            after, count = join.carry if join.skips else None, counts[join.skips]
-            origins = {each: found for each in join.branches if (found := self.anatomy.origin(each, after))}
-            leads = {each: compose(list(origin.joins)) for each, origin in origins.items()}
-            roles = [join.formula.sources.index(each) for each in (join.carry, *origins)]
-            spelled = [lead.formula.spelling for origin in origins.values() for lead in origin.joins]
-            key = (join.formula.spelling, count, *roles, *spelled)
+        counts = Counter(merge.is_skip for merge in merges)
+        solved: dict[object, list[OperatingPoint]] = {}
+        targets = []
+        for merge in merges:
+            after, count = merge.main_input if merge.is_skip else None, counts[merge.is_skip]
+            origins = {each: found for each in merge.branches if (found := self.graph.origin(each, after))}
+            paths = {each: compose(list(origin.merges)) for each, origin in origins.items()}
+            roles = [merge.chain.sources.index(each) for each in (merge.main_input, *origins)]
+            chain_keys = [lead.chain.cache_key for origin in origins.values() for lead in origin.merges]
+            key = (merge.chain.cache_key, count, *roles, *chain_keys)
             if key not in solved:
-                solved[key] = list(quiet_points(join, leads, count).values())
+                solved[key] = list(branch_targets(merge, paths, count).values())
             held = {}
             for (branch, origin), point in zip(origins.items(), solved[key], strict=True):
-                held[branch] = leads[branch](torch.tensor([point.centre], dtype=torch.float64))
-                aims.append((join, origin.layer, Aim(point, _branch_reason(point, count), origin.channels)))
-            self.functions[join] = at_rest(join, held)
-        return aims
+                held[branch] = paths[branch](torch.tensor([point.mean], dtype=torch.float64))
+                targets.append(
+                    (merge, origin.layer, Target(point, _branch_reason(point, count), origin.channels))
+                )
+            self.functions[merge] = partial(merge, others=held)
+        return targets
 
-    def _stretches(self) -> dict[Value, _Stretch]:
-        ahead = {self.anatomy.output: _Stretch()}
+    def _segments(self) -> dict[Value, Segment]:
+        ahead = {self.graph.output: Segment()}
         linear: dict[str, bool] = {}
-        for value, step in reversed(self.anatomy.steps.items()):
+        for value, step in reversed(self.graph.steps.items()):
             if value not in ahead:
                 continue
-            stretch = _Stretch(end=step) if isinstance(step, Layer) else ahead[value]
-            if isinstance(step, Join):
-                if step.formula.spelling not in linear:
-                    linear[step.formula.spelling] = is_linear(self.functions[step])
-                if not linear[step.formula.spelling]:
-                    stretch = replace(stretch, activations=(step, *stretch.activations))
+            segment = Segment(end=step) if isinstance(step, WritableLayer) else ahead[value]
+            if isinstance(step, Merge):
+                if step.chain.cache_key not in linear:
+                    linear[step.chain.cache_key] = is_linear(self.functions[step])
+                if not linear[step.chain.cache_key]:
+                    segment = replace(segment, activations=(step, *segment.activations))
             elif isinstance(step, Node) and step.op == "cat":
-                stretch = replace(stretch, concatenated=True)
-            for parent in self.anatomy.parents(value):
-                ahead.setdefault(parent, stretch)
+                segment = replace(segment, concatenated=True)
+            for parent in self.graph.parents(value):
+                ahead.setdefault(parent, segment)
         return ahead
 
-    def _aim_segment(self, first: Layer, ahead: dict[Value, _Stretch], depth: int) -> None:
-        """Aim a linear layer, and the norms between it and the next, at their activations."""
+    def _plan_segment(self, first: WritableLayer, ahead: dict[Value, Segment], depth: int) -> None:
+        """Set the targets of a linear layer, and of the norms before the next, to suit their activations."""
         layers = [first]
         while (reader := ahead[layers[-1].output].end) and reader.kind == "norm":
             layers.append(reader)
         active = [layer for layer in layers if ahead[layer.output].activations]
         if reader is None and layers == [first] and first.kind == "linear":
-            function = compose([self.functions[join] for join in ahead[first.output].activations])
-            point = alive_point(function) if first.bias else Point(0, HEAD)
+            function = compose([self.functions[merge] for merge in ahead[first.output].activations])
+            point = head_target(function) if first.bias else OperatingPoint(0, HEAD_STD)
             reason = "the head: small outputs start the loss near that of a uniform guess"
-            reason += ", and the bias keeps them alive" if point.centre else ""
-            self.settings[first] = replace(
-                self.settings[first], aim=Aim(point, reason), main=False, head=True
+            reason += ", and the bias keeps their gradient" if point.mean else ""
+            self.layers[first] = replace(
+                self.layers[first], target=Target(point, reason), main=False, head=True
             )
             return
         if reader:
-            self.settings[reader].previous = first
+            self.layers[reader].previous = first
         if len(active) == 1 and (reader is None or ahead[reader.output].end is None):
-            depth = 1  # the last activation may bend: the head is better off with many strong features
+            depth = (
+                1  # the last activation may be nonlinear: the head is better off with many strong features
+            )
         joined = first.width % 2 == 0 and any(ahead[layer.output].concatenated for layer in layers)
         paired = reader and first.kind == "linear" and (reader.in_width == first.width or joined)
         mirror = bool(reader and paired and len(active) == 1 and first.pairs_up[1] and reader.pairs_up[0])
         for layer in active:
-            stretch = ahead[layer.output]
-            freedom = Freedom(
+            segment = ahead[layer.output]
+            constraints = Constraints(
                 shift=layer.bias is not None,
                 scale=layer.weight is not None and layer.weight.scalable,
-                mirror=mirror and (depth > 1 or len(stretch.activations) > 1),
-                cancel=self._cancels(stretch.end, ahead) or (reader is not None and not paired),
-                centred=stretch.end is not None and _takes_batch_mean(stretch.end.node),
+                mirror=mirror and (depth > 1 or len(segment.activations) > 1),
+                cancel=self._cancels(segment.end, ahead) or (reader is not None and not paired),
+                centred=segment.end is not None and uses_batch_statistics(segment.end.node),
             )
-            strong = depth == 1 and self.settings[layer].previous
-            level = 1.0 if strong else self.settings[layer].aim.point.amplitude
-            key = (freedom, depth, level, *(join.formula.spelling for join in stretch.activations))
+            strong = depth == 1 and self.layers[layer].previous
+            scale = 1.0 if strong else self.layers[layer].target.point.std
+            key = (constraints, depth, scale, *(merge.chain.cache_key for merge in segment.activations))
             if key not in self.points:
-                function = compose([self.functions[join] for join in stretch.activations])
-                self.points[key] = operating_point(function, depth, freedom, level)
+                function = compose([self.functions[merge] for merge in segment.activations])
+                self.points[key] = operating_point(function, depth, constraints, scale)
             point = self.points[key]
-            self.settings[layer].aim = Aim(point, _stack_reason(point, depth))
+            self.layers[layer].target = Target(point, _stack_reason(point, depth))
             if point.mirrored and layer is not first:
-                before_norm = replace(self.settings[first].aim.point, mirrored=True)
-                self.settings[first].aim = Aim(before_norm, _stack_reason(point, depth))
+                before_norm = replace(self.layers[first].target.point, mirrored=True)
+                self.layers[first].target = Target(before_norm, _stack_reason(point, depth))
 
     def _find_pair_readers(self) -> None:
         """A layer reads pairs if all that reaches it comes from mirrored layers."""
         paired: set[Value] = set()
-        for value, step in self.anatomy.steps.items():
-            parents = self.anatomy.parents(value)
+        for value, step in self.graph.steps.items():
+            parents = self.graph.parents(value)
             arrives = bool(parents) and paired.issuperset(parents)
-            if isinstance(step, Layer) and step.kind == "linear":
-                setting = self.settings[step]
-                setting.reads_pairs = arrives and setting.main and step.pairs_up[0]
-                arrives = setting.aim.point.mirrored
+            if isinstance(step, WritableLayer) and step.kind == "linear":
+                layer_plan = self.layers[step]
+                layer_plan.reads_pairs = arrives and layer_plan.main and step.pairs_up[0]
+                arrives = layer_plan.target.point.mirrored
             if arrives:
                 paired.add(value)
 
     @staticmethod
-    def _cancels(layer: Layer | None, ahead: dict[Value, _Stretch]) -> bool:
+    def _cancels(layer: WritableLayer | None, ahead: dict[Value, Segment]) -> bool:
         """Whether an offset that reaches `layer` is taken out before the next activation."""
         if layer is None or layer.bias:
             return True
-        stretch = ahead[layer.output]
-        following = [layer] if stretch.activations or stretch.end is None else [layer, stretch.end]
+        segment = ahead[layer.output]
+        following = [layer] if segment.activations or segment.end is None else [layer, segment.end]
         return any(each.node.op in ("batch_norm", "instance_norm") for each in following)
 
-    def _keep_levels(self, layers: Collection[Layer]) -> dict[Value, float]:
-        """Aim `layers` at the amplitude of their inputs, and return the amplitude of every value."""
-        levels: dict[Value, float] = {}
-        for value, step in self.anatomy.steps.items():
-            levels[value] = max(
-                (levels.get(each, STEM) for each in self.anatomy.parents(value)), default=STEM
+    def _keep_scales(self, layers: Collection[WritableLayer]) -> dict[Value, float]:
+        """Have `layers` keep the scale of their inputs, and return the scale of every value."""
+        scales: dict[Value, float] = {}
+        for value, step in self.graph.steps.items():
+            scales[value] = max(
+                (scales.get(each, STEM_STD) for each in self.graph.parents(value)), default=STEM_STD
             )
-            if isinstance(step, Join) and step.normalises:
-                levels[value] = 1.0
-            if isinstance(step, Layer):
+            if isinstance(step, Merge) and step.normalises:
+                scales[value] = 1.0
+            if isinstance(step, WritableLayer):
                 if step in layers and step.kind != "norm" and not _meets_running_statistics(value):
-                    self.settings[step].aim = Aim(Point(0, levels[value]))
-                levels[value] = self.settings[step].aim.point.amplitude
-        return levels
+                    self.layers[step].target = Target(OperatingPoint(0, scales[value]))
+                scales[value] = self.layers[step].target.point.std
+        return scales
 
-    def _aim_attention(self) -> None:
-        """Attention with no skip round it averages the tokens away, unless each attends to itself."""
-        reason = "attention with no skip round it: equal queries and keys keep the tokens apart"
-        for value, step in self.anatomy.steps.items():
-            if value in self.anatomy.main and isinstance(step, Node):
-                for origin in map(self.anatomy.origin, (self.anatomy.attention(step) or [])[:2]):
-                    if origin and (origin.channels is not None or not self.settings[origin.layer].main):
+    def _plan_attention(self) -> None:
+        """Attention with no skip around it averages the tokens away, unless each attends to itself."""
+        reason = "attention with no skip around it: equal queries and keys keep the tokens apart"
+        for value, step in self.graph.steps.items():
+            if value in self.graph.main and isinstance(step, Node):
+                for origin in map(self.graph.origin, (self.graph.attention(step) or [])[:2]):
+                    if origin and (origin.channels is not None or not self.layers[origin.layer].main):
                         self._assign(
-                            origin.layer, Aim(Point(0, _SELF_ATTENTION), reason, origin.channels, step)
+                            origin.layer,
+                            Target(OperatingPoint(0, _SELF_ATTENTION_STD), reason, origin.channels, step),
                         )
-
-
-def _takes_batch_mean(node: Node) -> bool:
-    return node.op == "batch_norm" and node.arg(5, "training", False)
 
 
 def _meets_running_statistics(value: Value) -> bool:
     """BatchNorm in eval mode does the same as in train mode only to a signal of variance 1."""
-    return any(user.op == "batch_norm" and not _takes_batch_mean(user) for user in value.users)
+    return any(user.op == "batch_norm" and not uses_batch_statistics(user) for user in value.users)
 
 
-def _branch_reason(point: Point, count: int) -> str:
-    if point.centre:
+def _branch_reason(point: OperatingPoint, count: int) -> str:
+    if point.mean:
         return f"one of {count} gates, each set to let the signal pass almost unchanged"
     return f"ends one of {count} branches, which together add less than the signal that they join"
 
 
-def _stack_reason(point: Point, depth: int) -> str:
+def _stack_reason(point: OperatingPoint, depth: int) -> str:
     if point.mirrored:
-        return f"pairs of opposite units pass the signal through {depth} activations without bending it"
-    if not point.centre and depth <= 3:
-        return Aim.reason
-    return f"keeps the activation on a nearly straight part of its curve, as a stack of {depth} needs"
+        return f"pairs of opposite units pass the signal through {depth} activations as a linear map would"
+    if not point.mean and depth <= _FEW_ACTIVATIONS:
+        return Target.reason
+    return f"keeps the activation on a nearly linear part of its curve, as a stack of {depth} needs"

@@ -8,6 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from skipscope.graph.layers import WEIGHT_OPS
 from skipscope.records import Finding, Layer, Verdict
 from skipscope.report import words
 from skipscope.report.results import Comparison, Diagnosis, Profile, Repair, Result
@@ -29,7 +30,7 @@ def stage_ends(layers: Sequence[Layer]) -> list[int]:
     """
     last = len(layers) - 1
     trunk = [i for i, layer in enumerate(layers) if layer.trunk or i == last]
-    ends = [i for i in trunk if i == last or not layers[i + 1].trunk or _weighted(layers[i + 1])]
+    ends = [i for i in trunk if i == last or not layers[i + 1].trunk or layers[i + 1].op in WEIGHT_OPS]
     ends = [i for i in ends if i == last or i > 0 or layers[i].op not in RESHAPES] + _last_block_end(layers)
     for start, stop in pairwise([-1, *trunk]):
         if stop - start > max(LONG_SKIP, len(layers) / 4):
@@ -46,11 +47,7 @@ def _last_block_end(layers: Sequence[Layer]) -> list[int]:
 def _ends_inside(layers: Sequence[Layer], rows: range) -> list[int]:
     """Under a skip as long as a U-Net's no row is on the trunk, so joins or layers stand in for it."""
     joins = [i for i in rows if layers[i].op in ("add", "cat")]
-    return joins if len(joins) >= FEW_STAGES else [i for i in rows if _weighted(layers[i + 1])]
-
-
-def _weighted(layer: Layer) -> bool:
-    return layer.op.startswith(("linear", "conv", "addmm", "matmul", "mm", "einsum"))
+    return joins if len(joins) >= FEW_STAGES else [i for i in rows if layers[i + 1].op in WEIGHT_OPS]
 
 
 def _log10(value: float, logarithm: float | None = None) -> float:

@@ -4,7 +4,6 @@ from skipscope.theory.criticality import CriticalPoint, DepthScales, critical_po
 from skipscope.theory.prediction import predict, predict_graph
 from skipscope.theory.registry import rule
 from skipscope.theory.signal import Signal
-from skipscope.theory.weights import structure
 
 __all__ = [
     "CriticalPoint",
@@ -15,5 +14,4 @@ __all__ = [
     "predict",
     "predict_graph",
     "rule",
-    "structure",
 ]

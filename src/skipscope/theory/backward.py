@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skipscope.capture import Graph, Node
-from skipscope.capture.outputs import squashed_by
+from skipscope.capture.outputs import output_activation
+from skipscope.graph import Graph, Node
 from skipscope.theory.plan import Plan
 from skipscope.theory.propagate import State, Step
 from skipscope.theory.signal import Signal
@@ -34,7 +34,9 @@ class Backward:
         found: dict[Tangent, float] = {}
         if isinstance(output, Signal) and output.field.tangent:
             labels = own_labels(self.graph) if self.graph.loss_values else labels
-            found = gradients(output.field.tangent, _seed(output, labels, squashed_by(self.graph.output)))
+            found = gradients(
+                output.field.tangent, _seed(output, labels, output_activation(self.graph.output))
+            )
         squares = {self.graph.nodes[-1]: self._log_count(self.graph.nodes[-1])}
         for node in reversed(self.graph.nodes):
             reached = [found[probe] for probe in self._probes.get(node, []) if probe in found]
@@ -57,7 +59,7 @@ def own_labels(graph: Graph) -> Tensor | None:
     return nodes[0].arg(1, "target").tensor if nodes[0].kwargs.get("reduction", "mean") == "mean" else None
 
 
-def _seed(output: Signal, labels: Tensor | None, squashing: str | None) -> Tensor:
+def _seed(output: Signal, labels: Tensor | None, activation: str | None) -> Tensor:
     """The gradient's covariance at the output, summed over units, for the losses that `measure` uses.
 
     That of cross-entropy is taken at guesses that favour no class: (guess − target) / the number of labels.
@@ -81,5 +83,5 @@ def _seed(output: Signal, labels: Tensor | None, squashing: str | None) -> Tenso
         between, total = ((first[:, None] == first).double() - 1 / classes) / count**2, 1 / len(kept)
     else:
         return independent * size / count
-    slope = {None: 1, "softmax": 1 / classes, "sigmoid": 1 / 4}[squashing]  # which the loss makes up for
+    slope = {None: 1, "softmax": 1 / classes, "sigmoid": 1 / 4}[activation]  # which the loss makes up for
     return (independent * total / count if layout.places > 1 else shares * between) / slope**2

@@ -2,7 +2,9 @@
 
 from collections.abc import Hashable
 
-from skipscope.capture import Graph, Node, Unallocated, Value
+from skipscope.capture import LazyTensor
+from skipscope.graph import Graph, Node, Value
+from skipscope.graph.layers import learned_weight
 from skipscope.records import Source
 from skipscope.theory.backward import own_labels
 from skipscope.theory.plan import Plan
@@ -68,17 +70,16 @@ class Caveats:
 
     def _reuse(self, node: Node) -> str | None:
         """Weights that act on a signal which they have already shaped are not independent of it."""
-        if node.op not in ("linear", "addmm", "matmul") and not node.op.startswith("conv"):
+        if (weight := learned_weight(node)) is None:
             return None
-        marks = {_fingerprint(value) for value in node.inputs if value.parameters and len(value.shape) > 1}
-        reused = not marks.isdisjoint(self._weights)
-        self._weights |= marks
+        reused = (fingerprint := _fingerprint(weight)) in self._weights
+        self._weights.add(fingerprint)
         return "its weights are the same as an earlier layer's" if reused else None
 
 
 def _fingerprint(weight: Value) -> Hashable:
     """Equal for a weight that is used twice, and for the copies that nn.TransformerEncoder starts with."""
-    if weight.tensor is None or isinstance(weight.tensor, Unallocated):
+    if weight.tensor is None or isinstance(weight.tensor, LazyTensor):
         return weight.parameter or weight
     start = tuple(weight.tensor[0].flatten()[:8].tolist())
     return start if len(set(start)) > 2 else weight

@@ -7,7 +7,7 @@ from math import prod, sqrt
 import torch
 from torch import Tensor
 
-from skipscope.capture import Unallocated
+from skipscope.capture import LazyTensor
 from skipscope.theory.field import Field
 from skipscope.theory.layout import Layout
 from skipscope.theory.plan import Plan
@@ -21,12 +21,14 @@ def pick(batch: Tensor, index: Iterable[Tensor]) -> Tensor:
 
 def numbers(tensor: Tensor) -> Tensor:
     """A tensor's numbers in float64. For one that was never allocated, a draw from its distribution."""
-    return (tensor.draw() if isinstance(tensor, Unallocated) else tensor).detach().to("cpu", torch.float64)
+    return (
+        (tensor.materialise() if isinstance(tensor, LazyTensor) else tensor).detach().to("cpu", torch.float64)
+    )
 
 
 def single_number(tensor: Tensor) -> float | None:
     """The number that fills a tensor, if one does."""
-    low, high = (tensor.sample if isinstance(tensor, Unallocated) else tensor).detach().double().aminmax()
+    low, high = (tensor.sample if isinstance(tensor, LazyTensor) else tensor).detach().double().aminmax()
     return low.item() if low == high else None
 
 

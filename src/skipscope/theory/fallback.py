@@ -6,14 +6,14 @@ from math import inf
 import torch
 from torch import Tensor
 
-from skipscope.capture import Graph, Node, Unallocated, Value
+from skipscope.capture import LazyTensor
 from skipscope.errors import UnsupportedError
+from skipscope.graph import BatchAxis, Graph, Node, Value
 from skipscope.theory import constants
 from skipscope.theory.field import Field
-from skipscope.theory.layout import Layout, Shape
-from skipscope.theory.propagate import State
+from skipscope.theory.layout import Layout, Shape, usual_unit_axes
+from skipscope.theory.propagate import State, real_outputs
 from skipscope.theory.registry import Call
-from skipscope.theory.replay import execute
 from skipscope.theory.rows import log_rms
 from skipscope.theory.signal import Signal
 from skipscope.theory.tangent import Link, derive
@@ -32,14 +32,14 @@ class Fallback:
 
     def _real_outputs(self, wanted: Node) -> list[Tensor]:
         for node in self._pending:
-            if any(isinstance(value.tensor, Unallocated) for value in node.inputs):
+            if any(isinstance(value.tensor, LazyTensor) for value in node.inputs):
                 raise UnsupportedError(
                     f"Theory has no rule for {wanted.op} in {wanted.module or 'the model'}, and without "
                     "weights it cannot be measured either. Pass the built model, or register a rule with "
                     "skipscope.rule."
                 )
             try:
-                tensors = execute(node, self._held)
+                tensors = real_outputs(node, self._held)
             except RuntimeError as error:  # such as a derivative that the forward pass takes
                 raise UnsupportedError(
                     f"Theory has no rule for {wanted.op} in {wanted.module or 'the model'}, and cannot run "
@@ -58,7 +58,7 @@ def _state(value: Value, tensor: Tensor, call: Call) -> State:
     if not (value.signal and value.batch and len(value.shape) > 1 and tensor.isfinite().all()):
         return tensor
     signals = [operand for operand in call.operands.values() if isinstance(operand, Signal)]
-    units = _unit_axes(value.shape, value.batch.axis, signals)
+    units = _unit_axes(value.shape, value.batch, signals)
     layout = Layout.regular(value.shape, value.batch, units, call.plan.places)
     field = constants.per_site(tensor, layout, call.plan)
     links = [_link(_known_field(signal), field) for signal in signals]
@@ -73,13 +73,12 @@ def _known_field(signal: Signal) -> Field:
         return signal.chain[0].field
 
 
-def _unit_axes(shape: Shape, batch_axis: int, operands: list[Signal]) -> Shape:
+def _unit_axes(shape: Shape, batch: BatchAxis, operands: list[Signal]) -> Shape:
     for operand in operands:
         axes = operand.layout.unit_axes
-        if axes and len(operand.shape) == len(shape) and batch_axis not in axes:
+        if axes and len(operand.shape) == len(shape) and batch.axis not in axes:
             return axes
-    axis = 1 if len(shape) > 3 and batch_axis == 0 else len(shape) - 1
-    return (axis if axis != batch_axis else 0,)
+    return usual_unit_axes(shape, batch)
 
 
 def _link(operand: Field, result: Field) -> Link:

@@ -18,9 +18,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from skipscope.capture import Value, ops
 from skipscope.gaussian import Kink
 from skipscope.gaussian.quadrature import nodes, with_slopes
+from skipscope.graph import Value, ops
+from skipscope.graph.layers import WEIGHT_OPS, uses_batch_statistics
 from skipscope.theory.propagate import Step
 from skipscope.theory.signal import Signal
 
@@ -92,7 +93,7 @@ class FiniteWidth:
         op, first = step.node.op, parents[0]
         units = max(1, signal.layout.unit.numel() - 4)  # which gives the next order in 1/n for ReLU
         ideal = replace(ideal, turned=first.turned)
-        if op == "batch_norm" and step.node.arg(5, "training"):
+        if uses_batch_statistics(step.node):
             return self._shaken(replace(ideal, purity=first.purity), 1 / units / signal.plan.inputs, purity)
         if "norm" in op:
             return replace(
@@ -109,8 +110,7 @@ class FiniteWidth:
             walk, overlap = _sum(parents, ideal)
             return self._shaken(walk, overlap / units, purity)
         walk = _diluted(first, ideal)
-        weights = op in ("linear", "addmm", "matmul", "einsum", "embedding") or op.startswith("conv")
-        return self._shaken(walk, 1 / units, purity) if weights else walk
+        return self._shaken(walk, 1 / units, purity) if op in WEIGHT_OPS or op == "embedding" else walk
 
     def _activated(self, signal: Signal, parent: _Walk, ideal: _Walk, units: int, purity: float) -> _Walk:
         """The contraction of 1 − cos θ lies between its value at a tiny angle and at this one."""

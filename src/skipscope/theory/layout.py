@@ -13,7 +13,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from skipscope.capture import BatchAxis
+from skipscope.graph import BatchAxis
 
 Shape = tuple[int, ...]
 
@@ -184,3 +184,9 @@ def _reshaped(indices: Tensor, before: Shape, after: Shape) -> Tensor:
                 expanded[start:end], target[new_start:new_end] = before[start:end], after[new_start:new_end]
             start, new_start = end, new_end
     return compressed(indices.expand(expanded).reshape(target))
+
+
+def usual_unit_axes(shape: Shape, batch: BatchAxis) -> Shape:
+    """The second axis of images, and the last of anything else."""
+    axis = 1 if len(shape) > 3 and batch.axis == 0 else len(shape) - 1
+    return (axis if axis != batch.axis else 0,)

@@ -9,8 +9,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from skipscope.capture import Graph, Node, ops
 from skipscope.errors import InputError
+from skipscope.graph import Graph, Node, ops
+from skipscope.graph.layers import channel_axis, weight_layer
 from skipscope.theory.field import Field
 from skipscope.theory.tangent import Tangent
 
@@ -95,11 +96,8 @@ class Plan:
 def count_positions(node: Node, inputs: int) -> int:
     """How many positions each input has after a layer of weights."""
     shape = node.outputs[0].shape
-    if node.op.startswith("conv"):
-        return prod(shape) // (inputs * shape[1])
-    if node.op in ("linear", "addmm", "embedding") or (node.op == "matmul" and not node.inputs[1].varies):
-        return max(1, prod(shape[:-1]) // inputs)
-    return 1
+    axis = channel_axis(node) if weight_layer(node) or node.op == "embedding" else None
+    return 1 if axis is None else max(1, prod(shape) // (inputs * shape[axis]))
 
 
 def _passes_on_shape(node: Node) -> bool:

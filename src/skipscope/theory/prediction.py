@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from skipscope.capture import Batch, Graph, Node, Value, preserved, record, without_weights
+from skipscope.capture import Batch, preserved, record, without_weights
 from skipscope.global_state import fork_rng, synchronized
+from skipscope.graph import Graph, Node, Value
 from skipscope.progress import Progress, silent
 from skipscope.records import Layer, Source
 from skipscope.report import Profile

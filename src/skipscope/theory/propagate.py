@@ -1,17 +1,20 @@
 """Takes the rules through a graph, one operation after another."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
-from skipscope.capture import Graph, Node, Value, ops
 from skipscope.errors import UnsupportedError
-from skipscope.theory import polynomial, rules
+from skipscope.graph import Graph, Node, Value, ops
+from skipscope.graph.rerun import arguments, rerun
+from skipscope.theory import constants, polynomial, rules
+from skipscope.theory.decomposition import Decomposition
+from skipscope.theory.layout import Layout, usual_unit_axes
 from skipscope.theory.plan import Plan
-from skipscope.theory.registry import RULES, Call, arguments
-from skipscope.theory.replay import execute
+from skipscope.theory.registry import RULES, Call
 from skipscope.theory.scores import Scores
 from skipscope.theory.signal import Signal
 from skipscope.theory.tangent import Tangent
@@ -97,11 +100,13 @@ def _apply(call: Call) -> list[State]:
     if known and not makes_features(node):
         if node.outputs[0].weighted and call.plan.forward and any(value.parameters for value in node.inputs):
             raise UnsupportedError("its parameters act on the inputs before any layer of weights")
-        return list(execute(node, call.operands))
-    if rule is None or (known and not rule.enters):
+        return list(real_outputs(node, call.operands))
+    if rule is None or (known and rule.built_in and not rule.enters):
         raise UnsupportedError("its origin is unknown" if node.op == "unknown" else "none is registered")
 
     function: Callable[..., Any] = rule.function
+    if not rule.built_in:
+        call.operands = {value: _as_signal(value, each, call) for value, each in call.operands.items()}
     args, kwargs = arguments(node, call.operands.get)
     if node.op not in ops.PRODUCTS and any(isinstance(operand, Scores) for operand in operands):
         result = rules.attention.on_scores(*args, call=call, **kwargs)
@@ -109,12 +114,28 @@ def _apply(call: Call) -> list[State]:
         if "call" in rule.signature.parameters:
             kwargs["call"] = call
         try:
-            result = function(*args, **kwargs)
+            with nullcontext() if rule.built_in else Decomposition(call, _apply):
+                result = function(*args, **kwargs)
         except TypeError:
             _refuse_strange_arguments(rule.signature, args, kwargs)
             raise
     call.exact &= rule.exact
     return list(result) if isinstance(result, (list, tuple)) else [result]
+
+
+def _as_signal(value: Value, operand: State, call: Call) -> State:
+    """Known inputs as a signal, so that a user's rule also serves a first layer."""
+    if not (isinstance(operand, Tensor) and value.signal and value.batch and len(value.shape) > 1):
+        return operand
+    layout = Layout.regular(
+        value.shape, value.batch, usual_unit_axes(value.shape, value.batch), call.plan.places
+    )
+    return Signal(layout, call.plan, constants.per_site(operand, layout, call.plan))
+
+
+def real_outputs(node: Node, operands: dict[Value, Any]) -> list[Tensor]:
+    """The recorded numbers where the graph holds them, and otherwise those of running the node again."""
+    return [value.tensor for value in node.outputs if value.tensor is not None] or rerun(node, operands.get)
 
 
 def makes_features(node: Node) -> bool:

@@ -7,11 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
+from torch.overrides import get_overridable_functions
 
-from skipscope.capture import BatchAxis, Node, Value, ops
-from skipscope.capture.graph import substitute
-from skipscope.errors import UnsupportedError
+from skipscope._torch import custom_op_name, dispatched_operators
+from skipscope.errors import InputError, UnsupportedError
+from skipscope.graph import BatchAxis, Node, Value, ops
+from skipscope.graph.rerun import rerun
 from skipscope.theory.layout import Layout, Shape
 from skipscope.theory.plan import Plan
 
@@ -25,6 +28,7 @@ class Rule:
     signature: inspect.Signature
     enters: bool
     """It also applies to known inputs: this is where the theory starts."""
+    built_in: bool
 
 
 RULES: dict[str, Rule] = {}
@@ -34,20 +38,40 @@ def rule(*operators: Callable[..., Any] | str, exact: bool = False) -> Callable[
     """Teach `predict` and `kernel` an operator, in all its spellings.
 
     The decorated function takes the operator's own arguments, with a `Signal` for each tensor that depends
-    on the inputs, and returns a `Signal`. Say whether it is `exact` at infinite width.
+    on the inputs, and returns a `Signal`. It may call any operator that has a rule, such as `F.linear`.
+    Say whether it is `exact` at infinite width.
     """
-    return builtin(*operators, exact=exact)
+    if not operators:
+        raise InputError("Name the operator that the rule is for, as in @skipscope.rule(torch.nan_to_num).")
+    return builtin(*map(_recorded_name, operators), exact=exact, built_in=False)
+
+
+def _recorded_name(operator: Callable[..., Any] | str) -> str:
+    """The name under which a forward pass records an operator. One that it never records is refused."""
+    if isinstance(operator, torch.library.CustomOpDef):
+        return custom_op_name(operator)
+    name = operator if isinstance(operator, str) else ops.op_name(operator)
+    overridable = (each for group in get_overridable_functions().values() for each in group)
+    recorded = {*RULES, *map(ops.op_name, overridable), *dispatched_operators()} - ops.NEVER_RECORDED
+    hands_over = inspect.isfunction(operator) and "handle_torch_function" in operator.__code__.co_names
+    if name not in recorded and not hands_over:
+        raise InputError(
+            f"A rule for {operator!r} would never be used, because a forward pass records only PyTorch's "
+            "operators on signals. Write rules for the operators that it calls, or make it an operator "
+            "with torch.library.custom_op."
+        )
+    return name
 
 
 def builtin(
-    *operators: Callable[..., Any] | str, exact: bool, enters: bool = False
+    *operators: Callable[..., Any] | str, exact: bool, enters: bool = False, built_in: bool = True
 ) -> Callable[[Function], Function]:
     """As `rule`. A rule with a parameter `call` is also told about the operation."""
 
     def register(function: Function) -> Function:
         for operator in operators:
             name = operator if isinstance(operator, str) else ops.op_name(operator)
-            RULES[name] = Rule(function, exact, inspect.signature(function), enters)
+            RULES[name] = Rule(function, exact, inspect.signature(function), enters, built_in)
         return function
 
     return register
@@ -88,7 +112,7 @@ class Call:
         self.plan.coarsened |= layout.coarse
         return layout
 
-    def rerun(self, tensor: Tensor) -> Any:
+    def rerun(self, tensor: Tensor, output: int = 0) -> Tensor:
         """The operation itself, on `tensor` in place of its first operand."""
         first = self.node.inputs[0]
 
@@ -98,10 +122,4 @@ class Call:
             held = self.operands.get(value)
             return held.cpu() if isinstance(held, Tensor) else tensor.new_zeros(()).expand(value.shape)
 
-        args, kwargs = arguments(self.node, operand)
-        return self.node.func(*args, **kwargs)
-
-
-def arguments(node: Node, replace: Callable[[Value], Any]) -> tuple[Any, Any]:
-    """A node's positional and keyword arguments, with each value replaced."""
-    return substitute(node.args, Value, replace), substitute(node.kwargs, Value, replace)
+        return rerun(self.node, operand)[output]

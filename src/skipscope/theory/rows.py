@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from skipscope.capture import Value
+from skipscope.graph import Value
 from skipscope.theory.field import Field
 from skipscope.theory.propagate import State
 from skipscope.theory.scores import Scores

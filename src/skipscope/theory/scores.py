@@ -20,13 +20,14 @@ from skipscope.theory.field import Field
 from skipscope.theory.layout import Layout, Shape
 from skipscope.theory.signal import Signal
 from skipscope.theory.tangent import Link, derive
+from skipscope.theory.tensor_like import TensorLike
 
 _EFFORT = 4e8
 """Multiplications to spend on one average over draws."""
 
 
 @dataclass(frozen=True, eq=False)
-class Scores:
+class Scores(TensorLike):
     """scale·q·kᵀ + bias, for queries (..., queries, d) and keys (..., keys, d)."""
 
     query: Signal

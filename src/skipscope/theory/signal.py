@@ -9,24 +9,26 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from skipscope.capture import BatchAxis
 from skipscope.errors import UnsupportedError
 from skipscope.gaussian import Function, across
+from skipscope.graph import BatchAxis
 from skipscope.theory import constants, polynomial
 from skipscope.theory.activation import activate
 from skipscope.theory.field import Field
 from skipscope.theory.layout import Layout, Shape, refined, same
 from skipscope.theory.plan import Plan
 from skipscope.theory.polynomial import Terms
+from skipscope.theory.tensor_like import TensorLike
 
 MOST_KINDS = 4
 
 
-class Signal:
+class Signal(TensorLike):
     """The distribution of a tensor's elements over draws of the weights.
 
     Rules combine signals with `+`, `-` and `*` (also with numbers and tensors), `apply` and
-    `scale_variance`. Operands that depend on each other are handled as such.
+    `scale_variance`. Operands that depend on each other are handled as such. In a function passed to `rule`,
+    a signal also takes the place of a tensor in any operator that has a rule.
     """
 
     def __init__(self, layout: Layout, plan: Plan, terms: Terms | Field | None):
@@ -221,7 +223,7 @@ class Signal:
             other = self._operand(other)
         if not isinstance(other, Signal):
             number = float(other)
-            if number == (op is torch.mul):
+            if number == (1 if op is torch.mul else 0):
                 return self
             result = self.apply(lambda points: op(points, number))
             if self.pending:

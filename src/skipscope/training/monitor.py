@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from skipscope.capture import Batch, Value, preserved, record
+from skipscope.capture import Batch, preserved, record
 from skipscope.errors import InputError
+from skipscope.graph import Value
 from skipscope.measurement import class_angles
 from skipscope.training.tables import write_csv
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from skipscope.capture import Batch, preserved, record
-from skipscope.capture.outputs import as_logits, squashed_by
+from skipscope.capture.outputs import as_logits, output_activation
 from skipscope.errors import ModelError
 
 ONE_CLASS = (
@@ -65,4 +65,4 @@ def _squashing(model: nn.Module, inputs: Tensor, output: Tensor) -> str | None:
     if not ((output >= 0) & (output <= 1)).all():
         return None
     with preserved(model):
-        return squashed_by(record(model, Batch.of(inputs, batch_axis=0), varied=False).output)
+        return output_activation(record(model, Batch.of(inputs, batch_axis=0), varied=False).output)

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skipscope.capture import Node
+from skipscope.graph import Node
+from skipscope.graph.rerun import rerun
 from skipscope.kernels.fused.forms import NotFusedError, Op, Stencil
-from skipscope.theory.registry import arguments
 from skipscope.theory.rules.convolution import each_axis
 
 _MOST_POOLED_PLACES = 4096
@@ -65,8 +65,7 @@ def pooling_stencil(node: Node) -> tuple[Op, Stencil]:
 
 
 def _on_one_channel(node: Node, images: Tensor) -> Tensor:
-    args, kwargs = arguments(node, lambda _: images)
-    result = node.func(*args, **kwargs)
+    result = rerun(node, lambda _: images)[0]
     if result.shape != (len(images), 1, *node.outputs[0].shape[2:]):
         raise NotFusedError("it does more than move places")
     return result.reshape(len(images), -1)

@@ -14,19 +14,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skipscope.capture import Node, Value, ops
 from skipscope.gaussian import Function, Kink
+from skipscope.graph import Node, Value, ops
+from skipscope.graph.elementwise import as_function
+from skipscope.graph.layers import DROPOUTS, Norm, WeightLayer, dropout_rate, norm, weight_layer
 from skipscope.kernels.fused import geometry
 from skipscope.kernels.fused.forms import Form, NotFusedError, Op
 from skipscope.kernels.fused.moments import Moments
 from skipscope.theory import constants, polynomial
-from skipscope.theory.registry import RULES, arguments
+from skipscope.theory.registry import RULES
 
 T = TypeVar("T")
 Terms = dict[tuple[Any, ...], float]
 
 _POOLS = {f"{name}avg_pool{axes}d" for name in ("", "adaptive_") for axes in (1, 2, 3)} | {"interpolate"}
-_DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d"}
 _UNIT = Moments.constant(1.0)
 
 
@@ -92,13 +93,13 @@ class Lowering:
 
     def _apply(self, node: Node) -> Signal:
         op, value = node.op, node.outputs[0]
-        _require(op in RULES and RULES[op].function.__module__.startswith("skipscope.theory"), node)
+        _require(op in RULES and RULES[op].built_in, node)
         _require(len(node.outputs) == 1 and value.signal, node)
         _require(all(_in_rows(each) for each in (value, *node.inputs) if each.varies), node)
         if op in ops.ELEMENTWISE:
             return self._elementwise(node)
-        if op in ("linear", "addmm", "matmul", "mm") or op in ("conv1d", "conv2d", "conv3d"):
-            return self._weights(node)
+        if layer := weight_layer(node):
+            return self._weights(node, layer)
         first = node.inputs[0]
         _require(first.varies and not any(each.varies for each in node.inputs[1:]), node)
         signal, channels = self._signal(first), first.shape[:2] == value.shape[:2]
@@ -106,13 +107,11 @@ class Lowering:
             op in ops.RESHAPES and (channels or len(value.shape) <= 2)
         ):
             return signal
-        if op in _DROPOUTS and not (
-            node.arg(1, "p", 0.5) and node.arg(2, "training", node.arg(2, "train", True))
-        ):
+        if op in DROPOUTS and not dropout_rate(node):
             return signal
         _require(channels and signal.places == prod(first.shape[2:]), node)
-        if op in ("layer_norm", "rms_norm", "batch_norm"):
-            return self._norm(node, signal)
+        if op in ("layer_norm", "rms_norm", "batch_norm") and (normalisation := norm(node)):
+            return self._norm(node, normalisation, signal)
         _require(len(node.inputs) == 1 and len(first.shape) > 2, node)
         if op == "getitem" or (op == "pad" and not node.arg(3, "value")):
             kind, stencil = self._once(node, lambda: geometry.moving_stencil(node))
@@ -123,46 +122,38 @@ class Lowering:
         result.base = signal.base or signal.root
         return result
 
-    def _weights(self, node: Node) -> Signal:
-        if node.op == "addmm":
-            _require(len(node.args) == 3 and not node.kwargs, node)
-            bias, read, weight = node.args
-        else:
-            _require(bool(node.args) and (len(node.args) > 1 or "weight" in node.kwargs), node)
-            read, weight, bias = node.args[0], node.arg(1, "weight"), node.arg(2, "bias")
-        _require(read.varies and not weight.varies and len(weight.shape) == len(read.shape), node)
+    def _weights(self, node: Node, layer: WeightLayer) -> Signal:
+        read, weight, bias = layer.input, layer.weight, layer.bias
+        _require(layer.axis == 1 - len(read.shape) and not (layer.is_convolution and layer.transposed), node)
+        _require(not node.kwargs.keys() & {"alpha", "beta"}, node)
+        _require(read.varies and len(weight.shape) == len(read.shape), node)
         signal = self._signal(read)
-        if node.op.startswith("conv"):
+        if layer.is_convolution:
             _require(signal.places == prod(read.shape[2:]), node)
             seen = signal.moments
             for stencil in self._once(node, lambda: geometry.filter_stencils(node)):
                 seen = seen.through(Op.TAPS, stencil, self.inputs)
         else:
-            _require(len(read.shape) == 2, node)
             seen = self._averaged(signal)
-        fan_in = prod(weight.shape) // node.outputs[0].shape[1]
-        var = self._once(weight, lambda: mean_square(weight.tensor))
+        var = self._once(weight, lambda: mean_square(_tensor(weight)))
         _require(np.isfinite(var), node)
-        result = seen.projected(fan_in * var, fan_in * self._rate(weight, var))
+        result = seen.projected(layer.fan_in * var, layer.fan_in * self._rate(weight, var))
         if bias is not None:
             _require(len(bias.shape) == 1 and not bias.varies, node)
             result += self._constant(bias)
         return Signal.of(prod(node.outputs[0].shape[2:]), result)
 
-    def _norm(self, node: Node, signal: Signal) -> Signal:
+    def _norm(self, node: Node, layer: Norm, signal: Signal) -> Signal:
+        output, weight, bias = node.outputs[0], layer.weight, layer.bias
+        eps = torch.finfo(output.dtype).eps if layer.eps is None else layer.eps
         if node.op == "batch_norm":
-            _require(not node.arg(5, "training", False), node)
-            mean, var = node.arg(1, "running_mean").tensor, node.arg(2, "running_var").tensor
-            weight, bias, eps = node.arg(3, "weight"), node.arg(4, "bias"), node.arg(7, "eps", 1e-5)
+            _require(not layer.batch_statistics, node)
+            mean, var = (_tensor(each) for each in (layer.running_mean, layer.running_var))
             offset, gain = self._once(node, lambda: (_drawn(-mean), _drawn((var + eps).rsqrt())))
             moments = (signal.moments + offset) * gain
         else:
-            centre = node.op == "layer_norm"
-            _require(len(node.outputs[0].shape) == 2 and node.outputs[0].shape[1] > 1, node)
-            weight, bias = node.arg(2, "weight"), node.arg(3, "bias") if centre else None
-            eps = node.arg(4, "eps", 1e-5) if centre else node.arg(3, "eps")
-            eps = torch.finfo(node.outputs[0].dtype).eps if eps is None else eps
-            moments = signal.moments.normalised(eps, centre)
+            _require(len(output.shape) == 2 and output.shape[1] > 1, node)
+            moments = signal.moments.normalised(eps, node.op == "layer_norm")
         moments = moments if weight is None else moments * self._constant(weight)
         return Signal.of(signal.places, moments if bias is None else moments + self._constant(bias))
 
@@ -183,14 +174,7 @@ class Lowering:
             terms = self._arithmetic(node, signals, numbers)
             return Signal(first.places, lambda: terms)
 
-        def function(points: Tensor) -> Tensor:
-            def operand(value: Value) -> Tensor:
-                if value in signals:
-                    return signals[value].function(points).clone()
-                return points.new_full((1,), numbers[value] or 0)
-
-            args, kwargs = arguments(node, operand)
-            return node.func(*args, **kwargs)
+        function = as_function(node, numbers | {value: each.function for value, each in signals.items()})
 
         def activated() -> Terms:
             kink = self._once(node, lambda: Kink.of(function))
@@ -265,13 +249,11 @@ class Lowering:
         return signal.moments.through(Op.TAPS, geometry.average_stencil(signal.places), self.inputs)
 
     def _number(self, value: Value) -> float | None:
-        assert value.tensor is not None
-        return None if self._rate(value, 1.0) else constants.single_number(value.tensor)
+        return None if self._rate(value, 1.0) else constants.single_number(_tensor(value))
 
     def _constant(self, value: Value) -> Moments:
         def statistics() -> tuple[float, float, float]:
-            assert value.tensor is not None
-            numbers = constants.numbers(value.tensor).flatten()
+            numbers = constants.numbers(_tensor(value)).flatten()
             mean, var = constants.mean_and_variance(numbers)
             return mean, var, self._rate(value, constants.spread(numbers))
 
@@ -293,6 +275,11 @@ def mean_square(weight: Tensor) -> float:
     precision = torch.promote_types(weight.dtype, torch.float32)
     lengths = torch.linalg.vector_norm(weight.detach().flatten(1), dim=1, dtype=precision)
     return lengths.cpu().double().square().sum().item() / weight.numel()
+
+
+def _tensor(constant: Value | None) -> Tensor:
+    assert constant and constant.tensor is not None
+    return constant.tensor
 
 
 def _drawn(tensor: Tensor) -> Moments:

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skipscope.capture import ops
 from skipscope.errors import UnsupportedError
+from skipscope.graph import ops
+from skipscope.graph.layers import dropout_rate
 from skipscope.theory import constants
 from skipscope.theory.registry import Call, builtin
 from skipscope.theory.scores import Scores, attend
@@ -62,7 +63,7 @@ def on_scores(*args: Any, call: Call, **kwargs: Any) -> Scores:
         return scores.reshaped(call.shape)
     if scores.normalised:
         if op == "dropout":
-            kept = 1 - call.node.arg(1, "p", 0.5) * call.node.arg(2, "training", True)
+            kept = 1 - dropout_rate(call.node)
             return replace(scores, dropout=1 - (1 - scores.dropout) * max(kept, 1e-9))
     elif op == "softmax" and call.node.arg(1, "dim", -1) in (-1, len(call.shape) - 1):
         return replace(scores, normalised=True)

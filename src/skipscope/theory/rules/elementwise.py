@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skipscope.capture import Value, ops
 from skipscope.errors import UnsupportedError
+from skipscope.graph import ops
+from skipscope.graph.elementwise import as_function
+from skipscope.graph.layers import DROPOUTS
 from skipscope.theory import constants
 from skipscope.theory.field import Field
-from skipscope.theory.registry import Call, arguments, builtin
+from skipscope.theory.registry import Call, builtin
 from skipscope.theory.signal import Signal
 
 Operand = Signal | Tensor | float
@@ -29,20 +31,8 @@ def activation(*_: Any, call: Call, **__: Any) -> Signal:
     if any(signal.chain[0] is not root for signal in signals) or None in known.values():
         raise UnsupportedError("it is not one function of one signal")
     chains = {value: operand.chain[1] for value, operand in call.operands.items() if value not in known}
-    node = call.node
-
-    def function(points: Tensor) -> Tensor:
-        def operand(value: Value) -> Tensor:
-            tensor = (
-                points.new_full((1,), known[value] or 0) if value in known else chains[value](points).clone()
-            )
-            return tensor.bool() if value.dtype == torch.bool else tensor
-
-        args, kwargs = arguments(node, operand)
-        return node.func(*args, **kwargs).double()
-
     result = Signal(root.layout, root.plan, None)
-    result.source = root, function
+    result.source = root, as_function(call.node, known | chains)
     return result
 
 
@@ -140,7 +130,7 @@ def dropout(
     return input.scale_variance(1 / (1 - p)) if p < 1 else input * 0
 
 
-@builtin("dropout1d", "dropout2d", "dropout3d", exact=True)
+@builtin(*DROPOUTS - {"dropout"}, exact=True)
 def channel_dropout(input: Signal, p: float = 0.5, training: bool = True, inplace: bool = False) -> Signal:
     """All places of an input share a channel's mask."""
     if not training or p in (0, 1):

@@ -6,15 +6,15 @@ from math import inf, log
 import torch
 from torch import Tensor
 
-from skipscope.capture import Unallocated
+from skipscope.capture import LazyTensor
 from skipscope.errors import UnsupportedError
+from skipscope.graph.trained import structure
 from skipscope.theory import constants, sitemaps
 from skipscope.theory.field import Field, stack_kinds
 from skipscope.theory.layout import Layout
 from skipscope.theory.registry import Call, builtin
 from skipscope.theory.signal import Signal
 from skipscope.theory.tangent import derive
-from skipscope.theory.weights import fits_inputs, structure
 
 
 @builtin("linear", exact=True, enters=True)
@@ -31,11 +31,25 @@ def contract(
     if isinstance(input, Tensor):
         layout = call.regular(-1)
         seen = constants.per_site(input, replace(layout, unit=_last_axis(input.shape)), call.plan).uncentred()
-        if call.plan.tangents == "backward" and fits_inputs(weight.T if transposed else weight, input):
+        if call.plan.tangents == "backward" and _fits_inputs(weight.T if transposed else weight, input):
             call.doubt = "its weights look trained"
     else:
         seen, layout = _seen_by_weights(input, call)
     return project(seen, layout, weight, bias, call, out_axis=int(transposed), unit_axis=-1)
+
+
+def _fits_inputs(weight: Tensor, inputs: Tensor) -> bool:
+    """Whether a first layer answers these inputs more strongly than independent draws could.
+
+    This shows after far less training than anything in the weights alone does.
+    """
+    if isinstance(weight, LazyTensor):
+        return False
+    rows, points = weight.detach()[:1024].cpu().double(), inputs.flatten(0, -2)[:256].cpu().double()
+    gram = points @ points.T
+    gain = (points @ rows.T).square().sum() / (gram.trace() * rows.square().mean() * len(rows))
+    error = (2 * gram.square().sum() / len(rows)).sqrt() / gram.trace()
+    return bool(gain > 1 + 8 * error + 20 * error**2)
 
 
 def _seen_by_weights(signal: Signal, call: Call) -> tuple[Field, Layout]:
@@ -96,7 +110,7 @@ def project(
 
 def _row_powers(weight: Tensor, out_axis: int, call: Call) -> Tensor:
     """The mean square of each output unit's weights."""
-    if isinstance(weight, Unallocated):
+    if isinstance(weight, LazyTensor):
         return weight.sample.double().square().mean().expand(weight.shape[out_axis])
     rows = weight.detach().movedim(out_axis, 0).flatten(1)
     if call.plan.tangents == "backward" and (found := structure(rows)):
@@ -151,7 +165,7 @@ def embedding(
     spots = layout.spots[:-1]
     tokens = ids[:, *spots].flatten()
     present = torch.ones(len(tokens), dtype=torch.float64)
-    if isinstance(weight, Unallocated):
+    if isinstance(weight, LazyTensor):
         var = _row_powers(weight, 0, call).mean().item()
         present = present if padding_idx is None else (tokens != padding_idx).double()
     else:

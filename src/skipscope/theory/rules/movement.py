@@ -1,10 +1,11 @@
 """Operators that only move numbers. They are run on the layout's maps, in place of the tensor."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from skipscope.capture import Value, ops
 from skipscope.errors import UnsupportedError
+from skipscope.graph import Value, ops
 from skipscope.theory.registry import Call, builtin
 from skipscope.theory.signal import Signal
 
@@ -30,11 +31,6 @@ def rearrange(input: Signal, *_: Any, call: Call, **__: Any) -> list[Signal]:
     def result(index: int, value: Value) -> Signal:
         if value.batch is None:
             raise UnsupportedError("its result does not keep the inputs apart along an axis")
-
-        def move(tensor: Any) -> Any:
-            moved = call.rerun(tensor)
-            return moved[index] if isinstance(moved, (tuple, list)) else moved
-
-        return input.moved(move, value.shape, value.batch)
+        return input.moved(partial(call.rerun, output=index), value.shape, value.batch)
 
     return [result(index, value) for index, value in enumerate(call.node.outputs)]

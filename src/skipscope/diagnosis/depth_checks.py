@@ -1,0 +1,357 @@
+"""Checks for faults that build up over depth. The risk score says if there is one, and these say which."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from skipscope.diagnosis.evidence import REPAIR, Evidence, Fault, row_label
+from skipscope.diagnosis.probe import LEARNING_RATE
+from skipscope.diagnosis.risk import HIGH_DISPERSION
+from skipscope.graph import ops
+from skipscope.graph.layers import dropout_rate
+from skipscope.records import Layer
+from skipscope.report.words import counted, degrees, number, percent
+
+_WEAK_SIGNAL = ("steps_to_fit", "low_snr", "low_output_std", "tiny_update")
+_SKIPS = f"{REPAIR}, or add skip connections, x + f(x)."
+
+# The risk score has already decided that a network is in trouble. These limits only choose the explanation.
+_FEWEST_GATES, _LEAST_CARRIED = 3, 0.01
+"""A stack of gates is open if less than this fraction of its input is carried through all of them."""
+_LARGE_RMS, _SMALL_RMS = 3, 0.01
+"""Standardised inputs have a scale of 1. Features outside this range are too large or too small."""
+_LARGE_INPUT_STD, _SMALL_INPUT_STD = 5, 0.02
+"""Inputs outside this range were not standardised."""
+_SOME_GROWTH, _CLEAR_GROWTH, _STRONG_GROWTH = 2, 4, 10
+"""The factors at which a signal's growth is mentioned, is a cause, and outweighs the size of the inputs."""
+_UNDERFLOW = 1e-30
+"""Near the end of float32's range, a scale says nothing of the rate at which it fell."""
+_MOSTLY_SATURATED = 0.5
+_FIRST_ROWS = 4
+"""Tokens are furthest apart within this many rows, once their positions have been added."""
+_TOKEN_FALL, _INPUT_FALL, _STEEP_FALL = 5, 3, 10
+"""The factors by which the angles between tokens and between inputs must fall, and that of a steep fall."""
+_NARROW_ANGLE, _COLLAPSED_ANGLE, _IDENTICAL_ANGLE = math.radians(15), math.radians(1), 0.02
+"""Where a fall counts, where it is complete, and where inputs are called indistinguishable."""
+_NEAR_THE_END = 1.5
+"""A collapse is placed no later than where the angle is within this factor of its last value."""
+_LOSSY_LAYER = 0.8
+"""If each layer keeps less of the variance, that explains a collapse better than the activations do."""
+_DROWNED = 0.25
+"""The fraction of the variance that is signal, below which dropout is the cause."""
+_NONLINEAR, _CHAOTIC = 2, 20
+"""Nonlinearity coefficients. A linear network has 1, and networks that generalise well have up to about 3."""
+_VANISHED = 1e-3
+"""The fraction of the last layer's effect on the loss, below which an earlier layer hardly learns."""
+_SHALLOW, _SHALLOW_MARGIN = 5, 3
+"""A shallower network with no other fault only needs more steps, so its score may be this much higher."""
+_QUOTED_STEPS = 10, 1e9
+"""Outside this range, a number of steps tells the reader nothing."""
+
+
+def open_gates(evidence: Evidence) -> Fault | None:
+    """Highway layers carry so little of their input that the stack acts as a plain one."""
+    if evidence.risk.verdict == "healthy":
+        return None
+    carried = _carried_fractions(evidence)
+    if len(carried) < _FEWEST_GATES or (through := math.prod(carried.values())) > _LEAST_CARRIED:
+        return None
+    row, mean = next(iter(carried)), sum(carried.values()) / len(carried)
+    return Fault(
+        evidence.severity,
+        row,
+        f"The gates are open from {evidence.location(row)} on. Each of {len(carried)} layers carries only "
+        f"{percent(mean)} of its input, so {number(through)} of it gets through them all.",
+        f"{REPAIR}, or start each transform gate's bias at {-math.log(len(carried)) - 1:.0f} "
+        "(a carry gate's at the opposite).",
+    )
+
+
+def _carried_fractions(evidence: Evidence) -> dict[Layer, float]:
+    """For each gate that mixes the trunk with something new, the fraction of the trunk that it keeps."""
+    gates = {node.outputs[0]: row for node, row in evidence.rows.items() if row.gate is not None}
+    fractions = {}
+    for merge in evidence.merges:
+        nodes = merge.chain.nodes
+        own = list({value for node in nodes for value in node.inputs if value in gates})
+        total = next((node.outputs[0] for node in nodes if node.trunk and node.op in ops.SUMS), None)
+        if total and len(own) == 1:
+            # The slope from the skip to the sum, with the gate at 0, at 1 and at its mean.
+            settings = torch.tensor([[0], [1], [gates[own[0]].gate]], dtype=torch.float64)
+            skip = torch.tensor([0, 1], dtype=torch.float64)
+            at_zero, at_one, at_mean = merge(skip, {own[0]: settings}, total).diff().flatten().tolist()
+            if at_zero != at_one:  # unlike a gated residual block, which only adds to the trunk
+                fractions[gates[own[0]]] = at_mean
+    return fractions
+
+
+def exploding_activations(evidence: Evidence) -> Fault | None:
+    """The signal reaches the head far too large."""
+    first, last = evidence.body[0], evidence.body[-1]
+    if evidence.risk.verdict == "healthy" or evidence.trained or last.rms < _LARGE_RMS:
+        return None
+    if not evidence.risk.dominated_by("logit_scale") and last.rms < _CLEAR_GROWTH * first.rms:
+        return None
+    if (evidence.input_std or 0) > _LARGE_INPUT_STD and last.rms < _STRONG_GROWTH * first.rms:
+        return Fault(
+            evidence.severity,
+            first,
+            f"The inputs vary by ±{number(evidence.input_std)}, so the signal is too large from "
+            f"{evidence.location(first)} on, and reaches the head at {number(last.rms)}.",
+            "Standardise the inputs to a mean of 0 and a standard deviation of 1.",
+        )
+    limit = min(_STRONG_GROWTH * (evidence.input_std or 1), last.rms / 2)
+    row = _first(evidence, lambda row: row.rms > limit)
+    growth = _factor_per_layer(evidence, first, last, last.rms / (first.rms or 1))
+    cause = f"Each layer multiplies it by {number(growth)}." if last.rms > _SOME_GROWTH * first.rms else ""
+    return Fault(
+        evidence.severity,
+        row,
+        f"The signal is too large from {evidence.location(row)} on, and reaches a scale of "
+        f"{number(last.rms)} at {row_label(last)}. "
+        + (cause or "The first weights are too large for these inputs."),
+        f"{REPAIR}, or "
+        + ("scale each branch down by the depth." if evidence.has_skips else "use smaller weights."),
+    )
+
+
+def saturated_units(evidence: Evidence) -> Fault | None:
+    """Most values of a bounded activation lie where it is flat."""
+    row = next((row for row in evidence.body if (row.saturated or 0) > _MOSTLY_SATURATED), None)
+    if row is None or evidence.risk.verdict == "healthy":
+        return None
+    large = (evidence.input_std or 0) > _LARGE_INPUT_STD
+    return Fault(
+        evidence.severity,
+        row,
+        f"{percent(row.saturated)} of the values of {evidence.location(row)} lie on the flat ends of its "
+        f"{row.op}, because the {'inputs' if large else 'weights before it'} are too large.",
+        "Standardise the inputs." if large else f"{REPAIR}, or use smaller weights.",
+    )
+
+
+def vanishing_activations(evidence: Evidence) -> Fault | None:
+    """The signal reaches the head far too small."""
+    first, last = evidence.body[0], evidence.body[-1]
+    if not evidence.risk.dominated_by(*_WEAK_SIGNAL) or last.rms > _SMALL_RMS:
+        return None
+    row = _first(evidence, lambda row: row.rms <= _SMALL_RMS)
+    if evidence.input_std is not None and evidence.input_std < _SMALL_INPUT_STD:
+        return Fault(
+            evidence.severity,
+            row,
+            f"The inputs vary by only ±{number(evidence.input_std)}, so the signal is too small from "
+            f"{evidence.location(row)} on.",
+            "Standardise the inputs to a mean of 0 and a standard deviation of 1.",
+        )
+    end = next((each for each in reversed(evidence.body) if each.rms > _UNDERFLOW), first)
+    kept = _factor_per_layer(evidence, first, end, end.rms / (first.rms or 1))
+    return Fault(
+        evidence.severity,
+        row,
+        f"The signal fades away at {evidence.location(row)}: its scale falls from {number(first.rms)} to "
+        f"{number(last.rms)} at {row_label(last)}. "
+        + (f"Each layer keeps {percent(kept)} of it." if kept < 1 else "The first weights are too small."),
+        f"{REPAIR}, or use larger weights.",
+    )
+
+
+def token_collapse(evidence: Evidence) -> Fault | None:
+    """The tokens of one sequence become alike."""
+    angles = {row: row.token_angle for row in evidence.body if row.token_angle is not None}
+    attends = any(node.op == "softmax" or "attention" in node.op for node in evidence.graph.nodes[:-1])
+    if len(angles) < 2 or not attends:
+        return None
+    start, end = max(list(angles.values())[:_FIRST_ROWS]), list(angles.values())[-1]
+    complete = end < _COLLAPSED_ANGLE and not evidence.trained
+    if end >= start / _TOKEN_FALL or (evidence.risk.verdict == "healthy" and not complete):
+        return None
+    row = next(
+        row for row, angle in angles.items() if angle <= start / _TOKEN_FALL and row is not evidence.body[0]
+    )
+    return Fault(
+        "failing" if complete and evidence.risk.verdict != "healthy" else evidence.severity,
+        row,
+        f"The tokens of a sequence become alike at {evidence.location(row)}: the angle between them falls "
+        f"from {degrees(start)} to {degrees(end)}. Attention averages them faster than the trunk "
+        "keeps them apart.",
+        f"{REPAIR}, or put a skip connection around each layer, with the norm inside the branch.",
+    )
+
+
+def collapse(evidence: Evidence) -> Fault | None:
+    """Different inputs come to look the same."""
+    first, last = evidence.body[0], evidence.body[-1]
+    # A stack of recurrent layers is one row, so by the first row the angle may already have fallen.
+    start = (evidence.profile.input_angle if first.op in ops.RECURRENT else None) or first.angle
+    if evidence.risk.verdict == "healthy" or last.angle > min(_NARROW_ANGLE, start / _INPUT_FALL):
+        return None
+    limit = max(min(_COLLAPSED_ANGLE, start / _STEEP_FALL), _NEAR_THE_END * last.angle)
+    row = _first(evidence, lambda row: row.angle <= limit)
+    chaotic = evidence.response is not None and (evidence.response.nlc or 0) > _CHAOTIC
+    if not evidence.risk.dominated_by(*_WEAK_SIGNAL) and (chaotic or "pool" in row.op or row.op == "mean"):
+        return None
+    ratio = (_std_between_inputs(row) / (_std_between_inputs(first) or 1)) ** 2
+    kept = _factor_per_layer(evidence, first, row, ratio)
+    if row.op in ops.RECURRENT:
+        cause = "Each recurrent layer passes on only a part of its input, and adds the same biases to all."
+    elif kept < _LOSSY_LAYER:
+        cause = (
+            f"Each layer keeps {percent(kept)} of the variance between inputs, but adds the "
+            "same offset to all."
+        )
+    else:
+        cause = "Each activation turns them a little further towards one common direction."
+    return Fault(
+        evidence.severity,
+        row,
+        f"Inputs become {'indistinguishable' if row.angle < _IDENTICAL_ANGLE else 'hard to tell apart'} at "
+        f"{evidence.location(row)}: the mean angle falls from {degrees(start)} to "
+        f"{degrees(row.angle)}. {cause}",
+        f"{REPAIR}, or shrink the branches." if evidence.has_skips else _SKIPS,
+    )
+
+
+def dropout_noise(evidence: Evidence) -> Fault | None:
+    """The features depend more on the dropout masks than on the inputs."""
+    response = evidence.response
+    if (
+        response is None
+        or response.signal_fraction > _DROWNED
+        or not evidence.risk.dominated_by(*_WEAK_SIGNAL)
+    ):
+        return None
+    rows = [row for node, row in evidence.rows.items() if dropout_rate(node)] or evidence.body
+    return Fault(
+        evidence.severity,
+        rows[0],
+        f"Dropout drowns the signal. After {counted(len(rows), 'such layer')}, from "
+        f"{evidence.location(rows[0])} on, less than {percent(response.signal_fraction + 0.01)} of the "
+        "features' variance is due to the inputs.",
+        f"Use dropout in fewer layers or at a lower rate, or try {REPAIR}.",
+    )
+
+
+def chaos(evidence: Evidence) -> Fault | None:
+    """Inputs that are nearly equal end up unrelated."""
+    nlc = evidence.response.nlc if evidence.response else None
+    if nlc is None or not nlc > _NONLINEAR or not evidence.risk.dominated_by("nlc_clipped", "log_nlc"):
+        return None
+    first, last = evidence.body[0], evidence.body[-1]
+    limit = _sensitivity(first) / min(_STEEP_FALL, math.sqrt(nlc))
+    row = _first(evidence, lambda row: _sensitivity(row) <= limit)
+    return Fault(
+        evidence.severity,
+        row,
+        f"The network is chaotic from {evidence.location(row)} on. It magnifies small differences "
+        "between inputs "
+        f"{number(nlc)} times more than large ones, by "
+        f"{number(_factor_per_layer(evidence, first, last, nlc))} "
+        "a layer, so what it learns of one input says little about the next.",
+        f"{REPAIR}, or start each branch near zero." if evidence.has_skips else _SKIPS,
+    )
+
+
+def _sensitivity(row: Layer) -> float:
+    """How much the loss changes when a row is disturbed by as much as it differs between inputs."""
+    return row.grad_rms * _std_between_inputs(row) * math.sqrt(math.prod(row.shape))
+
+
+def rank_collapse(evidence: Evidence) -> Fault | None:
+    """A long product of random matrices squeezes all inputs into a few directions, and some far more."""
+    response = evidence.response
+    if (
+        response is None
+        or not evidence.risk.dominated_by("grad_norm_dispersion", "low_width")
+        or response.log_grad_norm_std < HIGH_DISPERSION
+    ):
+        return None
+    first, last = evidence.body[0], evidence.body[-1]
+    start, end = first.effective_rank or 1, last.effective_rank or 1
+    row = _first(evidence, lambda row: (row.effective_rank or 1) <= max(end, math.sqrt(start * end)))
+    deep = evidence.depth >= _SHALLOW
+    return Fault(
+        evidence.severity,
+        row,
+        f"The network is too {'deep for its width' if deep else 'narrow'}. "
+        f"From {evidence.location(row)} on, inputs crowd into few "
+        f"directions (effective rank {number(start)} to {number(end)}), and their gradients differ "
+        f"{number(math.exp(2 * response.log_grad_norm_std))}-fold in size, so that a few steer each step.",
+        f"{REPAIR}, or use wider{' or fewer' if deep else ''} layers.",
+    )
+
+
+def exploding_gradients(evidence: Evidence) -> Fault | None:
+    """The backward pass gives NaN or infinity, although the forward pass does not."""
+    if row := next((row for row in reversed(evidence.profile.layers) if not row.grad_rms < math.inf), None):
+        return Fault(
+            "failing",
+            row,
+            f"The gradient is NaN or infinite at {evidence.location(row)}, although the signal is finite.",
+            "Look just after it for a root, norm or logarithm taken at 0, and add a small constant there. "
+            f"If the gradient has grown layer by layer, use {REPAIR}.",
+        )
+    return None
+
+
+def vanishing_gradients(evidence: Evidence) -> Fault | None:
+    """The gradient dies on its way back, although the signal arrives."""
+    first, last = evidence.body[0], evidence.body[-1]
+    if evidence.risk.verdict == "healthy" or not 0 < _sensitivity(first) < _VANISHED * _sensitivity(last):
+        return None
+    row = next(row for row in reversed(evidence.body) if _sensitivity(row) < _VANISHED * _sensitivity(last))
+    return Fault(
+        evidence.severity,
+        row,
+        f"The gradient fades on its way back, from {number(last.grad_rms)} at {row_label(last)} to "
+        f"{number(row.grad_rms)} at {evidence.location(row)}. The layers up to there will hardly learn.",
+        _SKIPS,
+    )
+
+
+def slow_learning(evidence: Evidence) -> Fault | None:
+    """No single layer is at fault, but several small risks add up."""
+    response, risk = evidence.response, evidence.risk
+    if response is None or risk.score <= (_SHALLOW_MARGIN if evidence.depth < _SHALLOW else 0):
+        return None
+    steps = max(response.output_std, 1) / (response.update_size * response.signal_fraction or math.inf)
+    causes = {
+        "steps_to_fit": "its updates are small relative to its weights",
+        "low_snr": f"its outputs differ by only ±{number(response.output_std)} between inputs",
+        "low_output_std": "little of the input reaches its output",
+        "depth": "it is deep",
+        "tiny_update": "its gradients are near the optimiser's eps",
+        "logit_scale": "its outputs start large",
+        "nlc_clipped": "it starts far from linear",
+        "log_nlc": "it starts far from linear",
+        "grad_norm_dispersion": "a few inputs dominate its gradient",
+        "low_width": f"its head reads only {counted(response.width, 'feature')}",
+    }
+    worst = sorted(risk.contributions, key=lambda feature: -risk.contributions[feature])[:2]
+    estimate = (
+        f" At a rate of {LEARNING_RATE:g}, Adam needs at least {steps:,.0f} steps to change its predictions."
+    )
+    row = evidence.body[-1]
+    return Fault(
+        evidence.severity if evidence.depth >= _SHALLOW else "at_risk",
+        row,
+        f"The network will learn slowly, as seen at {evidence.location(row)}: "
+        f"{', and '.join(dict.fromkeys(causes[feature] for feature in worst))}."
+        + (estimate if _QUOTED_STEPS[0] < steps < _QUOTED_STEPS[1] else ""),
+        f"{REPAIR}, or use wider layers or a higher learning rate.",
+    )
+
+
+def _first(evidence: Evidence, faulty: Callable[[Layer], bool]) -> Layer:
+    return next(filter(faulty, evidence.body), evidence.body[-1])
+
+
+def _factor_per_layer(evidence: Evidence, first: Layer, last: Layer, factor: float) -> float:
+    """The factor for each layer that makes `factor` from `first` to `last`."""
+    return float(factor ** (1 / evidence.layers_between(first, last)))
+
+
+def _std_between_inputs(row: Layer) -> float:
+    """The size of the part of a signal that differs between inputs."""
+    return row.rms * math.sqrt(2) * math.sin(row.angle / 2)

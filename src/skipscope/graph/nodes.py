@@ -1,0 +1,127 @@
+"""The record of a pass: which operations ran, on what, and in which order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from types import UnionType
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class BatchAxis:
+    """Index `i` along `axis` belongs to input `i // step % count`."""
+
+    axis: int
+    count: int
+    step: int = 1
+
+    def split(self, tensor: Tensor) -> Tensor:
+        """The tensor as (inputs, ...). What else was merged into the batch axis comes second."""
+        tensor = tensor.movedim(self.axis, 0)
+        if len(tensor) == self.count:
+            return tensor
+        return tensor.unflatten(0, (-1, self.count, self.step)).movedim(1, 0).flatten(1, 2)
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """A tensor between two writes to it."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    node: Node | None = field(default=None, repr=False)
+    """What made it. None for the model's inputs, parameters and other constants."""
+    users: list[Node] = field(default_factory=list, repr=False)
+    varies: bool = False
+    """It depends on the inputs."""
+    weighted: bool = False
+    """It depends on the inputs and on a parameter."""
+    signal: bool = False
+    """It is a floating-point feature of the inputs: not a constant, an id or a mask."""
+    batch: BatchAxis | None = None
+    tensor: Tensor | None = field(default=None, repr=False)
+    """Its numbers, unless it is `weighted` and of known origin. For a parameter, the parameter itself."""
+    parameter: str | None = None
+    parameters: frozenset[str] = frozenset()
+    """The parameters from which a constant derives."""
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """One operation. In `args` and `kwargs`, a Value stands for each tensor."""
+
+    op: str
+    func: Callable[..., Any] = field(repr=False)
+    args: tuple[Any, ...] = field(repr=False)
+    kwargs: dict[str, Any] = field(repr=False)
+    inputs: list[Value] = field(repr=False)
+    """The values whose numbers it reads."""
+    outputs: list[Value] = field(default_factory=list, repr=False)
+    overwrites: Value | None = field(default=None, repr=False)
+    """The operand that it writes to in place."""
+    key: Hashable = field(default=None, repr=False)
+    """Set as the node is recorded, and the same in every pass that takes the same path."""
+    module: str = ""
+    """The path of the innermost module that was running."""
+    block: str = ""
+    ends_leaf: bool = False
+    """Its output is what a leaf module returned."""
+    name: str | None = None
+    """The name of its row, if it has one. The row describes the first output."""
+    trunk: bool = False
+    opaque: bool = False
+    """It is an inner step of a custom autograd function, and so has no gradient of its own."""
+
+    def arg(self, position: int, keyword: str, default: Any = None) -> Any:
+        """An argument, whether it was passed by position or by keyword."""
+        return self.args[position] if position < len(self.args) else self.kwargs.get(keyword, default)
+
+
+@dataclass(eq=False)
+class Graph:
+    """A whole pass."""
+
+    nodes: list[Node]
+    """The operations on which the output depends, in execution order."""
+    output: Value
+    output_name: str
+    inputs: int
+    """How many inputs the batch held."""
+    sources: list[Value]
+    """The tensors that the model was called with."""
+    batch_axis: int = 0
+    """The axis of the first of them that runs over inputs."""
+    result: Any = None
+    """What the model returned, if the pass kept its gradients."""
+    notes: tuple[str, ...] = ()
+    output_tensor: Tensor | None = None
+    """The tensor taken as the output, if the pass kept its gradients."""
+    losses: tuple[Tensor, ...] = ()
+    """The losses that the model computed itself, if the pass kept its gradients."""
+    loss_values: tuple[Value, ...] = ()
+    """Those losses in the graph, whether or not it did."""
+
+    def release(self) -> None:
+        """Let go of the tensors that keep autograd's record of the pass alive."""
+        self.result, self.output_tensor, self.losses = None, None, ()
+
+    @property
+    def rows(self) -> list[Node]:
+        return [node for node in self.nodes if node.name is not None]
+
+
+def substitute(tree: Any, kind: type | UnionType, replace: Callable[[Any], Any]) -> Any:
+    """An operator's arguments, with each instance of `kind` replaced."""
+    if isinstance(tree, kind):
+        return replace(tree)
+    container = type(tree)
+    if container is tuple or container is list:
+        return container([substitute(item, kind, replace) for item in tree])
+    if container is dict:
+        return {key: substitute(item, kind, replace) for key, item in tree.items()}
+    return tree

@@ -1,0 +1,71 @@
+"""What a node is by its place in the graph: the classifier head, a gate, or the row behind a value."""
+
+from dataclasses import dataclass
+from math import prod
+
+from torch import Tensor
+
+from skipscope.graph import ops
+from skipscope.graph.layers import learned_weight, weight_layer
+from skipscope.graph.nodes import Graph, Node, Value
+
+_OUTPUT_ACTIVATIONS = {"softmax", "log_softmax", "sigmoid", "log_sigmoid", "tanh"}
+
+
+@dataclass(frozen=True)
+class Head:
+    """The last weight layer, where the whole signal passes through it."""
+
+    node: Node
+    weight: Tensor
+    fan_in: int
+    features: Value
+    """Its input."""
+    logits: Node
+    """The last row before any softmax or other output activation."""
+
+    @classmethod
+    def of(cls, graph: Graph) -> "Head | None":
+        rows = graph.rows
+        node = next(filter(learned_weight, reversed(rows)), None)
+        layer = weight_layer(node) if node and node.trunk else None
+        if node is None or layer is None or layer.weight.tensor is None or not layer.input.signal:
+            return None
+        logits = node
+        for later in rows[rows.index(node) + 1 :]:
+            if later.op in _OUTPUT_ACTIVATIONS:
+                break
+            logits = later
+        return cls(node, layer.weight.tensor, layer.fan_in, layer.input, logits)
+
+
+def is_gate(node: Node) -> bool:
+    """Whether a sigmoid multiplies a signal other than its own argument, as it would in a SiLU."""
+    argument = node.inputs[0]
+    while argument.node and argument.node.op in ("mul", "div") and len(argument.node.inputs) == 1:
+        argument = argument.node.inputs[0]
+    pending = [node.outputs[0]]
+    while pending:
+        gate = pending.pop()
+        for user in gate.users:
+            others = [value for value in user.inputs if value.signal and value is not gate]
+            if not others and (user.op in ops.MOVES or user.op in ("rsub", "sub", "mul")):
+                pending.append(user.outputs[0])
+            elif user.op in ("mul", "lerp", "addcmul") and any(value is not argument for value in others):
+                return True
+    return False
+
+
+def row_behind(value: Value) -> tuple[Node | None, list[Value]]:
+    """The row whose numbers `value` holds, and the reshapes and slices that lead from it to `value`."""
+    moves: list[Value] = []
+    while value.node and value.node.name is None and value.node.op in ops.MOVES:
+        moves.insert(0, value)
+        value = value.node.inputs[0]
+    node = value.node
+    return (node if node and node.name and node.outputs[0] is value else None), moves
+
+
+def numbers_per_input(value: Value) -> int | None:
+    """None where no axis runs over the inputs."""
+    return prod(value.shape) // value.batch.count if value.batch else None

@@ -1,0 +1,154 @@
+"""Tries repairs from the mildest up, and keeps the first that a new diagnosis confirms."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from skipscope.capture import Batch
+from skipscope.diagnosis import examine
+from skipscope.errors import InputError
+from skipscope.global_state import synchronized
+from skipscope.graph import Graph
+from skipscope.graph.trained import trained_parameters
+from skipscope.progress import Progress, silent
+from skipscope.records import Change
+from skipscope.repairing.initialise import Actions, initialise, rescale_head
+from skipscope.repairing.plan import plan
+from skipscope.repairing.residual_graph import ResidualGraph
+from skipscope.report import Diagnosis, Repair
+
+
+@synchronized
+def repair(
+    model: nn.Module,
+    inputs: Any,
+    *,
+    labels: Any = None,
+    batch_axis: int | None = None,
+    seed: int = 0,
+    dry_run: bool = False,
+    overwrite_trained: bool = False,
+    progress: Progress = silent,
+) -> Repair:
+    """Give a network that would not train new initial weights, in place.
+
+    Only the values of parameters change. They stay as they were if the network is healthy, if no new
+    weights earn a better diagnosis, and on any error. Frozen parameters never change.
+
+    Args:
+        model: Any module, in the mode in which it will be trained.
+        inputs: A tensor, a tuple of arguments, a mapping of keywords or a DataLoader. Scales and biases are
+            set on this batch, so it should be real data, preprocessed as for training.
+        labels: The inputs' classes, for the diagnoses.
+        batch_axis: The axis that runs over inputs, where it is not the first.
+        seed: Decides the new weights. The global random state is neither used nor changed.
+        dry_run: Report the changes and the diagnosis that they would earn, but keep the old weights.
+        overwrite_trained: Also replace weights that look trained.
+        progress: Called at each stage.
+    """
+    if not isinstance(seed, int) or not 0 <= seed < 2**63:
+        raise InputError(f"The seed must be a whole number from 0 to 2**63 - 1, not {seed!r}.")
+    batch = Batch.of(inputs, labels, batch_axis)
+    progress("Diagnosing", 0, 3)
+    before, graph = examine(model, batch)
+    if before.verdict == "healthy":
+        reason = "The network is healthy, so it was left as it is."
+        return Repair(before=before, after=before, changes=(), applied=False, advice=(reason,))
+
+    loss = before.measured.loss if batch.labels is not None else None
+    locked = frozenset() if overwrite_trained else trained_parameters(graph, loss)
+    original = _snapshot(model)
+    best, after, kept = before, before, original
+    changes: tuple[Change, ...] = ()
+    try:
+        progress("Setting weights", 1, 3)
+        for actions in _attempts(model, batch, graph, locked, before, seed):
+            progress("Confirming", 2, 3)
+            if tried := _changes(model, original, actions):
+                after, _ = examine(model, batch)
+                if _severity(after) < _severity(best):
+                    best, changes = after, tried
+                    kept = original if dry_run else _snapshot(model)
+            if best.verdict == "healthy":
+                break
+    except BaseException:
+        kept = original
+        raise
+    finally:
+        for name, parameter in model.named_parameters():
+            parameter.data.copy_(kept[name])
+    progress("Confirming", 3, 3)
+    advice = _advice(model, best if changes else after, bool(changes), locked)
+    return Repair(
+        before=before, after=best, changes=changes, applied=bool(changes) and not dry_run, advice=advice
+    )
+
+
+def _attempts(
+    model: nn.Module, batch: Batch, graph: Graph, locked: frozenset[str], before: Diagnosis, seed: int
+) -> Iterator[Actions]:
+    """Change the model, in one way after another."""
+    usual = plan(ResidualGraph(graph, locked))
+    if {finding.code for finding in before.findings if finding.severity != "note"} == {"oversized_head"}:
+        yield rescale_head(model, batch, usual, seed)
+    yield initialise(model, batch, usual, seed)
+    if (rerouted := ResidualGraph(graph, locked, reroute=True)).rerouted:
+        yield initialise(model, batch, plan(rerouted), seed)
+
+
+def _snapshot(model: nn.Module) -> dict[str, Tensor]:
+    return {name: parameter.detach().to("cpu", copy=True) for name, parameter in model.named_parameters()}
+
+
+def _changes(model: nn.Module, original: dict[str, Tensor], actions: Actions) -> tuple[Change, ...]:
+    return tuple(
+        Change(parameter=name, action=actions[id(parameter)][0], reason=actions[id(parameter)][1])
+        for name, parameter in model.named_parameters()
+        if id(parameter) in actions and not torch.equal(parameter.detach().cpu(), original[name])
+    )
+
+
+def _severity(diagnosis: Diagnosis) -> tuple[int, int]:
+    """Lower is better. One failing network is no better than another."""
+    if diagnosis.verdict == "failing":
+        return 1, 0
+    return 0, sum(finding.severity == "at_risk" for finding in diagnosis.findings)
+
+
+def _advice(model: nn.Module, last: Diagnosis, improved: bool, locked: frozenset[str]) -> tuple[str, ...]:
+    """What stands between the last weights tried and a healthy network."""
+    faults = [finding for finding in last.findings if finding.severity != "note"]
+    if not faults:
+        return ()
+    if bottlenecks := [finding for finding in faults if finding.code == "bottleneck"]:
+        return tuple(f"The architecture has to change at {each.layer}. {each.remedy}" for each in bottlenecks)
+    advice = [] if improved else ["No new weights did better, so the old ones were kept."]
+    if locked:
+        advice.append(
+            f"{len(locked)} parameters look trained, or feed trained layers, and were kept. To replace them "
+            "too, pass overwrite_trained=True (--overwrite-trained on the command line)."
+        )
+    if frozen := [name for name, parameter in model.named_parameters() if not parameter.requires_grad]:
+        advice.append(
+            f"Frozen parameters were kept ({len(frozen)}, from {frozen[0]} on). To have them set, "
+            "repair first and freeze afterwards."
+        )
+    if not locked:
+        change = _ARCHITECTURE.get(faults[0].code, _SKIPS)
+        advice.append(f"What remains at {faults[0].layer} needs a change of architecture: {change}.")
+    return tuple(advice)
+
+
+_SKIPS = "add skip connections, x + f(x), around the layers up to there, or use fewer layers or less dropout"
+_ARCHITECTURE = {
+    "norm_eps": "give the normalisation a small eps, such as 1e-5",
+    "open_gates": "give each gate a bias, so that it can start closed",
+    "dead_units": "give the layer a bias, or an activation that has a slope everywhere",
+    "stuck": "let a gradient through, by a smooth activation or by removing a detach()",
+    "oversized_head": "end the network with a linear layer of its own, and do not scale its output up",
+    "token_collapse": "put a skip connection around each attention layer, with the norm inside the branch",
+}

@@ -1,0 +1,133 @@
+"""What skipscope relies on in PyTorch's private interfaces, all of which `_torch.py` holds."""
+
+import re
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+from skipscope import _torch
+
+
+class Writes(_torch.DispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.written = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.written += map(id, _torch.written_arguments(func, args, kwargs or {}))
+        return func(*args, **kwargs or {})
+
+
+class Calls(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.names.append(func.__name__)
+        return func(*args, **kwargs or {})
+
+
+def test_no_other_file_uses_a_private_interface():
+    private = re.compile(
+        r"(?<![\"'])\btorch(\.\w+)*\._[a-zA-Z]|(?<!self)\._(base|version|schema|modules|parameters|buffers)\b"
+    )
+    files = Path(_torch.__file__).parent.rglob("*.py")
+    assert [each.name for each in files if private.search(each.read_text(encoding="utf-8"))] == ["_torch.py"]
+
+
+def test_a_dispatch_mode_sees_writes_unless_it_is_suspended():
+    a, b, c, d = (torch.zeros(2) for _ in range(4))
+    with Writes() as mode:
+        torch._foreach_add_([a], 1)
+        torch.add(a, d, out=b)
+        with _torch.without_dispatch_modes():
+            d.add_(1)
+        with _torch.DisableTorchDispatch():
+            d.add_(1)
+        c.mul_(d)
+    assert mode.written == [id(a), id(b), id(c)]
+
+
+def test_versions_and_bases():
+    tensor = torch.zeros(2)
+    view = tensor[:1].add_(1)
+    assert _torch.view_base(view) is _torch.view_base(tensor) is tensor
+    assert _torch.version(tensor) == 1
+    _torch.set_version(tensor, 0)
+    assert _torch.version(view) == 0
+
+
+def test_the_tables_of_hooks_and_tensors_are_the_live_ones():
+    norm = nn.BatchNorm1d(1)
+    parameters, buffers = _torch.tensor_tables(norm)
+    assert (parameters["bias"], buffers["running_var"]) == (norm.bias, norm.running_var)
+    norm.bias.register_hook(lambda gradient: 2 * gradient)
+    norm.bias.register_post_accumulate_grad_hook(lambda bias: bias.grad.zero_())
+    for table in _torch.tensor_hooks(norm.bias):
+        table.clear()
+    norm.bias.sum().backward()
+    assert norm.bias.grad == 1
+
+
+def test_attention_is_seen_operator_by_operator():
+    x, weight = torch.randn(3, 2, 4), torch.randn(12, 4)
+    args = x, x, x, 4, 2, weight, None, None, None, False, 0.0, weight[:4], None
+    with Calls() as mode:
+        found = _torch.decomposed_attention(*args)[0]
+        with _torch.DisableTorchFunction():
+            expected = F.multi_head_attention_forward(*args)[0]
+    assert "linear" in mode.names
+    assert "multi_head_attention_forward" not in mode.names
+    assert torch.equal(found, expected)
+
+
+def test_the_inside_of_a_custom_function_is_told_from_no_grad():
+    class Asks(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x + _torch.in_custom_function()
+
+    assert Asks.apply(torch.zeros(())) == 1
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            assert not _torch.in_custom_function()
+
+
+def test_wrappers_are_named_and_run_eagerly():
+    layer, x = nn.Linear(2, 2), torch.ones(2, requires_grad=True)
+    compiled = torch.compile(nn.Sequential(layer), backend=lambda graph, inputs: 1 / 0)
+    names = [name for each in (compiled, checkpoint_wrapper(layer)) for name, _ in each.named_children()]
+    assert tuple(names) == _torch.WRAPPED_MODULE_NAMES
+    with _torch.eagerly():
+        assert checkpoint(compiled, x, use_reentrant=True).grad_fn.name() == layer(x).grad_fn.name()
+    assert "Checkpoint" in checkpoint(layer, x, use_reentrant=True).grad_fn.name()
+
+
+def test_a_wrapper_tensor_has_a_geometry_and_no_memory():
+    class Hollow(_torch.WrapperTensor):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            return torch.tensor(_torch.schema(func).name == "aten::neg")
+
+    tensor = Hollow.with_geometry((2**20, 2**20), (2**20, 1), 0, dtype=torch.half, device=torch.device("cpu"))
+    assert (tensor.nbytes, bool(-tensor)) == (2**41, True)
+
+
+def test_custom_operators_are_listed_by_name():
+    operator = torch.library.custom_op(
+        "skipscope_tests::listed", torch.clone, mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
+    assert _torch.custom_op_name(operator) == "listed"
+    assert {"listed", "relu"} <= _torch.dispatched_operators()
+
+
+def test_trees():
+    tree = {"a": (torch.ones(()), 2)}
+    assert _torch.tree_leaves(_torch.tree_map_only(torch.Tensor, float, tree)) == [1.0, 2]
+    assert _torch.tree_map(bool, tree) == {"a": (True, True)}
