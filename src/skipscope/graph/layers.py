@@ -53,6 +53,22 @@ def _matmul(node: Node) -> WeightLayer | None:
     return WeightLayer(input, weight, transposed=True)
 
 
+def _einsum(node: Node) -> WeightLayer | None:
+    """Such as "bti,oi->bto": the weight's two indices replace one of the input's, where it stands."""
+    layer, equation = _any_layout(node), node.args[0].replace(" ", "")
+    operands, _, result = equation.partition("->")
+    if layer is None or len(node.inputs) != 2 or len(layer.weight.shape) != 2:
+        return layer
+    terms = dict(zip(node.inputs, operands.split(","), strict=True))
+    input, weight = terms[layer.input], terms[layer.weight]
+    for summed, new in (weight, weight[::-1]) if len(weight) == 2 else ():
+        before, _, after = input.partition(summed)
+        if summed in input and new not in input and result == before + new + after:
+            axis = len(before) - len(layer.input.shape) if "." in after else -1 - len(after)
+            return WeightLayer(layer.input, layer.weight, axis=axis, transposed=summed == weight[0])
+    return layer
+
+
 def _convolution(node: Node) -> WeightLayer:
     weight, stride = node.arg(1, "weight"), node.arg(3, "stride", 1)
     return WeightLayer(
@@ -76,8 +92,9 @@ WEIGHT_OPS: dict[str, Callable[[Node], WeightLayer | None]] = {
     "linear": _linear,
     "addmm": _addmm,
     **dict.fromkeys(["matmul", "mm"], _matmul),
+    "einsum": _einsum,
     **{f"conv{kind}{axes}d": _convolution for kind in ("", "_transpose") for axes in (1, 2, 3)},
-    **dict.fromkeys(["bilinear", "einsum", "convolution", "conv_tbc", "linear_cross_entropy"], _any_layout),
+    **dict.fromkeys(["bilinear", "convolution", "conv_tbc", "linear_cross_entropy"], _any_layout),
 }
 """For each operator that can be a weight layer, the function that reads its arguments."""
 
