@@ -20,7 +20,7 @@ from rich.table import Table
 
 from skipscope import InputError
 from skipscope.data import load_data
-from skipscope.data.packing import MAX_BYTES
+from skipscope.data.archives import MAX_BYTES
 
 READERS = {"pandas": pd.read_csv, "skipscope": load_data}
 ROWS = 2000

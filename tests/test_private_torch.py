@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -104,6 +105,7 @@ def test_wrappers_are_named_and_run_eagerly():
     compiled = torch.compile(nn.Sequential(layer), backend=lambda graph, inputs: 1 / 0)
     names = [name for each in (compiled, checkpoint_wrapper(layer)) for name, _ in each.named_children()]
     assert tuple(names) == _torch.WRAPPED_MODULE_NAMES
+    assert (_torch.is_compiled(compiled), _torch.is_compiled(layer)) == (True, False)
     with _torch.eagerly():
         assert checkpoint(compiled, x, use_reentrant=True).grad_fn.name() == layer(x).grad_fn.name()
     assert "Checkpoint" in checkpoint(layer, x, use_reentrant=True).grad_fn.name()
@@ -125,6 +127,12 @@ def test_custom_operators_are_listed_by_name():
     )
     assert _torch.custom_op_name(operator) == "listed"
     assert {"listed", "relu"} <= _torch.dispatched_operators()
+
+
+def test_bfloat16_is_fast_where_linux_lists_its_instructions():
+    if not (info := Path("/proc/cpuinfo")).exists():
+        pytest.skip("reads the CPU's flags as Linux gives them")
+    assert _torch.cpu_has_bfloat16() == ("avx512_bf16" in info.read_text())
 
 
 def test_trees():

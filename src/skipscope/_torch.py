@@ -103,6 +103,14 @@ def in_custom_function() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+def is_compiled(module: nn.Module) -> bool:
+    return hasattr(module, "_torchdynamo_orig_callable")
+
+
+def cpu_has_bfloat16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
+
+
 def custom_op_name(operator: torch.library.CustomOpDef) -> str:
     return operator._name
 

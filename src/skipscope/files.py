@@ -1,4 +1,4 @@
-"""Paths as users type them, and atomic writes."""
+"""Paths as users type them, the cache's folder, and atomic writes."""
 
 import errno
 import os
@@ -13,6 +13,12 @@ from skipscope.errors import OutputError
 def expand_user(path: str | os.PathLike[str]) -> Path:
     """As in a shell, `~name` stays as it is if there is no such user. `Path.expanduser` would raise."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def cache_folder() -> Path:
+    if folder := os.environ.get("SKIPSCOPE_CACHE"):
+        return Path(folder)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "skipscope"
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from skipscope import InputError, OutputError
 from skipscope.cli import options
 from skipscope.cli.app import COMMANDS, build
 from skipscope.cli.console import progress_bar, progress_log, say_json
-from skipscope.cli.outputs import check_writable, deliver
+from skipscope.cli.outputs import check_writable, print_and_save
 from tests.report import made_up
 
 
@@ -93,13 +93,13 @@ def test_a_full_disk_under_standard_output_is_a_message():
 
 
 def test_a_narrow_terminal_gets_a_narrow_summary():
-    result = run(lambda: deliver(made_up.diagnosis(50)), env={"COLUMNS": "50"})
+    result = run(lambda: print_and_save(made_up.diagnosis(50)), env={"COLUMNS": "50"})
     assert max(map(len, result.stdout.splitlines())) == 50
 
 
 def test_a_terminal_without_unicode_still_gets_its_picture():
     app = build()
-    app.command("try")(lambda: deliver(made_up.diagnosis(50)))
+    app.command("try")(lambda: print_and_save(made_up.diagnosis(50)))
     result = CliRunner(charset="ascii").invoke(app, ["try"])
     assert result.exit_code == 0
     assert "from 71d" in result.stdout

@@ -6,4 +6,4 @@ def isolated(tmp_path, monkeypatch):
     """An empty cache, and no data set on disk."""
     monkeypatch.setenv("SKIPSCOPE_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("SKIPSCOPE_DATA", raising=False)
-    monkeypatch.setattr("skipscope.data.named.SYSTEM_FOLDER", tmp_path / "system")
+    monkeypatch.setattr("skipscope.data.builtin.SYSTEM_FOLDER", tmp_path / "system")

@@ -175,7 +175,7 @@ def test_codes_among_numbers_are_left_out_or_are_categories(tmp_path):
 @pytest.mark.parametrize("seed", range(5))
 def test_a_table_of_many_chunks_is_what_pandas_makes_of_it(tmp_path, monkeypatch, seed):
     monkeypatch.setattr("skipscope.data.delimited.CHUNK_ROWS", (64, 64))
-    monkeypatch.setattr("skipscope.data.packing.MAX_KEPT_BYTES", 0)
+    monkeypatch.setattr("skipscope.data.archives.MAX_KEPT_BYTES", 0)
     random, late = np.random.default_rng(seed), np.arange(400) > 250
     table = pd.DataFrame(
         {
@@ -195,7 +195,7 @@ def test_a_table_of_many_chunks_is_what_pandas_makes_of_it(tmp_path, monkeypatch
 
 
 def test_a_packed_table_past_the_limit_is_refused_from_its_first_part(tmp_path, monkeypatch):
-    monkeypatch.setattr("skipscope.data.packing.MAX_BYTES", 2**24)
+    monkeypatch.setattr("skipscope.data.archives.MAX_BYTES", 2**24)
     rows = np.random.default_rng(0).integers(10, size=(2**14, 32))
     part = gzip.compress(pd.DataFrame(rows).to_csv(index=False, header=False).encode(), 1)
     (tmp_path / "t.csv.gz").write_bytes(part * 4 + bytes(range(256)) * (len(part) // 16))

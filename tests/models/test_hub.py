@@ -18,7 +18,7 @@ import skipscope
 from skipscope import InputError, ModelError, load_model
 from skipscope.data import load_data, prepare, sample_batch
 from skipscope.data.images import read_image
-from skipscope.models.hub import read_card
+from skipscope.models.hub import read_weights_metadata
 from skipscope.training import labelling
 
 SQUARE, LARGER, SHORT = {"height": 32, "width": 32}, {"height": 40, "width": 40}, {"shortest_edge": 36}
@@ -95,7 +95,7 @@ def snapshot(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", PROCESSORS)
 def test_files_and_arrays_are_prepared_as_by_the_image_processor(name, tmp_path):
-    card = read_card(saved(tmp_path, vit(), name))
+    card = read_weights_metadata(saved(tmp_path, vit(), name))
     assert card.notes == ()
     for seed, size in enumerate(np.random.default_rng(0).integers(41, 300, (4, 2))):
         (image := noise(*size, seed)).save(tmp_path / "photo.jpg")
@@ -110,7 +110,7 @@ def test_files_and_arrays_are_prepared_as_by_the_image_processor(name, tmp_path)
 def test_a_nested_config_gets_its_processor_only_for_images(architecture, tmp_path):
     transformers.CLIPConfig(architectures=[architecture]).save_pretrained(tmp_path)
     transformers.CLIPImageProcessor(size=SHORT, crop_size=SQUARE).save_pretrained(tmp_path)
-    found = read_card(tmp_path).preprocessing
+    found = read_weights_metadata(tmp_path).preprocessing
     assert (found and found.shape) == ((3, 32, 32) if "Image" in architecture else None)
 
 
@@ -172,14 +172,16 @@ def test_every_command_and_a_later_run_use_the_processor(tmp_path):
     ],
 )
 def test_a_stored_processor_chooses_no_code(change, message, tmp_path):
-    preprocessing = read_card(saved(tmp_path, vit())).preprocessing
+    preprocessing = read_weights_metadata(saved(tmp_path, vit())).preprocessing
     with pytest.raises(ModelError, match=message):
         prepare(as_batch(noise()), replace(preprocessing, processor=preprocessing.processor | change))
 
 
 def test_a_long_strip_is_refused_before_a_processor_enlarges_it(tmp_path):
     with pytest.raises(InputError, match="Crop it"):
-        prepare(as_batch(noise(50_000, 1)), read_card(saved(tmp_path, vit(), "Bit")).preprocessing)
+        prepare(
+            as_batch(noise(50_000, 1)), read_weights_metadata(saved(tmp_path, vit(), "Bit")).preprocessing
+        )
 
 
 @pytest.mark.parametrize(
@@ -211,7 +213,7 @@ def test_weights_without_the_hub_extra(tmp_path, monkeypatch):
         "importlib.util.find_spec", lambda name: None if name in ("timm", "transformers") else find_spec(name)
     )
     for folder, crop, notes in (("theirs", 0.875, 1), ("timm", 0.9, 0)):
-        card = read_card(tmp_path / folder)
+        card = read_weights_metadata(tmp_path / folder)
         assert (card.preprocessing.crop, len(card.notes)) == (crop, notes)
         assert prepare(as_batch(noise()), card.preprocessing).shape == (1, 3, 32, 32)
 

@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from skipscope import SkipscopeError
-from skipscope.report import Comparison, Profile, words
+from skipscope.report import Comparison, Profile
+from skipscope.report import format as words
 from skipscope.report.curves import ANGLE, SCALE, Network, stage_ends
-from skipscope.report.sparks import BARS, spark
+from skipscope.report.sparkline import BARS, spark
 from skipscope.report.text import summary
 from tests.report import made_up
 from tests.report.made_up import diagnosis, finding, row

@@ -90,9 +90,8 @@ def test_a_full_disk_under_tensorboard_is_a_message(blobs, tmp_path):
     assert len(skipscope.train(network(), blobs, out=tmp_path, resume=True).history) == 1
 
 
-def test_the_angles_do_not_depend_on_the_room_for_copies(blobs, monkeypatch):
+def test_the_angles_do_not_depend_on_writes_in_place(blobs):
     model = network().eval()
+    expected = skipscope.Monitor(model, *blobs).angles
     model[2].inplace = True
-    held = skipscope.Monitor(model, *blobs).angles
-    monkeypatch.setattr("skipscope.training.monitor.HELD", 2000)
-    assert skipscope.Monitor(model, *blobs).angles == held
+    assert skipscope.Monitor(model, *blobs).angles == expected

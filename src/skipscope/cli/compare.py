@@ -6,7 +6,7 @@ import typer
 
 from skipscope.cli import options as opt
 from skipscope.cli.console import progress_bar, within
-from skipscope.cli.outputs import check_outputs, deliver
+from skipscope.cli.outputs import check_outputs, print_and_save
 from skipscope.cli.subject import Subject
 from skipscope.errors import SkipscopeError
 from skipscope.report import Comparison
@@ -37,7 +37,7 @@ def compare(
     diagnoses = []
     with progress_bar() as progress:
         from skipscope.data import load_data
-        from skipscope.data.loading import find_table
+        from skipscope.data.readers import find_table
 
         # Each run reads a table by its own columns. Other data is read once.
         source = load_data(data, progress=progress) if data and not find_table(data, None) else data
@@ -60,6 +60,6 @@ def compare(
                 if model in str(error):
                     raise
                 raise SkipscopeError(f"{model}: {error}") from error
-    deliver(Comparison(diagnoses=tuple(diagnoses)), json=json, full=full, html=html, save=save)
+    print_and_save(Comparison(diagnoses=tuple(diagnoses)), json=json, full=full, html=html, save=save)
     if check and any(diagnosis.verdict == "failing" for diagnosis in diagnoses):
         raise typer.Exit(1)

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from skipscope.errors import OutputError
 from skipscope.progress import Progress, silent
-from skipscope.report.words import printable
+from skipscope.report.format import printable
 
 LOG_EVERY = 10.0
 """Seconds between progress lines, where standard error is not a terminal."""
@@ -70,7 +70,7 @@ def discard_output() -> None:
 
 def say_json(document: dict[str, Any]) -> None:
     """Print one object as strict JSON."""
-    from skipscope.report.stored import strict_json
+    from skipscope.report.serialization import strict_json
 
     _print(strict_json(document))
 

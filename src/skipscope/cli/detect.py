@@ -151,7 +151,7 @@ def predict(
 ) -> None:
     """Draw labelled boxes and masks, and write COCO results."""
     from skipscope import detection
-    from skipscope.data.survey import survey
+    from skipscope.data.image_scan import scan_images
     from skipscope.detection.inference import list_images
 
     if bool(files) == bool(data) or (files and (split or images or limit)):
@@ -162,7 +162,7 @@ def predict(
     with progress_bar() as progress:
         if files:
             paths, left_out = list_images(files)
-            for line in (*left_out, *survey(paths).notes):
+            for line in (*left_out, *scan_images(paths).notes):
                 note(line)
         results = detection.predict(
             model,

@@ -4,7 +4,7 @@ import typer
 
 from skipscope.cli import options as opt
 from skipscope.cli.console import progress_bar
-from skipscope.cli.outputs import check_outputs, deliver
+from skipscope.cli.outputs import check_outputs, print_and_save
 from skipscope.cli.subject import Subject
 
 
@@ -44,6 +44,6 @@ def diagnose(
             progress=progress,
         )
         diagnosis = subject.diagnose(seeds=seeds, memory=budget, progress=progress)
-    deliver(diagnosis, json=json, full=full, html=html, save=save)
+    print_and_save(diagnosis, json=json, full=full, html=html, save=save)
     if check and diagnosis.verdict == "failing":
         raise typer.Exit(1)

@@ -6,7 +6,7 @@ import typer
 
 from skipscope.cli import options as opt
 from skipscope.cli.console import note, progress_bar
-from skipscope.cli.outputs import check_score_outputs, deliver_scores
+from skipscope.cli.outputs import check_score_outputs, print_and_save_scores
 
 Split = Annotated[
     Literal["test", "train", "all"] | None,
@@ -50,4 +50,4 @@ def evaluate(
     }
     which = f"all {result.examples:,}" if result.split == "all" else f"{result.examples:,} {result.split}"
     summary = f"Top-1 {result.top1:.2%}, top-5 {result.top5:.2%}, loss {result.loss:.3f}, on {which} examples"
-    deliver_scores(document, [summary], result.plot, json=json, save=save)
+    print_and_save_scores(document, [summary], result.plot, json=json, save=save)

@@ -6,7 +6,7 @@ import typer
 
 from skipscope.cli import options as opt
 from skipscope.cli.console import note, progress_bar
-from skipscope.cli.outputs import check_score_outputs, deliver_scores
+from skipscope.cli.outputs import check_score_outputs, print_and_save_scores
 
 FAMILIES = ["mlp-3", "mlp-20", "highway-20", "residual-20", "residual-bn-20"]
 
@@ -70,4 +70,4 @@ def fewshot(
             progress=progress,
         )
     title = f"{result.kind.upper()} kernels on {result.data}\n{result.caption}\n"
-    deliver_scores(result.to_dict(), [title, result.table()], result.plot, json=json, save=save)
+    print_and_save_scores(result.to_dict(), [title, result.table()], result.plot, json=json, save=save)

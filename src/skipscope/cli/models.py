@@ -8,7 +8,7 @@ from rich.table import Column, Table
 
 from skipscope.cli import options as opt
 from skipscope.cli.console import progress_bar, say, say_json
-from skipscope.report.words import abbreviated
+from skipscope.report.format import abbreviated
 
 
 def models(

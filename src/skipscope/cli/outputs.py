@@ -9,7 +9,7 @@ from skipscope.cli.console import note, say, say_json
 from skipscope.errors import OutputError
 from skipscope.files import write_text
 from skipscope.report.results import IMAGE_SUFFIXES, Result, report_suffix
-from skipscope.report.stored import strict_json
+from skipscope.report.serialization import strict_json
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -49,7 +49,7 @@ def check_outputs(html: Path | None, save: Iterable[Path] | None) -> None:
         check_writable(path)
 
 
-def deliver(
+def print_and_save(
     result: Result,
     *,
     json: bool = False,
@@ -75,7 +75,7 @@ def check_score_outputs(save: Iterable[Path] | None) -> None:
         check_writable(path)
 
 
-def deliver_scores(
+def print_and_save_scores(
     document: dict[str, Any],
     summary: Iterable[object],
     plot: Callable[[], "Figure"],
@@ -83,7 +83,7 @@ def deliver_scores(
     json: bool,
     save: Iterable[Path] | None,
 ) -> None:
-    """As `deliver`, for a result that has a JSON form and a plot, but no page."""
+    """As `print_and_save`, for a result that has a JSON form and a plot, but no page."""
     try:
         if json:
             say_json(document)

@@ -6,7 +6,7 @@ import typer
 
 from skipscope.cli import options as opt
 from skipscope.cli.console import progress_bar
-from skipscope.cli.outputs import check_outputs, deliver
+from skipscope.cli.outputs import check_outputs, print_and_save
 from skipscope.cli.subject import Subject
 from skipscope.errors import InputError
 
@@ -49,4 +49,4 @@ def predict(
             progress=progress,
         )
         profile = subject.predict(memory=budget, progress=progress)
-    deliver(profile, json=json, full=full, html=html, save=save)
+    print_and_save(profile, json=json, full=full, html=html, save=save)

@@ -8,7 +8,7 @@ import typer
 
 from skipscope.cli import options as opt
 from skipscope.cli.console import note, progress_bar
-from skipscope.cli.outputs import check_outputs, check_writable, deliver
+from skipscope.cli.outputs import check_outputs, check_writable, print_and_save
 from skipscope.cli.subject import Subject
 from skipscope.errors import InputError
 
@@ -83,6 +83,6 @@ def repair(
         else:
             write_tensors(out, subject.model.state_dict(), {"format": "pt"})
             note(f"Wrote {out}")
-    deliver(result, json=json, full=full, html=html, save=save)
+    print_and_save(result, json=json, full=full, html=html, save=save)
     if check and failing:
         raise typer.Exit(1)

@@ -1,7 +1,7 @@
 """Data sets from names, files and folders, and batches fitted to a model."""
 
-from skipscope.data.loading import load_data
 from skipscope.data.preparing import fit_preprocessing, prepare
+from skipscope.data.readers import load_data
 from skipscope.data.sampling import Sample, sample_batch
 from skipscope.data.sets import Data
 from skipscope.data.splits import ImageFiles, Tensors

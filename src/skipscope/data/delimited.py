@@ -13,9 +13,9 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import union_categoricals
 
+from skipscope.data.archives import StoredFile, reading
 from skipscope.data.cells import GROUPED, MISSING
 from skipscope.data.layout import PLAIN_NUMBER, Layout, cells_at
-from skipscope.data.packing import StoredFile, reading
 from skipscope.errors import InputError
 
 HEAD_LINES = 200  # enough to get past any titles, and to see what each column holds

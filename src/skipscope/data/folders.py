@@ -11,11 +11,11 @@ from pathlib import Path
 
 import torch
 
+from skipscope.data.archives import reading
+from skipscope.data.image_scan import scan_images
 from skipscope.data.images import SUFFIXES, opened
-from skipscope.data.packing import reading
 from skipscope.data.sets import Data
 from skipscope.data.splits import ImageFiles
-from skipscope.data.survey import survey
 from skipscope.errors import InputError
 from skipscope.preprocessing import IMAGENET, Preprocessing
 from skipscope.progress import Progress
@@ -73,7 +73,7 @@ def read_folder(root: Path, progress: Progress) -> Data:
     classes = tuple(sorted(label for label in train if label is not None))
     numbers = {label: number for number, label in enumerate(classes)}
     preprocessing = _natural_size([path for paths in train.values() for path in paths])
-    found = survey([path for paths in (*train.values(), *test.values()) for path in paths], progress)
+    found = scan_images([path for paths in (*train.values(), *test.values()) for path in paths], progress)
     preprocessing = replace(preprocessing, pixel_range=found.pixel_range)
 
     def split(groups: dict[str | None, list[Path]]) -> ImageFiles:
@@ -92,7 +92,7 @@ def read_folder(root: Path, progress: Progress) -> Data:
 
 
 def read_single(path: Path) -> Data:
-    found = survey([path])
+    found = scan_images([path])
     preprocessing = replace(_natural_size([path]), pixel_range=found.pixel_range)
     return Data(name=path.name, train=ImageFiles((path,), None, preprocessing), notes=found.notes)
 

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from skipscope.data.builtin import digits, photos
+from skipscope.data.image_scan import range_notes
 from skipscope.data.images import image_shape
-from skipscope.data.named import digits, photos
 from skipscope.data.preparing import fit_preprocessing, prepare, take
 from skipscope.data.sets import Data
 from skipscope.data.splits import Split, pixel_range_of
-from skipscope.data.survey import range_notes
 from skipscope.errors import InputError
 from skipscope.preprocessing import Preprocessing
 

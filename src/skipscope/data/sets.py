@@ -13,8 +13,8 @@ from skipscope.table_schema import TableSchema
 
 MAX_CLASSES = 1_000_000  # a larger label is a code or a quantity, and no index of an output
 OWN_LOOP = (
-    "skipscope trains classifiers only. For regression or any other task, use diagnose and repair, and then "
-    "a loop of your own."
+    "skipscope trains and evaluates with one class for each input. For regression or any other task, use "
+    "diagnose and repair, and then a loop of your own."
 )
 
 

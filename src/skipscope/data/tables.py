@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from skipscope.data.archives import StoredFile, check_size
 from skipscope.data.arrays import from_arrays
 from skipscope.data.cells import (
     MISSING,
@@ -25,7 +26,6 @@ from skipscope.data.delimited import parsing, read_columns, read_head
 from skipscope.data.inference import are_pixels, infer_schema
 from skipscope.data.layout import find_layout
 from skipscope.data.matching import match_columns
-from skipscope.data.packing import StoredFile, check_size
 from skipscope.data.sets import ColumnsError, Data
 from skipscope.data.splits import Tensors
 from skipscope.errors import InputError

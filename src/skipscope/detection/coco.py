@@ -11,7 +11,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from skipscope.data.survey import survey
+from skipscope.data.image_scan import scan_images
 from skipscope.detection import masks
 from skipscope.detection.layout import find_annotations, find_images, is_file
 from skipscope.detection.scenes import Instance, Scene, sizes_of, with_range
@@ -119,7 +119,7 @@ def read_coco(
             raise InputError(
                 f"Cannot use annotation {name} of {path}: {error}. Correct or remove it."
             ) from None
-    found = survey([scene.path for scene in scenes.values()], progress)
+    found = scan_images([scene.path for scene in scenes.values()], progress)
     return Coco(
         path=path,
         scenes=with_range(list(scenes.values()), found.pixel_range),

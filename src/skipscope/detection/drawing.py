@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from skipscope.detection.masks import decode
 from skipscope.detection.metrics import Result
-from skipscope.report.words import printable, shortened
+from skipscope.report.format import printable, shortened
 
 FONT = Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")
 GOLDEN = (5**0.5 - 1) / 2

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from skipscope.data.folders import all_files, is_image, unread_notes
-from skipscope.data.survey import range_notes, survey
+from skipscope.data.image_scan import range_notes, scan_images
 from skipscope.detection.coco import Coco, naming, read_coco
 from skipscope.detection.detector import (
     Detector,
@@ -27,7 +27,7 @@ from skipscope.errors import InputError, ModelError, OutputError
 from skipscope.files import atomic, expand_user, write_text
 from skipscope.models.loading import Loaded
 from skipscope.progress import Progress, silent
-from skipscope.training.placement import best_device, placed
+from skipscope.training.placement import best_device, on_device
 from skipscope.training.run import Run, as_loaded
 
 RESULTS = "results.json"
@@ -140,7 +140,7 @@ def _detections(
     detector: Detector, scenes: Sequence[Scene], progress: Progress
 ) -> Iterator[tuple[Scene, list[Result]]]:
     device = best_device()
-    with placed(detector.model, device):
+    with on_device(detector.model, device):
         detector.model.eval()
         for done, scene in enumerate(scenes):
             progress("Detecting", done, len(scenes))
@@ -176,7 +176,7 @@ def _loose_scenes(images: str | Path | Sequence[str | Path], progress: Progress)
         advice = "Name image files, or a folder that has some."
         raise InputError(" ".join(["There are no images to look at.", *notes, advice]))
     sizes = {path: sizes_of(path)[0] for path in paths}
-    pixel_range = survey(paths, progress).pixel_range
+    pixel_range = scan_images(paths, progress).pixel_range
     return tuple(
         Scene(id=number, path=path, width=width, height=height, pixel_range=pixel_range)
         for number, (path, (width, height)) in enumerate(sizes.items(), start=1)

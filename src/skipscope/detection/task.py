@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from skipscope._torch import tree_map_only
 from skipscope.detection import masks
 from skipscope.detection.coco import Coco
 from skipscope.detection.detector import Detector

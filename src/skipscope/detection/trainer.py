@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from skipscope.data.survey import with_pixel_range
+from skipscope.data.image_scan import with_pixel_range
 from skipscope.detection.coco import Coco, naming, read_coco
 from skipscope.detection.detector import Detector, ModelSource, load, matched_categories, own_categories
 from skipscope.detection.layout import files_of

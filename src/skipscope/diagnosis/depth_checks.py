@@ -11,7 +11,7 @@ from skipscope.diagnosis.risk import HIGH_DISPERSION
 from skipscope.graph import ops
 from skipscope.graph.layers import dropout_rate
 from skipscope.records import Layer
-from skipscope.report.words import counted, degrees, number, percent
+from skipscope.report.format import degrees, number, percent, plural
 
 _WEAK_SIGNAL = ("steps_to_fit", "low_snr", "low_output_std", "tiny_update")
 _SKIPS = f"{REPAIR}, or add skip connections, x + f(x)."
@@ -226,7 +226,7 @@ def dropout_noise(evidence: Evidence) -> Fault | None:
     return Fault(
         evidence.severity,
         rows[0],
-        f"Dropout drowns the signal. After {counted(len(rows), 'such layer')}, from "
+        f"Dropout drowns the signal. After {plural(len(rows), 'such layer')}, from "
         f"{evidence.location(rows[0])} on, less than {percent(response.signal_fraction + 0.01)} of the "
         "features' variance is due to the inputs.",
         f"Use dropout in fewer layers or at a lower rate, or try {REPAIR}.",
@@ -326,7 +326,7 @@ def slow_learning(evidence: Evidence) -> Fault | None:
         "nlc_clipped": "it starts far from linear",
         "log_nlc": "it starts far from linear",
         "grad_norm_dispersion": "a few inputs dominate its gradient",
-        "low_width": f"its head reads only {counted(response.width, 'feature')}",
+        "low_width": f"its head reads only {plural(response.width, 'feature')}",
     }
     worst = sorted(risk.contributions, key=lambda feature: -risk.contributions[feature])[:2]
     estimate = (

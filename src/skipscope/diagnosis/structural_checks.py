@@ -12,7 +12,7 @@ from skipscope.graph.topology import numbers_per_input
 from skipscope.graph.trained import structure
 from skipscope.measurement.angles import root_mean_square
 from skipscope.records import Layer
-from skipscope.report.words import counted, number, percent
+from skipscope.report.format import number, percent, plural
 
 _HARD_RELUS = {"relu", "relu6", "hardtanh", "clamp", "clamp_min"}
 _KEEP_ZERO = {*NORMS, "tanh", "gelu", "silu", "elu", "selu", "leaky_relu", "mish", "mean"}
@@ -69,7 +69,7 @@ def bottleneck(evidence: Evidence) -> Fault | None:
     return Fault(
         "failing" if kept == 1 else "at_risk",
         row,
-        f"Only {counted(kept, 'number')} of each input can pass {evidence.location(row)}, and the output has "
+        f"Only {plural(kept, 'number')} of each input can pass {evidence.location(row)}, and the output has "
         f"{wanted:,}. {_ARCHITECTURE}",
         "Widen this layer or, if it pools, pool over positions and not over channels.",
     )
@@ -109,7 +109,7 @@ def norm_eps(evidence: Evidence) -> Fault | None:
     wrong = [row for row in eps if isinstance(eps[row], int | float) and eps[row] >= _HUGE_EPS]
     if not wrong:
         return None
-    row, others = wrong[0], f", as in {counted(len(wrong) - 1, 'more norm')}" if wrong[1:] else ""
+    row, others = wrong[0], f", as in {plural(len(wrong) - 1, 'more norm')}" if wrong[1:] else ""
     hint = " A size was probably passed as the second argument." if eps[row] in row.shape else ""
     compensated = evidence.risk.verdict == "healthy" and all(each.rms >= _NORMALISED_RMS for each in wrong)
     return Fault(
@@ -172,7 +172,7 @@ def _stuck_at_zero(evidence: Evidence) -> Fault | None:
     if not found:
         return None
     node, reason = next((each for each in found if each[0].trunk), found[0])
-    row, others = evidence.rows[node], f" The same holds for {counted(len(found) - 1, 'more layer')}."
+    row, others = evidence.rows[node], f" The same holds for {plural(len(found) - 1, 'more layer')}."
     return Fault(
         "failing" if node.trunk else "at_risk",
         row,
@@ -265,7 +265,7 @@ def dead_units(evidence: Evidence) -> Fault | None:
             unlucky_seed = unlucky_seed or Fault(
                 "at_risk",
                 row,
-                f"The ReLU at {evidence.location(row)} has only {counted(int(units), 'unit')}. It is "
+                f"The ReLU at {evidence.location(row)} has only {plural(int(units), 'unit')}. It is "
                 "active with these weights, but with other seeds it is always off, and nothing learns.",
                 "Remove it, or use softplus for a positive output. skipscope.seed_risk counts the seeds.",
             )

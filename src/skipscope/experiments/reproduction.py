@@ -16,7 +16,7 @@ from skipscope.experiments.outcome import Outcome
 from skipscope.files import write_text
 from skipscope.progress import Progress, silent
 from skipscope.report.page import templates
-from skipscope.report.stored import strict_json
+from skipscope.report.serialization import strict_json
 from skipscope.report.style import save_figure
 from skipscope.training.sources import fingerprint
 

@@ -26,7 +26,7 @@ from skipscope.models.loading import Loaded
 from skipscope.preprocessing import Preprocessing
 from skipscope.progress import Progress, silent
 from skipscope.report import style
-from skipscope.report.words import printable
+from skipscope.report.format import printable
 
 MOST_LABELS = 20_000
 BASELINES: dict[str, Callable[[], Any]] = {

@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 from skipscope.errors import ModelError
-from skipscope.models.hub import read_card
+from skipscope.models.hub import read_weights_metadata
 from skipscope.models.repository import weight_files
-from skipscope.models.weights import WRAPPERS, State, assign, in_names_of, read_weights
+from skipscope.models.weights import WRAPPERS, State, assign, read_weights, remap_keys
 from skipscope.preprocessing import Preprocessing
 
 PUBLISHED = {"faster-rcnn-resnet50": "fasterrcnn_resnet50_fpn", "mask-rcnn-resnet50": "maskrcnn_resnet50_fpn"}
@@ -36,7 +36,7 @@ class Start:
 
     def load_into(self, model: Any) -> None:
         target: nn.Module = model if self.whole else model.backbone.body
-        own, state = target.state_dict(), in_names_of(target, self.state)
+        own, state = target.state_dict(), remap_keys(target, self.state)
         spare = r".*num_batches_tracked" if self.whole else r".*num_batches_tracked|(fc|norm)\..*"
         kept = {name: value for name, value in state.items() if name in own or not re.fullmatch(spare, name)}
         assign(target, kept, self.source)
@@ -53,7 +53,7 @@ def read_start(spec: str, weights: str | os.PathLike[str]) -> Start:
     if options["norm"] == "frozen":
         options |= {"trainable_backbone_layers": 3}
     if not whole:
-        card = read_card(source)
+        card = read_weights_metadata(source)
         return Start(state=state, source=source, options=options | pixel_options(card.preprocessing))
     if state[SCORES].ndim == 2:
         options |= {"num_classes": len(state[SCORES]), "width": state[SCORES].shape[1] // 4}

@@ -23,7 +23,7 @@ TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True, slots=True)
-class Card:
+class WeightsMetadata:
     """How a set of weights was trained to be used."""
 
     preprocessing: Preprocessing | None = None
@@ -31,24 +31,24 @@ class Card:
     notes: tuple[str, ...] = ()
 
 
-def read_card(source: Weights) -> Card:
+def read_weights_metadata(source: Weights) -> WeightsMetadata:
     """A file on its own has an empty card."""
     repository = locate(source)
     if isinstance(repository, Path):
         if repository.name not in WEIGHT_FILES:
-            return Card()
+            return WeightsMetadata()
         repository = Repository(str(repository.parent))
     if (path := repository.find(CONFIG)) is None:
         note = f"No {CONFIG} of {repository} was found, so its own classes and preprocessing are not known."
-        return Card(notes=() if repository.is_local else (note,))
+        return WeightsMetadata(notes=() if repository.is_local else (note,))
     config = read_json(path)
     try:
         labels = config.get("id2label") or {}
         names = config.get("label_names") or [labels[key] for key in sorted(labels, key=int)]
         named = names and names[0] != "LABEL_0"  # transformers' placeholder
-        card = Card()
+        card = WeightsMetadata()
         if "pretrained_cfg" in config or {"architecture", "input_size"} <= config.keys():
-            card = Card(timm_preprocessing(config.get("pretrained_cfg", config)))
+            card = WeightsMetadata(timm_preprocessing(config.get("pretrained_cfg", config)))
         elif _takes_images(config):
             card = _processor_card(repository, config.get("num_channels", 3))
         return replace(card, classes=tuple(map(str, names)) if named else None)
@@ -93,10 +93,10 @@ def _takes_images(config: Mapping[str, Any]) -> bool:
     )
 
 
-def _processor_card(repository: Repository, channels: int) -> Card:
+def _processor_card(repository: Repository, channels: int) -> WeightsMetadata:
     """transformers' own image processor, or else a centre crop with a note that says why."""
     if (path := repository.find(*PROCESSOR_CONFIGS)) is None:
-        return Card(
+        return WeightsMetadata(
             notes=(f"No image processor of {repository} was found, so its preprocessing is not known.",)
         )
     config = read_json(path)
@@ -109,12 +109,12 @@ def _processor_card(repository: Repository, channels: int) -> Card:
                     repository.location, trust_remote_code=False, **repository.options
                 )
                 if preprocessing := _measure(processor, channels):
-                    return Card(preprocessing)
+                    return WeightsMetadata(preprocessing)
             reason = "it pads images, or gives them different sizes"
         except Exception as error:  # such as a processor whose code is in the repository
             reason = f"{type(error).__name__}: {str(error).partition('. ')[0].strip()}"
     note = f"Images are centre-cropped, since the image processor of {repository} cannot be used ({reason})."
-    return Card(_centre_crop(config.get("image_processor", config)), notes=(note,))
+    return WeightsMetadata(_centre_crop(config.get("image_processor", config)), notes=(note,))
 
 
 def _measure(processor: Any, channels: int) -> Preprocessing | None:

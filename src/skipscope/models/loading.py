@@ -16,7 +16,7 @@ from skipscope.errors import ModelError
 from skipscope.global_state import fork_rng
 from skipscope.models.detector_weights import COCO_LABELS, coco_classes, read_start
 from skipscope.models.detectors import names_detector
-from skipscope.models.hub import Card, read_card
+from skipscope.models.hub import WeightsMetadata, read_weights_metadata
 from skipscope.models.names import resolve, take_hub_options
 from skipscope.models.probing import (
     Shape,
@@ -30,8 +30,8 @@ from skipscope.models.probing import (
 )
 from skipscope.models.registry import create_model
 from skipscope.models.repository import Repository, locate
-from skipscope.models.sources import Restored, Source, blamed
-from skipscope.models.weights import State, assign, in_names_of, read_weights
+from skipscope.models.sources import Restored, Source, wrap_user_errors
+from skipscope.models.weights import State, assign, read_weights, remap_keys
 from skipscope.preprocessing import Preprocessing
 
 IMAGENET_CLASSES = 1000
@@ -90,12 +90,12 @@ def load(
         given.pop("pretrained", None)
     restore = source.restore if origin and not weights else None
     state = read_weights(origin) if origin and not restore else None
-    card = read_card(origin) if origin else Card()
+    card = read_weights_metadata(origin) if origin else WeightsMetadata()
     if origin and source.weights and not card.preprocessing:
         card = _with_default_preprocessing(card, source, named=not weights)
 
     def build(make: Callable[..., Built], keywords: Mapping[str, Any]) -> Built:
-        with blamed(f"Cannot build {spec}"):
+        with wrap_user_errors(f"Cannot build {spec}"):
             return make(**keywords)
 
     sizes = {} if restore else _sizes_of_data(input_shape, num_classes)
@@ -110,7 +110,7 @@ def load(
     if state:
         with fork_rng(seed):
             state = build(partial(source.select, state), resolved) if source.select else state
-            state = in_names_of(model, state)
+            state = remap_keys(model, state)
 
     if not restored.keeps_classes:
         card = replace(card, classes=None)
@@ -185,18 +185,18 @@ def _load_detector(
     return replace(loaded, classes=coco_classes(), class_ids=ids, notes=(note,))
 
 
-def _with_default_preprocessing(card: Card, source: Source, *, named: bool) -> Card:
+def _with_default_preprocessing(card: WeightsMetadata, source: Source, *, named: bool) -> WeightsMetadata:
     """For weights that come without preprocessing. `named` ones are those that MODEL stands for."""
     if source.preprocessing:  # timm's
-        return Card(source.preprocessing, card.classes) if named else card
-    own = read_card(source.weights) if source.weights and not named else Card()
+        return WeightsMetadata(source.preprocessing, card.classes) if named else card
+    own = read_weights_metadata(source.weights) if source.weights and not named else WeightsMetadata()
     if own.preprocessing is None:
         return card
     note = f"The weights come without preprocessing, so that of {source.weights} is used."
-    return Card(own.preprocessing, card.classes, (note, *own.notes))
+    return WeightsMetadata(own.preprocessing, card.classes, (note, *own.notes))
 
 
-def _as_pretrained(loaded: Loaded, card: Card, *, imagenet: bool, assumed: bool) -> Loaded:
+def _as_pretrained(loaded: Loaded, card: WeightsMetadata, *, imagenet: bool, assumed: bool) -> Loaded:
     loaded = replace(loaded, model=loaded.model.eval(), classes=card.classes, pretrained=True)
     if card.preprocessing is None:
         return loaded
@@ -235,7 +235,7 @@ def _sizes_of_data(shape: Shape | None, num_classes: int | None) -> dict[str, in
 
 def _sizes_of_weights(outline: nn.Module, state: State, num_classes: int | None) -> dict[str, int]:
     """The sizes of the first and last layers in `state`. A head must suit the data, if there is any."""
-    state = in_names_of(outline, state)
+    state = remap_keys(outline, state)
     sizes: dict[str, int] = {}
     first = next((path for path, m in outline.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)), None)
     if (weight := state.get(f"{first}.weight")) is not None and weight.ndim > 1:

@@ -8,7 +8,7 @@ from skipscope.errors import ModelError
 from skipscope.models.libraries import from_hub, from_timm, from_torchvision, torchvision_preprocessing
 from skipscope.models.registry import create_model, find
 from skipscope.models.repository import HUB_OPTIONS
-from skipscope.models.sources import Source, blamed, from_code
+from skipscope.models.sources import Source, from_code, wrap_user_errors
 from skipscope.preprocessing import IMAGENET
 
 
@@ -28,7 +28,7 @@ def resolve(spec: str, hub_options: Mapping[str, Any]) -> Source:
         "hf": partial(from_hub, name, hub_options),
     }
     if colon and origin.lower() in libraries:
-        with blamed(f"Cannot find {spec}"):
+        with wrap_user_errors(f"Cannot find {spec}"):
             return libraries[origin.lower()]()
     if spec.endswith(".py"):
         raise ModelError(f"Name the function or class that builds the model, as in {spec}:build.")

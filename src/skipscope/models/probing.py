@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from skipscope._torch import is_compiled
 from skipscope.errors import ModelError
 from skipscope.global_state import fork_rng
 
@@ -186,7 +187,7 @@ def _outputs(layer: Any) -> int:
 
 
 def _is_compiled(model: nn.Module) -> bool:
-    return any(hasattr(module, "_torchdynamo_orig_callable") for module in model.modules())
+    return any(is_compiled(module) for module in model.modules())
 
 
 def _first_tensor(result: object) -> Tensor | None:

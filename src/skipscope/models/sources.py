@@ -57,7 +57,7 @@ class Source:
 
 
 @contextmanager
-def blamed(task: str) -> Iterator[None]:
+def wrap_user_errors(task: str) -> Iterator[None]:
     """Report whatever someone else's code raises, with the line that raised it."""
     try:
         yield
@@ -76,7 +76,7 @@ def blamed(task: str) -> Iterator[None]:
 
 def from_code(home: str, attribute: str) -> Source:
     folder = expand_user(home).resolve().parent if home.endswith(".py") else Path.cwd()
-    with _importing_from(folder), blamed(f"Cannot import {home}"):
+    with _importing_from(folder), wrap_user_errors(f"Cannot import {home}"):
         module = _run_file(expand_user(home)) if home.endswith(".py") else importlib.import_module(home)
     try:
         target: Any = reduce(getattr, attribute.split("."), module)

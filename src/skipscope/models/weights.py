@@ -19,7 +19,7 @@ from skipscope.global_state import fork_rng
 from skipscope.models.hub import quiet_transformers
 from skipscope.models.legacy import read_legacy
 from skipscope.models.repository import Weights, weight_files
-from skipscope.models.sources import blamed
+from skipscope.models.sources import wrap_user_errors
 
 State = dict[str, Tensor]
 
@@ -77,7 +77,7 @@ def assign(model: nn.Module, state: State, source: object) -> None:
     own = {
         name: value for name, value in model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)
     }
-    state = in_names_of(model, state)
+    state = remap_keys(model, state)
     # Tied weights are stored once, and old checkpoints do not count BatchNorm's batches.
     given = {id(own[name]) for name in state if name in own}
     missing = [
@@ -127,7 +127,7 @@ def check_values(model: nn.Module, state: State, source: object) -> None:
             )
 
 
-def in_names_of(model: nn.Module, state: State) -> State:
+def remap_keys(model: nn.Module, state: State) -> State:
     """The checkpoint under the names that the model has for its tensors."""
     state = _unwrapped(model, state)
     transformers = sys.modules.get("transformers.modeling_utils")
@@ -138,7 +138,7 @@ def in_names_of(model: nn.Module, state: State) -> State:
 
 def _converted(model: Any, state: State) -> State:
     """transformers saves some models under other names, or with other tensors, than they have in memory."""
-    with quiet_transformers(), fork_rng(0), blamed("transformers cannot read these weights"):
+    with quiet_transformers(), fork_rng(0), wrap_user_errors("transformers cannot read these weights"):
         twin, report = type(model).from_pretrained(
             None,
             config=copy.deepcopy(model.config),

@@ -10,7 +10,7 @@ import numpy as np
 
 from skipscope.graph.layers import WEIGHT_OPS
 from skipscope.records import Finding, Layer, Verdict
-from skipscope.report import words
+from skipscope.report import format as words
 from skipscope.report.results import Comparison, Diagnosis, Profile, Repair, Result
 
 RESHAPES = ("identity", "flatten", "view", "reshape")

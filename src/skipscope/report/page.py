@@ -9,7 +9,8 @@ import matplotlib
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from skipscope.report import curves, plots, style, table, words
+from skipscope.report import curves, plots, style, table
+from skipscope.report import format as words
 from skipscope.report.results import Result
 
 NOTEBOOK_ROWS = 400

@@ -12,7 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from skipscope.records import Layer
-from skipscope.report import style, words
+from skipscope.report import format as words
+from skipscope.report import style
 from skipscope.report.curves import ANGLE, QUANTITIES, Network, Quantity, networks
 from skipscope.report.results import Repair, Result
 
@@ -47,7 +48,7 @@ def overview(result: Result) -> Figure:
         axes.label_outer()
     legend(panels[0])
     subject = drawn[0].profile.model if len(drawn) == 1 or isinstance(result, Repair) else ""
-    verdicts = " → ".join(words.spoken(each.verdict) for each in drawn if each.verdict) if subject else ""
+    verdicts = " → ".join(words.humanise(each.verdict) for each in drawn if each.verdict) if subject else ""
     title = ": ".join(filter(None, [style.literal(words.shortened(subject, 60)), verdicts]))
     plot.suptitle(title, color=style.INK, fontweight="bold")
     return plot
@@ -153,7 +154,7 @@ def _faults(axes: Axes, network: Network, *, named: bool) -> None:
         axes.axvspan(start, end, color=RED, alpha=0.1, linewidth=0)
     if network.first_fault is not None:
         finding = network.faults[0]
-        label = style.literal(f"{words.spoken(finding.code)} at {words.shortened(finding.layer, 28)}")
+        label = style.literal(f"{words.humanise(finding.code)} at {words.shortened(finding.layer, 28)}")
         axes.axvline(
             network.depths[network.first_fault], color=RED, linewidth=1, label=label if named else None
         )

@@ -57,7 +57,7 @@ class Result:
 
     def to_json(self) -> str:
         """Every field, as strict JSON that `load_report` reads back."""
-        from skipscope.report.stored import dumps
+        from skipscope.report.serialization import dumps
 
         return dumps(self)
 

@@ -19,7 +19,7 @@ from matplotlib.figure import Figure
 
 from skipscope.errors import InputError
 from skipscope.files import atomic
-from skipscope.report.words import printable
+from skipscope.report.format import printable
 
 FAMILY_COLOURS = {"plain": "#D55E00", "highway": "#009E73", "residual": "#0072B2", "residual-bn": "#CC79A7"}
 FAMILY_LABELS = {

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from skipscope.records import Layer
-from skipscope.report import words
+from skipscope.report import format as words
 from skipscope.report.curves import ANGLE, QUANTITIES, Network, Quantity
 
 OPEN_UP_TO = 60

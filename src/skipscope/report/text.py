@@ -8,10 +8,10 @@ from rich.console import Console
 from rich.text import Text
 
 from skipscope.records import Finding
-from skipscope.report import words
+from skipscope.report import format as words
 from skipscope.report.curves import ANGLE, QUANTITIES, Network, networks
 from skipscope.report.results import Comparison, Diagnosis, Profile, Repair, Result
-from skipscope.report.sparks import column, spark
+from skipscope.report.sparkline import column, spark
 
 SCREEN = 23
 """Lines in a summary: a screen of 24, less one for the prompt."""
@@ -41,7 +41,7 @@ def summary(result: Result, *, width: int, full: bool = False) -> Text:
 
 
 def _verdict(verdict: str) -> Text:
-    return Text(words.spoken(verdict).upper(), f"bold {COLOURS[verdict]}")
+    return Text(words.humanise(verdict).upper(), f"bold {COLOURS[verdict]}")
 
 
 def _paragraphs(*parts: Lines) -> Lines:
@@ -140,7 +140,7 @@ class Writer:
                 count += 1
             shown.append([line for entry in entries[:count] for line in entry])
             if count < len(entries):
-                hidden.append(words.counted(len(entries) - count, noun))
+                hidden.append(words.plural(len(entries) - count, noun))
         *others, last = shown
         if hidden:
             last += self.entry("more", f"{', '.join(hidden)}: see --full, or .summary(full=True).", "dim")
@@ -153,12 +153,12 @@ class Writer:
     def entry(self, label: str, message: str, style: str = "") -> Lines:
         """A message with a hanging label."""
         lines = Text(words.printable(message), style).wrap(_MEASURER, self.width - INDENT)
-        margin = Text(words.spoken(label).ljust(INDENT), COLOURS.get(label, "dim"))
+        margin = Text(words.humanise(label).ljust(INDENT), COLOURS.get(label, "dim"))
         return [Text.assemble(" " * INDENT if i else margin, line) for i, line in enumerate(lines)]
 
     def finding(self, finding: Finding, lead: str = "", *, remedy: bool = True) -> Lines:
         fix = self.entry("", f"Fix: {finding.remedy}") if remedy and finding.remedy else []
-        return self.entry(finding.severity, lead + words.located(finding)) + fix
+        return self.entry(finding.severity, lead + words.with_layer_name(finding)) + fix
 
     def changes(self, label: str, reason: str, actions: dict[str, list[str]]) -> Lines:
         done = [f"{words.span(parameters)}: {action}" for action, parameters in actions.items()]

@@ -22,7 +22,7 @@ from skipscope.training.scoring import Scorer
 
 
 @dataclass(frozen=True)
-class Guesses:
+class Predictions:
     """For each example: its label, its five likeliest classes in order, and its loss."""
 
     labels: Tensor
@@ -38,8 +38,8 @@ class Guesses:
         }
 
     @staticmethod
-    def join(parts: list["Guesses"]) -> "Guesses":
-        return Guesses(*map(torch.cat, zip(*((p.labels, p.top, p.losses) for p in parts), strict=True)))
+    def join(parts: list["Predictions"]) -> "Predictions":
+        return Predictions(*map(torch.cat, zip(*((p.labels, p.top, p.losses) for p in parts), strict=True)))
 
 
 class Classification:
@@ -77,16 +77,16 @@ class Classification:
         loss = F.cross_entropy(scores, labels, label_smoothing=self.recipe.label_smoothing)
         return {"loss": loss, "top1": (scores.argmax(1) == labels).float().mean()}
 
-    def infer(self, model: nn.Module, share: slice, device: torch.device) -> Guesses | None:
+    def infer(self, model: nn.Module, share: slice, device: torch.device) -> Predictions | None:
         indices = torch.arange(len(self.held_out) if self.held_out else 0)[share]
         if not self.held_out or not len(indices):
             return None
         batches = indices.split(self.recipe.batch_size)
         return guess(model, self.held_out, batches, self.preprocessing, self.scorer, device)
 
-    def score(self, shares: list[Guesses | None]) -> dict[str, float]:
+    def score(self, shares: list[Predictions | None]) -> dict[str, float]:
         parts = [share for share in shares if share]
-        return Guesses.join(parts).metrics() if parts else {}
+        return Predictions.join(parts).metrics() if parts else {}
 
     def _read(self, index: int, epoch: int) -> Tensor:
         reseed(derive(self.recipe.seed, LOADING, epoch, index))
@@ -112,16 +112,16 @@ def guess(
     scorer: Scorer,
     device: torch.device,
     progress: Progress = silent,
-) -> Guesses:
+) -> Predictions:
     """Run the model over batches of indices into `split`."""
     parts = []
     for done, indices in enumerate(batches, 1):
         scores = scorer(model, fetch(split, indices, preprocessing).to(device)).cpu()
         labels = labels_of(split)[indices]
         top = scores.topk(min(5, scores.shape[1])).indices
-        parts.append(Guesses(labels, top, F.cross_entropy(scores, labels, reduction="none")))
+        parts.append(Predictions(labels, top, F.cross_entropy(scores, labels, reduction="none")))
         progress("Evaluating", done, len(batches))
-    return Guesses.join(parts)
+    return Predictions.join(parts)
 
 
 def fetch(split: Split, indices: Tensor, preprocessing: Preprocessing | None) -> Tensor:

@@ -12,24 +12,24 @@ import torch
 from torch import Tensor, nn
 
 from skipscope.data import Data
+from skipscope.data.image_scan import range_notes
 from skipscope.data.sets import match_classes, with_numbered_classes
 from skipscope.data.splits import Split, pixel_range_of
-from skipscope.data.survey import range_notes
 from skipscope.errors import InputError, ModelError
 from skipscope.global_state import fork_rng
 from skipscope.models.loading import Loaded
 from skipscope.models.probing import count_outputs
-from skipscope.models.sources import blamed
+from skipscope.models.sources import wrap_user_errors
 from skipscope.progress import Progress, silent
 from skipscope.training import sources
-from skipscope.training.classification import Guesses, guess
+from skipscope.training.allowlist import names_code
+from skipscope.training.classification import Predictions, guess
 from skipscope.training.loading import load_model
 from skipscope.training.manifest import Manifest
-from skipscope.training.placement import best_device, placed
+from skipscope.training.placement import best_device, on_device
 from skipscope.training.run import Run, as_loaded
 from skipscope.training.scoring import Scorer
 from skipscope.training.sources import DataSource, ModelSource
-from skipscope.training.trust import names_code
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -107,7 +107,12 @@ def evaluate(
         batch_size = (
             min(256, max(8, 2**19 // math.prod(preprocessing.shape))) if device.type == "cpu" else 128
         )
-    with fork_rng(), placed(network, device), torch.no_grad(), blamed("The model cannot run on this data"):
+    with (
+        fork_rng(),
+        on_device(network, device),
+        torch.no_grad(),
+        wrap_user_errors("The model cannot run on this data"),
+    ):
         network.eval()
         parts = [
             guess(
@@ -121,7 +126,7 @@ def evaluate(
             )
             for part in _parts(source, name)
         ]
-    guesses = Guesses.join(parts)
+    guesses = Predictions.join(parts)
     predictions = guesses.top[:, 0]
     unnamed = range(len(source.classes), int(predictions.max()) + 1)
     return Evaluation(

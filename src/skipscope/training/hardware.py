@@ -5,10 +5,11 @@ import itertools
 import torch
 from torch import nn
 
+from skipscope._torch import cpu_has_bfloat16
 from skipscope.capture import preserved
 from skipscope.errors import InputError, ModelError, SkipscopeError, is_out_of_memory
 from skipscope.training.failures import describe, wrap_model_errors
-from skipscope.training.placement import placed, training_mode
+from skipscope.training.placement import on_device, training_mode
 from skipscope.training.processes import Processes
 from skipscope.training.recipe import Recipe
 from skipscope.training.task import Task, load_batch
@@ -68,7 +69,7 @@ def _choices(recipe: Recipe, model: nn.Module, device: torch.device) -> list[tup
 def _try_step(
     model: nn.Module, task: Task, size: int, device: torch.device, precision: str, layout: str
 ) -> None:
-    with placed(model, device, layout), preserved(model), torch.enable_grad():
+    with on_device(model, device, layout), preserved(model), torch.enable_grad():
         batch = load_batch(task, torch.arange(size), 0)
         with autocast(device, precision):
             loss = task.losses(training_mode(model), batch, device)["loss"]
@@ -76,7 +77,7 @@ def _try_step(
 
 
 def _try_validation(model: nn.Module, task: Task, device: torch.device, layout: str) -> None:
-    with placed(model, device, layout), preserved(model), torch.no_grad():
+    with on_device(model, device, layout), preserved(model), torch.no_grad():
         task.infer(model.eval(), slice(2), device)
 
 
@@ -84,4 +85,4 @@ def _fast_bfloat16(device: torch.device) -> bool:
     """Without instructions of its own, bfloat16 is emulated and much slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cpu" and cpu_has_bfloat16()

@@ -15,6 +15,7 @@ from skipscope.models.loading import Loaded
 from skipscope.models.probing import count_outputs, discover, find_head
 from skipscope.progress import Progress
 from skipscope.training import preflight, sources
+from skipscope.training.allowlist import without_secrets
 from skipscope.training.classification import Classification
 from skipscope.training.hardware import resolve_auto_settings
 from skipscope.training.loading import absolute, load_model, named_model, rebuild
@@ -22,9 +23,8 @@ from skipscope.training.manifest import Manifest, is_run, read_manifest
 from skipscope.training.processes import Processes
 from skipscope.training.recipe import PRESETS, Recipe, default_settings, make_recipe
 from skipscope.training.resuming import Resumed
-from skipscope.training.sources import DataSource, ModelSource, Pairing
+from skipscope.training.sources import DataSource, ModelAndData, ModelSource
 from skipscope.training.task import Task
-from skipscope.training.trust import without_secrets
 
 
 @dataclass(frozen=True)
@@ -168,7 +168,7 @@ def origin(model: Loaded | nn.Module) -> tuple[str | None, dict[str, Any]]:
     return None, {}
 
 
-def _defaults(loaded: Loaded | nn.Module, pairing: Pairing, given: Recipe) -> dict[str, Any]:
+def _defaults(loaded: Loaded | nn.Module, pairing: ModelAndData, given: Recipe) -> dict[str, Any]:
     depth = sum(p.ndim > 1 for p in pairing.model.parameters())
     settings = default_settings(given.optimizer, examples=len(pairing.data.train), depth=depth)
     if isinstance(loaded, Loaded) and loaded.preprocessing and given.optimizer == "adamw":

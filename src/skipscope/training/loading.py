@@ -16,9 +16,9 @@ from skipscope.models.detectors import names_detector
 from skipscope.models.loading import Loaded, load
 from skipscope.models.probing import count_outputs
 from skipscope.models.weights import load_weights
+from skipscope.training.allowlist import LIBRARIES, SAFE_OPTIONS, is_numeric, names_code, trusted
 from skipscope.training.integrity import verify_weights
 from skipscope.training.manifest import MANIFEST, WEIGHTS, Manifest, find_manifest, is_run, read_manifest
-from skipscope.training.trust import LIBRARIES, SAFE_OPTIONS, is_numeric, names_code, trusted
 
 
 def load_model(

@@ -19,7 +19,7 @@ from skipscope.training.checkpoint import Checkpoint, State, read_checkpoint
 from skipscope.training.failures import describe, wrap_model_errors
 from skipscope.training.hardware import autocast
 from skipscope.training.optimizers import build_optimizers, lr_factor
-from skipscope.training.placement import placed, training_mode
+from skipscope.training.placement import on_device, training_mode
 from skipscope.training.processes import Processes
 from skipscope.training.randomness import MODEL, derive, shuffled
 from skipscope.training.recipe import Recipe
@@ -44,7 +44,7 @@ def fit(
     The main process calls `on_step` before the first step and after each, with the steps in all, and
     `on_checkpoint` at the start and whenever the run is due to be saved.
     """
-    with placed(model, processes.device, recipe.layout), fork_rng(), torch.enable_grad():
+    with on_device(model, processes.device, recipe.layout), fork_rng(), torch.enable_grad():
         loop = _Loop(training_mode(model), task, recipe, processes, resume_from)
         try:
             loop.run(on_step, on_checkpoint, progress)

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,15 +12,12 @@ from torch import Tensor, nn
 
 from skipscope.capture import Batch, preserved, record
 from skipscope.errors import InputError
-from skipscope.graph import Value
+from skipscope.graph import Node, Value
 from skipscope.measurement import class_angles
 from skipscope.training.tables import write_csv
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-HELD = 2**24
-"""So many numbers are copied until the pass shows which rows are wanted. The rest are reduced at once."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -102,41 +99,40 @@ def separable(labels: Tensor | None) -> bool:
 def separation(
     model: nn.Module, batch: Batch, step: int, layers: int | Sequence[str] = 64
 ) -> list[Separation]:
-    """One forward pass, reduced to two angles for each chosen row."""
+    """Two angles for each chosen row. One forward pass finds the rows, and a second measures them."""
     labels = batch.labels
     if labels is None or not separable(labels):
         raise InputError(
             "A monitor needs one label for each input, with two classes or more and two inputs of one class. "
             "Pass a larger labelled batch."
         )
-    seen: dict[Value, Any] = {}
-    room = HELD
-
-    def reduced(signal: Tensor) -> tuple[Any, Any]:
-        with torch.autocast(signal.device.type, enabled=False):
-            finite = signal.numel() and signal.isfinite().all()
-            return class_angles(signal, labels) if finite else (math.nan, math.nan)
+    names = {row.key: row.name or "" for row in _chosen_rows(model, batch, layers)}
+    found: dict[Hashable, Separation] = {}
 
     def observe(value: Value, tensor: Tensor) -> None:
-        nonlocal room
-        if value.batch and len(signal := value.batch.split(tensor.detach())) == len(labels):
-            room -= signal.numel()
-            seen[value] = signal.clone() if room >= 0 else reduced(signal)
+        if value.node and value.batch and (key := value.node.key) in names:
+            signal = value.batch.split(tensor.detach())
+            with torch.autocast(signal.device.type, enabled=False):
+                finite = signal.numel() and signal.isfinite().all()
+                angles: Any = class_angles(signal, labels) if finite else (math.nan, math.nan)
+            found[key] = Separation(step=step, layer=names[key], within=angles[0], between=angles[1])
 
     with preserved(model, batch.objects), torch.no_grad():
-        rows = [row for row in record(model, batch, observer=observe).rows if row.outputs[0] in seen]
+        record(model, batch, observer=observe)
+    return [found[key] for key in names if key in found]
+
+
+def _chosen_rows(model: nn.Module, batch: Batch, layers: int | Sequence[str]) -> list[Node]:
+    with preserved(model, batch.objects), torch.no_grad():
+        rows = [row for row in record(model, batch).rows if row.outputs[0].batch]
     if isinstance(layers, int):
         trunk = [row for row in rows if row.trunk] or rows
         picks = torch.linspace(len(trunk) - 1, 0, min(layers, len(trunk))).round().long().flip(0)
-        rows = [trunk[index] for index in picks]
-    else:
-        names = {layers} if isinstance(layers, str) else set(layers)
-        if missing := names - {row.name for row in rows}:
-            raise InputError(f"The model has no row {min(missing)!r}. skipscope.measure lists the rows.")
-        rows = [row for row in rows if row.name in names]
-    chosen: dict[Any, Any] = {row.name: seen[row.outputs[0]] for row in rows}
-    pairs = {name: reduced(each) if isinstance(each, Tensor) else each for name, each in chosen.items()}
-    return [Separation(step=step, layer=name, within=a, between=b) for name, (a, b) in pairs.items()]
+        return [trunk[index] for index in picks]
+    names = {layers} if isinstance(layers, str) else set(layers)
+    if missing := names - {row.name for row in rows}:
+        raise InputError(f"The model has no row {min(missing)!r}. skipscope.measure lists the rows.")
+    return [row for row in rows if row.name in names]
 
 
 def log_angles(writer: Any, rows: Sequence[Separation]) -> None:

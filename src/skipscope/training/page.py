@@ -7,9 +7,9 @@ from pathlib import Path
 from jinja2 import ChoiceLoader, PackageLoader
 
 from skipscope.files import atomic
+from skipscope.report.format import humanise, number
 from skipscope.report.page import templates
 from skipscope.report.style import save_figure
-from skipscope.report.words import number, spoken
 from skipscope.training.checkpoint import State
 from skipscope.training.manifest import Manifest
 from skipscope.training.monitor import Separation
@@ -47,5 +47,5 @@ def _tiles(manifest: Manifest, state: State) -> dict[str, str]:
         tiles["Training loss"] = number(latest["train_loss"])
     tiles["Time"] = str(timedelta(seconds=round(state.seconds)))
     if manifest.verdict:
-        tiles["Diagnosis at the start"] = spoken(manifest.verdict)
+        tiles["Diagnosis at the start"] = humanise(manifest.verdict)
     return tiles

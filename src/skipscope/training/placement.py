@@ -13,7 +13,7 @@ def best_device() -> torch.device:
 
 
 @contextmanager
-def placed(model: nn.Module, device: torch.device, layout: str = "contiguous") -> Iterator[None]:
+def on_device(model: nn.Module, device: torch.device, layout: str = "contiguous") -> Iterator[None]:
     """Lend the model to a device. It gets back its own device, layout and modes."""
     home = next(model.parameters(), torch.empty(0)).device
     modes = [(module, module.training) for module in model.modules()]

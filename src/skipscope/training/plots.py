@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from skipscope.report.format import shortened
 from skipscope.report.style import COLOURS, INK, figure, literal
-from skipscope.report.words import shortened
 
 if TYPE_CHECKING:
     from skipscope.training.monitor import Separation

@@ -9,12 +9,12 @@ import skipscope
 from skipscope.errors import SkipscopeError
 from skipscope.progress import Progress
 from skipscope.report import Diagnosis
-from skipscope.report.words import counted, located, spoken
+from skipscope.report.format import humanise, plural, with_layer_name
 from skipscope.training.classification import fetch, labels_of
-from skipscope.training.sources import Pairing
+from skipscope.training.sources import ModelAndData
 
 
-def probe(pairing: Pairing, seed: int) -> tuple[Tensor, Tensor]:
+def probe(pairing: ModelAndData, seed: int) -> tuple[Tensor, Tensor]:
     """A small batch with several examples from each of several classes."""
     labels = labels_of(pairing.data.train)
     size, kinds = (16, 4) if math.prod(pairing.preprocessing.shape) > 2**15 else (60, 10)
@@ -33,9 +33,9 @@ def check(
         result = skipscope.repair(model, inputs, labels=labels, progress=progress)
         diagnosis = result.after
         if result.applied and result.changes:
-            changed = counted(len({change.parameter for change in result.changes}), "parameter")
+            changed = plural(len({change.parameter for change in result.changes}), "parameter")
             notes.append(
-                f"Repaired {changed}: {spoken(result.before.verdict)} became {spoken(diagnosis.verdict)}."
+                f"Repaired {changed}: {humanise(result.before.verdict)} became {humanise(diagnosis.verdict)}."
             )
         else:
             notes.append("The repair changed nothing.")
@@ -48,8 +48,8 @@ def check(
     if diagnosis.verdict == "healthy":
         return diagnosis, notes, None
     faults = [finding for finding in diagnosis.findings if finding.severity != "note"]
-    lines = [f"Warning: the network is {spoken(diagnosis.verdict)} before training."]
-    lines += [located(fault) for fault in faults[:2]]
+    lines = [f"Warning: the network is {humanise(diagnosis.verdict)} before training."]
+    lines += [with_layer_name(fault) for fault in faults[:2]]
     lines += [f"Fix: {fault.remedy}" for fault in faults[:1]]
     if not repair and any("repair" in fault.remedy for fault in faults):
         lines.append("--repair, or repair=True, repairs the initial weights before training.")

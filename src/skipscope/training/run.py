@@ -8,7 +8,7 @@ from torch import nn
 from skipscope.models.loading import Loaded
 from skipscope.preprocessing import Preprocessing
 from skipscope.report import Diagnosis
-from skipscope.report.words import counted
+from skipscope.report.format import plural
 from skipscope.training.manifest import Manifest
 from skipscope.training.monitor import Separation
 from skipscope.training.recipe import Recipe
@@ -52,7 +52,7 @@ class Run:
     def __repr__(self) -> str:
         last = self.metrics
         accuracy = f", held-out top-1 {last['top1']:.2%}" if "top1" in last else ""
-        return f"Run({counted(len(self.history), 'epoch')}, training loss {last['train_loss']:.3g}{accuracy})"
+        return f"Run({plural(len(self.history), 'epoch')}, training loss {last['train_loss']:.3g}{accuracy})"
 
 
 def as_loaded(run: Run) -> Loaded:

@@ -8,12 +8,8 @@ from torch import Tensor, nn
 
 from skipscope.capture import Batch, preserved, record
 from skipscope.capture.outputs import as_logits, output_activation
+from skipscope.data.sets import OWN_LOOP
 from skipscope.errors import ModelError
-
-ONE_CLASS = (
-    "skipscope trains and evaluates with one class for each input. For any other task, use diagnose and "
-    "repair, and then a loop of your own."
-)
 
 
 class Scorer:
@@ -39,7 +35,7 @@ class Scorer:
         if sum(size > 1 for size in shape) > 1:
             raise ModelError(
                 f"The model returns shape {shape} for each input, as if to score each pixel or token. "
-                f"Pool that to one score for each class. {ONE_CLASS}"
+                f"Pool that to one score for each class. {OWN_LOOP}"
             )
         if math.prod(shape) < self.classes or not shape:
             raise ModelError(

@@ -13,10 +13,12 @@ from torch.utils.data import DataLoader, Dataset
 
 from skipscope.data import Data, ImageFiles, fit_preprocessing, load_data
 from skipscope.data.arrays import looks_like_regression
+from skipscope.data.image_scan import with_pixel_range
+from skipscope.data.in_memory import from_dataset, from_pair
+from skipscope.data.later_tables import read_for_model
 from skipscope.data.preparing import take
 from skipscope.data.sets import OWN_LOOP, match_classes, require_labels, with_numbered_classes
 from skipscope.data.splits import pixel_range_of
-from skipscope.data.survey import with_pixel_range
 from skipscope.errors import InputError, ModelError
 from skipscope.global_state import fork_rng
 from skipscope.models import replace_head
@@ -24,8 +26,6 @@ from skipscope.models.loading import Loaded
 from skipscope.models.probing import count_outputs, discover, is_detector, layouts_of
 from skipscope.preprocessing import Preprocessing
 from skipscope.progress import Progress
-from skipscope.training.handed import from_dataset, from_pair
-from skipscope.training.later_tables import read_for_model
 from skipscope.training.loading import materialise
 from skipscope.training.manifest import Manifest, find_manifest
 from skipscope.training.recipe import Recipe
@@ -35,7 +35,7 @@ DataSource = str | Path | Data | tuple[Any, Any] | Dataset[Any] | DataLoader[Any
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pairing:
+class ModelAndData:
     """A model, and data whose labels index its outputs."""
 
     model: nn.Module
@@ -113,7 +113,7 @@ def split(data: Data, recipe: Recipe) -> Data:
     return data.few_labels(recipe.labels_per_class, seed=recipe.seed) if recipe.labels_per_class else data
 
 
-def pair_for_training(model: Loaded | nn.Module, data: Data, *, raw: bool, seed: int) -> Pairing:
+def pair_for_training(model: Loaded | nn.Module, data: Data, *, raw: bool, seed: int) -> ModelAndData:
     """Keep a trained head only for the classes that it knows, and otherwise give the model a new one."""
     network, preprocessing = module_of(model), _training_preprocessing(model, data, raw)
     shape = preprocessing.shape
@@ -127,7 +127,7 @@ def pair_for_training(model: Loaded | nn.Module, data: Data, *, raw: bool, seed:
         data = with_numbered_classes(data)
     if len(data.classes) < 2:
         raise InputError(f"{data.name} has only one class, so there is nothing to learn. Add another.")
-    pairing = Pairing(model=network, data=data, preprocessing=preprocessing)
+    pairing = ModelAndData(model=network, data=data, preprocessing=preprocessing)
     if not isinstance(model, Loaded):
         return pairing
     if model.classes and len(model.classes) == len(data.classes):

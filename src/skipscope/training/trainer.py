@@ -16,6 +16,7 @@ from skipscope.global_state import fork_rng, reseed
 from skipscope.progress import Progress, silent
 from skipscope.report import Diagnosis
 from skipscope.training import preflight
+from skipscope.training.allowlist import remember
 from skipscope.training.checkpoint import Checkpoint, State, read_checkpoint
 from skipscope.training.failures import wrap_model_errors
 from skipscope.training.folder import (
@@ -33,14 +34,13 @@ from skipscope.training.job import Job, assemble, frozen_body, spec_of
 from skipscope.training.loop import fit
 from skipscope.training.manifest import WEIGHTS, find_manifest, is_run
 from skipscope.training.monitor import Separation, separable, separation
-from skipscope.training.placement import placed
+from skipscope.training.placement import on_device
 from skipscope.training.processes import Processes, join_processes
 from skipscope.training.randomness import MODEL, derive
 from skipscope.training.recipe import gather_settings, make_recipe
 from skipscope.training.resuming import Resumed, open_run
 from skipscope.training.run import Run
 from skipscope.training.sources import DataSource, ModelSource
-from skipscope.training.trust import remember
 
 Notify = Callable[[str], None]
 
@@ -157,7 +157,7 @@ class _Trainer:
         warning = None
         if self.job.probe and not self.resumed:
             progress("Diagnosing", 0, 0)
-            with placed(self.job.model, self.processes.device):
+            with on_device(self.job.model, self.processes.device):
                 self.diagnosis, found, warning = preflight.check(
                     self.job.model,
                     self.inputs,

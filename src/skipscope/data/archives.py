@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from skipscope.errors import InputError, OutputError
-from skipscope.files import atomic
+from skipscope.files import atomic, cache_folder
 from skipscope.progress import Progress
 
 MAX_BYTES = 8 * 2**30
@@ -30,12 +30,6 @@ MAX_KEPT_BYTES = 2**24  # a copy of this size costs next to nothing beside torch
 OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open, ".bz2": bz2.open}
 ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".zip")
 DAMAGE = (OSError, EOFError, lzma.LZMAError, zlib.error, tarfile.TarError, zipfile.BadZipFile)
-
-
-def cache_folder() -> Path:
-    if folder := os.environ.get("SKIPSCOPE_CACHE"):
-        return Path(folder)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "skipscope"
 
 
 def plain_name(name: str) -> str:

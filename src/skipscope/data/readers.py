@@ -5,12 +5,12 @@ import os
 import re
 from pathlib import Path
 
+from skipscope.data.archives import StoredFile, is_archive, plain_name, reading
 from skipscope.data.arrays import read_numpy
+from skipscope.data.builtin import NAMES, read_named
 from skipscope.data.folders import read_folder, read_single
 from skipscope.data.images import SUFFIXES
-from skipscope.data.named import NAMES, read_named
-from skipscope.data.official import locate, read_idx_file, read_official
-from skipscope.data.packing import StoredFile, is_archive, plain_name, reading
+from skipscope.data.mnist_cifar import locate, read_idx_file, read_official
 from skipscope.data.sets import Data
 from skipscope.errors import InputError
 from skipscope.files import expand_user

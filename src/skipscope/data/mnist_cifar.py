@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from skipscope.data.archives import gather, is_archive, plain_name, read_file, reading
 from skipscope.data.arrays import from_arrays
-from skipscope.data.packing import gather, is_archive, plain_name, read_file, reading
 from skipscope.data.sets import Data
 from skipscope.data.splits import Tensors
 from skipscope.errors import InputError

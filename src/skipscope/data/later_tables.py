@@ -8,8 +8,8 @@ from dataclasses import replace
 from functools import partial
 
 from skipscope.data import Data
-from skipscope.data.loading import find_table
-from skipscope.data.packing import StoredFile
+from skipscope.data.archives import StoredFile
+from skipscope.data.readers import find_table
 from skipscope.data.sets import ColumnsError
 from skipscope.errors import InputError
 from skipscope.preprocessing import Preprocessing

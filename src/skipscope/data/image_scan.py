@@ -25,7 +25,7 @@ class Survey:
     notes: tuple[str, ...] = ()
 
 
-def survey(paths: Sequence[Path], progress: Progress = silent) -> Survey:
+def scan_images(paths: Sequence[Path], progress: Progress = silent) -> Survey:
     """Read the headers, and the pixels of 16-bit and float images."""
     paths = [path for path in paths if path.suffix.lower() not in PLAIN_SUFFIXES]
     low, high, multipage = 0.0, 0.0, []

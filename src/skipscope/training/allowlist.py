@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from skipscope.data.packing import cache_folder
+from skipscope.files import cache_folder
 
 LIBRARIES = ("torchvision:", "timm:", "hf:")
 SAFE_OPTIONS = {

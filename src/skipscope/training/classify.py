@@ -7,14 +7,14 @@ from pathlib import Path
 import torch
 
 from skipscope.data import prepare
+from skipscope.data.image_scan import range_notes, scan_images
 from skipscope.data.images import read_image
-from skipscope.data.survey import range_notes, survey
 from skipscope.errors import ModelError
 from skipscope.models.loading import Loaded
-from skipscope.models.sources import blamed
+from skipscope.models.sources import wrap_user_errors
 from skipscope.preprocessing import IMAGENET, Preprocessing
 from skipscope.progress import Progress, silent
-from skipscope.training.placement import best_device, placed
+from skipscope.training.placement import best_device, on_device
 from skipscope.training.scoring import Scorer
 from skipscope.training.sources import module_of
 
@@ -39,10 +39,10 @@ def classify(
     """For each image, the `top` classes from the likeliest down."""
     names = loaded.classes or ()
     device, scorer, results = best_device(), Scorer(len(names)), []
-    with placed(loaded.model, device), torch.no_grad():
+    with on_device(loaded.model, device), torch.no_grad():
         for start in range(0, len(images), BATCH):
             pixels = torch.stack([read_image(path, preprocessing) for path in images[start : start + BATCH]])
-            with blamed("The model cannot run on these images"):
+            with wrap_user_errors("The model cannot run on these images"):
                 scores = scorer(loaded.model.eval(), prepare(pixels.to(device), preprocessing))
             best = scores.softmax(1).topk(min(top, scores.shape[1]))
             for indices, probabilities in zip(best.indices.tolist(), best.values.tolist(), strict=True):
@@ -61,7 +61,7 @@ def choose_preprocessing(
 ) -> tuple[Preprocessing, list[str]]:
     """How to prepare these images for the model, with notes on what is assumed or left out."""
     module_of(loaded)  # refuses a detector
-    chosen, found = loaded.preprocessing or _assumed_preprocessing(loaded), survey(images, progress)
+    chosen, found = loaded.preprocessing or _assumed_preprocessing(loaded), scan_images(images, progress)
     notes = [*found.notes, *range_notes(chosen, found.pixel_range)]
     if loaded.preprocessing is None:
         notes.append(

@@ -19,12 +19,11 @@ from torch.utils.data import (
 
 from skipscope.data import Data
 from skipscope.data.arrays import from_arrays
-from skipscope.data.sets import require_labels
+from skipscope.data.sets import OWN_LOOP, require_labels
 from skipscope.data.splits import Items
 from skipscope.errors import InputError
 from skipscope.global_state import fork_rng
 from skipscope.progress import Progress
-from skipscope.training.scoring import ONE_CLASS
 
 
 def from_pair(inputs: Any, labels: Any) -> Data:
@@ -48,7 +47,7 @@ def from_pair(inputs: Any, labels: Any) -> Data:
 
 def from_dataset(source: Dataset[Any] | DataLoader[Any], progress: Progress) -> Data:
     """Only the labels are kept, so the data set's transforms run afresh in each epoch."""
-    dataset = _behind(source) if isinstance(source, DataLoader) else source
+    dataset = _dataset_of(source) if isinstance(source, DataLoader) else source
     if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized) or not len(dataset):
         raise InputError("The Dataset must have a length above zero, and give its examples by index.")
     labels, shape = [], None
@@ -70,7 +69,7 @@ def from_dataset(source: Dataset[Any] | DataLoader[Any], progress: Progress) -> 
     return replace(data, train=Items(dataset, indices, require_labels(data, data.train), shape or ()))
 
 
-def _behind(loader: DataLoader[Any]) -> Dataset[Any]:
+def _dataset_of(loader: DataLoader[Any]) -> Dataset[Any]:
     """The trainer makes its own batches, so it cannot honour a loader that picks or collates its own way."""
     sampler = getattr(loader.batch_sampler, "sampler", None)
     plain = type(sampler) in (SequentialSampler, RandomSampler)
@@ -96,7 +95,7 @@ def _example(dataset: Dataset[Any], index: int) -> tuple[Tensor, np.ndarray]:
 
 def _require_one(label: np.ndarray) -> None:
     if label.size != 1:
-        raise InputError(f"A label has shape {tuple(label.shape)}, and is not one class number. {ONE_CLASS}")
+        raise InputError(f"A label has shape {tuple(label.shape)}, and is not one class number. {OWN_LOOP}")
 
 
 def _tensor(array: Any) -> Tensor:

@@ -112,7 +112,7 @@ def test_a_missing_batch_and_two_sets_in_one_folder(tmp_path):
 
 
 def test_unpacking_stops_at_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr("skipscope.data.packing.MAX_BYTES", 10_000)
+    monkeypatch.setattr("skipscope.data.archives.MAX_BYTES", 10_000)
     (tmp_path / "images-idx3-ubyte.gz").write_bytes(gzip.compress(bytes(100_000)))
     with pytest.raises(InputError, match="limit"):
         load_data(tmp_path)

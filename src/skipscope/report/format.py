@@ -77,24 +77,24 @@ def percent(share: float | None) -> str:
     return number(share) if share is None or math.isnan(share) else f"{share:.0%}"
 
 
-def counted(count: int, noun: str) -> str:
+def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def spoken(code: str) -> str:
+def humanise(code: str) -> str:
     return code.replace("_", " ")
 
 
-def located(finding: Finding) -> str:
+def with_layer_name(finding: Finding) -> str:
     """The finding's message, led by its layer unless it names it."""
     return finding.message if finding.layer in finding.message else f"{finding.layer}: {finding.message}"
 
 
 def facts(profile: Profile) -> str:
     """What was looked at, such as "201 rows, 32 inputs, loss 2.30"."""
-    parts = [counted(len(profile), "row")]
+    parts = [plural(len(profile), "row")]
     if profile.inputs:
-        parts.append(counted(profile.inputs, "input"))
+        parts.append(plural(profile.inputs, "input"))
     if profile.loss is not None:
         parts.append(f"loss {number(profile.loss)}")
     return ", ".join(parts)
@@ -117,7 +117,7 @@ def shared_notes(comparison: Comparison) -> list[str]:
 
 
 def outcome(repair: Repair) -> str:
-    parameters = counted(len({change.parameter for change in repair.changes}), "parameter")
+    parameters = plural(len({change.parameter for change in repair.changes}), "parameter")
     if not repair.changes:
         return "no weights changed"
     return f"{parameters} changed" if repair.applied else f"{parameters} planned, none changed"
@@ -130,7 +130,7 @@ def sentence(text: str) -> str:
 def span(parameters: Sequence[str]) -> str:
     if len(parameters) <= 2:
         return " and ".join(parameters)
-    return f"{counted(len(parameters), 'parameter')}, {parameters[0]} to {parameters[-1]}"
+    return f"{plural(len(parameters), 'parameter')}, {parameters[0]} to {parameters[-1]}"
 
 
 def grouped(changes: Sequence[Change]) -> dict[str, dict[str, list[str]]]:
