@@ -65,10 +65,10 @@ def test_a_closed_pipe_is_quiet_and_loses_no_file(tmp_path):
     script = """
 import sys
 from skipscope.cli.app import build
-from skipscope.cli.outputs import deliver
+from skipscope.cli.outputs import print_and_save
 from tests.report.made_up import diagnosis
 app = build()
-app.command("try")(lambda: deliver(diagnosis(), save=[sys.argv[1]]))
+app.command("try")(lambda: print_and_save(diagnosis(), save=[sys.argv[1]]))
 app(["try"])
 """
     reader, writer = os.pipe()

@@ -15,7 +15,7 @@ from skipscope import InputError, Preprocessing, detection
 from skipscope.data import load_data
 from skipscope.data.preparing import take
 from skipscope.detection.scenes import Scene
-from skipscope.training import labelling
+from skipscope.training import classify as classifying
 
 RAMP = np.tile(np.linspace(0, 1, 8), (8, 1))
 HEIC = b"\0\0\0\x18ftypheic\0\0\0\0mif1heic" + bytes(99)
@@ -48,10 +48,10 @@ def test_a_run_reads_later_files_by_its_own_scale(model, tmp_path):
     skipscope.train(model, ramps(tmp_path / "set", 500, 900, 3000, 4095), out=tmp_path / "run", epochs=1)
     loaded, later = skipscope.load_model(tmp_path / "run"), load_data(ramps(tmp_path / "later", 819, 9000))
     assert brightest(later.train.fitted(loaded.preprocessing)) == [51, 255]
-    chosen, notes = labelling.choose_preprocessing(loaded, later.train.paths)
+    chosen, notes = classifying.choose_preprocessing(loaded, later.train.paths)
     assert chosen.pixel_range == (0, 4095) and "clipped" in notes[-1]
     dark = load_data(ramps(tmp_path / "dark", 1, 1, dtype="float32"))
-    assert "black" in labelling.choose_preprocessing(loaded, dark.train.paths)[1][-1]
+    assert "black" in classifying.choose_preprocessing(loaded, dark.train.paths)[1][-1]
 
 
 def test_a_run_stored_without_a_scale_scales_each_image(tmp_path):

@@ -9,6 +9,7 @@ from torch import nn
 import skipscope
 from benchmarks.cases import HOPELESS, SICK, Highway, Residual, RowTransformer, classifier, he, plain
 from benchmarks.population import Gated, dense, stack
+from tests.repairing import networks
 
 
 class Apply(nn.Module):
@@ -179,3 +180,9 @@ def test_a_shallow_network_is_not_called_deep(images):
 
 def test_unscaled_inputs_are_blamed_and_not_the_weights(images):
     assert "Standardise the inputs" in found(he(plain(4)), images * 255)["exploding_activations"].remedy
+
+
+@pytest.mark.parametrize("name", ["highway", "carry_gate", "lerp", "fused_gate"])
+def test_open_gates_are_found_however_they_are_written(name):
+    diagnosis = skipscope.diagnose(networks.SICK[name](), torch.randn(64, 64), predict=False)
+    assert diagnosis.findings[0].code == "open_gates"

@@ -11,7 +11,7 @@ from torch import nn
 
 import skipscope
 from benchmarks.cases import HEALTHY, SICK, he, plain
-from skipscope.diagnosis import verdict
+from skipscope.theory.plan import Plan
 
 CAUSES = {
     "relu_100": "collapse",
@@ -134,9 +134,10 @@ def test_the_prediction_has_the_measured_rows(images):
     assert [row.name for row in diagnosis.predicted] == [row.name for row in diagnosis.measured]
 
 
-def test_a_failure_of_the_theory_is_a_note(images, monkeypatch):
-    monkeypatch.setattr(verdict, "predict_graph", lambda *args, **options: 1 / 0)
-    diagnosis = skipscope.diagnose(plain(20), images)
+def test_a_bug_in_the_theory_is_a_warning_and_a_note(images, monkeypatch):
+    monkeypatch.setattr(Plan, "within", lambda *args, **options: 1 / 0)
+    with pytest.warns(RuntimeWarning, match="ZeroDivisionError"):
+        diagnosis = skipscope.diagnose(plain(20), images)
     assert (diagnosis.verdict, diagnosis.predicted) == ("failing", None)
     assert "ZeroDivisionError" in diagnosis.notes[-1]
 

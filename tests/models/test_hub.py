@@ -19,7 +19,7 @@ from skipscope import InputError, ModelError, load_model
 from skipscope.data import load_data, prepare, sample_batch
 from skipscope.data.images import read_image
 from skipscope.models.hub import read_weights_metadata
-from skipscope.training import labelling
+from skipscope.training import classify as classifying
 
 SQUARE, LARGER, SHORT = {"height": 32, "width": 32}, {"height": 40, "width": 40}, {"shortest_edge": 36}
 PROCESSORS = {
@@ -145,7 +145,7 @@ def test_every_command_and_a_later_run_use_the_processor(tmp_path):
     drawn = sample_batch(data, preprocessing=loaded.preprocessing).inputs  # in another order
     torch.testing.assert_close(drawn.sum(0), pixels.sum(0))
     assert skipscope.evaluate(spec, data).loss == pytest.approx(loss(model), abs=1e-5)
-    best = labelling.classify(loaded, paths, labelling.choose_preprocessing(loaded, paths)[0], top=1)
+    best = classifying.classify(loaded, paths, classifying.choose_preprocessing(loaded, paths)[0], top=1)
     expected = model(pixels).logits.softmax(1).amax(1).tolist()
     assert [found[0].probability for found in best] == pytest.approx(expected, abs=1e-5)
 

@@ -21,15 +21,15 @@ def classify(
 
     Try: skipscope classify resnet18 photo.jpg --weights hf:timm/resnet18.a1_in1k
     """
-    from skipscope.training import labelling
+    from skipscope.training import classify as classifying
     from skipscope.training.evaluation import caveats
     from skipscope.training.loading import load_model
 
     with progress_bar() as progress:
         progress("Loading the model", 0, 0)
         loaded = load_model(model, weights=weights, options=opt.parse_options(option))
-        preprocessing, notes = labelling.choose_preprocessing(loaded, images, progress)
-        results = labelling.classify(loaded, images, preprocessing, top=top, progress=progress)
+        preprocessing, notes = classifying.choose_preprocessing(loaded, images, progress)
+        results = classifying.classify(loaded, images, preprocessing, top=top, progress=progress)
     notes = [*caveats(loaded), *notes]
     for line in notes:
         note(line)

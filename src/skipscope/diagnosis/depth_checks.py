@@ -70,19 +70,19 @@ def open_gates(evidence: Evidence) -> Fault | None:
 
 def _carried_fractions(evidence: Evidence) -> dict[Layer, float]:
     """For each gate that mixes the trunk with something new, the fraction of the trunk that it keeps."""
-    gates = {node.outputs[0]: row for node, row in evidence.rows.items() if row.gate is not None}
     fractions = {}
     for merge in evidence.merges:
         nodes = merge.chain.nodes
-        own = list({value for node in nodes for value in node.inputs if value in gates})
+        rows = {value: evidence.before(value) for node in nodes for value in node.inputs}
+        gates = {value: row for value, row in rows.items() if row and row.gate is not None}
         total = next((node.outputs[0] for node in nodes if node.trunk and node.op in ops.SUMS), None)
-        if total and len(own) == 1:
+        if total and len(own := set(gates.values())) == 1:
+            gate = own.pop()
             # The slope from the skip to the sum, with the gate at 0, at 1 and at its mean.
-            settings = torch.tensor([[0], [1], [gates[own[0]].gate]], dtype=torch.float64)
-            skip = torch.tensor([0, 1], dtype=torch.float64)
-            at_zero, at_one, at_mean = merge(skip, {own[0]: settings}, total).diff().flatten().tolist()
-            if at_zero != at_one:  # unlike a gated residual block, which only adds to the trunk
-                fractions[gates[own[0]]] = at_mean
+            settings = dict.fromkeys(gates, torch.tensor([[0], [1], [gate.gate]], dtype=torch.float64))
+            slopes = merge(torch.tensor([0, 1], dtype=torch.float64), settings, total).diff()
+            if slopes[0] != slopes[1]:  # unlike a gated residual block, which only adds to the trunk
+                fractions[gate] = slopes[2].item()
     return fractions
 
 

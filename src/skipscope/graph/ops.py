@@ -1,7 +1,7 @@
 """One name for each operator, however it was spelled, and the kinds of operator."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache
 from typing import Any
 
 
@@ -74,13 +74,17 @@ _SPELLINGS = {
 }
 
 
-@lru_cache(maxsize=4096)
 def op_name(func: Callable[..., Any]) -> str:
     """The name shared by an operator's function, method, in-place and symbolic forms."""
     name = getattr(func, "__name__", "unknown")
     if name in ("__get__", "__set__"):  # a property, such as `x.T`
         descriptor = func.__self__  # type: ignore[attr-defined]
         name = ("set_" if name == "__set__" else "") + getattr(descriptor, "fget", descriptor).__name__
+    return _canonical(name)
+
+
+@cache  # by name, since aliases such as `torch.mm` and `torch.spmm` are equal as functions
+def _canonical(name: str) -> str:
     name = name.split(".")[0].strip("_").removeprefix("linalg_").removeprefix("special_")
     return _SPELLINGS.get(name, name)
 
