@@ -81,12 +81,12 @@ def weightless_encoder():
 
 
 def cost(prepare):
-    """Seconds on the clock, seconds of processor time, and the process's peak memory in GiB."""
+    """Seconds on the clock, seconds of CPU time, and the process's peak memory in GiB."""
     work = prepare()
-    clock, processor = time.perf_counter(), time.process_time()
+    clock, cpu = time.perf_counter(), time.process_time()
     work()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    return time.perf_counter() - clock, time.process_time() - processor, peak
+    return time.perf_counter() - clock, time.process_time() - cpu, peak
 
 
 def groups(batch):

@@ -24,7 +24,7 @@ class Layer:
     """The path of the repeated module that holds the operation, such as "layer1.0"."""
     shape: tuple[int, ...] = ()
     trunk: bool = True
-    """Whether all of the signal passes through this row, rather than some of it round it."""
+    """Whether all of the signal passes through this row, rather than some of it around it."""
     source: Source = "measured"
     """Where the numbers come from. A predicted row is "exact" at infinite width, "approximate" from the
     first approximate rule on, "measured" at an operator with no rule, and "resumed" after one."""
@@ -41,9 +41,9 @@ class Layer:
     """The mean, over channels, of each channel's variance over inputs and positions."""
     effective_rank: float | None = None
     dead: float | None = None
-    """The share of channels that no input switches on."""
+    """The fraction of channels that no input switches on."""
     saturated: float | None = None
-    """The share of values on the flat ends of a bounded activation."""
+    """The fraction of values on the flat ends of a bounded activation."""
     gate: float | None = None
     """The mean value of a gate: 0 is closed and 1 is open."""
     finite: bool = True

@@ -67,7 +67,7 @@ def output_activation(value: Value) -> str | None:
 
 
 def as_logits(output: Tensor, activation: str | None) -> Tensor:
-    """The output with its squashing undone, in at least single precision."""
+    """The output with its softmax or sigmoid undone, in at least single precision."""
     output = output.to(torch.promote_types(output.dtype, torch.float32))
     if activation is None:
         return output

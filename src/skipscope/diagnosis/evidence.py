@@ -12,7 +12,7 @@ from skipscope.diagnosis.risk import Risk, risk_score
 from skipscope.graph import Graph, Node, Value, ops
 from skipscope.graph.layers import learned_weight, recurrent_depth
 from skipscope.graph.merges import FusedGraph, Merge
-from skipscope.graph.topology import Head, numbers_per_input, row_behind
+from skipscope.graph.topology import Head, numbers_per_input, source_row
 from skipscope.graph.trained import is_trained
 from skipscope.records import Layer
 from skipscope.report import Profile
@@ -63,7 +63,7 @@ class Evidence:
     def body(self) -> list[Layer]:
         """The trunk's rows, from the first that comes after weights to the features."""
         nodes = self.graph.rows
-        last = row_behind(self.features)[0] or nodes[-1]
+        last = source_row(self.features)[0] or nodes[-1]
         end = nodes.index(self.head.node) if self.head else nodes.index(last) + 1
         rows = [self.rows[node] for node in nodes[:end] if node.trunk and node.outputs[0].weighted]
         return rows or [self.profile.layers[-1] if self.head else self.rows[last]]
@@ -145,7 +145,7 @@ class Evidence:
 
     def before(self, value: Value) -> Layer | None:
         """The row whose numbers a value holds."""
-        node, _ = row_behind(value)
+        node, _ = source_row(value)
         return self.rows[node] if node else None
 
     def location(self, row: Layer) -> str:

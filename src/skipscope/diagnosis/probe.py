@@ -18,7 +18,7 @@ from skipscope.global_state import reseed
 from skipscope.graph import Graph, Node, Value
 from skipscope.graph.layers import dropout_rate
 from skipscope.graph.rerun import rerun_move
-from skipscope.graph.topology import Head, row_behind
+from skipscope.graph.topology import Head, source_row
 from skipscope.measurement.angles import root_mean_square as rms
 
 LEARNING_RATE = 3e-4
@@ -71,7 +71,7 @@ def probe(
     None if no weights come before the features.
     """
     entry = next((node for node in graph.rows if node.outputs[0].weighted and node.outputs[0].batch), None)
-    if entry is None or not target.weighted or target.batch is None or row_behind(target)[0] is None:
+    if entry is None or not target.weighted or target.batch is None or source_row(target)[0] is None:
         return None
     with preserved(model, batch.objects), torch.inference_mode(False), torch.enable_grad():
         reseed(0)
@@ -135,7 +135,7 @@ def _adam_update_size(centred: Tensor, shared: Tensor) -> float:
 
 def _capture(model: nn.Module, batch: Batch, entry: Node, target: Value) -> _Captured:
     """Run the model again, and keep what the first pass showed to be its entry and its features."""
-    row, moves = row_behind(target)
+    row, moves = source_row(target)
     assert row and target.batch
     entries, exits = [], []
 

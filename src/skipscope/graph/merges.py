@@ -77,11 +77,11 @@ class FusedGraph:
     def extends(self, value: Value, base: Value) -> bool:
         """Whether `value` is made from `base` by further layers. `base` may have a projection of its own."""
         ours, theirs = self._ancestors.get(value, 0), self._ancestors.get(base, 0)
-        behind = (theirs & ~ours).bit_count()
-        return behind <= 1 and (ours & ~theirs).bit_count() > behind
+        missing = (theirs & ~ours).bit_count()
+        return missing <= 1 and (ours & ~theirs).bit_count() > missing
 
     def _merge(self, chain: ElementwiseChain) -> Merge:
-        """The main input is the largest source and, among equals, the one behind the fewest layers."""
+        """The main input is the largest source and, among equals, the one after the fewest layers."""
         main = min(
             chain.sources, key=lambda each: (-prod(each.shape), self._ancestors.get(each, 0).bit_count())
         )

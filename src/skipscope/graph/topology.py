@@ -1,4 +1,4 @@
-"""What a node is by its place in the graph: the classifier head, a gate, or the row behind a value."""
+"""What a node is by its place in the graph: the classifier head, a gate, or the source of a value."""
 
 from dataclasses import dataclass
 from math import prod
@@ -56,7 +56,7 @@ def is_gate(node: Node) -> bool:
     return False
 
 
-def row_behind(value: Value) -> tuple[Node | None, list[Value]]:
+def source_row(value: Value) -> tuple[Node | None, list[Value]]:
     """The row whose numbers `value` holds, and the reshapes and slices that lead from it to `value`."""
     moves: list[Value] = []
     while value.node and value.node.name is None and value.node.op in ops.MOVES:

@@ -10,6 +10,7 @@ MOST_INPUTS = 1024
 """Pairs grow with the square of a batch, so the mean angles of a larger one come from this many inputs."""
 
 _RUN = 512
+"""So many float32 squares can be summed without a rounding error that shows in an angle."""
 
 
 def mean_angle(features: Tensor) -> float:
@@ -32,7 +33,7 @@ def pair_angles(features: Tensor) -> Tensor:
 
 
 def angles_between(vectors: Tensor, lengths: Tensor) -> Tensor:
-    """θ = 2 arcsin(‖u − v‖ / 2) for tamed vectors: (..., count, size) to (..., count, count).
+    """θ = 2 arcsin(‖u − v‖ / 2) for rescaled vectors: (..., count, size) to (..., count, count).
 
     The mean direction is subtracted before the Gram matrix is formed, so small chords keep their digits.
     """
@@ -70,7 +71,9 @@ def rescaled(vectors: Tensor) -> tuple[Tensor, Tensor, float]:
 
 
 def root_mean_square(tensor: Tensor) -> float:
-    """Right wherever the entries themselves are finite."""
+    """The root mean square, without overflow. That of no entries is 0."""
+    if not tensor.numel():
+        return 0.0
     _, length, scale = rescaled(as_vectors(tensor.unsqueeze(0)))
     return scale * (float(length) / math.sqrt(tensor.numel())) if math.isfinite(scale) else scale
 
@@ -108,7 +111,7 @@ def by_class(angles: Tensor, same: Tensor) -> tuple[float | None, float | None]:
 
 
 def _blocks(vectors: Tensor) -> tuple[Tensor, ...]:
-    """Runs of features that fit a processor's cache."""
+    """Runs of features that fit a CPU's cache."""
     entries = 2**17 if vectors.is_cpu else 2**24
     return vectors.split(max(512, entries * vectors.shape[-1] // vectors.numel()), dim=-1)
 

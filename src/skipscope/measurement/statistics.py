@@ -18,6 +18,9 @@ from skipscope.measurement.angles import (
 
 MOST_SEQUENCES = 32
 MOST_TOKENS = 128
+"""The angle between tokens comes from a sample of this size, since its pairs grow with the square."""
+_HUGE_RMS = 1e25
+"""Above this scale, a sum in float32 could overflow."""
 
 
 def describe(signal: Tensor, channel_axis: int | None, same_class: Tensor | None) -> dict[str, Any]:
@@ -64,8 +67,8 @@ def _effective_rank(angles: Tensor, lengths: Tensor) -> float:
 
 
 def _channel_moments(signal: Tensor, axis: int, rms: float) -> dict[str, float]:
-    if signal.element_size() < 4 or rms > 1e25:
-        signal = signal.float() if rms <= 1e25 else signal.cpu().double()
+    if signal.element_size() < 4 or rms > _HUGE_RMS:
+        signal = signal.float() if rms <= _HUGE_RMS else signal.cpu().double()
     means = signal.mean(other_axes(signal, axis), keepdim=True)
     mean = root_mean_square(means)
     variance = (rms - mean) * (rms + mean)

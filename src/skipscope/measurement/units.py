@@ -31,7 +31,7 @@ _FLAT_ENDS = {
     "hardsigmoid": (0.0, 1.0),
     "relu6": (-1.0, 6.0),
 }
-"""The outputs beyond which the slope is under 2% of its greatest. A rectifier's zero counts as dead."""
+"""The outputs beyond which the slope is under 2% of its greatest. A ReLU's zero counts as dead."""
 
 
 def describe_units(node: Node, signal: Tensor, channel_axis: int | None) -> dict[str, float]:

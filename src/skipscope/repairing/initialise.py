@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from skipscope.capture import Batch, preserved, record
 from skipscope.global_state import reseed
 from skipscope.graph import Value
+from skipscope.measurement.angles import root_mean_square as rms
 from skipscope.repairing.operating_point import HEAD_STD, STEM_STD
 from skipscope.repairing.orthogonal_init import OrthogonalInit
 from skipscope.repairing.plan import LayerPlan, RepairPlan, Target
@@ -45,8 +46,8 @@ def initialise(model: nn.Module, batch: Batch, plan: RepairPlan, seed: int) -> A
             )
     limit = _embedding_std(plan)
     for offset in {offset.weight.identity: offset for offset in plan.offsets}.values():
-        if _rms(offset.added) > 2 * limit:
-            offset.weight.tensor.mul_(limit / _rms(offset.weight.tensor))
+        if rms(offset.added) > 2 * limit:
+            offset.weight.tensor.mul_(limit / rms(offset.weight.tensor))
             offset.weight.store()
             reason = "it is added to every input alike, and would drown the signal"
             _log_action(actions, offset.weight, f"scaled to a size of {limit:.2g}", reason)
@@ -71,15 +72,14 @@ def rescale_head(model: nn.Module, batch: Batch, plan: RepairPlan, seed: int) ->
         return actions
 
     def shrink(layer: WritableLayer, output: Tensor) -> None:
-        factor = HEAD_STD / max(_rms(output), HEAD_STD)
+        factor = HEAD_STD / max(rms(output), HEAD_STD)
         for weight in filter(None, (layer.weight, layer.bias)):
             weight.tensor.mul_(factor)
             weight.store()
             _log_action(actions, weight, f"multiplied by {factor:.2g}", plan.layers[layer].target.reason)
 
-    _run_with_callback(
-        model, batch, [layer for layer, each in plan.layers.items() if each.head], shrink, seed
-    )
+    heads = [layer for layer, each in plan.layers.items() if each.head]
+    _run_with_callback(model, batch, heads, shrink, seed)
     return actions
 
 
@@ -134,11 +134,8 @@ def _initialise_weight(layer: WritableLayer, plan: RepairPlan, init: OrthogonalI
         for target, channels in _slices(layer, layer_plan):
             width = layer.width if isinstance(channels, slice) else len(channels)
             layer.filters[channels] = init.filters(layer, target, width).to(tensor)
-        action = (
-            "mirrored orthogonal"
-            if layer_plan.target.point.mirrored or layer_plan.reads_pairs
-            else "orthogonal"
-        )
+        mirrored = layer_plan.target.point.mirrored or layer_plan.reads_pairs
+        action = "mirrored orthogonal" if mirrored else "orthogonal"
     layer.weight.store()
     stds = dict.fromkeys(f"{target.point.std:.2g}" for target in (layer_plan.target, *layer_plan.parts))
     return f"{action}, for an output standard deviation of {' and '.join(stds)}"
@@ -165,10 +162,9 @@ def _calibrate(layer: WritableLayer, layer_plan: LayerPlan, output: Tensor) -> N
             bias = layer.bias.tensor
             part = part - (bias.mean() if layer.kind == "norm" else bias.view(-1)[channels]).to(part)
         samples = part.reshape(-1, part.shape[-1]).float()
-        offset = (
-            _significant_mean(samples) if layer.bias and layer.kind == "linear" else samples.new_zeros(())
-        )
-        size = _rms(samples - offset)
+        centred = layer.bias and layer.kind == "linear"
+        offset = _significant_mean(samples) if centred else samples.new_zeros(())
+        size = rms(samples - offset)
         gain = 1.0
         if layer.weight and layer.weight.scalable and 0 < size < math.inf:
             gain = target.point.std / size
@@ -184,13 +180,9 @@ def _calibrate(layer: WritableLayer, layer_plan: LayerPlan, output: Tensor) -> N
 
 
 def _significant_mean(samples: Tensor) -> Tensor:
-    """The mean of each channel, unless it is no more than the chance of so small a batch."""
+    """The mean of each channel, or zeros if sampling noise in so small a batch explains it."""
     mean = samples.mean(0)
-    return mean if _rms(mean) ** 2 * len(samples) > 2 * _rms(samples - mean) ** 2 else torch.zeros_like(mean)
-
-
-def _rms(tensor: Tensor) -> float:
-    return torch.linalg.vector_norm(tensor.float()).item() / math.sqrt(max(tensor.numel(), 1))
+    return mean if rms(mean) ** 2 * len(samples) > 2 * rms(samples - mean) ** 2 else torch.zeros_like(mean)
 
 
 def _run_with_callback(
@@ -201,7 +193,6 @@ def _run_with_callback(
     seed: int,
 ) -> None:
     """Run the model, and call `visit` on each layer's output before anything else reads it."""
-
     waiting = {layer.node.key: layer for layer in layers}
 
     def observe(value: Value, tensor: Tensor) -> None:

@@ -14,7 +14,7 @@ from skipscope.repairing.plan import RepairPlan, Target
 from skipscope.repairing.writable_layers import WritableLayer
 
 PIXEL_MIXING = 1.0
-"""How many convolutions' worth of mixing between pixels a stack starts with."""
+"""The variance off the centres of all a stack's kernels together, relative to one kernel's."""
 _FULL_WIDENINGS = 4  # convolutions that fill new channels from their whole kernel
 _MIN_RANK = 8  # dropout calls for redundancy, but a classifier needs at least this many features
 
@@ -82,9 +82,8 @@ class OrthogonalInit:
         if area == 1 or (layer.weight and layer.weight.identity in self.repeated):
             return filters
         around = torch.randn(filters.shape, generator=self.generator)
-        return filters * math.sqrt(1 - self.off_centre) + around * (
-            math.sqrt(self.off_centre) * filters.norm() / around.norm()
-        )
+        around *= math.sqrt(self.off_centre) * filters.norm() / around.norm()
+        return filters * math.sqrt(1 - self.off_centre) + around
 
     def _mixing(self, layer: WritableLayer, features: int, sources: int) -> Tensor:
         if self.plan.rerouted and self.plan.layers[layer].previous:

@@ -143,7 +143,7 @@ class _Planner:
             origins = {each: found for each in merge.branches if (found := self.graph.origin(each, after))}
             paths = {each: compose(list(origin.merges)) for each, origin in origins.items()}
             roles = [merge.chain.sources.index(each) for each in (merge.main_input, *origins)]
-            chain_keys = [lead.chain.cache_key for origin in origins.values() for lead in origin.merges]
+            chain_keys = [each.chain.cache_key for origin in origins.values() for each in origin.merges]
             key = (merge.chain.cache_key, count, *roles, *chain_keys)
             if key not in solved:
                 solved[key] = list(branch_targets(merge, paths, count).values())
@@ -192,9 +192,7 @@ class _Planner:
         if reader:
             self.layers[reader].previous = first
         if len(active) == 1 and (reader is None or ahead[reader.output].end is None):
-            depth = (
-                1  # the last activation may be nonlinear: the head is better off with many strong features
-            )
+            depth = 1  # the head is better off with many strong features than with a linear last activation
         joined = first.width % 2 == 0 and any(ahead[layer.output].concatenated for layer in layers)
         paired = reader and first.kind == "linear" and (reader.in_width == first.width or joined)
         mirror = bool(reader and paired and len(active) == 1 and first.pairs_up[1] and reader.pairs_up[0])
@@ -277,7 +275,7 @@ def _meets_running_statistics(value: Value) -> bool:
 def _branch_reason(point: OperatingPoint, count: int) -> str:
     if point.mean:
         return f"one of {count} gates, each set to let the signal pass almost unchanged"
-    return f"ends one of {count} branches, which together add less than the signal that they join"
+    return f"ends one of {count} branches, which together add less than the signal that they are added to"
 
 
 def _stack_reason(point: OperatingPoint, depth: int) -> str:
