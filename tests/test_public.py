@@ -13,7 +13,7 @@ import skipscope
 from skipscope.cli.app import build
 from skipscope.diagnosis.checks import CHECKS
 from skipscope.models.registry import FAMILIES
-from skipscope.training.recipe import PRESETS
+from skipscope.runs.recipe import PRESETS
 
 SNAPSHOT = Path(__file__).with_name("public.txt")
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"

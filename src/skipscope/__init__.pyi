@@ -17,8 +17,9 @@ from .kernels.estimators import KernelRegressor as KernelRegressor
 from .kernels.matrix import KernelCost as KernelCost
 from .kernels.matrix import kernel as kernel
 from .kernels.matrix import kernel_cost as kernel_cost
+from .loading.model import load_model as load_model
 from .measurement import measure as measure
-from .models.loading import Loaded as Loaded
+from .models.building import Loaded as Loaded
 from .models.registry import create_model as create_model
 from .preprocessing import Preprocessing as Preprocessing
 from .records import Change as Change
@@ -31,6 +32,8 @@ from .report import Profile as Profile
 from .report import Repair as Repair
 from .report import SeedRisk as SeedRisk
 from .report import load_report as load_report
+from .runs.checkpoint import Separation as Separation
+from .runs.recipe import Recipe as Recipe
 from .theory import CriticalPoint as CriticalPoint
 from .theory import DepthScales as DepthScales
 from .theory import Signal as Signal
@@ -40,9 +43,6 @@ from .theory import predict as predict
 from .theory import rule as rule
 from .training.evaluation import Evaluation as Evaluation
 from .training.evaluation import evaluate as evaluate
-from .training.loading import load_model as load_model
 from .training.monitor import Monitor as Monitor
-from .training.monitor import Separation as Separation
-from .training.recipe import Recipe as Recipe
-from .training.run import Run as Run
+from .training.result import Run as Run
 from .training.trainer import train as train

@@ -12,10 +12,10 @@ from pydantic import TypeAdapter
 
 import skipscope
 from skipscope import InputError, Preprocessing, detection
+from skipscope.coco.scenes import Scene
 from skipscope.data import load_data
 from skipscope.data.preparing import take
-from skipscope.detection.scenes import Scene
-from skipscope.training import classify as classifying
+from skipscope.training import classify_images as classifying
 
 RAMP = np.tile(np.linspace(0, 1, 8), (8, 1))
 HEIC = b"\0\0\0\x18ftypheic\0\0\0\0mif1heic" + bytes(99)

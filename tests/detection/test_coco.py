@@ -10,8 +10,9 @@ from hypothesis.extra.numpy import arrays
 from PIL import Image
 
 from skipscope import InputError
-from skipscope.detection import masks, read_coco
-from skipscope.detection.task import example, mirrored
+from skipscope.coco import masks
+from skipscope.coco.targets import example, mirrored
+from skipscope.detection import read_coco
 
 LABELS = {3: 1, 17: 2, 40: 3}
 

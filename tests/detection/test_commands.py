@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from skipscope import InputError, detection, load_model
 from skipscope.cli.app import build
-from skipscope.detection import masks
+from skipscope.coco import masks
 from skipscope.detection.drawing import draw
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "run-v1-detector"

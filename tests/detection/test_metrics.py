@@ -6,7 +6,8 @@ import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from skipscope.detection import masks, read_coco
+from skipscope.coco import masks
+from skipscope.detection import read_coco
 from skipscope.detection.metrics import localisation_error, score
 
 

@@ -19,7 +19,7 @@ from skipscope import InputError, ModelError, load_model
 from skipscope.data import load_data, prepare, sample_batch
 from skipscope.data.images import read_image
 from skipscope.models.hub import read_weights_metadata
-from skipscope.training import classify as classifying
+from skipscope.training import classify_images as classifying
 
 SQUARE, LARGER, SHORT = {"height": 32, "width": 32}, {"height": 40, "width": 40}, {"shortest_edge": 36}
 PROCESSORS = {

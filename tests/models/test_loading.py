@@ -9,7 +9,7 @@ from torch import nn
 
 from skipscope import ModelError, create_model
 from skipscope.models import replace_head
-from skipscope.models.loading import load
+from skipscope.models.building import load
 from skipscope.models.probing import count_outputs
 from skipscope.preprocessing import Preprocessing
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 from PIL import Image
 
-from skipscope.training.folder import RunFolder
+from skipscope.training.run_writer import RunFolder
 
 
 @pytest.fixture(autouse=True)

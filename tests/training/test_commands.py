@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import skipscope
 from skipscope.cli.app import build
-from skipscope.training.classification import Classification
+from skipscope.training.classification_task import Classification
 from skipscope.training.plots import confusion_plot
 
 

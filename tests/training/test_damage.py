@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 import skipscope
 from skipscope import ModelError, SkipscopeError, detection
 from skipscope.cli.app import build
-from skipscope.training.folder import RunFolder
+from skipscope.training.run_writer import RunFolder
 from tests.detection.conftest import write_split
 
 pytestmark = pytest.mark.filterwarnings("ignore:the network is")

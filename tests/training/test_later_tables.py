@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import skipscope
-from skipscope.cli.subject import Subject
 from skipscope.data import Tensors, load_data, sample_batch
-from skipscope.training.folder import RunFolder
+from skipscope.loading.batch import Subject
+from skipscope.training.run_writer import RunFolder
 
 QUICK = {"tensorboard": False, "snapshots": 0, "epochs": 2}
 RELEASED = Path(__file__).parents[1] / "samples" / "run-v1-table"

@@ -20,7 +20,7 @@ from torch import nn
 
 import skipscope
 from skipscope import DivergedError, InputError, ModelError, OutputError
-from skipscope.training.folder import locked
+from skipscope.runs.folder import locked
 
 pytestmark = pytest.mark.filterwarnings("ignore:the network is")
 QUIET = {"tensorboard": False, "snapshots": 2}

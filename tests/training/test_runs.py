@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import skipscope
 from skipscope import InputError, ModelError, Recipe
-from skipscope.training.recipe import PRESETS, gather_settings, make_recipe, read_settings
+from skipscope.runs.recipe import PRESETS, gather_settings, make_recipe, read_settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:the network is")
 SAMPLE = Path(__file__).parents[1] / "samples" / "run-v1"

@@ -13,12 +13,12 @@ from torchvision.transforms.v2 import functional as tv
 
 import skipscope
 from skipscope import Recipe
-from skipscope.training import hardware
-from skipscope.training.augment import augment, scale_at, shift
+from skipscope.runs.recipe import PRESETS
+from skipscope.training import precision_and_layout
+from skipscope.training.augmentation import augment, scale_at, shift
 from skipscope.training.loop import fit
 from skipscope.training.optimizers import Muon, build_optimizers, lr_factor, orthogonalise
-from skipscope.training.randomness import shuffled
-from skipscope.training.recipe import PRESETS
+from skipscope.training.seeding import shuffled
 
 
 def test_the_loop_equals_a_plain_pytorch_loop(blobs):
@@ -145,7 +145,7 @@ def test_images_grow_and_end_at_full_size(epochs, start):
 
 @pytest.mark.parametrize(("native", "precision"), [(True, "bfloat16"), (False, "float32")])
 def test_bfloat16_is_chosen_only_where_it_pays(native, precision, pictures, blobs, monkeypatch):
-    monkeypatch.setattr(hardware, "_fast_bfloat16", lambda device: native)
+    monkeypatch.setattr(precision_and_layout, "_fast_bfloat16", lambda device: native)
     model = nn.Sequential(nn.Conv2d(3, 2, 8), nn.Flatten())
     assert skipscope.train(model, pictures, epochs=1).recipe.precision == precision
     assert skipscope.train(nn.Linear(6, 3), blobs, epochs=1).recipe.precision == "float32"

@@ -21,9 +21,9 @@ def classify(
 
     Try: skipscope classify resnet18 photo.jpg --weights hf:timm/resnet18.a1_in1k
     """
-    from skipscope.training import classify as classifying
+    from skipscope.loading.model import load_model
+    from skipscope.training import classify_images as classifying
     from skipscope.training.evaluation import caveats
-    from skipscope.training.loading import load_model
 
     with progress_bar() as progress:
         progress("Loading the model", 0, 0)

@@ -7,8 +7,8 @@ import typer
 from skipscope.cli import options as opt
 from skipscope.cli.console import progress_bar, within
 from skipscope.cli.outputs import check_outputs, print_and_save
-from skipscope.cli.subject import Subject
 from skipscope.errors import SkipscopeError
+from skipscope.loading.batch import Subject
 from skipscope.report import Comparison
 
 

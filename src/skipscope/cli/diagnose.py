@@ -5,7 +5,7 @@ import typer
 from skipscope.cli import options as opt
 from skipscope.cli.console import progress_bar
 from skipscope.cli.outputs import check_outputs, print_and_save
-from skipscope.cli.subject import Subject
+from skipscope.loading.batch import Subject
 
 
 def diagnose(

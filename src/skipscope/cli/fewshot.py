@@ -43,7 +43,7 @@ def fewshot(
         from skipscope.data import load_data
         from skipscope.kernels.fewshot import compare
         from skipscope.kernels.problem import MEMORY
-        from skipscope.training.loading import load_model
+        from skipscope.loading.model import load_model
 
         source = load_data(data, progress=progress)
         for message in source.notes:

@@ -101,7 +101,7 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the run in
 
 def parse_settings(pairs: list[str] | None, **flags: Any) -> dict[str, Any]:
     """The settings of `--set`, under those that have a flag of their own and were given."""
-    from skipscope.training.recipe import make_recipe
+    from skipscope.runs.recipe import make_recipe
 
     chosen = parse_options(pairs) | {name: value for name, value in flags.items() if value is not None}
     make_recipe(chosen)  # so that a key such as `out` is refused as a setting

@@ -33,8 +33,8 @@ def check_writable(*paths: Path | None) -> None:
 
 
 def _require_outside_run(path: Path) -> None:
-    from skipscope.training.folder import FILES
-    from skipscope.training.manifest import is_run
+    from skipscope.runs.folder import FILES
+    from skipscope.runs.manifest import is_run
 
     if path.name in FILES and is_run(path.parent):
         raise OutputError(

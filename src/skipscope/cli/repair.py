@@ -9,8 +9,8 @@ import typer
 from skipscope.cli import options as opt
 from skipscope.cli.console import note, progress_bar
 from skipscope.cli.outputs import check_outputs, check_writable, print_and_save
-from skipscope.cli.subject import Subject
 from skipscope.errors import InputError
+from skipscope.loading.batch import Subject
 
 
 def repair(
@@ -44,7 +44,7 @@ def repair(
     --weights, or with safetensors.torch.load_file and load_state_dict.
     """
     from skipscope import repairing
-    from skipscope.training.checkpoint import write_tensors
+    from skipscope.runs.tensor_files import write_tensors
 
     if out is None and not dry_run:
         raise InputError("Name a file for the weights with --out FILE.safetensors, or pass --dry-run.")

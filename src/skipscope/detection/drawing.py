@@ -7,7 +7,7 @@ from pathlib import Path
 import matplotlib
 from PIL import Image, ImageDraw, ImageFont
 
-from skipscope.detection.masks import decode
+from skipscope.coco.masks import decode
 from skipscope.detection.metrics import Result
 from skipscope.report.format import printable, shortened
 

@@ -8,27 +8,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from skipscope.coco.annotations import Coco, naming, read_coco
+from skipscope.coco.masks import coco_tools
+from skipscope.coco.scenes import Scene, sizes_of
 from skipscope.data.folders import all_files, is_image, unread_notes
 from skipscope.data.image_scan import range_notes, scan_images
-from skipscope.detection.coco import Coco, naming, read_coco
-from skipscope.detection.detector import (
-    Detector,
-    ModelSource,
-    count_labels,
-    load,
-    matched_categories,
-    own_categories,
-)
+from skipscope.detection.detector import Detector, load
 from skipscope.detection.drawing import draw
-from skipscope.detection.masks import coco_tools
 from skipscope.detection.metrics import Result, Scores, require_objects, score
-from skipscope.detection.scenes import Scene, sizes_of, with_range
 from skipscope.errors import InputError, ModelError, OutputError
 from skipscope.files import atomic, expand_user, write_text
-from skipscope.models.loading import Loaded
+from skipscope.loading.categories import count_labels, matched_categories, own_categories
+from skipscope.loading.detectors import scaled_for
+from skipscope.loading.model import ModelSource
+from skipscope.models.building import Loaded
 from skipscope.progress import Progress, silent
-from skipscope.training.placement import best_device, on_device
-from skipscope.training.run import Run, as_loaded
+from skipscope.training.devices import best_device, on_device
+from skipscope.training.result import Run, as_loaded
 
 RESULTS = "results.json"
 
@@ -181,11 +177,6 @@ def _loose_scenes(images: str | Path | Sequence[str | Path], progress: Progress)
         Scene(id=number, path=path, width=width, height=height, pixel_range=pixel_range)
         for number, (path, (width, height)) in enumerate(sizes.items(), start=1)
     )
-
-
-def scaled_for(loaded: Loaded, scenes: Sequence[Scene]) -> tuple[Scene, ...]:
-    """The scenes, with 16-bit images read as the model's run read them."""
-    return with_range(scenes, loaded.preprocessing.pixel_range if loaded.preprocessing else None)
 
 
 def _picture_paths(scenes: Sequence[Scene], folder: Path) -> dict[int | str, Path]:

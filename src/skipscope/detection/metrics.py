@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from skipscope.detection.coco import Coco
-from skipscope.detection.masks import coco_tools, to_rle
+from skipscope.coco.annotations import Coco
+from skipscope.coco.masks import coco_tools, to_rle
 from skipscope.errors import InputError
 
 Result = dict[str, Any]

@@ -5,28 +5,29 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from skipscope.coco.annotations import Coco, naming, read_coco
+from skipscope.coco.masks import coco_tools
+from skipscope.coco.paths import files_of
+from skipscope.coco.scenes import with_range
 from skipscope.data.image_scan import with_pixel_range
-from skipscope.detection.coco import Coco, naming, read_coco
-from skipscope.detection.detector import Detector, ModelSource, load, matched_categories, own_categories
-from skipscope.detection.layout import files_of
-from skipscope.detection.masks import coco_tools
+from skipscope.detection.detector import Detector, load
 from skipscope.detection.metrics import has_objects, require_objects
-from skipscope.detection.scenes import with_range
 from skipscope.detection.task import Detection
 from skipscope.errors import InputError, ModelError
 from skipscope.files import expand_user
+from skipscope.loading.categories import matched_categories, own_categories
+from skipscope.loading.model import ModelSource, rebuild
+from skipscope.models.building import Loaded
 from skipscope.models.detectors import names_detector, replace_predictors
-from skipscope.models.loading import Loaded
 from skipscope.preprocessing import Preprocessing
 from skipscope.progress import Progress, silent
-from skipscope.training.hardware import resolve_auto_settings
-from skipscope.training.job import Job, origin, spec_of
-from skipscope.training.loading import rebuild
-from skipscope.training.manifest import Manifest
-from skipscope.training.processes import Processes
-from skipscope.training.recipe import Recipe, gather_settings, make_recipe
+from skipscope.runs.manifest import Manifest
+from skipscope.runs.recipe import Recipe, gather_settings, make_recipe
+from skipscope.training.distributed import Processes
+from skipscope.training.precision_and_layout import resolve_auto_settings
+from skipscope.training.preparation import Job, origin, spec_of
+from skipscope.training.result import Run
 from skipscope.training.resuming import Resumed
-from skipscope.training.run import Run
 from skipscope.training.trainer import Notify, run_training
 
 DEFAULTS = {"epochs": 12, "batch_size": 2, "weight_decay": 0.05, "clip": 10.0, "flip": True}

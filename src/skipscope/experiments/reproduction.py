@@ -14,11 +14,11 @@ from skipscope.experiments import NAMES
 from skipscope.experiments.lab import Lab
 from skipscope.experiments.outcome import Outcome
 from skipscope.files import write_text
+from skipscope.loading.dataset import fingerprint
 from skipscope.progress import Progress, silent
 from skipscope.report.page import templates
 from skipscope.report.serialization import strict_json
 from skipscope.report.style import save_figure
-from skipscope.training.sources import fingerprint
 
 Size = Literal["quick", "full", "paper"]
 CAVEATS = {

@@ -22,7 +22,7 @@ from skipscope.data.splits import Split
 from skipscope.errors import InputError, SkipscopeError
 from skipscope.kernels.estimators import KernelClassifier
 from skipscope.kernels.problem import MEMORY, require_choice
-from skipscope.models.loading import Loaded
+from skipscope.models.building import Loaded
 from skipscope.preprocessing import Preprocessing
 from skipscope.progress import Progress, silent
 from skipscope.report import style

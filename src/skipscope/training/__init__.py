@@ -1,1 +1,1 @@
-"""Training, evaluation and run folders."""
+"""Trains and evaluates classifiers, with a loop that detectors use too."""

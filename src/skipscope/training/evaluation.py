@@ -17,19 +17,20 @@ from skipscope.data.sets import match_classes, with_numbered_classes
 from skipscope.data.splits import Split, pixel_range_of
 from skipscope.errors import InputError, ModelError
 from skipscope.global_state import fork_rng
-from skipscope.models.loading import Loaded
+from skipscope.loading import dataset
+from skipscope.loading.dataset import DataSource
+from skipscope.loading.model import ModelSource, load_model
+from skipscope.models.building import Loaded
 from skipscope.models.probing import count_outputs
 from skipscope.models.sources import wrap_user_errors
 from skipscope.progress import Progress, silent
-from skipscope.training import sources
-from skipscope.training.allowlist import names_code
-from skipscope.training.classification import Predictions, guess
-from skipscope.training.loading import load_model
-from skipscope.training.manifest import Manifest
-from skipscope.training.placement import best_device, on_device
-from skipscope.training.run import Run, as_loaded
-from skipscope.training.scoring import Scorer
-from skipscope.training.sources import DataSource, ModelSource
+from skipscope.runs.allowlist import names_code
+from skipscope.runs.manifest import Manifest
+from skipscope.training import model_and_data
+from skipscope.training.classification_task import Predictions, guess
+from skipscope.training.devices import best_device, on_device
+from skipscope.training.logits import Scorer
+from skipscope.training.result import Run, as_loaded
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -88,14 +89,14 @@ def evaluate(
     """
     if (batch_size is not None and batch_size < 1) or split not in (None, "test", "train", "all"):
         raise InputError("Choose a batch size of at least 1, and the split test, train or all.")
-    record = model.manifest if isinstance(model, Run) else sources.training_record(model, weights)
-    source, raw = sources.as_data(data, label, progress, record), sources.is_prepared(data)
-    if isinstance(record, Manifest) and sources.is_training_data(record, source):
-        source = sources.split(source, record.recipe)
+    record = model.manifest if isinstance(model, Run) else dataset.training_record(model, weights)
+    source, raw = dataset.as_data(data, label, progress, record), dataset.is_prepared(data)
+    if isinstance(record, Manifest) and dataset.is_training_data(record, source):
+        source = model_and_data.split(source, record.recipe)
     progress("Loading the model", 0, 0)
     loaded = _load(model, source, raw, weights, options)
-    network = sources.module_of(loaded)
-    preprocessing = sources.preprocessing_for(loaded, source, raw)
+    network = model_and_data.module_of(loaded)
+    preprocessing = model_and_data.preprocessing_for(loaded, source, raw)
     if isinstance(loaded, Loaded) and loaded.classes:
         source = match_classes(source, loaded.classes, loaded.class_ids)
     else:

@@ -15,15 +15,15 @@ from skipscope.capture import preserved
 from skipscope.errors import DivergedError, InputError, ModelError, SkipscopeError
 from skipscope.global_state import fork_rng, reseed
 from skipscope.progress import Progress, silent
-from skipscope.training.checkpoint import Checkpoint, State, read_checkpoint
-from skipscope.training.failures import describe, wrap_model_errors
-from skipscope.training.hardware import autocast
+from skipscope.runs.checkpoint import Checkpoint, State, read_checkpoint
+from skipscope.runs.recipe import Recipe
+from skipscope.training.devices import on_device, training_mode
+from skipscope.training.distributed import Processes
+from skipscope.training.error_messages import describe, wrap_model_errors
 from skipscope.training.optimizers import build_optimizers, lr_factor
-from skipscope.training.placement import on_device, training_mode
-from skipscope.training.processes import Processes
-from skipscope.training.randomness import MODEL, derive, shuffled
-from skipscope.training.recipe import Recipe
-from skipscope.training.task import Task, load_batch
+from skipscope.training.precision_and_layout import autocast
+from skipscope.training.seeding import MODEL, derive, shuffled
+from skipscope.training.task_protocol import Task, load_batch
 
 ONE_CPU = Processes(torch.device("cpu"))
 

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Hashable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,20 +14,11 @@ from skipscope.capture import Batch, preserved, record
 from skipscope.errors import InputError
 from skipscope.graph import Node, Value
 from skipscope.measurement import class_angles
-from skipscope.training.tables import write_csv
+from skipscope.runs.checkpoint import Separation
+from skipscope.training.csv_files import write_csv
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Separation:
-    """The mean angles, in radians, between inputs of one class and of different classes."""
-
-    step: int
-    layer: str
-    within: float
-    between: float
 
 
 class Monitor:

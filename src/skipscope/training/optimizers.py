@@ -9,15 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, AdamW, Optimizer
 
-from skipscope.training.recipe import Recipe
+from skipscope.runs.recipe import Recipe
 
 ADAMW_SHARE = 0.4
 """Beside Muon, AdamW steps at this share of the learning rate."""
-SLOT_NAMES = ({"step", "exp_avg", "exp_avg_sq"}, {"momentum_buffer"}, {"velocity"})
-"""What AdamW, SGD and Muon keep for each parameter."""
-
-Slots = dict[int, dict[str, Tensor]]
-"""An optimiser's state, by the parameter's index and then by name."""
 
 
 class Muon(Optimizer):
@@ -88,26 +83,6 @@ def build_optimizers(model: nn.Module, recipe: Recipe) -> list[Optimizer]:
         for group in optimizer.param_groups:
             group["peak_lr"] = group["lr"]
     return optimizers
-
-
-def slots_fit(optimizer: Optimizer, saved: Slots) -> bool:
-    """PyTorch loads any state unchecked, and a fused step would then run past the end of a short tensor."""
-    sizes = dict(enumerate(p.numel() for group in optimizer.param_groups for p in group["params"]))
-    return all(
-        index in sizes
-        and set(slots) in SLOT_NAMES
-        and all(value.numel() == (1 if name == "step" else sizes[index]) for name, value in slots.items())
-        for index, slots in saved.items()
-    )
-
-
-def load_slots(optimizer: Optimizer, saved: Slots) -> None:
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": saved})
-    # Fused optimisers walk a parameter and its moments through raw memory, so their layouts must agree.
-    for parameter, slots in optimizer.state.items():
-        for name, value in slots.items():
-            if value.shape == parameter.shape:
-                slots[name] = torch.empty_like(parameter).copy_(value)
 
 
 def lr_factor(recipe: Recipe, step: int, steps: int) -> float:

@@ -1,7 +1,6 @@
 """Learning curves, the separation of classes, and confusion."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,9 +9,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from skipscope.report.format import shortened
 from skipscope.report.style import COLOURS, INK, figure, literal
-
-if TYPE_CHECKING:
-    from skipscope.training.monitor import Separation
+from skipscope.runs.checkpoint import Separation
 
 MOST_CLASSES = 25
 
@@ -42,7 +39,7 @@ def curves_plot(history: Sequence[Mapping[str, float]]) -> Figure:
     return plot
 
 
-def separation_plot(angles: Sequence["Separation"]) -> Figure:
+def separation_plot(angles: Sequence[Separation]) -> Figure:
     """Left, both angles at the first and last step. Right, their gap at every step."""
     layers = {name: i for i, name in enumerate(dict.fromkeys(row.layer for row in angles))}
     steps = {step: i for i, step in enumerate(sorted({row.step for row in angles}))}

@@ -8,11 +8,11 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from skipscope.errors import InputError
-from skipscope.training.allowlist import without_secrets
-from skipscope.training.folder import saved_results
-from skipscope.training.integrity import go_on, verify_checkpoint
-from skipscope.training.manifest import Manifest, model_name, read_manifest
-from skipscope.training.recipe import MAY_CHANGE
+from skipscope.runs.allowlist import without_secrets
+from skipscope.runs.folder import saved_results
+from skipscope.runs.integrity import go_on, verify_checkpoint
+from skipscope.runs.manifest import Manifest, model_name, read_manifest
+from skipscope.runs.recipe import MAY_CHANGE
 
 
 @dataclass(frozen=True)

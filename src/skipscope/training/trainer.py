@@ -4,7 +4,6 @@ import uuid
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,34 +12,35 @@ from skipscope.capture import Batch
 from skipscope.errors import DivergedError, InputError, OutputError, SkipscopeError
 from skipscope.files import expand_user
 from skipscope.global_state import fork_rng, reseed
+from skipscope.loading.dataset import DataSource
+from skipscope.loading.model import ModelSource
 from skipscope.progress import Progress, silent
 from skipscope.report import Diagnosis
-from skipscope.training import preflight
-from skipscope.training.allowlist import remember
-from skipscope.training.checkpoint import Checkpoint, State, read_checkpoint
-from skipscope.training.failures import wrap_model_errors
-from skipscope.training.folder import (
+from skipscope.runs.allowlist import remember
+from skipscope.runs.checkpoint import Checkpoint, State, read_checkpoint
+from skipscope.runs.folder import (
     BACKUP,
     CHECKPOINT,
-    RunFolder,
     back_up_weights,
     finish_overwrite,
     locked,
     require_free,
     saved_results,
 )
-from skipscope.training.integrity import go_on
-from skipscope.training.job import Job, assemble, frozen_body, spec_of
+from skipscope.runs.integrity import go_on
+from skipscope.runs.manifest import WEIGHTS, find_manifest, is_run
+from skipscope.runs.recipe import gather_settings, make_recipe
+from skipscope.training import initial_diagnosis
+from skipscope.training.devices import on_device
+from skipscope.training.distributed import Processes, join_processes
+from skipscope.training.error_messages import wrap_model_errors
 from skipscope.training.loop import fit
-from skipscope.training.manifest import WEIGHTS, find_manifest, is_run
-from skipscope.training.monitor import Separation, separable, separation
-from skipscope.training.placement import on_device
-from skipscope.training.processes import Processes, join_processes
-from skipscope.training.randomness import MODEL, derive
-from skipscope.training.recipe import gather_settings, make_recipe
+from skipscope.training.monitor import separable, separation
+from skipscope.training.preparation import Job, assemble, frozen_body, spec_of
+from skipscope.training.result import Run
 from skipscope.training.resuming import Resumed, open_run
-from skipscope.training.run import Run
-from skipscope.training.sources import DataSource, ModelSource
+from skipscope.training.run_writer import RunFolder
+from skipscope.training.seeding import MODEL, derive
 
 Notify = Callable[[str], None]
 
@@ -133,7 +133,7 @@ def run_training(
         folder=path,
         manifest=trainer.manifest,
         history=tuple(state.history),
-        angles=tuple(Separation(**row) for row in state.angles),
+        angles=tuple(state.angles),
         diagnosis=trainer.diagnosis,
     )
 
@@ -158,7 +158,7 @@ class _Trainer:
         if self.job.probe and not self.resumed:
             progress("Diagnosing", 0, 0)
             with on_device(self.job.model, self.processes.device):
-                self.diagnosis, found, warning = preflight.check(
+                self.diagnosis, found, warning = initial_diagnosis.check(
                     self.job.model,
                     self.inputs,
                     self.labels,
@@ -206,7 +206,7 @@ class _Trainer:
         if due and self.job.probe and self.manifest.verdict and separable(self.labels):
             with wrap_model_errors(f"be measured at step {step:,}", len(self.labels)):
                 rows = separation(self.job.model, Batch.of(self.inputs, self.labels), step)
-            state.angles += map(asdict, rows)
+            state.angles += rows
 
     def on_checkpoint(self, checkpoint: Checkpoint) -> None:
         if self.folder:

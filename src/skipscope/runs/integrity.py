@@ -10,9 +10,9 @@ from torch import Tensor
 
 from skipscope.errors import ModelError
 from skipscope.files import expand_user
-from skipscope.training.checkpoint import Checkpoint, read_checkpoint
-from skipscope.training.folder import CHECKPOINT, METRICS, STEP
-from skipscope.training.manifest import (
+from skipscope.runs.checkpoint import Checkpoint, read_checkpoint
+from skipscope.runs.folder import CHECKPOINT, METRICS, STEP
+from skipscope.runs.manifest import (
     FORMAT,
     MANIFEST,
     WEIGHTS,
@@ -21,7 +21,7 @@ from skipscope.training.manifest import (
     read_manifest,
     stored_manifest,
 )
-from skipscope.training.tensor_files import CHECKSUM, read_metadata, read_tensors
+from skipscope.runs.tensor_files import CHECKSUM, read_metadata, read_tensors
 
 
 def verify_weights(source: str | os.PathLike[str]) -> list[str]:

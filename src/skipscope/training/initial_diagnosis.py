@@ -10,8 +10,8 @@ from skipscope.errors import SkipscopeError
 from skipscope.progress import Progress
 from skipscope.report import Diagnosis
 from skipscope.report.format import humanise, plural, with_layer_name
-from skipscope.training.classification import fetch, labels_of
-from skipscope.training.sources import ModelAndData
+from skipscope.training.classification_task import fetch, labels_of
+from skipscope.training.model_and_data import ModelAndData
 
 
 def probe(pairing: ModelAndData, seed: int) -> tuple[Tensor, Tensor]:

@@ -11,20 +11,22 @@ from torch import Tensor, nn
 
 from skipscope.data import Data
 from skipscope.errors import InputError
-from skipscope.models.loading import Loaded
+from skipscope.loading import dataset
+from skipscope.loading.dataset import DataSource
+from skipscope.loading.model import ModelSource, absolute, load_model, named_model, rebuild
+from skipscope.models.building import Loaded
 from skipscope.models.probing import count_outputs, discover, find_head
 from skipscope.progress import Progress
-from skipscope.training import preflight, sources
-from skipscope.training.allowlist import without_secrets
-from skipscope.training.classification import Classification
-from skipscope.training.hardware import resolve_auto_settings
-from skipscope.training.loading import absolute, load_model, named_model, rebuild
-from skipscope.training.manifest import Manifest, is_run, read_manifest
-from skipscope.training.processes import Processes
-from skipscope.training.recipe import PRESETS, Recipe, default_settings, make_recipe
+from skipscope.runs.allowlist import without_secrets
+from skipscope.runs.manifest import Manifest, is_run, read_manifest
+from skipscope.runs.recipe import PRESETS, Recipe, default_settings, make_recipe
+from skipscope.training import initial_diagnosis, model_and_data
+from skipscope.training.classification_task import Classification
+from skipscope.training.distributed import Processes
+from skipscope.training.model_and_data import ModelAndData
+from skipscope.training.precision_and_layout import resolve_auto_settings
 from skipscope.training.resuming import Resumed
-from skipscope.training.sources import DataSource, ModelAndData, ModelSource
-from skipscope.training.task import Task
+from skipscope.training.task_protocol import Task
 
 
 @dataclass(frozen=True)
@@ -69,15 +71,15 @@ def assemble(
     """`asked` holds the settings that the user chose."""
     given = make_recipe(asked)
     started = resumed.manifest if resumed else None
-    record = started or sources.training_record(model, weights)
-    whole = sources.as_data(data, given.label, progress, record, fine_tuning=not started)
-    fingerprint = sources.fingerprint(whole)
+    record = started or dataset.training_record(model, weights)
+    whole = dataset.as_data(data, given.label, progress, record, fine_tuning=not started)
+    fingerprint = dataset.fingerprint(whole)
     if resumed:
         resumed.require_same(spec_of(model), options, fingerprint)
     progress("Loading the model", 0, 0)
     loaded = _load(model, whole, weights, options, given.seed, started)
-    chosen = sources.split(whole, given)
-    pairing = sources.pair_for_training(loaded, chosen, raw=sources.is_prepared(data), seed=given.seed)
+    chosen = model_and_data.split(whole, given)
+    pairing = model_and_data.pair_for_training(loaded, chosen, raw=dataset.is_prepared(data), seed=given.seed)
     if started:
         pairing = replace(pairing, preprocessing=started.preprocessing)
 
@@ -90,7 +92,7 @@ def assemble(
         recipe=recipe,
     )
     recipe, fallbacks = resolve_auto_settings(recipe, pairing.model, task, processes)
-    probe = preflight.probe(pairing, recipe.seed)
+    probe = initial_diagnosis.probe(pairing, recipe.seed)
     if resumed:
         return Job.resuming(resumed, loaded, task, recipe, fallbacks, probe)
 

@@ -10,11 +10,10 @@ from skipscope.files import atomic
 from skipscope.report.format import humanise, number
 from skipscope.report.page import templates
 from skipscope.report.style import save_figure
-from skipscope.training.checkpoint import State
-from skipscope.training.manifest import Manifest
-from skipscope.training.monitor import Separation
+from skipscope.runs.checkpoint import State
+from skipscope.runs.manifest import Manifest
+from skipscope.runs.recipe import to_toml
 from skipscope.training.plots import curves_plot, separation_plot
-from skipscope.training.recipe import to_toml
 
 
 def write_report(folder: Path, manifest: Manifest, state: State, notes: Sequence[str]) -> None:
@@ -28,7 +27,7 @@ def write_report(folder: Path, manifest: Manifest, state: State, notes: Sequence
         tiles=_tiles(manifest, state),
         notes=[*notes, *manifest.notes],
         curves=curves,
-        separation=separation_plot([Separation(**row) for row in state.angles]) if state.angles else None,
+        separation=separation_plot(state.angles) if state.angles else None,
         recipe=to_toml(manifest.recipe),
     )
     with atomic(folder / "report.html") as scratch:

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from skipscope.training.randomness import draws
-from skipscope.training.recipe import Recipe
+from skipscope.runs.recipe import Recipe
+from skipscope.training.seeding import draws
 
 GROWING = 0.7
 """The share of the epochs over which images grow to full size."""

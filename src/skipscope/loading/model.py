@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,14 +12,16 @@ from torch import nn
 from skipscope.errors import ModelError
 from skipscope.files import expand_user
 from skipscope.models import replace_head
+from skipscope.models.building import Loaded, load
 from skipscope.models.detector_weights import pixel_options
 from skipscope.models.detectors import names_detector
-from skipscope.models.loading import Loaded, load
 from skipscope.models.probing import count_outputs
 from skipscope.models.weights import load_weights
-from skipscope.training.allowlist import LIBRARIES, SAFE_OPTIONS, is_numeric, names_code, trusted
-from skipscope.training.integrity import verify_weights
-from skipscope.training.manifest import MANIFEST, WEIGHTS, Manifest, find_manifest, is_run, read_manifest
+from skipscope.runs.allowlist import LIBRARIES, SAFE_OPTIONS, is_numeric, names_code, trusted
+from skipscope.runs.integrity import verify_weights
+from skipscope.runs.manifest import MANIFEST, WEIGHTS, Manifest, find_manifest, is_run, read_manifest
+
+ModelSource = str | Path | Loaded | nn.Module
 
 
 def load_model(

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from torch import nn
 
-from skipscope.models.loading import Loaded
+from skipscope.models.building import Loaded
 from skipscope.preprocessing import Preprocessing
 from skipscope.report import Diagnosis
 from skipscope.report.format import plural
-from skipscope.training.manifest import Manifest
-from skipscope.training.monitor import Separation
-from skipscope.training.recipe import Recipe
+from skipscope.runs.checkpoint import Separation
+from skipscope.runs.manifest import Manifest
+from skipscope.runs.recipe import Recipe
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

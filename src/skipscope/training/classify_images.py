@@ -10,13 +10,13 @@ from skipscope.data import prepare
 from skipscope.data.image_scan import range_notes, scan_images
 from skipscope.data.images import read_image
 from skipscope.errors import ModelError
-from skipscope.models.loading import Loaded
+from skipscope.models.building import Loaded
 from skipscope.models.sources import wrap_user_errors
 from skipscope.preprocessing import IMAGENET, Preprocessing
 from skipscope.progress import Progress, silent
-from skipscope.training.placement import best_device, on_device
-from skipscope.training.scoring import Scorer
-from skipscope.training.sources import module_of
+from skipscope.training.devices import best_device, on_device
+from skipscope.training.logits import Scorer
+from skipscope.training.model_and_data import module_of
 
 BATCH = 32
 

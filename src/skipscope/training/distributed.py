@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from skipscope.errors import InputError, SkipscopeError
-from skipscope.training.placement import best_device
+from skipscope.training.devices import best_device
 
 _group_numbers = itertools.count()
 

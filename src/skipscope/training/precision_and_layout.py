@@ -8,11 +8,11 @@ from torch import nn
 from skipscope._torch import cpu_has_bfloat16
 from skipscope.capture import preserved
 from skipscope.errors import InputError, ModelError, SkipscopeError, is_out_of_memory
-from skipscope.training.failures import describe, wrap_model_errors
-from skipscope.training.placement import on_device, training_mode
-from skipscope.training.processes import Processes
-from skipscope.training.recipe import Recipe
-from skipscope.training.task import Task, load_batch
+from skipscope.runs.recipe import Recipe
+from skipscope.training.devices import on_device, training_mode
+from skipscope.training.distributed import Processes
+from skipscope.training.error_messages import describe, wrap_model_errors
+from skipscope.training.task_protocol import Task, load_batch
 
 LARGE_MATRIX = 512 * 512
 """Dense layers smaller than this lose more to casting than bfloat16 gains."""

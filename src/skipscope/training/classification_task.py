@@ -15,10 +15,10 @@ from skipscope.errors import InputError
 from skipscope.global_state import reseed
 from skipscope.preprocessing import Preprocessing
 from skipscope.progress import Progress, silent
-from skipscope.training.augment import augment
-from skipscope.training.randomness import LOADING, derive
-from skipscope.training.recipe import Recipe
-from skipscope.training.scoring import Scorer
+from skipscope.runs.recipe import Recipe
+from skipscope.training.augmentation import augment
+from skipscope.training.logits import Scorer
+from skipscope.training.seeding import LOADING, derive
 
 
 @dataclass(frozen=True)

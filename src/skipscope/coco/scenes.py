@@ -9,8 +9,8 @@ import torch
 from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
+from skipscope.coco.masks import Polygons, Rle
 from skipscope.data.images import eight_bit, opened
-from skipscope.detection.masks import Polygons, Rle
 from skipscope.preprocessing import PixelRange
 
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from skipscope.data import Data
-    from skipscope.models.loading import Loaded
+    from skipscope.models.building import Loaded
 
 Analysis = TypeVar("Analysis", Diagnosis, Profile)
 
@@ -48,9 +48,9 @@ class Subject:
         import torch
 
         from skipscope.data import sample_batch
+        from skipscope.loading.dataset import as_data, training_record
+        from skipscope.loading.model import load_model, means_detector
         from skipscope.models.probing import count_outputs, is_detector
-        from skipscope.training.loading import load_model, means_detector
-        from skipscope.training.sources import as_data, training_record
 
         torch.manual_seed(seed)
         coco = data if isinstance(data, str) and Path(data).exists() and means_detector(name) else None
@@ -73,9 +73,9 @@ class Subject:
         if training is not None:
             loaded.model.train(training)
         if is_detector(loaded.model):
-            from skipscope.detection import sampling
+            from skipscope.loading import detectors
 
-            loaded, inputs, notes = sampling.sample(
+            loaded, inputs, notes = detectors.sample(
                 loaded, coco or source, shape=input_shape, size=batch_size, seed=seed
             )
             return cls(name, loaded, inputs, None, (*notes, *loaded.notes))

@@ -11,10 +11,10 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from skipscope.coco import masks
+from skipscope.coco.paths import find_annotations, find_images, is_file
+from skipscope.coco.scenes import Instance, Scene, sizes_of, with_range
 from skipscope.data.image_scan import scan_images
-from skipscope.detection import masks
-from skipscope.detection.layout import find_annotations, find_images, is_file
-from skipscope.detection.scenes import Instance, Scene, sizes_of, with_range
 from skipscope.errors import InputError
 from skipscope.files import expand_user
 from skipscope.progress import Progress, silent

@@ -13,8 +13,8 @@ from skipscope.errors import ModelError
 from skipscope.files import expand_user
 from skipscope.models.detectors import names_detector
 from skipscope.preprocessing import Preprocessing
-from skipscope.training.recipe import MAY_CHANGE, Recipe
-from skipscope.training.tensor_files import CHECKSUM, read_metadata
+from skipscope.runs.recipe import MAY_CHANGE, Recipe
+from skipscope.runs.tensor_files import CHECKSUM, read_metadata
 
 MANIFEST, WEIGHTS = "run.json", "weights.safetensors"
 FORMAT, VERSION = "skipscope-run", 1

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from skipscope.errors import InputError, SkipscopeError, is_out_of_memory
-from skipscope.training.failures import describe
+from skipscope.training.error_messages import describe
 
 
 class Task(Protocol):

@@ -1,18 +1,19 @@
 """A small batch on which to analyse a detector."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from skipscope.coco.annotations import Coco, read_coco
+from skipscope.coco.scenes import Scene, with_range
+from skipscope.coco.targets import Target, example
 from skipscope.data import Data, sample_batch
-from skipscope.detection.coco import Coco, read_coco
-from skipscope.detection.detector import matched_categories
-from skipscope.detection.inference import scaled_for
-from skipscope.detection.task import Target, example
 from skipscope.errors import InputError
-from skipscope.models.loading import Loaded
+from skipscope.loading.categories import matched_categories
+from skipscope.models.building import Loaded
 from skipscope.models.probing import DETECTOR_TRANSFORM
 from skipscope.preprocessing import Preprocessing
 
@@ -74,3 +75,8 @@ def _made_up(image: Tensor) -> Target:
     masks[0, top:bottom, left:right] = 1
     boxes = torch.tensor([[left, top, right, bottom]], dtype=image.dtype)
     return {"boxes": boxes, "labels": torch.tensor([1]), "masks": masks}
+
+
+def scaled_for(loaded: Loaded, scenes: Sequence[Scene]) -> tuple[Scene, ...]:
+    """The scenes, with 16-bit images read as the model's run read them."""
+    return with_range(scenes, loaded.preprocessing.pixel_range if loaded.preprocessing else None)

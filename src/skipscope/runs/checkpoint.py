@@ -6,17 +6,31 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 from pydantic import TypeAdapter
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from skipscope.errors import ModelError
-from skipscope.training.manifest import FORMAT, Manifest, stored_manifest
-from skipscope.training.monitor import Separation
-from skipscope.training.optimizers import Slots, load_slots, slots_fit
-from skipscope.training.tensor_files import read_tensors, write_tensors
+from skipscope.runs.manifest import FORMAT, Manifest, stored_manifest
+from skipscope.runs.tensor_files import read_tensors, write_tensors
 
 HISTORY_COLUMNS = {"epoch", "step", "seconds", "lr", "train_loss"}
+SLOT_NAMES = ({"step", "exp_avg", "exp_avg_sq"}, {"momentum_buffer"}, {"velocity"})
+"""What AdamW, SGD and Muon keep for each parameter."""
+
+Slots = dict[int, dict[str, Tensor]]
+"""An optimiser's state, by the parameter's index and then by name."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Separation:
+    """The mean angles, in radians, between inputs of one class and of different classes."""
+
+    step: int
+    layer: str
+    within: float
+    between: float
 
 
 @dataclass
@@ -28,7 +42,7 @@ class State:
     """The losses, summed over the steps of the unfinished epoch."""
     seconds: float = 0.0
     history: list[dict[str, float]] = field(default_factory=list)
-    angles: list[dict[str, Any]] = field(default_factory=list)
+    angles: list[Separation] = field(default_factory=list)
     scaler: dict[str, Any] = field(default_factory=dict)
 
 
@@ -51,7 +65,7 @@ class Checkpoint:
         misfits += [
             "the optimiser's state"
             for number, slots in self.slots.items()
-            if not (0 <= number < len(optimizers) and slots_fit(optimizers[number], slots))
+            if not (0 <= number < len(optimizers) and _slots_fit(optimizers[number], slots))
         ]
         if misfits:
             raise ModelError(
@@ -60,7 +74,7 @@ class Checkpoint:
             )
         model.load_state_dict(self.weights)
         for number, slots in self.slots.items():
-            load_slots(optimizers[number], slots)
+            _load_slots(optimizers[number], slots)
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint, manifest: Manifest) -> None:
@@ -92,8 +106,8 @@ def read_checkpoint(path: Path) -> tuple[Checkpoint, Manifest | None]:
 
 def _parse_state(text: str) -> State:
     state = State(**json.loads(text))
-    TypeAdapter(State).validate_python(asdict(state))
-    TypeAdapter(list[Separation]).validate_python(state.angles)
+    # All of it is validated, but the history is kept as it was read, so that its epochs stay integers.
+    state.angles = TypeAdapter(State).validate_python(asdict(state)).angles
     if not all(row.keys() >= HISTORY_COLUMNS for row in state.history):
         raise ValueError("an epoch lacks a column")
     return state
@@ -101,3 +115,23 @@ def _parse_state(text: str) -> State:
 
 def _shapes(weights: Mapping[str, Any]) -> dict[str, Any]:
     return {name: getattr(value, "shape", None) for name, value in weights.items()}
+
+
+def _slots_fit(optimizer: Optimizer, saved: Slots) -> bool:
+    """PyTorch loads any state unchecked, and a fused step would then run past the end of a short tensor."""
+    sizes = dict(enumerate(p.numel() for group in optimizer.param_groups for p in group["params"]))
+    return all(
+        index in sizes
+        and set(slots) in SLOT_NAMES
+        and all(value.numel() == (1 if name == "step" else sizes[index]) for name, value in slots.items())
+        for index, slots in saved.items()
+    )
+
+
+def _load_slots(optimizer: Optimizer, saved: Slots) -> None:
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": saved})
+    # Fused optimisers walk a parameter and its moments through raw memory, so their layouts must agree.
+    for parameter, slots in optimizer.state.items():
+        for name, value in slots.items():
+            if value.shape == parameter.shape:
+                slots[name] = torch.empty_like(parameter).copy_(value)

@@ -1,0 +1,1 @@
+"""Reads data sets in COCO's format: images with boxes and masks."""
