@@ -6,7 +6,7 @@ from typing import Literal
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Column:
+class ColumnSchema:
     name: str
     """As in the header, or else the column's number from 1."""
     kind: Literal["number", "category", "label", "unused"]
@@ -25,7 +25,7 @@ class Column:
 class TableSchema:
     """Every column of a table, in the file's order, which is also the order of the features."""
 
-    columns: tuple[Column, ...]
+    columns: tuple[ColumnSchema, ...]
     has_header: bool = True
     separator: str = ","
     decimal: Literal[".", ","] | None = None
@@ -40,9 +40,9 @@ class TableSchema:
             raise ValueError("no table can be read in this way")
 
     @property
-    def features(self) -> tuple[Column, ...]:
+    def features(self) -> tuple[ColumnSchema, ...]:
         return tuple(column for column in self.columns if column.width)
 
     @property
-    def label(self) -> Column | None:
+    def label(self) -> ColumnSchema | None:
         return next((column for column in self.columns if column.kind == "label"), None)

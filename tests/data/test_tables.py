@@ -174,7 +174,7 @@ def test_codes_among_numbers_are_left_out_or_are_categories(tmp_path):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_table_of_many_chunks_is_what_pandas_makes_of_it(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr("skipscope.data.delimited.CHUNK_ROWS", (64, 64))
+    monkeypatch.setattr("skipscope.data.tables.columns.CHUNK_ROWS", (64, 64))
     monkeypatch.setattr("skipscope.data.archives.MAX_KEPT_BYTES", 0)
     random, late = np.random.default_rng(seed), np.arange(400) > 250
     table = pd.DataFrame(

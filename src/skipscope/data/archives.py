@@ -29,7 +29,7 @@ MAX_KEPT_BYTES = 2**24  # a copy of this size costs next to nothing beside torch
 
 OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open, ".bz2": bz2.open}
 ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".zip")
-DAMAGE = (OSError, EOFError, lzma.LZMAError, zlib.error, tarfile.TarError, zipfile.BadZipFile)
+READ_ERRORS = (OSError, EOFError, lzma.LZMAError, zlib.error, tarfile.TarError, zipfile.BadZipFile)
 
 
 def plain_name(name: str) -> str:
@@ -46,7 +46,7 @@ def reading(path: Path) -> Iterator[None]:
     """Turn a failure to read `path` into a message that names it."""
     try:
         yield
-    except DAMAGE as error:
+    except READ_ERRORS as error:
         raise InputError(
             f"Cannot read {path}: {getattr(error, 'strerror', None) or error}. "
             "Check that it is complete and that you may read it, or fetch it again."
@@ -110,7 +110,7 @@ def _stamp(path: Path) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def gather(source: Path, pattern: str, progress: Progress) -> dict[str, bytes]:
+def read_members(source: Path, pattern: str, progress: Progress) -> dict[str, bytes]:
     """The files of a folder or archive whose plain names match. Nothing is extracted to disk."""
     found: dict[str, bytes] = {}
     with reading(source):

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from skipscope.data.mnist_cifar import FASHION_CLASSES, locate, read_official
+from skipscope.data.mnist_cifar import FASHION_CLASSES, find_data_sets, read_official
 from skipscope.data.sets import Data
 from skipscope.data.splits import Tensors
 from skipscope.errors import InputError
@@ -18,7 +18,7 @@ from skipscope.files import atomic, cache_folder
 from skipscope.progress import Progress
 
 # What each set's folder or archive is called, by its authors and by torchvision.
-HOMES = {
+DIRECTORY_NAMES = {
     "mnist": ["mnist", "MNIST"],
     "fashion-mnist": ["fashion-mnist", "FashionMNIST"],
     "cifar10": [
@@ -30,7 +30,7 @@ HOMES = {
         *("cifar-100-binary.tar.gz", "cifar-100-python.tar.gz"),
     ],
 }
-NAMES = ("digits", "photos", *HOMES)
+NAMES = ("digits", "photos", *DIRECTORY_NAMES)
 SYSTEM_FOLDER = Path("/usr/share/datasets")
 MAX_DOWNLOAD = 2**29
 
@@ -73,8 +73,8 @@ def photos(count: int = 64, side: int = 224) -> Data:
 
 def _on_disk(name: str) -> Path | None:
     roots = [Path(own)] if (own := os.environ.get("SKIPSCOPE_DATA")) else []
-    for home in (root / home for root in (*roots, SYSTEM_FOLDER) for home in HOMES[name]):
-        if found := locate(home) if home.is_dir() else [home] if home.is_file() else []:
+    for home in (root / home for root in (*roots, SYSTEM_FOLDER) for home in DIRECTORY_NAMES[name]):
+        if found := find_data_sets(home) if home.is_dir() else [home] if home.is_file() else []:
             return found[0]
     return None
 
@@ -108,7 +108,7 @@ def _download(name: str, progress: Progress) -> Path:
             )
         with atomic(folder / file) as scratch:
             scratch.write_bytes(content)
-    return locate(folder)[0]
+    return find_data_sets(folder)[0]
 
 
 def _fetch(address: str, md5: str, task: str, progress: Progress) -> bytearray:

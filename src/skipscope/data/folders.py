@@ -22,7 +22,7 @@ from skipscope.progress import Progress
 
 TRAIN_FOLDERS = ("train", "training")
 TEST_FOLDERS = ("val", "valid", "validation", "test", "testing")
-CLUTTER = (".", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini")
+IGNORED_PREFIXES = (".", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini")
 CLASS_INDEX = "imagenet_class_index.json"
 MAX_NATIVE_SIDE = 256
 MAX_SUFFIXES = 5
@@ -121,7 +121,7 @@ def _entries(folder: Path) -> tuple[list[Path], list[Path]]:
     """The files and the folders directly in a folder, sorted, without what file managers leave there."""
     with reading(folder), os.scandir(folder) as listing:
         entries = sorted(
-            (entry.name, entry.is_dir()) for entry in listing if not entry.name.startswith(CLUTTER)
+            (entry.name, entry.is_dir()) for entry in listing if not entry.name.startswith(IGNORED_PREFIXES)
         )
     files = [folder / name for name, is_folder in entries if not is_folder]
     return files, [folder / name for name, is_folder in entries if is_folder]

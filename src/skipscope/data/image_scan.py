@@ -19,13 +19,13 @@ DARK_FRACTION = 1 / 32
 
 
 @dataclass(frozen=True, slots=True)
-class Survey:
+class ImageScan:
     pixel_range: tuple[float, float] | None = None
     """The range that covers all the 16-bit and float images, if there are any."""
     notes: tuple[str, ...] = ()
 
 
-def scan_images(paths: Sequence[Path], progress: Progress = silent) -> Survey:
+def scan_images(paths: Sequence[Path], progress: Progress = silent) -> ImageScan:
     """Read the headers, and the pixels of 16-bit and float images."""
     paths = [path for path in paths if path.suffix.lower() not in PLAIN_SUFFIXES]
     low, high, multipage = 0.0, 0.0, []
@@ -57,7 +57,7 @@ def scan_images(paths: Sequence[Path], progress: Progress = silent) -> Survey:
         notes.append(
             "Float and integer images are mixed. Save all in the same units, or some will look black."
         )
-    return Survey(pixel_range, tuple(notes))
+    return ImageScan(pixel_range, tuple(notes))
 
 
 def with_pixel_range(preprocessing: Preprocessing, found: PixelRange) -> Preprocessing:

@@ -102,7 +102,7 @@ def image_shape(shape: tuple[int, ...]) -> tuple[int, int, int] | None:
     return None
 
 
-def cover(size: tuple[int, int], target: tuple[int, int], crop: float) -> tuple[int, int]:
+def covering_size(size: tuple[int, int], target: tuple[int, int], crop: float) -> tuple[int, int]:
     """The smallest size of the same aspect that covers `target / crop`, rounded as torchvision does."""
     first, second = (math.floor(side / crop + 1e-6) for side in target)
     if first * size[1] >= second * size[0]:
@@ -113,7 +113,7 @@ def cover(size: tuple[int, int], target: tuple[int, int], crop: float) -> tuple[
 def _centre(
     image: Image.Image, height: int, width: int, crop: float, resample: Image.Resampling
 ) -> Image.Image:
-    full_width, full_height = cover(image.size, (width, height), crop)
+    full_width, full_height = covering_size(image.size, (width, height), crop)
     left, top = round((full_width - width) / 2), round((full_height - height) / 2)
     if full_width * full_height > 16 * width * height:  # a long strip: resize only the part that is kept
         scale = image.width / full_width, image.height / full_height

@@ -20,7 +20,7 @@ from torch.utils.data import (
 from skipscope.data import Data
 from skipscope.data.arrays import from_arrays
 from skipscope.data.sets import OWN_LOOP, require_labels
-from skipscope.data.splits import Items
+from skipscope.data.splits import DatasetSplit
 from skipscope.errors import InputError
 from skipscope.global_state import fork_rng
 from skipscope.progress import Progress
@@ -66,7 +66,7 @@ def from_dataset(source: Dataset[Any] | DataLoader[Any], progress: Progress) -> 
     names = list(map(str, names)) if isinstance(names, list | tuple) else None
     indices = torch.arange(len(dataset))
     data = from_arrays(Path("the Dataset"), (indices, np.array(labels, object)), names=names)
-    return replace(data, train=Items(dataset, indices, require_labels(data, data.train), shape or ()))
+    return replace(data, train=DatasetSplit(dataset, indices, require_labels(data, data.train), shape or ()))
 
 
 def _dataset_of(loader: DataLoader[Any]) -> Dataset[Any]:

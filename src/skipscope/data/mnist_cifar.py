@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from skipscope.data.archives import gather, is_archive, plain_name, read_file, reading
+from skipscope.data.archives import is_archive, plain_name, read_file, read_members, reading
 from skipscope.data.arrays import from_arrays
 from skipscope.data.sets import Data
 from skipscope.data.splits import Tensors
@@ -20,7 +20,7 @@ from skipscope.progress import Progress
 IDX = r"(.*?)(images|labels)[-_.]idx\d[-_.]ubyte"
 CIFAR_BATCH = r"(data_batch_\d|test_batch|train|test)(\.bin)?"
 CIFAR_NAMES = r"batches\.meta(\.txt)?|fine_label_names\.txt|meta"
-CIFAR_HOMES = r"cifar-?100?(-batches-bin|-batches-py|-binary|-python)?(\.tar(\.\w+)?|\.tgz|\.zip)?"
+CIFAR_DIRECTORIES = r"cifar-?100?(-batches-bin|-batches-py|-binary|-python)?(\.tar(\.\w+)?|\.tgz|\.zip)?"
 
 IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 FASHION_CLASSES = (
@@ -30,21 +30,21 @@ FASHION_CLASSES = (
 CIFAR_PIXELS = 3 * 32 * 32
 
 
-def locate(folder: Path) -> list[Path]:
+def find_data_sets(folder: Path) -> list[Path]:
     """The folders or archives, at or under `folder`, that hold a set in an official layout."""
     with reading(folder):
         entries = sorted(folder.iterdir())
     wanted = f"{IDX}|{CIFAR_BATCH}"
     if any(re.fullmatch(wanted, plain_name(entry.name)) and entry.is_file() for entry in entries):
         return [folder]
-    homes = [e for e in entries if re.fullmatch(f"raw|(fashion-?)?mnist|{CIFAR_HOMES}", e.name.lower())]
-    unpacked = [found for home in homes if home.is_dir() for found in locate(home)]
+    homes = [e for e in entries if re.fullmatch(f"raw|(fashion-?)?mnist|{CIFAR_DIRECTORIES}", e.name.lower())]
+    unpacked = [found for home in homes if home.is_dir() for found in find_data_sets(home)]
     return unpacked or [home for home in homes if is_archive(home)]
 
 
 def read_official(source: Path, progress: Progress) -> Data:
     """The set in a folder or an archive."""
-    files = gather(source, f"{IDX}|{CIFAR_BATCH}|{CIFAR_NAMES}", progress)
+    files = read_members(source, f"{IDX}|{CIFAR_BATCH}|{CIFAR_NAMES}", progress)
     if idx := {name: content for name, content in files.items() if re.fullmatch(IDX, name)}:
         return _idx_set(idx, source)
     if any(re.fullmatch(CIFAR_BATCH, name) for name in files):

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from skipscope.data.images import cover, fit_image, image_shape
+from skipscope.data.images import covering_size, fit_image, image_shape
 from skipscope.data.sets import Data
 from skipscope.data.splits import ImageFiles, Split, Tensors, pixel_range_of
 from skipscope.errors import InputError
@@ -93,7 +93,7 @@ def _reshape(values: Tensor, preprocessing: Preprocessing) -> Tensor:
         images = values.expand(-1, channels, -1, -1)
         values = torch.stack([_process(image, height, width, preprocessing) for image in images])
     elif found[1:] != (height, width):
-        size = cover((found[1], found[2]), (height, width), preprocessing.crop)
+        size = covering_size((found[1], found[2]), (height, width), preprocessing.crop)
         mode = "bicubic" if preprocessing.interpolation == "bicubic" else "bilinear"
         top, left = round((size[0] - height) / 2), round((size[1] - width) / 2)
         values = F.interpolate(values, size, mode=mode, antialias=True)

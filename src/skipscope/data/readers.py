@@ -10,7 +10,7 @@ from skipscope.data.arrays import read_numpy
 from skipscope.data.builtin import NAMES, read_named
 from skipscope.data.folders import read_folder, read_single
 from skipscope.data.images import SUFFIXES
-from skipscope.data.mnist_cifar import locate, read_idx_file, read_official
+from skipscope.data.mnist_cifar import find_data_sets, read_idx_file, read_official
 from skipscope.data.sets import Data
 from skipscope.errors import InputError
 from skipscope.files import expand_user
@@ -29,7 +29,7 @@ def load_data(
     "iris.csv:species".
     """
     if table := find_table(source, label):
-        from skipscope.data.tables import read_table  # pandas is slow to import
+        from skipscope.data.tables.reader import read_table  # pandas is slow to import
 
         return read_table(StoredFile.of(table[0]), table[1])
     source, _ = _split_label(source)
@@ -48,7 +48,7 @@ def load_data(
         )
 
     if path.is_dir():
-        found = locate(path)
+        found = find_data_sets(path)
         if len(found) > 1:
             raise InputError(f"{path} holds several data sets. Pass one: {', '.join(map(str, found))}.")
         return read_official(found[0], progress) if found else read_folder(path, progress)

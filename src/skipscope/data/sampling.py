@@ -58,9 +58,9 @@ def sample_batch(
         return _stand_in(shape, vocabulary, preprocessing, outputs, size, generator)
 
     if preprocessing and preprocessing.table and data.table:
-        from skipscope.data.tables import conform  # pandas is slow to import
+        from skipscope.data.tables.reader import apply_schema  # pandas is slow to import
 
-        data = conform(data, preprocessing.table)
+        data = apply_schema(data, preprocessing.table)
     notes = [*data.notes, *range_notes(preprocessing, pixel_range_of(data.train))]
     if vocabulary is not None:
         chosen = _spread(data.train, size, generator)

@@ -73,7 +73,7 @@ class ImageFiles(Dataset[tuple[Tensor, int]]):
 
 
 @dataclass(frozen=True, eq=False)
-class Items(Dataset[tuple[Tensor, int]]):
+class DatasetSplit(Dataset[tuple[Tensor, int]]):
     """Some examples of a user's Dataset, which is asked for each when it is needed."""
 
     dataset: Dataset[Any]
@@ -94,7 +94,7 @@ class Items(Dataset[tuple[Tensor, int]]):
         return self
 
 
-Split = Tensors | ImageFiles | Items
+Split = Tensors | ImageFiles | DatasetSplit
 
 
 def pixel_range_of(split: Split) -> PixelRange:

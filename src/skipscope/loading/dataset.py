@@ -11,9 +11,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from skipscope.data import Data, ImageFiles, load_data
 from skipscope.data.in_memory import from_dataset, from_pair
-from skipscope.data.later_tables import read_for_model
 from skipscope.data.preparing import take
 from skipscope.data.sets import require_labels, with_numbered_classes
+from skipscope.data.tables.for_model import read_for_model
 from skipscope.errors import InputError
 from skipscope.global_state import fork_rng
 from skipscope.models.building import Loaded

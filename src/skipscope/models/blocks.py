@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from skipscope.errors import ModelError
 
 Activation = str | Callable[[], nn.Module]
-Norm = Literal["batch", "group", "none"] | Callable[[int], nn.Module] | None
+NormOption = Literal["batch", "group", "none"] | Callable[[int], nn.Module] | None
 Shortcut = Literal["none", "identity", "highway"]
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
@@ -37,7 +37,7 @@ def make_activation(activation: Activation) -> nn.Module:
     return ACTIVATIONS[activation.lower()]()
 
 
-def make_norm(norm: Norm, channels: int) -> nn.Module:
+def make_norm(norm: NormOption, channels: int) -> nn.Module:
     match norm:
         case "batch":
             return nn.BatchNorm2d(channels)
@@ -60,7 +60,7 @@ def linear(in_features: int, out_features: int, *, variance: float, bias: float 
 
 
 def conv(
-    in_channels: int, out_channels: int, kernel: int, stride: int = 1, *, norm: Norm, bias: float = 0.0
+    in_channels: int, out_channels: int, kernel: int, stride: int = 1, *, norm: NormOption, bias: float = 0.0
 ) -> nn.Conv2d:
     """He's initialisation. Before a norm it counts the fan-out, as torchvision does, and has no bias."""
     bare = norm in (None, "none")
@@ -153,7 +153,7 @@ class ConvBlock(nn.Module):
         stride_at: int = 0,
         shortcut: Shortcut = "identity",
         resize: Literal["project", "pad"] = "project",
-        norm: Norm = "batch",
+        norm: NormOption = "batch",
         preactivation: bool = False,
         gate_bias: float = -2.0,
     ) -> None:

@@ -30,8 +30,8 @@ from skipscope.models.probing import (
 )
 from skipscope.models.registry import create_model
 from skipscope.models.repository import Repository, locate
-from skipscope.models.sources import Restored, Source, wrap_user_errors
-from skipscope.models.weights import State, assign, read_weights, remap_keys
+from skipscope.models.sources import Architecture, Restored, wrap_user_errors
+from skipscope.models.weights import StateDict, assign, read_weights, remap_keys
 from skipscope.preprocessing import Preprocessing
 
 IMAGENET_CLASSES = 1000
@@ -148,7 +148,7 @@ def load(
 
 def _choose_weights(
     spec: str,
-    source: Source,
+    source: Architecture,
     weights: str | os.PathLike[str] | None,
     pretrained: Any,
     hub_options: Mapping[str, Any],
@@ -185,7 +185,9 @@ def _load_detector(
     return replace(loaded, classes=coco_classes(), class_ids=ids, notes=(note,))
 
 
-def _with_default_preprocessing(card: WeightsMetadata, source: Source, *, named: bool) -> WeightsMetadata:
+def _with_default_preprocessing(
+    card: WeightsMetadata, source: Architecture, *, named: bool
+) -> WeightsMetadata:
     """For weights that come without preprocessing. `named` ones are those that MODEL stands for."""
     if source.preprocessing:  # timm's
         return WeightsMetadata(source.preprocessing, card.classes) if named else card
@@ -217,7 +219,9 @@ def _as_pretrained(loaded: Loaded, card: WeightsMetadata, *, imagenet: bool, ass
     return replace(loaded, classes=card.classes or names, class_ids=ids, notes=notes)
 
 
-def _tuned_head(model: nn.Module, trial: Trial | None, state: State, num_classes: int | None) -> str | None:
+def _tuned_head(
+    model: nn.Module, trial: Trial | None, state: StateDict, num_classes: int | None
+) -> str | None:
     """The path of the head, if `state` has one for these classes and the model does not."""
     if trial is None or trial.output_shape == (num_classes,) or len(trial.output_shape) != 1:
         return None
@@ -233,7 +237,7 @@ def _sizes_of_data(shape: Shape | None, num_classes: int | None) -> dict[str, in
     return sizes
 
 
-def _sizes_of_weights(outline: nn.Module, state: State, num_classes: int | None) -> dict[str, int]:
+def _sizes_of_weights(outline: nn.Module, state: StateDict, num_classes: int | None) -> dict[str, int]:
     """The sizes of the first and last layers in `state`. A head must suit the data, if there is any."""
     state = remap_keys(outline, state)
     sizes: dict[str, int] = {}
@@ -252,7 +256,7 @@ def _sizes_of_weights(outline: nn.Module, state: State, num_classes: int | None)
     return sizes
 
 
-def _likely_shapes(source: Source, options: Mapping[str, Any], data: Shape | None) -> list[Shape]:
+def _likely_shapes(source: Architecture, options: Mapping[str, Any], data: Shape | None) -> list[Shape]:
     """The shapes to try as the input: the data's own where it is of a sensible size, then the usual one."""
     usual = source.shape
     if usual is None:

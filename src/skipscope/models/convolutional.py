@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from skipscope.errors import ModelError
 from skipscope.models.blocks import (
     ConvBlock,
-    Norm,
+    NormOption,
     Shortcut,
     conv,
     gate_bias_for,
@@ -42,7 +42,7 @@ class ResNet(nn.Module):
         stem_channels: int,
         small_images: bool,
         num_classes: int,
-        norm: Norm,
+        norm: NormOption,
         preactivation: bool = False,
         **block: Any,
     ) -> None:
@@ -94,7 +94,7 @@ def imagenet_resnet(
     *,
     num_classes: PositiveInt = 1000,
     in_channels: PositiveInt = 3,
-    norm: Norm = "batch",
+    norm: NormOption = "batch",
     shortcut: Shortcut | None = None,
     gate_bias: FiniteFloat | None = None,
     stride_on: Literal["3x3", "1x1"] = "3x3",
@@ -142,7 +142,7 @@ def cifar_resnet(
     num_classes: PositiveInt = 10,
     in_channels: PositiveInt = 3,
     width: PositiveInt = 16,
-    norm: Norm = "batch",
+    norm: NormOption = "batch",
     shortcut: Shortcut | None = None,
     gate_bias: FiniteFloat | None = None,
 ) -> nn.Module:
@@ -189,7 +189,7 @@ def conv_highway(
     num_classes: PositiveInt = 10,
     in_channels: PositiveInt | None = None,
     width: PositiveInt | None = None,
-    norm: Norm = "none",
+    norm: NormOption = "none",
     shortcut: Shortcut = "highway",
     gate_bias: FiniteFloat | None = None,
 ) -> nn.Module:

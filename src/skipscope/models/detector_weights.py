@@ -13,7 +13,7 @@ from torch import nn
 from skipscope.errors import ModelError
 from skipscope.models.hub import read_weights_metadata
 from skipscope.models.repository import weight_files
-from skipscope.models.weights import WRAPPERS, State, assign, read_weights, remap_keys
+from skipscope.models.weights import WRAPPERS, StateDict, assign, read_weights, remap_keys
 from skipscope.preprocessing import Preprocessing
 
 PUBLISHED = {"faster-rcnn-resnet50": "fasterrcnn_resnet50_fpn", "mask-rcnn-resnet50": "maskrcnn_resnet50_fpn"}
@@ -22,10 +22,10 @@ SCORES = "roi_heads.box_predictor.cls_score.weight"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Start:
+class InitialWeights:
     """Weights, and the options of the detector that they fit."""
 
-    state: State
+    state: StateDict
     source: str
     options: dict[str, Any]
 
@@ -42,7 +42,7 @@ class Start:
         assign(target, kept, self.source)
 
 
-def read_start(spec: str, weights: str | os.PathLike[str]) -> Start:
+def read_start(spec: str, weights: str | os.PathLike[str]) -> InitialWeights:
     """Read "coco", a file or "hf:REPO". Norms are frozen where torchvision would freeze them."""
     spec, source = spec.strip().lower(), os.fspath(weights)
     by_name = source.lower() == "coco" and not Path(source).is_file()
@@ -53,13 +53,15 @@ def read_start(spec: str, weights: str | os.PathLike[str]) -> Start:
     if options["norm"] == "frozen":
         options |= {"trainable_backbone_layers": 3}
     if not whole:
-        card = read_weights_metadata(source)
-        return Start(state=state, source=source, options=options | pixel_options(card.preprocessing))
+        metadata = read_weights_metadata(source)
+        return InitialWeights(
+            state=state, source=source, options=options | pixel_options(metadata.preprocessing)
+        )
     if state[SCORES].ndim == 2:
         options |= {"num_classes": len(state[SCORES]), "width": state[SCORES].shape[1] // 4}
     if by_name or _is_published(spec, weight_files(path)[0]):
         options |= {"frozen_eps": 0.0}  # as they were trained, and as torchvision loads them
-    return Start(state=state, source=source, options=options)
+    return InitialWeights(state=state, source=source, options=options)
 
 
 def pixel_options(preprocessing: Preprocessing | None) -> dict[str, Any]:
@@ -74,7 +76,7 @@ def coco_classes() -> tuple[str, ...]:
     return tuple(_published("faster-rcnn-resnet50").meta["categories"][1:])
 
 
-def _norm(state: State, whole: bool) -> Any:
+def _norm(state: StateDict, whole: bool) -> Any:
     variances = [value for name, value in state.items() if name.endswith("running_var")]
     if not variances:
         return "group" if any(name.endswith("bn1.weight") for name in state) else "none"

@@ -46,12 +46,12 @@ def read_weights_metadata(source: Weights) -> WeightsMetadata:
         labels = config.get("id2label") or {}
         names = config.get("label_names") or [labels[key] for key in sorted(labels, key=int)]
         named = names and names[0] != "LABEL_0"  # transformers' placeholder
-        card = WeightsMetadata()
+        metadata = WeightsMetadata()
         if "pretrained_cfg" in config or {"architecture", "input_size"} <= config.keys():
-            card = WeightsMetadata(timm_preprocessing(config.get("pretrained_cfg", config)))
+            metadata = WeightsMetadata(timm_preprocessing(config.get("pretrained_cfg", config)))
         elif _takes_images(config):
-            card = _processor_card(repository, config.get("num_channels", 3))
-        return replace(card, classes=tuple(map(str, names)) if named else None)
+            metadata = _processor_metadata(repository, config.get("num_channels", 3))
+        return replace(metadata, classes=tuple(map(str, names)) if named else None)
     except (LookupError, TypeError, ValueError) as error:
         raise ModelError(f"Cannot use the config of {repository} ({error!r}). Fetch it again.") from error
 
@@ -93,7 +93,7 @@ def _takes_images(config: Mapping[str, Any]) -> bool:
     )
 
 
-def _processor_card(repository: Repository, channels: int) -> WeightsMetadata:
+def _processor_metadata(repository: Repository, channels: int) -> WeightsMetadata:
     """transformers' own image processor, or else a centre crop with a note that says why."""
     if (path := repository.find(*PROCESSOR_CONFIGS)) is None:
         return WeightsMetadata(

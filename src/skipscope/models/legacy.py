@@ -34,7 +34,7 @@ _ALLOWED: dict[str, Any] = {
 }
 
 
-class _Reader(pickle.Unpickler):
+class _TensorUnpickler(pickle.Unpickler):
     """Builds tensors and plain containers, and nothing else. The tensors may take `room` bytes."""
 
     def __init__(self, file: BinaryIO, room: int = 0) -> None:
@@ -61,13 +61,13 @@ class _Reader(pickle.Unpickler):
 
 def read_legacy(path: Path) -> Any:
     with path.open("rb") as file:
-        if _Reader(file).load() != torch.serialization.MAGIC_NUMBER:
+        if _TensorUnpickler(file).load() != torch.serialization.MAGIC_NUMBER:
             raise pickle.UnpicklingError
         for _ in range(2):
-            _Reader(file).load()
-        reader = _Reader(file, path.stat().st_size)
+            _TensorUnpickler(file).load()
+        reader = _TensorUnpickler(file, path.stat().st_size)
         content = reader.load()
-        for key in _Reader(file).load():
+        for key in _TensorUnpickler(file).load():
             storage = reader.storages[key]
             file.read(8)  # its length, again
             if file.readinto(storage.view(torch.uint8).numpy().data) != storage.nbytes:

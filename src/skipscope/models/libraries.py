@@ -15,8 +15,8 @@ from skipscope.errors import ModelError
 from skipscope.models.hub import quiet_transformers, timm_preprocessing
 from skipscope.models.registry import suggest
 from skipscope.models.repository import CONFIG, Repository, read_json
-from skipscope.models.sources import Restored, Source
-from skipscope.models.weights import State, assign, check_values, listing, read_weights
+from skipscope.models.sources import Architecture, Restored
+from skipscope.models.weights import StateDict, assign, check_values, first_and_count, read_weights
 from skipscope.preprocessing import IMAGENET, Preprocessing
 from skipscope.processors import import_library
 
@@ -25,7 +25,7 @@ HUB_KERNEL = re.compile(r'implementation\w*": (\{[^}]*)?"[^"]*/')
 """A config may name a repository as its attention's implementation, which transformers would then run."""
 
 
-def from_torchvision(name: str) -> Source:
+def from_torchvision(name: str) -> Architecture:
     from torchvision import models  # slow to import
 
     name = name.lower()
@@ -46,9 +46,9 @@ def from_torchvision(name: str) -> Source:
         return builder(**bare, **options)
 
     if name not in models.list_models(models):
-        return Source(build=build)
+        return Architecture(build=build)
     imagenet = partial(torchvision_preprocessing, name)
-    return Source(
+    return Architecture(
         build=build, shape=imagenet("").shape, sizes={"num_classes": "num_classes"}, imagenet=imagenet
     )
 
@@ -71,7 +71,7 @@ def torchvision_preprocessing(name: str, file: str) -> Preprocessing:
     )
 
 
-def from_timm(name: str, hub_options: Mapping[str, Any]) -> Source:
+def from_timm(name: str, hub_options: Mapping[str, Any]) -> Architecture:
     """A tag, as in resnet18.a1_in1k, names weights."""
     config = _timm_config(name)
     if "." not in name:
@@ -96,7 +96,7 @@ def _timm_config(name: str) -> Any:
     return timm.models.get_pretrained_cfg(name)
 
 
-def _timm_source(name: str, config: Any, repository: Repository | None = None) -> Source:
+def _timm_source(name: str, config: Any, repository: Repository | None = None) -> Architecture:
     preprocessing = timm_preprocessing(config.to_dict()) if config else IMAGENET
     timm = import_library("timm")
     create = partial(timm.create_model, name)
@@ -116,7 +116,7 @@ def _timm_source(name: str, config: Any, repository: Repository | None = None) -
         model.reset_classifier(classes)
         return Restored(model, (note,) if classes else (), keeps_classes=False)
 
-    return Source(
+    return Architecture(
         build=partial(create, pretrained=False),
         shape=preprocessing.shape,
         sizes=TIMM_SIZES,
@@ -127,7 +127,7 @@ def _timm_source(name: str, config: Any, repository: Repository | None = None) -
     )
 
 
-def from_hub(name: str, hub_options: Mapping[str, Any]) -> Source:
+def from_hub(name: str, hub_options: Mapping[str, Any]) -> Architecture:
     repository = Repository(name, hub_options)
     path = repository.fetch(CONFIG)
     settings = read_json(path)
@@ -137,7 +137,7 @@ def from_hub(name: str, hub_options: Mapping[str, Any]) -> Source:
     return _timm_source(f"local-dir:{path.parent}", config, repository)
 
 
-def _transformers_source(repository: Repository, settings: dict[str, Any]) -> Source:
+def _transformers_source(repository: Repository, settings: dict[str, Any]) -> Architecture:
     transformers = import_library("transformers")
     if settings.get("model_type") not in transformers.CONFIG_MAPPING:
         raise ModelError(
@@ -167,7 +167,7 @@ def _transformers_source(repository: Repository, settings: dict[str, Any]) -> So
             config = configure(options)
             return kind.from_config(config) if kind is transformers.AutoModel else kind(config)
 
-    def encoder_weights(state: State, **options: Any) -> State:
+    def encoder_weights(state: StateDict, **options: Any) -> StateDict:
         whole = build_whole(**options)
         encoder = _one_input(whole)
         if encoder is whole or not any("decoder." in name for name in state):
@@ -191,14 +191,16 @@ def _transformers_source(repository: Repository, settings: dict[str, Any]) -> So
                 "Fetch it again, or pass -o pretrained=false."
             )
         notes = (
-            [f"{repository} has no weights for {listing(missing)}, so they are random."] if missing else []
+            [f"{repository} has no weights for {first_and_count(missing)}, so they are random."]
+            if missing
+            else []
         )
         if unused:
-            notes.append(f"Weights in {repository} that the model does not use: {listing(unused)}.")
+            notes.append(f"Weights in {repository} that the model does not use: {first_and_count(unused)}.")
         return Restored(_one_input(model), tuple(notes))
 
     side, channels = settings.get("image_size"), settings.get("num_channels", 3)
-    return Source(
+    return Architecture(
         build=lambda **options: _one_input(build_whole(**options)),
         select=encoder_weights if settings.get("is_encoder_decoder") else None,
         shape=(channels, side, side) if isinstance(side, int) else None,

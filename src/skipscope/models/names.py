@@ -8,7 +8,7 @@ from skipscope.errors import ModelError
 from skipscope.models.libraries import from_hub, from_timm, from_torchvision, torchvision_preprocessing
 from skipscope.models.registry import create_model, find
 from skipscope.models.repository import HUB_OPTIONS
-from skipscope.models.sources import Source, from_code, wrap_user_errors
+from skipscope.models.sources import Architecture, from_code, wrap_user_errors
 from skipscope.preprocessing import IMAGENET
 
 
@@ -20,7 +20,7 @@ def take_hub_options(spec: str, options: dict[str, Any]) -> dict[str, Any]:
     return taken | {"revision": str(taken["revision"])} if "revision" in taken else taken
 
 
-def resolve(spec: str, hub_options: Mapping[str, Any]) -> Source:
+def resolve(spec: str, hub_options: Mapping[str, Any]) -> Architecture:
     origin, colon, name = spec.partition(":")
     libraries = {
         "torchvision": partial(from_torchvision, name),
@@ -37,7 +37,7 @@ def resolve(spec: str, hub_options: Mapping[str, Any]) -> Source:
     if spec.endswith((".pt", ".pth", ".bin", ".ckpt", ".safetensors")):
         raise ModelError(f"{spec} holds weights only. Name their architecture, and add --weights {spec}.")
     family, _ = find(spec)
-    return Source(
+    return Architecture(
         build=partial(create_model, spec),
         shape=family.shape,
         sizes={

@@ -33,7 +33,7 @@ class Restored:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Source:
+class Architecture:
     """An architecture."""
 
     build: Callable[..., nn.Module]
@@ -74,7 +74,7 @@ def wrap_user_errors(task: str) -> Iterator[None]:
         ) from error
 
 
-def from_code(home: str, attribute: str) -> Source:
+def from_code(home: str, attribute: str) -> Architecture:
     folder = expand_user(home).resolve().parent if home.endswith(".py") else Path.cwd()
     with _importing_from(folder), wrap_user_errors(f"Cannot import {home}"):
         module = _run_file(expand_user(home)) if home.endswith(".py") else importlib.import_module(home)
@@ -99,7 +99,7 @@ def from_code(home: str, attribute: str) -> Source:
             raise ModelError(f"{home}:{attribute} returned {type(model).__name__}. Return a torch.nn.Module.")
         return model
 
-    return Source(build=build)
+    return Architecture(build=build)
 
 
 @contextmanager

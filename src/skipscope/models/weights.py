@@ -21,18 +21,18 @@ from skipscope.models.legacy import read_legacy
 from skipscope.models.repository import Weights, weight_files
 from skipscope.models.sources import wrap_user_errors
 
-State = dict[str, Tensor]
+StateDict = dict[str, Tensor]
 
 CONTAINERS = ("state_dict", "model_state_dict", "model", "model_state", "net", "weights")
 WRAPPERS = ("module.", "_orig_mod.", "model.", "net.")
 
 
-def read_weights(source: Weights) -> State:
+def read_weights(source: Weights) -> StateDict:
     """The tensors of a safetensors file, a `torch.save` file, an index of shards, or "hf:REPO"."""
     return {name: value for path in weight_files(source) for name, value in _read_file(path).items()}
 
 
-def _read_file(path: Path) -> State:
+def _read_file(path: Path) -> StateDict:
     try:
         with path.open("rb") as file:
             start = file.read(9)
@@ -73,7 +73,7 @@ def load_weights(model: nn.Module, source: Weights) -> None:
     assign(model, read_weights(source), source)
 
 
-def assign(model: nn.Module, state: State, source: object) -> None:
+def assign(model: nn.Module, state: StateDict, source: object) -> None:
     own = {
         name: value for name, value in model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)
     }
@@ -90,7 +90,7 @@ def assign(model: nn.Module, state: State, source: object) -> None:
         if name in own and not nn.parameter.is_lazy(own[name]) and value.shape != own[name].shape
     ]
     faults = [
-        f"{label}: {listing(names)}"
+        f"{label}: {first_and_count(names)}"
         for label, names in (("Wrong shape", misshapen), ("Missing", missing), ("Not in the model", unknown))
         if names
     ]
@@ -103,11 +103,11 @@ def assign(model: nn.Module, state: State, source: object) -> None:
     model.load_state_dict(state, strict=False)
 
 
-def listing(names: Sequence[str]) -> str:
+def first_and_count(names: Sequence[str]) -> str:
     return names[0] + (f", and {len(names) - 1} more" if names[1:] else "")
 
 
-def check_values(model: nn.Module, state: State, source: object) -> None:
+def check_values(model: nn.Module, state: StateDict, source: object) -> None:
     """Refuse tensors that have the model's names and shapes, but cannot be its weights."""
     own = model.state_dict(keep_vars=True)
     for name, value in state.items():
@@ -127,7 +127,7 @@ def check_values(model: nn.Module, state: State, source: object) -> None:
             )
 
 
-def remap_keys(model: nn.Module, state: State) -> State:
+def remap_keys(model: nn.Module, state: StateDict) -> StateDict:
     """The checkpoint under the names that the model has for its tensors."""
     state = _unwrapped(model, state)
     transformers = sys.modules.get("transformers.modeling_utils")
@@ -136,7 +136,7 @@ def remap_keys(model: nn.Module, state: State) -> State:
     return state
 
 
-def _converted(model: Any, state: State) -> State:
+def _converted(model: Any, state: StateDict) -> StateDict:
     """transformers saves some models under other names, or with other tensors, than they have in memory."""
     with quiet_transformers(), fork_rng(0), wrap_user_errors("transformers cannot read these weights"):
         twin, report = type(model).from_pretrained(
@@ -157,7 +157,7 @@ def _converted(model: Any, state: State) -> State:
     return converted | misshapen | {name: torch.empty(0) for name in sorted(report["unexpected_keys"])}
 
 
-def _unwrapped(model: nn.Module, state: State) -> State:
+def _unwrapped(model: nn.Module, state: StateDict) -> StateDict:
     """Undo the prefixes that wrappers add, and the names that transformers gives a ResNet."""
     own = model.state_dict().keys()
     while not own & state.keys():

@@ -6,19 +6,19 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from skipscope.data.cells import (
+from skipscope.data.tables.cells import (
     as_names,
     as_numbers,
     decimal_mark,
     holds_numbers,
     is_boolean,
     is_text,
-    loose,
+    normalised,
     quoted,
 )
-from skipscope.data.layout import LABEL_NAMES, Layout
+from skipscope.data.tables.preview import LABEL_NAMES, Preview
 from skipscope.errors import InputError
-from skipscope.table_schema import Column, TableSchema
+from skipscope.table_schema import ColumnSchema, TableSchema
 
 ID_NAMES = ("", "id", "index", "#", "unnamed: 0")
 MAX_CATEGORIES = 100
@@ -29,7 +29,7 @@ MIN_EXPECTED_REPEATS = 7  # measured values then all differ less than once in a 
 
 
 def infer_schema(
-    columns: list[pd.Series], layout: Layout, label: str | None, path: Path, *, legacy: bool
+    columns: list[pd.Series], preview: Preview, label: str | None, path: Path, *, legacy: bool
 ) -> tuple[TableSchema, list[str]]:
     """Text that holds numbers is converted in `columns`.
 
@@ -41,22 +41,22 @@ def infer_schema(
     present = {index: column for index, column in enumerate(columns) if column.count()}
     empty = [column.name for index, column in enumerate(columns) if column.name and index not in present]
     found = {}
-    if (position := _label_position(present, label, layout.header is not None, path)) is None:
+    if (position := _label_position(present, label, preview.header is not None, path)) is None:
         notes.append(f"No column of {path.name} looks like classes. Name one as {path.name}:COLUMN.")
     else:
-        found[position] = Column(name=(name := present.pop(position).name), kind="label")
+        found[position] = ColumnSchema(name=(name := present.pop(position).name), kind="label")
         if label is None and name.lower() not in LABEL_NAMES:
             notes.append(f"Column {name!r} is taken as the label. Name another as {path.name}:COLUMN.")
 
     ids = [i for i, column in present.items() if column.name.lower() in ID_NAMES and column.is_unique]
     numeric = [i for i, column in present.items() if i not in ids and holds_numbers(column)]
-    decimal, guesses = decimal_mark([columns[index] for index in numeric], layout.separator, path)
+    decimal, guesses = decimal_mark([columns[index] for index in numeric], preview.separator, path)
     for index, column in present.items():
         if index in numeric:
             columns[index] = numbers = as_numbers(column, decimal, path)
-            found[index] = Column(name=column.name, kind="number", fill=float(numbers.median()))
+            found[index] = ColumnSchema(name=column.name, kind="number", fill=float(numbers.median()))
         elif index not in ids and (categories := _categories(column)):
-            found[index] = Column(name=column.name, kind="category", categories=categories)
+            found[index] = ColumnSchema(name=column.name, kind="category", categories=categories)
             if not is_text(column):
                 guesses.append(f"Column {column.name!r} is read as categories, not as numbers.")
     features = [index for index, column in found.items() if column.width]
@@ -70,13 +70,15 @@ def infer_schema(
 
     if unused := [column.name for index, column in present.items() if index not in found]:
         notes.append(f"Columns of row numbers, codes or free text are left out: {quoted(unused)}.")
-    if empty and layout.header:
+    if empty and preview.header:
         notes.append(f"Empty columns are left out: {quoted(empty)}.")
     width = max([*present, *found]) + 1
     schema = TableSchema(
-        columns=tuple(found.get(i) or Column(name=columns[i].name, kind="unused") for i in range(width)),
-        has_header=layout.header is not None,
-        separator=layout.separator,
+        columns=tuple(
+            found.get(i) or ColumnSchema(name=columns[i].name, kind="unused") for i in range(width)
+        ),
+        has_header=preview.header is not None,
+        separator=preview.separator,
         decimal=decimal,
         image=_is_image(found, columns),
     )
@@ -110,7 +112,7 @@ def _label_position(columns: dict[int, pd.Series], label: str | None, headed: bo
 def _is_classes(column: pd.Series) -> bool:
     cells, rows = column.dropna(), len(column)
     if is_text(column):
-        cells, rows = cells.map(loose), len(cells)
+        cells, rows = cells.map(normalised), len(cells)
     elif (pd.to_numeric(pd.Series(cells.unique().tolist()), errors="coerce") % 1 > 0).any():
         return False
     return 2 <= cells.nunique() <= max(2, min(MAX_GUESSED_CLASSES, rows * 2 // 3))
@@ -120,7 +122,7 @@ def _categories(column: pd.Series) -> tuple[str, ...]:
     """Empty for free text, whose values seldom repeat."""
     most, distinct = min(MAX_CATEGORIES, max(2, len(column) // 2)), set()
     for name in column.cat.categories:
-        distinct.add(loose(name))
+        distinct.add(normalised(name))
         if len(distinct) > most:
             return ()
     names = sorted(as_names(column)[0].unique())
@@ -141,7 +143,7 @@ def are_pixels(values: pd.Series) -> bool:
     return values.dtype == np.uint8 or bool(values.between(0, 255).all() and (values % 1 == 0).all())
 
 
-def _is_image(found: dict[int, Column], columns: list[pd.Series]) -> bool:
+def _is_image(found: dict[int, ColumnSchema], columns: list[pd.Series]) -> bool:
     side = math.isqrt(count := sum(column.width for column in found.values()))
     if side < MIN_IMAGE_SIDE or side**2 != count:
         return False

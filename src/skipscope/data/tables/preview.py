@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
-from skipscope.data.cells import BOOLEANS, MISSING, NUMBER, loose
+from skipscope.data.tables.cells import BOOLEANS, MISSING, NUMBER, normalised
 from skipscope.errors import InputError
 from skipscope.table_schema import TableSchema
 
@@ -20,7 +20,7 @@ Row = list[str]
 
 
 @dataclass(frozen=True)
-class Layout:
+class Preview:
     separator: str
     header: Row | None
     above: int
@@ -35,21 +35,21 @@ class Layout:
         return self.header or [str(number + 1) for number in range(max(map(len, self.sample)))]
 
 
-def find_layout(lines: list[str], path: Path, schema: TableSchema | None, *, legacy: bool) -> Layout:
+def preview_table(lines: list[str], path: Path, schema: TableSchema | None, *, legacy: bool) -> Preview:
     """What a `schema` knows is not guessed. `legacy` keeps to the rules of the first release."""
     if schema and schema.has_header:
-        names = {loose(column.name) for column in schema.columns if column.name}
-        needed = {loose(column.name) for column in schema.features}
+        names = {normalised(column.name) for column in schema.columns if column.name}
+        needed = {normalised(column.name) for column in schema.features}
         tables = {separator: _rows(lines, separator) for separator in SEPARATORS}
         found = [
             (len(names & cells), separator, start)
             for separator, rows in tables.items()
-            for start, cells in enumerate({loose(cell) for cell in row} for _, row in rows)
+            for start, cells in enumerate({normalised(cell) for cell in row} for _, row in rows)
             if needed <= cells | {""}
         ]
         count, separator, start = max(found, key=lambda match: match[0], default=(0, "", 0))
         if count:
-            return _layout(separator, tables[separator], start, True, [])
+            return _preview(separator, tables[separator], start, True, [])
 
     separator = max(SEPARATORS, key=lambda each: SEPARATORS[each] * _regularity(_rows(lines, each)))
     rows = _rows(lines, separator)
@@ -60,18 +60,18 @@ def find_layout(lines: list[str], path: Path, schema: TableSchema | None, *, leg
         headed, notes = _is_numeric_header(first, rest, rows[start][0])
     while start and not (headed or legacy) and _is_row_with_gaps(rows[start - 1][1], first):
         start -= 1
-    return _layout(separator, rows, start, headed, notes)
+    return _preview(separator, rows, start, headed, notes)
 
 
-def _layout(
+def _preview(
     separator: str, rows: list[tuple[int, Row]], start: int, headed: bool, notes: list[str]
-) -> Layout:
+) -> Preview:
     titles = rows[start - 1][0] if start else 0
     if titles:
         notes = [f"The text above line {titles + 1} is skipped as a title.", *notes]
     line, first = rows[start]
     sample = [row for _, row in rows[start + headed :]]
-    return Layout(separator, first if headed else None, line if headed else titles, sample, tuple(notes))
+    return Preview(separator, first if headed else None, line if headed else titles, sample, tuple(notes))
 
 
 def _rows(lines: list[str], separator: str) -> list[tuple[int, Row]]:
@@ -155,7 +155,7 @@ def _is_numeric_header(first: Row, rest: list[Row], line: int) -> tuple[bool, li
             low, high = min(values, default=0), max(values, default=0)
             numbers.append(float(cell))
             far.append(len(values) > 2 and not 2 * low - high <= float(cell) <= 2 * high - low)
-        elif not _is_number_or_gap(cell) and loose(cell) not in map(loose, below):
+        elif not _is_number_or_gap(cell) and normalised(cell) not in map(normalised, below):
             repeating.append(2 * len(set(below)) <= len(below))
     steps = {round(after - before, 6) for before, after in pairwise(numbers)}
     spaced = len(numbers) > 2 and len(steps) == 1 and steps != {0}
@@ -177,4 +177,4 @@ def _is_data(row: Row, schema: TableSchema) -> bool:
         return 2 * sum(_is_number_or_gap(cell) or cell.lower() in BOOLEANS for cell in numbers) >= len(
             numbers
         )
-    return any(loose(cell) in map(loose, column.categories) for cell, column in pairs)
+    return any(normalised(cell) in map(normalised, column.categories) for cell, column in pairs)

@@ -14,8 +14,8 @@ import pandas as pd
 from pandas.api.types import union_categoricals
 
 from skipscope.data.archives import StoredFile, reading
-from skipscope.data.cells import GROUPED, MISSING
-from skipscope.data.layout import PLAIN_NUMBER, Layout, cells_at
+from skipscope.data.tables.cells import GROUPED, MISSING
+from skipscope.data.tables.preview import PLAIN_NUMBER, Preview, cells_at
 from skipscope.errors import InputError
 
 HEAD_LINES = 200  # enough to get past any titles, and to see what each column holds
@@ -53,20 +53,20 @@ def read_head(file: StoredFile) -> list[str]:
 
 
 def read_columns(
-    file: StoredFile, layout: Layout, text: Collection[int] = (), *, legacy: bool = False
+    file: StoredFile, preview: Preview, text: Collection[int] = (), *, legacy: bool = False
 ) -> list[pd.Series]:
     """One Series for each of the layout's names. The columns at `text` stay text, whatever they hold.
 
     So does a column such as 950, 1.200, whose points could mark thousands, unless `legacy` is set.
     """
-    samples = [set(cells_at(layout.sample, index)) - {""} for index in range(len(layout.names))]
+    samples = [set(cells_at(preview.sample, index)) - {""} for index in range(len(preview.names))]
     gaps = [MISSING if any("." in cell for cell in sample) else [""] for sample in samples]
     text = {*text} | {
         index
         for index, sample in enumerate(samples)
         if not all(map(PLAIN_NUMBER.fullmatch, sample.difference(gaps[index])))
     }
-    columns = _read(file, layout, text, gaps)
+    columns = _read(file, preview, text, gaps)
 
     def needs_text(index: int) -> bool:
         values, sample = columns[index], samples[index].difference(MISSING)
@@ -78,21 +78,21 @@ def read_columns(
 
     if more := set(filter(needs_text, set(range(len(columns))) - text)):
         columns.clear()
-        columns = _read(file, layout, text | more, gaps)
+        columns = _read(file, preview, text | more, gaps)
     return columns
 
 
-def _read(file: StoredFile, layout: Layout, text: set[int], gaps: list[list[str]]) -> list[Any]:
+def _read(file: StoredFile, preview: Preview, text: set[int], gaps: list[list[str]]) -> list[Any]:
     """None stands for a column that turned out not to be all numbers."""
-    width = len(layout.names)
+    width = len(preview.names)
     parts: list[list[Any]] = [[] for _ in range(width)]
     lines: list[np.ndarray] = []
     # pandas 2 cuts a long row short if it is the first of a chunk, so a spare column shows such rows.
-    spare = max(width, *map(len, layout.sample), 0) + 1
+    spare = max(width, *map(len, preview.sample), 0) + 1
     with _open(file) as stream:
         for chunk in pd.read_csv(
-            _Body(stream, layout),
-            sep=r"\s+" if layout.separator == " " else layout.separator,
+            _Body(stream, preview),
+            sep=r"\s+" if preview.separator == " " else preview.separator,
             names=range(spare),
             dtype=dict.fromkeys(text, object),
             keep_default_na=False,
@@ -114,7 +114,7 @@ def _read(file: StoredFile, layout: Layout, text: set[int], gaps: list[list[str]
     if not any(rows.any() for rows in lines):
         raise InputError(f"{file.path} has no rows of data. Put one example on each line under the header.")
     numbers = pd.Index(np.flatnonzero(np.concatenate(lines)) + 1)
-    return [_joined(part, numbers, name) for part, name in zip(parts, layout.names, strict=True)]
+    return [_joined(part, numbers, name) for part, name in zip(parts, preview.names, strict=True)]
 
 
 def _stripped(cells: pd.Series) -> pd.Categorical:
@@ -147,9 +147,9 @@ def _open(file: StoredFile) -> IO[str]:
 class _Body(io.TextIOBase):
     """A file whose titles and headers, repeated ones too, are blank, so that rows keep their line numbers."""
 
-    def __init__(self, stream: IO[str], layout: Layout) -> None:
-        above = list(islice(stream, layout.above))
-        could_be_data = not layout.header or "".join(layout.header[1:2]).isdecimal()
+    def __init__(self, stream: IO[str], preview: Preview) -> None:
+        above = list(islice(stream, preview.above))
+        could_be_data = not preview.header or "".join(preview.header[1:2]).isdecimal()
         self.stream, self.blank = stream, "\n" * len(above)
         self.header = None if could_be_data else above[-1].rstrip("\n")
 

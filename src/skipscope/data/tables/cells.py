@@ -15,7 +15,7 @@ from pandas.api.types import is_numeric_dtype
 
 from skipscope.errors import InputError
 
-Decimal = Literal[".", ","] | None
+DecimalMark = Literal[".", ","] | None
 
 MISSING = ["", "NA", "N/A", "n/a", "na", "NaN", "nan", "NULL", "null", "#N/A", "?", "-"]
 BOOLEANS = {"false": "0", "true": "1"}
@@ -27,7 +27,7 @@ DOTTED_DATE = r"\d+\.\d+\.\d\d(\d\d)?"
 MIN_CODE_SHARE = 0.01  # fewer codes than this among numbers are more likely slips of typing
 
 
-def loose(name: str) -> str:
+def normalised(name: str) -> str:
     """A name without its letter case, its spacing or a final full stop."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().removesuffix(".").split())
 
@@ -68,15 +68,15 @@ def as_names(column: pd.Series, known: Sequence[str] = ()) -> tuple[pd.Series, d
     names = column.cat.add_categories("").fillna("").cat.remove_unused_categories()
     counts = names.value_counts(sort=False)[names.unique()]  # in order of appearance, which settles a tie
     spellings = counts.sort_values(ascending=False, kind="stable").index
-    standard = {loose(name): name for name in [*spellings[::-1], *known]}
+    standard = {normalised(name): name for name in [*spellings[::-1], *known]}
     for name in filter(str.isdecimal, known):  # pandas saves 3 as 3.0 in a column with gaps
         if f"{name}.0" not in known:
             standard[f"{name}.0"] = name
-    spelled = {name: standard[loose(name)] for name in spellings}
+    spelled = {name: standard[normalised(name)] for name in spellings}
     return names.map(spelled).astype("category"), {old: new for old, new in spelled.items() if old != new}
 
 
-def as_numbers(column: pd.Series, decimal: Decimal, path: Path) -> pd.Series:
+def as_numbers(column: pd.Series, decimal: DecimalMark, path: Path) -> pd.Series:
     """The cells as numbers, with NaN for a gap."""
     numbers = column
     if not is_numeric_dtype(column):
@@ -96,8 +96,8 @@ def as_numbers(column: pd.Series, decimal: Decimal, path: Path) -> pd.Series:
 
 
 def decimal_mark(
-    columns: Sequence[pd.Series], separator: str, path: Path, usual: Decimal = None
-) -> tuple[Decimal, list[str]]:
+    columns: Sequence[pd.Series], separator: str, path: Path, usual: DecimalMark = None
+) -> tuple[DecimalMark, list[str]]:
     """The mark that columns of numbers show, or else the `usual` one, and a note if it is a guess."""
     text = [column for column in columns if not is_numeric_dtype(column)]
     fractional = [column for column in columns if column.dtype.kind == "f" and (column % 1 > 0).any()]

@@ -12,9 +12,11 @@ from torch import Tensor
 
 from skipscope.data.archives import StoredFile, check_size
 from skipscope.data.arrays import from_arrays
-from skipscope.data.cells import (
+from skipscope.data.sets import ColumnsError, Data
+from skipscope.data.splits import Tensors
+from skipscope.data.tables.cells import (
     MISSING,
-    Decimal,
+    DecimalMark,
     as_names,
     as_numbers,
     decimal_mark,
@@ -22,14 +24,12 @@ from skipscope.data.cells import (
     is_text,
     quoted,
 )
-from skipscope.data.delimited import parsing, read_columns, read_head
-from skipscope.data.inference import are_pixels, infer_schema
-from skipscope.data.layout import find_layout
-from skipscope.data.matching import match_columns
-from skipscope.data.sets import ColumnsError, Data
-from skipscope.data.splits import Tensors
+from skipscope.data.tables.columns import parsing, read_columns, read_head
+from skipscope.data.tables.preview import preview_table
+from skipscope.data.tables.schema_inference import are_pixels, infer_schema
+from skipscope.data.tables.schema_matching import match_columns
 from skipscope.errors import InputError
-from skipscope.table_schema import Column, TableSchema
+from skipscope.table_schema import ColumnSchema, TableSchema
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -56,19 +56,19 @@ def read_table(
     """
     path = file.path
     with parsing(path):
-        layout = find_layout(read_head(file), path, schema, legacy=legacy)
+        preview = preview_table(read_head(file), path, schema, legacy=legacy)
         if schema:
-            schema, places, notes = match_columns(schema, layout, label, path)
+            schema, places, notes = match_columns(schema, preview, label, path)
             text = [place for index, place in places.items() if schema.columns[index].categories]
-            found = read_columns(file, layout, text)
+            found = read_columns(file, preview, text)
             columns = {index: found[place] for index, place in places.items()}
             numeric = [cells for index, cells in columns.items() if schema.columns[index].kind == "number"]
-            usual = schema.decimal if layout.separator == schema.separator else None
-            decimal, guesses = decimal_mark(numeric, layout.separator, path, usual)
+            usual = schema.decimal if preview.separator == schema.separator else None
+            decimal, guesses = decimal_mark(numeric, preview.separator, path, usual)
             notes += guesses
         else:
-            found = read_columns(file, layout, legacy=legacy)
-            schema, notes = infer_schema(found, layout, label, path, legacy=legacy)
+            found = read_columns(file, preview, legacy=legacy)
+            schema, notes = infer_schema(found, preview, label, path, legacy=legacy)
             columns, decimal = dict(enumerate(found)), schema.decimal
 
     labels = None
@@ -80,7 +80,7 @@ def read_table(
     return replace(
         data,
         train=TableRows(inputs, data.train.labels, file=file, label=label, lines=lines),
-        notes=(*notes, *layout.notes, *data.notes),
+        notes=(*notes, *preview.notes, *data.notes),
         table=_with_classes(schema, data.classes),
     )
 
@@ -124,7 +124,7 @@ def _names(column: pd.Series, known: tuple[str, ...], notes: list[str]) -> pd.Se
 
 
 def _features(
-    schema: TableSchema, columns: dict[int, pd.Series], decimal: Decimal, path: Path, notes: list[str]
+    schema: TableSchema, columns: dict[int, pd.Series], decimal: DecimalMark, path: Path, notes: list[str]
 ) -> Tensor:
     rows, width = len(next(iter(columns.values()))), sum(column.width for column in schema.columns)
     dtype = np.dtype(np.uint8 if schema.image else np.float32)
@@ -152,7 +152,7 @@ def _features(
     return torch.from_numpy(inputs)
 
 
-def _codes(cells: pd.Series, column: Column, notes: list[str]) -> np.ndarray:
+def _codes(cells: pd.Series, column: ColumnSchema, notes: list[str]) -> np.ndarray:
     """The place of each cell among the column's categories, or -1."""
     names = _names(cells, column.categories, notes)
     codes = names.cat.set_categories(column.categories).cat.codes.to_numpy(np.int32)
@@ -164,7 +164,7 @@ def _codes(cells: pd.Series, column: Column, notes: list[str]) -> np.ndarray:
     return codes
 
 
-def conform(data: Data, schema: TableSchema | None, *, legacy: bool = False) -> Data:
+def apply_schema(data: Data, schema: TableSchema | None, *, legacy: bool = False) -> Data:
     """The rows of a table that is loaded already, as `read_table` would give them."""
     if data.table is None or (schema in (None, data.table) and not legacy):
         return data

@@ -37,11 +37,11 @@ def read_for_model(
     schema = preprocessing.table
     read: Reader
     if isinstance(source, Data) and source.table:
-        from skipscope.data.tables import conform  # pandas is slow to import
+        from skipscope.data.tables.reader import apply_schema  # pandas is slow to import
 
-        read = partial(conform, source)
+        read = partial(apply_schema, source)
     elif isinstance(source, str | os.PathLike) and (table := find_table(source, label)):
-        from skipscope.data.tables import read_table
+        from skipscope.data.tables.reader import read_table
 
         path, label = table
         read = partial(read_table, StoredFile.of(path), label or (None if schema else training_label))
