@@ -1,6 +1,8 @@
 """A set of images as a whole: the scale of 16-bit pixels, and notes on what is not read."""
 
 import json
+import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -41,6 +43,27 @@ def test_a_set_has_one_scale(tmp_path_factory, tops, dtype):
     white = 2 ** max(tops).bit_length() - 1
     assert brightest(data.train) == pytest.approx([255 * top / white for top in tops], abs=0.51)
     assert f"0 to {white:,}" in data.notes[0]
+
+
+@pytest.mark.parametrize(("low", "span"), [(0, 0.001), (290, 4), (-50, 0.01)])
+def test_a_narrow_range_of_floats_keeps_its_contrast(tmp_path, low, span):
+    for name, fraction in (("a", 0.2), ("b", 1)):
+        Image.fromarray((low + RAMP * span * fraction).astype("float32")).save(tmp_path / f"{name}.tif")
+    assert brightest(load_data(tmp_path).train) == [51, 255]
+
+
+def test_16_bit_colour_gets_a_note(tmp_path):
+    chunks = (
+        b"IHDR" + struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0),
+        b"IDAT" + zlib.compress(bytes(7)),
+        b"IEND",
+    )
+    framed = (
+        struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks
+    )
+    (tmp_path / "deep.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+    Image.new("RGB", (1, 1)).save(tmp_path / "plain.png")
+    assert load_data(tmp_path).notes[0].startswith("16-bit colour images: 1.")
 
 
 @pytest.mark.parametrize("model", ["mlp-2", "cifar-resnet8"])

@@ -130,6 +130,60 @@ def test_row_numbers_are_known_by_their_values(tmp_path, values, kept):
     assert ("left out: 'Nr'" in " ".join(data.notes)) != kept
 
 
+@pytest.mark.parametrize(
+    ("name", "cell", "note"),
+    [
+        ("Case", lambda i: 10 * i, "left out"),
+        ("No", lambda i: i - (i == 7), "left out"),
+        ("No", lambda i: "" if i == 7 else i, "left out"),
+        ("patient_id", lambda i: 7919 * i % 10_007, "left out"),
+        ("OrderID", lambda i: 7919 * i % 10_007, "left out"),
+        ("Case", lambda i: i * i, "are kept"),
+        ("acid", lambda i: 7919 * i % 10_007, None),
+    ],
+)
+def test_other_kinds_of_row_numbers(tmp_path, name, cell, note):
+    data = read(tmp_path, numbered(f"{name},x,label", lambda i: f"{cell(i)},{i % 7},{'ab'[i > 15]}"))
+    assert data.shape == (1 if note == "left out" else 2,)
+    assert f"{note}: {name!r}" in data.notes[0] if note else not data.notes
+
+
+@pytest.mark.parametrize("header", ["400,410,420,430", "1,2,3,4", "-1,0,1,2"])
+def test_a_header_can_be_all_numbers(tmp_path, header):
+    data = read(tmp_path, numbered(header, lambda i: f"0.{i},{i % 4}.5,{i % 5}.5,{i % 2}"))
+    assert (len(data.train), data.classes) == (30, ("0", "1"))
+
+
+def test_a_table_of_names_needs_no_header(tmp_path):
+    rows = [f"{'abc'[i % 3]},{'uv'[i % 5 > 1]},{'xy'[i % 2]}" for i in range(60)]
+    data = read(tmp_path, "\n".join(rows), ":3")
+    assert data.train.labels.tolist() == [0, 1] * 30 and "Line 1 is taken as data" in data.notes[0]
+
+
+@pytest.mark.parametrize("separator", " ,\t")
+def test_the_header_that_numpy_writes(tmp_path, separator):
+    table = np.c_[np.arange(12) % 2, np.arange(12) / 8, np.arange(12) % 3]
+    np.savetxt(tmp_path / "t.txt", table, delimiter=separator, header=separator.join(["label", "a", "b"]))
+    data = load_data(tmp_path / "t.txt")
+    assert np.array_equal(data.train.inputs, table[:, 1:]) and np.array_equal(data.train.labels, table[:, 0])
+
+
+def test_a_row_of_totals_gets_a_note(tmp_path):
+    data = read(tmp_path, numbered("x,label", lambda i: f"{i}.5,{'ab'[i % 2]}") + "\n480,Total")
+    assert "only one row: 'Total'" in data.notes[0] and "line 32" in data.notes[0]
+
+
+def test_numbers_among_words_get_a_note(tmp_path):
+    data = read(tmp_path, numbered("x,label", lambda i: f"{'None' if i % 4 else i / 8},{'ab'[i % 2]}"))
+    assert "'x' is read as categories" in data.notes[0]
+
+
+@pytest.mark.parametrize("gap", ["<NA>", "None", "NAN", "n.a."])
+def test_a_class_that_may_be_a_gap_gets_a_note(tmp_path, gap):
+    data = read(tmp_path, numbered("x,label", lambda i: f"{i}.5,{['a', 'b', gap][i % 3]}"))
+    assert f"may mark a gap are taken as classes: {gap!r}" in data.notes[0]
+
+
 @pytest.mark.parametrize("header", ["400,410,420,type", "3.5,90,7,species", "0.1,0.2,0.3,type"])
 def test_numbers_can_be_a_header(tmp_path, header):
     data = read(tmp_path, numbered(header, lambda i: f"0.{i},0.{i % 4},0.{i % 5},{'ab'[i % 2]}"))

@@ -3,6 +3,7 @@
 import re
 import zipfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +20,10 @@ Pair = tuple[np.ndarray | Tensor, np.ndarray | None]
 INPUT_WORDS = {"x", "input", "inputs", "image", "images", "data", "features", "ids"}
 LABEL_WORDS = {"y", "label", "labels", "target", "targets"}
 TEST_WORDS = ("test", "val", "valid", "validation")
+GAP_WORDS = {"", "?", "na", "n/a", "n.a.", "<na>", "#n/a", "nan", "null", "none", "missing"}
+MAX_EXACT_FLOAT = 2**53  # beyond this, different whole numbers are the same float
 FEW_CLASSES = 20  # up to this many whole numbers are classes, however they are spread
-RARE_SHARE = 0.2  # of a measured quantity's values, at least this share occur only once
+RARE_FRACTION = 0.2  # of a measured quantity's values, at least this fraction occur only once
 
 
 def read_numpy(path: Path) -> Data:
@@ -33,7 +36,12 @@ def read_numpy(path: Path) -> Data:
                 return from_arrays(path, (content, None))
             with content, zipfile.ZipFile(path) as archive:
                 check_size(sum(entry.file_size for entry in archive.infolist()), path)
-                return from_arrays(path, *_pairs(content, path))
+                keys = _choose_arrays(content.files, path)
+                data = from_arrays(path, *((content[x], content[y] if y else None) for x, y in keys))
+                if unused := [key for key in content.files if not any(key in pair for pair in keys)]:
+                    note = f"Arrays of {path.name} that are left out: {', '.join(unused)}."
+                    return replace(data, notes=(*data.notes, note))
+                return data
     except InputError:
         raise
     except (ValueError, MemoryError) as error:
@@ -43,11 +51,10 @@ def read_numpy(path: Path) -> Data:
         ) from error
 
 
-def _pairs(content: np.lib.npyio.NpzFile, path: Path) -> list[Pair]:
+def _choose_arrays(keys: list[str], path: Path) -> list[tuple[str, str | None]]:
     """Tell inputs from labels, and training from test arrays, by the words in their names."""
-    keys = content.files
     if len(keys) == 1 or keys == ["arr_0", "arr_1"]:
-        return [(content[keys[0]], content[keys[1]] if len(keys) == 2 else None)]
+        return [(keys[0], keys[1] if len(keys) == 2 else None)]
     roles: dict[tuple[str, str], list[str]] = {}
     for key in keys:
         words = set(re.findall("[a-z]+", key.lower()))
@@ -61,10 +68,8 @@ def _pairs(content: np.lib.npyio.NpzFile, path: Path) -> list[Pair]:
             f"Cannot tell the inputs from the labels in {path}, which holds {', '.join(keys) or 'nothing'}. "
             "Name the arrays x and y, or x_train, y_train, x_test and y_test."
         )
-    return [
-        (content[roles[split, "x"][0]], content[roles[split, "y"][0]] if (split, "y") in roles else None)
-        for split in splits
-    ]
+    labelled = [split for split in splits if (split, "y") in roles and (splits[0], "y") in roles]
+    return [(roles[split, "x"][0], roles[split, "y"][0] if split in labelled else None) for split in splits]
 
 
 def from_arrays(source: Path, *pairs: Pair, names: Sequence[str] | None = None) -> Data:
@@ -72,40 +77,38 @@ def from_arrays(source: Path, *pairs: Pair, names: Sequence[str] | None = None) 
 
     Inputs that are tensors are taken as they are.
     """
-    inputs = [x if isinstance(x, Tensor) else _inputs(x, source) for x, _ in pairs]
+    as_pixels = all(_are_pixels(x) for x, _ in pairs)
+    inputs = [x if isinstance(x, Tensor) else _inputs(x, source, as_pixels) for x, _ in pairs]
     if len({(x.shape[1:], x.dtype) for x in inputs}) > 1:
         found = " and ".join(f"{x.dtype} {x.shape[1:]}" for x, _ in pairs)
         raise InputError(f"The splits of {source} differ: {found}. Save both with one type and shape.")
     given = [None if y is None else _labels(y, len(x), source) for x, y in pairs]
-    unfit = any(y is not None and labels is None for (_, y), labels in zip(pairs, given, strict=True))
-    if given[0] is None or unfit:
-        note = (
-            f"The targets of {source.name} are left out, as for regression or segmentation: they are not "
-            "names, class numbers from 0 or other single whole numbers."
+    labels: list[Tensor | None] = [None] * len(pairs)
+    classes: tuple[str, ...] = ()
+    notes = []
+    if any(y is not None and found is None for (_, y), found in zip(pairs, given, strict=True)):
+        notes.append(
+            f"The targets of {source.name} are left out, as for regression or segmentation: they have gaps, "
+            "or are not names, class numbers from 0 or other single whole numbers."
         )
-        return Data(
-            name=source.name,
-            train=Tensors(inputs[0]),
-            test=Tensors(inputs[1]) if inputs[1:] else None,
-            notes=(note,) if unfit else (),
+    elif given[0] is not None:
+        values = np.unique(np.concatenate([y for y in given if y is not None]))
+        if names is not None and values.dtype.kind == "i" and values[0] >= 0 and values[-1] < len(names):
+            values, classes = np.arange(len(names)), tuple(names)
+        else:
+            classes = tuple(map(str, values.tolist()))
+        labels = [
+            y if y is None else torch.from_numpy(values.searchsorted(y.astype(values.dtype))) for y in given
+        ]
+    if _scattered_numbers(classes):
+        notes.append(
+            f"The labels are taken as {len(classes):,} classes, though they may be a target for regression."
         )
-
-    values = np.unique(np.concatenate([y for y in given if y is not None]))
-    if names is not None and values.dtype.kind == "i" and values[0] >= 0 and values[-1] < len(names):
-        values, classes = np.arange(len(names)), tuple(names)
-    else:
-        classes = tuple(map(str, values.tolist()))
-    splits = [
-        Tensors(x, None if y is None else torch.from_numpy(np.searchsorted(values, y.astype(values.dtype))))
-        for x, y in zip(inputs, given, strict=True)
-    ]
-    doubt = f"The labels are taken as {len(classes):,} classes, though they may be a target for regression."
+    if gaps := [repr(name) for name in classes if name.strip().lower() in GAP_WORDS]:
+        notes.append(f"Labels that may mark a gap are taken as classes: {', '.join(gaps)}.")
+    train, *test = map(Tensors, inputs, labels)
     return Data(
-        name=source.name,
-        train=splits[0],
-        test=splits[1] if splits[1:] else None,
-        classes=classes,
-        notes=(doubt,) if _scattered_numbers(classes) else (),
+        name=source.name, train=train, test=test[0] if test else None, classes=classes, notes=tuple(notes)
     )
 
 
@@ -123,10 +126,16 @@ def looks_like_regression(data: Data) -> bool:
     if not numbers or (numbers[0] in (0, 1) and numbers[-1] < 2 * len(numbers)):
         return False
     labels = [split.labels for split in (data.train, data.test) if split and split.labels is not None]
-    return int((torch.cat(labels).bincount() == 1).sum()) >= RARE_SHARE * len(numbers)
+    return int((torch.cat(labels).bincount() == 1).sum()) >= RARE_FRACTION * len(numbers)
 
 
-def _inputs(array: np.ndarray, source: Path) -> Tensor:
+def _are_pixels(array: object) -> bool:
+    if not (isinstance(array, np.ndarray) and array.dtype.kind in "ui" and array.size):
+        return False
+    return array.dtype == np.uint8 or bool(array.ndim > 2 and array.min() >= 0 and array.max() <= 255)
+
+
+def _inputs(array: np.ndarray, source: Path, as_pixels: bool) -> Tensor:
     if (
         not isinstance(array, np.ndarray)
         or array.dtype.kind not in "buif"
@@ -137,8 +146,7 @@ def _inputs(array: np.ndarray, source: Path) -> Tensor:
         raise InputError(f"{source} holds {found}. Expected numbers, with one example along the first axis.")
     if array.ndim == 4 and array.shape[3] in (1, 3) and array.shape[1] not in (1, 3):
         array = array.transpose(0, 3, 1, 2)
-    pixels = array.dtype.kind in "ui" and array.ndim > 2 and array.min() >= 0 and array.max() <= 255
-    if pixels or array.dtype == np.uint8:
+    if as_pixels or array.dtype == np.uint8:
         return torch.from_numpy(np.array(array[:, None] if array.ndim == 3 else array, np.uint8, order="C"))
     if array.dtype.kind in "ui" and array.ndim == 2:  # counts, or token ids: the model decides
         return torch.from_numpy(array.astype(np.int64))
@@ -170,7 +178,10 @@ def _labels(array: np.ndarray, count: int, source: Path) -> np.ndarray | None:
             )
         array = np.array(array.tolist())
     if array.dtype.kind in "SU":
-        return array.astype(str)
-    if array.dtype.kind not in "buif" or not (np.isfinite(array) & (array == np.round(array * 1))).all():
+        return np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array
+    if (
+        array.dtype.kind == "f"
+        and not ((array.round() == array) & (np.abs(array, dtype=np.longdouble) < MAX_EXACT_FLOAT)).all()
+    ):
         return None
-    return array.astype(np.int64)
+    return array.astype(np.int64) if array.dtype.kind in "buif" else None

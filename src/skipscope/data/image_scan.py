@@ -1,5 +1,6 @@
 """What a whole set of image files holds: the range of its 16-bit pixels, and pages that are not read."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -28,7 +29,7 @@ class ImageScan:
 def scan_images(paths: Sequence[Path], progress: Progress = silent) -> ImageScan:
     """Read the headers, and the pixels of 16-bit and float images."""
     paths = [path for path in paths if path.suffix.lower() not in PLAIN_SUFFIXES]
-    low, high, multipage = 0.0, 0.0, []
+    low, high, multipage, deep_colour = math.inf, -math.inf, [], 0
     modes: Counter[str] = Counter()
     for done, path in enumerate(paths, start=1):
         with suppress(InputError), opened(path) as image:  # a damaged image is named when it is used
@@ -36,9 +37,12 @@ def scan_images(paths: Sequence[Path], progress: Progress = silent) -> ImageScan
                 multipage.append(path)
             if has_high_depth(image):
                 modes[image.mode] += 1
-                if not (image.mode.startswith("I;16") and low == 0 and high > MAX_UINT16 // 2):
+                is_full = low <= high and _shared_range(low, high) == (0, MAX_UINT16)
+                if not (image.mode.startswith("I;16") and is_full):  # or else no pixel can widen the range
                     darkest, brightest = extrema(image)
                     low, high = min(low, darkest), max(high, brightest)
+            elif any(";16" in str(tile[3]) for tile in image.tile):  # the file's own mode, such as RGB;16B
+                deep_colour += 1
         progress("Checking the images", done, len(paths))
 
     notes = []
@@ -47,7 +51,11 @@ def scan_images(paths: Sequence[Path], progress: Progress = silent) -> ImageScan
             f"Only the first page or frame is read of files that have several: {len(multipage):,}, "
             f"such as {multipage[0]}."
         )
-    pixel_range = covering_range(low, high) if modes else None
+    if deep_colour:
+        notes.append(
+            f"16-bit colour images: {deep_colour:,}. Only the upper 8 bits are read, so 12-bit data is dark."
+        )
+    pixel_range = _shared_range(low, high) if modes else None
     if pixel_range:
         notes.append(
             f"16-bit or float images: {modes.total():,}. They share one scale, from {_span(pixel_range)}, "
@@ -58,6 +66,12 @@ def scan_images(paths: Sequence[Path], progress: Progress = silent) -> ImageScan
             "Float and integer images are mixed. Save all in the same units, or some will look black."
         )
     return ImageScan(pixel_range, tuple(notes))
+
+
+def _shared_range(darkest: float, brightest: float) -> tuple[float, float]:
+    """Values that would fill little of their covering range, such as 290 to 294, are stretched instead."""
+    low, high = covering_range(darkest, brightest)
+    return (darkest, brightest) if 0 < brightest - darkest < DARK_FRACTION * (high - low) else (low, high)
 
 
 def with_pixel_range(preprocessing: Preprocessing, found: PixelRange) -> Preprocessing:

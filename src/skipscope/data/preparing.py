@@ -64,7 +64,9 @@ def prepare(batch: Tensor, preprocessing: Preprocessing) -> Tensor:
     """
     if not preprocessing.mean:
         return batch.long()
-    values = batch / 255 if batch.dtype == torch.uint8 else batch.float()
+    # A mean above 1 comes from larger numbers, such as 16-bit arrays, of which these bytes are a dark part.
+    are_pixels = batch.dtype == torch.uint8 and max(preprocessing.mean) <= 1
+    values = batch / 255 if are_pixels else batch.float()
     if tuple(values.shape[1:]) != tuple(preprocessing.shape):
         values = _reshape(values, preprocessing)
     if flips_channels(preprocessing):

@@ -43,7 +43,7 @@ def parsing(path: Path) -> Iterator[None]:
 def _long_row(line: int, path: Path) -> InputError:
     return InputError(
         f"Line {line} of {path} has more cells than the first row. "
-        "Name every column, and put quotes round cells that hold the separator."
+        "Name every column, and put quotes around cells that hold the separator."
     )
 
 
@@ -148,7 +148,7 @@ class _Body(io.TextIOBase):
     """A file whose titles and headers, repeated ones too, are blank, so that rows keep their line numbers."""
 
     def __init__(self, stream: IO[str], preview: Preview) -> None:
-        above = list(islice(stream, preview.above))
+        above = list(islice(stream, preview.lines_above))
         could_be_data = not preview.header or "".join(preview.header[1:2]).isdecimal()
         self.stream, self.blank = stream, "\n" * len(above)
         self.header = None if could_be_data else above[-1].rstrip("\n")

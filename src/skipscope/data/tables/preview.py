@@ -1,4 +1,7 @@
-"""What the first lines of a CSV file show: its separator, its header and where its rows start."""
+"""What the first lines of a CSV file show: its separator, its header and where its rows start.
+
+`csv.Sniffer` cannot do this, since titles and decimal commas mislead it.
+"""
 
 import csv
 import re
@@ -15,6 +18,7 @@ SEPARATORS = {"\t": 1, ";": 1, "|": 1, ",": 0.9, " ": 0.5}
 """Each with its weight. Commas and spaces count for less, since they also occur inside cells."""
 LABEL_NAMES = ("label", "labels", "class", "target")
 PLAIN_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+MIN_REPEATS = 4  # numbers that occur this often on average are classes, and no measurements
 
 Row = list[str]
 
@@ -23,7 +27,7 @@ Row = list[str]
 class Preview:
     separator: str
     header: Row | None
-    above: int
+    lines_above: int
     """The number of lines above the data, the header's included."""
     sample: list[Row]
     """The first rows of data."""
@@ -37,41 +41,51 @@ class Preview:
 
 def preview_table(lines: list[str], path: Path, schema: TableSchema | None, *, legacy: bool) -> Preview:
     """What a `schema` knows is not guessed. `legacy` keeps to the rules of the first release."""
-    if schema and schema.has_header:
-        names = {normalised(column.name) for column in schema.columns if column.name}
-        needed = {normalised(column.name) for column in schema.features}
-        tables = {separator: _rows(lines, separator) for separator in SEPARATORS}
-        found = [
-            (len(names & cells), separator, start)
-            for separator, rows in tables.items()
-            for start, cells in enumerate({normalised(cell) for cell in row} for _, row in rows)
-            if needed <= cells | {""}
-        ]
-        count, separator, start = max(found, key=lambda match: match[0], default=(0, "", 0))
-        if count:
-            return _preview(separator, tables[separator], start, True, [])
+    tables = {separator: _rows(lines, separator) for separator in SEPARATORS}
+    notes: list[str] = []
+    if schema and schema.has_header and (found := _find_header(tables, schema)):
+        (separator, start), has_header = found, True
+    else:
+        separator = max(SEPARATORS, key=lambda each: SEPARATORS[each] * _regularity(tables[each]))
+        start = _first_row(tables[separator], path)
+        rows = [row for _, row in tables[separator]]
+        first, *rest = rows[start:]
+        has_header = not _is_data(first, schema) if schema else _is_header(first, rest)
+        if not (schema or legacy):
+            has_header, notes = _check_against_rows(has_header, first, rest, tables[separator][start][0])
+        while start and not (has_header or legacy) and _is_row_with_gaps(rows[start - 1], first):
+            start -= 1
 
-    separator = max(SEPARATORS, key=lambda each: SEPARATORS[each] * _regularity(_rows(lines, each)))
-    rows = _rows(lines, separator)
-    start = _first_row(rows, path)
-    first, *rest = (row for _, row in rows[start:])
-    headed, notes = not _is_data(first, schema) if schema else _is_header(first, rest), list[str]()
-    if not (headed or schema or legacy):
-        headed, notes = _is_numeric_header(first, rest, rows[start][0])
-    while start and not (headed or legacy) and _is_row_with_gaps(rows[start - 1][1], first):
-        start -= 1
-    return _preview(separator, rows, start, headed, notes)
+    title_lines = tables[separator][start - 1][0] if start else 0
+    if title_lines:
+        notes.insert(0, f"The text above line {title_lines + 1} is skipped as a title.")
+    line, first = tables[separator][start]
+    sample = [row for _, row in tables[separator][start + has_header :]]
+    if not has_header:
+        return Preview(separator, None, title_lines, sample, tuple(notes))
+    header = first if legacy else _without_comment_mark(first, sample, separator)
+    return Preview(separator, header, line, sample, tuple(notes))
 
 
-def _preview(
-    separator: str, rows: list[tuple[int, Row]], start: int, headed: bool, notes: list[str]
-) -> Preview:
-    titles = rows[start - 1][0] if start else 0
-    if titles:
-        notes = [f"The text above line {titles + 1} is skipped as a title.", *notes]
-    line, first = rows[start]
-    sample = [row for _, row in rows[start + headed :]]
-    return Preview(separator, first if headed else None, line if headed else titles, sample, tuple(notes))
+def _find_header(tables: dict[str, list[tuple[int, Row]]], schema: TableSchema) -> tuple[str, int] | None:
+    """The separator and the row that give all the schema's features, and the most of its other names."""
+    names = {normalised(column.name) for column in schema.columns if column.name}
+    needed = {normalised(column.name) for column in schema.features}
+    counts = {
+        (separator, start): len(names & cells)
+        for separator, rows in tables.items()
+        for start, cells in enumerate(set(map(normalised, row)) for _, row in rows)
+        if needed <= cells | {""} and names & cells
+    }
+    return max(counts, key=counts.__getitem__, default=None)
+
+
+def _without_comment_mark(header: Row, sample: list[Row], separator: str) -> Row:
+    """`numpy.savetxt` puts "# " before the header, which would shift the names or hide the label's."""
+    if separator == " " and header[0] == "#" and all(len(row) < len(header) for row in sample):
+        return header[1:]
+    name = header[0].removeprefix("# ")
+    return [name, *header[1:]] if name.lower() in LABEL_NAMES else header
 
 
 def _rows(lines: list[str], separator: str) -> list[tuple[int, Row]]:
@@ -142,27 +156,41 @@ def _is_header(first: Row, rest: list[Row]) -> bool:
     )
 
 
-def _is_numeric_header(first: Row, rest: list[Row], line: int) -> tuple[bool, list[str]]:
-    """Whether a row such as `400,410,420,type` is a header, and a note if it might be one.
+def _check_against_rows(has_header: bool, first: Row, rest: list[Row], line: int) -> tuple[bool, list[str]]:
+    """Whether the first row is a header after all, with a note where that is a guess.
 
-    It must have a name that never recurs, and numbers that are evenly spaced or far from those below.
+    A row of names that all recur below is data. A row such as `400,410,420,type` is a header if it shows two
+    signs: evenly spaced numbers, numbers far from those below, and a value that never recurs.
     """
-    numbers, far, repeating = [], [], []
+    as_data = f"Line {line} is taken as data. If it is the header, give a column a new word as its name."
+    if has_header:
+        others = [row for row in rest if row != first]  # a header may be repeated
+        if all(cell in cells_at(others, index) for index, cell in enumerate(first)):
+            return False, [as_data]
+        return True, []
+
+    numbers, far = [], []
+    new_name = new_class = rare_name = False
     for index, cell in enumerate(first):
         below = cells_at(rest, index)
-        if (cell := cell.replace(",", ".")) and PLAIN_NUMBER.fullmatch(cell):
-            values = [float(v) for each in below if PLAIN_NUMBER.fullmatch(v := each.replace(",", "."))]
+        if number := _plain_numbers([cell]):
+            values = _plain_numbers(below)
             low, high = min(values, default=0), max(values, default=0)
-            numbers.append(float(cell))
-            far.append(len(values) > 2 and not 2 * low - high <= float(cell) <= 2 * high - low)
+            numbers += number
+            far.append(len(values) > 2 and not 2 * low - high <= number[0] <= 2 * high - low)
+            new_class |= number[0] not in values and 0 < MIN_REPEATS * len(set(values)) <= len(values)
         elif not _is_number_or_gap(cell) and normalised(cell) not in map(normalised, below):
-            repeating.append(2 * len(set(below)) <= len(below))
+            new_name = True
+            rare_name |= 2 * len(set(below)) <= len(below)
     steps = {round(after - before, 6) for before, after in pairwise(numbers)}
-    spaced = len(numbers) > 2 and len(steps) == 1 and steps != {0}
-    if repeating and (2 * sum(far) > len(far) or (spaced and any(repeating))):
+    spaced, distant = len(numbers) > 2 and len(steps) == 1 and steps != {0}, 2 * sum(far) > len(far)
+    if (distant and (new_name or spaced)) or (spaced and (rare_name or new_class)):
         return True, [f"Line {line} is taken as the header, though it holds numbers."]
-    doubt = f"Line {line} is taken as data. If it is the header, give a column of numbers a word as its name."
-    return False, [doubt] * any(repeating)
+    return False, [as_data] if rare_name or distant else []
+
+
+def _plain_numbers(cells: Row) -> list[float]:
+    return [float(text) for cell in cells if PLAIN_NUMBER.fullmatch(text := cell.replace(",", "."))]
 
 
 def _is_data(row: Row, schema: TableSchema) -> bool:
@@ -174,7 +202,6 @@ def _is_data(row: Row, schema: TableSchema) -> bool:
     pairs = list(zip(row, schema.columns, strict=False))
     numbers = [cell for cell, column in pairs if column.kind == "number"]
     if numbers:
-        return 2 * sum(_is_number_or_gap(cell) or cell.lower() in BOOLEANS for cell in numbers) >= len(
-            numbers
-        )
+        fitting = sum(_is_number_or_gap(cell) or cell.lower() in BOOLEANS for cell in numbers)
+        return 2 * fitting >= len(numbers)
     return any(normalised(cell) in map(normalised, column.categories) for cell, column in pairs)

@@ -13,7 +13,7 @@ from torch import Tensor
 from skipscope.data.archives import StoredFile, check_size
 from skipscope.data.arrays import from_arrays
 from skipscope.data.sets import ColumnsError, Data
-from skipscope.data.splits import Tensors
+from skipscope.data.splits import Split, Tensors
 from skipscope.data.tables.cells import (
     MISSING,
     DecimalMark,
@@ -31,6 +31,8 @@ from skipscope.data.tables.schema_matching import match_columns
 from skipscope.errors import InputError
 from skipscope.table_schema import ColumnSchema, TableSchema
 
+MIN_ROWS_PER_CLASS = 5  # in a smaller table, a class of one row is no surprise
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class TableRows(Tensors):
@@ -40,11 +42,10 @@ class TableRows(Tensors):
     label: str | None = field(repr=False)
     """The column that the user named, if any."""
     lines: Tensor = field(repr=False)
-    whole: bool = field(default=True, repr=False)
 
     def subset(self, indices: Tensor) -> Self:
         rows = super().subset(indices)
-        return replace(self, inputs=rows.inputs, labels=rows.labels, lines=self.lines[indices], whole=False)
+        return replace(self, inputs=rows.inputs, labels=rows.labels, lines=self.lines[indices])
 
 
 def read_table(
@@ -77,12 +78,23 @@ def read_table(
     inputs = _features(schema, columns, decimal, path, notes)
     data = from_arrays(path, (inputs, labels))
     lines = torch.tensor(found[0].index.to_numpy())
+    if data.train.labels is not None and not (schema.label and schema.label.categories):
+        notes += _rare_class_notes(data.train.labels, data.classes, lines)
     return replace(
         data,
         train=TableRows(inputs, data.train.labels, file=file, label=label, lines=lines),
         notes=(*notes, *preview.notes, *data.notes),
         table=_with_classes(schema, data.classes),
     )
+
+
+def _rare_class_notes(labels: Tensor, classes: tuple[str, ...], lines: Tensor) -> list[str]:
+    """A class of one row may be a typing error, a row of totals or a header."""
+    rare = (labels.bincount()[labels] == 1).nonzero()[:, 0]
+    if not len(rare) or len(labels) < MIN_ROWS_PER_CLASS * len(classes):
+        return []
+    names = quoted([classes[label] for label in labels[rare]])
+    return [f"Classes with only one row: {names}. Check that line {lines[rare[0]]} is an example."]
 
 
 def _with_classes(schema: TableSchema, classes: tuple[str, ...]) -> TableSchema:
@@ -140,7 +152,8 @@ def _features(
                 raise ColumnsError(
                     f"Column {column.name!r} of {path} held pixels in training. Give it whole numbers to 255."
                 )
-            filled += [column.name] * numbers.hasnans
+            if numbers.hasnans:
+                filled.append(column.name)
             inputs[:, start] = numbers.fillna(column.fill)
         start += column.width
     if filled:
@@ -168,8 +181,9 @@ def apply_schema(data: Data, schema: TableSchema | None, *, legacy: bool = False
     """The rows of a table that is loaded already, as `read_table` would give them."""
     if data.table is None or (schema in (None, data.table) and not legacy):
         return data
-    if again := _read_again(data, schema, legacy):
-        return again
+    train, test = (_read_again(rows, data.classes, schema, legacy) for rows in (data.train, data.test))
+    if train and (data.test is None or (test and test.classes == train.classes)):
+        return replace(train, name=data.name, test=test.train if test else None)
     if schema is None:
         return data
     ours, theirs = ([replace(each, fill=0) for each in table.features] for table in (data.table, schema))
@@ -181,34 +195,25 @@ def apply_schema(data: Data, schema: TableSchema | None, *, legacy: bool = False
     return replace(data, table=schema)
 
 
-def _read_again(data: Data, schema: TableSchema | None, legacy: bool) -> Data | None:
-    """None if the rows, or their file, have changed since they were read."""
-    splits, tables = {}, []
-    for name in ("train", "test")[: 1 + (data.test is not None)]:
-        rows = getattr(data, name)
-        if not isinstance(rows, TableRows) or not _is_as_read(rows, data):
-            return None
-        tables.append(table := read_table(rows.file, rows.label, schema, legacy=legacy))
-        splits[name] = _same_lines(table, rows)
-    if any(table.classes != tables[0].classes for table in tables):
+def _read_again(
+    rows: Split | None, classes: tuple[str, ...], schema: TableSchema | None, legacy: bool
+) -> Data | None:
+    """These rows as the training split. None if they, or their file, have changed since they were read."""
+    if not isinstance(rows, TableRows) or rows.file.has_changed():
         return None
-    return replace(tables[0], name=data.name, train=splits["train"], test=splits.get("test"))
+    before = read_table(rows.file, rows.label)
+    same = _at_lines(before.train, rows.lines)
+    pairs = (same.inputs, rows.inputs), (same.labels, rows.labels)
+    if before.classes != classes or not all(np.array_equal(np.asarray(a), np.asarray(b)) for a, b in pairs):
+        return None
+    table = read_table(rows.file, rows.label, schema, legacy=legacy)
+    is_whole = same is before.train  # then it has any rows that only the other reading finds, too
+    return table if is_whole else replace(table, train=_at_lines(table.train, rows.lines))
 
 
-def _same_lines(table: Data, rows: TableRows) -> TableRows:
-    assert isinstance(table.train, TableRows)
-    if rows.whole:
-        return table.train
-    places = pd.Index(table.train.lines.numpy()).get_indexer(rows.lines.numpy())
-    return table.train.subset(torch.from_numpy(places[places >= 0]))
-
-
-def _is_as_read(rows: TableRows, data: Data) -> bool:
-    if rows.file.has_changed():
-        return False
-    table = read_table(rows.file, rows.label)
-    again = _same_lines(table, rows)
-    pairs = [(again.inputs, rows.inputs), (again.labels, rows.labels)]
-    return table.classes == data.classes and all(
-        a is b or (a is not None and b is not None and a.equal(b)) for a, b in pairs
-    )
+def _at_lines(rows: Split, lines: Tensor) -> TableRows:
+    assert isinstance(rows, TableRows)
+    if rows.lines.equal(lines):
+        return rows
+    positions = pd.Index(rows.lines.numpy()).get_indexer(lines.numpy())
+    return rows.subset(torch.from_numpy(positions[positions >= 0]))

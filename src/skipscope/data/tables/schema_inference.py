@@ -1,6 +1,7 @@
 """Infers the schema of a table that is read for the first time. Each guess makes a note."""
 
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -21,10 +22,13 @@ from skipscope.errors import InputError
 from skipscope.table_schema import ColumnSchema, TableSchema
 
 ID_NAMES = ("", "id", "index", "#", "unnamed: 0")
-MAX_CATEGORIES = 100
+ID_SUFFIX = re.compile(r"[\W_](?i:id)$|[a-z]I[dD]$")  # as in patient_id or PassengerId
+MAX_CATEGORIES = 100  # each becomes a feature
 MAX_GUESSED_CLASSES = 1000
 MIN_IMAGE_SIDE = 16  # fewer columns are a square number by chance too often
 MIN_NUMBERED_ROWS = 8  # fewer values count upwards by chance too often
+MIN_DISTINCT_FRACTION = 0.95  # a few rows may be repeated, or lack their number
+MAX_SPAN_RATIO = 1.5  # row numbers keep their order after a third of the rows is deleted
 MIN_EXPECTED_REPEATS = 7  # measured values then all differ less than once in a thousand tables
 
 
@@ -57,16 +61,17 @@ def infer_schema(
             found[index] = ColumnSchema(name=column.name, kind="number", fill=float(numbers.median()))
         elif index not in ids and (categories := _categories(column)):
             found[index] = ColumnSchema(name=column.name, kind="category", categories=categories)
-            if not is_text(column):
+            if not (is_text(column) and is_text(column.drop_duplicates())):
                 guesses.append(f"Column {column.name!r} is read as categories, not as numbers.")
     features = [index for index, column in found.items() if column.width]
     if not features:
         raise InputError(f"{path} has no columns of numbers or categories to learn from. Add some.")
-    counters = [] if legacy else [index for index in numeric if _numbers_rows(columns[index])]
-    if len(counters) == len(features):
-        guesses.append("The only features look like row numbers, and are kept.")
-    else:
+    counters = [] if legacy else [index for index in numeric if _is_row_number(columns[index])]
+    if len(counters) < len(features):
         found = {index: column for index, column in found.items() if index not in counters}
+    kept = [columns[i].name for i in numeric if i in found and (i in counters or _is_sorted_id(columns[i]))]
+    if kept:
+        guesses.append(f"Columns that may be row numbers are kept: {quoted(kept)}. If they are, remove them.")
 
     if unused := [column.name for index, column in present.items() if index not in found]:
         notes.append(f"Columns of row numbers, codes or free text are left out: {quoted(unused)}.")
@@ -129,14 +134,34 @@ def _categories(column: pd.Series) -> tuple[str, ...]:
     return tuple(names) if len(names) <= most else ()
 
 
-def _numbers_rows(column: pd.Series) -> bool:
-    """Whether whole numbers count the rows, or are too close together to be all different by chance."""
-    rows, span = len(column), float(column.max()) - float(column.min()) + 1
-    if rows < MIN_NUMBERED_ROWS or span < rows or (column % 1 != 0).any():
+def _could_be_id(column: pd.Series) -> bool:
+    """Whether it holds whole numbers that nearly all differ."""
+    needed = MIN_DISTINCT_FRACTION * len(column)
+    if len(column) < MIN_NUMBERED_ROWS or _span(column) < needed or (column % 1 > 0).any():
         return False
-    ordered = column.is_monotonic_increasing or column.is_monotonic_decreasing
-    dense = span == rows or (ordered and span <= 1.5 * rows) or rows**2 / (2 * span) >= MIN_EXPECTED_REPEATS
-    return dense and len(np.unique(column)) == rows
+    return len(np.unique(column.dropna())) >= needed
+
+
+def _is_sorted_id(column: pd.Series) -> bool:
+    values = column.dropna()
+    return (values.is_monotonic_increasing or values.is_monotonic_decreasing) and _could_be_id(column)
+
+
+def _is_row_number(column: pd.Series) -> bool:
+    """Whether numbers count the rows, have an id's name, or lie too close together to differ by chance."""
+    if not _could_be_id(column):
+        return False
+    rows, span, values = len(column), _span(column), column.dropna().to_numpy(np.float64)
+    if ID_SUFFIX.search(column.name):
+        return True
+    if _is_sorted_id(column) and (span <= MAX_SPAN_RATIO * rows or not np.ptp(np.diff(values))):
+        return True
+    dense = span == rows or rows**2 / (2 * span) >= MIN_EXPECTED_REPEATS
+    return dense and len(np.unique(values)) == rows
+
+
+def _span(column: pd.Series) -> float:
+    return float(column.max()) - float(column.min()) + 1
 
 
 def are_pixels(values: pd.Series) -> bool:
