@@ -1,4 +1,4 @@
-"""How raw data becomes a model's input. Models state it, and data sets carry it out."""
+"""How raw data becomes a model's input. Models specify it, and `skipscope.data` applies it."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -20,7 +20,7 @@ class Preprocessing:
     """One number, or one for each entry of the first axis; none for token ids. Pixels run from 0 to 1."""
     std: tuple[float, ...]
     crop: float = 1.0
-    """The share of a resized image's short side that the centre crop keeps."""
+    """The fraction of a resized image's short side that the centre crop keeps."""
     interpolation: str = "bilinear"
     table: TableSchema | None = None
     """The columns, categories and fill values of the table that the model was trained on."""

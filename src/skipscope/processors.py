@@ -89,8 +89,12 @@ def _resizer(preprocessing: Preprocessing) -> Resize:
 
 def _transformers_resizer(name: str, settings: dict[str, Any]) -> Resize:
     transformers = import_library("transformers")
-    kind = getattr(transformers, name, None) if re.fullmatch(r"\w+ImageProcessor(Fast|Pil)?", name) else None
-    if not (isinstance(kind, type) and issubclass(kind, transformers.BaseImageProcessor)):
+    processor_class = (
+        getattr(transformers, name, None) if re.fullmatch(r"\w+ImageProcessor(Fast|Pil)?", name) else None
+    )
+    if not (
+        isinstance(processor_class, type) and issubclass(processor_class, transformers.BaseImageProcessor)
+    ):
         raise ModelError(
             f"transformers has no image processor {name!r}, and no other code is run. Upgrade transformers."
         )
@@ -98,7 +102,7 @@ def _transformers_resizer(name: str, settings: dict[str, Any]) -> Resize:
         raise ModelError(
             f"The stored config of {name} may hold only numbers up to {MAX_SETTING:,}. Restore the run."
         )
-    processor = kind(**settings | {step: False for step in COLOUR_STEPS if step in settings})
+    processor = processor_class(**settings | {step: False for step in COLOUR_STEPS if step in settings})
     return lambda image: _to_image(processor(image, return_tensors="pt")["pixel_values"][0])
 
 

@@ -133,7 +133,7 @@ def test_row_numbers_are_known_by_their_values(tmp_path, values, kept):
 @pytest.mark.parametrize(
     ("name", "cell", "note"),
     [
-        ("Case", lambda i: 10 * i, "left out"),
+        ("Case", lambda i: 10 * i, "are kept"),
         ("No", lambda i: i - (i == 7), "left out"),
         ("No", lambda i: "" if i == 7 else i, "left out"),
         ("patient_id", lambda i: 7919 * i % 10_007, "left out"),

@@ -189,6 +189,7 @@ def test_a_long_strip_is_refused_before_a_processor_enlarges_it(tmp_path):
     [
         {"image_processor_type": "OwnImageProcessor", "auto_map": {"AutoImageProcessor": "code.Own"}},
         {"do_center_crop": False},
+        {"image_processor_type": "LlavaNextImageProcessor", "image_grid_pinpoints": [[64, 64]]},
     ],
 )
 def test_a_processor_that_cannot_be_used_gets_a_note(change, tmp_path):

@@ -1,4 +1,7 @@
-"""The bytes of files that may be compressed, or lie in an archive."""
+"""The bytes of files that may be compressed, or lie in an archive.
+
+torchvision's `extract_archive` is not used, since it writes to disk and has no size limit.
+"""
 
 import bz2
 import gzip
@@ -23,8 +26,8 @@ from skipscope.progress import Progress
 MAX_BYTES = 8 * 2**30
 """The most that one file may hold, unpacked, if it is to lie in memory."""
 
-SAMPLE_SHARE = 1 / 32
-"""Once this share of the limit is unpacked, the rest of a file is taken to be packed as tightly."""
+SAMPLE_FRACTION = 1 / 32
+"""Once this fraction of the limit is unpacked, the rest of a file is assumed to be compressed as much."""
 MAX_KEPT_BYTES = 2**24  # a copy of this size costs next to nothing beside torch itself
 
 OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open, ".bz2": bz2.open}
@@ -67,13 +70,13 @@ def read_file(path: Path) -> bytes:
         status = path.stat()
         check_size(status.st_size, path)
         key = f"{path.resolve()} {status.st_size} {status.st_mtime_ns}"
-        kept = cache_folder() / "unpacked" / hashlib.sha256(os.fsencode(key)).hexdigest()[:32]
-        if kept.is_file():
-            return kept.read_bytes()
+        cached = cache_folder() / "unpacked" / hashlib.sha256(os.fsencode(key)).hexdigest()[:32]
+        if cached.is_file():
+            return cached.read_bytes()
         with path.open("rb") as stream:
             content = b"".join(_chunks(stream, path.name, status.st_size))
     if path.suffix.lower() in (".xz", ".bz2") and len(content) > 2**20:
-        with suppress(OutputError), atomic(kept) as scratch:
+        with suppress(OutputError), atomic(cached) as scratch:
             scratch.write_bytes(content)
     return content
 
@@ -115,7 +118,7 @@ def read_members(source: Path, pattern: str, progress: Progress) -> dict[str, by
     found: dict[str, bytes] = {}
     with reading(source):
         if source.is_dir():
-            # Backwards, so that an unpacked file wins over its packed twin.
+            # Backwards, so that an unpacked file wins over its compressed copy.
             paths = {plain_name(path.name): path for path in sorted(source.iterdir(), reverse=True)}
             paths = {
                 name: path for name, path in paths.items() if re.fullmatch(pattern, name) and path.is_file()
@@ -151,6 +154,6 @@ def _chunks(packed: IO[bytes], name: str, packed_size: int = 0) -> Iterator[byte
     stream, size = opener(packed) if opener else packed, 0
     while chunk := stream.read(2**20):
         check_size(size := size + len(chunk), name)
-        if packed_size and size > SAMPLE_SHARE * MAX_BYTES:
+        if packed_size and size > SAMPLE_FRACTION * MAX_BYTES:
             check_size(size * packed_size // packed.tell(), f"To judge by its first part, {name}")
         yield chunk

@@ -3,7 +3,6 @@
 import re
 import zipfile
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from skipscope.data.archives import check_size, reading
-from skipscope.data.sets import Data
+from skipscope.data.sets import Data, with_notes
 from skipscope.data.splits import Tensors
 from skipscope.errors import InputError
 
@@ -38,10 +37,6 @@ def read_numpy(path: Path) -> Data:
                 check_size(sum(entry.file_size for entry in archive.infolist()), path)
                 keys = _choose_arrays(content.files, path)
                 data = from_arrays(path, *((content[x], content[y] if y else None) for x, y in keys))
-                if unused := [key for key in content.files if not any(key in pair for pair in keys)]:
-                    note = f"Arrays of {path.name} that are left out: {', '.join(unused)}."
-                    return replace(data, notes=(*data.notes, note))
-                return data
     except InputError:
         raise
     except (ValueError, MemoryError) as error:
@@ -49,6 +44,9 @@ def read_numpy(path: Path) -> Data:
         raise InputError(
             f"Cannot read {path}: {cause}. Save arrays of numbers with numpy.save or numpy.savez."
         ) from error
+    if unused := [key for key in content.files if not any(key in pair for pair in keys)]:
+        return with_notes(data, f"Arrays of {path.name} that are left out: {', '.join(unused)}.")
+    return data
 
 
 def _choose_arrays(keys: list[str], path: Path) -> list[tuple[str, str | None]]:
@@ -121,7 +119,7 @@ def _scattered_numbers(classes: Sequence[str]) -> list[int]:
 
 
 def looks_like_regression(data: Data) -> bool:
-    """Whether whole-number labels are a quantity: many occur once, and they are no sample of 0, 1, 2, …"""
+    """Whether whole-number labels are a quantity: many occur once, and they are not a sample of 0, 1, 2, …"""
     numbers = _scattered_numbers(data.classes)
     if not numbers or (numbers[0] in (0, 1) and numbers[-1] < 2 * len(numbers)):
         return False

@@ -32,7 +32,7 @@ DIRECTORY_NAMES = {
 }
 NAMES = ("digits", "photos", *DIRECTORY_NAMES)
 SYSTEM_FOLDER = Path("/usr/share/datasets")
-MAX_DOWNLOAD = 2**29
+MAX_DOWNLOAD_BYTES = 2**29  # three times the largest of the files
 
 
 def read_named(name: str, progress: Progress) -> Data:
@@ -73,14 +73,14 @@ def photos(count: int = 64, side: int = 224) -> Data:
 
 def _on_disk(name: str) -> Path | None:
     roots = [Path(own)] if (own := os.environ.get("SKIPSCOPE_DATA")) else []
-    for home in (root / home for root in (*roots, SYSTEM_FOLDER) for home in DIRECTORY_NAMES[name]):
-        if found := find_data_sets(home) if home.is_dir() else [home] if home.is_file() else []:
+    for path in (root / entry for root in (*roots, SYSTEM_FOLDER) for entry in DIRECTORY_NAMES[name]):
+        if found := find_data_sets(path) if path.is_dir() else [path] if path.is_file() else []:
             return found[0]
     return None
 
 
 def _downloads(name: str) -> dict[str, tuple[list[str], str]]:
-    """Each file's addresses and MD5 sum, from torchvision, which keeps them up to date."""
+    """Each file's URLs and MD5 sum, from torchvision, which keeps them up to date."""
     from torchvision import datasets  # slow to import
 
     if name.startswith("cifar"):
@@ -92,15 +92,15 @@ def _downloads(name: str) -> dict[str, tuple[list[str], str]]:
 
 def _download(name: str, progress: Progress) -> Path:
     folder, files = cache_folder() / name, _downloads(name)
-    for file, (addresses, md5) in files.items():
+    for file, (urls, md5) in files.items():
         if (folder / file).is_file() or (folder / file.removesuffix(".gz")).is_file():
             continue
-        for address in addresses:
+        for url in urls:
             try:
-                content = _fetch(address, md5, f"Downloading {file}", progress)
+                content = _fetch(url, md5, f"Downloading {file}", progress)
                 break
             except (OSError, http.client.HTTPException) as error:
-                failure = f"{address} ({getattr(error, 'reason', error)})"
+                failure = f"{url} ({getattr(error, 'reason', error)})"
         else:
             raise InputError(
                 f"Cannot download {failure}. Fetch {', '.join(files)} by hand into {folder}, "
@@ -111,13 +111,14 @@ def _download(name: str, progress: Progress) -> Path:
     return find_data_sets(folder)[0]
 
 
-def _fetch(address: str, md5: str, task: str, progress: Progress) -> bytearray:
+def _fetch(url: str, md5: str, task: str, progress: Progress) -> bytearray:
+    """torchvision's `download_url` is not used, since it prints its own progress bar and has no timeout."""
     content = bytearray()
-    with urllib.request.urlopen(address, timeout=30) as response:
+    with urllib.request.urlopen(url, timeout=30) as response:
         total = int(response.headers.get("Content-Length") or 0)
-        while (chunk := response.read(2**18)) and len(content) < MAX_DOWNLOAD:
+        while (chunk := response.read(2**18)) and len(content) < MAX_DOWNLOAD_BYTES:
             content += chunk
             progress(task, len(content), max(total, len(content)))
     if hashlib.md5(content, usedforsecurity=False).hexdigest() != md5:
-        raise OSError("what came is not the official file: its checksum differs")
+        raise OSError("its checksum is not that of the official file")
     return content

@@ -1,4 +1,7 @@
-"""Folders of images: flat, with a folder for each class, or with such folders under train and val."""
+"""Folders of images: flat, with a folder for each class, or with such folders under train and val.
+
+torchvision's `make_dataset` is not used, since it follows loops of links and does not say what it skips.
+"""
 
 import json
 import os
@@ -24,9 +27,9 @@ TRAIN_FOLDERS = ("train", "training")
 TEST_FOLDERS = ("val", "valid", "validation", "test", "testing")
 IGNORED_PREFIXES = (".", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini")
 CLASS_INDEX = "imagenet_class_index.json"
-MAX_NATIVE_SIDE = 256
-MAX_SUFFIXES = 5
-"""The most that a note lists, to stay one line long."""
+MAX_NATIVE_SIDE = 256  # the size to which ImageNet's photos are reduced before their crop
+MAX_SUFFIXES = 5  # in a note, to keep it one line long
+SIZE_SAMPLES = 16  # images whose sizes stand for those of the set
 
 
 def read_folder(root: Path, progress: Progress) -> Data:
@@ -36,9 +39,9 @@ def read_folder(root: Path, progress: Progress) -> Data:
     files, folders = _entries(root)
     unread: list[Path] = []
     # An unpacked archive often wraps the set in one more folder.
-    while not _images(files) and len(folders) == 1 and not _is_loop(folders[0]):
+    while not any(map(is_image, files)) and len(folders) == 1 and not _is_loop(folders[0]):
         inner_files, inner_folders = _entries(folders[0])
-        if _images(inner_files) or not inner_folders:
+        if any(map(is_image, inner_files)) or not inner_folders:
             break
         unread += files
         root, files, folders = folders[0], inner_files, inner_folders
@@ -65,15 +68,15 @@ def read_folder(root: Path, progress: Progress) -> Data:
     if None in test and None not in train:
         notes.append(f"The images in {test_folder} have no class folders, so they are left out.")
         test = {}
-    if strangers := [label for label in test if label not in train]:
+    if unknown := [label for label in test if label not in train]:
         raise InputError(
-            f"{test_folder} has a class {strangers[0]!r} that {train_folder} lacks. Name the folders alike."
+            f"{test_folder} has a class {unknown[0]!r} that {train_folder} lacks. Name the folders alike."
         )
 
     classes = tuple(sorted(label for label in train if label is not None))
     numbers = {label: number for number, label in enumerate(classes)}
-    preprocessing = _natural_size([path for paths in train.values() for path in paths])
     found = scan_images([path for paths in (*train.values(), *test.values()) for path in paths], progress)
+    preprocessing = _natural_size([path for paths in train.values() for path in paths])
     preprocessing = replace(preprocessing, pixel_range=found.pixel_range)
 
     def split(groups: dict[str | None, list[Path]]) -> ImageFiles:
@@ -98,7 +101,7 @@ def read_single(path: Path) -> Data:
 
 
 def unread_notes(files: list[Path]) -> list[str]:
-    """Counts the files that were passed over, by suffix."""
+    """Counts the files that were skipped, by suffix."""
     counts = Counter(path.suffix.lower() or "without a suffix" for path in files if path.name != CLASS_INDEX)
     if not counts:
         return []
@@ -111,10 +114,6 @@ def unread_notes(files: list[Path]) -> list[str]:
 
 def is_image(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES
-
-
-def _images(files: list[Path]) -> list[Path]:
-    return list(filter(is_image, files))
 
 
 def _entries(folder: Path) -> tuple[list[Path], list[Path]]:
@@ -142,23 +141,25 @@ def _by_class(
     root: Path, notes: list[str], unread: list[Path], progress: Progress
 ) -> dict[str | None, list[Path]]:
     """The images of each class, or all of them under None where there are no classes."""
+
+    def images_among(files: list[Path]) -> list[Path]:
+        unread.extend(filterfalse(is_image, files))
+        return list(filter(is_image, files))
+
     files, folders = _entries(root)
-    loose = _images(files)
-    unread += filterfalse(is_image, files)
+    unlabelled = images_among(files)
     groups: dict[str | None, list[Path]] = {}
     for done, folder in enumerate(folders, start=1):
-        files = all_files(folder)
-        unread += filterfalse(is_image, files)
-        if images := _images(files):
+        if images := images_among(all_files(folder)):
             # macOS spells accents in file names differently from other systems.
             groups.setdefault(unicodedata.normalize("NFC", folder.name), []).extend(images)
         progress(f"Listing {root.name}", done, len(folders))
-    if len(loose) > sum(map(len, groups.values())):
+    if len(unlabelled) > sum(map(len, groups.values())):
         if groups:
             notes.append(f"Most images lie directly in {root}, so its folders are left out.")
-        return {None: loose}
-    if loose:
-        notes.append(f"Images that lie in no class folder are left out: {len(loose):,} in {root}.")
+        return {None: unlabelled}
+    if unlabelled:
+        notes.append(f"Images that lie in no class folder are left out: {len(unlabelled):,} in {root}.")
     return groups
 
 
@@ -166,7 +167,7 @@ def _imagenet_indices(classes: tuple[str, ...], folder: Path) -> dict[str, int]:
     """All 1,000 WordNet ids are in ImageNet's order; fewer need the usual index file beside them."""
     if not classes or not all(re.fullmatch(r"n\d{8}", name) for name in classes):
         return {}
-    for path in (home / CLASS_INDEX for home in (folder, folder.absolute().parent)):
+    for path in (parent / CLASS_INDEX for parent in (folder, folder.absolute().parent)):
         if path.is_file():
             try:
                 entries = json.loads(path.read_bytes()).items()
@@ -179,7 +180,7 @@ def _imagenet_indices(classes: tuple[str, ...], folder: Path) -> dict[str, int]:
 def _natural_size(paths: list[Path]) -> Preprocessing:
     """Small images of one size keep it. Others are read as ImageNet's photos are."""
     sizes, grey = set(), True
-    for path in paths[:: max(1, len(paths) // 16)]:
+    for path in paths[:: max(1, len(paths) // SIZE_SAMPLES)]:
         with opened(path) as image:
             sizes.add(image.size)
             grey = grey and image.mode.startswith(("1", "L", "I", "F"))

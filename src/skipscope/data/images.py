@@ -1,4 +1,8 @@
-"""One image file, read upright and with its contrast, at a model's size."""
+"""One image file, read upright and with its contrast, at a model's size.
+
+torchvision's transforms are not used, since they enlarge all of a long strip before they crop it, and their
+random crops are not those that stored runs resume with.
+"""
 
 import math
 import os
@@ -17,13 +21,12 @@ from skipscope.preprocessing import PixelRange, Preprocessing
 from skipscope.processors import process
 
 MAX_PIXELS = 150_000_000
+MAX_RESIZED_RATIO = 16  # of a resized image to its crop; beyond this, only the crop is resized
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif"}
 )
 HEIC_SIGNATURES = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
-
-Box = tuple[float, float, float, float]
 
 
 @contextmanager
@@ -80,7 +83,7 @@ def fit_image(image: Image.Image, height: int, width: int, preprocessing: Prepro
     crop = preprocessing.crop
     if preprocessing.processor:
         image, crop = process(image, preprocessing).convert(image.mode), 1.0
-    return _to_tensor(_centre(image, height, width, crop, _filter(preprocessing)))
+    return _to_tensor(_centre_crop(image, height, width, crop, _filter(preprocessing)))
 
 
 def _filter(preprocessing: Preprocessing) -> Image.Resampling:
@@ -110,22 +113,22 @@ def covering_size(size: tuple[int, int], target: tuple[int, int], crop: float) -
     return int(second * size[0] / size[1]), second
 
 
-def _centre(
+def _centre_crop(
     image: Image.Image, height: int, width: int, crop: float, resample: Image.Resampling
 ) -> Image.Image:
     full_width, full_height = covering_size(image.size, (width, height), crop)
     left, top = round((full_width - width) / 2), round((full_height - height) / 2)
-    if full_width * full_height > 16 * width * height:  # a long strip: resize only the part that is kept
+    if full_width * full_height > MAX_RESIZED_RATIO * width * height:
         scale = image.width / full_width, image.height / full_height
         box = (left * scale[0], top * scale[1], (left + width) * scale[0], (top + height) * scale[1])
         return image.resize((width, height), resample, box=box)
     return image.resize((full_width, full_height), resample).crop((left, top, left + width, top + height))
 
 
-def _random_box(width: int, height: int) -> Box:
+def _random_box(width: int, height: int) -> tuple[float, float, float, float]:
     """A region with 35% to 100% of the area, and an aspect within 3:4 to 4:3 where that fits."""
-    share, stretch, across, down = torch.rand(4).tolist()
-    area, aspect = width * height * (0.35 + 0.65 * share), (4 / 3) ** (2 * stretch - 1)
+    fraction, stretch, across, down = torch.rand(4).tolist()
+    area, aspect = width * height * (0.35 + 0.65 * fraction), (4 / 3) ** (2 * stretch - 1)
     box_width, box_height = min(width, math.sqrt(area * aspect)), min(height, math.sqrt(area / aspect))
     left, top = across * (width - box_width), down * (height - box_height)
     return left, top, min(width, left + box_width), min(height, top + box_height)

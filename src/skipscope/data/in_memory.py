@@ -1,4 +1,4 @@
-"""Data that is handed over in Python: a pair of arrays, a Dataset or a DataLoader."""
+"""Data that is passed in Python: a pair of arrays, a Dataset or a DataLoader."""
 
 from collections.abc import Sized
 from dataclasses import replace
@@ -17,9 +17,8 @@ from torch.utils.data import (
     default_collate,
 )
 
-from skipscope.data import Data
 from skipscope.data.arrays import from_arrays
-from skipscope.data.sets import OWN_LOOP, require_labels
+from skipscope.data.sets import OWN_LOOP, Data, require_labels
 from skipscope.data.splits import DatasetSplit
 from skipscope.errors import InputError
 from skipscope.global_state import fork_rng
@@ -85,17 +84,13 @@ def _dataset_of(loader: DataLoader[Any]) -> Dataset[Any]:
 def _example(dataset: Dataset[Any], index: int) -> tuple[Tensor, np.ndarray]:
     match dataset[index]:
         case (Tensor() | np.ndarray() as inputs, label) if inputs.ndim:
-            _require_one(target := _array(label))
+            if (target := _array(label)).size != 1:
+                raise InputError(f"A label has shape {target.shape}, and is not one class number. {OWN_LOOP}")
             return _tensor(inputs), target
     raise InputError(
         f"Example {index} of the Dataset is not a pair of a tensor and one class number. "
         "For images, give it a transform such as ToTensor()."
     )
-
-
-def _require_one(label: np.ndarray) -> None:
-    if label.size != 1:
-        raise InputError(f"A label has shape {tuple(label.shape)}, and is not one class number. {OWN_LOOP}")
 
 
 def _tensor(array: Any) -> Tensor:

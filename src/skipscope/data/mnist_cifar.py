@@ -1,4 +1,7 @@
-"""MNIST's IDX files, and CIFAR's binary and Python layouts."""
+"""MNIST's IDX files, and CIFAR's binary and Python layouts.
+
+torchvision's readers are not used, since they lack CIFAR's binary layout and call `pickle.load`.
+"""
 
 import io
 import math
@@ -37,9 +40,11 @@ def find_data_sets(folder: Path) -> list[Path]:
     wanted = f"{IDX}|{CIFAR_BATCH}"
     if any(re.fullmatch(wanted, plain_name(entry.name)) and entry.is_file() for entry in entries):
         return [folder]
-    homes = [e for e in entries if re.fullmatch(f"raw|(fashion-?)?mnist|{CIFAR_DIRECTORIES}", e.name.lower())]
-    unpacked = [found for home in homes if home.is_dir() for found in find_data_sets(home)]
-    return unpacked or [home for home in homes if is_archive(home)]
+    candidates = [
+        e for e in entries if re.fullmatch(f"raw|(fashion-?)?mnist|{CIFAR_DIRECTORIES}", e.name.lower())
+    ]
+    unpacked = [found for path in candidates if path.is_dir() for found in find_data_sets(path)]
+    return unpacked or [path for path in candidates if is_archive(path)]
 
 
 def read_official(source: Path, progress: Progress) -> Data:
@@ -56,13 +61,12 @@ def read_official(source: Path, progress: Progress) -> Data:
 
 def read_idx_file(path: Path) -> Data:
     """One file of images, with the labels that lie beside it under the matching name."""
-    twin = re.sub(r"images([-_.])idx\d", r"labels\1idx1", plain_name(path.name))
-    if twin == plain_name(path.name) and "labels" in twin:
+    name = plain_name(path.name)
+    labels_name = re.sub(r"images([-_.])idx\d", r"labels\1idx1", name)
+    if labels_name == name and "labels" in name:
         raise InputError(f"{path} holds labels only. Pass the file of images, or the folder with both.")
     beside = [
-        other
-        for other in sorted(path.parent.iterdir())
-        if plain_name(other.name) == twin != plain_name(path.name)
+        other for other in sorted(path.parent.iterdir()) if plain_name(other.name) == labels_name != name
     ]
     labels = parse_idx(read_file(beside[0]), beside[0]) if beside else None
     return from_arrays(path, (parse_idx(read_file(path), path), labels), names=_idx_names(path))
@@ -86,10 +90,8 @@ def _idx_names(source: Path) -> tuple[str, ...] | None:
 def _idx_set(files: dict[str, bytes], source: Path) -> Data:
     arrays: dict[tuple[str, str], np.ndarray] = {}
     for name, content in files.items():
-        key = (
-            "test" if re.search("t10k|test", name) else "train",
-            "images" if "images" in name else "labels",
-        )
+        split = "test" if re.search("t10k|test", name) else "train"
+        key = split, "images" if "images" in name else "labels"
         if key in arrays:
             raise InputError(
                 f"{source} holds several sets of IDX files. Pass one file of images, such as {name}."
@@ -106,17 +108,17 @@ def _idx_set(files: dict[str, bytes], source: Path) -> Data:
 
 
 def _cifar_set(files: dict[str, bytes], source: Path) -> Data:
-    hundred = not any("batch" in name for name in files)
+    is_cifar100 = not any("batch" in name for name in files)
     suffix = ".bin" if any(name.endswith(".bin") for name in files) else ""
-    train = ["train"] if hundred else [f"data_batch_{n}" for n in range(1, 6)]
-    test = ["test"] if hundred else ["test_batch"]
+    train = ["train"] if is_cifar100 else [f"data_batch_{n}" for n in range(1, 6)]
+    test = ["test"] if is_cifar100 else ["test_batch"]
     if missing := [name + suffix for name in train + test if name + suffix not in files]:
         raise InputError(f"{source} lacks CIFAR's {', '.join(missing)}. Put the whole set there.")
-    classes = _cifar_names(files, source) or tuple(map(str, range(100 if hundred else 10)))
+    classes = _cifar_names(files, source) or tuple(map(str, range(100 if is_cifar100 else 10)))
 
     def split(names: list[str]) -> Tensors:
         read = _binary_batch if suffix else _pickled_batch
-        batches = [read(files[name + suffix], source / (name + suffix), hundred) for name in names]
+        batches = [read(files[name + suffix], source / (name + suffix), is_cifar100) for name in names]
         pixels, labels = (np.concatenate(part) for part in zip(*batches, strict=True))
         if labels.min() < 0 or labels.max() >= len(classes):
             raise InputError(f"{source} has labels beyond its {len(classes)} classes. Fetch it again.")
@@ -135,26 +137,26 @@ def _cifar_names(files: dict[str, bytes], source: Path) -> tuple[str, ...]:
     return ()
 
 
-def _binary_batch(content: bytes, name: Path, hundred: bool) -> tuple[np.ndarray, np.ndarray]:
+def _binary_batch(content: bytes, name: Path, is_cifar100: bool) -> tuple[np.ndarray, np.ndarray]:
     """Each record is a label (CIFAR-100: a coarse and a fine one), then three planes of pixels."""
-    header = 2 if hundred else 1
+    header = 2 if is_cifar100 else 1
     if not content or len(content) % (header + CIFAR_PIXELS):
         raise InputError(f"{name} is cut short: it ends in the middle of an image. Fetch it again.")
     records = np.frombuffer(content, np.uint8).reshape(-1, header + CIFAR_PIXELS)
     return records[:, header:], records[:, header - 1]
 
 
-def _pickled_batch(content: bytes, name: Path, hundred: bool) -> tuple[np.ndarray, np.ndarray]:
+def _pickled_batch(content: bytes, name: Path, is_cifar100: bool) -> tuple[np.ndarray, np.ndarray]:
     batch = _unpickle(content, name)
     try:
-        labels = np.array(batch["fine_labels" if hundred else "labels"], np.int64)
+        labels = np.array(batch["fine_labels" if is_cifar100 else "labels"], np.int64)
         return np.frombuffer(batch["data"].content, np.uint8).reshape(len(labels), CIFAR_PIXELS), labels
     except (KeyError, AttributeError, TypeError, ValueError) as error:
         raise InputError(f"{name} is not a CIFAR batch of pixels and labels. Fetch it again.") from error
 
 
-class _InertArray:
-    """Stands in for NumPy's objects in a pickle, and keeps only an array's raw bytes."""
+class _ArrayBytes:
+    """Replaces NumPy's objects in a pickle, and keeps only an array's raw bytes."""
 
     def __init__(self, content: object = b"", *ignored: object) -> None:
         self.content = content
@@ -163,12 +165,12 @@ class _InertArray:
         self.content = state[-1]
 
 
-class _PlainUnpickler(pickle.Unpickler):
+class _RestrictedUnpickler(pickle.Unpickler):
     """Builds lists, dictionaries, numbers and text. Nothing that a file names is ever imported."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module.split(".")[0] == "numpy" and name in ("_reconstruct", "_frombuffer", "ndarray", "dtype"):
-            return _InertArray
+            return _ArrayBytes
         if (module, name) == ("_codecs", "encode"):
             return lambda text, encoding: text.encode("latin1")
         raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
@@ -176,7 +178,9 @@ class _PlainUnpickler(pickle.Unpickler):
 
 def _unpickle(content: bytes, name: Path) -> dict[str, Any]:
     try:
-        return {_text(k): v for k, v in _PlainUnpickler(io.BytesIO(content), encoding="bytes").load().items()}
+        return {
+            _text(k): v for k, v in _RestrictedUnpickler(io.BytesIO(content), encoding="bytes").load().items()
+        }
     except Exception as error:  # a damaged pickle can raise anything
         raise InputError(
             f"{name} is not one of CIFAR's files: {error}. Nothing in it was run. Fetch the set again."

@@ -15,6 +15,8 @@ from skipscope.preprocessing import Preprocessing
 from skipscope.processors import flips_channels
 
 LUMA = (0.299, 0.587, 0.114)
+MAX_SAMPLED_VALUES = 2**23  # 32 MB of float32, to estimate the mean and standard deviation from
+MAX_SAMPLED_FILES = 512  # each must be decoded
 
 
 def fit_preprocessing(
@@ -30,9 +32,11 @@ def fit_preprocessing(
     shape, split = tuple(shape or data.shape), data.train
     crop = split.preprocessing.crop if isinstance(split, ImageFiles) else 1.0
     raw = Preprocessing(shape=shape, mean=(0.0,), std=(1.0,), crop=crop)
-    count = max(16, 2**23 // max(math.prod(shape), math.prod(data.shape)))
+    count = max(16, MAX_SAMPLED_VALUES // max(math.prod(shape), math.prod(data.shape)))
     order = torch.randperm(len(split), generator=torch.Generator().manual_seed(0))
-    stored = take(split.fitted(raw), order[: count if isinstance(split, Tensors) else min(count, 512)])
+    stored = take(
+        split.fitted(raw), order[: count if isinstance(split, Tensors) else min(count, MAX_SAMPLED_FILES)]
+    )
     values = prepare(stored, raw)
 
     table = len(data.shape) == 1 == len(shape) and stored.dtype != torch.uint8

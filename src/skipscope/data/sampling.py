@@ -16,8 +16,9 @@ from skipscope.data.splits import Split, pixel_range_of
 from skipscope.errors import InputError
 from skipscope.preprocessing import Preprocessing
 
-MAX_VALUES = 2**30
-SEQUENCE = 16
+MAX_VALUES = 2**30  # 4 GiB of float32
+SEQUENCE_LENGTH = 16
+MIN_IMAGE_SIDE = 8  # that of the digits; smaller inputs are not treated as images
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -63,10 +64,10 @@ def sample_batch(
         data = apply_schema(data, preprocessing.table)
     notes = [*data.notes, *range_notes(preprocessing, pixel_range_of(data.train))]
     if vocabulary is not None:
-        chosen = _spread(data.train, size, generator)
+        chosen = _stratified_indices(data.train, size, generator)
         inputs = _token_ids(take(data.train, chosen), vocabulary, data.name)
     else:
-        inputs, chosen = _draw(data, shape, preprocessing, size, generator)
+        inputs, chosen = _prepared_sample(data, shape, preprocessing, size, generator)
         if shape and math.prod(shape) != math.prod(data.shape):
             notes.append(f"The examples of {data.name} were resized from {data.shape} to {shape}.")
     labels = None if data.train.labels is None else data.train.labels[chosen]
@@ -88,29 +89,30 @@ def _stand_in(
         return (f"The inputs are stand-ins: {what}. Pass --data to use your own.",)
 
     if vocabulary is not None:
-        ids = torch.randint(vocabulary, (size, *(shape or (SEQUENCE,))), generator=generator)
+        ids = torch.randint(vocabulary, (size, *(shape or (SEQUENCE_LENGTH,))), generator=generator)
         return Sample(ids, None, note("made-up token ids"))
     image = image_shape(shape) if shape and len(shape) != 2 else None
-    if image and image[0] == 3 and image[1] >= 8:
-        inputs, _ = _draw(photos(max(64, size)), shape, preprocessing, size, generator)
+    image = image if image and image[1] >= MIN_IMAGE_SIDE else None
+    if image and image[0] == 3:
+        inputs, _ = _prepared_sample(photos(max(64, size)), shape, preprocessing, size, generator)
         return Sample(inputs, None, note("crops of scikit-learn's two sample photos"))
-    if shape and len(shape) > 1 and not (image and image[1] >= 8):
+    if shape and len(shape) > 1 and not image:
         return Sample(torch.randn(size, *shape, generator=generator), None, note("made-up Gaussian noise"))
 
     data = digits()
-    if shape and not (image and image[1] >= 8):
+    if shape and not image:
         # No square image has this many pixels. A random projection roughly keeps the digits' angles.
-        flat, chosen = _draw(data, (64,), None, size, generator)
+        flat, chosen = _prepared_sample(data, (64,), None, size, generator)
         inputs = F.linear(flat, torch.randn(shape[0], 64, generator=generator) / 8)
         how = f", projected at random to {shape[0]:,} features"
     else:
-        inputs, chosen = _draw(data, shape, preprocessing, size, generator)
+        inputs, chosen = _prepared_sample(data, shape, preprocessing, size, generator)
         how = f", resized to {image[1]}×{image[2]}" if image and image != data.shape else ""
     labels = data.train.labels[chosen] if data.train.labels is not None and outputs == 10 else None
     return Sample(inputs, labels, note(f"scikit-learn's 8×8 digits{how}"))
 
 
-def _draw(
+def _prepared_sample(
     data: Data,
     shape: tuple[int, ...] | None,
     preprocessing: Preprocessing | None,
@@ -121,11 +123,11 @@ def _draw(
         preprocessing = fit_preprocessing(data, shape)
     elif shape:
         preprocessing = replace(preprocessing, shape=shape)
-    chosen = _spread(data.train, size, generator)
+    chosen = _stratified_indices(data.train, size, generator)
     return prepare(take(data.train.fitted(preprocessing), chosen), preprocessing), chosen
 
 
-def _spread(split: Split, size: int, generator: torch.Generator) -> Tensor:
+def _stratified_indices(split: Split, size: int, generator: torch.Generator) -> Tensor:
     """Random examples, taken from each class in turn and two at a time, so that classes have pairs."""
     order = torch.randperm(len(split), generator=generator)
     if split.labels is None:

@@ -11,7 +11,7 @@ from skipscope.data.splits import Split
 from skipscope.errors import InputError
 from skipscope.table_schema import TableSchema
 
-MAX_CLASSES = 1_000_000  # a larger label is a code or a quantity, and no index of an output
+MAX_CLASSES = 1_000_000  # a larger label is a code or a quantity, and not the index of an output
 OWN_LOOP = (
     "skipscope trains and evaluates with one class for each input. For regression or any other task, use "
     "diagnose and repair, and then a loop of your own."
@@ -33,7 +33,7 @@ class Data:
     notes: tuple[str, ...] = ()
     """Choices made in reading that a user should know of, such as which column holds the labels."""
     imagenet_indices: Mapping[str, int] = field(default_factory=dict, repr=False)
-    """Where the classes are WordNet ids, and this is known, their places among ImageNet's 1,000."""
+    """Where the classes are WordNet ids, and this is known, their indices among ImageNet's 1,000."""
     table: TableSchema | None = field(default=None, repr=False)
     """How a table's columns became the features."""
 
@@ -42,11 +42,11 @@ class Data:
         return self.train.shape
 
     def with_validation(self, fraction: float = 0.1, *, seed: int = 0) -> Self:
-        """Hold out this share of each class, unless there is a test split already."""
+        """Hold out this fraction of each class, unless there is a test split already."""
         if self.test is not None:
             return self
         if not 0 < fraction < 1:
-            raise InputError(f"The validation share must lie between 0 and 1, not {fraction}.")
+            raise InputError(f"The validation fraction must lie between 0 and 1, not {fraction}.")
         held = torch.zeros(len(self.train), dtype=torch.bool)
         for members in self._shuffled_classes(seed).values():
             held[members[: min(len(members) - 1, max(1, round(fraction * len(members))))]] = True
@@ -77,6 +77,10 @@ class Data:
         return dict(zip(present.tolist(), order.split(counts.tolist()), strict=True))
 
 
+def with_notes(data: Data, *notes: str) -> Data:
+    return replace(data, notes=(*data.notes, *notes))
+
+
 def require_labels(data: Data, split: Split) -> Tensor:
     if split.labels is None:
         advice = "Give each input one class, by a folder per class, an array named y or a label column."
@@ -87,20 +91,20 @@ def require_labels(data: Data, split: Split) -> Tensor:
 def match_classes(data: Data, classes: Sequence[str], class_ids: Sequence[str] | None = None) -> Data:
     """Relabel `data` in a model's order of classes, matching by id, else by name, else by number."""
 
-    def loose(name: str) -> str:
+    def simplified(name: str) -> str:
         return name.casefold().replace("_", " ").strip()
 
     known: dict[str, set[int]] = {}
     for index, name in enumerate(classes):
         for synonym in name.split(","):
-            known.setdefault(loose(synonym), set()).add(index)
+            known.setdefault(simplified(synonym), set()).add(index)
     exact = {name: i for names in (classes, class_ids or ()) for i, name in enumerate(names)}
     numbered = not any(name.isdecimal() for name in classes)
 
     def position(name: str) -> int:
         if name in exact and classes.count(name) < 2:
             return exact[name]
-        if len(candidates := known.get(loose(name), set())) == 1:
+        if len(candidates := known.get(simplified(name), set())) == 1:
             return min(candidates)
         if name in data.imagenet_indices and len(classes) == 1000:
             return data.imagenet_indices[name]

@@ -131,7 +131,7 @@ class ZeroPadShortcut(nn.Module):
 
 
 class ConvBlock(nn.Module):
-    """Convolutions with a shortcut round them. Parameters are named as in torchvision's ResNet.
+    """Convolutions with a shortcut around them. Parameters are named as in torchvision's ResNet.
 
     Args:
         kernels: The size of each convolution: (3, 3) is the basic block, (1, 3, 1) the bottleneck,

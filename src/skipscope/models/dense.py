@@ -104,6 +104,6 @@ def _check_size(layers: int, in_features: int, width: int) -> None:
 
 
 def _weights_take_memory() -> bool:
-    """False on the meta device, and while a model is built with stand-ins for its large tensors."""
+    """False on the meta device, and while a model is built with placeholders for its large tensors."""
     matrix = torch.empty(1024, 1024)
     return type(matrix) is torch.Tensor and not matrix.is_meta

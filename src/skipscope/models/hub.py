@@ -1,6 +1,5 @@
 """What the configs beside a set of weights say of their preprocessing and classes."""
 
-import importlib.util
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -12,12 +11,14 @@ from PIL import Image
 
 from skipscope.errors import ModelError
 from skipscope.models.repository import CONFIG, WEIGHT_FILES, Repository, Weights, locate, read_json
+from skipscope.models.sources import wrap_user_errors
 from skipscope.preprocessing import IMAGENET, Preprocessing
 from skipscope.processors import flips_channels, import_library, process, storable_config
 
 PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
 PILLOW_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 IMAGE_TASKS = ("ForImageClassification", "ForSemanticSegmentation", "ForDepthEstimation", "VisionModel")
+MIN_UNCROPPED_SIDE = 384  # from this size on, ConvNeXt's processor ignores its crop_pct
 TOLERANCE = 1e-3
 """Between a processor's pixels and those from its stored config: a quarter of one 8-bit level."""
 
@@ -32,7 +33,7 @@ class WeightsMetadata:
 
 
 def read_weights_metadata(source: Weights) -> WeightsMetadata:
-    """A file on its own has an empty card."""
+    """A file on its own has no metadata."""
     repository = locate(source)
     if isinstance(repository, Path):
         if repository.name not in WEIGHT_FILES:
@@ -100,19 +101,17 @@ def _processor_metadata(repository: Repository, channels: int) -> WeightsMetadat
             notes=(f"No image processor of {repository} was found, so its preprocessing is not known.",)
         )
     config = read_json(path)
-    if importlib.util.find_spec("transformers") is None:
-        reason = "it needs transformers, from the hub extra"
-    else:
-        try:
-            with quiet_transformers() as transformers:
+    try:
+        with quiet_transformers() as transformers:
+            with wrap_user_errors("Cannot load the image processor"):  # its code may be in the repository
                 processor = transformers.AutoImageProcessor.from_pretrained(
                     repository.location, trust_remote_code=False, **repository.options
                 )
-                if preprocessing := _measure(processor, channels):
-                    return WeightsMetadata(preprocessing)
-            reason = "it pads images, or gives them different sizes"
-        except Exception as error:  # such as a processor whose code is in the repository
-            reason = f"{type(error).__name__}: {str(error).partition('. ')[0].strip()}"
+            if preprocessing := _measure(processor, channels):
+                return WeightsMetadata(preprocessing)
+        reason = "it pads or splits images, or gives them different sizes"
+    except ModelError as error:
+        reason = str(error.__cause__ or error).partition(". ")[0].strip()
     note = f"Images are centre-cropped, since the image processor of {repository} cannot be used ({reason})."
     return WeightsMetadata(_centre_crop(config.get("image_processor", config)), notes=(note,))
 
@@ -122,9 +121,12 @@ def _measure(processor: Any, channels: int) -> Preprocessing | None:
     mode = "L" if channels == 1 else "RGB"
 
     def run(image: Image.Image) -> np.ndarray:
-        return np.asarray(processor(image, return_tensors="pt")["pixel_values"][0], np.float64)
+        with wrap_user_errors("The image processor failed"):
+            return np.asarray(processor(image, return_tensors="pt")["pixel_values"][0], np.float64)
 
     black, white = (run(Image.new(mode, (64, 64), colour)) for colour in ("black", "white"))
+    if black.ndim != 3:  # several crops of each image
+        return None
     std = 1 / (white - black).max(axis=(1, 2))
     mean = -black.min(axis=(1, 2)) * std
     config = storable_config(processor)
@@ -145,7 +147,7 @@ def _measure(processor: Any, channels: int) -> Preprocessing | None:
 
 
 def _centre_crop(config: Mapping[str, Any]) -> Preprocessing:
-    """The centre crop that is nearest to an image processor's config."""
+    """The centre crop that is nearest to a processor's config, for when transformers cannot be used."""
 
     def sides(size: Any) -> tuple[int, int]:
         if isinstance(size, Mapping):
@@ -153,7 +155,7 @@ def _centre_crop(config: Mapping[str, Any]) -> Preprocessing:
         return (size, size) if isinstance(size, int) else (size[0], size[1])
 
     size = sides(config.get("size", 224))
-    crop = (config.get("crop_pct") or 1.0) if size[0] < 384 else 1.0
+    crop = (config.get("crop_pct") or 1.0) if size[0] < MIN_UNCROPPED_SIDE else 1.0
     if config.get("do_center_crop") and "crop_size" in config:
         resized, size = size, sides(config["crop_size"])
         crop = min(1.0, size[0] / resized[0])

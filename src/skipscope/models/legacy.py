@@ -1,8 +1,8 @@
 """Checkpoints from before PyTorch 1.6, such as torchvision's COCO weights.
 
-`torch.load(weights_only=True)` opens these in torch 2.14, but is reported to refuse them in 2.16.
-A file is five pickles (a mark, a version, the writer's system, the content and the keys of its storages),
-then each storage's bytes.
+`torch.load(weights_only=True)` opens these in torch 2.14, but not since PyTorch's change #204437.
+A file is five pickles (a magic number, a version, the writer's system, the content and the keys of its
+storages), then each storage's bytes.
 """
 
 import pickle
@@ -35,11 +35,11 @@ _ALLOWED: dict[str, Any] = {
 
 
 class _TensorUnpickler(pickle.Unpickler):
-    """Builds tensors and plain containers, and nothing else. The tensors may take `room` bytes."""
+    """Builds tensors and plain containers, and nothing else. The tensors may take `max_bytes` bytes."""
 
-    def __init__(self, file: BinaryIO, room: int = 0) -> None:
+    def __init__(self, file: BinaryIO, max_bytes: int = 0) -> None:
         super().__init__(file, encoding="utf-8")
-        self.room = room
+        self.max_bytes = max_bytes
         self.storages: dict[str, Tensor] = {}
 
     def find_class(self, module: str, name: str) -> Any:
@@ -50,8 +50,8 @@ class _TensorUnpickler(pickle.Unpickler):
     def persistent_load(self, saved: Any) -> Tensor:
         _, dtype, key, _, length, view = saved
         if key not in self.storages:
-            self.room -= length * dtype.itemsize
-            if self.room < 0:
+            self.max_bytes -= length * dtype.itemsize
+            if self.max_bytes < 0:
                 raise EOFError("it is cut short")
             self.storages[key] = torch.zeros(length, dtype=dtype)
         if view is not None:

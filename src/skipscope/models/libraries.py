@@ -36,14 +36,16 @@ def from_torchvision(name: str) -> Architecture:
         )
     builder = models.get_model_builder(name)
     # Detectors and segmenters would otherwise download a backbone.
-    bare = {"weights_backbone": None} if "weights_backbone" in inspect.signature(builder).parameters else {}
+    no_backbone = (
+        {"weights_backbone": None} if "weights_backbone" in inspect.signature(builder).parameters else {}
+    )
 
     def build(**options: Any) -> nn.Module:
         if "weights" in options:
             raise ModelError(
                 "Weights are not an option of the model. Download them, and pass --weights FILE."
             )
-        return builder(**bare, **options)
+        return builder(**no_backbone, **options)
 
     if name not in models.list_models(models):
         return Architecture(build=build)
@@ -149,14 +151,14 @@ def _transformers_source(repository: Repository, settings: dict[str, Any]) -> Ar
             f"The config of {repository} names a kernel on the Hub, and code in a repository is never run. "
             f"Download it, remove that setting from its {CONFIG}, and pass the folder as hf:FOLDER."
         )
-    kind: Any = getattr(transformers, (settings.get("architectures") or ["AutoModel"])[0], None)
-    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
-        kind = transformers.AutoModel
-    fetching = {"trust_remote_code": False, **repository.options}
+    model_class: Any = getattr(transformers, (settings.get("architectures") or ["AutoModel"])[0], None)
+    if not (isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel)):
+        model_class = transformers.AutoModel
+    hub_options = {"trust_remote_code": False, **repository.options}
 
     def configure(options: dict[str, Any]) -> Any:
         config, unused = transformers.AutoConfig.from_pretrained(
-            repository.location, return_unused_kwargs=True, **fetching, **options
+            repository.location, return_unused_kwargs=True, **hub_options, **options
         )
         if unknown := options.keys() & unused.keys():
             raise ModelError(f"{repository} has no option {min(unknown)!r}. Its options are in its {CONFIG}.")
@@ -165,7 +167,11 @@ def _transformers_source(repository: Repository, settings: dict[str, Any]) -> Ar
     def build_whole(**options: Any) -> nn.Module:
         with quiet_transformers():
             config = configure(options)
-            return kind.from_config(config) if kind is transformers.AutoModel else kind(config)
+            return (
+                model_class.from_config(config)
+                if model_class is transformers.AutoModel
+                else model_class(config)
+            )
 
     def encoder_weights(state: StateDict, **options: Any) -> StateDict:
         whole = build_whole(**options)
@@ -177,12 +183,12 @@ def _transformers_source(repository: Repository, settings: dict[str, Any]) -> Ar
 
     def restore(**options: Any) -> Restored:
         with quiet_transformers():
-            model, report = kind.from_pretrained(
+            model, report = model_class.from_pretrained(
                 repository.location,
                 config=configure(options),
                 weights_only=True,
                 output_loading_info=True,
-                **fetching,
+                **hub_options,
             )
         missing, unused = sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
         if set(missing) >= dict(model.named_parameters()).keys():
@@ -190,11 +196,9 @@ def _transformers_source(repository: Repository, settings: dict[str, Any]) -> Ar
                 f"None of the weights in {repository} belong to the model in its {CONFIG}. "
                 "Fetch it again, or pass -o pretrained=false."
             )
-        notes = (
-            [f"{repository} has no weights for {first_and_count(missing)}, so they are random."]
-            if missing
-            else []
-        )
+        notes = []
+        if missing:
+            notes.append(f"{repository} has no weights for {first_and_count(missing)}, so they are random.")
         if unused:
             notes.append(f"Weights in {repository} that the model does not use: {first_and_count(unused)}.")
         return Restored(_one_input(model), tuple(notes))
@@ -211,5 +215,7 @@ def _transformers_source(repository: Repository, settings: dict[str, Any]) -> Ar
 
 def _one_input(model: Any) -> nn.Module:
     """A decoder needs inputs of its own, so the encoder stands for the model."""
-    paired = getattr(model.config, "is_encoder_decoder", False) and model.main_input_name != "pixel_values"
-    return (model.get_encoder() if paired else model).float()
+    has_decoder = (
+        getattr(model.config, "is_encoder_decoder", False) and model.main_input_name != "pixel_values"
+    )
+    return (model.get_encoder() if has_decoder else model).float()

@@ -1,4 +1,4 @@
-"""The sizes of the built-in networks, counted without drawing any weights."""
+"""The sizes of the built-in networks, counted without initialising any weights."""
 
 import math
 from dataclasses import dataclass

@@ -44,46 +44,37 @@ class Repository:
 
     def fetch(self, *names: str) -> Path:
         """The first of these files that the repository has."""
-        path, failure = self._search(names)
-        if failure:
-            raise self._unreachable(names[0], failure) from failure
-        if path is None:
+        if (path := self.find(*names, required=True)) is None:
             raise ModelError(
                 f"{self} holds no {' or '.join(names)}. Name another repository, or a file of weights."
             )
         return path
 
-    def find(self, *names: str) -> Path | None:
-        """Like `fetch`, but None if the repository lacks the files, or offline if the cache does."""
-        path, failure = self._search(names)
-        if failure and not isinstance(failure, FileNotFoundError):
-            raise self._unreachable(names[0], failure) from failure
-        return path
-
-    def _search(self, names: tuple[str, ...]) -> tuple[Path | None, Exception | None]:
+    def find(self, *names: str, required: bool = False) -> Path | None:
+        """Like `fetch`, but None if they are missing. Offline, an uncached file is an error if `required`."""
         if self.is_local:
             folder = Path(self.location, self.options.get("subfolder", ""))
-            return next((folder / name for name in names if (folder / name).is_file()), None), None
+            return next((folder / name for name in names if (folder / name).is_file()), None)
 
         from huggingface_hub import errors, hf_hub_download  # slow to import
 
-        failure = None
+        failure: Exception | None = None
         for name in names:
             try:
-                return Path(hf_hub_download(self.name, name, **self.options)), None
+                return Path(hf_hub_download(self.name, name, **self.options))
             except errors.LocalEntryNotFoundError as error:  # offline, the cache may have the next
-                failure = error
+                failure = error if required else None
             except errors.EntryNotFoundError:
                 continue
             except Exception as error:  # the hub's errors share no base class with its HTTP client's
-                return None, error
-        return None, failure
-
-    def _unreachable(self, name: str, failure: Exception) -> ModelError:
-        return ModelError(
-            f"Cannot fetch {name} of {self} from Hugging Face ({type(failure).__name__}). Check the name "
-            "and your connection, log in if it is private, or download it and pass the folder as hf:FOLDER."
-        )
+                failure = error
+                break
+        if failure:
+            raise ModelError(
+                f"Cannot fetch {names[0]} of {self} from Hugging Face ({type(failure).__name__}). Check the "
+                "name and your connection, log in if it is private, or download it and pass it as hf:FOLDER."
+            ) from failure
+        return None
 
 
 Weights = str | os.PathLike[str] | Repository
@@ -103,15 +94,15 @@ def locate(source: Weights, options: Mapping[str, Any] | None = None) -> Reposit
 
 def weight_files(source: Weights) -> list[Path]:
     """One file, or all the shards that an index lists."""
-    home = locate(source)
-    path = home if isinstance(home, Path) else home.fetch(*WEIGHT_FILES)
+    location = locate(source)
+    path = location if isinstance(location, Path) else location.fetch(*WEIGHT_FILES)
     if not path.name.endswith(INDEX_SUFFIX):
         return [path]
     shards = read_json(path).get("weight_map")
     names = list(shards.values()) if isinstance(shards, dict) else []
     if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):
         raise ModelError(f"{path} does not list shards that lie beside it. Fetch it again.")
-    repository = Repository(str(path.parent)) if isinstance(home, Path) else home
+    repository = Repository(str(path.parent)) if isinstance(location, Path) else location
     return [repository.fetch(name) for name in dict.fromkeys(names)]
 
 

@@ -34,7 +34,7 @@ class Restored:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Architecture:
-    """An architecture."""
+    """What a model's name stands for: how to build it, and any weights that come with it."""
 
     build: Callable[..., nn.Module]
     """From options to a freshly initialised model."""
@@ -74,17 +74,17 @@ def wrap_user_errors(task: str) -> Iterator[None]:
         ) from error
 
 
-def from_code(home: str, attribute: str) -> Architecture:
-    folder = expand_user(home).resolve().parent if home.endswith(".py") else Path.cwd()
-    with _importing_from(folder), wrap_user_errors(f"Cannot import {home}"):
-        module = _run_file(expand_user(home)) if home.endswith(".py") else importlib.import_module(home)
+def from_code(origin: str, attribute: str) -> Architecture:
+    folder = expand_user(origin).resolve().parent if origin.endswith(".py") else Path.cwd()
+    with _importing_from(folder), wrap_user_errors(f"Cannot import {origin}"):
+        module = _run_file(expand_user(origin)) if origin.endswith(".py") else importlib.import_module(origin)
     try:
         target: Any = reduce(getattr, attribute.split("."), module)
     except AttributeError as error:
         names = [n for n, v in vars(module).items() if getattr(v, "__module__", None) == module.__name__]
-        listing = f" It defines {', '.join(names[:12])}." if names else ""
+        defined = f" It defines {', '.join(names[:12])}." if names else ""
         raise ModelError(
-            f"{home} has no {attribute!r}.{suggest(attribute, dir(module)) or listing} "
+            f"{origin} has no {attribute!r}.{suggest(attribute, dir(module)) or defined} "
             "Name a function or class that builds the model."
         ) from error
 
@@ -96,7 +96,9 @@ def from_code(home: str, attribute: str) -> Architecture:
         with _importing_from(folder):
             model = copy.deepcopy(target) if isinstance(target, nn.Module) else target(**options)
         if not isinstance(model, nn.Module):
-            raise ModelError(f"{home}:{attribute} returned {type(model).__name__}. Return a torch.nn.Module.")
+            raise ModelError(
+                f"{origin}:{attribute} returned {type(model).__name__}. Return a torch.nn.Module."
+            )
         return model
 
     return Architecture(build=build)
@@ -114,11 +116,11 @@ def _importing_from(folder: Path) -> Iterator[None]:
 
 
 def _run_file(path: Path) -> ModuleType:
+    """importlib would write bytecode beside the file, and reuse it after an edit within the same second."""
     if not path.is_file():
         raise ModelError(f"There is no file {path}. Give the path of the Python file that builds the model.")
     name = f"_skipscope_model_{hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:12]}"
     module = sys.modules[name] = ModuleType(name)  # dataclasses and pickle look it up there
     module.__file__ = str(path.resolve())
-    # importlib would write bytecode beside the file, and reuse it after an edit within the same second.
     exec(compile(path.read_bytes(), module.__file__, "exec"), vars(module))
     return module

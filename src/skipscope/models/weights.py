@@ -23,6 +23,8 @@ from skipscope.models.sources import wrap_user_errors
 
 StateDict = dict[str, Tensor]
 
+MAX_COMPRESSION = 4  # torch.save does not compress, and weights barely can be
+SMALL_ARCHIVE_BYTES = 2**28  # up to this size, an archive may be compressed by any ratio
 CONTAINERS = ("state_dict", "model_state_dict", "model", "model_state", "net", "weights")
 WRAPPERS = ("module.", "_orig_mod.", "model.", "net.")
 
@@ -89,14 +91,14 @@ def assign(model: nn.Module, state: StateDict, source: object) -> None:
         for name, value in state.items()
         if name in own and not nn.parameter.is_lazy(own[name]) and value.shape != own[name].shape
     ]
-    faults = [
+    mismatches = [
         f"{label}: {first_and_count(names)}"
         for label, names in (("Wrong shape", misshapen), ("Missing", missing), ("Not in the model", unknown))
         if names
     ]
-    if faults:
+    if mismatches:
         raise ModelError(
-            f"The weights in {source} do not fit the model. {'. '.join(faults)}. "
+            f"The weights in {source} do not fit the model. {'. '.join(mismatches)}. "
             "Name the architecture, and options such as num_classes or width, that they were saved from."
         )
     check_values(model, state, source)
@@ -139,7 +141,7 @@ def remap_keys(model: nn.Module, state: StateDict) -> StateDict:
 def _converted(model: Any, state: StateDict) -> StateDict:
     """transformers saves some models under other names, or with other tensors, than they have in memory."""
     with quiet_transformers(), fork_rng(0), wrap_user_errors("transformers cannot read these weights"):
-        twin, report = type(model).from_pretrained(
+        reloaded, report = type(model).from_pretrained(
             None,
             config=copy.deepcopy(model.config),
             state_dict=dict(state),
@@ -147,7 +149,7 @@ def _converted(model: Any, state: StateDict) -> StateDict:
             output_loading_info=True,
         )
     converted = {
-        name: value for name, value in twin.state_dict().items() if name not in report["missing_keys"]
+        name: value for name, value in reloaded.state_dict().items() if name not in report["missing_keys"]
     }
     # What does not fit is passed on, so that it is reported, or a head is resized for it.
     misshapen = {
@@ -181,11 +183,12 @@ def _torchvision_name(name: str) -> str:
 
 
 def _check_archive(path: Path) -> None:
-    """torch checks neither the sums of its own archives nor how far they unpack."""
+    """torch checks neither the checksums of its own archives nor how far they unpack."""
     with zipfile.ZipFile(path) as archive:
-        if sum(entry.file_size for entry in archive.infolist()) > max(2**28, 4 * path.stat().st_size):
-            raise zipfile.BadZipFile("it unpacks to far more than weights do")
-        if all(entry.CRC or not entry.file_size for entry in archive.infolist()) and (
-            bad := archive.testzip()
+        entries = archive.infolist()
+        if sum(e.file_size for e in entries) > max(
+            SMALL_ARCHIVE_BYTES, MAX_COMPRESSION * path.stat().st_size
         ):
+            raise zipfile.BadZipFile("it unpacks to far more than weights do")
+        if all(entry.CRC or not entry.file_size for entry in entries) and (bad := archive.testzip()):
             raise zipfile.BadZipFile(f"the checksum of {bad} is wrong")

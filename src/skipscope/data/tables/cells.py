@@ -21,10 +21,10 @@ MISSING = ["", "NA", "N/A", "n/a", "na", "NaN", "nan", "NULL", "null", "#N/A", "
 BOOLEANS = {"false": "0", "true": "1"}
 NUMBER = re.compile(r"[-+−(]?[$€£]?\s*[-+−]?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?\s*[%$€£]?\)?")
 """Anything that was meant as a number, whether or not it can be read."""
-GROUPED = re.compile(r"[-+−]?(0|[1-9]\d{0,2}(\.\d{3})*)")
+DOTTED_THOUSANDS = re.compile(r"[-+−]?(0|[1-9]\d{0,2}(\.\d{3})*)")
 """A whole number, if points mark thousands."""
 DOTTED_DATE = r"\d+\.\d+\.\d\d(\d\d)?"
-MIN_CODE_SHARE = 0.01  # fewer codes than this among numbers are more likely slips of typing
+MIN_CODE_FRACTION = 0.01  # fewer codes than this among numbers are more likely typing errors
 
 
 def normalised(name: str) -> str:
@@ -57,7 +57,7 @@ def _holds_codes(cells: pd.Series) -> bool:
     """Whether whole numbers are mixed with codes such as "A/5 21171" or "3+"."""
     numbers = _matches(cells, NUMBER.pattern)
     codes = (_matches(cells, r".*\d.*") & ~numbers).sum()
-    return codes >= max(2, MIN_CODE_SHARE * len(cells)) and _matches(cells[numbers], r"\d+").all()
+    return codes >= max(2, MIN_CODE_FRACTION * len(cells)) and _matches(cells[numbers], r"\d+").all()
 
 
 def as_names(column: pd.Series, known: Sequence[str] = ()) -> tuple[pd.Series, dict[str, str]]:
@@ -113,23 +113,27 @@ def decimal_mark(
                 _refuse(column, commas, "could mark thousands or decimals", path)
             meaning = "decimals" if usual == "," else "thousands"
             notes.append(f"Commas in {column.name!r} mark {meaning}, to judge by the training table.")
-    pointed = [(column, points) for column in text if (points := _matches(column, r".*\..*")).any()]
-    if fractional or any((points & ~_matches(column, GROUPED.pattern)).any() for column, points in pointed):
+    dotted = [(column, points) for column in text if (points := _matches(column, r".*\..*")).any()]
+    if fractional or any(
+        (points & ~_matches(column, DOTTED_THOUSANDS.pattern)).any() for column, points in dotted
+    ):
         return ".", notes
-    if usual or not pointed:
+    if usual or not dotted:
         return usual, notes
-    for column, points in pointed:
+    for column, points in dotted:
         # Semicolons go with decimal commas, and a fixed number of decimals would give 950.000 beside 1.200.
         if separator == ";" or (separator != "," and _matches(column, r"[-+−]?[1-9]\d*").any()):
             _refuse(column, points, "could mark thousands or decimals", path)
-    names = quoted([column.name for column, _ in pointed])
+    names = quoted([column.name for column, _ in dotted])
     return ".", [f"The points in {names} are read as decimal points, though they could mark thousands."]
 
 
 def _shows_decimal_comma(column: pd.Series) -> bool:
     """Whether a comma cannot be marking thousands, or points must be."""
     comma = _matches(column, r"[-+−]?[\d.'\s]*,\d+([eE][-+]?\d+)?")
-    millions = _matches(column, r".*\..*\..*").any() and _matches(column.dropna(), GROUPED.pattern).all()
+    millions = (
+        _matches(column, r".*\..*\..*").any() and _matches(column.dropna(), DOTTED_THOUSANDS.pattern).all()
+    )
     return millions or (comma & ~_matches(column, r"[-+−]?[1-9]\d{0,2},\d{3}")).any()
 
 
@@ -137,9 +141,9 @@ def _matches(column: pd.Series, pattern: str) -> pd.Series:
     return column.str.fullmatch(pattern, na=False).astype(bool)
 
 
-def _refuse(column: pd.Series, faulty: pd.Series, cause: str, path: Path) -> None:
-    if faulty.any():
-        line = faulty.idxmax()
+def _refuse(column: pd.Series, invalid: pd.Series, cause: str, path: Path) -> None:
+    if invalid.any():
+        line = invalid.idxmax()
         raise InputError(
             f"Line {line} of {path} has {str(column[line])!r} in column {column.name!r}, which {cause}. "
             "Write plain numbers, such as 1200 or 1.2, and leave a gap empty."

@@ -14,7 +14,7 @@ import pandas as pd
 from pandas.api.types import union_categoricals
 
 from skipscope.data.archives import StoredFile, reading
-from skipscope.data.tables.cells import GROUPED, MISSING
+from skipscope.data.tables.cells import DOTTED_THOUSANDS, MISSING
 from skipscope.data.tables.preview import PLAIN_NUMBER, Preview, cells_at
 from skipscope.errors import InputError
 
@@ -72,7 +72,7 @@ def read_columns(
         values, sample = columns[index], samples[index].difference(MISSING)
         if values is None:
             return True
-        if legacy or not all(map(GROUPED.fullmatch, sample)):
+        if legacy or not all(map(DOTTED_THOUSANDS.fullmatch, sample)):
             return False
         return "." in "".join(sample) or (values.dtype.kind == "f" and (values % 1 > 0).any())
 
@@ -87,20 +87,20 @@ def _read(file: StoredFile, preview: Preview, text: set[int], gaps: list[list[st
     width = len(preview.names)
     parts: list[list[Any]] = [[] for _ in range(width)]
     lines: list[np.ndarray] = []
-    # pandas 2 cuts a long row short if it is the first of a chunk, so a spare column shows such rows.
-    spare = max(width, *map(len, preview.sample), 0) + 1
+    # pandas 2 cuts a long row short if it is the first of a chunk, so an extra column shows such rows.
+    padded_width = max(width, *map(len, preview.sample), 0) + 1
     with _open(file) as stream:
         for chunk in pd.read_csv(
-            _Body(stream, preview),
+            _DataLines(stream, preview),
             sep=r"\s+" if preview.separator == " " else preview.separator,
-            names=range(spare),
+            names=range(padded_width),
             dtype=dict.fromkeys(text, object),
             keep_default_na=False,
-            na_values={i: gaps[i] if i < width and i not in text else [""] for i in range(spare)},
+            na_values={i: gaps[i] if i < width and i not in text else [""] for i in range(padded_width)},
             skip_blank_lines=False,
             skipinitialspace=True,
             low_memory=False,
-            chunksize=int(np.clip(CHUNK_CELLS // spare, *CHUNK_ROWS)),
+            chunksize=int(np.clip(CHUNK_CELLS // padded_width, *CHUNK_ROWS)),
         ):
             for index in text:
                 chunk[index] = _stripped(chunk[index])
@@ -114,7 +114,7 @@ def _read(file: StoredFile, preview: Preview, text: set[int], gaps: list[list[st
     if not any(rows.any() for rows in lines):
         raise InputError(f"{file.path} has no rows of data. Put one example on each line under the header.")
     numbers = pd.Index(np.flatnonzero(np.concatenate(lines)) + 1)
-    return [_joined(part, numbers, name) for part, name in zip(parts, preview.names, strict=True)]
+    return [_concatenated(part, numbers, name) for part, name in zip(parts, preview.names, strict=True)]
 
 
 def _stripped(cells: pd.Series) -> pd.Categorical:
@@ -132,7 +132,7 @@ def _compact(values: np.ndarray) -> np.ndarray | None:
         return next((each for each in smaller if np.array_equal(each, values)), values)
 
 
-def _joined(parts: list[Any], lines: pd.Index, name: str) -> pd.Series | None:
+def _concatenated(parts: list[Any], lines: pd.Index, name: str) -> pd.Series | None:
     if any(part is None for part in parts):
         return None
     values = union_categoricals(parts) if isinstance(parts[0], pd.Categorical) else np.concatenate(parts)
@@ -144,7 +144,7 @@ def _open(file: StoredFile) -> IO[str]:
     return io.TextIOWrapper(file.open(), encoding="utf-8-sig")
 
 
-class _Body(io.TextIOBase):
+class _DataLines(io.TextIOBase):
     """A file whose titles and headers, repeated ones too, are blank, so that rows keep their line numbers."""
 
     def __init__(self, stream: IO[str], preview: Preview) -> None:

@@ -4,18 +4,13 @@ import math
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 
-from skipscope.data import Data
 from skipscope.data.archives import StoredFile
 from skipscope.data.readers import find_table
-from skipscope.data.sets import ColumnsError
+from skipscope.data.sets import ColumnsError, Data, with_notes
 from skipscope.errors import InputError
 from skipscope.preprocessing import Preprocessing
-
-Reader = Callable[..., Data]
-"""Takes a schema or None, and the keyword `legacy`, as `read_table` does."""
 
 
 def read_for_model(
@@ -35,7 +30,7 @@ def read_for_model(
         fine_tuning: A table with other columns is read on its own, and not refused.
     """
     schema = preprocessing.table
-    read: Reader
+    read: Callable[..., Data]  # takes a schema or None, and the keyword `legacy`
     if isinstance(source, Data) and source.table:
         from skipscope.data.tables.reader import apply_schema  # pandas is slow to import
 
@@ -53,21 +48,21 @@ def read_for_model(
     return _for_fine_tuning(read, preprocessing) if fine_tuning else read(schema)
 
 
-def _for_fine_tuning(read: Reader, preprocessing: Preprocessing) -> Data:
+def _for_fine_tuning(read: Callable[..., Data], preprocessing: Preprocessing) -> Data:
     try:
         known = read(preprocessing.table)
     except ColumnsError as error:
         if not _fits(data := read(None), preprocessing):
             raise ColumnsError(f"{error} For other columns, train a new model.") from error
         note = f"{data.name} has other columns than the model was trained on, and is read as a new table."
-        return replace(data, notes=(*data.notes, note))
+        return with_notes(data, note)
     if not known.classes and _fits(data := read(None), preprocessing) and data.classes:
         return data  # the label has a new name
     return known
 
 
 def _without_schema(
-    read: Reader, preprocessing: Preprocessing, is_training_data: Callable[[Data], bool] | None
+    read: Callable[..., Data], preprocessing: Preprocessing, is_training_data: Callable[[Data], bool] | None
 ) -> Data:
     """The model may be of the first release, which kept some columns and rows that are now left out."""
     legacy = None
@@ -75,8 +70,10 @@ def _without_schema(
         legacy = read(None, legacy=True)
     if legacy and is_training_data and is_training_data(legacy):
         return legacy
-    data = legacy if legacy and not is_training_data and _fits(legacy, preprocessing) else read(None)
-    if legacy and not _fits(data, preprocessing) and _fits(legacy, preprocessing):
+    legacy = legacy if legacy and _fits(legacy, preprocessing) else None
+    # Without `is_training_data`, this may be the training table, so the old reading comes first.
+    data = legacy if legacy and not is_training_data else read(None)
+    if legacy and not _fits(data, preprocessing):
         data = legacy
     if not _fits(data, preprocessing):
         raise ColumnsError(
@@ -87,7 +84,7 @@ def _without_schema(
         f"The model has no record of its columns, so those of {data.name} cannot be checked. "
         "They must be those of its training table, in the same order and with the same categories."
     )
-    return replace(data, notes=(*data.notes, note))
+    return with_notes(data, note)
 
 
 def _fits(data: Data, preprocessing: Preprocessing) -> bool:

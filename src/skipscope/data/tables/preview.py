@@ -18,7 +18,7 @@ SEPARATORS = {"\t": 1, ";": 1, "|": 1, ",": 0.9, " ": 0.5}
 """Each with its weight. Commas and spaces count for less, since they also occur inside cells."""
 LABEL_NAMES = ("label", "labels", "class", "target")
 PLAIN_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-MIN_REPEATS = 4  # numbers that occur this often on average are classes, and no measurements
+MIN_REPEATS = 4  # numbers that occur this often on average are classes, and not measurements
 
 Row = list[str]
 
@@ -98,25 +98,25 @@ def _rows(lines: list[str], separator: str) -> list[tuple[int, Row]]:
 
 
 def _regularity(rows: list[tuple[int, Row]]) -> float:
-    """The share of rows that split into the commonest number of cells, if that is more than one."""
+    """The fraction of rows that split into the commonest number of cells, if that is more than one."""
     widths = Counter(len(cells) for _, cells in rows)
     return max((count for width, count in widths.items() if width > 1), default=0) / max(1, len(rows))
 
 
 def _first_row(rows: list[tuple[int, Row]], path: Path) -> int:
-    """Titles and remarks above the table fill fewer cells than its rows do."""
+    """Titles and comments above the table fill fewer cells than its rows do."""
     filled = [sum(map(bool, cells)) for _, cells in rows]
     usual = Counter(filled[::-1]).most_common(1)[0][0] if rows else 0
     for index, (_, cells) in enumerate(rows):
         numbers = sum(bool(NUMBER.fullmatch(cell)) for cell in cells)
-        remark = (
+        is_comment = (
             cells[0].startswith("#")
             and index + 1 < len(rows)
             and not any(map(NUMBER.fullmatch, rows[index + 1][1]))
         )
         if (
             filled[index] > 1
-            and not remark
+            and not is_comment
             and (filled[index] + (not cells[0]) >= usual or 2 * numbers > filled[index])
         ):
             return index
@@ -170,7 +170,7 @@ def _check_against_rows(has_header: bool, first: Row, rest: list[Row], line: int
         return True, []
 
     numbers, far = [], []
-    new_name = new_class = rare_name = False
+    new_name = new_class = new_category = False
     for index, cell in enumerate(first):
         below = cells_at(rest, index)
         if number := _plain_numbers([cell]):
@@ -181,12 +181,12 @@ def _check_against_rows(has_header: bool, first: Row, rest: list[Row], line: int
             new_class |= number[0] not in values and 0 < MIN_REPEATS * len(set(values)) <= len(values)
         elif not _is_number_or_gap(cell) and normalised(cell) not in map(normalised, below):
             new_name = True
-            rare_name |= 2 * len(set(below)) <= len(below)
+            new_category |= 2 * len(set(below)) <= len(below)
     steps = {round(after - before, 6) for before, after in pairwise(numbers)}
     spaced, distant = len(numbers) > 2 and len(steps) == 1 and steps != {0}, 2 * sum(far) > len(far)
-    if (distant and (new_name or spaced)) or (spaced and (rare_name or new_class)):
+    if (distant and (new_name or spaced)) or (spaced and (new_category or new_class)):
         return True, [f"Line {line} is taken as the header, though it holds numbers."]
-    return False, [as_data] if rare_name or distant else []
+    return False, [as_data] if new_category or distant else []
 
 
 def _plain_numbers(cells: Row) -> list[float]:

@@ -59,10 +59,10 @@ def read_table(
     with parsing(path):
         preview = preview_table(read_head(file), path, schema, legacy=legacy)
         if schema:
-            schema, places, notes = match_columns(schema, preview, label, path)
-            text = [place for index, place in places.items() if schema.columns[index].categories]
+            schema, positions, notes = match_columns(schema, preview, label, path)
+            text = [position for index, position in positions.items() if schema.columns[index].categories]
             found = read_columns(file, preview, text)
-            columns = {index: found[place] for index, place in places.items()}
+            columns = {index: found[position] for index, position in positions.items()}
             numeric = [cells for index, cells in columns.items() if schema.columns[index].kind == "number"]
             usual = schema.decimal if preview.separator == schema.separator else None
             decimal, guesses = decimal_mark(numeric, preview.separator, path, usual)
@@ -166,7 +166,7 @@ def _features(
 
 
 def _codes(cells: pd.Series, column: ColumnSchema, notes: list[str]) -> np.ndarray:
-    """The place of each cell among the column's categories, or -1."""
+    """The position of each cell among the column's categories, or -1."""
     names = _names(cells, column.categories, notes)
     codes = names.cat.set_categories(column.categories).cat.codes.to_numpy(np.int32)
     if (unknown := codes < 0).any():

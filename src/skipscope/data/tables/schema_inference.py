@@ -24,7 +24,7 @@ from skipscope.table_schema import ColumnSchema, TableSchema
 ID_NAMES = ("", "id", "index", "#", "unnamed: 0")
 ID_SUFFIX = re.compile(r"[\W_](?i:id)$|[a-z]I[dD]$")  # as in patient_id or PassengerId
 MAX_CATEGORIES = 100  # each becomes a feature
-MAX_GUESSED_CLASSES = 1000
+MAX_GUESSED_CLASSES = 1000  # as many as ImageNet has; a label that the user names may have more
 MIN_IMAGE_SIDE = 16  # fewer columns are a square number by chance too often
 MIN_NUMBERED_ROWS = 8  # fewer values count upwards by chance too often
 MIN_DISTINCT_FRACTION = 0.95  # a few rows may be repeated, or lack their number
@@ -35,10 +35,7 @@ MIN_EXPECTED_REPEATS = 7  # measured values then all differ less than once in a 
 def infer_schema(
     columns: list[pd.Series], preview: Preview, label: str | None, path: Path, *, legacy: bool
 ) -> tuple[TableSchema, list[str]]:
-    """Text that holds numbers is converted in `columns`.
-
-    With `legacy`, row numbers need a usual name.
-    """
+    """Also converts numbers in `columns` from text. With `legacy`, row numbers need a usual name."""
     notes = []
     if columns[0].index[-1] == len(columns[0]):  # in a bare grid of values, true and false are 1 and 0
         columns[:] = [each.str.lower() == "true" if is_boolean(each) else each for each in columns]
@@ -66,10 +63,12 @@ def infer_schema(
     features = [index for index, column in found.items() if column.width]
     if not features:
         raise InputError(f"{path} has no columns of numbers or categories to learn from. Add some.")
-    counters = [] if legacy else [index for index in numeric if _is_row_number(columns[index])]
-    if len(counters) < len(features):
-        found = {index: column for index, column in found.items() if index not in counters}
-    kept = [columns[i].name for i in numeric if i in found and (i in counters or _is_sorted_id(columns[i]))]
+    row_numbers = [] if legacy else [index for index in numeric if _is_row_number(columns[index])]
+    if len(row_numbers) < len(features):
+        found = {index: column for index, column in found.items() if index not in row_numbers}
+    kept = [
+        columns[i].name for i in numeric if i in found and (i in row_numbers or _is_sorted_id(columns[i]))
+    ]
     if kept:
         guesses.append(f"Columns that may be row numbers are kept: {quoted(kept)}. If they are, remove them.")
 
@@ -85,27 +84,33 @@ def infer_schema(
         has_header=preview.header is not None,
         separator=preview.separator,
         decimal=decimal,
-        image=_is_image(found, columns),
+        image=_holds_pixels(found, columns),
     )
     return schema, notes + guesses
 
 
-def _label_position(columns: dict[int, pd.Series], label: str | None, headed: bool, path: Path) -> int | None:
+def _label_position(
+    columns: dict[int, pd.Series], label: str | None, has_header: bool, path: Path
+) -> int | None:
     wanted = LABEL_NAMES if label is None else [label.strip().lower()]
     named = [index for index, column in columns.items() if column.name.lower() in wanted]
     if label is not None and not named:
         names = quoted([column.name for column in columns.values()], 20)
         raise InputError(f"{path} has no column {label!r}. Choose one of {names}.")
     if not named:
-        # By custom the label is called y, or comes last but for free text, or first.
+        # The label is usually called y, or is the last column before any free text, or the first.
         first = min(columns)
         last = next(
-            (i for i in reversed(columns) if not is_text(columns[i]) or _is_classes(columns[i])), first
+            (i for i in reversed(columns) if not is_text(columns[i]) or _holds_classes(columns[i])), first
         )
-        places = [*(index for index, column in columns.items() if column.name.lower() == "y"), last, first]
-        named = [index for index in dict.fromkeys(places) if _is_classes(columns[index])]
+        candidates = [
+            *(index for index, column in columns.items() if column.name.lower() == "y"),
+            last,
+            first,
+        ]
+        named = [index for index in dict.fromkeys(candidates) if _holds_classes(columns[index])]
         text = [index for index in named if is_text(columns[index])]
-        named = named[:1] if headed else text if len(text) == 1 else named
+        named = named[:1] if has_header else text if len(text) == 1 else named
     if len(named) > 1:
         raise InputError(
             f"Either of the columns {quoted([columns[index].name for index in named])} of {path} could be "
@@ -114,7 +119,7 @@ def _label_position(columns: dict[int, pd.Series], label: str | None, headed: bo
     return named[0] if named else None
 
 
-def _is_classes(column: pd.Series) -> bool:
+def _holds_classes(column: pd.Series) -> bool:
     cells, rows = column.dropna(), len(column)
     if is_text(column):
         cells, rows = cells.map(normalised), len(cells)
@@ -143,21 +148,21 @@ def _could_be_id(column: pd.Series) -> bool:
 
 
 def _is_sorted_id(column: pd.Series) -> bool:
+    if not _could_be_id(column):
+        return False
     values = column.dropna()
-    return (values.is_monotonic_increasing or values.is_monotonic_decreasing) and _could_be_id(column)
+    return bool(values.is_monotonic_increasing or values.is_monotonic_decreasing)
 
 
 def _is_row_number(column: pd.Series) -> bool:
     """Whether numbers count the rows, have an id's name, or lie too close together to differ by chance."""
     if not _could_be_id(column):
         return False
-    rows, span, values = len(column), _span(column), column.dropna().to_numpy(np.float64)
-    if ID_SUFFIX.search(column.name):
-        return True
-    if _is_sorted_id(column) and (span <= MAX_SPAN_RATIO * rows or not np.ptp(np.diff(values))):
+    rows, span = len(column), _span(column)
+    if ID_SUFFIX.search(column.name) or (span <= MAX_SPAN_RATIO * rows and _is_sorted_id(column)):
         return True
     dense = span == rows or rows**2 / (2 * span) >= MIN_EXPECTED_REPEATS
-    return dense and len(np.unique(values)) == rows
+    return dense and len(np.unique(column)) == rows
 
 
 def _span(column: pd.Series) -> float:
@@ -168,7 +173,7 @@ def are_pixels(values: pd.Series) -> bool:
     return values.dtype == np.uint8 or bool(values.between(0, 255).all() and (values % 1 == 0).all())
 
 
-def _is_image(found: dict[int, ColumnSchema], columns: list[pd.Series]) -> bool:
+def _holds_pixels(found: dict[int, ColumnSchema], columns: list[pd.Series]) -> bool:
     side = math.isqrt(count := sum(column.width for column in found.values()))
     if side < MIN_IMAGE_SIDE or side**2 != count:
         return False
