@@ -20,8 +20,8 @@ import torch
 from torch import nn
 
 import skipscope
+from benchmarks.kernel_networks import conv, dense, mlp, residual
 from skipscope.data import load_data
-from tests.kernels.nets import conv, dense, mlp, residual
 
 WIDTH = 256
 CLOCKS = {"wall": time.perf_counter, "processor": time.process_time}

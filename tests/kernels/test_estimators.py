@@ -12,11 +12,11 @@ from torch import nn
 from typer.testing import CliRunner
 
 import skipscope
+from benchmarks.kernel_networks import conv, dense, mlp
 from skipscope import KernelClassifier, KernelRegressor
 from skipscope.cli.app import build
 from skipscope.data import load_data
 from skipscope.kernels.ridge import leave_one_out
-from tests.kernels.nets import conv, dense, mlp
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 X, Y = load_digits(return_X_y=True)

@@ -15,10 +15,10 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import skipscope
+from benchmarks.kernel_networks import Apply, conv, dense, mlp
 from skipscope import InputError, OutputError, UnsupportedError, kernel
-from skipscope.kernels.problem import Problem
-from skipscope.kernels.storage import Ledger
-from tests.kernels.nets import Apply, conv, dense, mlp
+from skipscope.kernels.storage import ProgressFile
+from skipscope.kernels.tile_plan import TilePlan
 
 SMALL = 1 << 20
 
@@ -44,7 +44,7 @@ def joined():
 def test_tiles_do_not_change_the_matrix(make):
     model, x = make(), torch.randn(330, 6)
     options = {"kind": "ntk", "reference": x[:16]}
-    assert Problem(model, x, memory=SMALL, **options).count > 3
+    assert TilePlan(model, x, memory=SMALL, **options).count > 3
     whole, tiled = kernel(model, x, **options), kernel(model, x, memory=SMALL, **options)
     assert torch.equal(tiled, tiled.T)
     torch.testing.assert_close(tiled, whole)
@@ -117,8 +117,8 @@ def test_ten_thousand_images_are_tiled_and_timed_before_the_work_starts(tmp_path
         conv(3, 4, padding=1), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), dense(4, 1)
     )
     images, budget = torch.randn(1, 3, 32, 32).expand(10_000, -1, -1, -1), 128 << 20
-    problem = Problem(model, images, memory=budget)
-    assert problem.lowering and problem.side < 64
+    plan = TilePlan(model, images, memory=budget)
+    assert plan.lowering and plan.side < 64
 
     def progress(task, done, total):
         raise KeyboardInterrupt(task, done)
@@ -132,7 +132,7 @@ def test_ten_thousand_images_are_tiled_and_timed_before_the_work_starts(tmp_path
 def test_the_cost_of_a_matrix():
     cost = skipscope.kernel_cost(mlp(6, 3), torch.randn(3000, 6))
     assert (cost.tiles, cost.output_bytes, cost.fused) == (3, 72 * 10**6, True)
-    assert "by the tuned path, in 3 tiles" in str(cost)
+    assert "by the fused path, in 3 tiles" in str(cost)
 
 
 def interrupted(model, x, path):
@@ -187,14 +187,14 @@ def test_a_file_is_never_overwritten_or_mixed(tmp_path):
         kernel(model, x, memory=SMALL, out=path)
 
 
-def test_a_ledger_of_version_1_resumes(tmp_path):
+def test_a_progress_file_of_version_1_resumes(tmp_path):
     sample = Path(__file__).parents[1] / "samples" / "kernel-v1.npy.json"
     model, x = nn.Linear(2, 1, bias=False), torch.arange(6.0).view(3, 2)
     nn.init.ones_(model.weight)
     shutil.copy(sample, tmp_path / "kernel.npy.json")
     np.save(tmp_path / "kernel.npy", np.zeros((3, 3)))
     torch.testing.assert_close(kernel(model, x, out=tmp_path / "kernel.npy"), (x @ x.T).double())
-    assert json.loads(sample.read_text()).keys() == Ledger.model_fields.keys()
+    assert json.loads(sample.read_text()).keys() == ProgressFile.model_fields.keys()
 
 
 SHARED = """

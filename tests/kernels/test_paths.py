@@ -1,4 +1,4 @@
-"""The tuned path, in both its forms, against the rules."""
+"""The fused path, in both its forms, against the rules."""
 
 import pytest
 import torch
@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from torch import nn
 
 import skipscope
+from benchmarks import kernel_networks
+from benchmarks.kernel_networks import Apply, conv, dense, residual
 from skipscope.kernels.fused import Program, tabulated, tensors
-from skipscope.kernels.fused.forms import Op
-from skipscope.kernels.problem import Problem
+from skipscope.kernels.fused.expressions import Op
+from skipscope.kernels.tile_plan import TilePlan
 from skipscope.theory.registry import RULES
-from tests.kernels import nets
-from tests.kernels.nets import Apply, conv, dense, residual
 
 KINDS = st.sampled_from([("nngp", "standard"), ("ntk", "standard"), ("ntk", "ntk")])
 ACTIVATIONS = st.sampled_from(
@@ -42,7 +42,10 @@ DENSE = [
         nn.RMSNorm(8).double(), nn.Dropout().eval(), dense(8, 8, 1.0), stale_norm()
     ),
     lambda act, bias: Apply(lambda x, f, g: (x - f(x) * g(x) / 4) * 0.8, act_of(act, bias), act_of(act, 0.2)),
-    *(lambda act, bias, n=n: nn.Sequential(nets.highway(8, n), nn.LayerNorm(8).double()) for n in range(4)),
+    *(
+        lambda act, bias, n=n: nn.Sequential(kernel_networks.highway(8, n), nn.LayerNorm(8).double())
+        for n in range(4)
+    ),
 ]
 SPATIAL = [
     lambda act, bias: nn.Sequential(conv(4, 4, 3, 1.1, bias, padding=1), act()),
@@ -70,14 +73,14 @@ def blocks(kinds):
     return st.lists(st.tuples(st.sampled_from(kinds), ACTIVATIONS, BIASES), min_size=1, max_size=3)
 
 
-def program_of(problem):
-    return Program(problem.lowering.form(problem.recording.features(problem.x1)))
+def program_of(plan):
+    return Program(plan.lowering.expr(plan.recording.features(plan.x1)))
 
 
 def assert_paths_agree(model, x, kind="ntk", parameterization="standard"):
     options, every = {"kind": kind, "parameterization": parameterization}, slice(0, len(x))
-    expected = Problem(model, x, fused=False, **options).tile(every, every)
-    program = program_of(Problem(model, x, fused=True, **options))
+    expected = TilePlan(model, x, fused=False, **options).tile(every, every)
+    program = program_of(TilePlan(model, x, fused=True, **options))
     tolerance = {"rtol": 1e-6, "atol": 1e-7 * expected.max()}
     for rows, columns in [(every, every), (slice(0, 2), slice(1, len(x)))]:
         grams = program.grams(rows, columns, x.device)
@@ -120,7 +123,9 @@ def test_blank_regions_duplicates_and_opposites():
 
 
 def test_what_a_model_does_to_its_inputs_is_done_to_every_tile():
-    model = nn.Sequential(Apply(lambda x: (x.view(len(x), -1) / 255 - 0.5).double().tanh()), nets.mlp(6, 2))
+    model = nn.Sequential(
+        Apply(lambda x: (x.view(len(x), -1) / 255 - 0.5).double().tanh()), kernel_networks.mlp(6, 2)
+    )
     assert_paths_agree(model, torch.randint(256, (30, 2, 3), dtype=torch.uint8))
 
 
@@ -130,11 +135,11 @@ def test_the_table_of_a_scale_free_stack(kind, skips):
     body = (
         [residual(dense(4, 4), nn.ReLU(), dense(4, 4, 1.0)) for _ in range(50)]
         if skips
-        else [nets.mlp(4, 100)]
+        else [kernel_networks.mlp(4, 100)]
     )
     x = torch.randn(200, 4, dtype=torch.float64) * torch.logspace(-3, 3, 200)[:, None]
     x[1:8], x[8] = x[0] * (1 + torch.logspace(-7, -1, 7)[:, None] * torch.randn(7, 4)), -x[0]
-    program, every = program_of(Problem(nn.Sequential(*body), x, kind=kind, fused=True)), slice(0, 200)
+    program, every = program_of(TilePlan(nn.Sequential(*body), x, kind=kind, fused=True)), slice(0, 200)
     table = tabulated(program, 10**6)
     assert [step.op for step in table.steps] == [Op.GRAM, Op.LOOKUP, Op.SUM]
     by_tensors = tensors.run(table, every, every, table.grams(every, every, x.device), 1 << 24)
@@ -143,21 +148,21 @@ def test_the_table_of_a_scale_free_stack(kind, skips):
 
 
 def test_a_stack_with_biases_is_not_tabulated():
-    program = program_of(Problem(nets.mlp(4, 10, bias_std=0.1), torch.randn(4, 4), fused=True))
+    program = program_of(TilePlan(kernel_networks.mlp(4, 10, bias_std=0.1), torch.randn(4, 4), fused=True))
     assert tabulated(program, 10**6) is program
 
 
 def test_saturating_inputs_go_to_the_rules():
     x = torch.randn(40, 4, dtype=torch.float64)
     x[1] *= 100
-    model, part = nets.mlp(4, 1, weight_std=1.0, activation=nn.Tanh), slice(0, 3)
-    found = Problem(model, x, fused=True).tile(part, part)
+    model, part = kernel_networks.mlp(4, 1, weight_std=1.0, activation=nn.Tanh), slice(0, 3)
+    found = TilePlan(model, x, fused=True).tile(part, part)
     torch.testing.assert_close(found, skipscope.kernel(model, x[part]))
 
 
-def test_a_users_rule_overrides_the_tuned_path(monkeypatch):
+def test_a_users_rule_overrides_the_fused_path(monkeypatch):
     monkeypatch.setitem(RULES, "relu", RULES["relu"])
     skipscope.rule(F.relu)(lambda input, inplace=False: input * 3)
     x = torch.randn(700, 4, dtype=torch.float64)
-    found = skipscope.kernel(nets.mlp(4, 1, weight_std=1.0), x)
+    found = skipscope.kernel(kernel_networks.mlp(4, 1, weight_std=1.0), x)
     torch.testing.assert_close(found, 9 * x @ x.T / 4)

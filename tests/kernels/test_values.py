@@ -9,15 +9,15 @@ import torch
 from torch import nn
 
 import skipscope
-from skipscope.kernels.problem import Problem
-from tests.kernels import nets
+from benchmarks import kernel_networks
+from skipscope.kernels.tile_plan import TilePlan
 
 PUBLISHED = json.loads((Path(__file__).parent / "neural_tangents.json").read_text())
 PATHS = pytest.mark.parametrize("fused", [False, True], ids=["rules", "fused"])
 
 
 def whole(model, x, **options):
-    return Problem(model, x, **options).tile(slice(0, len(x)), slice(0, len(x)))
+    return TilePlan(model, x, **options).tile(slice(0, len(x)), slice(0, len(x)))
 
 
 @PATHS
@@ -25,7 +25,7 @@ def whole(model, x, **options):
 @pytest.mark.parametrize("case", PUBLISHED["cases"], ids=lambda case: case["name"])
 def test_agrees_with_neural_tangents(case, kind, fused):
     x = torch.tensor(PUBLISHED["inputs"][case["input"]], dtype=torch.float64).movedim(-1, 1)
-    model = nets.described(case["layers"], x.shape[1:])[0]
+    model = kernel_networks.described(case["layers"], x.shape[1:])[0]
     found = whole(model, x, kind=kind, parameterization="ntk", fused=fused)
     torch.testing.assert_close(found, torch.tensor(case[kind], dtype=torch.float64), rtol=1e-6, atol=0)
 
@@ -34,7 +34,11 @@ def test_agrees_with_neural_tangents(case, kind, fused):
 def test_erf_has_its_closed_form(weight_std, fused):
     x = torch.randn(6, 5, dtype=torch.float64)
     x /= x.square().mean(1, keepdim=True).sqrt()
-    model = nn.Sequential(nets.dense(5, 8, weight_std), nets.Apply(torch.erf), nets.dense(8, 1, 1.0))
+    model = nn.Sequential(
+        kernel_networks.dense(5, 8, weight_std),
+        kernel_networks.Apply(torch.erf),
+        kernel_networks.dense(8, 1, 1.0),
+    )
     before = weight_std**2 * x @ x.T / 5
     spread = 1 + 2 * weight_std**2
     nngp = 2 / math.pi * (2 * before / spread).asin()
@@ -47,16 +51,21 @@ def test_erf_has_its_closed_form(weight_std, fused):
 @PATHS
 def test_a_residual_network_stays_finite_until_its_kernel_leaves_float64(fused):
     x = torch.randn(3, 4, dtype=torch.float64)
-    blocks = [nets.residual(nets.dense(4, 4), nn.ReLU(), nets.dense(4, 4, 1.0)) for _ in range(540)]
+    blocks = [
+        kernel_networks.residual(kernel_networks.dense(4, 4), nn.ReLU(), kernel_networks.dense(4, 4, 1.0))
+        for _ in range(540)
+    ]
     found = whole(nn.Sequential(*blocks), x, fused=fused)
     torch.testing.assert_close(found.diagonal(), 2.0**540 * x.square().mean(1), rtol=1e-9, atol=0)
     with pytest.raises(skipscope.UnsupportedError, match="range of float64"):
-        whole(nets.mlp(4, 40, weight_std=1e4), x)
+        whole(kernel_networks.mlp(4, 40, weight_std=1e4), x)
 
 
 def stack(*blocks):
     return lambda width, outputs: nn.Sequential(
-        nets.dense(6, width, 1.0, 0.2), *(block(width) for block in blocks), nets.dense(width, outputs, 1.0)
+        kernel_networks.dense(6, width, 1.0, 0.2),
+        *(block(width) for block in blocks),
+        kernel_networks.dense(width, outputs, 1.0),
     )
 
 
@@ -64,7 +73,7 @@ def normed(norm):
     def block(width):
         layer = norm(width).double()
         layer.weight.data = torch.tensor([0.7, 1.3], dtype=torch.float64).repeat(width // 2)
-        return nn.Sequential(layer, nn.ReLU(), nets.dense(width, width))
+        return nn.Sequential(layer, nn.ReLU(), kernel_networks.dense(width, width))
 
     return block
 
@@ -72,24 +81,26 @@ def normed(norm):
 def images(*middle, flat=1):
     return lambda width, outputs: nn.Sequential(
         nn.Unflatten(1, (1, 2, 3)),
-        nets.conv(1, width // 2, bias_std=0.2, padding=1),
+        kernel_networks.conv(1, width // 2, bias_std=0.2, padding=1),
         *(layer(width // 2) for layer in middle),
         nn.Flatten(),
-        nets.dense(width // 2 * flat, outputs),
+        kernel_networks.dense(width // 2 * flat, outputs),
     )
 
 
 WIDE = {
     "biases": stack(
-        lambda _: nn.GELU(), lambda width: nets.dense(width, width, 1.5, 0.5), lambda _: nn.ELU()
+        lambda _: nn.GELU(), lambda width: kernel_networks.dense(width, width, 1.5, 0.5), lambda _: nn.ELU()
     ),
-    **{f"highway {n}": stack(*[lambda width, n=n: nets.highway(width, n)] * 3) for n in range(4)},
+    **{f"highway {n}": stack(*[lambda width, n=n: kernel_networks.highway(width, n)] * 3) for n in range(4)},
     "layer norm": stack(*[normed(nn.LayerNorm)] * 2),
     "batch norm": stack(*[normed(nn.BatchNorm1d)] * 2),
-    "residual batch norm": stack(*[lambda width: nets.residual(normed(nn.BatchNorm1d)(width))] * 2),
+    "residual batch norm": stack(
+        *[lambda width: kernel_networks.residual(normed(nn.BatchNorm1d)(width))] * 2
+    ),
     "pooled": images(
         lambda _: nn.ReLU(),
-        lambda width: nets.conv(width, width, 2),
+        lambda width: kernel_networks.conv(width, width, 2),
         lambda _: nn.Tanh(),
         lambda _: nn.AdaptiveAvgPool2d(1),
     ),

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from skipscope import SkipscopeError
 from skipscope.report import Comparison, Profile
-from skipscope.report import format as words
 from skipscope.report.curves import ANGLE, SCALE, Network, stage_ends
-from skipscope.report.sparkline import BARS, spark
+from skipscope.report.format import degrees, magnitude
+from skipscope.report.sparkline import BARS, sparkline
 from skipscope.report.text import summary
 from tests.report import made_up
 from tests.report.made_up import diagnosis, finding, row
@@ -83,14 +83,14 @@ def test_overflow_is_named_and_not_a_table_of_nan():
 
 
 def test_branch_rows_make_no_saw():
-    heights = [BARS.index(bar) for bar in spark(Network.of(diagnosis(20)), ANGLE, 60)]
+    heights = [BARS.index(bar) for bar in sparkline(Network.of(diagnosis(20)), ANGLE, 60)]
     assert heights == sorted(heights, reverse=True)
     assert heights[0] > heights[-1]
 
 
 def test_a_steady_scale_looks_steady():
     rows = tuple(row(str(i), rms=1 + 0.1 * (i % 2), op="linear") for i in range(30))
-    assert len(set(spark(Network.of(Profile(layers=rows)), SCALE, 40))) == 1
+    assert len(set(sparkline(Network.of(Profile(layers=rows)), SCALE, 40))) == 1
 
 
 def test_a_plain_stack_is_drawn_through_its_activations():
@@ -119,18 +119,18 @@ def test_rows_are_found_by_name():
     [(math.pi / 2, "90.0°"), (math.radians(0.2), "0.2°"), (1e-6, "5.7e-5°"), (0.0, "0°"), (math.nan, "NaN")],
 )
 def test_degrees(radians, text):
-    assert words.degrees(radians) == text
+    assert degrees(radians) == text
 
 
 @given(st.floats(min_value=-280, max_value=280))
 def test_numbers_are_short_and_right(power):
-    text = words.magnitude(power)
+    text = magnitude(power)
     assert len(text) <= 8
     assert float(text) == pytest.approx(10**power, rel=0.05, abs=0)
 
 
 def test_magnitudes_past_a_float():
-    assert [words.magnitude(power) for power in (400.30103, -400.5, 500.9999)] == [
+    assert [magnitude(power) for power in (400.30103, -400.5, 500.9999)] == [
         "2.0e400",
         "3.2e-401",
         "1.0e501",

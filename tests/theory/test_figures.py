@@ -14,7 +14,8 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 from skipscope import InputError, create_model, critical_point, depth_scales, measure, predict
-from skipscope.gaussian import SeriesResponse, across
+from skipscope.gaussian.pairs import all_pairs
+from skipscope.gaussian.series import SeriesMoments
 from skipscope.measurement import mean_angle
 
 ORTHOGONAL = 2 * torch.eye(4, dtype=torch.float64)[:2]
@@ -109,10 +110,12 @@ def test_saturated_tanh(deviation, angle):
 @given(st.floats(0.1, 30), st.floats(0.1, 30), st.floats(0.001, 2.5))
 def test_series_of_a_kink_agrees_with_its_closed_form(first, second, angle):
     var = torch.tensor([[first, second]], dtype=torch.float64) ** 2
-    gap = (var.sum() / 2 - first * second * cos(angle)) * (1 - torch.eye(2))[None]
-    gaps, slopes = SeriesResponse(torch.relu, 0 * var, var, gap, 1e-4, 1e6).gap(gap, across)
+    variogram = (var.sum() / 2 - first * second * cos(angle)) * (1 - torch.eye(2))[None]
+    variograms, slopes = SeriesMoments(torch.relu, 0 * var, var, variogram, 1e-4, 1e6).variogram(
+        variogram, all_pairs
+    )
     covariance = first * second * (sin(angle) + (pi - angle) * cos(angle) - 1) / (2 * pi)
-    assert gaps[0, 0, 1].item() == pytest.approx(
+    assert variograms[0, 0, 1].item() == pytest.approx(
         var.sum().item() * (pi - 1) / (4 * pi) - covariance, rel=1e-3
     )
     assert slopes[0, 0, 1].item() == pytest.approx((pi - angle) / (2 * pi), abs=1e-3)

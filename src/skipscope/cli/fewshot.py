@@ -42,7 +42,7 @@ def fewshot(
     with progress_bar() as progress:
         from skipscope.data import load_data
         from skipscope.kernels.fewshot import compare
-        from skipscope.kernels.problem import MEMORY
+        from skipscope.kernels.tile_plan import MEMORY
         from skipscope.loading.model import load_model
 
         source = load_data(data, progress=progress)

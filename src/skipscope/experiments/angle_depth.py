@@ -11,16 +11,17 @@ import skipscope
 from skipscope.experiments import equations
 from skipscope.experiments.drawing import band, legend
 from skipscope.experiments.equations import FAMILIES
-from skipscope.experiments.lab import Lab
-from skipscope.experiments.outcome import Claim, Outcome, exceeds, holds
+from skipscope.experiments.harness import Harness
+from skipscope.experiments.outcome import Claim, Outcome, comparison, exceeds, holds
 from skipscope.report.style import FAMILY_COLOURS, FAMILY_LABELS, INK, MUTED, figure
 
 SOURCE = "Furusho and Ikeda (2019), Table 2 and Figure 3"
 DATA = "mnist"
+EXPONENTIAL = 1.5  # halfway between the acceleration of a power law, 1, and that of an exponential, 2
 
 
 @dataclass(frozen=True)
-class Plan:
+class Setup:
     widths: tuple[int, ...]
     depth: int
     theory_depth: int
@@ -28,37 +29,36 @@ class Plan:
     inputs: int = 64
 
 
-QUICK = Plan(widths=(24, 128), depth=40, theory_depth=160, seeds=4, inputs=32)
-FULL = Plan(widths=(32, 128, 512), depth=200, theory_depth=1000)
-PAPER = Plan(widths=(32, 128, 784), depth=200, theory_depth=1000)
+QUICK = Setup(widths=(24, 128), depth=40, theory_depth=160, seeds=4, inputs=32)
+FULL = Setup(widths=(32, 128, 512), depth=200, theory_depth=1000)
+PAPER = Setup(widths=(32, 128, 784), depth=200, theory_depth=1000)
 
 
-def run(lab: Lab, plan: Plan) -> Outcome:
-    inputs = lab.centred(plan.inputs)  # in float64, since the ResNet doubles its variance in each block
+def run(harness: Harness, setup: Setup) -> Outcome:
+    inputs = harness.centred(setup.inputs)  # in float64, since the ResNet doubles its variance in each block
 
     def theory(family: str) -> dict[str, Any]:
-        factory = partial(lab.network, family, plan.theory_depth, width=1024, num_classes=None)
+        factory = partial(harness.network, family, setup.theory_depth, width=1024, num_classes=None)
         return {"angle": by_block(skipscope.predict(factory, inputs.float()))}
 
     def networks(family: str, width: int, seed: int) -> dict[str, Any]:
-        model = lab.network(family, plan.depth, width=width, num_classes=None, seed=seed).double()
+        model = harness.network(family, setup.depth, width=width, num_classes=None, seed=seed).double()
         return {"angle": by_block(skipscope.measure(model, inputs))}
 
-    exact = lab.sweep("Predicting", theory, family=FAMILIES)["angle"]
-    real = lab.sweep("Measuring", networks, family=FAMILIES, width=plan.widths, seed=range(plan.seeds))[
-        "angle"
-    ]
-    start = equations.pair_angles((inputs @ inputs.T).numpy())
-    depths = np.arange(1, plan.theory_depth + 1)
-    table_1 = np.array([iterated(family, start, plan.theory_depth) for family in FAMILIES])
+    exact = harness.sweep("Predicting", theory, family=FAMILIES)["angle"]
+    grid: dict[str, Any] = {"family": FAMILIES, "width": setup.widths, "seed": range(setup.seeds)}
+    real = harness.sweep("Measuring", networks, **grid)["angle"]
+    start = equations.angles_from_gram((inputs @ inputs.T).numpy())
+    depths = np.arange(1, setup.theory_depth + 1)
+    table_1 = np.array([iterated(family, start, setup.theory_depth) for family in FAMILIES])
     table_2 = np.array([equations.table_2(family, start.mean(), depths) for family in FAMILIES])
 
     return Outcome(
-        figure=draw(plan, *map(np.degrees, (exact, real, table_1, table_2))),
-        claims=claims(plan, exact, real, table_1, table_2),
+        figure=draw(setup, *map(np.degrees, (exact, real, table_1, table_2))),
+        claims=claims(setup, exact, real, table_1, table_2),
         method=(
             f"The mean angle between {len(inputs)} centred inputs of one length. Real networks have "
-            f"{plan.depth} blocks, in {plan.seeds} seeds; their lines are geometric means, and their bands "
+            f"{setup.depth} blocks, in {setup.seeds} seeds; their lines are geometric means, and their bands "
             "one standard deviation of the logarithm. The paper's networks are as wide as their input. It "
             "leaves the constant a of Table 2 open, and here it is the share of the angle that the first "
             "plain layer keeps."
@@ -79,15 +79,15 @@ def iterated(family: str, angles: np.ndarray, depth: int) -> list[float]:
 
 
 def claims(
-    plan: Plan, exact: np.ndarray, real: np.ndarray, table_1: np.ndarray, table_2: np.ndarray
+    setup: Setup, exact: np.ndarray, real: np.ndarray, table_1: np.ndarray, table_2: np.ndarray
 ) -> list[Claim]:
-    far, last = plan.theory_depth, plan.depth - 1
+    far, last = setup.theory_depth, setup.depth - 1
     quarter, half, end = exact[:, [far // 4 - 1, far // 2 - 1, far - 1]].T
     # With each doubling of the depth, an exponential falls twice as far as before, and a power as far.
-    speeding = np.log(half[0] / end[0]) / np.log(quarter[0] / half[0])
-    further = np.log(exact[0, last] / real[0, 0, :, last].clip(1e-300)) / plan.depth
+    acceleration = np.log(half[0] / end[0]) / np.log(quarter[0] / half[0])
+    further = np.log(exact[0, last] / real[0, 0, :, last].clip(1e-300)) / setup.depth
     widest = np.degrees(real[:, -1, :, last])
-    normalised = widest[2]
+    plain, residual, normalised = widest
     printed = np.degrees(table_1[2, last])
 
     def bound(index: int, formula: str) -> Claim:
@@ -95,49 +95,44 @@ def claims(
         claim = f"{FAMILY_LABELS[FAMILIES[index]]}: at least {formula} of the angle is left"
         return Claim(claim, f"Never under {least:.2f} times the bound", holds(least > 0.99))
 
-    def keeps(claim: str, index: int) -> Claim:
-        more, less = widest[index], widest[index - 1]
-        measured = (
-            f"{more.mean():.1f}° against {less.mean():.1f}° at depth {plan.depth}, width {plan.widths[-1]}"
-        )
-        return Claim(claim, measured, exceeds(more, less))
+    against = f"{{:.1f}}° against {{:.1f}}° at depth {setup.depth}, width {setup.widths[-1]}"
 
     return [
         Claim(
             "Plain, at infinite width: the angle falls exponentially",
             f"It falls as a power: at depth L = {far:,} it is {end[0] * far / (3 * np.pi):.2f} × 3π/L"
-            if speeding < 1.5
-            else f"The last doubling of the depth takes {speeding:.1f} times as much as the one before",
-            holds(speeding >= 1.5),
+            if acceleration < EXPONENTIAL
+            else f"The last doubling of the depth takes {acceleration:.1f} times as much as the one before",
+            holds(acceleration >= EXPONENTIAL),
         ),
         Claim(
-            f"Plain, at width {plan.widths[0]}: the angle falls exponentially",
+            f"Plain, at width {setup.widths[0]}: the angle falls exponentially",
             f"Its logarithm falls by a further {further.mean():.3f} a layer; 1/width is "
-            f"{1 / plan.widths[0]:.3f}",
+            f"{1 / setup.widths[0]:.3f}",
             exceeds(further, 0),
         ),
         bound(1, "((1 + a)/2)^L"),
         bound(2, "2/(L + 2)"),
         Claim(
             "Residual with BN: the angle follows Table 1",
-            f"{normalised.mean():.1f}° at depth {plan.depth}, where the table gives {printed:.1f}° and the "
+            f"{normalised.mean():.1f}° at depth {setup.depth}, where the table gives {printed:.1f}° and the "
             f"exact theory {np.degrees(exact[2, last]):.1f}°",
             holds(abs(normalised.mean() - printed) < 3),
         ),
-        keeps("Skip connections keep inputs further apart", 1),
-        keeps("BatchNorm keeps them further apart still", 2),
+        comparison("Skip connections keep inputs further apart", against, residual, plain),
+        comparison("BatchNorm keeps them further apart still", against, normalised, residual),
     ]
 
 
-def draw(plan: Plan, exact: np.ndarray, real: np.ndarray, table_1: np.ndarray, table_2: np.ndarray) -> Figure:
+def draw(
+    setup: Setup, exact: np.ndarray, real: np.ndarray, table_1: np.ndarray, table_2: np.ndarray
+) -> Figure:
     plot, panels = figure(1, 3, size=(12, 4.4))
-    depths = np.arange(1, plan.theory_depth + 1)
+    depths, shades = np.arange(1, setup.theory_depth + 1), np.linspace(0.35, 1, len(setup.widths))
     for index, (axes, family) in enumerate(zip(panels, FAMILIES, strict=True)):
-        for runs, width, shade in zip(
-            real[index], plan.widths, np.linspace(0.35, 1, len(plan.widths)), strict=True
-        ):
+        for runs, width, shade in zip(real[index], setup.widths, shades, strict=True):
             line = {"color": FAMILY_COLOURS[family], "alpha": shade, "label": f"Width {width}"}
-            band(axes, depths[: plan.depth], runs, geometric=True, **line)
+            band(axes, depths[: setup.depth], runs, geometric=True, **line)
         axes.plot(depths, exact[index], color=INK, linewidth=1.2, label="Exact theory")
         axes.plot(depths, table_1[index], "--", color=MUTED, linewidth=2, label="The paper's Table 1")
         axes.plot(depths, table_2[index], ":", color=MUTED, linewidth=2, label="The paper's Table 2")
@@ -148,9 +143,6 @@ def draw(plan: Plan, exact: np.ndarray, real: np.ndarray, table_1: np.ndarray, t
             axes.set(yscale="log", ylim=(1e-3, 150))
             axes.yaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_major_formatter("{x:,.0f}")
-        legend(
-            axes,
-            loc="center right" if family == "residual-bn" else "lower left",
-            bbox_to_anchor=(0, 0, 1, 0.6),
-        )
+        corner = "center right" if family == "residual-bn" else "lower left"
+        legend(axes, loc=corner, bbox_to_anchor=(0, 0, 1, 0.6))
     return plot

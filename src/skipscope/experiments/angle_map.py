@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 import skipscope
 from skipscope.experiments import equations
-from skipscope.experiments.drawing import band, legend, look
-from skipscope.experiments.lab import Lab
+from skipscope.experiments.drawing import band, family_style, legend
+from skipscope.experiments.harness import Harness
 from skipscope.experiments.outcome import Claim, Outcome, exceeds, holds
-from skipscope.report.style import FAMILY_LABELS, INK, MUTED, figure
+from skipscope.report.style import FAMILY_COLOURS, FAMILY_LABELS, INK, MUTED, figure
 
 SOURCE = "Furusho and Ikeda (2019), Table 1 and Figures 1 and 2"
 DATA = "mnist"
@@ -23,36 +23,40 @@ GATE_BIAS = -2.0
 
 
 @dataclass(frozen=True)
-class Plan:
+class Setup:
     inputs: int
     width: int
     seeds: int = 10
 
 
-QUICK = Plan(inputs=32, width=512)
-FULL = PAPER = Plan(inputs=100, width=784)
+QUICK = Setup(inputs=32, width=512)
+FULL = PAPER = Setup(inputs=100, width=784)
 
 
-def run(lab: Lab, plan: Plan) -> Outcome:
-    inputs = lab.centred(plan.inputs).repeat(1, math.ceil(plan.width / lab.features))  # keeps every angle
+def run(harness: Harness, setup: Setup) -> Outcome:
+    repeats = math.ceil(setup.width / harness.features)  # repeating the features keeps every angle
+    inputs = harness.centred(setup.inputs).repeat(1, repeats)
     width = inputs.shape[1]
 
     def layer(family: str, seed: int = 0) -> nn.Module:
         options = {"in_features": width, "width": width, "num_classes": None, "seed": seed}
         if family == "highway":  # the first block of a highway network is plain
-            return lab.network(family, 2, gate_bias=GATE_BIAS, **options).get_submodule("blocks.1").double()
-        return lab.network(family, 1, **options).double()
+            network = harness.network(family, 2, gate_bias=GATE_BIAS, **options)
+            return network.get_submodule("blocks.1").double()
+        return harness.network(family, 1, **options).double()
+
+    def predicted(family: str, vectors: Tensor) -> np.ndarray:
+        return equations.angles_from_gram(skipscope.kernel(layer(family), vectors).numpy())
 
     def theory(family: str) -> dict[str, Any]:
-        after = equations.pair_angles(skipscope.kernel(layer(family), inputs).numpy())
-        return {"before": angles(inputs), "after": after}
+        return {"before": angles(inputs), "after": predicted(family, inputs)}
 
     def networks(family: str, seed: int) -> dict[str, Any]:
         return {"after": angles(layer(family, seed)(inputs))}
 
     before = angles(inputs)
-    exact = lab.sweep("Predicting", theory, family=FAMILIES)["after"]
-    real = lab.sweep("Measuring", networks, family=FAMILIES, seed=range(plan.seeds))["after"]
+    exact = harness.sweep("Predicting", theory, family=FAMILIES)["after"]
+    real = harness.sweep("Measuring", networks, family=FAMILIES, seed=range(setup.seeds))["after"]
 
     def matches(claim: str, index: int, expected: np.ndarray) -> Claim:
         error = np.degrees(abs(real[index].mean(0) - expected)).mean()
@@ -64,16 +68,18 @@ def run(lab: Lab, plan: Plan) -> Outcome:
         measured = f"The angle falls by {falls[gentle].mean():.1f}°, against {falls[harsh].mean():.1f}°"
         return Claim(claim, measured, exceeds(falls[harsh], falls[gentle]))
 
+    table_1 = [equations.table_1(family, before) for family in equations.FAMILIES]
     grid = np.linspace(0, np.pi, 91)
     maps = [equations.table_1(family, grid) for family in equations.FAMILIES]
-    maps.append(equations.pair_angles(skipscope.kernel(layer("highway"), circle(grid, width)).numpy())[:91])
+    maps.append(predicted("highway", circle(grid, width))[: len(grid)])
     return Outcome(
         figure=draw(grid, maps, before, exact, real),
         claims=[
             *(
-                matches(f"Table 1 gives the first layer's map: {FAMILY_LABELS[family]}", index, expected)
+                matches(
+                    f"Table 1 gives the first layer's map: {FAMILY_LABELS[family]}", index, table_1[index]
+                )
                 for index, family in enumerate(equations.FAMILIES)
-                for expected in [equations.table_1(family, before)]
             ),
             matches("skipscope's theory gives a highway layer's map", 3, exact[3]),
             softer("A skip connection keeps more of the angle than a plain layer", 1, 0),
@@ -81,7 +87,7 @@ def run(lab: Lab, plan: Plan) -> Outcome:
             softer("A highway layer with a negative gate bias keeps more than a plain one", 3, 0),
         ],
         method=(
-            f"One layer of width {width} in {plan.seeds} seeds, on all pairs of {len(inputs)} inputs, which "
+            f"One layer of width {width} in {setup.seeds} seeds, on all pairs of {len(inputs)} inputs, which "
             f"are centred and scaled to one length. The highway gate's bias is {GATE_BIAS:g}. A formula "
             "holds if it is within 1° of the mean over seeds. Bands are one standard deviation over seeds."
         ),
@@ -89,7 +95,7 @@ def run(lab: Lab, plan: Plan) -> Outcome:
 
 
 def angles(features: Tensor) -> np.ndarray:
-    return equations.pair_angles((features @ features.T).detach().numpy())
+    return equations.angles_from_gram((features @ features.T).detach().numpy())
 
 
 def circle(grid: np.ndarray, width: int) -> Tensor:
@@ -108,8 +114,8 @@ def draw(
         return np.degrees(np.stack([values[..., group].mean(-1) for group in groups], -1))
 
     for index, family in enumerate(FAMILIES):
-        left.plot(np.degrees(grid), np.degrees(maps[index]), linewidth=2, **look(family))
-        band(right, grouped(before), grouped(real[index] - before), color=look(family)["color"], marker="o")
+        left.plot(np.degrees(grid), np.degrees(maps[index]), linewidth=2, **family_style(family))
+        band(right, grouped(before), grouped(real[index] - before), color=FAMILY_COLOURS[family], marker="o")
         right.plot(grouped(before), grouped(exact[index] - before), "--", color=INK, linewidth=1)
     left.plot([0, 180], [0, 180], ":", color=MUTED, label="No change")
     left.set(title="The map at infinite width", xlabel="Angle before (°)", ylabel="Angle after (°)")

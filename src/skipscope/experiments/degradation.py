@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 
 import skipscope
 from skipscope.errors import InputError
-from skipscope.experiments.drawing import legend
+from skipscope.experiments.drawing import legend, shade
 from skipscope.experiments.fitting import QUIET
-from skipscope.experiments.lab import Lab, Measured
+from skipscope.experiments.harness import Harness, Measured
 from skipscope.experiments.outcome import Claim, Outcome, Status, holds
 from skipscope.report.style import FAMILY_COLOURS, figure
 
@@ -22,7 +22,7 @@ DEPTHS = (20, 56)
 
 
 @dataclass(frozen=True)
-class Plan:
+class Setup:
     examples: int
     side: int
     epochs: int
@@ -31,39 +31,38 @@ class Plan:
     width: int = 16
 
 
-QUICK = Plan(examples=640, side=8, epochs=3, batch_size=64, width=8)
-FULL = Plan(examples=16_000, side=12, epochs=6)
-PAPER = Plan(examples=50_000, side=32, epochs=164, warmup=0)
+QUICK = Setup(examples=640, side=8, epochs=3, batch_size=64, width=8)
+FULL = Setup(examples=16_000, side=12, epochs=6)
+PAPER = Setup(examples=50_000, side=32, epochs=164, warmup=0)
 
 
-def run(lab: Lab, plan: Plan) -> Outcome:
-    if len(lab.data.shape) != 3:
-        raise InputError(f"This experiment needs images, which {lab.data.name} does not hold. Try cifar10.")
-    chosen = torch.randperm(len(lab.split.train), generator=torch.Generator().manual_seed(0))[: plan.examples]
-    data = replace(lab.split, train=lab.split.train.subset(chosen))
-    shift = plan.side // 8
+def run(harness: Harness, setup: Setup) -> Outcome:
+    if len(harness.data.shape) != 3:
+        raise InputError(f"This experiment needs images, which {harness.data.name} lacks. Try cifar10.")
+    order = torch.randperm(len(harness.split.train), generator=torch.Generator().manual_seed(0))
+    data = replace(harness.split, train=harness.split.train.subset(order[: setup.examples]))
 
     def errors(kind: str, depth: int) -> dict[str, Any]:
         name = f"cifar-{kind}{depth}"
         model = skipscope.load_model(
             name,
-            options={"width": plan.width},
-            input_shape=(data.shape[0], plan.side, plan.side),
+            options={"width": setup.width},
+            input_shape=(data.shape[0], setup.side, setup.side),
             num_classes=len(data.classes),
             seed=0,
         )
         history = skipscope.train(
             model,
             data,
-            out=lab.folder / name,
+            out=harness.folder / name,
             resume=True,
             preset="cifar-paper",
-            epochs=plan.epochs,
-            batch_size=plan.batch_size,
-            warmup=plan.warmup,
-            shift=shift,
+            epochs=setup.epochs,
+            batch_size=setup.batch_size,
+            warmup=setup.warmup,
+            shift=setup.side // 8,
             flip=data.shape[0] == 3,  # a mirrored photo shows the same thing, and a mirrored digit does not
-            progress=lambda task, done, total: lab.progress(f"{name}: {task}", done, total),
+            progress=lambda task, done, total: harness.progress(f"{name}: {task}", done, total),
             **QUIET,
         ).history
         return {
@@ -71,7 +70,7 @@ def run(lab: Lab, plan: Plan) -> Outcome:
             "test": [1 - row["top1"] for row in history],
         }
 
-    found = lab.sweep("Training", errors, kind=list(KINDS), depth=DEPTHS)
+    found = harness.sweep("Training", errors, kind=list(KINDS), depth=DEPTHS)
     sizes = {"train": len(data.train), "test": len(data.test or ())}
     noise = {split: np.sqrt(error * (1 - error) / sizes[split]) for split, error in found.items()}
 
@@ -93,10 +92,10 @@ def run(lab: Lab, plan: Plan) -> Outcome:
             ),
         ],
         method=(
-            f"One run of each network: {plan.epochs} epochs on {sizes['train']:,} images of {plan.side} "
+            f"One run of each network: {setup.epochs} epochs on {sizes['train']:,} images of {setup.side} "
             "pixels, with the paper's optimiser, steps of the rate and augmentation, a warm-up over "
-            f"{plan.warmup:.0%} of the run, and {plan.width} channels in the first stage. The paper has 164 "
-            "epochs on 50,000 images of 32 pixels, 16 channels and no warm-up. The training error is an "
+            f"{setup.warmup:.0%} of the run, and {setup.width} channels in the first stage. The paper has "
+            "164 epochs on 50,000 images of 32 pixels, 16 channels and no warm-up. The training error is an "
             "epoch's mean, with augmentation. Bands are two binomial standard errors, and leave out the "
             "spread over seeds."
         ),
@@ -111,9 +110,7 @@ def draw(found: Measured, noise: Measured) -> Figure:
                 error, margin = 100 * found[split][k, d], 200 * noise[split][k, d]
                 epochs, colour = np.arange(1, len(error) + 1), FAMILY_COLOURS[family]
                 axes.plot(epochs, error, ("--", "-")[d], color=colour, linewidth=2, label=f"{name}-{depth}")
-                axes.fill_between(
-                    epochs, error - margin, error + margin, color=colour, alpha=0.18, linewidth=0
-                )
+                shade(axes, epochs, error - margin, error + margin, colour)
         axes.set(title=title, xlabel="Epoch", ylabel="Error (%)", ylim=(0, 100))
         axes.locator_params("x", integer=True)
     legend(panels[0], loc="lower left", ncols=2)

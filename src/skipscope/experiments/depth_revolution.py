@@ -9,9 +9,10 @@ from matplotlib.figure import Figure
 import skipscope
 from skipscope.data import sample_batch
 from skipscope.experiments.drawing import band, legend
-from skipscope.experiments.lab import Lab
+from skipscope.experiments.harness import Harness
 from skipscope.experiments.outcome import Claim, Outcome, holds
 from skipscope.models import describe
+from skipscope.report.format import plural
 from skipscope.report.style import FAMILY_COLOURS, figure
 
 SOURCE = "He, Zhang, Ren and Sun (2015), and their talk's “revolution of depth”"
@@ -21,22 +22,22 @@ COLOURS = [FAMILY_COLOURS[family] for family in ("plain", "plain", "residual-bn"
 PUBLISHED_DEPTHS = [8, 19, 152]
 PUBLISHED_ERRORS = [16.4, 7.3, 3.57]
 """Top-5 error (%) of each team's entry, an ensemble, to the ImageNet challenges of 2012, 2014 and 2015."""
-SHARES = np.linspace(0, 1, 101)
+DEPTH_FRACTIONS = np.linspace(0, 1, 101)
 
 
 @dataclass(frozen=True)
-class Plan:
+class Setup:
     side: int
     inputs: int
     seeds: int
 
 
-QUICK = Plan(side=64, inputs=8, seeds=1)
-FULL = PAPER = Plan(side=224, inputs=16, seeds=2)
+QUICK = Setup(side=64, inputs=8, seeds=1)
+FULL = PAPER = Setup(side=224, inputs=16, seeds=2)
 
 
-def run(lab: Lab, plan: Plan) -> Outcome:
-    inputs = sample_batch(lab.data, shape=(3, plan.side, plan.side), size=plan.inputs).inputs
+def run(harness: Harness, setup: Setup) -> Outcome:
+    inputs = sample_batch(harness.data, shape=(3, setup.side, setup.side), size=setup.inputs).inputs
 
     def sizes(network: str) -> dict[str, Any]:
         entry = describe(network)
@@ -49,16 +50,16 @@ def run(lab: Lab, plan: Plan) -> Outcome:
         return {
             "verdict": diagnosis.verdict,
             "findings": ", ".join(finding.code for finding in diagnosis.findings),
-            "angle": np.interp(SHARES, np.linspace(0, 1, len(maps)), maps),
+            "angle": np.interp(DEPTH_FRACTIONS, np.linspace(0, 1, len(maps)), maps),
         }
 
-    size = lab.sweep("Counting", sizes, network=list(NETWORKS))
-    found = lab.sweep("Diagnosing", diagnoses, network=list(NETWORKS), seed=range(plan.seeds))
+    size = harness.sweep("Counting", sizes, network=list(NETWORKS))
+    found = harness.sweep("Diagnosing", diagnoses, network=list(NETWORKS), seed=range(setup.seeds))
     cost, angles = size["multiply_adds"] / 1e9, np.degrees(found["angle"])
 
     def diagnosed(index: int, name: str) -> Claim:
-        said = zip(found["verdict"][index], found["findings"][index], strict=True)
-        verdicts = dict.fromkeys(f"{verdict} ({codes})" if codes else verdict for verdict, codes in said)
+        results = zip(found["verdict"][index], found["findings"][index], strict=True)
+        verdicts = dict.fromkeys(f"{verdict} ({codes})" if codes else verdict for verdict, codes in results)
         return Claim(
             f"{name} can be trained from random weights",
             f"Diagnosed as {' or '.join(verdicts).replace('_', ' ')}; not trained here",
@@ -85,7 +86,7 @@ def run(lab: Lab, plan: Plan) -> Outcome:
         ],
         method=(
             "Each network is freshly initialised as in torchvision, and diagnosed in training mode on "
-            f"{len(inputs)} images of {plan.side} pixels, in {plan.seeds} seed{'s' * (plan.seeds > 1)}. "
+            f"{len(inputs)} images of {setup.side} pixels, in {plural(setup.seeds, 'seed')}. "
             "Costs are for 224 pixels. The errors are the published ones of each team's entry to the "
             "ImageNet challenge, an ensemble; nothing was trained here. Bands are one standard deviation "
             "over seeds."
@@ -105,7 +106,7 @@ def draw(depths: np.ndarray, cost: np.ndarray, angles: np.ndarray) -> Figure:
         axes.set(title=title, ylabel=unit)
         axes.grid(False, axis="x")
     for runs, name, colour, dashes in zip(angles, NETWORKS.values(), COLOURS, ("--", "-", "-"), strict=True):
-        band(profile, 100 * SHARES, runs, color=colour, linestyle=dashes, label=name)
+        band(profile, 100 * DEPTH_FRACTIONS, runs, color=colour, linestyle=dashes, label=name)
     profile.set(title="Angle between inputs, untrained", ylabel="Mean angle (°)", ylim=(0, 100))
     profile.set_xlabel("Way through the convolutions (%)")
     legend(profile)

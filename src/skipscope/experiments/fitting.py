@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import skipscope
-from skipscope.experiments.lab import Examples
+from skipscope.experiments.harness import Examples
 
 QUIET: dict[str, Any] = {"snapshots": 0, "tensorboard": False, "notify": lambda note: None}
-"""Many of these networks are meant to fail, so the trainer's warnings are no news."""
+"""Many of these networks are meant to fail, so the trainer's warnings are switched off."""
 
 
 def fit(model: nn.Module, examples: Examples, **settings: Any) -> None:

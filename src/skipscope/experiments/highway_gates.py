@@ -1,7 +1,7 @@
 """A highway network trains if its gates start nearly closed, and then leans on few of its layers."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,18 +12,18 @@ from torch import nn
 import skipscope
 from skipscope.experiments.drawing import band, legend
 from skipscope.experiments.fitting import fit, score
-from skipscope.experiments.lab import Lab, Measured
+from skipscope.experiments.harness import Harness, Measured
 from skipscope.experiments.outcome import Claim, Outcome, exceeds, holds
 from skipscope.report.style import FAMILY_COLOURS, MUTED, figure
 
 SOURCE = "Srivastava, Greff and Schmidhuber (2015), the analysis of the gates"
 DATA = "mnist"
 BIAS = -5.0
-"""That of the network whose gates are looked at: the least negative with which 50 layers train at once."""
+"""The gate bias of the network that is analysed: the least negative with which 50 layers train at once."""
 
 
 @dataclass(frozen=True)
-class Plan:
+class Setup:
     biases: tuple[float, ...]
     depth: int
     sweep_examples: int
@@ -33,21 +33,21 @@ class Plan:
     batch_size: int = 128
 
 
-QUICK = Plan(biases=(2, 0, -5), depth=20, sweep_examples=960, examples=1280, epochs=3, seeds=2, batch_size=48)
-FULL = Plan(
+QUICK = Setup(
+    biases=(2, 0, -5), depth=20, sweep_examples=960, examples=1280, epochs=3, seeds=2, batch_size=48
+)
+FULL = Setup(
     biases=(1, 0, -1, -2, -3, -5, -10), depth=50, sweep_examples=10_000, examples=60_000, epochs=2, seeds=3
 )
-PAPER = Plan(
-    biases=tuple(range(1, -11, -1)), depth=50, sweep_examples=60_000, examples=60_000, epochs=400, seeds=3
-)
+PAPER = replace(FULL, biases=tuple(range(1, -11, -1)), sweep_examples=60_000, epochs=400)
 
 
-def run(lab: Lab, plan: Plan) -> Outcome:
-    few, train, probe = (lab.examples(count) for count in (plan.sweep_examples, plan.examples, 2000))
-    settings = {"optimizer": "sgd", "lr": 0.05, "clip": 1, "weight_decay": 0, "batch_size": plan.batch_size}
+def run(harness: Harness, setup: Setup) -> Outcome:
+    few, train, probe = (harness.examples(count) for count in (setup.sweep_examples, setup.examples, 2000))
+    settings = {"optimizer": "sgd", "lr": 0.05, "clip": 1, "weight_decay": 0, "batch_size": setup.batch_size}
 
     def biases(seed: int, bias: float) -> dict[str, Any]:
-        model = lab.network("highway", plan.depth, width=50, gate_bias=bias, seed=seed)
+        model = harness.network("highway", setup.depth, width=50, gate_bias=bias, seed=seed)
         fit(model, few, epochs=1, seed=seed, **settings)
         return {"loss": score(model, few)[0]}
 
@@ -56,10 +56,12 @@ def run(lab: Lab, plan: Plan) -> Outcome:
         return [np.nan if row.gate is None else row.gate for row in rows if row.op == "sigmoid"]
 
     def gates(seed: int) -> dict[str, Any]:
-        model = lab.network("highway", plan.depth, width=50, gate_bias=BIAS, seed=seed)
+        model = harness.network("highway", setup.depth, width=50, gate_bias=BIAS, seed=seed)
         before = openings(model)
-        fit(model, train, epochs=plan.epochs, seed=seed, **settings)
-        losses, accuracies = zip(*(score(closed(model, i), probe) for i in range(1, plan.depth)), strict=True)
+        fit(model, train, epochs=setup.epochs, seed=seed, **settings)
+        losses, accuracies = zip(
+            *(score(closed(model, i), probe) for i in range(1, setup.depth)), strict=True
+        )
         loss, accuracy = score(model, probe)
         return {
             "open_before": before,
@@ -70,15 +72,15 @@ def run(lab: Lab, plan: Plan) -> Outcome:
             "closed_accuracy": accuracies,
         }
 
-    losses = lab.sweep("Varying the bias", biases, seed=range(plan.seeds), bias=plan.biases)["loss"]
-    found = lab.sweep("Closing layers", gates, seed=range(plan.seeds))
+    losses = harness.sweep("Varying the bias", biases, seed=range(setup.seeds), bias=setup.biases)["loss"]
+    found = harness.sweep("Closing layers", gates, seed=range(setup.seeds))
     return Outcome(
-        figure=draw(plan, losses, found),
-        claims=claims(plan, losses, found),
+        figure=draw(setup, losses, found),
+        claims=claims(setup, losses, found),
         method=(
-            f"Highway networks of {plan.depth} layers and width 50, trained by SGD with momentum and a "
-            f"gradient clipped to norm 1, in {plan.seeds} seeds. Each bias gets one pass over "
-            f"{len(few[1]):,} examples. The network with bias {BIAS:g} gets {plan.epochs} epochs on "
+            f"Highway networks of {setup.depth} layers and width 50, trained by SGD with momentum and a "
+            f"gradient clipped to norm 1, in {setup.seeds} seeds. Each bias gets one pass over "
+            f"{len(few[1]):,} examples. The network with bias {BIAS:g} gets {setup.epochs} epochs on "
             f"{len(train[1]):,}, where the paper's, the best of a search, gets hundreds. A closed layer "
             f"passes its input on unchanged, and is scored on {len(probe[1]):,} training examples. Bands "
             "are one standard deviation over seeds."
@@ -93,9 +95,9 @@ def closed(model: nn.Module, layer: int) -> nn.Module:
     return lesioned
 
 
-def claims(plan: Plan, losses: np.ndarray, found: Measured) -> list[Claim]:
-    unbiased, negative = (losses[:, plan.biases.index(bias)] for bias in (0, BIAS))
-    first, last = round(0.3 * plan.depth), round(0.9 * plan.depth)
+def claims(setup: Setup, losses: np.ndarray, found: Measured) -> list[Claim]:
+    unbiased, negative = (losses[:, setup.biases.index(bias)] for bias in (0, BIAS))
+    first, last = round(0.3 * setup.depth), round(0.9 * setup.depth)
     early, middle = slice(0, first - 2), slice(first - 2, last - 1)  # the first gate is layer 2's
     cost = 100 * (found["accuracy"][:, None] - found["closed_accuracy"])
     rise = found["closed_loss"] - found["loss"][:, None]
@@ -124,10 +126,10 @@ def claims(plan: Plan, losses: np.ndarray, found: Measured) -> list[Claim]:
     ]
 
 
-def draw(plan: Plan, losses: np.ndarray, found: Measured) -> Figure:
+def draw(setup: Setup, losses: np.ndarray, found: Measured) -> Figure:
     plot, (bias, activity, lesion) = figure(1, 3, size=(12, 4))
-    layers, colour = np.arange(2, plan.depth + 1), FAMILY_COLOURS["highway"]
-    band(bias, plan.biases, losses, geometric=True, color=colour, marker="o")
+    layers, colour = np.arange(2, setup.depth + 1), FAMILY_COLOURS["highway"]
+    band(bias, setup.biases, losses, geometric=True, color=colour, marker="o")
     bias.set(title="A short run at each gate bias", xlabel="Initial gate bias", ylabel="Training loss (nats)")
     band(activity, layers, 100 * found["open_before"], color=MUTED, linestyle="--", label="Before training")
     band(activity, layers, 100 * found["open_after"], color=colour, label="After training")

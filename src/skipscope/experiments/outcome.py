@@ -25,12 +25,19 @@ class Outcome:
     """What was run, and where that falls short of the source."""
 
 
+def comparison(published: str, measured: str, larger: np.ndarray, smaller: np.ndarray) -> Claim:
+    """The claim that one figure exceeds another. `measured` is a format string for their two means."""
+    return Claim(published, measured.format(larger.mean(), smaller.mean()), exceeds(larger, smaller))
+
+
 def holds(condition: bool | np.bool_) -> Status:
     return "holds" if condition else "does not hold"
 
 
 def exceeds(larger: np.ndarray, smaller: np.ndarray | float) -> Status:
     """Whether one figure exceeds another, by a one-sided t-test at 5% on their difference in each seed."""
-    gaps = np.asarray(larger - smaller)
-    margin = scipy.stats.t.ppf(0.95, len(gaps) - 1) * gaps.std(ddof=1) / np.sqrt(len(gaps))
-    return holds(gaps.mean() > 0) if abs(gaps.mean()) > margin else "unclear"
+    differences = np.asarray(larger - smaller)
+    margin = (
+        scipy.stats.t.ppf(0.95, len(differences) - 1) * differences.std(ddof=1) / np.sqrt(len(differences))
+    )
+    return holds(differences.mean() > 0) if abs(differences.mean()) > margin else "unclear"

@@ -11,7 +11,7 @@ from jinja2 import ChoiceLoader, PackageLoader
 from skipscope.data import load_data
 from skipscope.errors import InputError
 from skipscope.experiments import NAMES
-from skipscope.experiments.lab import Lab
+from skipscope.experiments.harness import Harness
 from skipscope.experiments.outcome import Outcome
 from skipscope.files import write_text
 from skipscope.loading.dataset import fingerprint
@@ -39,20 +39,20 @@ class Reproduction:
 def reproduce(
     name: str, out: Path, *, size: Size = "full", data: str | None = None, progress: Progress = silent
 ) -> Reproduction:
-    """Finished steps are kept under `out/steps`, apart for each plan and data set, so a rerun resumes."""
+    """Finished steps are kept in `out/steps`, by setup and data set, so a rerun resumes."""
     name = name.lower().replace("_", "-")
     if name not in NAMES:
         raise InputError(f"There is no experiment {name!r}. Choose one of {', '.join(NAMES)}.")
     experiment = import_module(f"skipscope.experiments.{name.replace('-', '_')}")
-    plan = getattr(experiment, size.upper())
+    setup = getattr(experiment, size.upper())
     default = getattr(experiment, "QUICK_DATA", "digits") if size == "quick" else experiment.DATA
     source = load_data(data or default, progress=progress)
 
-    setting = {"experiment": name, "plan": asdict(plan), "skipscope": metadata.version("skipscope")}
+    setting = {"experiment": name, "plan": asdict(setup), "skipscope": metadata.version("skipscope")}
     key = hashlib.sha256(strict_json([setting, fingerprint(source)]).encode()).hexdigest()[:8]
-    lab = Lab(source, out / "steps" / f"{name}-{key}", progress)
-    write_text(lab.folder / "setting.json", strict_json(setting))  # fails now if `out` cannot be written
-    outcome = experiment.run(lab, plan)
+    harness = Harness(source, out / "steps" / f"{name}-{key}", progress)
+    write_text(harness.folder / "setting.json", strict_json(setting))  # fails now if `out` cannot be written
+    outcome = experiment.run(harness, setup)
 
     document = {
         "format": "skipscope-reproduction",
@@ -62,10 +62,10 @@ def reproduce(
         "source": experiment.SOURCE,
         "size": size,
         "data": source.name,
-        "notes": [*filter(None, [plan != experiment.PAPER and CAVEATS[size]]), *source.notes],
+        "notes": [*filter(None, [setup != experiment.PAPER and CAVEATS[size]]), *source.notes],
         "method": outcome.method,
         "claims": [asdict(claim) for claim in outcome.claims],
-        "measurements": lab.measurements,
+        "measurements": harness.measurements,
     }
     loaders = [PackageLoader("skipscope.report"), PackageLoader("skipscope.experiments")]
     page = templates().overlay(loader=ChoiceLoader(loaders)).get_template("reproduction.html.jinja")

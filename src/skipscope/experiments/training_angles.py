@@ -10,8 +10,8 @@ import skipscope
 from skipscope.experiments import equations
 from skipscope.experiments.drawing import legend
 from skipscope.experiments.fitting import fit, score
-from skipscope.experiments.lab import Lab, Measured
-from skipscope.experiments.outcome import Claim, Outcome, exceeds, holds
+from skipscope.experiments.harness import Harness, Measured
+from skipscope.experiments.outcome import Claim, Outcome, comparison, exceeds, holds
 from skipscope.report.style import FAMILY_COLOURS, FAMILY_LABELS, INK, MUTED, figure
 
 SOURCE = "Furusho and Ikeda (2019), equation 7 and Figures 4 to 6"
@@ -22,7 +22,7 @@ THETA = np.radians(np.arange(181))
 
 
 @dataclass(frozen=True)
-class Plan:
+class Setup:
     depth: int
     width: int
     epochs: int
@@ -30,25 +30,32 @@ class Plan:
     lr: float = 0.01
 
 
-QUICK = Plan(depth=6, width=64, epochs=15, seeds=3, lr=0.05)
-FULL = Plan(depth=20, width=256, epochs=60, seeds=5)
-PAPER = Plan(depth=20, width=784, epochs=200, seeds=10)
+QUICK = Setup(depth=6, width=64, epochs=15, seeds=3, lr=0.05)
+FULL = Setup(depth=20, width=256, epochs=60, seeds=5)
+PAPER = Setup(depth=20, width=784, epochs=200, seeds=10)
 
 
-def run(lab: Lab, plan: Plan) -> Outcome:
-    networks = {"one-layer": ("plain", 1)} | {family: (family, plan.depth) for family in equations.FAMILIES}
-    test = lab.examples(2000, held_out=True)
+def run(harness: Harness, setup: Setup) -> Outcome:
+    networks = {"one-layer": ("plain", 1)} | {family: (family, setup.depth) for family in equations.FAMILIES}
+    test = harness.examples(2000, held_out=True)
 
     def training(network: str, seed: int) -> dict[str, Any]:
-        inputs, labels = examples = lab.few_labels(10, seed=seed)
-        model = lab.network(*networks[network], width=plan.width, seed=seed)
+        inputs, labels = examples = harness.few_labels(10, seed=seed)
+        model = harness.network(*networks[network], width=setup.width, seed=seed)
 
         def features() -> skipscope.Layer:
             return skipscope.measure(model.train(), inputs, labels=labels).layers[-2]
 
         before = features()
         fit(
-            model, examples, optimizer="sgd", lr=plan.lr, clip=1, batch_size=25, epochs=plan.epochs, seed=seed
+            model,
+            examples,
+            optimizer="sgd",
+            lr=setup.lr,
+            clip=1,
+            batch_size=25,
+            epochs=setup.epochs,
+            seed=seed,
         )
         after = features()
         return {
@@ -58,22 +65,20 @@ def run(lab: Lab, plan: Plan) -> Outcome:
             "test_accuracy": score(model, test)[1],
         }
 
-    found = lab.sweep("Training", training, network=list(networks), seed=range(plan.seeds))
+    found = harness.sweep("Training", training, network=list(networks), seed=range(setup.seeds))
     within, between = np.degrees(found["within"]), np.degrees(found["between"])
-    gap = (between - within)[:, :, 1]
+    _, plain, residual, normalised = (between - within)[:, :, 1]
     small, large = (equations.equation_7(THETA, np.radians(angle)) for angle in (SMALL, LARGE))
     peak = int((small - large).argmax())
 
     def moves(angles: np.ndarray) -> str:
         return "From {:.1f}° to {:.1f}°".format(*angles.mean(0))
 
-    def separates(claim: str, better: int, worse: int) -> Claim:
-        measured = f"Between exceeds within by {gap[better].mean():.1f}°, against {gap[worse].mean():.1f}°"
-        return Claim(claim, measured, exceeds(gap[better], gap[worse]))
+    against = "Between exceeds within by {:.1f}°, against {:.1f}°"
 
     fitted = ", ".join(f"{accuracy:.0%}" for accuracy in found["train_accuracy"].mean(1))
     return Outcome(
-        figure=draw(plan, found, small, large),
+        figure=draw(setup, found, small, large),
         claims=[
             Claim(
                 "Equation 7 parts small angles from large ones most where θ is near 0° or 180°",
@@ -82,21 +87,26 @@ def run(lab: Lab, plan: Plan) -> Outcome:
             ),
             Claim("One layer: angles within a class shrink", moves(within[0]), exceeds(*within[0].T)),
             Claim("One layer: angles between classes grow", moves(between[0]), exceeds(*between[0].T[::-1])),
-            separates("A deep ResNet separates the classes better than a deep plain network", 2, 1),
-            separates("With BatchNorm it separates them better still", 3, 2),
+            comparison(
+                "A deep ResNet separates the classes better than a deep plain network",
+                against,
+                residual,
+                plain,
+            ),
+            comparison("With BatchNorm it separates them better still", against, normalised, residual),
         ],
         method=(
-            f"Networks of width {plan.width} are trained on 10 labels a class for {plan.epochs} epochs, by "
-            f"SGD with momentum at a rate of {plan.lr:g} and a gradient clipped to norm 1. The deep ones "
-            f"have {plan.depth} blocks. The paper gives neither depth nor schedule, and its networks are as "
+            f"Networks of width {setup.width} are trained on 10 labels a class for {setup.epochs} epochs, by "
+            f"SGD with momentum at a rate of {setup.lr:g} and a gradient clipped to norm 1. The deep ones "
+            f"have {setup.depth} blocks. The paper gives neither depth nor schedule, and its networks are as "
             f"wide as their input. In the figure's order they fit {fitted} of those labels. Angles are "
             "between the features that the head reads, on the labelled inputs. Bars are one standard "
-            f"deviation over {plan.seeds} seeds."
+            f"deviation over {setup.seeds} seeds."
         ),
     )
 
 
-def draw(plan: Plan, found: Measured, small: np.ndarray, large: np.ndarray) -> Figure:
+def draw(setup: Setup, found: Measured, small: np.ndarray, large: np.ndarray) -> Figure:
     plot, (curve, *panels) = figure(1, 5, size=(13, 4), width_ratios=[2, 1, 1, 1, 1])
     curve.plot(np.degrees(THETA), small, "--", color=INK, linewidth=2, label=f"Inputs {SMALL}° apart")
     curve.plot(np.degrees(THETA), large, color=MUTED, linewidth=2, label=f"Inputs {LARGE}° apart")
@@ -107,14 +117,10 @@ def draw(plan: Plan, found: Measured, small: np.ndarray, large: np.ndarray) -> F
             angles = np.degrees(found[kind][index])
             marks = {"color": FAMILY_COLOURS[family], "linewidth": 2, "capsize": 4}
             axes.errorbar([0, 1], angles.mean(0), angles.std(0, ddof=1), fmt=f"o{dashes}", **marks)
-        title = f"{FAMILY_LABELS[family]}\ndepth {plan.depth if index else 1}"
+        title = f"{FAMILY_LABELS[family]}\ndepth {setup.depth if index else 1}"
         axes.set(title=title, xlabel="Training", xlim=(-0.3, 1.3), ylim=(0, 95))
         axes.set_xticks([0, 1], ["Before", "After"])
     panels[0].set_ylabel("Mean angle (°)")
-    legend(
-        panels[0],
-        {"label": "Between classes"},
-        {"linestyle": "--", "label": "Within a class"},
-        loc="lower left",
-    )
+    keys = {"label": "Between classes"}, {"linestyle": "--", "label": "Within a class"}
+    legend(panels[0], *keys, loc="lower left")
     return plot

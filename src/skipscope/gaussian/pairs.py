@@ -4,22 +4,23 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-Sides = Callable[[Tensor], tuple[Tensor, Tensor]]
+Pairing = Callable[[Tensor], tuple[Tensor, Tensor]]
 """Takes a number for each variable, and gives it for the left and the right side of each pair."""
 
 
-def across(values: Tensor) -> tuple[Tensor, Tensor]:
+def all_pairs(values: Tensor) -> tuple[Tensor, Tensor]:
     """Every variable with every other: (..., n) broadcasts to (..., n, n)."""
     return values.unsqueeze(-1), values.unsqueeze(-2)
 
 
-def beside(values: Tensor) -> tuple[Tensor, Tensor]:
+def neighbour_pairs(values: Tensor) -> tuple[Tensor, Tensor]:
     """Every variable with a neighbour of the same mean and variance."""
     return values, values
 
 
-def distance(gap: Tensor, deviation: Tensor, sides: Sides) -> Tensor:
-    """One less the correlation, without forming the correlation."""
-    left, right = sides(deviation)
-    apart = left - right
-    return gap.addcmul(apart, apart, value=-0.5).div_((left * right).clamp_min_(1e-300)).clamp_(0, 2)
+def correlation_distance(variogram: Tensor, std: Tensor, pairing: Pairing) -> Tensor:
+    """1 − correlation, computed so that it keeps its precision near 0."""
+    left, right = pairing(std)
+    difference = left - right
+    excess = variogram.addcmul(difference, difference, value=-0.5)
+    return excess.div_((left * right).clamp_min_(1e-300)).clamp_(0, 2)

@@ -1,7 +1,7 @@
 """Any function, by Mehler's formula: Cov(f(u), f(v)) = Σₙ aₙ(u)·aₙ(v)·cⁿ, with Hermite coefficients aₙ.
 
-Terms are added until the rest no longer matters. What is left is not dropped: it is summed in closed form
-as the n^(−5/2) tail of a function with a kink, with its true variance and its true slope at c = 1.
+Terms are added until the remainder is within the tolerance. The remainder is not dropped: it is summed in
+closed form as the n^(−5/2) tail of a piecewise linear function, with its true variance and slope at c = 1.
 """
 
 from math import pi, sqrt
@@ -11,19 +11,20 @@ import torch
 from torch import Tensor
 
 from skipscope.gaussian.marginal import Marginal
-from skipscope.gaussian.pairs import Sides, across, beside, distance
-from skipscope.gaussian.quadrature import Function, nodes, with_slopes
+from skipscope.gaussian.pairs import Pairing, all_pairs, correlation_distance, neighbour_pairs
+from skipscope.gaussian.quadrature import nodes, with_slopes
+from skipscope.graph.elementwise import Function
 
 _MOST_TERMS = 4096
-_TABLE = 8192
+_TABLE_SIZE = 8192
 
 
-class SeriesResponse:
+class SeriesMoments:
     """The moments of f of Gaussian variables.
 
-    `tolerance` bounds the share of the result that is left to the tail, at the correlations that `gap`
-    holds. `effort` bounds the number of terms times the size of each. With a `marginal`, the variables have
-    that shape, and the series runs over the Gaussians behind them.
+    `tolerance` bounds the fraction of the result that is left to the tail, at the correlations in
+    `variogram`. `effort` bounds the number of terms times the size of each. With a `marginal`, the variables
+    have that distribution, and the series runs over the latent Gaussians.
     """
 
     def __init__(
@@ -31,87 +32,87 @@ class SeriesResponse:
         function: Function,
         mean: Tensor,
         var: Tensor,
-        gap: Tensor,
+        variogram: Tensor,
         tolerance: float,
         effort: float,
         marginal: Marginal | None = None,
     ):
-        self.deviation, self.marginal = var.sqrt(), marginal
+        self.std, self.marginal = var.sqrt(), marginal
         self.latent = _latent_distances(marginal) if marginal else None
-        correlation = (1 - distance(gap, self.deviation, across)).abs_()
+        correlation = (1 - correlation_distance(variogram, self.std, all_pairs)).abs_()
         correlation.diagonal(dim1=-2, dim2=-1).zero_()
-        self.closest = correlation.max().item()
+        self.largest_correlation = correlation.max().item()
         terms = 12
         while not self._expand(function, mean, terms, tolerance) and terms < _MOST_TERMS:
             terms *= 3
-            if terms * (gap.numel() + 8 * sqrt(terms) * var.numel()) > effort:
+            if terms * (variogram.numel() + 8 * sqrt(terms) * var.numel()) > effort:
                 break
 
     def _expand(self, function: Function, mean: Tensor, terms: int, tolerance: float) -> bool:
         """Find up to `terms` coefficients of f and of f′, and say whether those are enough."""
-        points, weights = nodes(mean, self.deviation, terms, self.marginal)
-        standard = self.marginal(points) if self.marginal else points
-        values, slopes = with_slopes(function, mean[..., None] + self.deviation[..., None] * standard)
+        z, weights = nodes(mean, self.std, terms, self.marginal)
+        standard = self.marginal(z) if self.marginal else z
+        values, slopes = with_slopes(function, mean[..., None] + self.std[..., None] * standard)
         self.mean = (weights * values).sum(-1)
         values = values - self.mean[..., None]
         self.var = (weights * values.square()).sum(-1)
-        steepness = (weights * slopes.square()).sum(-1)
+        slope_power = (weights * slopes.square()).sum(-1)
 
         self.values: list[Tensor] = []  # aₙ of f from n = 1
         self.slopes: list[Tensor] = []  # aₙ of f′ from n = 0
-        rest, steep_rest = self.var * (1 - 1e-12), steepness * (1 - 1e-12)
+        rest, slope_rest = self.var * (1 - 1e-12), slope_power * (1 - 1e-12)
         previous, hermite = torch.zeros_like(weights), weights  # each times the weights
         enough = False
         for n in range(1, terms + 1):
             self.slopes.append(torch.linalg.vecdot(hermite, slopes))
-            previous, hermite = hermite, (points * hermite).sub_(previous, alpha=sqrt(n - 1)).div_(sqrt(n))
+            previous, hermite = hermite, (z * hermite).sub_(previous, alpha=sqrt(n - 1)).div_(sqrt(n))
             self.values.append(torch.linalg.vecdot(hermite, values))
-            rest, steep_rest = rest - self.values[-1].square(), steep_rest - self.slopes[-1].square()
+            rest, slope_rest = rest - self.values[-1].square(), slope_rest - self.slopes[-1].square()
             if n % 2 == 0:
-                share = torch.maximum(rest / self.var, steep_rest / steepness).nan_to_num(0).max().item()
-                if enough := share * self.closest**n < tolerance:
+                fraction = torch.maximum(rest / self.var, slope_rest / slope_power).nan_to_num(0).max().item()
+                if enough := fraction * self.largest_correlation**n < tolerance:
                     break
-        rest, steep_rest = rest.clamp_min(0), steep_rest.clamp_min(0)
-        self.tail, self.steep_tail = rest.sqrt(), steep_rest.sqrt()
-        order = (steep_rest * self.deviation.square() / rest).nan_to_num(0, posinf=0)
+        rest, slope_rest = rest.clamp_min(0), slope_rest.clamp_min(0)
+        self.tail, self.slope_tail = rest.sqrt(), slope_rest.sqrt()
+        order = (slope_rest * self.std.square() / rest).nan_to_num(0, posinf=0)
         self.rate = (order.clamp_min(len(self.values) + 1) / 3).sqrt()
         return enough
 
-    def gap(self, gap: Tensor, sides: Sides) -> tuple[Tensor, Tensor]:
-        """The gap of f(u) and f(v), and E[f′(u)·f′(v)].
+    def variogram(self, variogram: Tensor, pairing: Pairing) -> tuple[Tensor, Tensor]:
+        """The variogram of f(u) and f(v), and E[f′(u)·f′(v)].
 
-        The gap is Σₙ ½(aₙ(u) − aₙ(v))² + aₙ(u)·aₙ(v)·(1 − cⁿ), where 1 − cⁿ = (1 − c)·Σ_{k<n} cᵏ.
+        The variogram is Σₙ ½(aₙ(u) − aₙ(v))² + aₙ(u)·aₙ(v)·(1 − cⁿ), where 1 − cⁿ = (1 − c)·Σ_{k<n} cᵏ.
         """
-        u = distance(gap, self.deviation, sides)
+        u = correlation_distance(variogram, self.std, pairing)
         if self.latent is not None:
-            u = u.mul_(self.latent[(u / 2).sqrt_().mul_(_TABLE).long()]).clamp_max_(2)
+            u = u.mul_(self.latent[(u / 2).sqrt_().mul_(_TABLE_SIZE).long()]).clamp_max_(2)
         c = 1 - u
         later, result, slopes = torch.zeros_like(u), torch.zeros_like(u), torch.zeros_like(u)
         for value, slope in zip(reversed(self.values), reversed(self.slopes), strict=True):
-            torch.addcmul(later.addcmul_(*sides(value)), result, c, out=result)
-            slopes.mul_(c).addcmul_(*sides(slope))
+            torch.addcmul(later.addcmul_(*pairing(value)), result, c, out=result)
+            slopes.mul_(c).addcmul_(*pairing(slope))
         result.mul_(u)
-        if sides is across:
+        if pairing is all_pairs:
             features = torch.stack([*self.values, self.tail], -1)
             features = features - features[..., :1, :]  # so that nearly equal rows keep their difference
-            left, right = sides(features.square().sum(-1) / 2)
+            left, right = pairing(features.square().sum(-1) / 2)
             result.add_((left + right).baddbmm_(features, features.mT, alpha=-1).clamp_min_(0))
             result.diagonal(dim1=-2, dim2=-1).zero_()
 
-        z = u.mul_(torch.mul(*sides(self.rate)))
+        z = u.mul_(torch.mul(*pairing(self.rate)))
         root = z.sqrt()
         fall = (-z).expm1_()
         kept = root.erfc().mul_(root).mul_(-sqrt(pi)).add_(fall).add_(1).masked_fill_(z > 30, 0)
-        result.addcmul_(z.mul_(kept).mul_(2).sub_(fall), torch.mul(*sides(self.tail)))
-        return result, slopes.addcmul_(kept, torch.mul(*sides(self.steep_tail)))
+        result.addcmul_(z.mul_(kept).mul_(2).sub_(fall), torch.mul(*pairing(self.tail)))
+        return result, slopes.addcmul_(kept, torch.mul(*pairing(self.slope_tail)))
 
 
 def _latent_distances(marginal: Marginal) -> Tensor:
-    """1 − c of the Gaussians over 1 − c of the shaped variables, tabulated by the latter's root."""
+    """1 − c of the Gaussians over 1 − c of the transformed variables, tabulated by the latter's root."""
     one = torch.ones(1, 1, dtype=torch.float64)
-    shaping = SeriesResponse(lambda points: marginal(points.detach()), 0 * one, one, 0 * one[None], 0, 0)
+    shaping = SeriesMoments(lambda z: marginal(z.detach()), 0 * one, one, 0 * one[None], 0, 0)
     shaping.rate = torch.full_like(one, sqrt(len(shaping.values)))
     latent = 2 * torch.linspace(1e-4, 1, 200, dtype=torch.float64)[None] ** 2
-    shaped = shaping.gap(latent, beside)[0] / shaping.var
-    wanted = 2 * ((np.arange(_TABLE + 1) + 0.5) / _TABLE) ** 2
+    shaped = shaping.variogram(latent, neighbour_pairs)[0] / shaping.var
+    wanted = 2 * ((np.arange(_TABLE_SIZE + 1) + 0.5) / _TABLE_SIZE) ** 2
     return torch.from_numpy(np.interp(wanted, shaped[0].numpy(), (latent / shaped)[0].numpy()))

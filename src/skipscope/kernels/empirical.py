@@ -12,11 +12,10 @@ from skipscope.capture.outputs import tensors_in
 from skipscope.errors import InputError, ModelError
 from skipscope.global_state import synchronized
 from skipscope.graph import ops
-from skipscope.kernels.fused.lowering import mean_square
-from skipscope.kernels.inputs import inputs_of, join, take, thinned
-from skipscope.kernels.problem import MEMORY, reference_of, require_budget, require_choice
+from skipscope.kernels.inputs import inputs_of, join, subsample_inputs, take
 from skipscope.kernels.recording import norm_by_reference
 from skipscope.kernels.storage import allocate
+from skipscope.kernels.tile_plan import MEMORY, reference_of, require_budget, require_choice
 from skipscope.progress import Progress, silent
 from skipscope.theory import constants
 
@@ -35,7 +34,7 @@ def empirical_ntk(
 ) -> Tensor:
     """∇f(a)·∇f(b) over all parameters, averaged over output units: what `kernel(kind="ntk")` is the limit of.
 
-    It takes a backward pass for each input and output unit; `outputs` keeps only the first so many units.
+    It takes a backward pass for each input and output unit; `outputs` limits the number of units.
     The other options are those of `kernel`. Any differentiable model works.
     """
     require_choice("parameterization", parameterization, ("standard", "ntk"))
@@ -46,11 +45,9 @@ def empirical_ntk(
     second = first if x2 is None else inputs_of(x2, "x2", first)
     matrix = allocate((first.count, second.count), first.tensors[0].device).zero_()
     with preserved(model), torch.inference_mode(False), torch.enable_grad():
-        gradients = _Gradients(unwrapped(model), first, reference, parameterization)
-        units, side = (
-            min(outputs or gradients.units, gradients.units),
-            max(1, int(memory) // gradients.bytes // 3),
-        )
+        gradients = _ParameterGradients(unwrapped(model), first, reference, parameterization)
+        units = min(outputs or gradients.units, gradients.units)
+        side = max(1, int(memory) // gradients.bytes // 3)  # the rows, the columns and the next columns
         tops = range(0, first.count, side)
         for unit in range(units):
             for done, top in enumerate(tops, unit * len(tops)):
@@ -65,22 +62,22 @@ def empirical_ntk(
     return matrix.triu() + matrix.triu(1).T if x2 is None else matrix
 
 
-class _Gradients(TorchFunctionMode):
-    """As a mode, it makes BatchNorm take its statistics from the reference, which goes in front."""
+class _ParameterGradients(TorchFunctionMode):
+    """Per-input gradients. As a mode, it makes BatchNorm take its statistics from the reference batch."""
 
     def __init__(self, model: nn.Module, inputs: Batch, reference: Any, parameterization: str):
         super().__init__()
         self.weights = [each.requires_grad_() for each in model.parameters() if each.is_floating_point()]
         if not self.weights:
             raise ModelError("The model has no parameters, so it has no NTK. Add a layer of weights.")
-        graph = record(model, thinned(inputs, 3), varied=False)
+        graph = record(model, subsample_inputs(inputs, 3), varied=False)
         if graph.output.batch is None:
             raise ModelError(f"The model's {graph.output_name} has no entry for each input. Return logits.")
         self.model, self.output, self.axis = model, graph.output_name, graph.output.batch.axis
         self.dtype = graph.sources[0].dtype
         self.units = torch.Size(graph.output.shape).numel() // graph.inputs
         self.reference = reference_of(reference, inputs, graph)
-        self.scales = [_spread(each) ** 0.5 if parameterization == "ntk" else 1.0 for each in self.weights]
+        self.scales = [_variance(each) ** 0.5 if parameterization == "ntk" else 1.0 for each in self.weights]
         self.bytes = 8 * sum(each.numel() for each in self.weights)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -93,9 +90,8 @@ class _Gradients(TorchFunctionMode):
         device = self.weights[0].device
         rows = torch.empty(inputs.count, self.bytes // 8, dtype=torch.float64, device=device)
         for index, row in enumerate(rows):
-            own = take(
-                inputs, torch.tensor([index] if self.reference else [index, index])
-            )  # survives squeeze()
+            # A batch of one would lose its batch axis in a model that calls `squeeze()`.
+            own = take(inputs, torch.tensor([index] if self.reference else [index, index]))
             batch = join([self.reference, own] if self.reference else [own]).map(lambda each: each.to(device))
             batch = batch.cast(self.dtype) if self.dtype.is_floating_point else batch
             with self:
@@ -108,5 +104,7 @@ class _Gradients(TorchFunctionMode):
         return rows
 
 
-def _spread(weight: Tensor) -> float:
-    return mean_square(weight) if weight.ndim > 1 else constants.spread(constants.numbers(weight))
+def _variance(weight: Tensor) -> float:
+    if weight.ndim > 1:
+        return constants.mean_square(weight)
+    return constants.parameter_variance(constants.numbers(weight))

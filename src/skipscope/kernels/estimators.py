@@ -19,8 +19,8 @@ from torch import Tensor, nn
 from skipscope.capture import Batch, preserved, record
 from skipscope.errors import InputError, ModelError, UnsupportedError
 from skipscope.kernels.matrix import kernel
-from skipscope.kernels.problem import MEMORY, Problem
 from skipscope.kernels.ridge import RIDGES, Array, LeftOut, Solution, leave_one_out, solve
+from skipscope.kernels.tile_plan import MEMORY, TilePlan
 from skipscope.progress import Progress, silent
 
 _ENTRIES = 1 << 25
@@ -64,11 +64,11 @@ class _KernelRidge(BaseEstimator):
             return validate_data(self, _numpy(X), _numpy(y), allow_nd=True, **options)
 
     def _fit(self, X: Any, targets: Array, counted: Any, progress: Progress) -> tuple[Solution, LeftOut]:
-        self._offset, self._spread = 0.0, 1.0
+        self._offset, self._std = 0.0, 1.0
         self._model = default_network(prod(X.shape[1:])) if self.model is None else self.model
         if self.model is None:
             self._offset = X.mean(0, dtype=np.float64)
-            self._spread = float(np.sqrt(np.mean(np.square(X - self._offset)))) or 1.0
+            self._std = float(np.sqrt(np.mean(np.square(X - self._offset)))) or 1.0
         self.X_fit_, self._dtype = X.copy(), "float64"
         if self._reads_ids(X):
             self._dtype = "int64"
@@ -95,7 +95,7 @@ class _KernelRidge(BaseEstimator):
                 f"{self.input_shape}. Correct input_shape."
             )
         if self.model is None:
-            X = (X - self._offset) / self._spread
+            X = (X - self._offset) / self._std
         inputs = torch.tensor(np.ascontiguousarray(X, self._dtype), device=self.device)
         return inputs.view(-1, *self.input_shape or X.shape[1:])
 
@@ -125,8 +125,8 @@ class _KernelRidge(BaseEstimator):
             part = self._inputs(X[start : start + size])
             yield part, kernel(self._model, known, part, **self._options).cpu().numpy() / self._size
 
-    def _scores(self, across: Array) -> Array:
-        return across.T @ self._weights + self._centre
+    def _scores(self, cross_kernel: Array) -> Array:
+        return cross_kernel.T @ self._weights + self._centre
 
 
 class KernelClassifier(ClassifierMixin, _KernelRidge):
@@ -136,11 +136,11 @@ class KernelClassifier(ClassifierMixin, _KernelRidge):
     ----------
     model : nn.Module, optional
         Its inputs are passed as they are. By default three ReLU layers, on inputs that are centred and
-        divided by one common deviation.
+        divided by one common standard deviation.
     kind, parameterization, memory
         As for `skipscope.kernel`.
     ridge : float, optional
-        A share of the kernel's mean diagonal. By default the one with the least leave-one-out error.
+        A fraction of the kernel's mean diagonal. By default the one with the least leave-one-out error.
     input_shape : tuple, optional
         The shape of one input, for rows that are flattened images.
     device : str, optional
@@ -162,15 +162,15 @@ class KernelClassifier(ClassifierMixin, _KernelRidge):
         if len(classes) < 2:
             raise InputError("The labels hold only one class. Pass examples of two or more.")
         targets = (labels[:, None] == np.arange(len(classes))).astype(np.float64)
-        # A class's only example cannot be predicted from the others, and would ask for an endless ridge.
+        # A class with one example cannot be predicted from the others, so it is ignored for the ridge.
         _, left_out = self._fit(X, targets, np.bincount(labels)[labels] > 1, progress)
         scores, truth = left_out.predictions + self._centre, (left_out.targets + self._centre).argmax(1)
         self.classes_, self.loo_score_ = classes, float(np.mean(scores.argmax(1) == truth))
-        self._sharpness = _sharpness(scores, truth)
+        self._inverse_temperature = _inverse_temperature(scores, truth)
         return self
 
     def decision_function(self, X: Any) -> Array:
-        """A score for each class, or with two classes the second's lead."""
+        """A score for each class, or with two classes the second's score minus the first's."""
         scores = self._all_scores(X)
         return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
 
@@ -180,10 +180,10 @@ class KernelClassifier(ClassifierMixin, _KernelRidge):
 
     def predict_proba(self, X: Any) -> Array:
         """A softmax of the scores, at the temperature that suits the leave-one-out predictions."""
-        return scipy.special.softmax(self._all_scores(X) * self._sharpness, axis=1)
+        return scipy.special.softmax(self._all_scores(X) * self._inverse_temperature, axis=1)
 
     def _all_scores(self, X: Any) -> Array:
-        return np.concatenate([self._scores(across) for _, across in self._parts(X)])
+        return np.concatenate([self._scores(cross_kernel) for _, cross_kernel in self._parts(X)])
 
 
 class KernelRegressor(MultiOutputMixin, RegressorMixin, _KernelRidge):
@@ -208,28 +208,28 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, _KernelRidge):
 
     def predict(self, X: Any, return_std: bool = False) -> Array | tuple[Array, Array]:
         """The mean, and on request the standard deviation, of a new observation: noise included."""
-        means, deviations = [], []
-        for part, across in self._parts(X):
-            means.append(self._scores(across))
+        means, stds = [], []
+        for part, cross_kernel in self._parts(X):
+            means.append(self._scores(cross_kernel))
             if return_std:
-                deviations.append(np.sqrt(self._variance(part, across)[:, None] * self._amplitude))
+                stds.append(np.sqrt(self._variance(part, cross_kernel)[:, None] * self._amplitude))
         mean = np.concatenate(means).reshape(-1, *self._shape)
-        return (mean, np.concatenate(deviations).reshape(mean.shape)) if return_std else mean
+        return (mean, np.concatenate(stds).reshape(mean.shape)) if return_std else mean
 
-    def _variance(self, part: Tensor, across: Array) -> Array:
-        reference = Problem(self._model, self._inputs(self.X_fit_), **self._options).reference
-        prior = Problem(self._model, part, reference=reference, **self._options).diagonal().cpu().numpy()
-        explained = scipy.linalg.solve_triangular(self._factor, across, lower=True, check_finite=False)
+    def _variance(self, part: Tensor, cross_kernel: Array) -> Array:
+        reference = TilePlan(self._model, self._inputs(self.X_fit_), **self._options).reference
+        prior = TilePlan(self._model, part, reference=reference, **self._options).diagonal().cpu().numpy()
+        explained = scipy.linalg.solve_triangular(self._factor, cross_kernel, lower=True, check_finite=False)
         return (prior / self._size - np.square(explained).sum(0)).clip(0) + self.ridge_ + self.jitter_
 
 
-def _sharpness(scores: Array, truth: Any) -> float:
-    """Targets are softened by one pseudo-example, so that flawless predictions do not give certainty."""
+def _inverse_temperature(scores: Array, truth: Any) -> float:
+    """Temperature scaling. Labels are smoothed by one pseudo-example, so that the result stays finite."""
     count, classes = scores.shape
     targets = (count * (truth[:, None] == np.arange(classes)) + 1 / classes) / (count + 1)
 
-    def loss(sharpness: float) -> float:
-        return -(targets * scipy.special.log_softmax(sharpness * scores, axis=1)).sum()
+    def loss(inverse_temperature: float) -> float:
+        return -(targets * scipy.special.log_softmax(inverse_temperature * scores, axis=1)).sum()
 
     return float(scipy.optimize.minimize_scalar(loss, bounds=(1, 100), method="bounded").x)
 

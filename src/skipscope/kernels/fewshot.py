@@ -21,14 +21,14 @@ from skipscope.data.sets import require_labels
 from skipscope.data.splits import Split
 from skipscope.errors import InputError, SkipscopeError
 from skipscope.kernels.estimators import KernelClassifier
-from skipscope.kernels.problem import MEMORY, require_choice
+from skipscope.kernels.tile_plan import MEMORY, require_choice
 from skipscope.models.building import Loaded
 from skipscope.preprocessing import Preprocessing
 from skipscope.progress import Progress, silent
 from skipscope.report import style
 from skipscope.report.format import printable
 
-MOST_LABELS = 20_000
+MOST_LABELS = 20_000  # the kernel of this many takes 3.2 GB
 BASELINES: dict[str, Callable[[], Any]] = {
     "logistic regression": lambda: LogisticRegression(max_iter=2000),
     "RBF SVM": lambda: SVC(C=10),
@@ -67,8 +67,8 @@ class FewShot:
     @property
     def caption(self) -> str:
         draws = len(self.scores[0].accuracies)
-        spread = f"mean ± standard error of {draws} draws" if draws > 1 else "one draw"
-        return f"Accuracy (%) on {self.test_size:,} test inputs: {spread}"
+        summary = f"mean ± standard error of {draws} draws" if draws > 1 else "one draw"
+        return f"Accuracy (%) on {self.test_size:,} test inputs: {summary}"
 
     def table(self) -> Table:
         table = Table(box=None, pad_edge=False)
@@ -87,17 +87,19 @@ class FewShot:
         lines, methods = [], self._by_method()
         for index, (name, scores) in enumerate(methods.items()):
             counts = [score.labels_per_class for score in scores]
-            look = {"color": style.COLOURS[index % len(style.COLOURS)], "marker": "o"}
+            line_style = {"color": style.COLOURS[index % len(style.COLOURS)], "marker": "o"}
             if name in BASELINES:
-                look = {"color": style.MUTED, "marker": "s^"[index % 2], "linestyle": ("--", ":")[index % 2]}
-            shifted = [
-                count * 1.012 ** (index - len(methods) / 2) for count in counts
-            ]  # so that bars stay apart
+                line_style = {
+                    "color": style.MUTED,
+                    "marker": "s^"[index % 2],
+                    "linestyle": ("--", ":")[index % 2],
+                }
+            # A small shift keeps the error bars from overlapping.
+            shifted = [count * 1.012 ** (index - len(methods) / 2) for count in counts]
             means, errors = [100 * each.mean for each in scores], [100 * (each.error or 0) for each in scores]
-            lines.append(axes.errorbar(shifted, means, errors, capsize=3, markersize=4, **look))
-        axes.set(xscale="log", xlabel="Labels per class", ylabel="Accuracy (%)")
-        axes.set_xticks(counts, [f"{count:,}" for count in counts])
-        axes.minorticks_off()
+            lines.append(axes.errorbar(shifted, means, errors, capsize=3, markersize=4, **line_style))
+        axes.set(xlabel="Labels per class", ylabel="Accuracy (%)")
+        style.log_ticks(axes, counts)
         axes.set_title(style.literal(f"{self.kind.upper()} kernels on {self.data}"))
         axes.legend(lines, map(style.literal, methods), frameon=False)
         return figure
@@ -139,9 +141,8 @@ def compare(
         (count, draw): data.few_labels(count, seed=seed + draw).train
         for count, draw in product(counts, range(draws))
     }
-    test = data.test.subset(
-        torch.randperm(len(data.test), generator=torch.Generator().manual_seed(seed))[:test_size]
-    )
+    order = torch.randperm(len(data.test), generator=torch.Generator().manual_seed(seed))
+    test = data.test.subset(order[:test_size])
     truth = require_labels(data, test).numpy()
 
     scores = []
@@ -155,9 +156,8 @@ def compare(
             progress(f"Scoring {name}", done, len(names) * len(subsets))
             method = KernelClassifier(loaded.model, kind=kind, memory=memory) if loaded else BASELINES[name]()
             try:
-                method.fit(
-                    _inputs(subset, preprocessing, flat=not loaded), require_labels(data, subset).numpy()
-                )
+                seen = _inputs(subset, preprocessing, flat=not loaded)
+                method.fit(seen, require_labels(data, subset).numpy())
                 accuracies[key] = float((method.predict(unseen) == truth).mean())
             except SkipscopeError as error:
                 raise type(error)(f"{name}: {error}") from error

@@ -50,8 +50,8 @@ def take(batch: Batch, index: slice | Tensor) -> Batch:
     return batch.map(lambda each: each[index] if each.ndim else each)
 
 
-def thinned(batch: Batch, count: int) -> Batch:
-    """So many inputs at even steps, with repeats if there are fewer."""
+def subsample_inputs(batch: Batch, count: int) -> Batch:
+    """`count` evenly spaced inputs, with repeats if there are fewer."""
     return take(batch, torch.arange(count) * batch.count // count)
 
 

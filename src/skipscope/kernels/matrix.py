@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -13,9 +12,10 @@ from torch import Tensor, nn
 
 from skipscope.errors import InputError, SkipscopeError
 from skipscope.global_state import synchronized
-from skipscope.kernels.problem import MEMORY, Problem, Tile
-from skipscope.kernels.storage import Stored, allocate, fingerprint
+from skipscope.kernels.storage import KernelFile, allocate, fingerprint
+from skipscope.kernels.tile_plan import MEMORY, Tile, TilePlan
 from skipscope.progress import Progress, silent
+from skipscope.report.format import plural
 
 T = TypeVar("T")
 
@@ -28,12 +28,12 @@ class KernelCost:
     tiles: int
     output_bytes: int
     fused: bool
-    """Whether the tuned path covers the model. The rules take some fifty times as long."""
+    """Whether the fused path covers the model. The rules take some fifty times as long."""
 
     def __str__(self) -> str:
-        path = "the tuned path" if self.fused else "the rules"
+        path = "the fused path" if self.fused else "the rules"
         return (
-            f"About {_duration(self.seconds)} by {path}, in {self.tiles:,} tile{'s' * (self.tiles > 1)}, "
+            f"About {_duration(self.seconds)} by {path}, in {plural(self.tiles, 'tile')}, "
             f"for a result of {self.output_bytes / 1e6:,.1f} MB."
         )
 
@@ -61,32 +61,33 @@ def kernel(
         parameterization: "standard" is the NTK of the model's own parameters. "ntk" is that of parameters
             of variance 1, which the model multiplies by their standard deviations.
         reference: The inputs from which BatchNorm in training mode takes its statistics. By default x1,
-            thinned to 256 inputs. So a column never depends on the other inputs in x2.
+            subsampled to 256 inputs. So a column never depends on the other inputs in x2.
         memory: The most bytes to work in, beside the inputs and the result.
         out: A .npy file for the result, which is then mapped from it. A second call resumes the first.
         group: A `torch.distributed` group that shares the tiles. All its processes make the same call.
     """
     options = {"kind": kind, "parameterization": parameterization, "reference": reference, "memory": memory}
-    problem = Problem(model, x1, x2, **options)
-    team = _Team(group)
-    if group is not None and len(set(team.gather(lambda: fingerprint(problem)))) > 1:
+    plan = TilePlan(model, x1, x2, **options)
+    processes = _ProcessGroup(group)
+    if group is not None and len(set(processes.gather(lambda: fingerprint(plan)))) > 1:
         raise InputError(
             "The processes hold different models, inputs or options. "
             "Seed them alike before building the model."
         )
     if out is not None:
-        return _into_file(problem, Stored(out, problem), team, progress)
-    if problem.count == 1 and group is None:
+        return _into_file(plan, KernelFile(out, plan), processes, progress)
+    if plan.count == 1 and group is None:
         progress("Kernel", 0, 1)
-        matrix = problem.tile(*next(problem.tiles()))
+        matrix = plan.tile(*next(plan.tiles()))
         progress("Kernel", 1, 1)
         return matrix
-    matrix = allocate(problem.shape, problem.device)
+    matrix = allocate(plan.shape, plan.device)
 
-    def write(rows: slice, columns: slice, block: Tensor) -> None:
-        matrix[rows, columns] = block
+    def store(tile: Tile, block: Tensor) -> None:
+        for index, part in plan.mirrored(tile, block):
+            matrix[index] = part
 
-    _fill(problem, partial(_place, write, problem), 0, team, progress)
+    _fill(plan, store, 0, processes, progress)
     return matrix
 
 
@@ -103,16 +104,16 @@ def kernel_cost(
 ) -> KernelCost:
     """Estimate what `kernel` would take, by timing one of its tiles."""
     options = {"kind": kind, "parameterization": parameterization, "reference": reference, "memory": memory}
-    problem = Problem(model, x1, x2, **options)
+    plan = TilePlan(model, x1, x2, **options)
     return KernelCost(
-        seconds=_seconds(problem),
-        tiles=problem.count,
-        output_bytes=8 * problem.shape[0] * problem.shape[1],
-        fused=problem.lowering is not None,
+        seconds=_seconds(plan),
+        tiles=plan.count,
+        output_bytes=8 * plan.shape[0] * plan.shape[1],
+        fused=plan.lowering is not None,
     )
 
 
-class _Team:
+class _ProcessGroup:
     """The processes that share a matrix, or this one alone."""
 
     def __init__(self, group: "dist.ProcessGroup | None"):
@@ -140,70 +141,62 @@ class _Team:
         return results
 
 
-def _into_file(problem: Problem, stored: Stored, team: _Team, progress: Progress) -> Tensor:
+def _into_file(plan: TilePlan, file: KernelFile, processes: _ProcessGroup, progress: Progress) -> Tensor:
     """Only the first process writes."""
-    done = team.gather(lambda: 0 if team.rank else stored.begin())[0]
+    done = processes.gather(lambda: 0 if processes.rank else file.begin())[0]
 
-    def keep(tile: Tile, block: Tensor) -> None:
-        if not team.rank:
-            _place(stored.write, problem, tile, block)
-            stored.advance()
+    def store(tile: Tile, block: Tensor) -> None:
+        if not processes.rank:
+            for index, part in plan.mirrored(tile, block):
+                file.write(*index, part)
+            file.advance()
 
     try:
-        _fill(problem, keep, done, team, progress)
+        _fill(plan, store, done, processes, progress)
     finally:
-        if not team.rank:
-            stored.save()
-    team.gather(lambda: None)
-    return stored.matrix
+        if not processes.rank:
+            file.save()
+    processes.gather(lambda: None)
+    return file.matrix
 
 
 def _fill(
-    problem: Problem, keep: Callable[[Tile, Tensor], None], done: int, team: _Team, progress: Progress
+    plan: TilePlan, store: Callable[..., None], done: int, processes: _ProcessGroup, progress: Progress
 ) -> None:
-    """Tiles are dealt in rounds, one to each process, and kept in order."""
-    task, waiting = "Kernel", islice(problem.tiles(), done, None)
-    if progress is not silent and problem.count - done > 4 * team.size:
-        task += f", about {_duration(_seconds(problem) * (1 - done / problem.count) / team.size)}"
-    progress(task, done, problem.count)
+    """In each round every process computes one tile. The tiles are stored in order."""
+    task, waiting = "Kernel", islice(plan.tiles(), done, None)
+    if progress is not silent and plan.count - done > 4 * processes.size:
+        task += f", about {_duration(_seconds(plan) * (1 - done / plan.count) / processes.size)}"
+    progress(task, done, plan.count)
 
     def own() -> Tensor | None:
-        block = problem.tile(*dealt[team.rank]) if team.rank < len(dealt) else None
-        return block if block is None or team.size == 1 else block.cpu()
+        block = plan.tile(*assigned[processes.rank]) if processes.rank < len(assigned) else None
+        return block if block is None or processes.size == 1 else block.cpu()
 
-    def keep_all() -> None:
-        for tile, block in zip(dealt, blocks, strict=False):
+    def store_all() -> None:
+        for tile, block in zip(assigned, blocks, strict=False):
             assert block is not None
-            keep(tile, block)
+            store(tile, block)
 
-    while dealt := list(islice(waiting, team.size)):
-        blocks = team.gather(own)
-        team.gather(keep_all)  # a full disk stops every process
-        done += len(dealt)
-        progress(task, done, problem.count)
-
-
-def _place(
-    write: Callable[[slice, slice, Tensor], None], problem: Problem, tile: Tile, block: Tensor
-) -> None:
-    rows, columns = tile
-    write(rows, columns, block)
-    if problem.symmetric and rows != columns:
-        write(columns, rows, block.T)
+    while assigned := list(islice(waiting, processes.size)):
+        blocks = processes.gather(own)
+        processes.gather(store_all)  # a full disk stops every process
+        done += len(assigned)
+        progress(task, done, plan.count)
 
 
-def _seconds(problem: Problem) -> float:
-    tile = max(islice(problem.tiles(), 2), key=lambda each: problem.pairs(*each))
-    if problem.lowering:
-        problem.tile(slice(0, 1), slice(0, 1))  # loads the compiled code
+def _seconds(plan: TilePlan) -> float:
+    tile = max(islice(plan.tiles(), 2), key=lambda each: plan.pairs(*each))
+    if plan.lowering:
+        plan.tile(slice(0, 1), slice(0, 1))  # loads the compiled code
     start = time.perf_counter()
-    problem.tile(*tile).sum().item()
-    whole = problem.pairs(*(slice(0, size) for size in problem.shape))
-    return (time.perf_counter() - start) * whole / problem.pairs(*tile)
+    plan.tile(*tile).sum().item()
+    whole = plan.pairs(*(slice(0, size) for size in plan.shape))
+    return (time.perf_counter() - start) * whole / plan.pairs(*tile)
 
 
 def _duration(seconds: float) -> str:
     for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length:
             return f"{seconds / length:,.0f} {unit}"
-    return f"{seconds:.{int(seconds < 10)}f} s"
+    return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"

@@ -1,4 +1,4 @@
-"""One recorded pass that stands for every tile of inputs.
+"""One recorded forward pass, which is reused for every tile of inputs.
 
 The model runs once. For other inputs, only the operations before the first weights are run again.
 """
@@ -17,10 +17,20 @@ from skipscope.graph import Graph, Node, Value, ops
 from skipscope.graph.layers import uses_batch_statistics
 from skipscope.graph.rerun import rerun
 from skipscope.kernels.inputs import leaves, take
-from skipscope.theory.plan import count_positions
-from skipscope.theory.propagate import makes_features
+from skipscope.theory.context import count_positions
+from skipscope.theory.propagate import describe, makes_features
 
-_DRAWS = {"bernoulli", "normal", "uniform", "rand", "randn", "randint", "randperm", "rand_like", "randn_like"}
+_RANDOM = {
+    "bernoulli",
+    "normal",
+    "uniform",
+    "rand",
+    "randn",
+    "randint",
+    "randperm",
+    "rand_like",
+    "randn_like",
+}
 
 
 class Recording:
@@ -36,15 +46,15 @@ class Recording:
         self.nodes = [
             node for node in graph.nodes if node.outputs[0].varies and node.outputs[0] not in self.known
         ]
-        self.places = most_places(graph)
-        self._plain = all(
+        self.positions = most_positions(graph)
+        self._only_reshapes = all(
             node.op in ops.RESHAPES | ops.COPIES
             and node.outputs[0].signal
             and node.outputs[0].shape[:1] == (graph.inputs,)
             for node in self.prefix
         )
         _require_kernel(graph, self.nodes)
-        if not self._plain and (reference or not uses_batch(graph)):
+        if not self._only_reshapes and (reference or not has_batch_statistics(graph)):
             self._require_separate(sample)
 
     def load(self, batch: Batch) -> None:
@@ -53,9 +63,9 @@ class Recording:
             value.tensor = tensor.cpu()
 
     def features(self, batch: Batch) -> dict[Value, Tensor]:
-        """What the rest of the graph reads of any number of inputs."""
+        """The tensors that the rest of the graph reads, for any number of inputs."""
         read = {value for node in self.nodes for value in node.inputs if value in self.known}
-        if self._plain:
+        if self._only_reshapes:
             held = self._sources(batch)
             for node in self.prefix:
                 held[node.outputs[0]] = held[node.inputs[0]].reshape(-1, *node.outputs[0].shape[1:])
@@ -84,9 +94,8 @@ class Recording:
 
         for node in self.prefix:
             by_reference = node.op == "batch_norm" and self.reference
-            tensors = rerun(
-                node, operand, partial(norm_by_reference, self.reference) if by_reference else None
-            )
+            func = partial(norm_by_reference, self.reference) if by_reference else None
+            tensors = rerun(node, operand, func)
             held.update(zip(node.outputs, map(self._precise, tensors), strict=True))
         return held
 
@@ -101,18 +110,18 @@ class Recording:
                 own, again = (value.batch.split(each[value])[:kept] for each in (first, second))
                 if not torch.allclose(own, again, rtol=1e-6, atol=1e-9, equal_nan=True):
                     raise UnsupportedError(
-                        f"{_named(node)} is random, or mixes the inputs of a batch, so the kernel of two "
+                        f"{describe(node)} is random, or mixes the inputs of a batch, so the kernel of two "
                         "inputs would not depend on them alone. Call model.eval(), or apply it beforehand."
                     )
 
 
-def most_places(graph: Graph) -> int:
+def most_positions(graph: Graph) -> int:
     return max(
         (count_positions(node, graph.inputs) for node in graph.nodes if makes_features(node)), default=1
     )
 
 
-def uses_batch(graph: Graph) -> bool:
+def has_batch_statistics(graph: Graph) -> bool:
     return any(map(uses_batch_statistics, graph.nodes))
 
 
@@ -153,15 +162,15 @@ def _require_kernel(graph: Graph, weighted: list[Node]) -> None:
     if graph.batch_axis:
         raise UnsupportedError("The model reads its input sequence-first. Build it with batch_first=True.")
     for node in graph.nodes:
-        if node.op in _DRAWS:
+        if node.op in _RANDOM:
             raise UnsupportedError(
-                f"{_named(node)} draws random numbers, of which a kernel would hold one draw. "
+                f"{describe(node)} draws random numbers, and a kernel would hold only one sample. "
                 "Call model.eval() first."
             )
         if node.op == "unknown":
             raise UnsupportedError(
-                f"A tensor in {node.module or 'the model'} was made out of sight, by TorchScript or NumPy. "
-                "Write that step with torch operations."
+                f"A tensor in {node.module or 'the model'} was made by TorchScript or NumPy, which cannot be "
+                "recorded. Write that step with torch operations."
             )
     layers = [node for node in weighted if makes_features(node) and node.op not in ops.MOVES]
     uses = Counter(
@@ -172,7 +181,3 @@ def _require_kernel(graph: Graph, weighted: list[Node]) -> None:
             f"{tied[0]} is used by more than one layer, and the theory holds for independent layers. "
             "Give each layer weights of its own, or use skipscope.empirical_ntk."
         )
-
-
-def _named(node: Node) -> str:
-    return f"{node.op} in {node.module or 'the model'}"

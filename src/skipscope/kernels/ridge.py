@@ -6,17 +6,17 @@ import numpy as np
 import scipy.linalg
 from numpy.typing import NDArray
 
-Array = NDArray[np.float64]
+from skipscope.gaussian.marginal import Array
 
 RIDGES = np.logspace(-9, 1, 31)
-"""The candidates, as shares of the kernel's mean diagonal."""
+"""The candidates, as fractions of the kernel's mean diagonal."""
 MOST_LEFT_OUT = 3000
 """Leave-one-out needs an eigendecomposition, so on larger sets it looks at this many examples."""
 
 
 @dataclass(frozen=True)
 class LeftOut:
-    """For some of the examples, what the others predict at the best ridge."""
+    """The leave-one-out predictions at the best ridge."""
 
     ridge: float
     targets: Array
@@ -68,5 +68,5 @@ def solve(matrix: Array, targets: Array, ridge: float) -> Solution:
 
 
 def _floor(size: int) -> float:
-    """A pivot under this is mostly rounding."""
+    """A pivot under this is mostly rounding error."""
     return max(size, 1000) * 1e-13

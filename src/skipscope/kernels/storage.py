@@ -1,4 +1,4 @@
-"""Where a matrix lies: in memory, or in a .npy file with a ledger of the tiles that are done."""
+"""Stores a matrix in memory, or in a .npy file with a progress file that counts the finished tiles."""
 
 import hashlib
 import os
@@ -19,12 +19,12 @@ from skipscope.files import atomic, expand_user, unwritable, write_text
 from skipscope.graph import Value
 from skipscope.graph.rerun import arguments
 from skipscope.kernels.inputs import leaves
-from skipscope.kernels.problem import Problem
+from skipscope.kernels.tile_plan import TilePlan
 
-_SAVE_EVERY = 5.0
+_SAVE_EVERY = 5.0  # seconds of work that an interruption can lose
 
 
-class Ledger(BaseModel):
+class ProgressFile(BaseModel):
     format: Literal["skipscope-kernel"] = "skipscope-kernel"
     version: Literal[1] = 1
     fingerprint: str
@@ -43,13 +43,11 @@ def allocate(shape: tuple[int, int], device: torch.device) -> Tensor:
         ) from error
 
 
-def fingerprint(problem: Problem) -> str:
+def fingerprint(plan: TilePlan) -> str:
     """A hash of all that decides the matrix and its tiles."""
-    digest = hashlib.sha256(repr((problem.tangents, problem.shape, problem.symmetric, problem.side)).encode())
-    graph = problem.recording.graph
-    tensors = [
-        each for batch in (problem.x1, problem.x2, problem.reference) if batch for each in leaves(batch)
-    ]
+    digest = hashlib.sha256(repr((plan.tangents, plan.shape, plan.symmetric, plan.side)).encode())
+    graph = plan.recording.graph
+    tensors = [each for batch in (plan.x1, plan.x2, plan.reference) if batch for each in leaves(batch)]
     numbers: dict[Value, int] = {}
     for node in graph.nodes:
         wiring = arguments(node, lambda value: numbers.setdefault(value, len(numbers)))
@@ -62,26 +60,26 @@ def fingerprint(problem: Problem) -> str:
     return digest.hexdigest()
 
 
-class Stored:
-    """The ledger is written after the tiles that it counts, so an interruption loses seconds at most."""
+class KernelFile:
+    """The progress file is written after the tiles that it counts, so it never claims too many."""
 
-    def __init__(self, path: str | os.PathLike[str], problem: Problem):
-        self.path, self.shape = expand_user(path), problem.shape
+    def __init__(self, path: str | os.PathLike[str], plan: TilePlan):
+        self.path, self.shape = expand_user(path), plan.shape
         if self.path.suffix.lower() != ".npy":
             raise OutputError(f"A kernel is stored as a NumPy array, so {self.path} should end in .npy.")
-        self.ledger_path = self.path.with_name(self.path.name + ".json")
-        self.ledger = Ledger(fingerprint=fingerprint(problem), side=problem.side, tiles=problem.count, done=0)
+        self.progress_path = self.path.with_name(self.path.name + ".json")
+        self.progress = ProgressFile(fingerprint=fingerprint(plan), side=plan.side, tiles=plan.count, done=0)
         self.saved = time.monotonic()
 
     def begin(self) -> int:
-        """Make the file, or take up the one that is there. Gives the number of tiles that are done."""
+        """Create the file, or resume the existing one. Returns the number of finished tiles."""
         if self.path.exists():
-            self.ledger.done = self._done_before()
-            return self.ledger.done
-        write_text(self.ledger_path, self.ledger.model_dump_json(indent=1))
+            self.progress.done = self._done_before()
+            return self.progress.done
+        write_text(self.progress_path, self.progress.model_dump_json(indent=1))
         size, free = 8 * self.shape[0] * self.shape[1], shutil.disk_usage(self.path.parent).free
         if size > free:
-            self.ledger_path.unlink()
+            self.progress_path.unlink()
             raise OutputError(
                 f"The kernel takes {size / 1e9:,.1f} GB, and {self.path.parent} has {free / 1e9:,.1f} GB "
                 "free. Choose another disk, or fewer inputs."
@@ -95,7 +93,7 @@ class Stored:
         return torch.from_numpy(self._mapped)
 
     def write(self, rows: slice, columns: slice, block: Tensor) -> None:
-        """Not through the map, where a full disk would kill the process with a bus error."""
+        """Not through the memory map, where a full disk would kill the process with a bus error."""
         first = self._mapped.offset + 8 * (rows.start * self.shape[1] + columns.start)
         with self._opened() as file:
             for row, numbers in enumerate(block.to("cpu", torch.float64).contiguous().numpy()):
@@ -103,14 +101,14 @@ class Stored:
                 file.write(numbers.data)
 
     def advance(self) -> None:
-        self.ledger.done += 1
+        self.progress.done += 1
         if time.monotonic() - self.saved > _SAVE_EVERY:
             self.save()
 
     def save(self) -> None:
         with self._opened() as file:
             os.fsync(file.fileno())
-        write_text(self.ledger_path, self.ledger.model_dump_json(indent=1))
+        write_text(self.progress_path, self.progress.model_dump_json(indent=1))
         self.saved = time.monotonic()
 
     @contextmanager
@@ -136,13 +134,13 @@ class Stored:
 
     def _done_before(self) -> int:
         try:
-            found = Ledger.model_validate_json(self.ledger_path.read_bytes())
+            found = ProgressFile.model_validate_json(self.progress_path.read_bytes())
         except (OSError, ValidationError) as error:
             raise OutputError(
-                f"{self.path} exists, but {self.ledger_path.name} is missing, damaged or from a newer "
+                f"{self.path} exists, but {self.progress_path.name} is missing, damaged or from a newer "
                 "skipscope. Choose another file, or delete this one to start again."
             ) from error
-        if found.fingerprint != self.ledger.fingerprint or found.done > self.ledger.tiles:
+        if found.fingerprint != self.progress.fingerprint or found.done > self.progress.tiles:
             raise OutputError(
                 f"{self.path} was begun with other weights, inputs or options (`memory` among them). Repeat "
                 "the first call, with the model seeded alike, or choose another file."

@@ -10,10 +10,10 @@ import numpy as np
 
 from skipscope.graph.layers import WEIGHT_OPS
 from skipscope.records import Finding, Layer, Verdict
-from skipscope.report import format as words
+from skipscope.report.format import degrees, magnitude
 from skipscope.report.results import Comparison, Diagnosis, Profile, Repair, Result
 
-RESHAPES = ("identity", "flatten", "view", "reshape")
+INPUT_RESHAPES = ("identity", "flatten", "view", "reshape")
 """As the first row, one of these is still the input."""
 FEW_STAGES = 4
 """With fewer stages than this, a curve goes through every row of the trunk."""
@@ -24,14 +24,15 @@ LONG_SKIP = 40
 def stage_ends(layers: Sequence[Layer]) -> list[int]:
     """The positions of the rows that a curve goes through.
 
-    A stage ends where the whole signal is handed to the next weighted layer or branch. Like is then
-    compared with like: a curve through every row would zigzag between branch and trunk, and between a
-    normalisation and the activation after it.
+    A stage ends where the whole signal enters the next weight layer or branch. A curve through every row
+    would zigzag between branch and trunk, and between a normalisation and the activation after it.
     """
     last = len(layers) - 1
     trunk = [i for i, layer in enumerate(layers) if layer.trunk or i == last]
     ends = [i for i in trunk if i == last or not layers[i + 1].trunk or layers[i + 1].op in WEIGHT_OPS]
-    ends = [i for i in ends if i == last or i > 0 or layers[i].op not in RESHAPES] + _last_block_end(layers)
+    ends = [i for i in ends if i == last or i > 0 or layers[i].op not in INPUT_RESHAPES] + _last_block_end(
+        layers
+    )
     for start, stop in pairwise([-1, *trunk]):
         if stop - start > max(LONG_SKIP, len(layers) / 4):
             ends += _ends_inside(layers, range(start + 1, stop))
@@ -39,13 +40,13 @@ def stage_ends(layers: Sequence[Layer]) -> list[int]:
 
 
 def _last_block_end(layers: Sequence[Layer]) -> list[int]:
-    """The last residual block hands its signal to no branch, but belongs with the blocks before it."""
+    """The last residual block is followed by no branch, but belongs with the blocks before it."""
     block = next((layer.block for layer in reversed(layers) if not layer.trunk), "")
     return [i for i, layer in enumerate(layers) if block and layer.block == block and layer.trunk][-1:]
 
 
 def _ends_inside(layers: Sequence[Layer], rows: range) -> list[int]:
-    """Under a skip as long as a U-Net's no row is on the trunk, so joins or layers stand in for it."""
+    """Under a skip as long as a U-Net's no row is on the trunk, so sums or layers end the stages."""
     joins = [i for i in rows if layers[i].op in ("add", "cat")]
     return joins if len(joins) >= FEW_STAGES else [i for i in rows if layers[i + 1].op in WEIGHT_OPS]
 
@@ -76,12 +77,10 @@ def _gradient(layer: Layer) -> float:
 
 
 ANGLE = Quantity(
-    "angle", "Angle between inputs", lambda row: math.degrees(row.angle), lambda row: words.degrees(row.angle)
+    "angle", "Angle between inputs", lambda row: math.degrees(row.angle), lambda row: degrees(row.angle)
 )
-SCALE = Quantity("scale", "Activation scale (rms)", _scale, lambda row: words.magnitude(_scale(row)))
-GRADIENT = Quantity(
-    "gradient", "Gradient scale (rms)", _gradient, lambda row: words.magnitude(_gradient(row))
-)
+SCALE = Quantity("scale", "Activation scale (rms)", _scale, lambda row: magnitude(_scale(row)))
+GRADIENT = Quantity("gradient", "Gradient scale (rms)", _gradient, lambda row: magnitude(_gradient(row)))
 QUANTITIES = (ANGLE, SCALE, GRADIENT)
 
 MARKS = {"exact": "", "approximate": "≈", "resumed": "↻", "unreliable": "?"}
@@ -111,7 +110,7 @@ class Network:
 
     @cached_property
     def depths(self) -> np.ndarray:
-        """Each row's place on the depth axis. Stages end at whole numbers, and the input is at 0."""
+        """Each row's position on the depth axis. Stages end at whole numbers, and the input is at 0."""
         return np.interp(range(len(self.profile)), [-1, *self.ends], range(len(self.ends) + 1))
 
     @cached_property
@@ -125,7 +124,7 @@ class Network:
         return [rows.get(layer.name) for layer in self.profile]
 
     @cached_property
-    def trust(self) -> list[str | None]:
+    def reliability(self) -> list[str | None]:
         """For each row, the key in `MARKS` that says how far its prediction holds."""
         start = self.prediction.unreliable_from if self.prediction else None
         limit = math.inf if start is None else self.positions.get(start, 0)
@@ -134,14 +133,14 @@ class Network:
             for i, row in enumerate(self.predicted)
         ]
 
-    def trust_in(self, quantity: Quantity, position: int) -> str | None:
+    def reliability_of(self, quantity: Quantity, position: int) -> str | None:
         """A gradient comes back through all later rows, so it holds only as far as the last of them does."""
-        trust = self.trust[position]
-        return self._least_trust if trust and quantity is GRADIENT else trust
+        reliability = self.reliability[position]
+        return self._least_reliability if reliability and quantity is GRADIENT else reliability
 
     @cached_property
-    def _least_trust(self) -> str:
-        return max(filter(None, self.trust), key=list(MARKS).index)
+    def _least_reliability(self) -> str:
+        return max(filter(None, self.reliability), key=list(MARKS).index)
 
     @property
     def faults(self) -> list[Finding]:
@@ -161,7 +160,7 @@ class Network:
 
     @property
     def headline(self) -> list[tuple[str, Quantity, int]]:
-        """The three figures that sum a network up, each where it has travelled furthest."""
+        """The three figures that sum a network up, each at the end of its pass."""
         return [
             ("Output angle", ANGLE, -1),
             ("Output scale", SCALE, -1),
@@ -172,14 +171,14 @@ class Network:
         if self.profile.predicted:
             return self.predicted_text(quantity, position) or "-"
         layer = self.profile[position]
-        spoiled = self.first_overflow is not None and math.isnan(quantity.of(layer))
-        return "overflow" if spoiled or not layer.finite else quantity.text(layer)
+        overflowed = self.first_overflow is not None and math.isnan(quantity.of(layer))
+        return "overflow" if overflowed or not layer.finite else quantity.text(layer)
 
     def predicted_text(self, quantity: Quantity, position: int) -> str:
-        row, trust = self.predicted[position], self.trust_in(quantity, position)
-        if row is None or trust is None or math.isnan(quantity.of(row)):
+        row, reliability = self.predicted[position], self.reliability_of(quantity, position)
+        if row is None or reliability is None or math.isnan(quantity.of(row)):
             return ""
-        return MARKS[trust] + quantity.text(row)
+        return MARKS[reliability] + quantity.text(row)
 
 
 def networks(result: Result) -> list[Network]:

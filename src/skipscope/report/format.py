@@ -2,18 +2,10 @@
 
 import math
 import re
-from collections.abc import Sequence
 
-from skipscope.records import Change, Finding
-from skipscope.report.results import Comparison, Diagnosis, Profile, Repair
+from skipscope.records import Finding
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-
-OUTLOOK = {
-    "healthy": "Nothing was found that would stop this network from training.",
-    "at_risk": "This network may train slowly, or only with some seeds and learning rates.",
-    "failing": "This network is not expected to train as it stands.",
-}
 
 
 def printable(text: str) -> str:
@@ -73,8 +65,8 @@ def abbreviated(count: int) -> str:
     return str(count)
 
 
-def percent(share: float | None) -> str:
-    return number(share) if share is None or math.isnan(share) else f"{share:.0%}"
+def percent(fraction: float | None) -> str:
+    return number(fraction) if fraction is None or math.isnan(fraction) else f"{fraction:.0%}"
 
 
 def plural(count: int, noun: str) -> str:
@@ -88,54 +80,3 @@ def humanise(code: str) -> str:
 def with_layer_name(finding: Finding) -> str:
     """The finding's message, led by its layer unless it names it."""
     return finding.message if finding.layer in finding.message else f"{finding.layer}: {finding.message}"
-
-
-def facts(profile: Profile) -> str:
-    """What was looked at, such as "201 rows, 32 inputs, loss 2.30"."""
-    parts = [plural(len(profile), "row")]
-    if profile.inputs:
-        parts.append(plural(profile.inputs, "input"))
-    if profile.loss is not None:
-        parts.append(f"loss {number(profile.loss)}")
-    return ", ".join(parts)
-
-
-def all_notes(result: Diagnosis | Profile) -> list[str]:
-    """Everything that a reader must know to trust the result, each thing once."""
-    if isinstance(result, Diagnosis):
-        predicted = all_notes(result.predicted) if result.predicted else []
-        return list(dict.fromkeys([*result.notes, *all_notes(result.measured), *predicted]))
-    notes = list(result.notes)
-    if result.output != "output":
-        notes.append(f"The tensor taken as the output is {result.output}.")
-    return notes
-
-
-def shared_notes(comparison: Comparison) -> list[str]:
-    first, *others = map(all_notes, comparison.diagnoses)
-    return [note for note in first if all(note in notes for notes in others)]
-
-
-def outcome(repair: Repair) -> str:
-    parameters = plural(len({change.parameter for change in repair.changes}), "parameter")
-    if not repair.changes:
-        return "no weights changed"
-    return f"{parameters} changed" if repair.applied else f"{parameters} planned, none changed"
-
-
-def sentence(text: str) -> str:
-    return f"{text[:1].upper()}{text[1:].rstrip('.')}."
-
-
-def span(parameters: Sequence[str]) -> str:
-    if len(parameters) <= 2:
-        return " and ".join(parameters)
-    return f"{plural(len(parameters), 'parameter')}, {parameters[0]} to {parameters[-1]}"
-
-
-def grouped(changes: Sequence[Change]) -> dict[str, dict[str, list[str]]]:
-    """The changed parameters, by reason and then by action."""
-    groups: dict[str, dict[str, list[str]]] = {}
-    for change in changes:
-        groups.setdefault(change.reason, {}).setdefault(change.action, []).append(change.parameter)
-    return groups

@@ -9,8 +9,7 @@ import matplotlib
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from skipscope.report import curves, plots, style, table
-from skipscope.report import format as words
+from skipscope.report import curves, format, phrases, plots, style, table
 from skipscope.report.results import Result
 
 NOTEBOOK_ROWS = 400
@@ -50,17 +49,17 @@ def templates() -> jinja2.Environment:
         lstrip_blocks=True,
         finalize=_printable,
     )
-    environment.globals.update(curves=curves, plots=plots, table=table, words=words)
-    environment.filters["address"] = _address
+    environment.globals.update(curves=curves, plots=plots, table=table, format=format, phrases=phrases)
+    environment.filters["data_uri"] = data_uri
     return environment
 
 
 def _printable(value: object) -> object:
-    return words.printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+    return format.printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
-def _address(plot: Figure) -> str:
-    """The figure as a data address. Its text stays text, so the browser draws names in any script."""
+def data_uri(plot: Figure) -> str:
+    """The figure as a data URI. Its text stays text, so the browser draws names in any script."""
     image = BytesIO()
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "skipscope"}), style.any_script():
         plot.savefig(image, format="svg", dpi=160, metadata={"Date": None})

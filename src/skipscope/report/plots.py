@@ -12,9 +12,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from skipscope.records import Layer
-from skipscope.report import format as words
 from skipscope.report import style
 from skipscope.report.curves import ANGLE, QUANTITIES, Network, Quantity, networks
+from skipscope.report.format import humanise, power_of_ten, shortened
 from skipscope.report.results import Repair, Result
 
 BLUE, RED = style.COLOURS[:2]
@@ -27,6 +27,9 @@ DASHES = {
 }
 SMALL_ANGLE = 0.1
 """In degrees. A single network's angle goes on a logarithmic axis if it falls under this."""
+
+MOST_MARKERS = 30  # on one curve; more would hide the line
+MOST_DOTS = 500  # more are drawn small and as a bitmap, to keep the file small
 
 DETAILS = {
     "Angle by class and token": {
@@ -48,8 +51,8 @@ def overview(result: Result) -> Figure:
         axes.label_outer()
     legend(panels[0])
     subject = drawn[0].profile.model if len(drawn) == 1 or isinstance(result, Repair) else ""
-    verdicts = " → ".join(words.humanise(each.verdict) for each in drawn if each.verdict) if subject else ""
-    title = ": ".join(filter(None, [style.literal(words.shortened(subject, 60)), verdicts]))
+    verdicts = " → ".join(humanise(each.verdict) for each in drawn if each.verdict) if subject else ""
+    title = ": ".join(filter(None, [style.literal(shortened(subject, 60)), verdicts]))
     plot.suptitle(title, color=style.INK, fontweight="bold")
     return plot
 
@@ -75,7 +78,7 @@ def draw(axes: Axes, quantity: Quantity, drawn: Sequence[Network], palette: Sequ
         _prediction(axes, quantity, network, style.INK if alone else style.darker(colour))
     if not alone and axes.collections:
         axes.fill_between([], [], color=style.GRID, label=BAND_LABEL)
-    _key_to_dashes(axes, drawn)
+    _legend_of_dashes(axes, drawn)
     if quantity is ANGLE:
         _degree_axis(axes, drawn[0] if alone else None)
     else:
@@ -88,22 +91,16 @@ def draw(axes: Axes, quantity: Quantity, drawn: Sequence[Network], palette: Sequ
 def _measurement(axes: Axes, quantity: Quantity, network: Network, colour: str, alone: bool) -> None:
     depths, values = network.depths, network.values(quantity)
     x, y = depths[network.ends], values[network.ends]
-    marker = "o" if len(x) <= 30 else ""
+    marker = "o" if len(x) <= MOST_MARKERS else ""
     if quantity is ANGLE and network.profile.input_angle is not None:
         x, y = np.r_[0, x], np.r_[math.degrees(network.profile.input_angle), y]
-    label = "measured" if alone else style.literal(words.shortened(network.label, 32))
+    label = "measured" if alone else style.literal(shortened(network.label, 32))
     axes.plot(x, y, color=colour, linewidth=2.6, alpha=0.75, marker=marker, markersize=5, label=label)
     others = np.setdiff1d(range(len(depths)), network.ends)
     if alone and others.size:
-        dots: dict[str, Any] = {
-            "color": style.FAINT,
-            "markersize": 5 if len(others) < 500 else 2,
-            "markeredgewidth": 0,
-            "zorder": 1.5,
-        }
-        axes.plot(
-            depths[others], values[others], ".", label="other rows", rasterized=len(others) > 500, **dots
-        )
+        size, many = 5 if len(others) < MOST_DOTS else 2, len(others) > MOST_DOTS
+        dots: dict[str, Any] = {"color": style.FAINT, "markersize": size, "markeredgewidth": 0, "zorder": 1.5}
+        axes.plot(depths[others], values[others], ".", label="other rows", rasterized=many, **dots)
     for infinity, edge, sign in ((-np.inf, 0.02, "v"), (np.inf, 0.98, "^")):
         off = x[y == infinity]  # zero and overflow have no place on a logarithmic axis
         axes.plot(
@@ -119,23 +116,25 @@ def _along(network: Network, value: Callable[[Layer], float | None]) -> np.ndarr
 
 def _prediction(axes: Axes, quantity: Quantity, network: Network, colour: str) -> None:
     x, y = network.depths[network.ends], _along(network, quantity.of)
-    for trust, (_, dashes) in DASHES.items():
-        holds = np.array([network.trust_in(quantity, i) == trust for i in network.ends], dtype=bool)
+    for reliability, (_, dashes) in DASHES.items():
+        holds = np.array(
+            [network.reliability_of(quantity, i) == reliability for i in network.ends], dtype=bool
+        )
         if holds.any():
             joined = np.where(holds | np.r_[holds[1:], False], y, np.nan)
-            marker = "." if len(x) <= 30 else ""
+            marker = "." if len(x) <= MOST_MARKERS else ""
             axes.plot(x, joined, color=colour, linewidth=1.2, linestyle=dashes, marker=marker, zorder=3)
 
 
-def _key_to_dashes(axes: Axes, drawn: Sequence[Network]) -> None:
-    present = {network.trust[i] for network in drawn for i in network.ends}
-    for trust, (label, dashes) in DASHES.items():
-        if trust in present:
+def _legend_of_dashes(axes: Axes, drawn: Sequence[Network]) -> None:
+    present = {network.reliability[i] for network in drawn for i in network.ends}
+    for reliability, (label, dashes) in DASHES.items():
+        if reliability in present:
             axes.plot([], [], color=style.INK, linewidth=1.2, linestyle=dashes, label=label)
 
 
 def _finite_width(axes: Axes, network: Network, colour: str, alone: bool) -> None:
-    reliable = [network.trust[i] != "unreliable" for i in network.ends]
+    reliable = [network.reliability[i] != "unreliable" for i in network.ends]
     x = np.where(reliable, network.depths[network.ends], np.nan)
     low = np.degrees(_along(network, lambda row: row.angle_low))
     high = np.degrees(_along(network, lambda row: row.angle_high))
@@ -154,7 +153,7 @@ def _faults(axes: Axes, network: Network, *, named: bool) -> None:
         axes.axvspan(start, end, color=RED, alpha=0.1, linewidth=0)
     if network.first_fault is not None:
         finding = network.faults[0]
-        label = style.literal(f"{words.humanise(finding.code)} at {words.shortened(finding.layer, 28)}")
+        label = style.literal(f"{humanise(finding.code)} at {shortened(finding.layer, 28)}")
         axes.axvline(
             network.depths[network.first_fault], color=RED, linewidth=1, label=label if named else None
         )
@@ -178,7 +177,7 @@ def _decade_axis(axes: Axes) -> None:
     margin = max(0, 1.1 - (high - low) / 2)
     axes.set_ylim(low - margin, high + margin)
     axes.yaxis.set_major_locator(MaxNLocator(6, integer=True))
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda power, _: words.power_of_ten(round(power))))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda power, _: power_of_ten(round(power))))
 
 
 def _depth_axis(axes: Axes, title: str, drawn: Sequence[Network]) -> None:
@@ -192,14 +191,12 @@ def _depth_axis(axes: Axes, title: str, drawn: Sequence[Network]) -> None:
         return
     axes.set_xlabel("Depth, by module name", color=style.MUTED, fontsize=9)
     rows = [drawn[0].profile[i] for i in drawn[0].ends]
-    names = dict(
-        enumerate(["input", *(style.literal(words.shortened(row.block or row.name, 16)) for row in rows)])
-    )
+    names = dict(enumerate(["input", *(style.literal(shortened(row.block or row.name, 16)) for row in rows)]))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda depth, _: names.get(round(depth), "")))
 
 
 def legend(axes: Axes, columns: int = 3) -> None:
-    """The key to one panel, under the whole figure, where it hides no curve."""
+    """The legend of one panel, under the whole figure, where it hides no curve."""
     handles, labels = axes.get_legend_handles_labels()
     if handles:
         columns = math.ceil(len(handles) / math.ceil(len(handles) / columns))
@@ -209,7 +206,7 @@ def legend(axes: Axes, columns: int = 3) -> None:
 
 
 def panel(result: Result, quantity: Quantity) -> Figure:
-    """One quantity, for the page: the angle at full width and with the key, the others at half width."""
+    """One quantity, for the page: the angle at full width and with the legend, the others at half width."""
     plot, axes = style.figure(size=(11, 4) if quantity is ANGLE else (5.5, 3))
     draw(axes, quantity, networks(result), colours(result))
     if quantity is ANGLE:
@@ -227,15 +224,15 @@ def detail(network: Network, title: str) -> Figure | None:
     if not series:
         return None
     plot, axes = style.figure(size=(5.5, 3))
-    shares = "dead" in DETAILS[title]
+    fractions = "dead" in DETAILS[title]
     for label, values in series.items():
-        if shares:  # these belong to activations, which are mostly off the trunk
+        if fractions:  # these belong to activations, which are mostly off the trunk
             axes.plot(network.depths, values, ".", markersize=5, label=label, rasterized=len(values) > 1000)
         else:
             axes.plot(network.depths[network.ends], values[network.ends], ".-", markersize=3, label=label)
-    if shares:
+    if fractions:
         axes.set_ylim(-0.03, 1.03)
-        axes.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{share:.0%}"))
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda fraction, _: f"{fraction:.0%}"))
     elif "token_angle" in DETAILS[title]:
         _degree_axis(axes, None)
     else:

@@ -100,7 +100,7 @@ class Profile(Result):
     """Which of the returned tensors was taken as the output, such as "output['logits']"."""
     loss: float | None = None
     notes: tuple[str, ...] = ()
-    """What a reader must know to trust the rows: stand-in data, reduced work, operators with no rule."""
+    """What a reader must know to trust the rows: synthetic inputs, reduced work, operators with no rule."""
     unreliable_from: str | None = None
     """The first row at which the weights are not the independent draws that theory assumes."""
 
@@ -138,9 +138,9 @@ class SeedRisk:
     verdicts: tuple[Verdict, ...]
     """The verdict at each seed."""
     failing: float
-    """The share of seeds that fail."""
+    """The fraction of seeds that fail."""
     interval: tuple[float, float]
-    """A 95% confidence interval for that share."""
+    """A 95% confidence interval for that fraction."""
     causes: dict[str, int] = field(default_factory=dict)
     """For each finding's code, the number of seeds that show it."""
 
@@ -193,4 +193,4 @@ class Repair(Result):
     applied: bool = True
     """False after a dry run, and where the weights were left as they were."""
     advice: tuple[str, ...] = ()
-    """Why nothing was changed, or what only a change of architecture can mend."""
+    """Why nothing was changed, or what only a change of architecture can fix."""

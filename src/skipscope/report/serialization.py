@@ -50,8 +50,10 @@ def load_report(path: str | os.PathLike[str]) -> Profile | Diagnosis | Compariso
         return TypeAdapter(KINDS[kind]).validate_python(document)
     except ValidationError as error:
         first = error.errors()[0]
-        place = ".".join(map(str, first["loc"])) or "its top level"
-        raise InputError(f"{path} is damaged at {place}: {first['msg']}. Write the report again.") from None
+        location = ".".join(map(str, first["loc"])) or "its top level"
+        raise InputError(
+            f"{path} is damaged at {location}: {first['msg']}. Write the report again."
+        ) from None
 
 
 def _read(path: str | os.PathLike[str]) -> Any:

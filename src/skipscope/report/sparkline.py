@@ -10,7 +10,7 @@ LEAST_DECADES = 3
 """The bars span at least this many powers of ten, so that a steady scale looks steady."""
 
 
-def spark(network: Network, quantity: Quantity, width: int) -> str:
+def sparkline(network: Network, quantity: Quantity, width: int) -> str:
     """Angles run from 0° to 90°. Scales are logarithmic, and run over the curve's own range."""
     values = network.values(quantity)[network.ends]
     finite = values[np.isfinite(values)]

@@ -1,11 +1,11 @@
-"""One look for every figure, applied without pyplot and without changing rcParams.
+"""One style for every figure, applied without pyplot and without changing rcParams.
 
 Colours are Okabe and Ito's, which readers with any common colour blindness can tell apart.
 """
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from io import BytesIO
 from pathlib import Path
@@ -44,7 +44,7 @@ class Plot(Figure):
 def figure(
     rows: int = 1, columns: int = 1, *, size: tuple[float, float] | None = None, **subplots: Any
 ) -> tuple[Figure, Any]:
-    """Like `pyplot.subplots`, in the house style. `size` is in inches."""
+    """Like `pyplot.subplots`, in this style. `size` is in inches."""
     plot = Plot(figsize=size or (0.8 + 4.6 * columns, 0.6 + 3.0 * rows), layout="constrained")
     FigureCanvasAgg(plot)
     axes = plot.subplots(rows, columns, **subplots)
@@ -60,6 +60,13 @@ def _style(axes: Axes) -> None:
     axes.tick_params(which="both", color=MUTED, labelcolor=INK, labelsize=9)
     axes.grid(color=GRID, linewidth=0.7)
     axes.set_axisbelow(True)
+
+
+def log_ticks(axes: Axes, values: Sequence[int]) -> None:
+    """A logarithmic x axis that is marked at `values` alone."""
+    axes.set_xscale("log")
+    axes.set_xticks(values, [f"{value:,}" for value in values])
+    axes.set_xticks([], minor=True)
 
 
 def darker(colour: str) -> str:

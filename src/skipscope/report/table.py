@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from skipscope.records import Layer
-from skipscope.report import format as words
 from skipscope.report.curves import ANGLE, QUANTITIES, Network, Quantity
+from skipscope.report.format import degrees, number, percent
 
 OPEN_UP_TO = 60
 """With more rows than this, blocks start folded unless a finding names one of their rows."""
@@ -18,21 +18,21 @@ KEY = {
 }
 
 FIELDS: dict[str, tuple[str, str, Callable[[float | None], str]]] = {
-    "angle_std": ("Spread", "The standard deviation of the angle over pairs of inputs", words.degrees),
-    "angle_within": ("Within class", "The mean angle between inputs of one class", words.degrees),
-    "angle_between": ("Between classes", "The mean angle between inputs of different classes", words.degrees),
-    "token_angle": ("Between tokens", "The mean angle between the tokens of one sequence", words.degrees),
-    "channel_mean": ("Channel mean", "The root mean square of the channels' means", words.number),
-    "channel_var": ("Channel variance", "The mean of the channels' variances", words.number),
-    "effective_rank": ("Effective rank", "How many directions the batch spreads over", words.number),
-    "dead": ("Dead", "The share of channels that no input switches on", words.percent),
-    "saturated": ("Saturated", "The share of values on an activation's flat ends", words.percent),
-    "gate": ("Gate open", "The mean value of a gate", words.percent),
+    "angle_std": ("Spread", "The standard deviation of the angle over pairs of inputs", degrees),
+    "angle_within": ("Within class", "The mean angle between inputs of one class", degrees),
+    "angle_between": ("Between classes", "The mean angle between inputs of different classes", degrees),
+    "token_angle": ("Between tokens", "The mean angle between the tokens of one sequence", degrees),
+    "channel_mean": ("Channel mean", "The root mean square of the channels' means", number),
+    "channel_var": ("Channel variance", "The mean of the channels' variances", number),
+    "effective_rank": ("Effective rank", "How many directions the batch spreads over", number),
+    "dead": ("Dead", "The fraction of channels that no input switches on", percent),
+    "saturated": ("Saturated", "The fraction of values on an activation's flat ends", percent),
+    "gate": ("Gate open", "The mean value of a gate", percent),
 }
 
 
 @dataclass(frozen=True)
-class Column:
+class ReportColumn:
     title: str
     meaning: str
     cells: list[str]
@@ -49,37 +49,37 @@ class Block:
     open: bool
 
 
-def columns(network: Network) -> list[Column]:
+def columns(network: Network) -> list[ReportColumn]:
     """Each prediction beside its measurement, then the other fields. Empty columns are left out."""
     rows, found = network.profile.layers, []
     for quantity in QUANTITIES:
         if not network.profile.predicted:
             cells = [network.text(quantity, i) for i in range(len(rows))]
-            found.append(Column(quantity.name.title(), quantity.title, cells))
+            found.append(ReportColumn(quantity.name.title(), quantity.title, cells))
         found.append(_predicted(network, quantity))
         if quantity is ANGLE:
             cells = [_at_real_width(row) for row in network.predicted]
             meaning = "The predicted median angle at the real widths, and the band that holds 90% of seeds"
-            found.append(Column("At this width", meaning, cells, predicted=True))
+            found.append(ReportColumn("At this width", meaning, cells, predicted=True))
     for field, (title, meaning, text) in FIELDS.items():
         cells = [text(getattr(row, field)) if row.finite else "" for row in rows]
-        found.append(Column(title, meaning, cells, predicted=network.profile.predicted))
+        found.append(ReportColumn(title, meaning, cells, predicted=network.profile.predicted))
     return [column for column in found if any(column.cells)]
 
 
-def _predicted(network: Network, quantity: Quantity) -> Column:
+def _predicted(network: Network, quantity: Quantity) -> ReportColumn:
     cells = [network.predicted_text(quantity, i) for i in range(len(network.profile))]
     if any(cells) or network.profile.predicted:
         cells = [cell if row else "no rule" for cell, row in zip(cells, network.predicted, strict=True)]
     meaning = f"{quantity.title}, predicted at infinite width"
-    return Column(f"Predicted {quantity.name}", meaning, cells, predicted=True)
+    return ReportColumn(f"Predicted {quantity.name}", meaning, cells, predicted=True)
 
 
 def _at_real_width(row: Layer | None) -> str:
     if row is None or row.finite_angle is None:
         return ""
-    band = f" ({words.degrees(row.angle_low)} to {words.degrees(row.angle_high)})"
-    return words.degrees(row.finite_angle) + ("" if row.angle_low is None else band)
+    band = f" ({degrees(row.angle_low)} to {degrees(row.angle_high)})"
+    return degrees(row.finite_angle) + ("" if row.angle_low is None else band)
 
 
 def severities(network: Network) -> dict[int, str]:

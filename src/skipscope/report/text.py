@@ -8,10 +8,11 @@ from rich.console import Console
 from rich.text import Text
 
 from skipscope.records import Finding
-from skipscope.report import format as words
+from skipscope.report import phrases
 from skipscope.report.curves import ANGLE, QUANTITIES, Network, networks
+from skipscope.report.format import humanise, plural, printable, shortened, with_layer_name
 from skipscope.report.results import Comparison, Diagnosis, Profile, Repair, Result
-from skipscope.report.sparkline import column, spark
+from skipscope.report.sparkline import column, sparkline
 
 SCREEN = 23
 """Lines in a summary: a screen of 24, less one for the prompt."""
@@ -41,7 +42,7 @@ def summary(result: Result, *, width: int, full: bool = False) -> Text:
 
 
 def _verdict(verdict: str) -> Text:
-    return Text(words.humanise(verdict).upper(), f"bold {COLOURS[verdict]}")
+    return Text(humanise(verdict).upper(), f"bold {COLOURS[verdict]}")
 
 
 def _paragraphs(*parts: Lines) -> Lines:
@@ -57,27 +58,31 @@ class Writer:
 
     def diagnosis(self, diagnosis: Diagnosis) -> Lines:
         network = Network.of(diagnosis)
-        head = self.heading(_verdict(diagnosis.verdict), network.label, words.facts(network.profile))
+        head = self.heading(
+            _verdict(diagnosis.verdict), network.label, phrases.profile_summary(network.profile)
+        )
         if not network.faults:
-            head += self.entry("", words.OUTLOOK[diagnosis.verdict])
+            head += self.entry("", phrases.OUTLOOK[diagnosis.verdict])
         if diagnosis.seed_risk:
             head += self.entry("seeds", str(diagnosis.seed_risk))
-        picture = self.picture(network)
-        findings, notes = self.fitted(
-            len(head) + len(picture) + 3,
+        sparklines = self.sparklines(network)
+        findings, notes = self.fit_to_screen(
+            len(head) + len(sparklines) + 3,
             finding=[self.finding(finding) for finding in diagnosis.findings],
-            note=self.notes(words.all_notes(diagnosis)),
+            note=self.notes(phrases.all_notes(diagnosis)),
         )
-        return _paragraphs(head, findings, picture, notes)
+        return _paragraphs(head, findings, sparklines, notes)
 
     def profile(self, profile: Profile) -> Lines:
         network = Network.of(profile)
         kind = Text("PREDICTED" if profile.predicted else "MEASURED", "bold")
-        head = self.heading(kind, profile.model, words.facts(profile))
-        picture = self.picture(network)
-        used = len(head) + len(picture) + 4
-        (notes,) = self.fitted(used + min(len(profile), 6), note=self.notes(words.all_notes(profile)))
-        return _paragraphs(head, picture, self.rows(network, self.height - used - len(notes)), notes)
+        head = self.heading(kind, profile.model, phrases.profile_summary(profile))
+        sparklines = self.sparklines(network)
+        used = len(head) + len(sparklines) + 4
+        (notes,) = self.fit_to_screen(
+            used + min(len(profile), 6), note=self.notes(phrases.all_notes(profile))
+        )
+        return _paragraphs(head, sparklines, self.rows(network, self.height - used - len(notes)), notes)
 
     def comparison(self, comparison: Comparison) -> Lines:
         compared = networks(comparison)
@@ -87,15 +92,15 @@ class Writer:
             for each in compared
             for finding in (each.findings if self.full else each.faults[:1])
         ]
-        shared = words.shared_notes(comparison)
+        shared = phrases.shared_notes(comparison)
         pairs = list(zip(compared, comparison.diagnoses, strict=True))
         own = [
             f"{network.label}: {note}"
             for network, each in pairs
-            for note in words.all_notes(each)
+            for note in phrases.all_notes(each)
             if note not in shared
         ]
-        found, noted = self.fitted(
+        found, noted = self.fit_to_screen(
             len(table) + 2,
             finding=findings,
             risk=[
@@ -109,21 +114,23 @@ class Writer:
 
     def repair(self, repair: Repair) -> Lines:
         verdicts = Text(" → ").join([_verdict(repair.before.verdict), _verdict(repair.after.verdict)])
-        head = self.heading(verdicts, repair.before.measured.model, words.outcome(repair))
+        head = self.heading(verdicts, repair.before.measured.model, phrases.repair_summary(repair))
         table = self.side_by_side(networks(repair))
         done = "changed" if repair.applied else "planned"
-        changes, rest = self.fitted(
+        changes, rest = self.fit_to_screen(
             len(head) + len(table) + 3,
-            change=[self.changes(done, *group) for group in words.grouped(repair.changes).items()],
+            change=[
+                self.changes(done, *group) for group in phrases.changes_by_reason(repair.changes).items()
+            ],
             suggestion=[self.entry("advice", advice) for advice in repair.advice],
             finding=[
                 self.finding(finding) for finding in repair.after.findings if finding.severity != "note"
             ],
-            note=self.notes(words.all_notes(repair.before)),
+            note=self.notes(phrases.all_notes(repair.before)),
         )
         return _paragraphs(head, changes, table, rest)
 
-    def fitted(self, used: int, **kinds: list[Lines]) -> list[Lines]:
+    def fit_to_screen(self, used: int, **kinds: list[Lines]) -> list[Lines]:
         """As many entries as the screen has room for, and a line that counts the others.
 
         The first of each kind always shows. Returns the last kind's lines apart from the others'.
@@ -140,49 +147,52 @@ class Writer:
                 count += 1
             shown.append([line for entry in entries[:count] for line in entry])
             if count < len(entries):
-                hidden.append(words.plural(len(entries) - count, noun))
+                hidden.append(plural(len(entries) - count, noun))
         *others, last = shown
         if hidden:
             last += self.entry("more", f"{', '.join(hidden)}: see --full, or .summary(full=True).", "dim")
         return [[line for lines in others for line in lines], last] if others else [last]
 
     def heading(self, lead: Text, model: str, facts: str) -> Lines:
-        name = Text(f"{words.shortened(model, 60)}: " if model else "", "bold")
+        name = Text(f"{shortened(model, 60)}: " if model else "", "bold")
         return list(Text.assemble(lead, "  ", name, facts).wrap(_MEASURER, self.width))
 
     def entry(self, label: str, message: str, style: str = "") -> Lines:
         """A message with a hanging label."""
-        lines = Text(words.printable(message), style).wrap(_MEASURER, self.width - INDENT)
-        margin = Text(words.humanise(label).ljust(INDENT), COLOURS.get(label, "dim"))
+        lines = Text(printable(message), style).wrap(_MEASURER, self.width - INDENT)
+        margin = Text(humanise(label).ljust(INDENT), COLOURS.get(label, "dim"))
         return [Text.assemble(" " * INDENT if i else margin, line) for i, line in enumerate(lines)]
 
     def finding(self, finding: Finding, lead: str = "", *, remedy: bool = True) -> Lines:
         fix = self.entry("", f"Fix: {finding.remedy}") if remedy and finding.remedy else []
-        return self.entry(finding.severity, lead + words.with_layer_name(finding)) + fix
+        return self.entry(finding.severity, lead + with_layer_name(finding)) + fix
 
     def changes(self, label: str, reason: str, actions: dict[str, list[str]]) -> Lines:
-        done = [f"{words.span(parameters)}: {action}" for action, parameters in actions.items()]
+        done = [f"{phrases.parameter_range(parameters)}: {action}" for action, parameters in actions.items()]
         if len(done) > 3 and not self.full:
             done[2:] = [f"and {len(done) - 2:,} more"]
-        return self.entry(label, "\n- ".join([words.sentence(reason), *done]))
+        return self.entry(label, "\n- ".join([phrases.sentence(reason), *done]))
 
     def notes(self, notes: Sequence[str]) -> list[Lines]:
         return [self.entry("note", note, "dim") for note in notes]
 
-    def picture(self, network: Network) -> Lines:
+    def sparklines(self, network: Network) -> Lines:
         """Each quantity from the first stage to the output, with a pointer to the leading fault."""
-        rows, beside = network.profile, not network.profile.predicted and self.width >= 60
-        predictions = [network.predicted_text(quantity, -1) if beside else "" for quantity in QUANTITIES]
-        width = self.width - INDENT - 19 - 11 * any(predictions)
-        titles = f"{'first':>{INDENT + 8}} {'':{width}} {'output':>9}{'  predicted' * any(predictions)}"
-        lines = [Text(titles, "dim")]
+        rows, with_prediction = network.profile, not network.profile.predicted and self.width >= 60
+        predictions = [
+            network.predicted_text(quantity, -1) if with_prediction else "" for quantity in QUANTITIES
+        ]
+        extra = "  predicted" if any(predictions) else ""
+        width = self.width - INDENT - 19 - len(extra)
+        titles = f"{'first':>{INDENT + 8}} {'':{width}} {'output':>9}"
+        lines = [Text(titles + extra, "dim")]
         for quantity, prediction in zip(QUANTITIES, predictions, strict=True):
             start = f"{quantity.name:{INDENT}}{network.text(quantity, network.ends[0]):>8} "
             end = f" {network.text(quantity, len(rows) - 1):>9}{prediction:>11}"
-            lines.append(Text.assemble(start, (spark(network, quantity, width), "blue"), end))
+            lines.append(Text.assemble(start, (sparkline(network, quantity, width), "blue"), end))
         if network.first_fault is not None:
             at = INDENT + 9 + column(network, network.first_fault, width)
-            name = words.shortened(rows[network.first_fault].name, max(at - 1, self.width - at - 2))
+            name = shortened(rows[network.first_fault].name, max(at - 1, self.width - at - 2))
             fits = at + 2 + len(name) <= self.width
             pointer = " " * at + f"^ {name}" if fits else f"{name} ^".rjust(at + 1)
             lines.append(Text(pointer, COLOURS[network.faults[0].severity]))
@@ -199,7 +209,7 @@ class Writer:
         lines = [Text(f"{title:{width}.{width}}" + "".join(f"{each.name:>10}" for each in QUANTITIES), "dim")]
         for i in positions:
             cells = "".join(f"{network.text(quantity, i):>10}" for quantity in QUANTITIES)
-            lines.append(Text(f"{words.shortened(network.profile[i].name, width):{width}}{cells}"))
+            lines.append(Text(f"{shortened(network.profile[i].name, width):{width}}{cells}"))
         return lines
 
     def side_by_side(self, compared: list[Network]) -> Lines:
@@ -218,8 +228,8 @@ class Writer:
             lines.append(
                 Text.assemble(
                     _verdict(each.verdict) + " " * (INDENT - len(each.verdict)),
-                    (f"{words.shortened(each.label, names - 2):{names}}", "bold"),
-                    (spark(each, ANGLE, width), "blue"),
+                    (f"{shortened(each.label, names - 2):{names}}", "bold"),
+                    (sparkline(each, ANGLE, width), "blue"),
                     *(f"{each.text(quantity, at):>10}" for _, quantity, at in each.headline[:figures]),
                 )
             )

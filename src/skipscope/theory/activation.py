@@ -1,56 +1,58 @@
-"""An elementwise function of a field."""
+"""An elementwise function of a state."""
 
 from math import log
 
 import torch
 
 from skipscope.errors import UnsupportedError
-from skipscope.gaussian import (
-    Function,
-    Kink,
-    KinkResponse,
-    Marginal,
-    SeriesResponse,
-    across,
-    beside,
-    expectations,
-)
-from skipscope.theory.field import Field
-from skipscope.theory.plan import Plan
+from skipscope.gaussian.marginal import Marginal
+from skipscope.gaussian.pairs import all_pairs, neighbour_pairs
+from skipscope.gaussian.piecewise import PiecewiseLinear, PiecewiseLinearMoments
+from skipscope.gaussian.quadrature import expectations
+from skipscope.gaussian.series import SeriesMoments
+from skipscope.graph.elementwise import Function
+from skipscope.theory.context import Context
+from skipscope.theory.state import ZERO_BELOW, GaussianState
 from skipscope.theory.tangent import derive
 
 
-def activate(field: Field, function: Function, plan: Plan) -> Field:
-    kink = Kink.of(function)
-    if kink is None:  # only a kink looks the same at every scale
-        field = field.rebased(field.log_scale - log(field.scale) if field.log_scale > -1e8 else 0)
-    log_scale = field.log_scale if kink else 0.0
-    if field.fixed:
-        return Field.uniform(_finite(function(field.mean))).magnified(log_scale)
+def activate(state: GaussianState, function: Function, context: Context) -> GaussianState:
+    piecewise = PiecewiseLinear.of(function)
+    if piecewise is None:  # only a piecewise linear function commutes with scaling
+        state = state.rebased(state.log_scale - log(state.scale) if state.log_scale > ZERO_BELOW else 0)
+    log_scale = state.log_scale if piecewise else 0.0
+    if state.fixed:
+        return GaussianState.uniform(_finite(function(state.mean))).scale_log(log_scale)
 
-    response: KinkResponse | SeriesResponse
-    if kink and not (field.marginal or field.mean.any()):
-        response = KinkResponse(kink, field.var)
+    moments: PiecewiseLinearMoments | SeriesMoments
+    if piecewise and not (state.marginal or state.mean.any()):
+        moments = PiecewiseLinearMoments(piecewise, state.var)
     else:
-        response = SeriesResponse(
-            function, field.mean, field.var, field.gap, plan.tolerance, plan.effort, field.marginal
+        moments = SeriesMoments(
+            function,
+            state.mean,
+            state.var,
+            state.variogram,
+            context.tolerance,
+            context.effort,
+            state.marginal,
         )
-        _finite(response.var)
-    gap, slopes = response.gap(field.gap, across)
-    near = None if field.near is None else response.gap(field.near, beside)[0]
+        _finite(moments.var)
+    variogram, slopes = moments.variogram(state.variogram, all_pairs)
+    lag1 = state.map_lag1(lambda values: moments.variogram(values, neighbour_pairs)[0])
     marginal, gain = None, 1.0
-    if plan.shapes:
-        typical = field.mean.mean().item(), field.var.sqrt().mean().item()
-        marginal, gain = (field.marginal or Marginal.gaussian()).through(function, *typical)
-    tangent = derive(field.shape, (field.tangent, slopes, log(gain or 1e-300)))
-    return Field(response.mean, response.var, gap, near, log_scale, tangent, marginal=marginal).normalised()
+    if context.marginals:
+        typical = state.mean.mean().item(), state.var.sqrt().mean().item()
+        marginal, gain = (state.marginal or Marginal.gaussian()).through(function, *typical)
+    tangent = derive(state.shape, (state.tangent, slopes, log(gain or 1e-300)))
+    result = GaussianState(moments.mean, moments.var, variogram, lag1, log_scale, tangent, marginal=marginal)
+    return result.normalised()
 
 
-def expected(field: Field, function: Function) -> Field:
-    """The mean of `function` of the field, which is all that an average over units keeps."""
-    return Field.uniform(
-        _finite(expectations(function, field.mean * field.scale, field.var * field.scale**2)[0])
-    )
+def expected(state: GaussianState, function: Function) -> GaussianState:
+    """The mean of `function` of the state, which is all that an average over units keeps."""
+    mean, _, _ = expectations(function, state.mean * state.scale, state.var * state.scale**2)
+    return GaussianState.uniform(_finite(mean))
 
 
 def _finite(values: torch.Tensor) -> torch.Tensor:

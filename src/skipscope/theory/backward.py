@@ -8,53 +8,53 @@ from torch import Tensor
 
 from skipscope.capture.outputs import output_activation
 from skipscope.graph import Graph, Node
-from skipscope.theory.plan import Plan
-from skipscope.theory.propagate import State, Step
+from skipscope.theory.context import Context
+from skipscope.theory.propagate import AbstractValue, NodeResult
+from skipscope.theory.rules.movement import DETACHES
 from skipscope.theory.signal import Signal
 from skipscope.theory.tangent import Tangent, gradients
 
-_IGNORED = -100
-_STOPS = ("detach", "data")
-_ENTROPIES = ("cross_entropy", "nll_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits")
+_IGNORE_INDEX = -100  # PyTorch's default label for entries that a loss leaves out
+_CROSS_ENTROPIES = ("cross_entropy", "nll_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits")
 
 
 class Backward:
-    def __init__(self, graph: Graph, plan: Plan):
-        self.graph, self.plan = graph, plan
+    def __init__(self, graph: Graph, context: Context):
+        self.graph, self.context = graph, context
         self._probes: dict[Node, list[Tangent]] = {}
 
-    def watch(self, step: Step) -> None:
-        if step.probe:
-            self._probes[step.node] = [step.probe]
-        elif isinstance(step.state, Tensor) and step.node.outputs[0].signal:
-            self._probes[step.node] = self.plan.entries[id(step.state)] = []
+    def watch(self, result: NodeResult) -> None:
+        if result.probe:
+            self._probes[result.node] = [result.probe]
+        elif isinstance(result.output, Tensor) and result.node.outputs[0].signal:
+            self._probes[result.node] = self.context.entries[id(result.output)] = []
 
-    def log_rms(self, output: State, labels: Tensor | None) -> dict[Node, float]:
+    def log_rms(self, output: AbstractValue, labels: Tensor | None) -> dict[Node, float]:
         """The logarithm of the gradient's root mean square at each node."""
         found: dict[Tangent, float] = {}
-        if isinstance(output, Signal) and output.field.tangent:
+        if isinstance(output, Signal) and output.state.tangent:
             labels = own_labels(self.graph) if self.graph.loss_values else labels
             found = gradients(
-                output.field.tangent, _seed(output, labels, output_activation(self.graph.output))
+                output.state.tangent, _seed(output, labels, output_activation(self.graph.output))
             )
         squares = {self.graph.nodes[-1]: self._log_count(self.graph.nodes[-1])}
         for node in reversed(self.graph.nodes):
             reached = [found[probe] for probe in self._probes.get(node, []) if probe in found]
-            if not reached:  # a step inside a fused function or a pooling gets what its users get
+            if not reached:  # a step inside an activation or a pooling takes the next operation's gradient
                 users = {user: None for value in node.outputs for user in value.users}
-                reached = [squares[user] for user in users if user in squares and user.op not in _STOPS]
+                reached = [squares[user] for user in users if user in squares and user.op not in DETACHES]
             squares[node] = float(np.logaddexp.reduce(reached)) if reached else squares.get(node, -inf)
         return {node: (square - self._log_count(node)) / 2 for node, square in squares.items()}
 
     def _log_count(self, node: Node) -> float:
-        """Of the elements that belong to the inputs which are followed."""
-        return log(prod(node.outputs[0].shape) * self.plan.inputs / self.graph.inputs or 1)
+        """The logarithm of the number of output elements that belong to the inputs in use."""
+        return log(prod(node.outputs[0].shape) * self.context.inputs / self.graph.inputs or 1)
 
 
 def own_labels(graph: Graph) -> Tensor | None:
     """The labels of the loss that the model returns, if that is one cross-entropy."""
     nodes = [value.node for value in graph.loss_values]
-    if len(nodes) != 1 or nodes[0] is None or nodes[0].op not in _ENTROPIES:
+    if len(nodes) != 1 or nodes[0] is None or nodes[0].op not in _CROSS_ENTROPIES:
         return None
     return nodes[0].arg(1, "target").tensor if nodes[0].kwargs.get("reduction", "mean") == "mean" else None
 
@@ -62,14 +62,14 @@ def own_labels(graph: Graph) -> Tensor | None:
 def _seed(output: Signal, labels: Tensor | None, activation: str | None) -> Tensor:
     """The gradient's covariance at the output, summed over units, for the losses that `measure` uses.
 
-    That of cross-entropy is taken at guesses that favour no class: (guess − target) / the number of labels.
+    Cross-entropy is taken at a uniform prediction p, where its gradient is (p − target) / (number of labels).
     """
-    layout, inputs = output.layout, output.plan.inputs
-    shares, count, size = layout.kind_shares[:, None, None], layout.batch.count, prod(layout.shape)
-    independent = shares * torch.diag(layout.place_shares.repeat(inputs))
+    layout, inputs = output.layout, output.context.inputs
+    fractions, count, size = layout.group_fractions[:, None, None], layout.batch.count, prod(layout.shape)
+    independent = fractions * torch.diag(layout.position_fractions.repeat(inputs))
     classes = layout.unit.numel()
     targets = torch.empty(0) if labels is None else labels.cpu().double()
-    kept = targets[targets != _IGNORED]
+    kept = targets[targets != _IGNORE_INDEX]
     if not len(kept) or kept.min() < 0:
         return independent * size / count
     if targets.numel() == size and kept.max() <= 1:
@@ -83,5 +83,5 @@ def _seed(output: Signal, labels: Tensor | None, activation: str | None) -> Tens
         between, total = ((first[:, None] == first).double() - 1 / classes) / count**2, 1 / len(kept)
     else:
         return independent * size / count
-    slope = {None: 1, "softmax": 1 / classes, "sigmoid": 1 / 4}[activation]  # which the loss makes up for
-    return (independent * total / count if layout.places > 1 else shares * between) / slope**2
+    slope = {None: 1, "softmax": 1 / classes, "sigmoid": 1 / 4}[activation]  # the loss cancels this factor
+    return (independent * total / count if layout.positions > 1 else fractions * between) / slope**2

@@ -13,30 +13,29 @@ from math import exp, log
 import torch
 from torch import Tensor
 
-from skipscope.gaussian import across
-from skipscope.theory.field import Field
-from skipscope.theory.tangent import SiteMap, derive
+from skipscope.gaussian.pairs import all_pairs
+from skipscope.theory.state import GaussianState
+from skipscope.theory.tangent import CovarianceMap, derive
 
-_SMALL = 160
-"""Up to this many counted sites every direction is treated, and past it the leading ones."""
+_FULL_SPECTRUM_UP_TO = 160  # points; past it, a randomised method finds only the leading eigenvectors
 _LEADING = 12
-_STEP = 0.4
+_STEP = 0.4  # of the trapezoid rule in log t
 _TIMES = torch.arange(-16, 26, _STEP, dtype=torch.float64, device="cpu").exp()
 
 
-def standardise(field: Field, weights: Tensor, eps: float) -> Field:
-    """`weights` gives each site's share in the statistics. Sites with none are normalised all the same."""
-    reach = field.gap @ weights
-    var = (2 * reach - (reach @ weights)[:, None]).clamp_min(0)
-    mean = field.mean - (field.mean @ weights)[:, None]
+def standardise(state: GaussianState, weights: Tensor, eps: float) -> GaussianState:
+    """`weights` is each point's weight in the statistics. Points of weight 0 are normalised too."""
+    average = state.variogram @ weights
+    var = (2 * average - (average @ weights)[:, None]).clamp_min(0)
+    mean = state.mean - (state.mean @ weights)[:, None]
     log_eps = log(eps or 1e-300)
-    top = max(2 * field.log_scale, log_eps)
-    total = (var + mean**2) @ weights * exp(2 * field.log_scale - top) + exp(log_eps - top)
+    top = max(2 * state.log_scale, log_eps)
+    total = (var + mean**2) @ weights * exp(2 * state.log_scale - top) + exp(log_eps - top)
     inverse = 1 / total.clamp_min(1e-200)[:, None]
 
     # From here on, in units in which the expected variance plus eps is 1.
-    unit = inverse * exp(2 * field.log_scale - top)
-    plain = Field(mean * unit.sqrt(), var * unit, field.gap * unit[..., None])
+    unit = inverse * exp(2 * state.log_scale - top)
+    plain = GaussianState(mean * unit.sqrt(), var * unit, state.variogram * unit[..., None])
     covariance = plain.covariance()
     values, directions = _spectrum(covariance, weights)
     stretch = 1 + 2 * _TIMES[:, None] * values[:, None]
@@ -45,20 +44,22 @@ def standardise(field: Field, weights: Tensor, eps: float) -> Field:
     gain = density.sum(1, keepdim=True) + _TIMES[0] * _STEP / (exp(_STEP) - 1)
     loss = ((density * 2 * _TIMES)[..., None] / stretch).sum(1)
     factors = directions * loss.sqrt()[:, None]
-    lost = Field.of_covariance(mean, (factors - factors[:, :1]) @ (factors - factors[:, :1]).mT).gap
-    result = Field(
+    offsets = factors - factors[:, :1]
+    lost = GaussianState.of_covariance(mean, offsets @ offsets.mT).variogram
+    result = GaussianState(
         plain.mean * gain.sqrt(),
         (plain.var * gain - factors.square().sum(2)).clamp_min(0),
-        plain.gap.mul_(gain[..., None]).sub_(lost).clamp_min_(0),
-        marginal=field.marginal,
+        plain.variogram.mul_(gain[..., None]).sub_(lost).clamp_min_(0),
+        marginal=state.marginal,
     )
-    if field.near is not None:  # neighbours differ in the leading directions by less than far sites do
-        result = replace(result, near=(field.near * unit * gain.sqrt()).minimum(2 * result.var))
-    if field.tangent is not None:
-        projected = result.covariance() if weights.count_nonzero() <= _SMALL else None
+    # Neighbours differ less in the leading directions than distant points do.
+    lag1 = state.map_lag1(lambda values: (values * unit * gain.sqrt()).minimum(2 * result.var))
+    result = replace(result, lag1_variogram=lag1)
+    if state.tangent is not None:
+        projected = result.covariance() if weights.count_nonzero() <= _FULL_SPECTRUM_UP_TO else None
         size = (gain * inverse).mean().item()
-        step = _derivative(weights, (gain * inverse / size)[..., None], projected)
-        result = replace(result, tangent=derive(field.shape, (field.tangent, step, log(size) - top)))
+        linear_map = _derivative(weights, (gain * inverse / size)[..., None], projected)
+        result = replace(result, tangent=derive(state.shape, (state.tangent, linear_map, log(size) - top)))
     return result.normalised()
 
 
@@ -67,7 +68,7 @@ def _spectrum(covariance: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     counted = int(weights.count_nonzero())
     root = weights[:counted].sqrt()[:, None]
     columns = covariance[..., :counted]
-    if counted <= _SMALL:
+    if counted <= _FULL_SPECTRUM_UP_TO:
         values, vectors = torch.linalg.eigh(root * columns[:, :counted] * root.T)
         return values.clamp_min(0), columns @ (root * vectors)
     basis = torch.randn(counted, _LEADING, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
@@ -78,10 +79,10 @@ def _spectrum(covariance: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     return values.clamp_min(0), images @ vectors
 
 
-def _derivative(weights: Tensor, gain: Tensor, covariance: Tensor | None) -> SiteMap:
+def _derivative(weights: Tensor, gain: Tensor, covariance: Tensor | None) -> CovarianceMap:
     """A perturbation is centred, scaled, and loses its part along the result itself.
 
-    That part is one direction among all the sites, and is left in where `covariance` is not given.
+    That part is one direction among all the points, and is left in where `covariance` is not given.
     """
 
     def centre(matrix: Tensor, transpose: bool) -> Tensor:
@@ -93,23 +94,19 @@ def _derivative(weights: Tensor, gain: Tensor, covariance: Tensor | None) -> Sit
 
     def project(matrix: Tensor, transpose: bool) -> Tensor:
         assert covariance is not None
-        outer, inner = covariance, covariance * torch.mul(*across(weights))
+        outer, inner = covariance, covariance * torch.mul(*all_pairs(weights))
         along = covariance * weights
         fourth = 1 + 2 * (outer * inner).sum((1, 2), keepdim=True)
         if transpose:
             outer, inner, along = inner, outer, along.mT
         once = along @ matrix
-        return (
-            matrix
-            - once
-            - once.mT
-            + (outer * (inner * matrix).sum((1, 2), True) + 2 * once @ along.mT) / fourth
-        )
+        twice = (outer * (inner * matrix).sum((1, 2), True) + 2 * once @ along.mT) / fourth
+        return matrix - once - once.mT + twice
 
     def apply(matrix: Tensor, transpose: bool) -> Tensor:
         steps = [centre] if covariance is None else [centre, project]
-        for step in reversed(steps) if transpose else steps:
-            matrix = step(matrix, transpose)
+        for linear_map in reversed(steps) if transpose else steps:
+            matrix = linear_map(matrix, transpose)
         return matrix * gain
 
     return apply

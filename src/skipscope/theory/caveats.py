@@ -7,46 +7,46 @@ from skipscope.graph import Graph, Node, Value
 from skipscope.graph.layers import learned_weight
 from skipscope.records import Source
 from skipscope.theory.backward import own_labels
-from skipscope.theory.plan import Plan
-from skipscope.theory.propagate import Step
+from skipscope.theory.context import Context
+from skipscope.theory.propagate import NodeResult
 
 _FROM_BEST_TO_WORST: list[Source] = ["exact", "approximate", "resumed"]
-_NAMED = 2
-"""How many reasons for lacking a rule get a note of their own."""
+_MOST_NOTES = 2  # for operators without a rule; the others share one note
 
 
 class Caveats:
-    def __init__(self, graph: Graph, plan: Plan):
-        self.graph, self.plan = graph, plan
+    def __init__(self, graph: Graph, context: Context):
+        self.graph, self.context = graph, context
         self.unreliable_from: str | None = None
         self._ranks: dict[Node | None, int] = {}
-        self._refusals: dict[str, list[tuple[str, str]]] = {}
-        self._doubt: str | None = None
+        self._unsupported: dict[str, list[tuple[str, str]]] = {}
+        self._warning: str | None = None
         self._weights: set[Hashable] = set()
 
-    def source(self, step: Step) -> Source:
-        """Take note of a step, and say where its numbers come from."""
-        node = step.node
-        own = 2 if step.refusal else int(not step.call.exact or self.plan.coarsened)
+    def source(self, result: NodeResult) -> Source:
+        """Record a node's result, and say where its numbers come from."""
+        node = result.node
+        own = 2 if result.unsupported else int(not result.call.exact or self.context.coarsened)
         self._ranks[node] = max([own, *(self._ranks.get(value.node, 0) for value in node.inputs)])
-        self._doubt = self._doubt or step.call.doubt or self._reuse(node)
-        if self._doubt and not self.unreliable_from:
+        self._warning = self._warning or result.call.warning or self._reuse(node)
+        if self._warning and not self.unreliable_from:
             self.unreliable_from = node.name
-        if step.refusal is None:
+        if result.unsupported is None:
             return _FROM_BEST_TO_WORST[self._ranks[node]]
-        self._refusals.setdefault(step.refusal, []).append((node.op, node.name or node.module or "the model"))
+        name = node.name or node.module or "the model"
+        self._unsupported.setdefault(result.unsupported, []).append((node.op, name))
         return "measured"
 
     def notes(self) -> list[str]:
         notes, budget = [], "To stay within the memory budget, theory follows"
-        if self.plan.inputs < self.graph.inputs:
-            notes.append(f"{budget} the first {self.plan.inputs} of the {self.graph.inputs} inputs.")
-        if self.plan.coarsened:
+        if self.context.inputs < self.graph.inputs:
+            notes.append(f"{budget} the first {self.context.inputs} of the {self.graph.inputs} inputs.")
+        if self.context.coarsened:
             notes.append(
-                f"{budget} a grid of at most {self.plan.places} positions in each input, "
+                f"{budget} a grid of at most {self.context.positions} positions in each input, "
                 "and estimates what lies between them."
             )
-        for reason, refused in list(self._refusals.items())[:_NAMED]:
+        for reason, refused in list(self._unsupported.items())[:_MOST_NOTES]:
             operators = ", ".join(dict.fromkeys(op for op, _ in refused))
             more = f" and {len(refused) - 1} more" if len(refused) > 1 else ""
             notes.append(
@@ -54,7 +54,8 @@ class Caveats:
                 f"{reason}. Its result is measured, later rows are resumed from it, and the gradient "
                 "through it is assumed to scale as the signal does."
             )
-        if rest := {op: None for refused in list(self._refusals.values())[_NAMED:] for op, _ in refused}:
+        others = list(self._unsupported.values())[_MOST_NOTES:]
+        if rest := {op: None for refused in others for op, _ in refused}:
             notes.append(f"These operators are measured in the same way: {', '.join(rest)}.")
         if self.graph.loss_values and own_labels(self.graph) is None:
             notes.append(
@@ -64,12 +65,12 @@ class Caveats:
         if self.unreliable_from:
             notes.append(
                 f"Theory assumes independently drawn weights, and does not hold from {self.unreliable_from} "
-                f"on: {self._doubt}. Trust the measurement there."
+                f"on: {self._warning}. Trust the measurement there."
             )
         return notes
 
     def _reuse(self, node: Node) -> str | None:
-        """Weights that act on a signal which they have already shaped are not independent of it."""
+        """A weight that has already acted on a signal is not independent of that signal."""
         if (weight := learned_weight(node)) is None:
             return None
         reused = (fingerprint := _fingerprint(weight)) in self._weights

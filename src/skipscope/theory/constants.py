@@ -1,4 +1,4 @@
-"""Known tensors as fields: biases, gains, position tables, masks and the inputs themselves."""
+"""Known tensors as states: biases, gains, position tables, masks and the inputs themselves."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 
 from skipscope.capture import LazyTensor
-from skipscope.theory.field import Field
-from skipscope.theory.layout import Layout
-from skipscope.theory.plan import Plan
+from skipscope.theory.context import Context
+from skipscope.theory.signal_layout import SignalLayout
+from skipscope.theory.state import GaussianState
+
+_SIGNIFICANT_MEAN = 4.5  # standard errors: a zero-mean sample exceeds this about 7 times in a million
+_FEWEST_FOR_VARIANCE = 5  # with fewer values, the mean cannot be separated from the variance
 
 
 def pick(batch: Tensor, index: Iterable[Tensor]) -> Tensor:
@@ -21,9 +24,8 @@ def pick(batch: Tensor, index: Iterable[Tensor]) -> Tensor:
 
 def numbers(tensor: Tensor) -> Tensor:
     """A tensor's numbers in float64. For one that was never allocated, a draw from its distribution."""
-    return (
-        (tensor.materialise() if isinstance(tensor, LazyTensor) else tensor).detach().to("cpu", torch.float64)
-    )
+    tensor = tensor.materialise() if isinstance(tensor, LazyTensor) else tensor
+    return tensor.detach().to("cpu", torch.float64)
 
 
 def single_number(tensor: Tensor) -> float | None:
@@ -33,53 +35,69 @@ def single_number(tensor: Tensor) -> float | None:
 
 
 def mean_and_variance(values: Tensor) -> tuple[float, float]:
-    """Of the distribution that the values were drawn from. A mean that is within chance of zero is zero."""
+    """Estimates for the distribution behind the values. A mean that is not significant counts as zero."""
     var, mean = (each.item() for each in torch.var_mean(values, correction=0))
-    return (mean, var) if abs(mean) * sqrt(values.numel()) > 4.5 * sqrt(var) else (0.0, var + mean**2)
+    significant = abs(mean) * sqrt(values.numel()) > _SIGNIFICANT_MEAN * sqrt(var)
+    return (mean, var) if significant else (0.0, var + mean**2)
 
 
-def spread(values: Tensor) -> float:
-    """The variance of a parameter's draw. Of a handful of values, only the mean square can be told."""
-    return mean_and_variance(values)[1] if values.numel() > 4 else values.square().mean().item()
+def parameter_variance(values: Tensor) -> float:
+    """The variance with which a parameter was initialised."""
+    if values.numel() < _FEWEST_FOR_VARIANCE:
+        return values.square().mean().item()
+    return mean_and_variance(values)[1]
 
 
-def per_unit(tensor: Tensor, places: int, plan: Plan, part: int = 0, parts: int = 1) -> Field:
+def squared_row_norms(weight: Tensor) -> Tensor:
+    """For each index of the first axis, in float64, without a float64 copy of the weight."""
+    precision = torch.promote_types(weight.dtype, torch.float32)
+    norms = torch.linalg.vector_norm(weight.detach().flatten(1), dim=1, dtype=precision)
+    return norms.cpu().double().square()
+
+
+def mean_square(weight: Tensor) -> float:
+    return squared_row_norms(weight).sum().item() / weight.numel()
+
+
+def per_unit(
+    tensor: Tensor, positions: int, context: Context, part: int = 0, parts: int = 1
+) -> GaussianState:
     """A constant that differs only between units, or one of its equal parts."""
     values = numbers(tensor).flatten().chunk(parts)[part]
     mean, var = mean_and_variance(values)
-    field = plan.constant(mean, var or None, places).normalised()
-    if not plan.trains(tensor):
-        return field
-    return replace(
-        field,
-        tangent=plan.learned(field.mean.new_ones(()).expand(field.shape), 0, spread(values)),
-        fixed=False,
-    )
+    state = context.constant(mean, var or None, positions).normalised()
+    if not context.trains(tensor):
+        return state
+    tangent = context.learned(state.mean.new_ones(()).expand(state.shape), 0, parameter_variance(values))
+    return replace(state, tangent=tangent, fixed=False)
 
 
-def per_site(tensor: Tensor, layout: Layout, plan: Plan) -> Field:
-    """A constant that differs between sites."""
-    values = layout.per_input(numbers(tensor))[: plan.inputs]
+def per_point(tensor: Tensor, layout: SignalLayout, context: Context) -> GaussianState:
+    """A constant that differs between points."""
+    values = layout.per_input(numbers(tensor))[: context.inputs]
     # `per_input` puts the inputs first, and the rest of the batch axis second.
     order = [layout.batch.axis, *(axis for axis in range(len(layout.shape)) if axis != layout.batch.axis)]
     units = [index + 1 for index, axis in enumerate(order) if axis in layout.unit_axes]
-    positions = [index for index in range(1, values.ndim) if index not in units]
-    values = values.permute(0, *positions, *units)
+    position_axes = [index for index in range(1, values.ndim) if index not in units]
+    values = values.permute(0, *position_axes, *units)
 
-    def at(spots: Tensor) -> Tensor:
-        index = [spots[axis - 1] % size for axis, size in zip(positions, values.shape[1:], strict=False)]
+    def at(centres: Tensor) -> Tensor:
+        index = [
+            centres[axis - 1] % size for axis, size in zip(position_axes, values.shape[1:], strict=False)
+        ]
         chosen = pick(values, index) if index else values[:, None]
-        return chosen.reshape(*chosen.shape[:2], -1).expand(plan.inputs, layout.places, -1).flatten(0, 1)
+        chosen = chosen.reshape(*chosen.shape[:2], -1)
+        return chosen.expand(context.inputs, layout.positions, -1).flatten(0, 1)
 
     neighbours = None
-    if positions and prod(values.shape[1 : 1 + len(positions)]) > layout.places:
-        spots, last = layout.spots.clone(), positions[-1] - 1
-        spots[last] += torch.where(spots[last] > 0, -1, 1)
-        neighbours = at(spots)
-    found = at(layout.spots)
-    field = Field.uniform(found.T) if found.shape[1] == 1 else Field.of_units(found, neighbours)
-    if plan.trains(tensor):
-        element = layout.read(torch.arange(tensor.numel()).view(tensor.shape)).repeat(plan.inputs)
+    if position_axes and prod(values.shape[1 : 1 + len(position_axes)]) > layout.positions:
+        neighbours = at(layout.neighbours(position_axes[-1] - 1))
+    found = at(layout.centres)
+    state = (
+        GaussianState.uniform(found.T) if found.shape[1] == 1 else GaussianState.of_units(found, neighbours)
+    )
+    if context.trains(tensor):
+        element = layout.read(torch.arange(tensor.numel()).view(tensor.shape)).repeat(context.inputs)
         shared = (element[:, None] == element).double()[None]
-        field = replace(field, tangent=plan.learned(shared, 0, values.var().item()), fixed=False)
-    return plan.entering(tensor, field.normalised())
+        state = replace(state, tangent=context.learned(shared, 0, values.var().item()), fixed=False)
+    return context.probe_input(tensor, state.normalised())

@@ -12,7 +12,14 @@ from scipy.optimize import brentq
 from torch import Tensor, nn
 
 from skipscope.errors import InputError
-from skipscope.gaussian import Function, Kink, SeriesResponse, across, expectations
+from skipscope.gaussian.pairs import all_pairs
+from skipscope.gaussian.piecewise import PiecewiseLinear
+from skipscope.gaussian.quadrature import expectations
+from skipscope.gaussian.series import SeriesMoments
+from skipscope.graph.elementwise import Function
+
+_LEAST_VARIANCE, _MOST_VARIANCE = 1e-18, 1e18  # outside these, the variance vanishes or diverges
+_CRITICAL = 1e-9  # a factor this close to 1 counts as 1
 
 
 @dataclass(frozen=True)
@@ -39,18 +46,18 @@ class DepthScales:
 def critical_point(activation: Function, *, bias_var: float = 0.0) -> CriticalPoint:
     """Solve weight_var·E[f′²] = 1 and q = weight_var·E[f²] + bias_var, for any elementwise f."""
     function = _in_float64(activation)
-    if kink := Kink.of(function):
-        if bias_var or not kink.gain:
+    if piecewise := PiecewiseLinear.of(function):
+        if bias_var or not piecewise.gain:
             raise InputError("A ReLU-like activation is critical only without biases. Pass bias_var=0.")
-        return CriticalPoint(1 / kink.gain, 0.0, 1.0)
+        return CriticalPoint(1 / piecewise.gain, 0.0, 1.0)
 
     def excess(log_variance: float) -> float:
-        power, steepness = _moments(function, exp(log_variance))
-        return exp(log_variance) - power / max(steepness, 1e-300) - bias_var
+        power, slope_power = _moments(function, exp(log_variance))
+        return exp(log_variance) - power / max(slope_power, 1e-300) - bias_var
 
-    power, steepness = _moments(function, 1e-24)
-    if bias_var == 0 and power < 1e-20 and steepness > 1e-12:
-        return CriticalPoint(1 / steepness, 0.0, 0.0)
+    power, slope_power = _moments(function, 1e-24)
+    if bias_var == 0 and power < 1e-20 and slope_power > 1e-12:
+        return CriticalPoint(1 / slope_power, 0.0, 0.0)
     grid = np.linspace(-16, 14, 61)
     crossings = np.flatnonzero(np.diff(np.sign([excess(point) for point in grid])))
     if not crossings.size:
@@ -74,42 +81,41 @@ def depth_scales(activation: Function, *, weight_var: float, bias_var: float = 0
     # From 1, the variance moves to the first fixed point in its direction, or without end.
     rising = step(1.0) > 1
     variance = 1.0
-    while 1e-18 < variance < 1e18 and (step(variance) > variance) == rising:
-        variance *= 1.5 if rising else 1 / 1.5
-    if 1e-18 < variance < 1e18 and abs(step(1.0) - 1) > 1e-12:
-        variance = brentq(
-            lambda q: step(q) - q, variance, variance * (1 / 1.5 if rising else 1.5), rtol=1e-13
-        )
+    factor = 1.5 if rising else 1 / 1.5
+    while _LEAST_VARIANCE < variance < _MOST_VARIANCE and (step(variance) > variance) == rising:
+        variance *= factor
+    if _LEAST_VARIANCE < variance < _MOST_VARIANCE and abs(step(1.0) - 1) > 1e-12:
+        variance = brentq(lambda q: step(q) - q, variance, variance * (1 / factor), rtol=1e-13)
 
     slope = weight_var * _moments(function, variance)[1]
-    settling = (step(variance * 1.0001) - step(variance * 0.9999)) / (variance * 0.0002)
+    variance_slope = (step(variance * 1.0001) - step(variance * 0.9999)) / (variance * 0.0002)
     relative = slope * variance / step(variance)
-    if relative > 1 + 1e-9:
+    if relative > 1 + _CRITICAL:
         relative = _chaotic_slope(function, variance, weight_var / step(variance))
-    return DepthScales(_depth(settling), _depth(relative), _depth(slope), slope)
+    return DepthScales(_depth(variance_slope), _depth(relative), _depth(slope), slope)
 
 
 def _chaotic_slope(function: Function, variance: float, gain: float) -> float:
     """The slope of the correlation map at its fixed point below 1."""
     var = torch.full((1, 2), variance, dtype=torch.float64)
-    apart = variance * (1 - torch.eye(2, dtype=torch.float64))[None]
-    response = SeriesResponse(function, 0 * var, var, apart * 1e-9, 1e-9, 1e7)
+    difference = variance * (1 - torch.eye(2, dtype=torch.float64))[None]
+    moments = SeriesMoments(function, 0 * var, var, difference * 1e-9, 1e-9, 1e7)
 
     def excess(distance: float) -> float:
-        return gain * response.gap(apart * distance, across)[0][0, 0, 1].item() / distance - 1
+        return gain * moments.variogram(difference * distance, all_pairs)[0][0, 0, 1].item() / distance - 1
 
     distance = brentq(excess, 1e-12, 1.001) if excess(1e-12) > 0 else 0.0
-    return gain * variance * response.gap(apart * distance, across)[1][0, 0, 1].item()
+    return gain * variance * moments.variogram(difference * distance, all_pairs)[1][0, 0, 1].item()
 
 
 def _depth(factor: float) -> float:
-    return inf if abs(factor - 1) < 1e-9 else 0.0 if factor == 0 else 1 / abs(log(abs(factor)))
+    return inf if abs(factor - 1) < _CRITICAL else 0.0 if factor == 0 else 1 / abs(log(abs(factor)))
 
 
 def _moments(function: Function, variance: float) -> tuple[float, float]:
     """E[f²] and E[f′²] at zero mean."""
-    _, power, steepness = expectations(function, *torch.tensor([[0.0], [variance]], dtype=torch.float64))
-    return power.item(), steepness.item()
+    _, power, slope_power = expectations(function, *torch.tensor([[0.0], [variance]], dtype=torch.float64))
+    return power.item(), slope_power.item()
 
 
 def _in_float64(activation: Function) -> Function:
@@ -119,8 +125,8 @@ def _in_float64(activation: Function) -> Function:
         module = activation
         state = {name: tensor.double().cpu() for name, tensor in module.state_dict().items()}
 
-        def call(points: Tensor) -> Tensor:
-            return torch.func.functional_call(module, state, points.flatten().clone()).view_as(points)
+        def call(z: Tensor) -> Tensor:
+            return torch.func.functional_call(module, state, z.flatten().clone()).view_as(z)
 
         return call
-    return lambda points: activation(points.clone())
+    return lambda z: activation(z.clone())

@@ -12,15 +12,15 @@ from skipscope.errors import UnsupportedError
 from skipscope.graph import Node, Value, ops
 from skipscope.graph.nodes import substitute
 from skipscope.graph.rerun import arguments, outputs_of, rerun
-from skipscope.theory.registry import Call
-from skipscope.theory.scores import Scores
+from skipscope.theory.attention_scores import AttentionScores
+from skipscope.theory.registry import RuleCall
 from skipscope.theory.signal import Signal
 
 
 class Decomposition(TorchFunctionMode):
     """Makes a node of each operator that a rule calls, and has `apply` give its result."""
 
-    def __init__(self, call: Call, apply: Callable[[Call], list[Any]]) -> None:
+    def __init__(self, call: RuleCall, apply: Callable[[RuleCall], list[Any]]) -> None:
         super().__init__()
         self.call, self.apply = call, apply
         self.operands = dict(call.operands)
@@ -28,15 +28,15 @@ class Decomposition(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, op = kwargs or {}, ops.op_name(func)
-        if not any(issubclass(kind, Signal | Scores) for kind in types):
+        if not any(issubclass(cls, Signal | AttentionScores) for cls in types):
             return self._on_constants(func, args, kwargs)
         inputs: list[Value] = []
 
-        def note(operand: Signal | Scores | Tensor) -> Value:
+        def note(operand: Signal | AttentionScores | Tensor) -> Value:
             inputs.append(self._value(operand))
             return inputs[-1]
 
-        noted_args, noted_kwargs = substitute((args, kwargs), Signal | Scores | Tensor, note)
+        noted_args, noted_kwargs = substitute((args, kwargs), Signal | AttentionScores | Tensor, note)
         node = Node(op, func, noted_args, noted_kwargs, inputs)
         if op in ops.QUERIES:
             meta_args, meta_kwargs = arguments(node, _on_meta_device)
@@ -48,23 +48,23 @@ class Decomposition(TorchFunctionMode):
             value = Value(shape, tensor.dtype, node, varies=True, weighted=True, signal=True)
             value.batch = follow(node, shape, self.call.batch.count)
             node.outputs.append(value)
-        inner = Call(node, self.call.plan, {value: self.operands[value] for value in inputs})
+        inner = RuleCall(node, self.call.context, {value: self.operands[value] for value in inputs})
         results = self.apply(inner)
         self.call.exact &= inner.exact
-        self.call.doubt = self.call.doubt or inner.doubt
+        self.call.warning = self.call.warning or inner.warning
         for value, result in zip(node.outputs, results, strict=True):
             self._bind(result, value)
         return tuple(results) if len(results) > 1 else results[0]
 
     def _on_constants(self, func: Any, args: Any, kwargs: Any) -> Any:
         """What is made from a parameter, such as its transpose, counts in the NTK as the parameter does."""
-        result, plan = func(*args, **kwargs), self.call.plan
+        result, context = func(*args, **kwargs), self.call.context
         if args and isinstance(args[0], Tensor) and ops.op_name(func) in ops.MOVES:
             for tensor in outputs_of("", args, result):
-                plan.view_of(args[0], tensor)
+                context.view_of(args[0], tensor)
         return result
 
-    def _value(self, operand: Signal | Scores | Tensor) -> Value:
+    def _value(self, operand: Signal | AttentionScores | Tensor) -> Value:
         if id(operand) not in self.values:
             value = Value(tuple(operand.shape), self.call.node.outputs[0].dtype)
             if isinstance(operand, Tensor):

@@ -15,13 +15,13 @@ from skipscope.graph import Graph, Node, Value
 from skipscope.progress import Progress, silent
 from skipscope.records import Layer, Source
 from skipscope.report import Profile
-from skipscope.theory import rows
+from skipscope.theory import row_statistics
 from skipscope.theory.backward import Backward
 from skipscope.theory.caveats import Caveats
+from skipscope.theory.context import Context
 from skipscope.theory.fallback import Fallback
 from skipscope.theory.finite_width import FiniteWidth
-from skipscope.theory.plan import Plan
-from skipscope.theory.propagate import Step, propagate
+from skipscope.theory.propagate import NodeResult, propagate
 
 MEMORY = 1 << 29
 
@@ -54,22 +54,22 @@ def predict(
 def predict_graph(
     graph: Graph, *, labels: Tensor | None = None, memory: int = MEMORY, progress: Progress = silent
 ) -> Profile:
-    """`predict`, on a pass that is already recorded."""
-    plan = Plan.within(graph, memory)
-    caveats, backward, finite_width = Caveats(graph, plan), Backward(graph, plan), FiniteWidth()
+    """`predict`, on a forward pass that is already recorded."""
+    context = Context.within(graph, memory)
+    caveats, backward, finite_width = Caveats(graph, context), Backward(graph, context), FiniteWidth()
     layers: dict[Node, Layer] = {}
     total = len(graph.rows)
     on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
     with torch.inference_mode(False), torch.no_grad(), fork_rng(), on_cpu:
-        for step in propagate(graph, plan, Fallback(graph)):
-            source = caveats.source(step)
-            backward.watch(step)
-            if step.node.name:
-                layers[step.node] = _layer(step, source, finite_width)
+        for result in propagate(graph, context, Fallback(graph)):
+            source = caveats.source(result)
+            backward.watch(result)
+            if result.node.name:
+                layers[result.node] = _layer(result, source, finite_width)
                 progress("Predicting", len(layers), total)
             else:
-                finite_width.carry(step)
-        gradients = backward.log_rms(step.state, labels)
+                finite_width.pass_through(result)
+        gradients = backward.log_rms(result.output, labels)
     return Profile(
         layers=tuple(
             replace(layer, grad_rms=_exp(gradients[node]), log10_grad_rms=gradients[node] / log(10))
@@ -84,14 +84,14 @@ def predict_graph(
     )
 
 
-def _layer(step: Step, source: Source, finite_width: FiniteWidth) -> Layer:
+def _layer(result: NodeResult, source: Source, finite_width: FiniteWidth) -> Layer:
     """A row, still without its gradient."""
-    node = step.node
-    power, gap, log_scale = rows.between_inputs(step.state, node.outputs[0])
-    log_rms = rows.log_rms(power, log_scale)
-    angles = rows.pair_angles(power * (log_rms > -inf), gap)
-    angle, spread = rows.mean_and_spread(angles)
-    low, median, high = finite_width.band(step, angles, log_rms)
+    node = result.node
+    power, variogram, log_scale = row_statistics.between_inputs(result.output, node.outputs[0])
+    log_rms = row_statistics.log_rms(power, log_scale)
+    angles = row_statistics.angles_from_variogram(power * (log_rms > -inf), variogram)
+    angle, angle_std = row_statistics.mean_and_std(angles)
+    low, median, high = finite_width.band(result, angles, log_rms)
     return Layer(
         name=node.name or "",
         angle=angle,
@@ -102,7 +102,7 @@ def _layer(step: Step, source: Source, finite_width: FiniteWidth) -> Layer:
         shape=node.outputs[0].shape,
         trunk=node.trunk,
         source=source,
-        angle_std=spread,
+        angle_std=angle_std,
         log10_rms=log_rms / log(10),
         finite_angle=median,
         angle_low=low,
@@ -113,9 +113,9 @@ def _layer(step: Step, source: Source, finite_width: FiniteWidth) -> Layer:
 def _input_angle(first: Value) -> float | None:
     if not (first.signal and first.batch) or first.tensor is None:
         return None
-    power, gap, _ = rows.between_inputs(first.tensor, first)
-    return rows.mean_and_spread(rows.pair_angles(power, gap))[0]
+    power, variogram, _ = row_statistics.between_inputs(first.tensor, first)
+    return row_statistics.mean_and_std(row_statistics.angles_from_variogram(power, variogram))[0]
 
 
 def _exp(logarithm: float) -> float:
-    return exp(logarithm) if logarithm < 709 else inf
+    return exp(logarithm) if logarithm < 709 else inf  # past that, `exp` raises an OverflowError

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -10,83 +10,91 @@ from torch import Tensor
 from skipscope.errors import UnsupportedError
 from skipscope.graph import Graph, Node, Value, ops
 from skipscope.graph.rerun import arguments, rerun
-from skipscope.theory import constants, polynomial, rules
+from skipscope.theory import polynomial, rules
+from skipscope.theory.attention_scores import AttentionScores
+from skipscope.theory.context import Context
 from skipscope.theory.decomposition import Decomposition
-from skipscope.theory.layout import Layout, usual_unit_axes
-from skipscope.theory.plan import Plan
-from skipscope.theory.registry import RULES, Call
-from skipscope.theory.scores import Scores
+from skipscope.theory.registry import RULES, RuleCall
 from skipscope.theory.signal import Signal
+from skipscope.theory.signal_layout import usual_unit_axes
 from skipscope.theory.tangent import Tangent
 
-State = Signal | Scores | Tensor
-"""A tensor is what is known of the inputs before they meet a layer of weights."""
+AbstractValue = Signal | AttentionScores | Tensor
+"""What stands for a tensor during propagation. Before the first weight layer, that is the real tensor."""
 
-_MOST_TERMS = 12
+FallbackRule = Callable[[RuleCall], list[AbstractValue]]
+_MOST_TERMS = 12  # each probe adds a term, so a longer polynomial is collapsed to one state
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
-    """What became of one operation's first output."""
+class NodeResult:
+    """The result of one operation's first output."""
 
     node: Node
-    state: State
-    call: Call
+    output: AbstractValue
+    call: RuleCall
     probe: Tangent | None = None
-    refusal: str | None = None
-    """Why no rule applied, if the state came from the fallback."""
+    unsupported: str | None = None
+    """Why no rule applied, if the output came from the fallback."""
 
 
-def propagate(
-    graph: Graph, plan: Plan, fallback: Callable[[Call], list[State]] | None = None
-) -> Iterator[Step]:
-    """The steps of all operations that depend on the inputs. The last is the output's.
+def propagate(graph: Graph, context: Context, fallback: FallbackRule | None = None) -> Iterator[NodeResult]:
+    """The results of all operations that depend on the inputs. The last is the model's output.
 
     Where no rule applies, `fallback` gives the outputs. Without one, that raises an UnsupportedError.
     """
-    live: dict[Value, State] = {}
+    live: dict[Value, AbstractValue] = {}
     for node in graph.nodes:
         if not node.outputs[0].varies:
             continue
-        call = Call(node, plan, {value: _operand(value, live, plan) for value in node.inputs})
-        refusal = None
+        call = RuleCall(node, context, {value: _operand(value, live, context) for value in node.inputs})
+        unsupported = None
         try:
-            states = _apply(call)
+            outputs = _apply(call)
         except UnsupportedError as error:
-            states, refusal = _measured(call, error, fallback), str(error)
-        for value in node.inputs:
-            if value.users[-1] is node:
-                live.pop(value, None)
+            outputs, unsupported = _fall_back(call, error, fallback), str(error)
+        release_inputs(node, live)
         try:
-            states[0], probe = _settled(states[0], node, live, plan)
+            outputs[0], probe = _collapse(outputs[0], node, live, context)
         except UnsupportedError as error:  # a function of a signal is only integrated once it is needed
-            states, refusal = _measured(call, error, fallback), str(error)
-            states[0], probe = _settled(states[0], node, live, plan)
-        live.update((value, state) for value, state in zip(node.outputs, states, strict=False) if value.users)
-        yield Step(node, states[0], call, probe, refusal)
+            outputs, unsupported = _fall_back(call, error, fallback), str(error)
+            outputs[0], probe = _collapse(outputs[0], node, live, context)
+        live.update(
+            (value, output) for value, output in zip(node.outputs, outputs, strict=False) if value.users
+        )
+        yield NodeResult(node, outputs[0], call, probe, unsupported)
 
 
-def _measured(
-    call: Call, error: UnsupportedError, fallback: Callable[[Call], list[State]] | None
-) -> list[State]:
+def release_inputs(node: Node, held: dict[Value, Any]) -> None:
+    """Drop the entries for the values that no later node reads."""
+    for value in node.inputs:
+        if value.users[-1] is node:
+            held.pop(value, None)
+
+
+def describe(node: Node) -> str:
+    return f"{node.op} in {node.module or 'the model'}"
+
+
+def _fall_back(call: RuleCall, error: UnsupportedError, fallback: FallbackRule | None) -> list[AbstractValue]:
     if fallback is None:
         raise UnsupportedError(
-            f"Theory has no rule for {call.node.op} in {call.node.module or 'the model'}: {error}. "
+            f"Theory has no rule for {describe(call.node)}: {error}. "
             "Replace the operator, or register a rule with skipscope.rule."
         ) from error
     return fallback(call)
 
 
-def _operand(value: Value, live: dict[Value, State], plan: Plan) -> State | None:
-    state = live.get(value, value.tensor)
-    if isinstance(state, Tensor) and value.parameters and state.is_floating_point():
-        plan.parameters[id(state)] = state
-    elif isinstance(state, Tensor) and value.signal and value.node and plan.tangents == "backward":
-        plan.entries.setdefault(id(state), [])
-    return state
+def _operand(value: Value, live: dict[Value, AbstractValue], context: Context) -> AbstractValue | None:
+    output = live.get(value, value.tensor)
+    if isinstance(output, Tensor) and value.parameters and output.is_floating_point():
+        context.parameters[id(output)] = output
+    elif isinstance(output, Tensor) and value.signal and value.node and context.tangents == "backward":
+        context.entries.setdefault(id(output), [])
+    return output
 
 
-def _apply(call: Call) -> list[State]:
+def _apply(call: RuleCall) -> list[AbstractValue]:
     node, operands = call.node, list(call.operands.values())
     rule = RULES.get(node.op)
     if any(operand is None for operand in operands):
@@ -98,39 +106,36 @@ def _apply(call: Call) -> list[State]:
         raise UnsupportedError("its result does not keep the inputs apart along an axis")
     known = all(isinstance(operand, Tensor) for operand in operands)
     if known and not makes_features(node):
-        if node.outputs[0].weighted and call.plan.forward and any(value.parameters for value in node.inputs):
+        has_parameters = any(value.parameters for value in node.inputs)
+        if has_parameters and node.outputs[0].weighted and call.context.forward:
             raise UnsupportedError("its parameters act on the inputs before any layer of weights")
         return list(real_outputs(node, call.operands))
-    if rule is None or (known and rule.built_in and not rule.enters):
+    if rule is None or (known and rule.built_in and not rule.accepts_tensors):
         raise UnsupportedError("its origin is unknown" if node.op == "unknown" else "none is registered")
 
-    function: Callable[..., Any] = rule.function
     if not rule.built_in:
         call.operands = {value: _as_signal(value, each, call) for value, each in call.operands.items()}
     args, kwargs = arguments(node, call.operands.get)
-    if node.op not in ops.PRODUCTS and any(isinstance(operand, Scores) for operand in operands):
+    if node.op not in ops.PRODUCTS and any(isinstance(operand, AttentionScores) for operand in operands):
         result = rules.attention.on_scores(*args, call=call, **kwargs)
     else:
         if "call" in rule.signature.parameters:
             kwargs["call"] = call
         try:
             with nullcontext() if rule.built_in else Decomposition(call, _apply):
-                result = function(*args, **kwargs)
+                result = rule.function(*args, **kwargs)
         except TypeError:
-            _refuse_strange_arguments(rule.signature, args, kwargs)
+            _require_covered_arguments(rule.signature, args, kwargs)
             raise
     call.exact &= rule.exact
     return list(result) if isinstance(result, (list, tuple)) else [result]
 
 
-def _as_signal(value: Value, operand: State, call: Call) -> State:
+def _as_signal(value: Value, operand: AbstractValue, call: RuleCall) -> AbstractValue:
     """Known inputs as a signal, so that a user's rule also serves a first layer."""
     if not (isinstance(operand, Tensor) and value.signal and value.batch and len(value.shape) > 1):
         return operand
-    layout = Layout.regular(
-        value.shape, value.batch, usual_unit_axes(value.shape, value.batch), call.plan.places
-    )
-    return Signal(layout, call.plan, constants.per_site(operand, layout, call.plan))
+    return Signal.of_inputs(operand, value.batch, usual_unit_axes(value.shape, value.batch), call.context)
 
 
 def real_outputs(node: Node, operands: dict[Value, Any]) -> list[Tensor]:
@@ -144,36 +149,36 @@ def makes_features(node: Node) -> bool:
     mixes = node.op not in ops.ELEMENTWISE | {"cat"} and any(
         value.parameters and len(value.shape) > 1 and "norm" not in node.op for value in node.inputs
     )
-    return node.outputs[0].weighted and (node.op == "unknown" or bool(rule and rule.enters) or mixes)
+    return node.outputs[0].weighted and (node.op == "unknown" or bool(rule and rule.accepts_tensors) or mixes)
 
 
-def _refuse_strange_arguments(signature: Any, args: Any, kwargs: Any) -> None:
+def _require_covered_arguments(signature: Any, args: Any, kwargs: Any) -> None:
     try:
         signature.bind(*args, **kwargs)
     except TypeError as error:
         raise UnsupportedError(f"its rule does not cover these arguments ({error})") from error
 
 
-def _settled(signal: State, node: Node, live: dict[Value, State], plan: Plan) -> tuple[State, Tangent | None]:
-    """Reduce a signal to one field unless it shares a part with a signal still to come, and probe its row."""
-    probing = node.name is not None and plan.tangents == "backward"
+def _collapse(
+    signal: AbstractValue, node: Node, live: dict[Value, AbstractValue], context: Context
+) -> tuple[AbstractValue, Tangent | None]:
+    """Reduce a signal to one state unless it shares a part with a signal still to come, and probe its row."""
+    probing = node.name is not None and context.tangents == "backward"
     if not isinstance(signal, Signal) or (signal.pending and not probing):
         return signal, None
-    own = list(polynomial.atoms(signal.terms))
-    others = (
-        state
-        for state in live.values()
-        if isinstance(state, Signal) and not state.pending and state is not signal
+    others = (other for other in live.values() if isinstance(other, Signal) and other is not signal)
+    shares_variables = any(
+        not other.pending and polynomial.share_variables(signal.terms, other.terms) for other in others
     )
-    entangled = any(not set(own).isdisjoint(polynomial.atoms(other.terms)) for other in others)
-    if not probing and (entangled or len(signal.terms) == 1 == len(own)):
+    is_one_variable = len(signal.terms) == 1 == len(list(polynomial.variables(signal.terms)))
+    if not probing and (shares_variables or is_one_variable):
         return signal, None
-    result = signal.laid_out(signal.layout)
+    result = signal.with_layout(signal.layout)
     result.source = signal.source
-    if entangled and len(signal.terms) < _MOST_TERMS:
-        marker = replace(plan.constant(0, None, signal.layout.places).normalised()).probed()
+    if shares_variables and len(signal.terms) < _MOST_TERMS:
+        marker = context.constant(0, None, signal.layout.positions).normalised().probed()
         result.terms = polynomial.plus(signal.terms, {(marker,): 1.0})
-        result.field = signal.field + marker
+        result.state = signal.state + marker
         return result, marker.tangent
-    result.settle(signal.field.probed() if probing else signal.field)
-    return result, result.field.tangent if probing else None
+    result.collapse_to(signal.state.probed() if probing else signal.state)
+    return result, result.state.tangent if probing else None

@@ -15,10 +15,10 @@ from skipscope._torch import custom_op_name, dispatched_operators
 from skipscope.errors import InputError, UnsupportedError
 from skipscope.graph import BatchAxis, Node, Value, ops
 from skipscope.graph.rerun import rerun
-from skipscope.theory.layout import Layout, Shape
-from skipscope.theory.plan import Plan
+from skipscope.theory.context import Context
+from skipscope.theory.signal_layout import Shape, SignalLayout
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+RuleFunction = TypeVar("RuleFunction", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -26,15 +26,15 @@ class Rule:
     function: Callable[..., Any]
     exact: bool
     signature: inspect.Signature
-    enters: bool
-    """It also applies to known inputs: this is where the theory starts."""
+    accepts_tensors: bool
+    """It also applies to real tensors, as a first layer's rule must."""
     built_in: bool
 
 
 RULES: dict[str, Rule] = {}
 
 
-def rule(*operators: Callable[..., Any] | str, exact: bool = False) -> Callable[[Function], Function]:
+def rule(*operators: Callable[..., Any] | str, exact: bool = False) -> Callable[[RuleFunction], RuleFunction]:
     """Teach `predict` and `kernel` an operator, in all its spellings.
 
     The decorated function takes the operator's own arguments, with a `Signal` for each tensor that depends
@@ -53,8 +53,8 @@ def _recorded_name(operator: Callable[..., Any] | str) -> str:
     name = operator if isinstance(operator, str) else ops.op_name(operator)
     overridable = (each for group in get_overridable_functions().values() for each in group)
     recorded = {*RULES, *map(ops.op_name, overridable), *dispatched_operators()} - ops.NEVER_RECORDED
-    hands_over = inspect.isfunction(operator) and "handle_torch_function" in operator.__code__.co_names
-    if name not in recorded and not hands_over:
+    is_overridable = inspect.isfunction(operator) and "handle_torch_function" in operator.__code__.co_names
+    if name not in recorded and not is_overridable:
         raise InputError(
             f"A rule for {operator!r} would never be used, because a forward pass records only PyTorch's "
             "operators on signals. Write rules for the operators that it calls, or make it an operator "
@@ -64,29 +64,29 @@ def _recorded_name(operator: Callable[..., Any] | str) -> str:
 
 
 def builtin(
-    *operators: Callable[..., Any] | str, exact: bool, enters: bool = False, built_in: bool = True
-) -> Callable[[Function], Function]:
+    *operators: Callable[..., Any] | str, exact: bool, accepts_tensors: bool = False, built_in: bool = True
+) -> Callable[[RuleFunction], RuleFunction]:
     """As `rule`. A rule with a parameter `call` is also told about the operation."""
 
-    def register(function: Function) -> Function:
+    def register(function: RuleFunction) -> RuleFunction:
         for operator in operators:
             name = operator if isinstance(operator, str) else ops.op_name(operator)
-            RULES[name] = Rule(function, exact, inspect.signature(function), enters, built_in)
+            RULES[name] = Rule(function, exact, inspect.signature(function), accepts_tensors, built_in)
         return function
 
     return register
 
 
 @dataclass(eq=False)
-class Call:
+class RuleCall:
     """One operation, as its rule sees it."""
 
     node: Node
-    plan: Plan
+    context: Context
     operands: dict[Value, Any]
     exact: bool = True
     """A rule that is exact only in some cases clears this in the others."""
-    doubt: str | None = None
+    warning: str | None = None
     """Why the operation's weights break the theory's assumptions, if they do."""
 
     @property
@@ -103,13 +103,13 @@ class Call:
     def value_of(self, operand: Any) -> Value:
         return next(value for value, held in self.operands.items() if held is operand)
 
-    def regular(self, *unit_axes: int) -> Layout:
+    def regular(self, *unit_axes: int) -> SignalLayout:
         """The result's layout, on a regular grid."""
         axes = tuple(sorted(axis % len(self.shape) for axis in unit_axes))
         if self.batch.axis in axes:
             raise UnsupportedError("it mixes different inputs of the batch")
-        layout = Layout.regular(self.shape, self.batch, axes, self.plan.places)
-        self.plan.coarsened |= layout.coarse
+        layout = SignalLayout.regular(self.shape, self.batch, axes, self.context.positions)
+        self.context.coarsened |= layout.coarse
         return layout
 
     def rerun(self, tensor: Tensor, output: int = 0) -> Tensor:

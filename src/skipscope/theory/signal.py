@@ -10,17 +10,18 @@ import torch
 from torch import Tensor
 
 from skipscope.errors import UnsupportedError
-from skipscope.gaussian import Function, across
+from skipscope.gaussian.pairs import all_pairs
 from skipscope.graph import BatchAxis
+from skipscope.graph.elementwise import Function
 from skipscope.theory import constants, polynomial
 from skipscope.theory.activation import activate
-from skipscope.theory.field import Field
-from skipscope.theory.layout import Layout, Shape, refined, same
-from skipscope.theory.plan import Plan
+from skipscope.theory.context import Context
 from skipscope.theory.polynomial import Terms
+from skipscope.theory.signal_layout import Shape, SignalLayout, constant_map, refined, same
+from skipscope.theory.state import GaussianState
 from skipscope.theory.tensor_like import TensorLike
 
-MOST_KINDS = 4
+_MOST_GROUPS = 4  # in the result of arithmetic; each costs a covariance matrix
 
 
 class Signal(TensorLike):
@@ -31,16 +32,21 @@ class Signal(TensorLike):
     a signal also takes the place of a tensor in any operator that has a rule.
     """
 
-    def __init__(self, layout: Layout, plan: Plan, terms: Terms | Field | None):
-        self.layout, self.plan = layout, plan
+    def __init__(self, layout: SignalLayout, context: Context, terms: Terms | GaussianState | None):
+        self.layout, self.context = layout, context
         self.source: tuple[Signal, Function] | None = None
         """An earlier signal of which this is an elementwise function, and that function."""
-        self.origin: tuple[Field, Tensor] | None = None
-        """An earlier field of whose places this one's are linear combinations, and their matrix."""
+        self.origin: tuple[GaussianState, Tensor] | None = None
+        """The earlier state from which this one is a linear map of positions, and the matrix of that map."""
         self.affine: tuple[Signal, Callable[[Terms], Terms]] | None = None
         """The signal of which this is a multiple or a shift, as 1 − T is of T, and the map of its terms."""
         if terms is not None:
-            self.terms = {(terms,): 1.0} if isinstance(terms, Field) else terms
+            self.terms = {(terms,): 1.0} if isinstance(terms, GaussianState) else terms
+
+    @classmethod
+    def of_inputs(cls, tensor: Tensor, batch: BatchAxis, unit_axes: Shape, context: Context) -> Signal:
+        layout = SignalLayout.regular(tuple(tensor.shape), batch, unit_axes, context.positions)
+        return cls(layout, context, constants.per_point(tensor, layout, context))
 
     @property
     def shape(self) -> Shape:
@@ -49,19 +55,19 @@ class Signal(TensorLike):
     def apply(self, function: Function) -> Signal:
         """An elementwise function of the signal. A chain of them counts as one."""
         root, inner = self.chain
-        result = Signal(self.layout, self.plan, None)
-        result.source = root, (function if root is self else lambda points: function(inner(points)))
+        result = Signal(self.layout, self.context, None)
+        result.source = root, (function if root is self else lambda z: function(inner(z)))
         return result
 
     def scale_variance(self, factor: float) -> Signal:
         """The signal times independent noise of mean 1 and mean square `factor`."""
-        return self.noisy(factor - 1, torch.arange(self.field.shape[-1]))
+        return self.noisy(factor - 1, torch.arange(self.state.shape[-1]))
 
     def __add__(self, other: Signal | Tensor | float) -> Signal:
-        return self._arithmetic(other, polynomial.plus, torch.add)
+        return self._arithmetic(other, torch.add)
 
     def __mul__(self, other: Signal | Tensor | float) -> Signal:
-        return self._arithmetic(other, polynomial.times, torch.mul)
+        return self._arithmetic(other, torch.mul)
 
     def __neg__(self) -> Signal:
         return self * -1
@@ -79,14 +85,15 @@ class Signal(TensorLike):
         if self.affine:
             return self.affine[1](self.affine[0].terms)
         root, function = self.chain
-        return {(activate(root.field, function, self.plan),): 1.0}
+        return {(activate(root.state, function, self.context),): 1.0}
 
     @cached_property
-    def field(self) -> Field:
+    def state(self) -> GaussianState:
         (product, factor), *others = self.terms.items()
         if len(product) == 1 and not others:
             return product[0].times(factor)
-        return polynomial.evaluate(self.terms, self.plan.constant(1, None, self.layout.places)).normalised()
+        one = self.context.constant(1, None, self.layout.positions)
+        return polynomial.evaluate(self.terms, one).normalised()
 
     @property
     def pending(self) -> bool:
@@ -95,209 +102,205 @@ class Signal(TensorLike):
 
     @property
     def chain(self) -> tuple[Signal, Function]:
-        return self.source or (self, lambda points: points)
+        return self.source or (self, lambda z: z)
 
-    def holding(self, field: Field, layout: Layout | None = None) -> Signal:
-        return Signal(layout or self.layout, self.plan, field)
+    def with_state(self, state: GaussianState, layout: SignalLayout | None = None) -> Signal:
+        return Signal(layout or self.layout, self.context, state)
 
-    def settle(self, field: Field) -> None:
-        """From now on, stand for this one field."""
-        self.terms, self.field = {(field,): 1.0}, field
+    def collapse_to(self, state: GaussianState) -> None:
+        """Replace the polynomial by this one state."""
+        self.terms, self.state = {(state,): 1.0}, state
 
-    def pooled(self) -> Field:
-        """The field of a unit of any kind."""
-        return self.field.regrouped(self.layout.kind_shares[None])
+    def pooled(self) -> GaussianState:
+        """The state with all channel groups merged into one."""
+        return self.state.regrouped(self.layout.group_fractions[None])
 
     def noisy(self, var: float, draw: Tensor) -> Signal:
-        """The signal times noise of mean 1. Sites with the same `draw` share their noise."""
+        """The signal times noise of mean 1. Points with the same `draw` share their noise."""
         ones = torch.ones(1, len(draw), dtype=torch.float64)
-        gap = torch.ne(*across(draw[None])) * ones * var
-        rough = self.field.near is not None and len(draw.unique()) == len(draw)
-        return self.holding(self.field * Field(ones, ones * var, gap, ones * var if rough else None))
+        variogram = torch.ne(*all_pairs(draw[None])) * ones * var
+        coarse = self.state.lag1_variogram is not None and len(draw.unique()) == len(draw)
+        noise = GaussianState(ones, ones * var, variogram, ones * var if coarse else None)
+        return self.with_state(self.state * noise)
 
-    def mixed(self, matrix: Tensor, layout: Layout) -> Signal:
-        """Linear combinations of the signal's places. `matrix` is (new, old)."""
-        return self._descendant(self.field.mixed(matrix), matrix, layout)
+    def mixed(self, matrix: Tensor, layout: SignalLayout) -> Signal:
+        """Linear combinations of the signal's positions. `matrix` is (new, old)."""
+        return self._descendant(self.state.mixed(matrix), matrix, layout)
 
-    def taken(self, places: Tensor, layout: Layout) -> Signal:
-        old = self.layout.places
-        matrix = torch.eye(old, dtype=torch.float64)[places]
-        return self._descendant(self.field.taken(places, old), matrix, layout)
+    def select_positions(self, positions: Tensor, layout: SignalLayout) -> Signal:
+        old = self.layout.positions
+        matrix = torch.eye(old, dtype=torch.float64)[positions]
+        return self._descendant(self.state.select_positions(positions, old), matrix, layout)
 
-    def _descendant(self, field: Field, matrix: Tensor, layout: Layout) -> Signal:
-        result = self.holding(field, layout)
-        result.origin = (self.origin[0], matrix @ self.origin[1]) if self.origin else (self.field, matrix)
+    def _descendant(self, state: GaussianState, matrix: Tensor, layout: SignalLayout) -> Signal:
+        result = self.with_state(state, layout)
+        result.origin = (self.origin[0], matrix @ self.origin[1]) if self.origin else (self.state, matrix)
         return result
 
-    def laid_out(self, layout: Layout) -> Signal:
-        """The same field, for a tensor whose elements have moved."""
-        result = Signal(layout, self.plan, self.terms)
-        result.field, result.origin = self.field, self.origin
+    def with_layout(self, layout: SignalLayout) -> Signal:
+        """The same state, for a tensor whose elements have moved."""
+        result = Signal(layout, self.context, self.terms)
+        result.state, result.origin = self.state, self.origin
         return result
 
     def moved(self, move: Callable[[Tensor], Tensor], shape: Shape, batch: BatchAxis) -> Signal:
         """The signal after an operation that moves its elements, and may leave some out."""
         layout = self.layout.moved(move, shape, batch)
-        (places, place), (kinds, kind), (units, unit) = (
-            each.unique(return_inverse=True) for each in (layout.place, layout.kind, layout.unit)
+        (positions, position), (groups, group), (units, unit) = (
+            each.unique(return_inverse=True) for each in (layout.position, layout.group, layout.unit)
         )
-        layout = replace(layout, place=place, unit=unit, kind=kind)
-        signal = self.laid_out(layout) if len(places) == self.layout.places else self.taken(places, layout)
+        layout = replace(layout, position=position, unit=unit, group=group)
+        keeps_all = len(positions) == self.layout.positions
+        signal = self.with_layout(layout) if keeps_all else self.select_positions(positions, layout)
         if len(units) == len(self.layout.unit.unique()):
             return signal
-        field = signal.field  # other units than the rest, and so independent of them
-        if len(field.mean) > 1:
-            field = field.regrouped(torch.eye(len(field.mean), dtype=torch.float64)[kinds])
-        return signal.holding(replace(field))
+        state = signal.state  # a subset of the units, which is independent of the others
+        if len(state.mean) > 1:
+            state = state.regrouped(torch.eye(len(state.mean), dtype=torch.float64)[groups])
+        return signal.with_state(replace(state))
 
-    def on(self, layout: Layout) -> Signal:
-        """The signal, read at the places and kinds of another layout of its shape."""
+    def reindex(self, layout: SignalLayout) -> Signal:
+        """The signal, read at the positions and groups of another layout of its shape."""
         own = self.layout.broadcast(layout.shape)
         signal = self
-        if not same(own.place, layout.place):
-            signal = self.taken(layout.read(own.place), layout)
-            units = layout.read(own.unit).repeat(self.plan.inputs)
-            if units.ne(units[0]).any():  # the places hold different units, which are independent
-                mask = torch.eq(*across(units))
-                signal = signal.holding(
-                    signal.field.mapped(lambda matrix, _: matrix * mask, signal.field.mean)
-                )
-        if own.kind.numel() > 1 and not same(own.kind, layout.kind):
-            new, old = (each.flatten() for each in torch.broadcast_tensors(layout.kind, own.kind))
-            counts = torch.zeros(len(layout.kind_shares), len(own.kind_shares), dtype=torch.float64)
+        if not same(own.position, layout.position):
+            signal = self.select_positions(layout.read(own.position), layout)
+            units = layout.read(own.unit).repeat(self.context.inputs)
+            if units.ne(units[0]).any():  # the positions hold different units, which are independent
+                mask = torch.eq(*all_pairs(units))
+                masked = signal.state.mapped(lambda matrix, _: matrix * mask, signal.state.mean)
+                signal = signal.with_state(masked)
+        if own.group.numel() > 1 and not same(own.group, layout.group):
+            new, old = (each.flatten() for each in torch.broadcast_tensors(layout.group, own.group))
+            counts = torch.zeros(len(layout.group_fractions), len(own.group_fractions), dtype=torch.float64)
             counts.index_put_((new, old), counts.new_ones(()), accumulate=True)
-            signal = signal.holding(signal.field.regrouped(counts / counts.sum(1, keepdim=True)))
+            signal = signal.with_state(signal.state.regrouped(counts / counts.sum(1, keepdim=True)))
         return signal
 
-    def gridded(self, unit_axes: Shape) -> Signal:
-        """The signal on a regular grid of places."""
-        layout = Layout.regular(self.shape, self.layout.batch, unit_axes, self.plan.places)
-        if any(size > 1 and axis not in unit_axes for axis, size in enumerate(self.layout.kind.shape)):
-            return self.on(layout).laid_out(layout)
-        if self.layout.kind.numel() > 1:
-            layout = replace(layout, kind=self.layout.kind)
-        return self if layout is self.layout else self.on(layout).laid_out(layout)
+    def on_regular_grid(self, unit_axes: Shape) -> Signal:
+        """The signal on a regular grid of positions."""
+        layout = SignalLayout.regular(self.shape, self.layout.batch, unit_axes, self.context.positions)
+        if any(size > 1 and axis not in unit_axes for axis, size in enumerate(self.layout.group.shape)):
+            return self.reindex(layout).with_layout(layout)
+        if self.layout.group.numel() > 1:
+            layout = replace(layout, group=self.layout.group)
+        return self if layout is self.layout else self.reindex(layout).with_layout(layout)
 
-    def known(self, tensor: Tensor) -> Signal:
+    def from_tensor(self, tensor: Tensor) -> Signal:
         """A known tensor of its own shape as a signal, with this signal's batch and unit axes."""
         shape, batch = tuple(tensor.shape), self.layout.batch
-        if id(tensor) not in self.plan.entries:
-            tensor = self.plan.view_of(
+        if id(tensor) not in self.context.entries:
+            tensor = self.context.view_of(
                 tensor, tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
             )
         units = tuple(
             axis for axis, size in enumerate(self.layout.unit.shape) if size > 1 and axis != batch.axis
         )
         varies = any(size > 1 and axis not in units for axis, size in enumerate(tensor.shape))
-        layout = Layout.regular(shape, batch, units, self.plan.places if varies else 1)
-        return Signal(layout, self.plan, None).beside(tensor)
+        layout = SignalLayout.regular(shape, batch, units, self.context.positions if varies else 1)
+        return Signal(layout, self.context, None).broadcast_constant(tensor)
 
-    def beside(self, tensor: Tensor) -> Signal:
+    def broadcast_constant(self, tensor: Tensor) -> Signal:
         """A known tensor as a signal that broadcasts with this one."""
         own = self.layout.broadcast(tuple(torch.broadcast_shapes(self.shape, tensor.shape)))
         sizes = [1] * (len(own.shape) - tensor.ndim) + list(tensor.shape)
         varying = {axis for axis, size in enumerate(sizes) if size > 1}
-        zero = torch.zeros([1] * len(own.shape), dtype=torch.long)
         if own.batch.axis not in varying and all(own.unit.shape[axis] > 1 for axis in varying):
-            layout = own if own.kind.numel() == 1 else replace(own, kind=zero)
-            return Signal(layout, self.plan, constants.per_unit(tensor, own.places, self.plan))
-        if any(own.place.shape[axis] == 1 for axis in varying - {own.batch.axis, *own.unit_axes}):
-            own = Layout.regular(own.shape, own.batch, own.unit_axes, self.plan.places)
-        layout = own if own.kind.numel() == 1 else replace(own, kind=zero)
-        return Signal(layout, self.plan, constants.per_site(tensor, own, self.plan))
+            state = constants.per_unit(tensor, own.positions, self.context)
+        else:
+            if any(own.position.shape[axis] == 1 for axis in varying - {own.batch.axis, *own.unit_axes}):
+                own = SignalLayout.regular(own.shape, own.batch, own.unit_axes, self.context.positions)
+            state = constants.per_point(tensor, own, self.context)
+        layout = own if own.group.numel() == 1 else replace(own, group=constant_map(own.shape))
+        return self.with_state(state, layout)
 
     def _operand(self, tensor: Tensor) -> Signal | float:
         number = constants.single_number(tensor)
         fits = tensor.ndim <= len(self.shape) and all(
             size <= own for size, own in zip(reversed(tensor.shape), reversed(self.shape), strict=False)
         )
-        return number if fits and number is not None and not self.plan.trains(tensor) else self.beside(tensor)
+        if fits and number is not None and not self.context.trains(tensor):
+            return number
+        return self.broadcast_constant(tensor)
 
-    def _arithmetic(
-        self,
-        other: Signal | Tensor | float,
-        combine: Callable[[Terms, Terms], Terms],
-        op: Callable[..., Tensor],
-    ) -> Signal:
+    def _arithmetic(self, other: Signal | Tensor | float, op: Callable[..., Tensor]) -> Signal:
+        """`op` is `torch.add` or `torch.mul`."""
+        combine, identity = (polynomial.times, 1) if op is torch.mul else (polynomial.plus, 0)
         if isinstance(other, Tensor):
             other = self._operand(other)
-        if not isinstance(other, Signal):
-            number = float(other)
-            if number == (1 if op is torch.mul else 0):
-                return self
-            result = self.apply(lambda points: op(points, number))
-            if self.pending:
-                result.affine = self, lambda terms: combine(terms, {(): number})
-            else:
-                result.terms = combine(self.terms, {(): number})
-            if not self.pending and op is torch.mul and len(self.terms) == 1:
-                base, matrix = self._as_image()
-                result.origin = base, matrix * number
+        if isinstance(other, Signal):
+            return self._with_signal(other, combine, op)
+        if (number := float(other)) == identity:
+            return self
+        result = self.apply(lambda z: op(z, number))
+        if self.pending:
+            result.affine = self, lambda terms: combine(terms, {(): number})
             return result
-        return self._with(other, combine, op)
+        result.terms = combine(self.terms, {(): number})
+        if op is torch.mul and len(self.terms) == 1:
+            base, matrix = self._as_image()
+            result.origin = base, matrix * number
+        return result
 
-    def _with(
-        self, other: Signal, combine: Callable[[Terms, Terms], Terms], op: Callable[..., Tensor]
-    ) -> Signal:
+    def _with_signal(self, other: Signal, combine: Callable[..., Terms], op: Callable[..., Tensor]) -> Signal:
         (root, first), (other_root, second) = self.chain, other.chain
         if root is other_root:
-            return root.apply(lambda points: op(first(points), second(points)))
+            return root.apply(lambda z: op(first(z), second(z)))
         layout = joint_layout([self, other])
-        x, y = self.on(layout), other.on(layout)
+        x, y = self.reindex(layout), other.reindex(layout)
         aligned = same(self.layout.broadcast(layout.shape).unit, other.layout.broadcast(layout.shape).unit)
-        if aligned and (x.origin or y.origin) and (related := x._related(y, layout, op)):
+        terms, dependent = y.terms, polynomial.share_variables(x.terms, y.terms)
+        if aligned and not dependent and (x.origin or y.origin) and (related := x._related(y, layout, op)):
             return related
-        terms = y.terms
-        if not set(polynomial.atoms(x.terms)).isdisjoint(polynomial.atoms(terms)):
-            if aligned and op is torch.mul and x.field is y.field:
+        if dependent:
+            if aligned and op is torch.mul and x.state is y.state:
                 return x.apply(torch.square)
             if op is torch.mul or not aligned:
-                terms = {(replace(y.field),): 1.0}
-        return Signal(layout, self.plan, combine(x.terms, terms))
+                terms = {(replace(y.state),): 1.0}
+        return Signal(layout, self.context, combine(x.terms, terms))
 
-    def _as_image(self) -> tuple[Field, Tensor]:
-        return self.origin or (self.field, torch.eye(self.layout.places, dtype=torch.float64))
+    def _as_image(self) -> tuple[GaussianState, Tensor]:
+        return self.origin or (self.state, torch.eye(self.layout.positions, dtype=torch.float64))
 
-    def _related(self, other: Signal, layout: Layout, op: Callable[..., Tensor]) -> Signal | None:
-        """The sum of two linear images of one field, such as a signal and its local average."""
-        if not set(polynomial.atoms(self.terms)).isdisjoint(polynomial.atoms(other.terms)):
-            return None
+    def _related(self, other: Signal, layout: SignalLayout, op: Callable[..., Tensor]) -> Signal | None:
+        """The sum of two linear images of one state, such as a signal and its local average."""
         (base, first), (other_base, second) = self._as_image(), other._as_image()
         if base is not other_base or base.fixed:
             return None
+        # A coarse grid does not hold the covariance between real neighbours, which a local sum needs.
         local = not (first.all() or second.all())
-        if op is torch.mul or (local and base.near is not None):  # a coarse grid has lost the neighbours
+        if op is torch.mul or (local and base.lag1_variogram is not None):
             raise UnsupportedError("its operands are different positions of one signal")
-        result = Signal(layout, self.plan, base.mixed(first + second))
+        result = Signal(layout, self.context, base.mixed(first + second))
         result.origin = base, first + second
         return result
 
 
-def joint_layout(signals: list[Signal]) -> Layout:
-    """A layout that tells apart the places and the kinds of all these signals, within the plan's limits."""
+def joint_layout(signals: list[Signal]) -> SignalLayout:
+    """A layout that separates the positions and channel groups of all these signals, within the limits."""
     shapes = {signal.shape for signal in signals}
     shape = shapes.pop() if len(shapes) == 1 else tuple(torch.broadcast_shapes(*shapes))
     first, *others = (signal.layout.broadcast(shape) for signal in signals)
-    place, unit, kind = first.place, first.unit, first.kind
+    position, unit, group = first.position, first.unit, first.group
     for layout in others:
         if layout.batch != first.batch:
             raise UnsupportedError("it combines different inputs of the batch")
-        place = _within(place, layout.place, signals[0].plan.places)
-        kind = _within(kind, layout.kind, MOST_KINDS)
+        position = _within(position, layout.position, signals[0].context.positions)
+        group = _within(group, layout.group, _MOST_GROUPS)
         unit = max(unit, layout.unit, key=Tensor.numel)
-    if place is first.place and unit is first.unit and kind is first.kind:
+    if position is first.position and unit is first.unit and group is first.group:
         return first
-    # An axis on which only one operand has units, and another has places, is an axis of places.
+    # An axis on which only one operand has units, and another has positions, is an axis of positions.
     for axis in range(len(shape)):
-        if place.shape[axis] > 1 and all(
-            min(each.unit.shape[axis], each.place.shape[axis]) == 1 for each in (first, *others)
+        if position.shape[axis] > 1 and all(
+            min(each.unit.shape[axis], each.position.shape[axis]) == 1 for each in (first, *others)
         ):
             unit = unit.narrow(axis, 0, 1)
-    return Layout(shape, first.batch, place, unit, kind)
+    return SignalLayout(shape, first.batch, position, unit, group)
 
 
 def _within(first: Tensor, second: Tensor, most: int) -> Tensor:
-    """Both maps' refinement, or the finer map where that has too many entries."""
+    """The common refinement of two maps, or the finer map where that has too many entries."""
     both = refined(first, second)
     if both is first or both is second:
         return both

@@ -1,4 +1,4 @@
-"""The covariance, between sites, of a small perturbation of the signal.
+"""The covariance, between points, of a small perturbation of the signal.
 
 Each rule maps it linearly. Pushed forward from the parameters, it is the neural tangent kernel. The same
 maps, transposed and applied in reverse, carry the covariance of the gradient back from the loss. So a rule
@@ -16,17 +16,20 @@ from math import exp, inf, log
 import numpy as np
 from torch import Tensor
 
-SiteMap = Callable[[Tensor, bool], Tensor]
-"""A linear map of (kinds, sites, sites) matrices, or its transpose if the flag is set."""
+CovarianceMap = Callable[[Tensor, bool], Tensor]
+"""A linear map of (groups, points, points) matrices, or its transpose if the flag is set."""
 Scaled = tuple[Tensor, float]
 """A matrix, and the logarithm of a factor that would overflow it."""
-Link = tuple["Tangent | None", "Tensor | SiteMap | None", float]
+Link = tuple["Tangent | None", "Tensor | CovarianceMap | None", float]
 """A parent, an entrywise factor or a map, and the logarithm of a further factor."""
+
+
+_SMALLEST, _LARGEST = 1e-30, 1e30  # a matrix outside these is rescaled, long before it can overflow
 
 
 @dataclass(eq=False, slots=True)
 class Tangent:
-    """Holds its matrix when the work runs forward, and its links when the work will run backward."""
+    """Holds its matrix in forward mode (the NTK), and its links in reverse mode (gradients)."""
 
     shape: tuple[int, ...]
     value: Scaled | None = None
@@ -34,18 +37,19 @@ class Tangent:
     probe: bool = False
     """Whether `gradients` reports it."""
     log_size: float = 0.0
-    """Roughly how large a perturbation of the inputs has grown here, while `value` is not worked out."""
+    """In reverse mode, a rough logarithm of how much a perturbation of the inputs has grown by here."""
 
 
 def derive(shape: tuple[int, ...], *links: Link) -> Tangent | None:
     """The sum of the images of some tangents. None stands for no perturbation at all."""
     links = tuple(link for link in links if link[0] is not None)
     total = None
-    for parent, step, gain in links:
+    for parent, linear_map, gain in links:
         assert parent
         if parent.value is None:
             return Tangent(shape, links=links, log_size=reduce(np.logaddexp, map(_log_size, links)))
-        total = _plus(total, (_apply(step, parent.value[0], False).expand(shape), parent.value[1] + gain))
+        matrix, scale = parent.value
+        total = _plus(total, (_apply(linear_map, matrix, False).expand(shape), scale + gain))
     return None if total is None else Tangent(shape, _normalised(total))
 
 
@@ -66,10 +70,10 @@ def gradients(output: Tangent, seed: Tensor) -> dict[Tangent, float]:
         if tangent.probe:
             trace = matrix.diagonal(dim1=-2, dim2=-1).sum().item()
             found[tangent] = scale + log(trace) if trace > 0 else -inf
-            if trace > 0 and not 1e-30 < trace < 1e30:
+            if trace > 0 and not _SMALLEST < trace < _LARGEST:
                 matrix, scale = matrix / trace, found[tangent]
-        for parent, (_, step, gain) in zip(_parents(tangent), tangent.links, strict=True):
-            image = _apply(step, matrix, True).sum_to_size(parent.shape)
+        for parent, (_, linear_map, gain) in zip(_parents(tangent), tangent.links, strict=True):
+            image = _apply(linear_map, matrix, True).sum_to_size(parent.shape)
             arrived[parent] = _plus(arrived.get(parent), (image, scale + gain))
             waiting[parent] -= 1
             if not waiting[parent]:
@@ -79,8 +83,8 @@ def gradients(output: Tangent, seed: Tensor) -> dict[Tangent, float]:
 
 
 def _log_size(link: Link) -> float:
-    parent, step, gain = link
-    factor = step.diagonal(dim1=-2, dim2=-1).mean().item() if isinstance(step, Tensor) else 1
+    parent, linear_map, gain = link
+    factor = linear_map.diagonal(dim1=-2, dim2=-1).mean().item() if isinstance(linear_map, Tensor) else 1
     return parent.log_size + gain + log(factor) if parent and factor > 0 else -inf
 
 
@@ -88,10 +92,10 @@ def _parents(tangent: Tangent) -> Iterable[Tangent]:
     return (parent for parent, _, _ in tangent.links if parent)
 
 
-def _apply(step: Tensor | SiteMap | None, matrix: Tensor, transpose: bool) -> Tensor:
-    if step is None:
+def _apply(linear_map: Tensor | CovarianceMap | None, matrix: Tensor, transpose: bool) -> Tensor:
+    if linear_map is None:
         return matrix
-    return matrix * step if isinstance(step, Tensor) else step(matrix, transpose)
+    return matrix * linear_map if isinstance(linear_map, Tensor) else linear_map(matrix, transpose)
 
 
 def _plus(first: Scaled | None, second: Scaled) -> Scaled:
@@ -107,4 +111,4 @@ def _plus(first: Scaled | None, second: Scaled) -> Scaled:
 
 def _normalised(value: Scaled) -> Scaled:
     size = value[0].diagonal(dim1=-2, dim2=-1).max().item()
-    return value if size <= 0 or 1e-30 < size < 1e30 else (value[0] / size, value[1] + log(size))
+    return value if size <= 0 or _SMALLEST < size < _LARGEST else (value[0] / size, value[1] + log(size))

@@ -1,4 +1,4 @@
-"""The tuned path's counterpart of the theory's `Field`, with forms in place of matrices."""
+"""The fused path's counterpart of the theory's `GaussianState`, with expressions in place of matrices."""
 
 from __future__ import annotations
 
@@ -10,38 +10,41 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skipscope.gaussian import Function, Kink
+from skipscope.gaussian.marginal import Array
+from skipscope.gaussian.piecewise import PiecewiseLinear
 from skipscope.gaussian.quadrature import with_slopes
-from skipscope.kernels.fused.forms import ONE, ZERO, Array, Form, NotFusedError, Op, Stencil, Step
+from skipscope.graph.elementwise import Function
+from skipscope.kernels.fused.expressions import ONE, ZERO, Expr, NotFusedError, Op, Stencil, Step
 from skipscope.kernels.fused.program import Program
 
-Sites = Array | float
-"""(places, inputs), or one number for all sites."""
+PerPoint = Array | float
+"""(positions, inputs), or one number for all points."""
 
+SMALLEST, _LARGEST = 1e-280, 1e280  # near float64's limits, only the rules' logarithmic scale is safe
 _TERMS = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
-_LEFT_OUT = 1e-11
+_SERIES_TOLERANCE = 1e-11  # the fraction of E[f²] that the series may leave out
 
 
 @dataclass(frozen=True, eq=False)
 class Moments:
     """One unit of a wide layer."""
 
-    second: Form
+    second: Expr
     """E[x(a)·x(b)]"""
-    tangent: Form
-    mean: Sites
-    square: Sites | None
-    """E[x²]. After pooling it takes pairs of places to find, and waits until `power` is asked for."""
+    tangent: Expr
+    mean: PerPoint
+    square: PerPoint | None
+    """E[x²]. After pooling it needs all pairs of positions, so it is None until `power` computes it."""
     fixed: bool = False
 
     @classmethod
-    def constant(cls, mean: Sites, var: float = 0.0, tangent: float = 0.0) -> Moments:
+    def constant(cls, mean: PerPoint, var: float = 0.0, tangent: float = 0.0) -> Moments:
         second = ONE.scaled(mean) + ONE * var
         return cls(second, ONE * tangent, mean, mean**2 + var, fixed=not (var or tangent))
 
     @classmethod
     def of_inputs(cls, inputs: Tensor) -> Moments:
-        """Of (inputs, features), or of (inputs, channels, places)."""
+        """Of (inputs, features), or of (inputs, channels, positions)."""
         mean, square = inputs.mean(1), torch.linalg.vecdot(inputs, inputs, dim=1) / inputs.shape[1]
         if inputs.ndim == 2:
             step = Step(Op.GRAM, 1, features=inputs)
@@ -49,11 +52,11 @@ class Moments:
             rows = inputs.permute(1, 2, 0).cpu().numpy() / sqrt(inputs.shape[1])
             step = Step(Op.SERIES, inputs.shape[2], ONE, rows=rows)
         means, squares = (each.view(len(inputs), -1).T.cpu().numpy() for each in (mean, square))
-        return cls(Form(step), ZERO, means, squares)
+        return cls(Expr(step), ZERO, means, squares)
 
     @cached_property
-    def power(self) -> Sites:
-        return Program(self.second, pooled=True).selves() if self.square is None else self.square
+    def power(self) -> PerPoint:
+        return Program(self.second, pooled=True).diagonal() if self.square is None else self.square
 
     def expectation(self) -> Moments:
         return Moments.constant(self.mean)
@@ -62,7 +65,7 @@ class Moments:
         square = None if self.square is None else self.square - self.mean**2
         return Moments(self.second + ONE.scaled(self.mean) * -1, self.tangent, 0.0, square)
 
-    def times(self, factor: Sites) -> Moments:
+    def times(self, factor: PerPoint) -> Moments:
         if isinstance(factor, float) and factor == 1:
             return self
         square = None if self.square is None else self.square * factor**2
@@ -86,67 +89,65 @@ class Moments:
         square = None if self.square is None or other.square is None else self.square * other.square
         return Moments(self.second * other.second, tangent, self.mean * other.mean, square)
 
-    def projected(self, gain: float, rate: float) -> Moments:
-        """After weights that multiply second moments by `gain`, and add `rate` times them to the NTK."""
+    def projected(self, gain: float, ntk_weight: float) -> Moments:
+        """After weights that multiply second moments by `gain`, and add them to the NTK with this weight."""
         square = None if self.square is None else self.square * gain
-        return Moments(self.second * gain, self.tangent * gain + self.second * rate, 0.0, square)
+        return Moments(self.second * gain, self.tangent * gain + self.second * ntk_weight, 0.0, square)
 
     def through(self, op: Op, stencil: Stencil, inputs: int) -> Moments:
-        def mapped(values: Sites, power: int) -> Array:
+        def mapped(values: PerPoint, power: int) -> Array:
             return stencil.apply(np.broadcast_to(values, (stencil.old, inputs)), power)
 
         square = None if op is Op.POOL or self.square is None else mapped(self.square, 2)
         mean = mapped(self.mean, 1) if np.any(self.mean) else 0.0
         return Moments(self.second.through(op, stencil), self.tangent.through(op, stencil), mean, square)
 
-    def activated(self, function: Function, kink: Kink | None) -> Moments:
+    def activated(self, function: Function, piecewise: PiecewiseLinear | None) -> Moments:
         power = self.power
         if self.fixed or not (isinstance(power, np.ndarray) and self.second.step):
             raise NotFusedError("the signal does not depend on the inputs")
-        if not (power.max() < 1e280 and power.min(initial=1, where=power > 0) > 1e-280):
+        if not (power.max() < _LARGEST and power.min(initial=1, where=power > 0) > SMALLEST):
             raise NotFusedError("the signal's scale needs a logarithm")
-        deviation = np.sqrt(np.maximum(power - self.mean**2, 0))
-        inverse = np.divide(1, deviation, out=np.zeros_like(deviation), where=deviation > 0)
-        if kink and not np.any(self.mean):
-            return self._bent(kink, deviation, inverse)
+        std = np.sqrt(np.maximum(power - self.mean**2, 0))
+        inverse = np.divide(1, std, out=np.zeros_like(std), where=std > 0)
+        if piecewise and not np.any(self.mean):
+            return self._arc_cosine(piecewise, std, inverse)
         correlation = self.centred().second.scaled(inverse)
-        values, slopes = _hermite(function, np.broadcast_to(self.mean, power.shape), deviation)
+        values, slopes = _hermite(function, np.broadcast_to(self.mean, power.shape), std)
         second, slope = (
-            Form(Step(Op.SERIES, len(power), correlation, rows=each)) for each in (values, slopes)
+            Expr(Step(Op.SERIES, len(power), correlation, rows=each)) for each in (values, slopes)
         )
         return Moments(second, slope * self.tangent, values[0], np.square(values).sum(0))
 
-    def _bent(self, kink: Kink, deviation: Array, inverse: Array) -> Moments:
-        squares = np.array([kink.odd**2, kink.even**2])
-        step = Step(
-            Op.KINK, len(deviation), self.second, rows=np.stack([inverse, deviation]), numbers=squares
-        )
-        slope = Form(step, result=1)
-        if not deviation.all():  # a unit that is exactly zero has the slope on the left
-            left = ONE * (kink.odd - kink.even) ** 2
-            slope = (slope + left * -1).scaled(np.sign(deviation)) + left
-        mean = deviation * (kink.even * sqrt(2 / pi))
-        return Moments(Form(step), slope * self.tangent, mean, self.power * kink.gain)
+    def _arc_cosine(self, piecewise: PiecewiseLinear, std: Array, inverse: Array) -> Moments:
+        squares = np.array([piecewise.odd**2, piecewise.even**2])
+        step = Step(Op.ARC_COSINE, len(std), self.second, rows=np.stack([inverse, std]), numbers=squares)
+        slope = Expr(step, result=1)
+        if not std.all():  # a unit that is exactly zero has the slope on the left
+            left = ONE * (piecewise.odd - piecewise.even) ** 2
+            slope = (slope + left * -1).scaled(np.sign(std)) + left
+        mean = std * (piecewise.even * sqrt(2 / pi))
+        return Moments(Expr(step), slope * self.tangent, mean, self.power * piecewise.gain)
 
     def normalised(self, eps: float, centre: bool) -> Moments:
-        """Divided by the spread of the layer's units."""
+        """Divided by the root mean square of the layer's units, after centring them if asked."""
         known = replace(self, square=self.power)
         known = known.centred() if centre else known
         return known.times(np.maximum(known.power + eps, 1e-300) ** -0.5)
 
 
-def _hermite(function: Function, mean: Array, deviation: Array) -> tuple[Array, Array]:
-    """The Hermite coefficients of f and of f′ at each site, (terms, places, inputs)."""
-    means, deviations = (torch.tensor(each).reshape(-1, 1) for each in (mean, deviation))
+def _hermite(function: Function, mean: Array, std: Array) -> tuple[Array, Array]:
+    """The Hermite coefficients of f and of f′ at each point, (terms, positions, inputs)."""
+    means, stds = (torch.tensor(each).reshape(-1, 1) for each in (mean, std))
 
     def expand(chosen: slice, terms: int) -> Tensor | None:
-        points, weights, basis = _basis(terms)
-        values = torch.stack(with_slopes(function, torch.addcmul(means[chosen], deviations[chosen], points)))
+        z, weights, basis = _basis(terms)
+        values = torch.stack(with_slopes(function, torch.addcmul(means[chosen], stds[chosen], z)))
         coefficients, energy = basis @ values.mT, values.square() @ weights
         rest = energy - coefficients.square().sum(1)
-        return coefficients if (rest.abs() <= _LEFT_OUT * energy).all() else None
+        return coefficients if (rest.abs() <= _SERIES_TOLERANCE * energy).all() else None
 
-    widest = int(deviation.argmax())
+    widest = int(std.argmax())
     for terms in _TERMS:
         if expand(slice(widest, widest + 1), terms) is not None:
             parts = [expand(slice(start, start + 512), terms) for start in range(0, len(means), 512)]
@@ -158,14 +159,14 @@ def _hermite(function: Function, mean: Array, deviation: Array) -> tuple[Array, 
 
 @lru_cache
 def _basis(terms: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Points, Gaussian weights, and the normalised polynomials times those weights.
+    """Nodes, Gaussian weights, and the normalised polynomials times those weights.
 
     For a smooth function the trapezoid rule converges geometrically, once it resolves the last polynomial.
     """
     half = ceil(10.5 * (3 * sqrt(terms) + 8) / (2 * pi))
-    points = torch.linspace(-10.5, 10.5, 2 * half + 1, dtype=torch.float64)
-    weights = (-points.square() / 2).softmax(0)
+    z = torch.linspace(-10.5, 10.5, 2 * half + 1, dtype=torch.float64)
+    weights = (-z.square() / 2).softmax(0)
     basis = [torch.zeros_like(weights), weights]
     for n in range(1, terms):
-        basis.append((points * basis[-1] - sqrt(n - 1) * basis[-2]) / sqrt(n))
-    return points, weights, torch.stack(basis[1:])
+        basis.append((z * basis[-1] - sqrt(n - 1) * basis[-2]) / sqrt(n))
+    return z, weights, torch.stack(basis[1:])

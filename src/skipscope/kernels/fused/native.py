@@ -1,4 +1,4 @@
-"""Runs a program on the processor. Every inner loop is over one short, contiguous vector.
+"""Runs a program on the CPU. Every inner loop is over one short, contiguous vector.
 
 A few hundred pairs go through all layers before the next are touched, so the work stays in the cache.
 """
@@ -7,16 +7,17 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-from skipscope.kernels.fused.forms import Array, Op
+from skipscope.gaussian.marginal import Array
+from skipscope.kernels.fused.expressions import Op
 
-ALL, UPPER, SELVES = range(3)
+ALL, UPPER, DIAGONAL = range(3)
 SCATTERED = 1 << 40
 EQUAL = 1 - 2.0**-47
 """A correlation above this is 1 but for rounding, which arccos would magnify to 1e-8."""
 
 Integers = NDArray[np.int64]
 
-_GRAM, _SUM, _PRODUCT, _SCALED, _KINK, _SERIES, _LOOKUP, _TAPS, _POOL = map(int, Op)
+_GRAM, _SUM, _PRODUCT, _SCALED, _ARC_COSINE, _SERIES, _LOOKUP, _CONV, _POOL = map(int, Op)
 # Nothing here allocates, and without `_nrt` no slice costs an atomic count that threads would contend for.
 _OPTIONS = {"_nrt": False, "nogil": True, "error_model": "numpy", "fastmath": {"contract", "nnan", "nsz"}}
 _compiled, _inlined = njit(cache=True, **_OPTIONS), njit(forceinline=True, **_OPTIONS)
@@ -43,42 +44,49 @@ def run(
     thread: int,
     threads: int,
 ) -> None:
-    """This thread's share of the tile. A register holds (places, places) if `pooled`, or (places, lanes)."""
+    """This thread's part of the tile. A register is (positions, positions if `pooled` else lanes)."""
     columns = len(right) if pooled else right.shape[1]
     flat, turn = right.reshape(-1), 0
     for block in range(0, columns, lanes):
         for a in range(len(left)):
             b = block if pairs == ALL else max(block, a - a % min(lanes, 8))
             width = min(block + lanes, columns) - b
-            if width <= 0 or (pairs == SELVES and block != a):
+            if width <= 0 or (pairs == DIAGONAL and block != a):
                 continue
             turn += 1
             if turn % threads != thread:
                 continue
             for index in range(len(code)):
-                op, target, first, second, places, old, start, count, numbers = code[index]
-                span = places if pooled else width
+                op, target, first, second, positions, old, start, count, numbers = code[index]
+                span = positions if pooled else width
                 x, result, extra = registers[first], registers[target], registers[target + 1]
                 scale, shift = affine[index, 0], affine[index, 1]
                 if op == _GRAM:
                     _set(result, grams[start, a, b : b + width], scale, 0.0)
                 elif op in (_SUM, _PRODUCT):
-                    _combine(result[: places * span], x, registers[second], affine[index], op == _SUM)
-                elif op in (_TAPS, _POOL):
-                    size = count * places
-                    taps = indices[start : start + size + count], weights[numbers : numbers + size]
-                    _spatial(result, extra, x, scale, shift, *taps, places, old, width, pooled, op == _POOL)
+                    _combine(result[: positions * span], x, registers[second], affine[index], op == _SUM)
+                elif op in (_CONV, _POOL):
+                    size = count * positions
+                    offsets = indices[start : start + size + count], weights[numbers : numbers + size]
+                    _spatial(
+                        result, extra, x, scale, shift, *offsets, positions, old, width, pooled, op == _POOL
+                    )
                 else:
-                    for place in range(places):
-                        row, at = start + place, place * span
+                    for position in range(positions):
+                        row, at = start + position, position * span
                         origin = b * right.shape[1] + start if pooled else row * columns + b
-                        rows = left[a, row:], places, flat[origin:], places if pooled else places * columns
+                        rows = (
+                            left[a, row:],
+                            positions,
+                            flat[origin:],
+                            positions if pooled else positions * columns,
+                        )
                         vectors = result[at : at + span], extra[at:], x[at:]
                         _pointwise(op, *vectors, scale, shift, *rows, count, weights[numbers:], old)
-            result, places = registers[code[-1, 1]], code[-1, 4]
-            if pairs == SELVES:
-                for place in range(places):
-                    out[a, place] = result[place * (places + 1)]
+            result, positions = registers[code[-1, 1]], code[-1, 4]
+            if pairs == DIAGONAL:
+                for position in range(positions):
+                    out[a, position] = result[position * (positions + 1)]
             else:
                 _set(out[a, b:], result[:width], 1.0, 0.0)
 
@@ -109,15 +117,15 @@ def _pointwise(
     numbers: Array,
     pieces: int,
 ) -> None:
-    """One site against a vector of sites. Their row n is `left[n * step]` and `right[n * stride :]`."""
+    """One point against a vector of points. Their row n is `left[n * step]` and `right[n * stride :]`."""
     if op == _SERIES:
         _series(out, extra, x, scale, shift, left, step, right, stride, rows)
         return
     scale, shift = scale * left[0], shift * left[0]
     if op == _SCALED:
         _scaled(out, x, scale, shift, right[(rows - 1) * stride :])
-    elif op == _KINK:
-        _kink(out, extra, x, scale, shift, left[step], right, right[stride:], numbers[0], numbers[1])
+    elif op == _ARC_COSINE:
+        _arc_cosine(out, extra, x, scale, shift, left[step], right, right[stride:], numbers[0], numbers[1])
     else:
         _lookup(out, extra, x, scale, shift, left[step], right, right[stride:], numbers, pieces)
 
@@ -166,15 +174,15 @@ def _sine_and_arcsine(c: float) -> tuple[float, float]:
 
 
 @_inlined
-def _kink(
+def _arc_cosine(
     out: Array,
     slopes: Array,
     x: Array,
     scale: float,
     shift: float,
-    deviation: float,
+    std: float,
     inverses: Array,
-    deviations: Array,
+    stds: Array,
     odd: float,
     even: float,
 ) -> None:
@@ -184,30 +192,30 @@ def _kink(
         sine, arcsine = _sine_and_arcsine(c)
         slope = odd + even * arcsine
         slopes[j] = slope
-        out[j] = (slope * c + even * sine) * (deviation * deviations[j])
+        out[j] = (slope * c + even * sine) * (std * stds[j])
 
 
 @_inlined
 def _lookup(
     out: Array,
-    positions: Array,
+    coordinates: Array,
     x: Array,
     scale: float,
     shift: float,
-    deviation: float,
+    std: float,
     inverses: Array,
-    deviations: Array,
+    stds: Array,
     cubics: Array,
     pieces: int,
 ) -> None:
     for j in range(len(out)):
         arcsine = _sine_and_arcsine(_snapped((scale * x[j] + shift) * inverses[j]))[1]
-        positions[j] = (np.pi / 2 - arcsine) * (pieces / np.pi)
+        coordinates[j] = (np.pi / 2 - arcsine) * (pieces / np.pi)
     for j in range(len(out)):
-        piece = max(0, min(int(positions[j]), pieces - 1))
-        t, at = positions[j] - piece, 4 * piece
+        piece = max(0, min(int(coordinates[j]), pieces - 1))
+        t, at = coordinates[j] - piece, 4 * piece
         value = ((cubics[at] * t + cubics[at + 1]) * t + cubics[at + 2]) * t + cubics[at + 3]
-        out[j] = value * (deviation * deviations[j])
+        out[j] = value * (std * stds[j])
 
 
 @_inlined
@@ -260,20 +268,20 @@ def _spatial(
     pooled: bool,
     pool: bool,
 ) -> None:
-    """`index` and `weights` are (taps, new), flat. After them, `index` has the shift of each tap."""
-    taps = len(weights) // new
+    """`index` and `weights` are (offsets, new), flattened. `index` ends with the shift of each offset."""
+    offsets = len(weights) // new
     span, old_span = (new, old) if pooled else (width, width)
-    for place in range(new):
-        row = out[place * span : (place + 1) * span]
+    for position in range(new):
+        row = out[position * span : (position + 1) * span]
         total = mixed[:old] if pool else row
         row[:] = 0
         total[:] = 0
-        for tap in range(taps):
-            at = tap * new
-            weight = weights[at + place]
+        for offset in range(offsets):
+            at = offset * new
+            weight = weights[at + position]
             if weight == 0:
                 continue
-            source, distance = x[index[at + place] * old_span :], index[taps * new + tap]
+            source, distance = x[index[at + position] * old_span :], index[offsets * new + offset]
             if pool or not pooled:
                 weight *= 1 if pool else weight
                 a, b = weight * scale, weight * shift
@@ -291,8 +299,8 @@ def _spatial(
                 for j in range(len(into)):
                     into[j] += by[j] * (a * of[j] + b)
         if pool:
-            for tap in range(taps):
-                _gather(row, total, 1.0, 0.0, index[tap * new :], weights[tap * new :])
+            for offset in range(offsets):
+                _gather(row, total, 1.0, 0.0, index[offset * new :], weights[offset * new :])
 
 
 @_inlined

@@ -1,4 +1,4 @@
-"""Puts the steps of a form in order, and runs them on a tile."""
+"""Puts the steps of an expression in order, and runs them on a tile."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -8,31 +8,33 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from skipscope.gaussian.marginal import Array
 from skipscope.kernels.fused import native, tensors
-from skipscope.kernels.fused.forms import Array, Form, NotFusedError, Op, Stencil, Step
+from skipscope.kernels.fused.expressions import Expr, NotFusedError, Op, Stencil, Step
 
-_STRIP = 256
+_STRIP = 256  # rows of a symmetric Gram matrix in each product
+_WORK_PER_THREAD = 10**6  # less work does not pay for starting a thread
 
 
 class Program:
-    """Without pooling, only pairs of equal places matter, and vectors run across inputs. With it, all
-    pairs of places do, and vectors run across the places of one pair of inputs."""
+    """Without pooling, only pairs of equal positions matter, and vectors run across inputs. With it, all
+    pairs of positions do, and vectors run across the positions of one pair of inputs."""
 
-    def __init__(self, form: Form, pooled: bool = False):
-        if form.step is None:
+    def __init__(self, expr: Expr, pooled: bool = False):
+        if expr.step is None:
             raise NotFusedError("the result does not depend on the inputs")
-        result = Step(Op.SUM, form.step.places, form)
+        result = Step(Op.SUM, expr.step.positions, expr)
         found, pending = {result}, [result]
         while pending:
             fresh = pending.pop().operands - found
             found |= fresh
             pending += fresh
-        self.steps = sorted(found, key=lambda step: step.age)
+        self.steps = sorted(found, key=lambda step: step.order)
         self.last_use = {operand: step for step in self.steps for operand in step.operands}
         self.pooled = pooled or any(step.op is Op.POOL for step in self.steps)
         self.features = [step.features for step in self.steps if step.features is not None]
-        self.places = max(step.stencil.old if step.stencil else step.places for step in self.steps)
-        self.lanes = 1 if self.pooled else min(512, max(32, 32768 // self.places // 8 * 8))
+        self.positions = max(step.stencil.old if step.stencil else step.positions for step in self.steps)
+        self.lanes = 1 if self.pooled else min(512, max(32, 32768 // self.positions // 8 * 8))
 
     @cached_property
     def table(self) -> Array:
@@ -46,10 +48,11 @@ class Program:
 
         def passes(step: Step) -> float:
             if step.stencil:
-                return 2 * len(step.stencil.index) * (step.stencil.old / step.places) ** (step.op is Op.POOL)
-            return 6 if step.op is Op.KINK else 1 if step.rows is None else len(step.rows)
+                shrinkage = step.stencil.old / step.positions if step.op is Op.POOL else 1
+                return 2 * len(step.stencil.index) * shrinkage
+            return 6 if step.op is Op.ARC_COSINE else 1 if step.rows is None else len(step.rows)
 
-        return round(sum(passes(step) * step.places ** (1 + self.pooled) for step in self.steps))
+        return round(sum(passes(step) * step.positions ** (1 + self.pooled) for step in self.steps))
 
     @property
     def scratch(self) -> int:
@@ -57,7 +60,7 @@ class Program:
         return 8 * self._code.registers * self._span
 
     def tile(self, rows: slice, columns: slice, device: torch.device, threads: int) -> Tensor:
-        """The form for these inputs, which lie at one place by now. Equal slices give a symmetric tile."""
+        """The values for these inputs, which have one position by now. Equal slices give a symmetric tile."""
         grams = self.grams(rows, columns, device)
         if device.type != "cpu":
             return tensors.run(self, rows, columns, grams, threads * self.scratch)
@@ -67,10 +70,10 @@ class Program:
             native.mirror(out)
         return torch.from_numpy(out)
 
-    def selves(self) -> Array:
-        """(places, inputs): the form for each site with itself. The program must be `pooled`."""
+    def diagonal(self) -> Array:
+        """(positions, inputs): the expression for each point with itself. The program must be `pooled`."""
         grams = self.grams(slice(None), slice(None), torch.device("cpu"))
-        return self.run(self.table, self.table, grams.numpy(), native.SELVES, 1).T
+        return self.run(self.table, self.table, grams.numpy(), native.DIAGONAL, 1).T
 
     def grams(self, rows: slice, columns: slice, device: torch.device) -> Tensor:
         shape = self.table[0, rows].size, self.table[0, columns].size
@@ -81,32 +84,32 @@ class Program:
                 torch.mm(left, right.T, out=gram)
                 continue
             for start in range(0, len(left), _STRIP):  # the lower triangle is never read
-                torch.mm(
-                    left[start : start + _STRIP], right[start:].T, out=gram[start : start + _STRIP, start:]
-                )
+                strip = slice(start, start + _STRIP)
+                torch.mm(left[strip], right[start:].T, out=gram[strip, start:])
         return grams
 
     def run(self, left: Array, right: Array, grams: Array, pairs: int, threads: int) -> Array:
         """`left` and `right` are the table's columns for the tile's two sets of inputs."""
-        out = np.empty((left.shape[1], self.steps[-1].places if pairs == native.SELVES else right.shape[1]))
+        columns = self.steps[-1].positions if pairs == native.DIAGONAL else right.shape[1]
+        out = np.empty((left.shape[1], columns))
         by_input = np.ascontiguousarray(left.T)
         right = np.ascontiguousarray(right.T if self.pooled else right)
-        threads = max(1, min(threads, out.size * self.work // 10**6))
+        threads = max(1, min(threads, out.size * self.work // _WORK_PER_THREAD))
 
-        def share(thread: int) -> None:
+        def run_thread(thread: int) -> None:
             registers = torch.empty(self._code.registers, self._span, dtype=torch.float64).numpy()  # aligned
             registers[0] = 0
             tile = by_input, right, grams, out, self.pooled, self.lanes, pairs
             native.run(*self._code.arrays, registers, *tile, thread, threads)
 
         with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(share, range(threads)) if threads > 1 else map(share, [0]))
+            list(pool.map(run_thread, range(threads)) if threads > 1 else map(run_thread, [0]))
         return out
 
     @property
     def _span(self) -> int:
         """The margin keeps registers from falling on the same cache sets."""
-        return self.places * (self.places if self.pooled else self.lanes) // 8 * 8 + 40
+        return self.positions * (self.positions if self.pooled else self.lanes) // 8 * 8 + 40
 
     @cached_property
     def _code(self) -> "_Code":
@@ -118,9 +121,8 @@ class _Code:
 
     def __init__(self, program: Program):
         self.registers = 1  # the first holds zeros
-        self.indices: list[NDArray[np.int64]] = [np.zeros(0, np.int64)]
-        self.weights: list[Array] = [np.zeros(0)]
-        self.stored = {"indices": 0, "weights": 0}
+        indices: list[int] = []
+        weights: list[float] = []
         held: dict[Step | None, int] = {None: 0}
         free: list[int] = []
         code, affine, row, gram = [], [], 0, 0
@@ -130,37 +132,28 @@ class _Code:
                 self.registers += 2
             held[step] = free.pop()
             x, y = step.x, step.y
-            count, old, index, weights = self._constants(step)
-            start = gram if step.op is Op.GRAM else index if step.stencil else row
+            start = gram if step.op is Op.GRAM else len(indices) if step.stencil else row
+            count, old, first_weight = 0 if step.rows is None else len(step.rows), 0, len(weights)
+            if stencil := step.stencil:
+                count, old = len(stencil.index), stencil.old
+                indices += stencil.index.ravel().tolist() + _shifts(stencil).tolist()
+                weights += stencil.weights.ravel().tolist()
+            elif step.numbers is not None:
+                old = len(step.numbers)  # the pieces of a look-up table
+                weights += step.numbers.ravel().tolist()
             operands = held[x.step] + x.result, held[y.step] + y.result
-            code.append((step.op, held[step], *operands, step.places, old, start, count, weights))
+            code.append((step.op, held[step], *operands, step.positions, old, start, count, first_weight))
             scale = 1.0 if step.features is None else 1 / step.features.shape[1]
             affine.append((x.scale * scale, x.shift, y.scale, y.shift))
-            row += 0 if step.rows is None else count * step.places
+            row += 0 if step.rows is None else count * step.positions
             gram += step.op is Op.GRAM
             free += [held[operand] for operand in step.operands if program.last_use[operand] is step]
-        constants = np.concatenate(self.indices), np.concatenate(self.weights)
+        constants = np.array(indices, np.int64), np.array(weights, np.float64)
         self.arrays = np.array(code, np.int64), np.array(affine, np.float64), *constants
-
-    def _constants(self, step: Step) -> tuple[int, int, int, int]:
-        """Store them. Gives the number of rows or taps, the old places or table pieces, and two offsets."""
-        offsets = self.stored["indices"], self.stored["weights"]
-        if stencil := step.stencil:
-            self._store("indices", np.concatenate([stencil.index.ravel(), _shifts(stencil)]))
-            self._store("weights", stencil.weights.ravel())
-            return len(stencil.index), stencil.old, *offsets
-        if step.numbers is not None:
-            self._store("weights", step.numbers.ravel())
-        pieces = 0 if step.numbers is None else len(step.numbers)
-        return 0 if step.rows is None else len(step.rows), pieces, *offsets
-
-    def _store(self, name: str, values: NDArray) -> None:
-        getattr(self, name).append(values)
-        self.stored[name] += len(values)
 
 
 def _shifts(stencil: Stencil) -> NDArray[np.int64]:
-    """For each tap, the distance from every new place to the one it reads, if that is one number."""
+    """For each offset, the distance from a new position to the one it reads, if that is the same for all."""
     distances = np.ma.masked_array(stencil.index - np.arange(stencil.index.shape[1]), stencil.weights == 0)
     low, high = distances.min(1).filled(0), distances.max(1).filled(0)
     return np.where(low == high, low, native.SCATTERED)

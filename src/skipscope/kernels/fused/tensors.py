@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from skipscope.kernels.fused.forms import Form, Op, Step
+from skipscope.kernels.fused.expressions import Expr, Op, Step
 from skipscope.kernels.fused.native import EQUAL
 
 if TYPE_CHECKING:
@@ -33,16 +33,18 @@ def run(program: Program, rows: slice, columns: slice, grams: Tensor, memory: in
 def _part(
     program: Program, sides: dict[Step, tuple[Tensor, Tensor]], grams: list[Tensor], like: Tensor
 ) -> Tensor:
-    """Values are (places, places or 1, rows, columns)."""
+    """Values are (positions, positions or 1, rows, columns)."""
     held: dict[Step, tuple[Tensor, ...]] = {}
 
-    def value(form: Form, places: int) -> Tensor:
-        if form.step:
-            return held[form.step][form.result] * form.scale + form.shift
-        return like.new_full((), form.shift).expand(places, places if program.pooled else 1, *like.shape)
+    def value(expr: Expr, positions: int) -> Tensor:
+        if expr.step:
+            return held[expr.step][expr.result] * expr.scale + expr.shift
+        return like.new_full((), expr.shift).expand(
+            positions, positions if program.pooled else 1, *like.shape
+        )
 
     for step in program.steps:
-        x = value(step.x, step.stencil.old if step.stencil else step.places)
+        x = value(step.x, step.stencil.old if step.stencil else step.positions)
         if step.features is not None:
             held[step] = (grams.pop(0)[None, None] / step.features.shape[1],)
         elif step.stencil:
@@ -53,7 +55,7 @@ def _part(
             right = right[:, None, :, None] if program.pooled else right[:, :, None, None]
             held[step] = _pointwise(step, x, left[:, :, None, :, None], right)
         else:
-            y = value(step.y, step.places)
+            y = value(step.y, step.positions)
             held[step] = (x + y if step.op is Op.SUM else x * y,)
         for operand in step.operands:
             if program.last_use[operand] is step:
@@ -70,7 +72,7 @@ def _pointwise(step: Step, x: Tensor, left: Tensor, right: Tensor) -> tuple[Tens
             total.mul_(c).addcmul_(left[n], right[n])
         return (total,)
     c, size, numbers = _snapped(x * left[0] * right[0]), left[1] * right[1], x.new_tensor(step.numbers)
-    if step.op is Op.KINK:
+    if step.op is Op.ARC_COSINE:
         odd, even = numbers[0], numbers[1] * (2 / pi)
         slope = odd + even * c.asin()
         return (slope * c + even * ((1 - c) * (1 + c)).sqrt()) * size, slope

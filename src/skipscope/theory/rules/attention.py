@@ -11,8 +11,8 @@ from skipscope.errors import UnsupportedError
 from skipscope.graph import ops
 from skipscope.graph.layers import dropout_rate
 from skipscope.theory import constants
-from skipscope.theory.registry import Call, builtin
-from skipscope.theory.scores import Scores, attend
+from skipscope.theory.attention_scores import AttentionScores, attend
+from skipscope.theory.registry import RuleCall, builtin
 from skipscope.theory.signal import Signal
 
 
@@ -27,13 +27,13 @@ def attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-    call: Call,
+    call: RuleCall,
 ) -> Signal:
     if isinstance(attn_mask, Signal) or not (isinstance(key, Signal) and isinstance(value, Signal)):
         raise UnsupportedError("its mask depends on the weights, or its keys do not depend on the inputs")
     if isinstance(query, Tensor):
-        query = key.known(query)
-    scores = compare(query, key)
+        query = key.from_tensor(query)
+    scores = dot_products(query, key)
     if is_causal:
         attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
     if attn_mask is not None:
@@ -43,17 +43,17 @@ def attention(
     return attend(replace(scores, scale=scale, dropout=dropout_p), value, call.shape)
 
 
-def compare(query: Signal, key: Signal) -> Scores:
+def dot_products(query: Signal, key: Signal) -> AttentionScores:
     """q·kᵀ"""
     if len(query.shape) != len(key.shape) or len(query.shape) < 3:
         raise UnsupportedError("it is not attention between the positions of each input")
-    return Scores(query, key, torch.zeros(()), (*query.shape[:-1], key.shape[-2]))
+    return AttentionScores(query, key, torch.zeros(()), (*query.shape[:-1], key.shape[-2]))
 
 
-def on_scores(*args: Any, call: Call, **kwargs: Any) -> Scores:
+def on_scores(*args: Any, call: RuleCall, **kwargs: Any) -> AttentionScores:
     """Any step between q·kᵀ and the product with the values."""
     op = call.node.op
-    scores = next(operand for operand in call.operands.values() if isinstance(operand, Scores))
+    scores = next(operand for operand in call.operands.values() if isinstance(operand, AttentionScores))
     others = [_floats(each) if isinstance(each, Tensor) else each for each in args if each is not scores]
     if sum(not isinstance(operand, Tensor) for operand in call.operands.values()) > 1:
         raise UnsupportedError("it combines attention scores with another signal")
@@ -75,12 +75,8 @@ def on_scores(*args: Any, call: Call, **kwargs: Any) -> Scores:
     elif op == "add":
         return replace(scores, bias=scores.bias + others[0])
     elif op == "masked_fill":
-        return replace(
-            scores,
-            bias=torch.where(
-                others[0].bool(), call.node.arg(2, "value") if len(others) < 2 else others[1], scores.bias
-            ),
-        )
+        fill = call.node.arg(2, "value") if len(others) < 2 else others[1]
+        return replace(scores, bias=torch.where(others[0].bool(), fill, scores.bias))
     elif op == "where" and args[1] is scores:
         return replace(scores, bias=torch.where(others[0].bool(), scores.bias, others[1]))
     raise UnsupportedError("attention scores have no rule for it")

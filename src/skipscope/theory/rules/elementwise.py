@@ -9,46 +9,38 @@ from torch import Tensor
 from skipscope.errors import UnsupportedError
 from skipscope.graph import ops
 from skipscope.graph.elementwise import as_function
-from skipscope.graph.layers import DROPOUTS
+from skipscope.graph.layers import DROPOUTS, dropout_rate
 from skipscope.theory import constants
-from skipscope.theory.field import Field
-from skipscope.theory.registry import Call, builtin
+from skipscope.theory.registry import RuleCall, builtin
 from skipscope.theory.signal import Signal
+from skipscope.theory.state import GaussianState
 
 Operand = Signal | Tensor | float
 
 
 @builtin(*ops.ELEMENTWISE, exact=True)
-def activation(*_: Any, call: Call, **__: Any) -> Signal:
+def activation(*_: Any, call: RuleCall, **__: Any) -> Signal:
     """Any elementwise function of one source: the operator itself is integrated over the Gaussian."""
     signals = [operand for operand in call.operands.values() if isinstance(operand, Signal)]
     root = signals[0].chain[0]
     known = {
-        value: None if call.plan.trains(operand) else constants.single_number(operand)
+        value: None if call.context.trains(operand) else constants.single_number(operand)
         for value, operand in call.operands.items()
         if isinstance(operand, Tensor)
     }
     if any(signal.chain[0] is not root for signal in signals) or None in known.values():
         raise UnsupportedError("it is not one function of one signal")
     chains = {value: operand.chain[1] for value, operand in call.operands.items() if value not in known}
-    result = Signal(root.layout, root.plan, None)
+    result = Signal(root.layout, root.context, None)
     result.source = root, as_function(call.node, known | chains)
     return result
 
 
-@builtin("add", exact=True)
-def add(input: Operand, other: Operand, alpha: float = 1) -> Any:
-    return _sum(input, other, alpha)
-
-
-@builtin("sub", exact=True)
-def sub(input: Operand, other: Operand, alpha: float = 1) -> Any:
-    return _sum(input, other, -alpha)
-
-
-@builtin("rsub", exact=True)
-def rsub(input: Operand, other: Operand, alpha: float = 1) -> Any:
-    return _sum(other, input, -alpha)
+@builtin("add", "sub", "rsub", exact=True)
+def add(input: Operand, other: Operand, alpha: float = 1, *, call: RuleCall) -> Any:
+    if call.node.op == "rsub":
+        input, other = other, input
+    return _sum(input, other, alpha if call.node.op == "add" else -alpha)
 
 
 @builtin("neg", exact=True)
@@ -62,12 +54,12 @@ def mul(input: Any, other: Any) -> Signal:
 
 
 @builtin("div", exact=True)
-def div(input: Any, other: Any, rounding_mode: str | None = None, *, call: Call) -> Signal:
+def div(input: Any, other: Any, rounding_mode: str | None = None, *, call: RuleCall) -> Signal:
     if rounding_mode is None and not isinstance(other, Signal):
         return input * (1 / other)
     if rounding_mode or not isinstance(input, Signal) or input.chain[0] is other.chain[0]:
         return activation(call=call)
-    if not (other.source or other.field.fixed):
+    if not (other.source or other.state.fixed):
         raise UnsupportedError("it divides by a signal that can be zero")
     return input * other.apply(torch.reciprocal)
 
@@ -83,12 +75,12 @@ def addcmul(input: Operand, tensor1: Operand, tensor2: Operand, value: float = 1
 
 
 @builtin("masked_fill", exact=True)
-def masked_fill(input: Operand, mask: Signal | Tensor, value: Operand, *, call: Call) -> Signal:
+def masked_fill(input: Operand, mask: Signal | Tensor, value: Operand, *, call: RuleCall) -> Signal:
     return where(mask, value, input, call=call)
 
 
 @builtin("where", exact=True)
-def where(condition: Any, input: Any, other: Any, *, call: Call) -> Signal:
+def where(condition: Any, input: Any, other: Any, *, call: RuleCall) -> Signal:
     if isinstance(condition, Signal):
         return activation(call=call)
     if call.value_of(condition).dtype != torch.bool:  # x.where(condition, y)
@@ -98,7 +90,7 @@ def where(condition: Any, input: Any, other: Any, *, call: Call) -> Signal:
 
 
 @builtin("maximum", "minimum", exact=True)
-def extreme(input: Operand, other: Operand, *, call: Call) -> Signal:
+def extreme(input: Operand, other: Operand, *, call: RuleCall) -> Signal:
     """max(x, y) = (x + y)/2 + |x − y|/2. For two signals the parts are taken to be uncorrelated."""
     if not (isinstance(input, Signal) and isinstance(other, Signal)) or input.chain[0] is other.chain[0]:
         return activation(call=call)
@@ -114,38 +106,36 @@ def _sum(first: Any, second: Any, factor: float) -> Any:
 
 
 @builtin("glu", exact=True)
-def glu(input: Signal, dim: int = -1, *, call: Call) -> Signal:
+def glu(input: Signal, dim: int = -1, *, call: RuleCall) -> Signal:
     value = input.moved(lambda each: each.chunk(2, dim)[0], call.shape, call.batch)
     gate = input.moved(lambda each: each.chunk(2, dim)[1], call.shape, call.batch)
     return value * gate.apply(torch.sigmoid)
 
 
-@builtin("dropout", exact=True)
-def dropout(
-    input: Signal, p: float = 0.5, training: bool = True, inplace: bool = False, train: bool = True
-) -> Signal:
-    """Masks are independent, so variances grow by 1/(1 − p) and covariances stay."""
-    if not (training and train and p):
-        return input
-    return input.scale_variance(1 / (1 - p)) if p < 1 else input * 0
+@builtin(*DROPOUTS, exact=True)
+def dropout(input: Signal, *_: Any, call: RuleCall, **__: Any) -> Signal:
+    """Masks are independent, so variances grow by 1/(1 − p) and covariances stay.
 
-
-@builtin(*DROPOUTS - {"dropout"}, exact=True)
-def channel_dropout(input: Signal, p: float = 0.5, training: bool = True, inplace: bool = False) -> Signal:
-    """All places of an input share a channel's mask."""
-    if not training or p in (0, 1):
-        return dropout(input, p, training)
-    return input.noisy(p / (1 - p), torch.arange(input.plan.inputs).repeat_interleave(input.layout.places))
+    In channel dropout, all positions of an input share one mask.
+    """
+    p = dropout_rate(call.node)
+    if p in (0, 1):
+        return input * (1 - p)
+    if call.node.op == "dropout":
+        return input.scale_variance(1 / (1 - p))
+    owners = torch.arange(call.context.inputs).repeat_interleave(input.layout.positions)
+    return input.noisy(p / (1 - p), owners)
 
 
 @builtin("softmax", "log_softmax", exact=False)
-def softmax(input: Signal, dim: int | None = None, *_: Any, call: Call, **__: Any) -> Signal:
+def softmax(input: Signal, dim: int | None = None, *_: Any, call: RuleCall, **__: Any) -> Signal:
     """x − log Σ exp(x), with the sum replaced by its expectation over independent entries."""
     size = input.shape[-1 if dim is None else dim]
-    field = input.pooled()
+    state = input.pooled()
     noise = torch.randn(64, min(size, 256), dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-    deviations = (field.var[0].sqrt() * field.scale).split(64)
-    totals = torch.cat([(each[:, None, None] * noise).logsumexp(-1).mean(-1) for each in deviations])
+    stds = (state.var[0].sqrt() * state.scale).split(64)
+    totals = torch.cat([(each[:, None, None] * noise).logsumexp(-1).mean(-1) for each in stds])
     totals += log(size / noise.shape[1])
-    logs = input.holding(input.field + Field.uniform(-(totals + field.mean * field.scale)).normalised())
-    return logs if call.node.op == "log_softmax" else logs.apply(lambda points: points.clamp_max(0).exp())
+    log_total = totals + state.mean * state.scale
+    logs = input.with_state(input.state + GaussianState.uniform(-log_total).normalised())
+    return logs if call.node.op == "log_softmax" else logs.apply(lambda z: z.clamp_max(0).exp())

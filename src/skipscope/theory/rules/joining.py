@@ -10,27 +10,28 @@ import torch
 from torch import Tensor
 
 from skipscope.errors import UnsupportedError
-from skipscope.theory.field import Field, stack_kinds
-from skipscope.theory.layout import Layout, Shape, compressed
-from skipscope.theory.registry import Call, builtin
+from skipscope.theory.context import MOST_CHANNEL_GROUPS
+from skipscope.theory.registry import RuleCall, builtin
 from skipscope.theory.signal import Signal, joint_layout
-
-_MOST_KINDS = 3
+from skipscope.theory.signal_layout import Shape, SignalLayout, compressed, constant_map
+from skipscope.theory.state import GaussianState, stack_groups
 
 
 @builtin("cat", exact=True)
-def cat(tensors: Sequence[Signal | Tensor], dim: int = 0, axis: int | None = None, *, call: Call) -> Signal:
+def cat(
+    tensors: Sequence[Signal | Tensor], dim: int = 0, axis: int | None = None, *, call: RuleCall
+) -> Signal:
     return _join(tensors, (dim if axis is None else axis) % len(call.shape), call)
 
 
 @builtin("stack", exact=True)
-def stack(tensors: Sequence[Signal | Tensor], dim: int = 0, *, call: Call) -> Signal:
+def stack(tensors: Sequence[Signal | Tensor], dim: int = 0, *, call: RuleCall) -> Signal:
     dim %= len(call.shape)
     shape = _resized(call.shape, dim, 1)
     parts = [
         part.reshape(shape)
         if isinstance(part, Tensor)
-        else part.laid_out(part.layout.reshaped(shape, call.batch))
+        else part.with_layout(part.layout.reshaped(shape, call.batch))
         for part in tensors
     ]
     return _join(parts, dim, call)
@@ -38,7 +39,7 @@ def stack(tensors: Sequence[Signal | Tensor], dim: int = 0, *, call: Call) -> Si
 
 @builtin("pad", exact=True)
 def pad(
-    input: Signal, pad: Sequence[int], mode: str = "constant", value: float | None = None, *, call: Call
+    input: Signal, pad: Sequence[int], mode: str = "constant", value: float | None = None, *, call: RuleCall
 ) -> Signal:
     if mode != "constant":
         return input.moved(call.rerun, call.shape, call.batch)
@@ -57,85 +58,78 @@ def pad(
     return input
 
 
-def _join(tensors: Sequence[Signal | Tensor], axis: int, call: Call) -> Signal:
+def _join(tensors: Sequence[Signal | Tensor], axis: int, call: RuleCall) -> Signal:
     tensors = [part for part in tensors if 0 not in part.shape]
     if len(tensors) == 1 and isinstance(tensors[0], Signal):
         return tensors[0]
-    model = next(part for part in tensors if isinstance(part, Signal))
+    template = next(part for part in tensors if isinstance(part, Signal))
     if axis == call.batch.axis:
         raise UnsupportedError("it joins tensors along the batch")
-    parts = [part if isinstance(part, Signal) else model.known(part) for part in tensors]
-    shape = _resized(model.shape, axis, sum(part.shape[axis] for part in parts))
+    parts = [part if isinstance(part, Signal) else template.from_tensor(part) for part in tensors]
+    shape = _resized(template.shape, axis, sum(part.shape[axis] for part in parts))
     along_units = any(part.layout.unit.shape[axis] > 1 for part in parts)
-    if along_units and all(part.layout.place.shape[axis] == 1 for part in parts):
-        return _join_units(parts, axis, shape, call)
-    return _join_places(parts, axis, shape, call)
+    if along_units and all(part.layout.position.shape[axis] == 1 for part in parts):
+        return _join_channels(parts, axis, shape, call)
+    return _join_positions(parts, axis, shape, call)
 
 
-def _join_units(parts: list[Signal], axis: int, shape: Shape, call: Call) -> Signal:
-    """Each part keeps its own kinds of unit. Past a few, those of the most similar scale are pooled."""
-    slim = [part.laid_out(_slice_of(part.layout, axis)) for part in parts]
-    place = joint_layout(slim).place
-    fields = [part.on(replace(part.layout, place=place, grid=None)).field for part in parts]
-    offsets = [sum(len(field.mean) for field in fields[:index]) for index in range(len(fields))]
-    kind = _concatenated(
-        [part.layout.kind + offset for part, offset in zip(parts, offsets, strict=True)], parts, axis
+def _join_channels(parts: list[Signal], axis: int, shape: Shape, call: RuleCall) -> Signal:
+    """Each part keeps its own channel groups. Past a few, those of the most similar scale are pooled."""
+    slim = [part.with_layout(_slice_of(part.layout, axis)) for part in parts]
+    position = joint_layout(slim).position
+    states = [part.reindex(replace(part.layout, position=position, grid=None)).state for part in parts]
+    group = _concatenated_apart(
+        [part.layout.group for part in parts], [len(x.mean) for x in states], parts, axis
     )
-    counts = torch.tensor([int(part.layout.unit.max()) + 1 for part in parts]).cumsum(0).roll(1)
-    counts[0] = 0
-    unit = _concatenated(
-        [part.layout.unit + count for part, count in zip(parts, counts, strict=True)], parts, axis
-    )
+    units = [part.layout.unit for part in parts]
+    unit = _concatenated_apart(units, [int(each.max()) + 1 for each in units], parts, axis)
+    channels = group.flatten().bincount().double()
+    if len(channels) > MOST_CHANNEL_GROUPS:
+        states, merged = _merge_groups(states, channels)
+        group, call.exact = merged[group], False
+    return Signal(SignalLayout(shape, call.batch, position, unit, group), call.context, stack_groups(states))
 
-    shares = kind.flatten().bincount().double()
-    sizes = torch.cat([field.power.mean(1).clamp_min(1e-300).log() + 2 * field.log_scale for field in fields])
-    if len(shares) <= _MOST_KINDS:
-        return Signal(Layout(shape, call.batch, place, unit, kind), call.plan, stack_kinds(fields))
+
+def _merge_groups(states: list[GaussianState], channels: Tensor) -> tuple[list[GaussianState], Tensor]:
+    """Sorts the groups by scale, and cuts at the largest steps. Also gives each old group's new index."""
+    sizes = torch.cat([state.power.mean(1).clamp_min(1e-300).log() + 2 * state.log_scale for state in states])
     order = sizes.argsort()
-    steps = torch.zeros(len(order), dtype=torch.long)
-    steps[1 + sizes[order].diff().topk(_MOST_KINDS - 1).indices] = 1
-    group = torch.empty_like(steps).scatter_(0, order, steps.cumsum(0))
+    cuts = torch.zeros(len(order), dtype=torch.long)
+    cuts[1 + sizes[order].diff().topk(MOST_CHANNEL_GROUPS - 1).indices] = 1
+    merged = torch.empty_like(cuts).scatter_(0, order, cuts.cumsum(0))
+    singles = [each.regrouped(row[None]) for each in states for row in torch.eye(len(each.mean)).double()]
     pooled = []
-    singles = [
-        field.regrouped(row[None])
-        for field in fields
-        for row in torch.eye(len(field.mean), dtype=torch.float64)
-    ]
-    for each in range(_MOST_KINDS):
-        first, *others = (group == each).nonzero().flatten().tolist()
-        field, share = singles[first], shares[first]
+    for group in range(MOST_CHANNEL_GROUPS):
+        first, *others = (merged == group).nonzero().flatten().tolist()
+        state, count = singles[first], channels[first]
         for index in others:
-            weights = torch.stack([share, shares[index]])
-            field, share = (
-                stack_kinds([field, singles[index]]).regrouped(weights[None] / weights.sum()),
-                weights.sum(),
-            )
-        pooled.append(field)
-    call.exact = False
-    return Signal(Layout(shape, call.batch, place, unit, group[kind]), call.plan, stack_kinds(pooled))
+            weights = torch.stack([count, channels[index]])
+            count = weights.sum()
+            state = stack_groups([state, singles[index]]).regrouped(weights[None] / count)
+        pooled.append(state)
+    return pooled, merged
 
 
-def _join_places(parts: list[Signal], axis: int, shape: Shape, call: Call) -> Signal:
-    """The parts are independent of each other. Past the plan's limit, neighbouring places are merged."""
-    counts = [part.layout.places for part in parts]
+def _join_positions(parts: list[Signal], axis: int, shape: Shape, call: RuleCall) -> Signal:
+    """The parts are independent of each other. Past the limit, neighbouring positions are merged."""
+    counts = [part.layout.positions for part in parts]
     total = sum(counts)
-    places = total if total <= 1.3 * call.plan.places + 4 else call.plan.places
-    call.plan.coarsened |= places < total
-    merged = torch.arange(total) * places // total
-    kept = torch.eye(total, dtype=torch.float64)[torch.searchsorted(merged, torch.arange(places))]
-    fields: list[Field] = [
+    positions = total if total <= 1.3 * call.context.positions + 4 else call.context.positions
+    call.context.coarsened |= positions < total
+    merged = torch.arange(total) * positions // total
+    kept = torch.eye(total, dtype=torch.float64)[torch.searchsorted(merged, torch.arange(positions))]
+    states: list[GaussianState] = [
         part.pooled().mixed(block)
         for part, block in zip(parts, kept.split(counts, 1), strict=True)
         if block.any()
     ]
-    place = _concatenated(
-        [ids[part.layout.place] for part, ids in zip(parts, merged.split(counts), strict=True)], parts, axis
-    )
+    maps = [ids[part.layout.position] for part, ids in zip(parts, merged.split(counts), strict=True)]
+    position = _concatenated(maps, parts, axis)
     unit = max((part.layout.unit for part in parts), key=Tensor.numel)
     if any(part.layout.unit.shape[axis] > 1 for part in parts):
         unit = _concatenated([part.layout.unit for part in parts], parts, axis)
-    layout = Layout(shape, call.batch, place, unit, torch.zeros([1] * len(shape), dtype=torch.long))
-    return Signal(layout, call.plan, reduce(add, fields))
+    layout = SignalLayout(shape, call.batch, position, unit, constant_map(shape))
+    return Signal(layout, call.context, reduce(add, states))
 
 
 def _concatenated(maps: list[Tensor], parts: list[Signal], axis: int) -> Tensor:
@@ -146,9 +140,14 @@ def _concatenated(maps: list[Tensor], parts: list[Signal], axis: int) -> Tensor:
     return compressed(torch.cat(pieces, axis))
 
 
-def _slice_of(layout: Layout, axis: int) -> Layout:
-    zero = torch.zeros([1] * len(layout.shape), dtype=torch.long)
-    return Layout(_resized(layout.shape, axis, 1), layout.batch, layout.place, zero, zero)
+def _concatenated_apart(maps: list[Tensor], counts: list[int], parts: list[Signal], axis: int) -> Tensor:
+    """Each map's indices continue after the `counts` of those before it."""
+    return _concatenated([each + sum(counts[:index]) for index, each in enumerate(maps)], parts, axis)
+
+
+def _slice_of(layout: SignalLayout, axis: int) -> SignalLayout:
+    zero = constant_map(layout.shape)
+    return SignalLayout(_resized(layout.shape, axis, 1), layout.batch, layout.position, zero, zero)
 
 
 def _resized(shape: Any, axis: int, size: int) -> Shape:

@@ -6,24 +6,26 @@ from typing import Any
 
 from skipscope.errors import UnsupportedError
 from skipscope.graph import Value, ops
-from skipscope.theory.registry import Call, builtin
+from skipscope.theory.registry import RuleCall, builtin
 from skipscope.theory.signal import Signal
+
+DETACHES = frozenset({"detach", "data"})
 
 
 @builtin(*ops.COPIES, exact=True)
-def copy(input: Signal, *_: Any, call: Call, **__: Any) -> Signal:
+def copy(input: Signal, *_: Any, call: RuleCall, **__: Any) -> Signal:
     if not call.node.outputs[0].dtype.is_floating_point:
         raise UnsupportedError("it rounds the signal to whole numbers")
-    return input.holding(replace(input.field, tangent=None)) if call.node.op in ("detach", "data") else input
+    return input.with_state(replace(input.state, tangent=None)) if call.node.op in DETACHES else input
 
 
 @builtin(*ops.RESHAPES, exact=True)
-def reshape(input: Signal, *_: Any, call: Call, **__: Any) -> Signal:
-    return input.laid_out(input.layout.reshaped(call.shape, call.batch))
+def reshape(input: Signal, *_: Any, call: RuleCall, **__: Any) -> Signal:
+    return input.with_layout(input.layout.reshaped(call.shape, call.batch))
 
 
 @builtin(*ops.MOVES - ops.COPIES - ops.RESHAPES - {"pad"}, exact=True)
-def rearrange(input: Signal, *_: Any, call: Call, **__: Any) -> list[Signal]:
+def rearrange(input: Signal, *_: Any, call: RuleCall, **__: Any) -> list[Signal]:
     if any(isinstance(held, Signal) and held is not input for held in call.operands.values()):
         raise UnsupportedError("the signal chooses which of its elements to keep")
     call.exact = not any(value.varies for value in call.node.inputs[1:])

@@ -11,33 +11,33 @@ from torch import Tensor
 from skipscope.errors import UnsupportedError
 from skipscope.theory import subgrid
 from skipscope.theory.activation import activate
-from skipscope.theory.field import Field
-from skipscope.theory.layout import Layout
-from skipscope.theory.registry import Call, builtin
-from skipscope.theory.rules.convolution import Sizes, each_axis
-from skipscope.theory.rules.reduction import Dims, axes_of, kept
+from skipscope.theory.registry import RuleCall, builtin
+from skipscope.theory.rules.convolution import Sizes, each_axis, with_dimensions
+from skipscope.theory.rules.reduction import Dims, axes_of, drop_reduced_axes
 from skipscope.theory.signal import Signal
+from skipscope.theory.signal_layout import SignalLayout
+from skipscope.theory.state import GaussianState
 
+LINEAR_POOLS = (*with_dimensions("avg_pool{}d", "adaptive_avg_pool{}d"), "interpolate")
 _RAMP = torch.linspace(-12, 12, 241, dtype=torch.float64, device="cpu")
 
 
-def _dimensions(*names: str) -> list[str]:
-    return [name.format(axes) for name in names for axes in (1, 2, 3)]
+_MOST_DECREASE = 0.05  # of a function's total rise: it lets GELU and SiLU count as increasing
+_ZERO_MEAN = 0.005  # mean² / variance under which |x| takes the closed form for a mean of zero
 
 
-@builtin(*_dimensions("avg_pool{}d", "adaptive_avg_pool{}d"), "interpolate", exact=True)
-def resample(input: Signal, *_: Any, call: Call, **__: Any) -> Signal:
-    """K′ = A·K·Aᵀ. The matrix A is read off by running the operator on the indicator of each place."""
+@builtin(*LINEAR_POOLS, exact=True)
+def resample(input: Signal, *_: Any, call: RuleCall, **__: Any) -> Signal:
+    """K′ = A·K·Aᵀ. The matrix A is read off by running the operator on the indicator of each position."""
     signal, layout = _on_grid(input, call)
     own = signal.layout
-    place = own.per_input(own.place.expand(own.shape[0], 1, *own.shape[2:]))[0]
-    spots = layout.spots[[0, *range(2, len(own.shape))]]
-    matrix = torch.cat(
-        [
-            call.rerun((place[None, :, 0] == chunk.view(-1, *[1] * (place.ndim - 1))).double())[:, *spots]
-            for chunk in torch.arange(own.places).split(32)
-        ]
-    ).T
+    position = own.per_input(own.position.expand(own.shape[0], 1, *own.shape[2:]))[0]
+    centres = layout.centres[[0, *range(2, len(own.shape))]]
+    indicators = (
+        (position[None, :, 0] == chunk.view(-1, *[1] * (position.ndim - 1))).double()
+        for chunk in torch.arange(own.positions).split(32)
+    )
+    matrix = torch.cat([call.rerun(each)[:, *centres] for each in indicators]).T
     result = signal.mixed(matrix, layout)
     if own.coarse or layout.coarse:
         ratios = [old / new for old, new in zip(own.shape[2:], layout.shape[2:], strict=True)]
@@ -45,12 +45,12 @@ def resample(input: Signal, *_: Any, call: Call, **__: Any) -> Signal:
         windows = each_axis(call.node.arg(1, "kernel_size"), len(ratios)) if pools else ratios
         if call.node.op == "interpolate":
             windows = [1] * len(ratios)
-        field = _within_cells(signal, windows, ratios[-1], maximum=False).mixed(matrix)
-        result.settle(field if layout.coarse else replace(field, near=None))
+        state = _within_cells(signal, windows, ratios[-1], maximum=False).mixed(matrix)
+        result.collapse_to(state if layout.coarse else replace(state, lag1_variogram=None))
     return result
 
 
-@builtin(*_dimensions("max_pool{}d", "max_pool{}d_with_indices"), exact=False)
+@builtin(*with_dimensions("max_pool{}d", "max_pool{}d_with_indices"), exact=False)
 def max_pool(
     input: Signal,
     kernel_size: Sizes,
@@ -58,7 +58,7 @@ def max_pool(
     padding: Sizes = 0,
     dilation: Sizes = 1,
     *_: Any,
-    call: Call,
+    call: RuleCall,
     **__: Any,
 ) -> Signal:
     axes = len(input.shape) - 2
@@ -72,18 +72,17 @@ def max_pool(
     return _maximum(input, [(start, start + size) for start, size in starts], call)
 
 
-@builtin(*_dimensions("adaptive_max_pool{}d", "adaptive_max_pool{}d_with_indices"), exact=False)
-def adaptive_max_pool(input: Signal, *_: Any, call: Call, **__: Any) -> Signal:
+@builtin(*with_dimensions("adaptive_max_pool{}d", "adaptive_max_pool{}d_with_indices"), exact=False)
+def adaptive_max_pool(input: Signal, *_: Any, call: RuleCall, **__: Any) -> Signal:
     sizes = zip(input.shape[2:], call.shape[2:], strict=True)
-    return _maximum(
-        input,
-        [(torch.arange(new) * old // new, -(-torch.arange(1, new + 1) * old // new)) for old, new in sizes],
-        call,
-    )
+    windows = [
+        (torch.arange(new) * old // new, -(-torch.arange(1, new + 1) * old // new)) for old, new in sizes
+    ]
+    return _maximum(input, windows, call)
 
 
 @builtin("amax", "max", exact=False)
-def maximum_along(input: Signal, dim: Dims = None, keepdim: bool = False, *, call: Call) -> Signal:
+def maximum_along(input: Signal, dim: Dims = None, keepdim: bool = False, *, call: RuleCall) -> Signal:
     """A maximum over positions is a pooling with one window."""
     axes = axes_of(input, dim) if isinstance(dim, (int, Sequence)) else ()
     units = input.layout.unit_axes
@@ -96,133 +95,127 @@ def maximum_along(input: Signal, dim: Dims = None, keepdim: bool = False, *, cal
         (torch.arange(new), torch.arange(new) + old // new)
         for old, new in zip(shape[2:], pooled[2:], strict=True)
     ]
-    root, function = _rising_source(input)
-    root = root.moved(lambda each: each.permute(order), shape, input.layout.batch).gridded((1,))
+    root, function = _increasing_source(input)
+    root = root.moved(lambda each: each.permute(order), shape, input.layout.batch).on_regular_grid((1,))
     result = _pooled(root, windows, _result_layout(root, pooled))
     back = [order.index(axis) for axis in range(len(order))]
     result = result.moved(
         lambda each: each.permute(back), tuple(pooled[axis] for axis in back), input.layout.batch
     )
-    return kept(result if function is None else result.apply(function), call)
+    return drop_reduced_axes(result if function is None else result.apply(function), call)
 
 
-def _maximum(signal: Signal, windows: list[tuple[Tensor, Tensor]], call: Call) -> Signal:
-    root, function = _rising_source(signal)
+def _maximum(signal: Signal, windows: list[tuple[Tensor, Tensor]], call: RuleCall) -> Signal:
+    root, function = _increasing_source(signal)
     root, layout = _on_grid(root, call)
     result = _pooled(root, windows, layout)
     return result if function is None else result.apply(function)
 
 
-def _rising_source(signal: Signal) -> tuple[Signal, Any]:
-    """A maximum commutes with a rising function, and is better taken of the Gaussian before it.
+def _increasing_source(signal: Signal) -> tuple[Signal, Any]:
+    """A maximum commutes with an increasing function, and is more accurate on the Gaussian before it.
 
     The shallow dip of a GELU or a SiLU matters only where a whole window is negative.
     """
     if signal.source:
         steps = signal.source[1](_RAMP).diff()
-        if steps.clamp_max(0).sum() > -0.05 * steps.sum():
+        if steps.clamp_max(0).sum() > -_MOST_DECREASE * steps.sum():
             return signal.source
     return signal, None
 
 
-def _pooled(signal: Signal, windows: list[tuple[Tensor, Tensor]], layout: Layout) -> Signal:
-    """One axis after another, by maxima of two that double their span."""
-    own, field = signal.layout, signal.field
+def _pooled(signal: Signal, windows: list[tuple[Tensor, Tensor]], layout: SignalLayout) -> Signal:
+    """One axis after another, by pairwise maxima whose span doubles each time."""
+    own, state = signal.layout, signal.state
     assert own.grid and layout.grid
     lengths = [(end - start).double().mean().item() for start, end in windows]
     if own.coarse:
         stride = own.shape[-1] / layout.shape[-1]
-        field = _within_cells(signal, lengths, stride, maximum=True)
-    near, field = field.near, replace(field, near=None)
+        state = _within_cells(signal, lengths, stride, maximum=True)
+    lag1, state = state.lag1_variogram, replace(state, lag1_variogram=None)
     grid = list(own.grid)
-    spots = layout.spots.view(-1, *layout.grid)
-    rest = spots[0].flatten(1)[:, 0] * grid[0] // (own.shape[0] // own.batch.count)
+    centres = layout.centres.view(-1, *layout.grid)
+    rest = centres[0].flatten(1)[:, 0] * grid[0] // (own.shape[0] // own.batch.count)
     chosen = [rest]
     if len(rest) != grid[0]:
-        field, grid[0] = field.mixed(_along(grid, 0, rest)), len(rest)
+        state, grid[0] = state.mixed(_along(grid, 0, rest)), len(rest)
     for axis, (starts, ends) in enumerate(windows, 1):
         size, cells = own.shape[axis + 1], grid[axis]
-        spot = spots[axis + 1].movedim(axis, 0).flatten(1)[:, 0]
+        centre = centres[axis + 1].movedim(axis, 0).flatten(1)[:, 0]
         count = max(1, round(lengths[axis - 1] * cells / size))
         if cells == size:
-            first, last = starts[spot].clamp_min(0), ends[spot].clamp_max(size) - 1
+            first, last = starts[centre].clamp_min(0), ends[centre].clamp_max(size) - 1
         else:
-            first = (
-                ((starts[spot] + ends[spot]) / 2 * cells / size - count / 2)
-                .round()
-                .long()
-                .clamp(0, cells - 1)
-            )
+            middle = (starts[centre] + ends[centre]) / 2 * cells / size
+            first = (middle - count / 2).round().long().clamp(0, cells - 1)
             last = (first + count - 1).clamp_max(cells - 1)
         span, every = 1, torch.arange(cells)
         while 2 * span <= (last - first).max():
-            field = _larger(
-                signal,
-                field,
-                _along(grid, axis, every),
-                _along(grid, axis, (every + span).clamp_max(cells - 1)),
-            )
+            later = (every + span).clamp_max(cells - 1)
+            state = _larger(signal, state, _along(grid, axis, every), _along(grid, axis, later))
             span *= 2
         length = int((last - first).max()) + 1
         halves = _along(grid, axis, first), _along(grid, axis, first.maximum(last + 1 - span))
-        field = _larger(signal, field, *halves, ties=(2 * span - length) / length if span > 1 else 0)
+        state = _larger(signal, state, *halves, ties=(2 * span - length) / length if span > 1 else 0)
         grid[axis] = len(first)
         chosen.append((first + last) // 2)
-    if near is not None and layout.coarse:
-        near = near.view(len(near), -1, *own.grid)
+    if lag1 is not None and layout.coarse:
+        lag1 = lag1.view(len(lag1), -1, *own.grid)
         for axis, index in enumerate(chosen):
-            near = near.index_select(2 + axis, index)
-        field = replace(field, near=near.flatten(1).minimum(field.var))
-    return signal.holding(field, layout)
+            lag1 = lag1.index_select(2 + axis, index)
+        state = replace(state, lag1_variogram=lag1.flatten(1).minimum(state.var))
+    return signal.with_state(state, layout)
 
 
-def _larger(signal: Signal, field: Field, first: Tensor, second: Tensor, ties: float = 0) -> Field:
+def _larger(
+    signal: Signal, state: GaussianState, first: Tensor, second: Tensor, ties: float = 0
+) -> GaussianState:
     """max(x, y) = (x + y)/2 + |x − y|/2, taken to be Gaussian again (Clark 1961).
 
-    Maxima of overlapping windows are equal in a share `ties` of the cases, which lowers the mean of |x − y|.
+    Maxima of overlapping windows are equal with probability `ties`, which lowers the mean of |x − y|.
     """
-    middle = field.mixed((first + second) / 2)
+    middle = state.mixed((first + second) / 2)
     if torch.equal(first, second):
         return middle
-    difference = field.mixed((first - second) / 2)
-    level = bool((difference.mean.square() <= 0.005 * difference.var).all())  # which has a closed form
-    excess = activate(difference.centred() if level else difference, torch.abs, signal.plan)
-    spread = 1 + ties * 2 / (pi - 2)
-    mean, var, gap = excess.mean * (1 - ties) ** 0.5, excess.var * spread, excess.gap * spread
-    return middle + replace(excess, mean=mean, var=var, gap=gap, marginal=None)
+    difference = state.mixed((first - second) / 2)
+    zero_mean = bool((difference.mean.square() <= _ZERO_MEAN * difference.var).all())
+    excess = activate(difference.centred() if zero_mean else difference, torch.abs, signal.context)
+    inflation = 1 + ties * 2 / (pi - 2)
+    mean, var = excess.mean * (1 - ties) ** 0.5, excess.var * inflation
+    variogram = excess.variogram * inflation
+    return middle + replace(excess, mean=mean, var=var, variogram=variogram, marginal=None)
 
 
 def _along(grid: list[int], axis: int, index: Tensor) -> Tensor:
-    """The matrix that picks `index` along one axis of a grid of places."""
-    places = torch.arange(prod(grid)).view(grid).index_select(axis, index).flatten()
-    return torch.eye(prod(grid), dtype=torch.float64)[places]
+    """The matrix that picks `index` along one axis of a grid of positions."""
+    positions = torch.arange(prod(grid)).view(grid).index_select(axis, index).flatten()
+    return torch.eye(prod(grid), dtype=torch.float64)[positions]
 
 
-def _within_cells(signal: Signal, windows: Sequence[float], stride: float, maximum: bool) -> Field:
-    """The part of a pooling that falls between the places of a coarse grid."""
-    own, field = signal.layout, signal.field
+def _within_cells(signal: Signal, windows: Sequence[float], stride: float, maximum: bool) -> GaussianState:
+    """The part of a pooling that happens within the cells of a coarse grid."""
+    own, state = signal.layout, signal.state
     assert own.grid
-    near = field.roughness if own.coarse else subgrid.neighbour_gaps(field, own)
+    lag1 = state.lag1_or_zero if own.coarse else subgrid.variogram_to_next_cell(state, own)
     spacings = [size / cells for size, cells in zip(own.shape[2:], own.grid[1:], strict=True)]
     sizes = tuple(
         max(1, size / max(1, round(size / spacing))) if spacing > 1 else 1
         for size, spacing in zip(windows, spacings, strict=True)
     )
-    window = subgrid.window(sizes, stride, subgrid.exponent(field, own), maximum)
-    field = field.smoothed(near * window.smoothing, own.places, 1 if maximum else 1 / prod(sizes))
-    return replace(
-        field, mean=field.mean + window.mean * near.sqrt(), near=(near * window.near).minimum(field.var)
-    )
+    window = subgrid.window(sizes, stride, subgrid.exponent(state, own), maximum)
+    state = state.smoothed(lag1 * window.smoothing, own.positions, 1 if maximum else 1 / prod(sizes))
+    mean = state.mean + window.mean * lag1.sqrt()
+    return replace(state, mean=mean, lag1_variogram=(lag1 * window.lag1_variogram).minimum(state.var))
 
 
-def _on_grid(signal: Signal, call: Call) -> tuple[Signal, Layout]:
+def _on_grid(signal: Signal, call: RuleCall) -> tuple[Signal, SignalLayout]:
     if call.batch.axis != 0 or signal.shape[1] != call.shape[1] or len(signal.shape) < 3:
         raise UnsupportedError("it does not pool the positions of a batch of channels")
-    signal = signal.gridded((1,))
+    signal = signal.on_regular_grid((1,))
     return signal, _result_layout(signal, call.shape)
 
 
-def _result_layout(signal: Signal, shape: tuple[int, ...]) -> Layout:
-    layout = Layout.regular(shape, signal.layout.batch, (1,), signal.plan.places)
-    signal.plan.coarsened |= layout.coarse
-    return layout if signal.layout.kind.numel() == 1 else replace(layout, kind=signal.layout.kind)
+def _result_layout(signal: Signal, shape: tuple[int, ...]) -> SignalLayout:
+    layout = SignalLayout.regular(shape, signal.layout.batch, (1,), signal.context.positions)
+    signal.context.coarsened |= layout.coarse
+    return layout if signal.layout.group.numel() == 1 else replace(layout, group=signal.layout.group)

@@ -8,28 +8,28 @@ from torch import Tensor
 
 from skipscope.errors import UnsupportedError
 from skipscope.theory import constants
-from skipscope.theory.registry import Call, builtin
-from skipscope.theory.rules.attention import compare
+from skipscope.theory.attention_scores import AttentionScores, attend
+from skipscope.theory.registry import RuleCall, builtin
+from skipscope.theory.rules.attention import dot_products
 from skipscope.theory.rules.linear import contract
-from skipscope.theory.scores import Scores, attend
 from skipscope.theory.signal import Signal
 
 
-@builtin("matmul", "mm", "bmm", exact=True, enters=True)
-def matmul(input: Any, other: Any = None, mat2: Any = None, *, call: Call) -> Signal | Scores:
+@builtin("matmul", "mm", "bmm", exact=True, accepts_tensors=True)
+def matmul(input: Any, other: Any = None, mat2: Any = None, *, call: RuleCall) -> Signal | AttentionScores:
     other = mat2 if other is None else other
-    if isinstance(other, Tensor) and not isinstance(input, Scores):
+    if isinstance(other, Tensor) and not isinstance(input, AttentionScores):
         return contract(input, other, None, call, transposed=True)
-    if isinstance(other, Signal) and isinstance(input, Scores) and input.normalised:
+    if isinstance(other, Signal) and isinstance(input, AttentionScores) and input.normalised:
         call.exact = False
         return attend(input, other, call.shape)
     if isinstance(other, Signal) and isinstance(input, Signal):
-        return compare(input, _permuted(other, [*range(len(other.shape) - 2), -1, -2]))
+        return dot_products(input, _permuted(other, [*range(len(other.shape) - 2), -1, -2]))
     raise UnsupportedError("it is neither a layer of weights nor a step of softmax attention")
 
 
-@builtin("addmm", exact=True, enters=True)
-def addmm(input: Tensor, mat1: Signal | Tensor, mat2: Tensor, *, call: Call) -> Signal:
+@builtin("addmm", exact=True, accepts_tensors=True)
+def addmm(input: Tensor, mat1: Signal | Tensor, mat2: Tensor, *, call: RuleCall) -> Signal:
     if not isinstance(input, Tensor) or input.ndim > 1:
         raise UnsupportedError("what it adds is not a bias")
     return contract(mat1, mat2, input, call, transposed=True)
@@ -37,16 +37,16 @@ def addmm(input: Tensor, mat1: Signal | Tensor, mat2: Tensor, *, call: Call) -> 
 
 @builtin("baddbmm", exact=True)
 def baddbmm(
-    input: Tensor, batch1: Signal, batch2: Signal, *, beta: float = 1, alpha: float = 1, call: Call
-) -> Scores:
+    input: Tensor, batch1: Signal, batch2: Signal, *, beta: float = 1, alpha: float = 1, call: RuleCall
+) -> AttentionScores:
     scores = matmul(batch1, batch2, call=call)
-    if not isinstance(scores, Scores) or not isinstance(input, Tensor):
+    if not isinstance(scores, AttentionScores) or not isinstance(input, Tensor):
         raise UnsupportedError("it does not add a mask to attention scores")
     return replace(scores, scale=alpha, bias=beta * constants.numbers(input).float() if beta else scores.bias)
 
 
-@builtin("einsum", exact=True, enters=True)
-def einsum(equation: str, *operands: Any, call: Call) -> Signal | Scores:
+@builtin("einsum", exact=True, accepts_tensors=True)
+def einsum(equation: str, *operands: Any, call: RuleCall) -> Signal | AttentionScores:
     """Products of two operands over one index."""
     operands = tuple(operands[0]) if isinstance(operands[0], (list, tuple)) else operands
     terms, _, result = equation.replace(" ", "").partition("->")
@@ -68,10 +68,11 @@ def einsum(equation: str, *operands: Any, call: Call) -> Signal | Scores:
     if isinstance(first, Signal) and isinstance(second, Signal) and len(summed) == 1:
         queries, keys = result[:-1] + summed, result[:-2] + result[-1] + summed
         if sorted(queries) == sorted(left) and sorted(keys) == sorted(right):
-            return compare(
+            return dot_products(
                 _permuted(first, [*map(left.index, queries)]), _permuted(second, [*map(right.index, keys)])
             )
-    if isinstance(first, Scores) and first.normalised and isinstance(second, Signal) and left[-1] == summed:
+    attends = isinstance(first, AttentionScores) and first.normalised
+    if attends and isinstance(second, Signal) and left[-1] == summed:
         values = left[:-2] + summed + "".join(set(right) - set(left))
         if sorted(values) == sorted(right):
             call.exact = False
@@ -85,4 +86,4 @@ def _permuted(signal: Signal, order: list[int]) -> Signal:
     order = [axis % len(order) for axis in order]
     batch = replace(signal.layout.batch, axis=order.index(signal.layout.batch.axis))
     shape = tuple(signal.shape[axis] for axis in order)
-    return signal.laid_out(signal.layout.moved(lambda each: torch.permute(each, order), shape, batch))
+    return signal.with_layout(signal.layout.moved(lambda each: torch.permute(each, order), shape, batch))

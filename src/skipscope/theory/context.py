@@ -1,4 +1,4 @@
-"""How much of a batch the theory follows, and to what end."""
+"""What the rules share during one propagation: its limits, and whether it is for gradients or the NTK."""
 
 from __future__ import annotations
 
@@ -12,28 +12,29 @@ from torch import Tensor
 from skipscope.errors import InputError
 from skipscope.graph import Graph, Node, ops
 from skipscope.graph.layers import channel_axis, weight_layer
-from skipscope.theory.field import Field
+from skipscope.theory.state import GaussianState
 from skipscope.theory.tangent import Tangent
 
-_WORKING_MATRICES = 64
-_FEWEST_PLACES = 25
+MOST_CHANNEL_GROUPS = 3  # after a concatenation; each costs a covariance matrix
+_WORKING_MATRICES = 64  # the budget for the rules' temporary matrices, beside those kept for gradients
+_FEWEST_POSITIONS = 25  # rather than use a grid coarser than 5 × 5, use fewer inputs
 
 
 @dataclass(eq=False)
-class Plan:
+class Context:
     """The settings of one run through a graph."""
 
     inputs: int
-    """The first so many inputs are followed."""
-    places: int
-    """The most places that an input has. A tensor with more positions is followed on a coarser grid."""
+    """How many inputs are used, from the start of the batch."""
+    positions: int
+    """The most positions for each input. A tensor with more is represented on a coarser grid."""
     tangents: Literal["none", "backward", "standard", "ntk"] = "backward"
     """Whether to prepare for gradients, or to carry the NTK in one of its two parameterizations."""
     reference: int | None = None
-    """BatchNorm takes its statistics from the first so many inputs. None means all."""
-    shapes: bool = False
-    """Whether to follow the shapes of distributions that are not Gaussian. A shape is shared by all sites,
-    so with it a pair's result depends a little on the other inputs."""
+    """BatchNorm takes its statistics from this many first inputs. None means all."""
+    marginals: bool = False
+    """Whether to track distributions that are not Gaussian. All points share one, so the result for a pair
+    then depends a little on the other inputs."""
     tolerance: float = 1e-6
     effort: float = 4e6
     """With `tolerance`, how far to take the series of an activation that has no closed form."""
@@ -45,19 +46,20 @@ class Plan:
     coarsened: bool = False
 
     @classmethod
-    def within(cls, graph: Graph, memory: int) -> Plan:
-        """The fullest plan that keeps a prediction of `graph` within `memory` bytes."""
+    def within(cls, graph: Graph, memory: int) -> Context:
+        """The largest limits that keep a prediction of `graph` within `memory` bytes."""
         if memory < 1 << 20:
             raise InputError(
                 f"The memory budget is in bytes, and {memory} is under 1 MiB. Pass a larger one."
             )
         weighted = [node for node in graph.nodes if node.outputs[0].weighted]
-        kinds = 3 if any(node.op in ("cat", "pad") and _feeds_layer(node) for node in weighted) else 1
+        joins = any(node.op in ("cat", "pad") and _feeds_layer(node) for node in weighted)
+        groups = MOST_CHANNEL_GROUPS if joins else 1
         kept = sum(node.op not in ops.MOVES for node in weighted) // 2
-        sites = max(8, isqrt(memory // (8 * (_WORKING_MATRICES + kept) * (kinds + 1) // 2)))
-        positions = max((count_positions(node, graph.inputs) for node in weighted), default=1)
-        inputs = min(graph.inputs, max(min(4, sites // 4), sites // min(positions, _FEWEST_PLACES)))
-        return cls(inputs, max(1, sites // inputs), shapes=any(map(_passes_on_shape, weighted)))
+        points = max(8, isqrt(memory // (8 * (_WORKING_MATRICES + kept) * (groups + 1) // 2)))
+        real_positions = max((count_positions(node, graph.inputs) for node in weighted), default=1)
+        inputs = min(graph.inputs, max(min(4, points // 4), points // min(real_positions, _FEWEST_POSITIONS)))
+        return cls(inputs, max(1, points // inputs), marginals=any(map(_stays_non_gaussian, weighted)))
 
     @property
     def forward(self) -> bool:
@@ -75,22 +77,20 @@ class Plan:
 
     def learned(self, moments: Tensor, log_gain: float, variance: float) -> Tangent:
         """What parameters of this variance add to the NTK, if what they multiply has these moments."""
-        return Tangent(
-            tuple(moments.shape), (moments * (variance if self.tangents == "ntk" else 1), log_gain)
-        )
+        return Tangent(moments.shape, (moments * (variance if self.tangents == "ntk" else 1), log_gain))
 
-    def entering(self, tensor: Tensor, field: Field) -> Field:
-        """`field` stands for `tensor`. If that holds known inputs, read the gradient there."""
+    def probe_input(self, tensor: Tensor, state: GaussianState) -> GaussianState:
+        """`state` stands for `tensor`. If that holds known inputs, read the gradient there."""
         if id(tensor) not in self.entries:
-            return field
-        probe = Tangent(field.shape, probe=True)
+            return state
+        probe = Tangent(state.shape, probe=True)
         self.entries[id(tensor)].append(probe)
-        return replace(field, tangent=probe, fixed=False)
+        return replace(state, tangent=probe, fixed=False)
 
-    def constant(self, mean: float, var: float | None, places: int) -> Field:
-        """A field that is the same at every site."""
-        ones = torch.ones(1, self.inputs * places, dtype=torch.float64)
-        return Field.uniform(ones * mean, None if var is None else ones * var)
+    def constant(self, mean: float, var: float | None, positions: int) -> GaussianState:
+        """A state that is the same at every point."""
+        ones = torch.ones(1, self.inputs * positions, dtype=torch.float64)
+        return GaussianState.uniform(ones * mean, None if var is None else ones * var)
 
 
 def count_positions(node: Node, inputs: int) -> int:
@@ -100,14 +100,15 @@ def count_positions(node: Node, inputs: int) -> int:
     return 1 if axis is None else max(1, prod(shape) // (inputs * shape[axis]))
 
 
-def _passes_on_shape(node: Node) -> bool:
+def _stays_non_gaussian(node: Node) -> bool:
     """Whether an activation's result goes on without meeting weights, which make it Gaussian again."""
-    bends = node.op in ops.ELEMENTWISE and node.op not in ("add", "sub", "rsub", "mul", "div", "neg")
-    return bends and any(user.op in ("add", "sub") or "norm" in user.op for user in node.outputs[0].users)
+    linear = node.op in ("add", "sub", "rsub", "mul", "div", "neg")
+    skips_weights = any(user.op in ("add", "sub") or "norm" in user.op for user in node.outputs[0].users)
+    return node.op in ops.ELEMENTWISE and not linear and skips_weights
 
 
 def _feeds_layer(node: Node) -> bool:
-    """Whether a concatenation is carried on, and is not just a step inside attention."""
+    """Whether a concatenation reaches later layers, and is not just a step inside attention."""
     return not all(
         user.op in ops.MOVES | ops.PRODUCTS | {"mul"} or "attention" in user.op
         for user in node.outputs[0].users

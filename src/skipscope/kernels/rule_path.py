@@ -1,4 +1,4 @@
-"""The plain path: the rules of `predict`, on all pairs of one small batch."""
+"""The general path: the rules of `predict`, on all pairs of one small batch."""
 
 from math import inf, isqrt, log, sqrt
 from typing import Literal
@@ -11,60 +11,60 @@ from skipscope.errors import UnsupportedError
 from skipscope.graph import Graph, Node
 from skipscope.kernels.recording import Recording
 from skipscope.theory import Signal
-from skipscope.theory.plan import Plan
+from skipscope.theory.attention_scores import AttentionScores
+from skipscope.theory.context import MOST_CHANNEL_GROUPS, Context
 from skipscope.theory.propagate import propagate
-from skipscope.theory.scores import Scores
 
 Tangents = Literal["none", "standard", "ntk"]
 """No NTK, or the NTK in one of its parameterizations."""
 
-_ALL_PLACES = 1 << 40
-_TOLERANCE = 1e-10
-_MOST_TERMS = 1000
-_WORKING_MATRICES = 20
+_ALL_POSITIONS = 1 << 40  # so that no grid is coarsened
+_TOLERANCE, _MOST_TERMS = 1e-10, 1000  # of an activation's Hermite series
+_WORKING_MATRICES = 20  # the budget for the rules' temporary matrices
 
 
 def by_rules(recording: Recording, batch: Batch, tangents: Tangents) -> Tensor:
     """The kernel of all pairs of `batch`, which holds no more inputs than were recorded."""
     recording.load(batch)
-    sites = batch.count * recording.places
-    plan = Plan(
+    points = batch.count * recording.positions
+    context = Context(
         inputs=batch.count,
-        places=_ALL_PLACES,
+        positions=_ALL_POSITIONS,
         tangents=tangents,
         reference=recording.reference or None,
         tolerance=_TOLERANCE,
-        effort=_MOST_TERMS * sites * (sites + 30 * sqrt(_MOST_TERMS)),
+        effort=_MOST_TERMS * points * (points + 30 * sqrt(_MOST_TERMS)),
     )
     with torch.no_grad():
-        for step in propagate(recording.graph, plan):
-            if isinstance(step.state, Scores) or step.node.op == "scaled_dot_product_attention":
+        for result in propagate(recording.graph, context):
+            if isinstance(result.output, AttentionScores) or result.node.op == "scaled_dot_product_attention":
                 raise UnsupportedError(
-                    f"The rule for attention, in {step.node.module or 'the model'}, is an estimate from "
+                    f"The rule for attention, in {result.node.module or 'the model'}, is an estimate from "
                     "samples, and too rough for a kernel. Use skipscope.empirical_ntk."
                 )
-    output = step.state
-    assert isinstance(output, Signal) and not plan.coarsened
-    field = output.pooled()
+    output = result.output
+    assert isinstance(output, Signal) and not context.coarsened
+    state = output.pooled()
     if tangents == "none":
-        matrix, log_factor = field.second_moments(), 2 * field.log_scale
+        matrix, log_factor = state.second_moments(), 2 * state.log_scale
     else:
-        nothing = torch.zeros(field.shape, dtype=torch.float64), -inf
-        matrix, log_factor = (field.tangent and field.tangent.value) or nothing
-    places = output.layout.places
-    same_place = matrix[0].reshape(batch.count, places, batch.count, places).diagonal(dim1=1, dim2=3)
-    return _unscaled(same_place @ output.layout.place_shares, log_factor)
+        nothing = torch.zeros(state.shape, dtype=torch.float64), -inf
+        matrix, log_factor = (state.tangent and state.tangent.value) or nothing
+    positions = output.layout.positions
+    same_position = matrix[0].reshape(batch.count, positions, batch.count, positions).diagonal(dim1=1, dim2=3)
+    return _unscaled(same_position @ output.layout.position_fractions, log_factor)
 
 
-def most_sites(graph: Graph, tangents: Tangents, memory: int) -> int:
-    """How many inputs times places the rules can follow in `memory` bytes."""
+def most_points(graph: Graph, tangents: Tangents, memory: int) -> int:
+    """How many inputs times positions the rules can handle in `memory` bytes."""
     return isqrt(memory // bytes_per_pair(graph, tangents))
 
 
 def bytes_per_pair(graph: Graph, tangents: Tangents) -> int:
     weighted = [node for node in graph.nodes if node.outputs[0].weighted]
-    kinds = 3 if any(node.op in ("cat", "chunk", "split", "glu") for node in weighted) else 1
-    return 8 * kinds * (_WORKING_MATRICES + _most_live(weighted)) * (2 if tangents == "none" else 3) // 2
+    splits = any(node.op in ("cat", "chunk", "split", "glu") for node in weighted)
+    groups = MOST_CHANNEL_GROUPS if splits else 1
+    return 8 * groups * (_WORKING_MATRICES + _most_live(weighted)) * (2 if tangents == "none" else 3) // 2
 
 
 def _most_live(nodes: list[Node]) -> int:

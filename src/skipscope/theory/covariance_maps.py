@@ -1,15 +1,15 @@
-"""Linear maps of covariances between sites. Sites are numbered input by input: input · places + place."""
+"""Linear maps of covariances between points. A point's index is input · positions + position."""
 
 from math import prod
 
 import torch
 from torch import Tensor
 
-from skipscope.theory.tangent import SiteMap
+from skipscope.theory.tangent import CovarianceMap
 
 
-def sandwich(matrix: Tensor) -> SiteMap:
-    """K → A·K·Aᵀ, where A mixes the places of each input. A is (new, old), or (inputs, new, old)."""
+def sandwich(matrix: Tensor) -> CovarianceMap:
+    """K → A·K·Aᵀ, where A mixes the positions of each input. A is (new, old), or (inputs, new, old)."""
 
     def apply(covariance: Tensor, transpose: bool) -> Tensor:
         mixing = matrix.mT if transpose else matrix
@@ -20,70 +20,70 @@ def sandwich(matrix: Tensor) -> SiteMap:
     return apply
 
 
-def gather(index: Tensor, sites: int) -> SiteMap:
+def gather(index: Tensor, points: int) -> CovarianceMap:
     """K → K[index, index]."""
 
     def apply(covariance: Tensor, transpose: bool) -> Tensor:
         if not transpose:
             return covariance.index_select(1, index).index_select(2, index)
         for _ in range(2):
-            total = covariance.new_zeros(len(covariance), sites, covariance.shape[2])
+            total = covariance.new_zeros(len(covariance), points, covariance.shape[2])
             covariance = total.index_add_(1, index, covariance).mT
         return covariance
 
     return apply
 
 
-class Taps:
-    """What independent weights do along one axis: K′[p, q] = Σₖ shareₖ·K[index[k, p], index[k, q]].
+class ConvAverage:
+    """A convolution with independent weights, along one axis: K′[p, q] = meanₖ K[index[k, p], index[k, q]].
 
-    `index` is (taps, new places); -1 stands for zero padding. Every tap has the same share.
+    `index` is (kernel positions, new positions), and -1 stands for zero padding.
     """
 
     def __init__(self, index: Tensor, old: int):
         self.old, self.new, self.padded = old, index.shape[1], bool((index < 0).any())
-        taps = len(index)
+        kernel_size = len(index)
         index, counts = index.unique(dim=0, return_counts=True)
-        inside = (index >= 0) * (counts / taps).double()[:, None]
+        inside = (index >= 0) * (counts / kernel_size).double()[:, None]
         index = index.clamp_min(0)
         self.single = torch.zeros(self.new, old, dtype=torch.float64).scatter_add_(1, index.T, inside.T)
-        shares = inside[:, :, None] * (inside[:, None, :] > 0)
+        fractions = inside[:, :, None] * (inside[:, None, :] > 0)
         columns = index[:, :, None] * old + index[:, None, :]
         rows = torch.arange(self.new**2).view(1, self.new, self.new).expand_as(columns)
         entries = torch.stack([rows.flatten(), columns.flatten()])
         pairs = torch.sparse_coo_tensor(
-            entries, shares.flatten(), (self.new**2, old**2), check_invariants=False
+            entries, fractions.flatten(), (self.new**2, old**2), check_invariants=False
         )
         self.pairs = pairs.coalesce(), pairs.T.coalesce()
 
 
-def tapped(axes: list[Taps]) -> SiteMap:
-    """Taps along each axis of a grid of places."""
+def conv_average(axes: list[ConvAverage]) -> CovarianceMap:
+    """A convolution, one axis of the grid after another."""
 
     def apply(covariance: Tensor, transpose: bool) -> Tensor:
-        grid = [taps.new if transpose else taps.old for taps in axes]
-        kinds, inputs = len(covariance), covariance.shape[1] // prod(grid)
-        covariance = covariance.reshape(kinds, inputs, *grid, inputs, *grid)
-        for axis, taps in enumerate(axes):
-            size = taps.old if transpose else taps.new
-            if size == taps.new == taps.old == 1 and not taps.padded:
+        grid = [axis_map.new if transpose else axis_map.old for axis_map in axes]
+        groups, inputs = len(covariance), covariance.shape[1] // prod(grid)
+        covariance = covariance.reshape(groups, inputs, *grid, inputs, *grid)
+        for axis, axis_map in enumerate(axes):
+            size = axis_map.old if transpose else axis_map.new
+            if size == axis_map.new == axis_map.old == 1 and not axis_map.padded:
                 continue
             pair = (2 + axis, 3 + len(grid) + axis)
             front = covariance.movedim(pair, (0, 1))
-            product = taps.pairs[transpose] @ front.reshape(len(front) ** 2, -1).contiguous()
+            product = axis_map.pairs[transpose] @ front.reshape(len(front) ** 2, -1).contiguous()
             covariance = product.view(size, size, *front.shape[2:]).movedim((0, 1), pair)
-        sites = prod(covariance.shape[1 : 2 + len(grid)])
-        return covariance.reshape(kinds, sites, sites)
+        points = prod(covariance.shape[1 : 2 + len(grid)])
+        return covariance.reshape(groups, points, points)
 
     return apply
 
 
-def scaled_both(weights: Tensor) -> SiteMap:
+def scaled_both(weights: Tensor) -> CovarianceMap:
     """K[s, t] → w[s]·K[s, t]·w[t], without keeping a matrix."""
     return lambda covariance, _: (covariance * weights.unsqueeze(-1)).mul_(weights.unsqueeze(-2))
 
 
-def scaled_diagonal(factor: Tensor | float) -> SiteMap:
+def scaled_diagonal(factor: Tensor | float) -> CovarianceMap:
     """Multiplies the variances, and leaves the covariances."""
 
     def apply(covariance: Tensor, _: bool) -> Tensor:
@@ -94,6 +94,6 @@ def scaled_diagonal(factor: Tensor | float) -> SiteMap:
     return apply
 
 
-def across_kinds(matrix: Tensor) -> SiteMap:
-    """Each new kind of unit is a mixture of the old ones. `matrix` is (new, old)."""
+def mix_groups(matrix: Tensor) -> CovarianceMap:
+    """Each new channel group is a mixture of the old ones. `matrix` is (new, old)."""
     return lambda covariance, transpose: torch.tensordot(matrix.T if transpose else matrix, covariance, 1)

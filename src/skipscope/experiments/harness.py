@@ -27,7 +27,7 @@ MOST_FEATURES = 4096
 
 
 @dataclass(frozen=True)
-class Lab:
+class Harness:
     data: Data
     folder: Path
     """Holds the finished steps of one experiment, at one size, on one data set."""
@@ -47,7 +47,7 @@ class Lab:
             if not file.exists():
                 result = step(**dict(zip(axes, point, strict=True)))
                 write_text(file, json.dumps(result, default=lambda array: array.tolist()))
-            results.append(_recall(file))
+            results.append(_read_step(file))
         shape = [len(values) for values in axes.values()]
         measured = {
             name: np.array([result[name] for result in results]).reshape(*shape, *np.shape(first))
@@ -59,18 +59,17 @@ class Lab:
     def examples(self, count: int, *, held_out: bool = False) -> Examples:
         """At most `count` flat, standardised inputs, spread over the classes, and their labels."""
         data = replace(self.split, train=self.split.test) if held_out and self.split.test else self.split
-        return self._draw(data, min(count, len(data.train)))
+        return self._sample(data, min(count, len(data.train)))
 
     def few_labels(self, per_class: int, *, seed: int) -> Examples:
         few = self.split.few_labels(per_class, seed=seed)
-        return self._draw(few, len(few.train))
+        return self._sample(few, len(few.train))
 
     def centred(self, count: int) -> Tensor:
-        """Inputs as the paper's analysis assumes them: no common part, and one length."""
+        """Inputs as the paper's analysis assumes them: with a mean of zero, and of equal length."""
         size = min(count, len(self.data.train))
-        inputs = (
-            sample_batch(self.data, preprocessing=self._preprocessing, size=size).inputs.flatten(1).double()
-        )
+        sample = sample_batch(self.data, preprocessing=self._preprocessing, size=size)
+        inputs = sample.inputs.flatten(1).double()
         inputs = inputs - inputs.mean(0)
         return nn.functional.normalize(inputs) * math.sqrt(self.features)
 
@@ -100,13 +99,13 @@ class Lab:
             shape = (1, 28, 28)
         return fit_preprocessing(self.data, shape)
 
-    def _draw(self, data: Data, size: int) -> Examples:
+    def _sample(self, data: Data, size: int) -> Examples:
         sample = sample_batch(data, preprocessing=self._preprocessing, size=size)
         assert sample.labels is not None
         return sample.inputs.flatten(1), sample.labels
 
 
-def _recall(file: Path) -> dict[str, Any]:
+def _read_step(file: Path) -> dict[str, Any]:
     try:
         return json.loads(file.read_bytes())
     except (OSError, ValueError) as error:
