@@ -12,7 +12,7 @@ import torch
 
 import skipscope
 from skipscope.data import Tensors, load_data, sample_batch
-from skipscope.loading.batch import Subject
+from skipscope.loading.batch import load_with_batch
 from skipscope.training.run_writer import RunFolder
 
 QUICK = {"tensorboard": False, "snapshots": 0, "epochs": 2}
@@ -103,10 +103,10 @@ def test_any_few_rows_in_any_order_of_columns_are_read_as_in_training(run, save,
     table = table.assign(deck=["01", "1"][seed % 2], age=table.age if seed % 3 else np.nan)
     path = save(table)
     assert skipscope.evaluate(run, path).loss == expected_loss(run, table)
-    subject = Subject.load("mlp-2", weights=str(run.folder), data=str(path))
-    order = torch.cdist(subject.inputs, expected_inputs(run, table)).argmin(1)
-    torch.testing.assert_close(subject.inputs, expected_inputs(run, table)[order])
-    assert [run.classes[label] for label in subject.labels] == list(table.fate.iloc[order.tolist()])
+    batch = load_with_batch("mlp-2", weights=str(run.folder), data=str(path))
+    order = torch.cdist(batch.inputs, expected_inputs(run, table)).argmin(1)
+    torch.testing.assert_close(batch.inputs, expected_inputs(run, table)[order])
+    assert [run.classes[label] for label in batch.labels] == list(table.fate.iloc[order.tolist()])
 
 
 def test_the_decimal_mark_is_remembered(save):

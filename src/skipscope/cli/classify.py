@@ -22,15 +22,15 @@ def classify(
     Try: skipscope classify resnet18 photo.jpg --weights hf:timm/resnet18.a1_in1k
     """
     from skipscope.loading.model import load_model
-    from skipscope.training import classify_images as classifying
-    from skipscope.training.evaluation import caveats
+    from skipscope.training.classify_images import choose_preprocessing, classify_images
+    from skipscope.training.evaluation import model_notes
 
     with progress_bar() as progress:
         progress("Loading the model", 0, 0)
         loaded = load_model(model, weights=weights, options=opt.parse_options(option))
-        preprocessing, notes = classifying.choose_preprocessing(loaded, images, progress)
-        results = classifying.classify(loaded, images, preprocessing, top=top, progress=progress)
-    notes = [*caveats(loaded), *notes]
+        preprocessing, notes = choose_preprocessing(loaded, images, progress)
+        results = classify_images(loaded, images, preprocessing, top=top, progress=progress)
+    notes = [*model_notes(loaded), *notes]
     for line in notes:
         note(line)
     pairs = list(zip(images, results, strict=True))

@@ -58,7 +58,7 @@ def train(
         int | None, typer.Option(metavar="N", help="Passes over the data; 12 by default.")
     ] = None,
     batch_size: Annotated[int | None, typer.Option(metavar="N", help="Images a step; 2 by default.")] = None,
-    lr: opt.Rate = None,
+    lr: opt.LearningRate = None,
     seed: opt.RunSeed = None,
     config: opt.Config = None,
     settings: opt.Settings = None,

@@ -6,7 +6,7 @@ import typer
 
 from skipscope.cli import options as opt
 from skipscope.cli.console import note, progress_bar
-from skipscope.cli.outputs import check_score_outputs, print_and_save_scores
+from skipscope.cli.outputs import print_and_save_scores
 
 Split = Annotated[
     Literal["test", "train", "all"] | None,
@@ -31,7 +31,6 @@ def evaluate(
     """
     from skipscope.training import evaluation
 
-    check_score_outputs(save)
     with progress_bar() as progress:
         result = evaluation.evaluate(
             model,

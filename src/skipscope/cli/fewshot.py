@@ -6,7 +6,7 @@ import typer
 
 from skipscope.cli import options as opt
 from skipscope.cli.console import note, progress_bar
-from skipscope.cli.outputs import check_score_outputs, print_and_save_scores
+from skipscope.cli.outputs import print_and_save_scores
 
 FAMILIES = ["mlp-3", "mlp-20", "highway-20", "residual-20", "residual-bn-20"]
 
@@ -21,7 +21,7 @@ def fewshot(
         list[int] | None,
         typer.Option(min=1, metavar="K", help="Labelled inputs of each class; 10 by default. Repeatable."),
     ] = None,
-    draws: Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="Labelled sets to draw.")] = 5,
+    draws: Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="Labelled sets to sample.")] = 5,
     kind: Annotated[
         Literal["nngp", "ntk"], typer.Option(case_sensitive=False, help="Which kernel to classify with.")
     ] = "nngp",
@@ -38,7 +38,6 @@ def fewshot(
     Each classifies with its infinite-width kernel, beside logistic regression and an RBF SVM.
     """
     options, shape, budget = opt.parse_options(option), opt.parse_shape(input_shape), opt.parse_memory(memory)
-    check_score_outputs(save)
     with progress_bar() as progress:
         from skipscope.data import load_data
         from skipscope.kernels.fewshot import compare

@@ -8,7 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
+from skipscope.cli.outputs import checked
 from skipscope.errors import InputError
+from skipscope.report.results import IMAGE_SUFFIXES
 
 MODEL_FORMS = (
     "A built-in name (see 'skipscope models'), file.py:factory, package.module:factory, "
@@ -46,40 +48,27 @@ InputShape = Annotated[
 Memory = Annotated[
     str | None, typer.Option("--memory", metavar="SIZE", help="The theory's memory budget, such as 2GB.")
 ]
-Mode = Annotated[
-    bool | None,
-    typer.Option(
-        "--train/--eval",
-        help="The mode of BatchNorm and dropout. By default train, or eval for loaded weights.",
-        show_default=False,
-    ),
-]
 Seeds = Annotated[
     int | None,
     typer.Option(
-        "--seeds", min=2, max=10_000, metavar="N", help="Also draw the weights N times, and count failures."
+        "--seeds",
+        min=2,
+        max=10_000,
+        metavar="N",
+        help="Also initialise the weights N times, and count failures.",
     ),
 ]
 Check = Annotated[bool, typer.Option("--check", help="Exit with status 1 on a failing network.")]
-Full = Annotated[
-    bool, typer.Option("--full", help="Print every finding and note, however many lines it takes.")
-]
-Save = Annotated[
-    list[Path] | None,
-    typer.Option(
-        "--save", metavar="FILE", help="Write a .html, .json, .txt, .png, .svg or .pdf file. Repeatable."
-    ),
-]
 SaveScores = Annotated[
     list[Path] | None,
     typer.Option(
-        "--save", metavar="FILE", help="Write the .json, or the plot as .png, .svg or .pdf. Repeatable."
+        "--save",
+        metavar="FILE",
+        help="Write the .json, or the plot as .png, .svg or .pdf. Repeatable.",
+        callback=checked(".json", *IMAGE_SUFFIXES),
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of the summary.")]
-Html = Annotated[
-    Path | None, typer.Option("--html", metavar="FILE", help="Write the full report as one offline page.")
-]
 
 Out = Annotated[Path, typer.Option("--out", metavar="RUN", help="The run folder to write.")]
 Config = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="Settings in TOML.")]
@@ -89,7 +78,7 @@ Settings = Annotated[
         "--set", metavar="KEY=VALUE", help="Any setting of the recipe: --set optimizer=sgd. Repeatable."
     ),
 ]
-Rate = Annotated[float | None, typer.Option("--lr", metavar="RATE", help="The peak learning rate.")]
+LearningRate = Annotated[float | None, typer.Option("--lr", metavar="RATE", help="The peak learning rate.")]
 RunSeed = Annotated[
     int | None, typer.Option("--seed", metavar="N", help="Seeds the weights and the batches.")
 ]

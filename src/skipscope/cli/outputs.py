@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from skipscope.cli.console import note, say, say_json
 from skipscope.errors import OutputError
 from skipscope.files import write_text
-from skipscope.report.results import IMAGE_SUFFIXES, Result, report_suffix
+from skipscope.report.results import Result, report_suffix
 from skipscope.report.serialization import strict_json
 
 if TYPE_CHECKING:
@@ -32,6 +32,18 @@ def check_writable(*paths: Path | None) -> None:
             )
 
 
+def checked(*suffixes: str) -> Callable[[list[Path] | None], list[Path] | None]:
+    """A callback for a flag, which refuses files that cannot be written or have another suffix."""
+
+    def check(paths: list[Path] | None) -> list[Path] | None:
+        for path in paths or ():
+            report_suffix(path, suffixes)
+            check_writable(path)
+        return paths
+
+    return check
+
+
 def _require_outside_run(path: Path) -> None:
     from skipscope.runs.folder import FILES
     from skipscope.runs.manifest import is_run
@@ -40,13 +52,6 @@ def _require_outside_run(path: Path) -> None:
         raise OutputError(
             f"{path} is part of the run in {path.parent}, and would be lost. Name another file."
         )
-
-
-def check_outputs(html: Path | None, save: Iterable[Path] | None) -> None:
-    check_writable(html)
-    for path in save or ():
-        report_suffix(path)
-        check_writable(path)
 
 
 def print_and_save(
@@ -67,12 +72,6 @@ def print_and_save(
         for path in save or ():
             result.save(path)
             note(f"Wrote {path}")
-
-
-def check_score_outputs(save: Iterable[Path] | None) -> None:
-    for path in save or ():
-        report_suffix(path, (".json", *IMAGE_SUFFIXES))
-        check_writable(path)
 
 
 def print_and_save_scores(

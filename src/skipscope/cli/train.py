@@ -23,7 +23,7 @@ def train(
     batch_size: Annotated[
         int | None, typer.Option(metavar="N", help="Examples a step, over all processes.")
     ] = None,
-    lr: opt.Rate = None,
+    lr: opt.LearningRate = None,
     seed: opt.RunSeed = None,
     preset: Preset = None,
     config: opt.Config = None,

@@ -1,6 +1,5 @@
 """A model whose labels are tied to category ids, and its detections as COCO results."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,8 +13,8 @@ from torchvision.models.detection.roi_heads import paste_masks_in_image
 from skipscope.coco.masks import encode
 from skipscope.coco.scenes import Scene
 from skipscope.detection.metrics import Result
-from skipscope.errors import InputError, ModelError
-from skipscope.loading.model import ModelSource, load_model
+from skipscope.errors import ModelError
+from skipscope.loading.model import ModelSource, as_loaded
 from skipscope.models.building import Loaded
 
 
@@ -53,25 +52,16 @@ class Detector:
         return results
 
 
-def load(
-    model: ModelSource,
-    weights: str | os.PathLike[str] | None,
-    options: Mapping[str, Any] | None,
-    seed: int = 0,
+def load_detector(
+    model: ModelSource, weights: str | Path | None, options: Mapping[str, Any] | None, seed: int = 0
 ) -> Loaded:
-    if isinstance(model, str | Path):
-        model = load_model(model, weights=weights, options=options, seed=seed)
-    elif weights or options:
-        raise InputError("`weights` and `options` are for a model given by name. Pass them to load_model.")
-    if not isinstance(model, Loaded):
-        module = model
-        model = Loaded(model=module, name="", factory=lambda: module, pretrained=True)
-    if not isinstance(model.model, FasterRCNN):
+    loaded = as_loaded(model, weights, options, seed=seed)
+    if not isinstance(loaded.model, FasterRCNN):
         raise ModelError(
-            f"{model.name or type(model.model).__name__} is not a Faster R-CNN or Mask R-CNN. "
+            f"{loaded.name or type(loaded.model).__name__} is not a Faster R-CNN or Mask R-CNN. "
             "Name one, such as faster-rcnn-resnet50, or the folder of a run of `detect train`."
         )
-    return model
+    return loaded
 
 
 def _keep_masks_small(module: nn.Module, args: object, output: tuple[list[dict[str, Tensor]], Any]) -> None:

@@ -13,7 +13,7 @@ from skipscope.coco.masks import coco_tools
 from skipscope.coco.scenes import Scene, sizes_of
 from skipscope.data.folders import all_files, is_image, unread_notes
 from skipscope.data.image_scan import range_notes, scan_images
-from skipscope.detection.detector import Detector, load
+from skipscope.detection.detector import Detector, load_detector
 from skipscope.detection.drawing import draw
 from skipscope.detection.metrics import Result, Scores, require_objects, score
 from skipscope.errors import InputError, ModelError, OutputError
@@ -24,7 +24,7 @@ from skipscope.loading.model import ModelSource
 from skipscope.models.building import Loaded
 from skipscope.progress import Progress, silent
 from skipscope.training.devices import best_device, on_device
-from skipscope.training.result import Run, as_loaded
+from skipscope.training.result import Run, trained_model
 
 RESULTS = "results.json"
 
@@ -46,14 +46,14 @@ def evaluate(
     coco_tools()
     data = data if isinstance(data, Coco) else read_coco(data, progress=progress)
     require_objects(data)
-    loaded = _trained(model, weights, options, progress)
+    loaded = _load_trained(model, weights, options, progress)
     detector = _for_data(loaded, data)
     scenes = scaled_for(loaded, data.scenes)
     results = [result for _, found in _detections(detector, scenes, progress) for result in found]
     progress("Scoring", 0, 0)
     scores = score(data, results, masks=detector.draws_masks and data.has_masks)
     unsuited = range_notes(loaded.preprocessing, data.scenes[0].pixel_range)
-    return replace(scores, notes=(*data.notes, *unsuited, *loaded.notes, *_caveats(detector, data)))
+    return replace(scores, notes=(*data.notes, *unsuited, *loaded.notes, *_scoring_notes(detector, data)))
 
 
 def predict(
@@ -76,10 +76,10 @@ def predict(
     coco_tools()
     if not 0 <= threshold <= 1:
         raise InputError(f"A threshold of {threshold} is no score. Choose one from 0 to 1.")
-    scenes = images.scenes if isinstance(images, Coco) else _loose_scenes(images, progress)
+    scenes = images.scenes if isinstance(images, Coco) else _unannotated_scenes(images, progress)
     folder = None if out is None else expand_user(out)
     pictures = _picture_paths(scenes, folder) if folder else {}
-    loaded = _trained(model, weights, options, progress)
+    loaded = _load_trained(model, weights, options, progress)
     detector = (
         _for_data(loaded, images)
         if isinstance(images, Coco)
@@ -101,14 +101,14 @@ def predict(
     return results
 
 
-def _trained(
+def _load_trained(
     model: ModelSource | Run,
     weights: str | Path | None,
     options: Mapping[str, Any] | None,
     progress: Progress,
 ) -> Loaded:
     progress("Loading the model", 0, 0)
-    loaded = load(as_loaded(model) if isinstance(model, Run) else model, weights, options)
+    loaded = load_detector(trained_model(model), weights, options)
     if isinstance(model, str | Path) and ":" not in loaded.name and not loaded.pretrained:
         raise ModelError(
             f"The heads of {loaded.name} are untrained, so it would find nothing. Name the folder of "
@@ -143,7 +143,7 @@ def _detections(
             yield scene, detector.detect(scene, device)
 
 
-def _caveats(detector: Detector, data: Coco) -> Iterator[str]:
+def _scoring_notes(detector: Detector, data: Coco) -> Iterator[str]:
     objects = [(scene, each) for scene in data.scenes for each in scene.instances if not each.crowd]
     known = {id for id, _ in detector.categories.values()}
     if unknown := [data.categories[id] for id in sorted({each.category for _, each in objects} - known)]:
@@ -166,7 +166,7 @@ def list_images(images: str | Path | Sequence[str | Path]) -> tuple[list[Path], 
     return paths, unread_notes(unread)
 
 
-def _loose_scenes(images: str | Path | Sequence[str | Path], progress: Progress) -> tuple[Scene, ...]:
+def _unannotated_scenes(images: str | Path | Sequence[str | Path], progress: Progress) -> tuple[Scene, ...]:
     paths, notes = list_images(images)
     if not paths:
         advice = "Name image files, or a folder that has some."
@@ -187,6 +187,6 @@ def _picture_paths(scenes: Sequence[Scene], folder: Path) -> dict[int | str, Pat
         )
     repeats = max(Counter(scene.path.stem.casefold() for scene in scenes).values()) > 1
     return {
-        scene.id: folder / f"{f'{number}-' * repeats}{scene.path.stem}.jpg"
+        scene.id: folder / (f"{number}-{scene.path.stem}.jpg" if repeats else f"{scene.path.stem}.jpg")
         for number, scene in enumerate(scenes, start=1)
     }

@@ -1,37 +1,34 @@
 """Sets a detector and its data up for the training loop."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from skipscope.coco.annotations import Coco, naming, read_coco
 from skipscope.coco.masks import coco_tools
 from skipscope.coco.paths import files_of
-from skipscope.coco.scenes import with_range
 from skipscope.data.image_scan import with_pixel_range
-from skipscope.detection.detector import Detector, load
+from skipscope.detection.detector import Detector, load_detector
 from skipscope.detection.metrics import has_objects, require_objects
 from skipscope.detection.task import Detection
 from skipscope.errors import InputError, ModelError
 from skipscope.files import expand_user
-from skipscope.loading.categories import matched_categories, own_categories
-from skipscope.loading.model import ModelSource, rebuild
+from skipscope.loading.categories import matched_categories
+from skipscope.loading.detectors import scaled_for
+from skipscope.loading.model import ModelSource
 from skipscope.models.building import Loaded
 from skipscope.models.detectors import names_detector, replace_predictors
 from skipscope.preprocessing import Preprocessing
 from skipscope.progress import Progress, silent
-from skipscope.runs.manifest import Manifest
 from skipscope.runs.recipe import Recipe, gather_settings, make_recipe
-from skipscope.training.distributed import Processes
-from skipscope.training.precision_and_layout import resolve_auto_settings
-from skipscope.training.preparation import Job, origin, spec_of
+from skipscope.training.preparation import Job
 from skipscope.training.result import Run
 from skipscope.training.resuming import Resumed
 from skipscope.training.trainer import Notify, run_training
 
 DEFAULTS = {"epochs": 12, "batch_size": 2, "weight_decay": 0.05, "clip": 10.0, "flip": True}
-RATES = {"adamw": 2e-4, "sgd": 5e-3, "muon": 1e-3}
+LEARNING_RATES = {"adamw": 2e-4, "sgd": 5e-3, "muon": 1e-3}
 FOR_CLASSIFIERS = (
     *("label_smoothing", "shift", "random_crop", "start_scale", "label", "labels_per_class"),
     *("validation", "repair", "head_only", "snapshots"),
@@ -69,86 +66,58 @@ def train(
     for name in FOR_CLASSIFIERS:
         if name in asked and asked[name] != Recipe.model_fields[name].default:
             raise InputError(f"The setting {name} is for classifiers only. Leave it out.")
-    request = _Request(model, weights, dict(options or {}), expand_user(data), val, images, limit)
+    keywords = dict(options or {})
+
+    def prepare(asked: dict[str, Any], resumed: Resumed | None, progress: Progress) -> Job:
+        splits = _read_splits(expand_user(data), val, images=images, limit=limit, progress=progress)
+        progress("Loading the model", 0, 0)
+        recipe = _recipe(asked)
+        loaded = resumed.rebuild(model, keywords, splits[0].fingerprint()) if resumed else None
+        loaded = loaded or _fitted(load_detector(model, weights, keywords, recipe.seed), splits[0])
+        preprocessing = resumed.manifest.preprocessing if resumed else _preprocessing(loaded, splits)
+        return _job(replace(loaded, preprocessing=preprocessing), recipe, *splits)
+
     return run_training(
-        request.assemble, asked, out=out, resume=resume, overwrite=overwrite, progress=progress, notify=notify
+        prepare, asked, out=out, resume=resume, overwrite=overwrite, progress=progress, notify=notify
     )
 
 
-@dataclass(frozen=True)
-class _Request:
-    model: ModelSource
-    weights: str | Path | None
-    options: dict[str, Any]
-    data: Path
-    val: str | Path | None
-    images: str | Path | None
-    limit: int | None
-
-    def assemble(
-        self, *, asked: dict[str, Any], resumed: Resumed | None, processes: Processes, progress: Progress
-    ) -> Job:
-        given = make_recipe(DEFAULTS | asked)
-        recipe = make_recipe(
-            DEFAULTS | {"lr": RATES[given.optimizer], "validate_every": max(1, given.epochs // 4)} | asked
-        )
-        data, val = self.read(progress)
-        progress("Loading the model", 0, 0)
-        if resumed:
-            resumed.require_same(spec_of(self.model), self.options, data.fingerprint())
-        if resumed and isinstance(self.model, str | Path):
-            loaded = rebuild(resumed.manifest, str(spec_of(self.model)), self.options)
-        else:
-            loaded = _fitted(load(self.model, self.weights, self.options, recipe.seed), data)
-
-        preprocessing = resumed.manifest.preprocessing if resumed else _preprocessing(loaded, data, val)
-        data = replace(data, scenes=with_range(data.scenes, preprocessing.pixel_range))
-        val = val and replace(val, scenes=with_range(val.scenes, preprocessing.pixel_range))
-        detector = Detector(loaded.model, matched_categories(loaded, data.categories))
-        notes = (*data.notes, *_mask_notes(detector, data), *loaded.notes, *(val.notes if val else ()))
-        held_out = (Detector(loaded.model, matched_categories(loaded, val.categories)), val) if val else None
-        task = Detection(detector, data, held_out, recipe)
-        recipe, fallbacks = resolve_auto_settings(recipe, loaded.model, task, processes)
-        built = loaded if loaded.name else loaded.model
-        if resumed:
-            return Job.resuming(resumed, built, task, recipe, fallbacks)
-
-        spec, options = origin(built)
-        categories = own_categories(loaded).values()
-        manifest = Manifest(
-            model=spec,
-            options=options,
-            outputs=None,
-            classes=tuple(name for _, name in categories),
-            class_ids=tuple(str(id) for id, _ in categories),
-            preprocessing=preprocessing,
-            data=data.path.name,
-            fingerprint=data.fingerprint(),
-            recipe=recipe,
-            notes=(*notes, *fallbacks),
-        )
-        return Job(loaded.model, task, manifest, (spec, options))
-
-    def read(self, progress: Progress) -> tuple[Coco, Coco | None]:
-        shared: dict[str, Any] = {"images": self.images, "limit": self.limit, "progress": progress}
-        data = read_coco(self.data, split="train", **shared)
-        require_objects(data)
-        if self.val:
-            val = read_coco(self.val, **shared)
-            require_objects(val)
-            return data, val
-        if self.data.is_dir() and set(files_of(self.data, "val")) - {data.path}:
-            val = read_coco(self.data, split="val", **shared)
-            return data, val if has_objects(val) else None
-        return data, None
+def _recipe(asked: dict[str, Any]) -> Recipe:
+    given = make_recipe(DEFAULTS | asked)
+    derived = {"lr": LEARNING_RATES[given.optimizer], "validate_every": max(1, given.epochs // 4)}
+    return make_recipe(DEFAULTS | derived | asked)
 
 
-def _preprocessing(loaded: Loaded, data: Coco, val: Coco | None) -> Preprocessing:
+def _read_splits(source: Path, val: str | Path | None, **keywords: Any) -> list[Coco]:
+    """The training data, and then the validation data if there is any."""
+    data = read_coco(source, split="train", **keywords)
+    require_objects(data)
+    if val:
+        require_objects(held_out := read_coco(val, **keywords))
+        return [data, held_out]
+    if source.is_dir() and set(files_of(source, "val")) - {data.path}:
+        held_out = read_coco(source, split="val", **keywords)
+        return [data, held_out] if has_objects(held_out) else [data]
+    return [data]
+
+
+def _job(loaded: Loaded, recipe: Recipe, data: Coco, val: Coco | None = None) -> Job:
+    def matched(split: Coco) -> tuple[Detector, Coco]:
+        detector = Detector(loaded.model, matched_categories(loaded, split.categories))
+        return detector, replace(split, scenes=scaled_for(loaded, split.scenes))
+
+    detector, data = matched(data)
+    task = Detection(detector, data, matched(val) if val else None, recipe)
+    notes = (*data.notes, *_mask_notes(detector, data), *(val.notes if val else ()))
+    return Job(loaded, task, recipe, data.path.name, data.fingerprint(), notes)
+
+
+def _preprocessing(loaded: Loaded, splits: list[Coco]) -> Preprocessing:
     """A detector resizes and standardises its own images, so only the range of 16-bit pixels matters."""
     side = max(loaded.model.transform.min_size)  # type: ignore
     known = loaded.preprocessing.pixel_range if loaded.preprocessing else None
     preprocessing = Preprocessing(shape=(3, side, side), mean=(0.0,), std=(1.0,), pixel_range=known)
-    for part in filter(None, (data, val)):
+    for part in splits:
         preprocessing = with_pixel_range(preprocessing, part.scenes[0].pixel_range)
     return preprocessing
 
@@ -167,7 +136,7 @@ def _fitted(loaded: Loaded, data: Coco) -> Loaded:
             )
     else:
         replaced = f"Replaced the last layers with new ones for {count - 1} categories."
-        notes = (replaced,) if loaded.pretrained else ()
+        notes = (replaced,) if loaded.pretrained or not loaded.name else ()
         replace_predictors(loaded.model, count)
         loaded = replace(loaded, options={**loaded.options, "num_classes": count}, notes=notes)
     return replace(

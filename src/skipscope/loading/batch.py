@@ -1,139 +1,137 @@
-"""From the command line's words to a model and a batch."""
+"""A model with a batch that fits it, and the analyses that the commands run on the two."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
+from torch import Tensor, nn
+
+from skipscope.capture import without_weights
+from skipscope.data import Data, sample_batch
+from skipscope.data.sets import match_classes
+from skipscope.diagnosis import diagnose, seed_risk
 from skipscope.errors import InputError
+from skipscope.loading.dataset import as_data, training_record
+from skipscope.loading.detectors import sample_for_detector
+from skipscope.loading.model import load_model, spec_of
+from skipscope.models.building import Loaded
+from skipscope.models.detectors import names_detector
+from skipscope.models.probing import Shape, is_detector
 from skipscope.progress import Progress, silent
-from skipscope.report.results import Diagnosis, Profile
-
-if TYPE_CHECKING:
-    from torch import Tensor, nn
-
-    from skipscope.data import Data
-    from skipscope.models.building import Loaded
+from skipscope.repairing import repair
+from skipscope.report import Diagnosis, Profile, Repair
+from skipscope.theory.prediction import MEMORY, predict
 
 Analysis = TypeVar("Analysis", Diagnosis, Profile)
 
 
 @dataclass(frozen=True)
-class Subject:
-    """A model, and the batch to analyse it on."""
+class ModelAndBatch:
+    """Its results carry the name that the user typed, and the notes on the model and the batch."""
 
     name: str
-    loaded: "Loaded"
+    loaded: Loaded
     inputs: Any
-    labels: "Tensor | None"
+    labels: Tensor | None
     notes: tuple[str, ...]
 
-    @classmethod
-    def load(
-        cls,
-        name: str,
-        *,
-        weights: str | None = None,
-        allocate: bool = True,
-        options: dict[str, Any] | None = None,
-        data: "str | Data | None" = None,
-        batch_size: int = 32,
-        input_shape: tuple[int, ...] | None = None,
-        seed: int = 0,
-        training: bool | None = None,
-        progress: Progress = silent,
-    ) -> "Subject":
-        import torch
-
-        from skipscope.data import sample_batch
-        from skipscope.loading.dataset import as_data, training_record
-        from skipscope.loading.model import load_model, means_detector
-        from skipscope.models.probing import count_outputs, is_detector
-
-        torch.manual_seed(seed)
-        coco = data if isinstance(data, str) and Path(data).exists() and means_detector(name) else None
-        source = None
-        if data is not None and not coco:
-            source = as_data(data, None, progress, training_record(name, weights), needs_labels=False)
-        progress("Loading the model", 0, 0)
-        if not allocate and name.startswith("hf:"):
-            options = {"pretrained": False, **(options or {})}
-        load = partial(
-            load_model,
-            name,
-            weights=weights,
-            options=options,
-            input_shape=input_shape or (source.shape if source else None),
-            num_classes=len(source.classes) if source and source.classes else None,
-            seed=seed,
-        )
-        loaded = load() if allocate else _unallocated(load)
-        if training is not None:
-            loaded.model.train(training)
-        if is_detector(loaded.model):
-            from skipscope.loading import detectors
-
-            loaded, inputs, notes = detectors.sample(
-                loaded, coco or source, shape=input_shape, size=batch_size, seed=seed
+    def diagnose(self, *, seeds: int | None, memory: int | None, progress: Progress) -> Diagnosis:
+        """With `seeds`, the diagnosis also has the risk over that many initialisations."""
+        progress("Measuring", 0, 0)
+        model, factory = self.loaded.model, self.loaded.factory
+        result = diagnose(model, self.inputs, labels=self.labels, memory=memory or MEMORY, progress=progress)
+        if seeds:
+            risk = seed_risk(
+                lambda: factory().train(model.training),
+                self.inputs,
+                labels=self.labels,
+                seeds=seeds,
+                progress=progress,
             )
-            return cls(name, loaded, inputs, None, (*notes, *loaded.notes))
-        if source and source.table and source.classes and loaded.classes:
-            source = _in_order_of(source, loaded.classes)
-        # A shape that the user typed is kept, unless the model takes the same numbers in another layout.
-        same_size = input_shape and math.prod(input_shape) == math.prod(loaded.input_shape or (0,))
-        sample = sample_batch(
-            source,
-            shape=input_shape if input_shape and not same_size else loaded.input_shape,
-            vocabulary=loaded.vocabulary,
-            preprocessing=loaded.preprocessing,
-            outputs=count_outputs(loaded.model, loaded.input_shape),
-            size=batch_size,
-            seed=seed,
+            result = replace(result, seed_risk=risk)
+        return self._named(result)
+
+    def predict(self, *, memory: int | None, progress: Progress) -> Profile:
+        progress("Recording a forward pass", 0, 0)
+        model = self.loaded.model
+        return self._named(
+            predict(model, self.inputs, labels=self.labels, memory=memory or MEMORY, progress=progress)
         )
-        return cls(name, loaded, sample.inputs, sample.labels, (*sample.notes, *loaded.notes))
 
-    @property
-    def model(self) -> "nn.Module":
-        return self.loaded.model
+    def repair(self, **keywords: Any) -> Repair:
+        result = repair(self.loaded.model, self.inputs, labels=self.labels, **keywords)
+        return replace(result, before=self._named(result.before), after=self._named(result.after))
 
-    def fresh(self) -> "nn.Module":
-        """The same network in the same mode, with its weights drawn again."""
-        return self.loaded.factory().train(self.model.training)
-
-    def label(self, result: Analysis) -> Analysis:
-        """The result under the name that the user typed, with the notes on its model and batch first."""
-        notes = (*self.notes, *result.notes)
+    def _named(self, result: Analysis) -> Analysis:
+        notes = (*self.notes, *self.loaded.notes, *result.notes)
         if isinstance(result, Profile):
             return replace(result, model=self.name, notes=notes)
         return replace(result, measured=replace(result.measured, model=self.name), notes=notes)
 
-    def diagnose(self, *, seeds: int | None, memory: int | None, progress: Progress) -> Diagnosis:
-        from skipscope.diagnosis import diagnose, seed_risk
 
-        progress("Measuring", 0, 0)
-        diagnosis = diagnose(
-            self.model, self.inputs, labels=self.labels, progress=progress, **_budget(memory)
-        )
-        if seeds:
-            risk = seed_risk(self.fresh, self.inputs, labels=self.labels, seeds=seeds, progress=progress)
-            diagnosis = replace(diagnosis, seed_risk=risk)
-        return self.label(diagnosis)
+def load_with_batch(
+    name: str,
+    *,
+    weights: str | None = None,
+    allocate: bool = True,
+    options: dict[str, Any] | None = None,
+    data: str | Data | None = None,
+    batch_size: int = 32,
+    input_shape: Shape | None = None,
+    seed: int = 0,
+    training: bool | None = None,
+    progress: Progress = silent,
+) -> ModelAndBatch:
+    """Load a model as `load_model` does, fitted to `data`, and sample a batch for it.
 
-    def predict(self, *, memory: int | None, progress: Progress) -> Profile:
-        from skipscope.theory import predict
+    Args:
+        allocate: If false, large weights are never allocated, and only `predict` works.
+        data: Without it, the inputs are synthetic. For a detector, a path is a data set in COCO's format.
+        training: The model's mode. By default it stays as it was loaded.
+    """
+    coco = data if isinstance(data, str) and Path(data).exists() and names_detector(spec_of(name)) else None
+    source = None
+    if data is not None and not coco:
+        source = as_data(data, None, progress, training_record(name, weights), needs_labels=False)
+    progress("Loading the model", 0, 0)
+    if not allocate and name.startswith("hf:"):
+        options = {"pretrained": False, **(options or {})}
+    load = partial(
+        load_model,
+        name,
+        weights=weights,
+        options=options,
+        input_shape=input_shape or (source.shape if source else None),
+        num_classes=len(source.classes) if source and source.classes else None,
+        seed=seed,
+    )
+    loaded = load() if allocate else _without_allocating(load)
+    if training is not None:
+        loaded.model.train(training)
+    if is_detector(loaded.model):
+        loaded, inputs, notes = sample_for_detector(loaded, coco or source, input_shape, batch_size, seed)
+        return ModelAndBatch(name, loaded, inputs, None, tuple(notes))
+    if source and source.table and source.classes and loaded.classes:
+        source = _in_order_of(source, loaded.classes)
+    # A shape that the user typed is kept, unless the model takes the same numbers in another layout.
+    same_size = input_shape and math.prod(input_shape) == math.prod(loaded.input_shape or (0,))
+    sample = sample_batch(
+        source,
+        shape=input_shape if input_shape and not same_size else loaded.input_shape,
+        vocabulary=loaded.vocabulary,
+        preprocessing=loaded.preprocessing,
+        outputs=loaded.trial.outputs,
+        size=batch_size,
+        seed=seed,
+    )
+    return ModelAndBatch(name, loaded, sample.inputs, sample.labels, sample.notes)
 
-        progress("Recording a pass", 0, 0)
-        return self.label(
-            predict(self.model, self.inputs, labels=self.labels, progress=progress, **_budget(memory))
-        )
 
-
-def _in_order_of(data: "Data", classes: tuple[str, ...]) -> "Data":
+def _in_order_of(data: Data, classes: tuple[str, ...]) -> Data:
     """The table with labels that index a trained model's classes, or with none if it has other classes."""
-    from skipscope.data.sets import match_classes
-
     try:
         return match_classes(data, classes)
     except InputError as error:
@@ -141,19 +139,12 @@ def _in_order_of(data: "Data", classes: tuple[str, ...]) -> "Data":
         return replace(data, train=replace(data.train, labels=None), classes=(), notes=notes)  # type: ignore[arg-type]
 
 
-def _unallocated(load: Callable[[], "Loaded"]) -> "Loaded":
-    from skipscope.capture import without_weights
-
+def _without_allocating(load: Callable[[], Loaded]) -> Loaded:
     loaded = []
 
-    def build() -> "nn.Module":
+    def build() -> nn.Module:
         loaded.append(load())
         return loaded[0].model
 
     without_weights(build)
     return loaded[0]
-
-
-def _budget(memory: int | None) -> dict[str, Any]:
-    """The keyword for a memory budget, or none, so that the library's default holds."""
-    return {} if memory is None else {"memory": memory}

@@ -34,11 +34,14 @@ def matched_categories(loaded: Loaded, categories: Mapping[int, str]) -> dict[in
             else {}
         )
     own = own_categories(loaded)
-    exact = {(id, _plain(name)): label for label, (id, name) in own.items()}
+    exact = {(id, _normalised(name)): label for label, (id, name) in own.items()}
     named = {name: label for (_, name), label in exact.items()}
-    labels = {id: exact.get((id, _plain(name))) or named.get(_plain(name)) for id, name in categories.items()}
+    labels = {
+        id: exact.get((id, _normalised(name))) or named.get(_normalised(name))
+        for id, name in categories.items()
+    }
     return {label: (id, categories[id]) for id, label in labels.items() if label}
 
 
-def _plain(name: str) -> str:
+def _normalised(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())

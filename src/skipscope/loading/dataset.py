@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 from skipscope.data import Data, ImageFiles, load_data
 from skipscope.data.in_memory import from_dataset, from_pair
 from skipscope.data.preparing import take
+from skipscope.data.readers import find_table
 from skipscope.data.sets import require_labels, with_numbered_classes
 from skipscope.data.tables.for_model import read_for_model
 from skipscope.errors import InputError
@@ -59,6 +60,11 @@ def as_data(
     return data
 
 
+def shared_data(source: str | None, progress: Progress) -> str | Data | None:
+    """Data for several models, read once. A table stays a path: each run reads it by its own columns."""
+    return load_data(source, progress=progress) if source and not find_table(source, None) else source
+
+
 def _read(source: DataSource, label: str | None, progress: Progress) -> Data:
     if isinstance(source, str | os.PathLike):
         return load_data(source, label=label, progress=progress)
@@ -79,7 +85,7 @@ def is_training_data(run: Manifest, data: Data) -> bool:
 
 
 def is_prepared(source: DataSource) -> bool:
-    """What is handed over as tensors goes into the model as it is."""
+    """Whether the data is passed as tensors, which go into the model without preprocessing."""
     return isinstance(source, tuple | Dataset | DataLoader)
 
 

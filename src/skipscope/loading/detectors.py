@@ -17,19 +17,20 @@ from skipscope.models.building import Loaded
 from skipscope.models.probing import DETECTOR_TRANSFORM
 from skipscope.preprocessing import Preprocessing
 
-MOST_IMAGES, SIDE = 4, 224
+MAX_IMAGES, SIDE = 4, 224
+"""The default batch is small, because a detector's activations take much memory."""
 
 
-def sample(
-    loaded: Loaded, data: str | Data | None, *, shape: tuple[int, ...] | None, size: int, seed: int
+def sample_for_detector(
+    loaded: Loaded, data: str | Data | None, shape: tuple[int, ...] | None, size: int, seed: int
 ) -> tuple[Loaded, Any, list[str]]:
     """The model, set to keep its images small; its arguments in its present mode; and notes on both.
 
-    `data` is the path of a data set in COCO's format, images without boxes, or None for stand-ins.
+    `data` is the path of a data set in COCO's format, images without boxes, or None for synthetic inputs.
     """
     if shape and (len(shape) != 3 or shape[0] != 3 or min(shape[1:]) < 32):
         raise InputError(f"A detector takes colour images, not {shape}. Give a shape such as 3x320x320.")
-    model, size = loaded.model, min(size, MOST_IMAGES)
+    model, size = loaded.model, min(size, MAX_IMAGES)
     own = max(_transform(model).min_size)
     side = min(shape[1:]) if shape else own if "min_size" in loaded.options else min(own, SIDE)
     shape = shape or (3, side, side)
@@ -39,15 +40,17 @@ def sample(
         _transform(detector).min_size, _transform(detector).max_size = sides[:1], sides[1]
         return detector
 
-    notes = [f"A detector is analysed on at most {MOST_IMAGES} images, here with a short side of {side}."]
+    notes = [f"A detector is analysed on at most {MAX_IMAGES} images, here with a short side of {side}."]
     if isinstance(data, str):
         images, targets = _annotated(loaded, read_coco(data, split="train", limit=size), sides)
     else:
         pixel_range = loaded.preprocessing.pixel_range if loaded.preprocessing else None
         pixels = Preprocessing(shape=shape, mean=(0.0,), std=(1.0,), pixel_range=pixel_range)
-        drawn = sample_batch(data, shape=shape, preprocessing=pixels, size=size, seed=seed)
-        images, targets = list(drawn.inputs), [_made_up(image) for image in drawn.inputs]
-        notes += [*drawn.notes, *["The losses are for a made-up box in each image."] * model.training]
+        sample = sample_batch(data, shape=shape, preprocessing=pixels, size=size, seed=seed)
+        images, targets = list(sample.inputs), [_synthetic_target(image) for image in sample.inputs]
+        notes += sample.notes
+        if model.training:
+            notes.append("The losses are for a synthetic box in each image.")
     small = replace(loaded, model=resized(model), factory=lambda: resized(loaded.factory()))
     return small, (images, targets) if model.training else (images,), notes
 
@@ -67,7 +70,7 @@ def _annotated(loaded: Loaded, data: Coco, sides: tuple[int, int]) -> tuple[list
     return [image for image, _ in pairs], [target for _, target in pairs]
 
 
-def _made_up(image: Tensor) -> Target:
+def _synthetic_target(image: Tensor) -> Target:
     """One object, which fills the middle of the image."""
     height, width = image.shape[1:]
     left, top, right, bottom = width // 4, height // 4, 3 * width // 4, 3 * height // 4

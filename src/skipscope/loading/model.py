@@ -1,4 +1,4 @@
-"""Any MODEL, run folders included."""
+"""From MODEL, in any of its forms, to a `Loaded` on which one trial forward pass has been made."""
 
 import os
 from collections.abc import Mapping
@@ -6,16 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
-from skipscope.errors import ModelError
+from skipscope.errors import InputError, ModelError
 from skipscope.files import expand_user
-from skipscope.models import replace_head
-from skipscope.models.building import Loaded, load
+from skipscope.models.building import Loaded, load, with_new_head
 from skipscope.models.detector_weights import pixel_options
 from skipscope.models.detectors import names_detector
-from skipscope.models.probing import count_outputs
+from skipscope.models.probing import Shape, is_lazy, layouts_of, materialise, run_trial
 from skipscope.models.weights import load_weights
 from skipscope.runs.allowlist import LIBRARIES, SAFE_OPTIONS, is_numeric, names_code, trusted
 from skipscope.runs.integrity import verify_weights
@@ -45,51 +43,93 @@ def load_model(
         seed: Seeds the initial weights.
     """
     spec = os.fspath(spec)
+    name, given = str(spec_of(spec)), dict(options or {})
     weights = weights or (spec if is_run(spec) else None)
-    loaded = _load(spec, weights, dict(options or {}), input_shape, num_classes, seed)
+    manifest = read_manifest(spec) if is_run(spec) else find_manifest(weights)
+    path = _weights_path(weights) if weights else None
+    if not (manifest and path):
+        try:
+            loaded = load(
+                name, weights=path, options=given, input_shape=input_shape, num_classes=num_classes, seed=seed
+            )
+        except ModelError as error:
+            if ":" in name or not os.path.isdir(name):  # noqa: PTH112
+                raise
+            raise ModelError(f"The folder {name} has no {MANIFEST}, so it is not a run. {error}") from error
+    elif names_detector(name) and manifest.outputs:  # a classifier's run, as the backbone
+        loaded = load(name, weights=path, options=pixel_options(manifest.preprocessing) | given, seed=seed)
+    else:
+        loaded = rebuild(manifest, name, given)
+        load_weights(loaded.model, path)
     return replace(loaded, notes=(*loaded.notes, *verify_weights(weights))) if weights else loaded
 
 
-def _load(
-    spec: str,
-    weights: str | os.PathLike[str] | None,
-    options: dict[str, Any],
-    input_shape: tuple[int, ...] | None,
-    num_classes: int | None,
-    seed: int,
+def as_loaded(
+    model: ModelSource,
+    weights: str | Path | None,
+    options: Mapping[str, Any] | None,
+    *,
+    input_shape: Shape | None = None,
+    num_classes: int | None = None,
+    seed: int = 0,
 ) -> Loaded:
-    if is_run(spec):
-        manifest = read_manifest(spec)
-        loaded = rebuild(manifest, named_model(manifest, spec), options)
-    elif weights and (stored := find_manifest(weights)):
-        if names_detector(spec) and stored.outputs:  # a classifier's run, as the backbone
-            options = pixel_options(stored.preprocessing) | options
-            return load(spec, weights=weights_file(weights), options=options, seed=seed)
-        loaded = rebuild(stored, spec, options)
-    else:
-        try:
-            return load(
-                spec,
-                weights=weights and os.fspath(weights),
-                options=options,
-                input_shape=input_shape,
-                num_classes=num_classes,
-                seed=seed,
-            )
-        except ModelError as error:
-            if ":" not in spec and os.path.isdir(spec):  # noqa: PTH112
-                raise ModelError(
-                    f"The folder {spec} has no {MANIFEST}, so it is not a run. {error}"
-                ) from error
-            raise
-    assert weights
-    load_weights(loaded.model, weights_file(weights))
-    return loaded
+    """`load_model`, for a model that may already be built. A plain module gets the empty name."""
+    if isinstance(model, str | Path):
+        return load_model(
+            model,
+            weights=weights,
+            options=options,
+            input_shape=input_shape,
+            num_classes=num_classes,
+            seed=seed,
+        )
+    if weights or options:
+        raise InputError("`weights` and `options` are for a model given by name. Pass them to load_model.")
+    if isinstance(model, Loaded):  # its head may have been replaced since it was loaded
+        own = model.preprocessing.shape if model.preprocessing else model.input_shape
+        return replace(model, trial=run_trial(model.model, filter(None, [own, *layouts_of(input_shape)])))
+    if not isinstance(model, nn.Module):
+        raise ModelError(f"Expected a model's name or a torch.nn.Module, got {type(model).__name__}.")
+    trial = run_trial(model, layouts_of(input_shape))
+    return Loaded(
+        model=model,
+        name="",
+        factory=lambda: model,
+        input_shape=trial.shape,
+        vocabulary=trial.vocabulary,
+        trial=trial,
+    )
 
 
-def means_detector(spec: str) -> bool:
-    """Whether MODEL is a built-in detector, or a run of one."""
-    return names_detector(read_manifest(spec).model if is_run(spec) else spec)
+def spec_of(model: ModelSource) -> str | None:
+    """The name from which the model is built. A run that names untrusted code is refused."""
+    if not isinstance(model, str | Path):
+        return model.name if isinstance(model, Loaded) else None
+    if not is_run(model):
+        return str(model)
+    manifest = read_manifest(model)
+    if manifest.model is None:
+        raise ModelError(
+            f"The run {model} trained a module passed from Python, so it cannot rebuild it. "
+            f"Name the model, and pass the run as its weights: MODEL --weights {model}"
+        )
+    if not trusted(manifest.model, manifest.options):
+        raise ModelError(
+            f"The run {model} was trained elsewhere, and would run the code {manifest.model!r} with the "
+            f"options {manifest.options}. If you trust that, name it as MODEL and add --weights {model}"
+        )
+    return manifest.model
+
+
+def materialised(loaded: Loaded, shape: Shape) -> Loaded:
+    """The model with weights for its lazy modules, without which no trial could run."""
+    if not is_lazy(loaded.model):
+        return loaded
+    return replace(
+        loaded,
+        factory=lambda: materialise(loaded.factory(), shape),
+        trial=run_trial(materialise(loaded.model, shape), [shape]),
+    )
 
 
 def rebuild(manifest: Manifest, spec: str, options: dict[str, Any]) -> Loaded:
@@ -98,21 +138,17 @@ def rebuild(manifest: Manifest, spec: str, options: dict[str, Any]) -> Loaded:
     options = stored | options
     bare = options | {"pretrained": False} if spec.startswith(LIBRARIES) else options
     shape, outputs = manifest.preprocessing.shape, manifest.outputs
-    loaded = load(spec, options=bare, input_shape=shape, num_classes=outputs)
-
-    def with_head(model: nn.Module) -> nn.Module:
-        materialise(model, shape)
-        if outputs and count_outputs(model, shape) not in (None, outputs):
-            replace_head(model, outputs, input_shape=shape)
-        return model
-
+    loaded = materialised(load(spec, options=bare, input_shape=shape, num_classes=outputs), shape)
+    # A run of release 0.1.0 stores the size of the first tensor that its model returns, logits or not.
+    unchanged = not manifest.id and loaded.trial.first_shape == (outputs,)
+    if outputs and loaded.trial.outputs not in (None, outputs) and not unchanged:
+        loaded = with_new_head(loaded, outputs)
     return replace(
         loaded,
-        model=with_head(loaded.model).eval(),
+        model=loaded.model.eval(),
         options={
             name: value for name, value in loaded.options.items() if name in options or name not in bare
         },
-        factory=lambda: with_head(loaded.factory()),
         input_shape=shape,
         preprocessing=manifest.preprocessing,
         classes=manifest.classes,
@@ -124,7 +160,7 @@ def rebuild(manifest: Manifest, spec: str, options: dict[str, Any]) -> Loaded:
 
 def _stored_options(manifest: Manifest, spec: str, given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """The run's options that may be passed to the model that the user named, and a note on the others."""
-    if absolute(spec) != manifest.model and not (names_code(spec) and names_code(manifest.model or "")):
+    if absolute_spec(spec) != manifest.model and not (names_code(spec) and names_code(manifest.model or "")):
         return {}, []
     if trusted(manifest.model, manifest.options):
         return manifest.options, []
@@ -142,21 +178,7 @@ def _stored_options(manifest: Manifest, spec: str, given: dict[str, Any]) -> tup
     return safe, [f"The weights come from elsewhere, so their options {unsafe} were left out. {advice}"]
 
 
-def named_model(manifest: Manifest, folder: str) -> str:
-    if manifest.model is None:
-        raise ModelError(
-            f"The run {folder} trained a module passed from Python, so it cannot rebuild it. "
-            f"Name the model, and pass the run as its weights: MODEL --weights {folder}"
-        )
-    if not trusted(manifest.model, manifest.options):
-        raise ModelError(
-            f"The run {folder} was trained elsewhere, and would run the code {manifest.model!r} with the "
-            f"options {manifest.options}. If you trust that, name it as MODEL and add --weights {folder}"
-        )
-    return manifest.model
-
-
-def weights_file(source: str | os.PathLike[str]) -> str:
+def _weights_path(source: str | os.PathLike[str]) -> str:
     if not is_run(source):
         return os.fspath(source)
     path = expand_user(source) / WEIGHTS
@@ -165,16 +187,7 @@ def weights_file(source: str | os.PathLike[str]) -> str:
     return str(path)
 
 
-def absolute(spec: str) -> str:
+def absolute_spec(spec: str) -> str:
     """The same MODEL from any working directory."""
     file, colon, factory = spec.rpartition(":")
     return f"{expand_user(file).resolve()}{colon}{factory}" if file.endswith(".py") else spec
-
-
-def materialise(model: nn.Module, shape: tuple[int, ...]) -> None:
-    """Give lazy modules their weights, from the global generator."""
-    if any(nn.parameter.is_lazy(p) for p in model.parameters()):
-        training = model.training
-        with torch.no_grad():
-            model.eval()(torch.zeros(2, *shape))
-        model.train(training)

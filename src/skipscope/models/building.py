@@ -1,4 +1,4 @@
-"""From any form of a model's name to the model, and what is known about it."""
+"""Builds a named model, gives it its weights, and collects what is known about it."""
 
 import importlib.util
 import math
@@ -21,12 +21,11 @@ from skipscope.models.names import resolve, take_hub_options
 from skipscope.models.probing import (
     Shape,
     Trial,
-    discover,
-    find_head,
+    last_head,
     layouts_of,
+    replaceable_head,
     resize_head,
-    suggested_shapes,
-    suggested_vocabulary,
+    run_trial,
 )
 from skipscope.models.registry import create_model
 from skipscope.models.repository import Repository, locate
@@ -58,6 +57,20 @@ class Loaded:
     """The WordNet ids of ImageNet's classes."""
     pretrained: bool = False
     notes: tuple[str, ...] = ()
+    trial: Trial = field(default_factory=Trial, repr=False)
+    """Private. It describes the model as it was loaded, so it is made again for one that a user passes in."""
+
+
+def with_new_head(loaded: Loaded, outputs: int, seed: int = 0) -> Loaded:
+    """Replace the head in place. The factory then builds models with such a head too."""
+    path = replaceable_head(loaded.model, loaded.trial)
+    with fork_rng(seed):
+        resize_head(loaded.model, path, outputs)
+    return replace(
+        loaded,
+        factory=lambda: resize_head(loaded.factory(), path, outputs),
+        trial=replace(loaded.trial, head=path, outputs=outputs),
+    )
 
 
 def load(
@@ -83,16 +96,16 @@ def load(
         return _load_detector(spec, weights, dict(options or {}), seed)
     given = dict(options or {})
     hub_options = take_hub_options(spec, given)
-    with fork_rng(seed):  # importing the user's code may draw weights
+    with fork_rng(seed):  # importing the user's code may initialise weights
         source = resolve(spec, hub_options)
     origin, notes = _choose_weights(spec, source, weights, given.get("pretrained"), hub_options)
     if source.weights or source.sizes:  # a user's factory may have this option too
         given.pop("pretrained", None)
     restore = source.restore if origin and not weights else None
     state = read_weights(origin) if origin and not restore else None
-    card = read_weights_metadata(origin) if origin else WeightsMetadata()
-    if origin and source.weights and not card.preprocessing:
-        card = _with_default_preprocessing(card, source, named=not weights)
+    metadata = read_weights_metadata(origin) if origin else WeightsMetadata()
+    if origin and source.weights and not metadata.preprocessing:
+        metadata = _with_default_preprocessing(metadata, source, named=not weights)
 
     def build(make: Callable[..., Built], keywords: Mapping[str, Any]) -> Built:
         with wrap_user_errors(f"Cannot build {spec}"):
@@ -101,8 +114,8 @@ def load(
     sizes = {} if restore else _sizes_of_data(input_shape, num_classes)
     if state and source.sizes:
         with fork_rng(seed):
-            outline = build(source.build, given)
-        sizes = _sizes_of_weights(outline, state, None if card.preprocessing else num_classes)
+            unsized = build(source.build, given)
+        sizes = _sizes_of_weights(unsized, state, None if metadata.preprocessing else num_classes)
     resolved = {source.sizes[size]: value for size, value in sizes.items() if size in source.sizes} | given
     with fork_rng(seed):
         restored = build(restore, resolved) if restore else Restored(build(source.build, resolved))
@@ -113,37 +126,31 @@ def load(
             state = remap_keys(model, state)
 
     if not restored.keeps_classes:
-        card = replace(card, classes=None)
-    assumed = bool(state) and not card.preprocessing and sizes.get("num_classes") == IMAGENET_CLASSES
+        metadata = replace(metadata, classes=None)
+    assumed = bool(state) and not metadata.preprocessing and sizes.get("num_classes") == IMAGENET_CLASSES
     if assumed and source.imagenet:
-        card = replace(card, preprocessing=source.imagenet(Path(weights or "").name))
+        metadata = replace(metadata, preprocessing=source.imagenet(Path(weights or "").name))
     shapes = _likely_shapes(source, resolved, input_shape)
-    trial = discover(model, [card.preprocessing.shape, *shapes] if card.preprocessing else shapes)
-
-    # Weights saved after fine-tuning have a head for the data, which the user's factory knows nothing of.
-    tuned = _tuned_head(model, trial, state, num_classes) if state and not source.sizes else None
-
-    def fit_head(built: nn.Module) -> nn.Module:
-        if tuned and num_classes:
-            resize_head(built.get_submodule(tuned), num_classes)
-        return built
-
-    if state is not None:
-        with fork_rng(seed):
-            assign(fit_head(model), state, weights)
+    trial = run_trial(model, [metadata.preprocessing.shape, *shapes] if metadata.preprocessing else shapes)
     loaded = Loaded(
         model=model,
         name=spec,
-        factory=lambda: fit_head(build(source.build, resolved)),
+        factory=partial(build, source.build, resolved),
         options={**resolved, **(options or {})},
-        input_shape=trial.shape if trial else next(iter(shapes or suggested_shapes(model)), None),
-        vocabulary=trial.vocabulary if trial else suggested_vocabulary(model),
-        notes=(*notes, *restored.notes, *card.notes),
+        input_shape=trial.shape,
+        vocabulary=trial.vocabulary,
+        notes=(*notes, *restored.notes, *metadata.notes, *trial.notes),
+        trial=trial,
     )
-    if not origin or _never_ran(model):
+    imagenet = trial.ran and trial.outputs == IMAGENET_CLASSES and restored.keeps_classes
+    if state and num_classes and not source.sizes and _has_tuned_head(state, trial, num_classes):
+        loaded, imagenet = with_new_head(loaded, num_classes), False
+    if state is not None:
+        with fork_rng(seed):
+            assign(model, state, weights)
+    if not origin or _has_fresh_statistics(model):
         return loaded
-    imagenet = trial is not None and trial.output_shape == (IMAGENET_CLASSES,) and not tuned
-    return _as_pretrained(loaded, card, imagenet=imagenet and restored.keeps_classes, assumed=assumed)
+    return _as_pretrained(loaded, metadata, imagenet=imagenet, assumed=assumed)
 
 
 def _choose_weights(
@@ -186,48 +193,45 @@ def _load_detector(
 
 
 def _with_default_preprocessing(
-    card: WeightsMetadata, source: Architecture, *, named: bool
+    metadata: WeightsMetadata, source: Architecture, *, named: bool
 ) -> WeightsMetadata:
     """For weights that come without preprocessing. `named` ones are those that MODEL stands for."""
     if source.preprocessing:  # timm's
-        return WeightsMetadata(source.preprocessing, card.classes) if named else card
+        return WeightsMetadata(source.preprocessing, metadata.classes) if named else metadata
     own = read_weights_metadata(source.weights) if source.weights and not named else WeightsMetadata()
     if own.preprocessing is None:
-        return card
+        return metadata
     note = f"The weights come without preprocessing, so that of {source.weights} is used."
-    return WeightsMetadata(own.preprocessing, card.classes, (note, *own.notes))
+    return WeightsMetadata(own.preprocessing, metadata.classes, (note, *own.notes))
 
 
-def _as_pretrained(loaded: Loaded, card: WeightsMetadata, *, imagenet: bool, assumed: bool) -> Loaded:
-    loaded = replace(loaded, model=loaded.model.eval(), classes=card.classes, pretrained=True)
-    if card.preprocessing is None:
+def _as_pretrained(loaded: Loaded, metadata: WeightsMetadata, *, imagenet: bool, assumed: bool) -> Loaded:
+    loaded = replace(loaded, model=loaded.model.eval(), classes=metadata.classes, pretrained=True)
+    if metadata.preprocessing is None:
         return loaded
-    shape = loaded.input_shape or card.preprocessing.shape
-    preprocessing = replace(card.preprocessing, shape=shape)
+    shape = loaded.input_shape or metadata.preprocessing.shape
+    preprocessing = replace(metadata.preprocessing, shape=shape)
     if len(shape) == 3 and shape[0] == 1:  # timm can adapt colour weights to grey images
         preprocessing = replace(
             preprocessing, mean=(fmean(preprocessing.mean),), std=(fmean(preprocessing.std),)
         )
     loaded = replace(loaded, preprocessing=preprocessing)
-    if not imagenet or (card.classes and not card.classes[0].startswith("tench")):
+    if not imagenet or (metadata.classes and not metadata.classes[0].startswith("tench")):
         return loaded
     names, ids = _imagenet_classes()
     note = (
         f"The {IMAGENET_CLASSES:,} outputs are taken to be ImageNet's classes, with its usual preprocessing."
     )
     notes = (*loaded.notes, note) if assumed else loaded.notes
-    return replace(loaded, classes=card.classes or names, class_ids=ids, notes=notes)
+    return replace(loaded, classes=metadata.classes or names, class_ids=ids, notes=notes)
 
 
-def _tuned_head(
-    model: nn.Module, trial: Trial | None, state: StateDict, num_classes: int | None
-) -> str | None:
-    """The path of the head, if `state` has one for these classes and the model does not."""
-    if trial is None or trial.output_shape == (num_classes,) or len(trial.output_shape) != 1:
-        return None
-    head = find_head(model, trial)
-    saved = state.get(f"{head}.weight")
-    return head if saved is not None and saved.shape[:1] == (num_classes,) else None
+def _has_tuned_head(state: StateDict, trial: Trial, num_classes: int) -> bool:
+    """Weights saved after fine-tuning have a head for the data, of which a user's factory knows nothing."""
+    saved = state.get(f"{trial.head}.weight")
+    return (
+        trial.outputs not in (None, num_classes) and saved is not None and saved.shape[:1] == (num_classes,)
+    )
 
 
 def _sizes_of_data(shape: Shape | None, num_classes: int | None) -> dict[str, int]:
@@ -237,14 +241,14 @@ def _sizes_of_data(shape: Shape | None, num_classes: int | None) -> dict[str, in
     return sizes
 
 
-def _sizes_of_weights(outline: nn.Module, state: StateDict, num_classes: int | None) -> dict[str, int]:
+def _sizes_of_weights(unsized: nn.Module, state: StateDict, num_classes: int | None) -> dict[str, int]:
     """The sizes of the first and last layers in `state`. A head must suit the data, if there is any."""
-    state = remap_keys(outline, state)
+    state = remap_keys(unsized, state)
     sizes: dict[str, int] = {}
-    first = next((path for path, m in outline.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)), None)
+    first = next((path for path, m in unsized.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)), None)
     if (weight := state.get(f"{first}.weight")) is not None and weight.ndim > 1:
         sizes |= {"in_features": weight.shape[1], "in_channels": weight.shape[1]}
-    head = state.get(f"{find_head(outline, None)}.weight")
+    head = state.get(f"{last_head(unsized)}.weight")
     if (
         head is not None
         and head.ndim > 1
@@ -260,7 +264,7 @@ def _likely_shapes(source: Architecture, options: Mapping[str, Any], data: Shape
     """The shapes to try as the input: the data's own where it is of a sensible size, then the usual one."""
     usual = source.shape
     if usual is None:
-        return layouts_of(data) if data else []
+        return layouts_of(data)
     if len(usual) == 1:
         return [(int(options.get("in_features", usual[0])),)]
     channels = int(options.get(source.sizes.get("in_channels", ""), usual[0]))
@@ -271,7 +275,7 @@ def _likely_shapes(source: Architecture, options: Mapping[str, Any], data: Shape
     return shapes
 
 
-def _never_ran(model: nn.Module) -> bool:
+def _has_fresh_statistics(model: nn.Module) -> bool:
     """Whether the model has running statistics that are all as initialised, as they are after a repair."""
     variances = [buffer for name, buffer in model.named_buffers() if name.endswith("running_var")]
     return bool(variances) and all(bool((variance == 1).all()) for variance in variances)

@@ -1,38 +1,134 @@
-"""What a model takes and where its head is, learned from its layers' shapes and from trial passes."""
+"""What a model takes and where its head is, learned from its layers' shapes and from a trial forward pass."""
 
 import math
+import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from skipscope._torch import is_compiled
+from skipscope._torch import eagerly
+from skipscope.capture import preserved
+from skipscope.capture.outputs import tensors_in
+from skipscope.capture.snapshot import Snapshot
 from skipscope.errors import ModelError
-from skipscope.global_state import fork_rng
+from skipscope.global_state import fork_rng, synchronized
 
 Shape = tuple[int, ...]
 
-CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-LAYERS = (nn.Linear, *CONVOLUTIONS, nn.Embedding, nn.RNNBase, nn.MultiheadAttention)
-SIDES = (32, 28, 64, 224, 8, 96, 128, 256, 299, 384)
+HEADS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+LAYERS = (*HEADS, nn.Embedding, nn.RNNBase, nn.MultiheadAttention)
+IMAGE_SIDES = (32, 28, 64, 224, 8, 96, 128, 256, 299, 384)
 SEQUENCE = 16
 DETECTOR_TRANSFORM = "torchvision.models.detection.transform"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Trial:
-    """A pass that ran."""
+    """What a trial forward pass showed of a model. If none ran, it holds what the layers suggest."""
 
-    shape: Shape
-    vocabulary: int | None
+    shape: Shape | None = None
+    """The shape of one input."""
+    vocabulary: int | None = None
     """The number of token ids, if the inputs are ids."""
-    layers: tuple[str, ...]
-    """The paths of the layers with weights, in the order they ran."""
-    output_shape: Shape
+    head: str | None = None
+    """The path of the classifier head: the last linear or convolutional layer."""
+    outputs: int | None = None
+    """The number of scores for each input. None if the output is not one vector of them."""
+    first_shape: Shape | None = None
+    """The shape, for one input, of the first tensor that the model returned."""
+    ran: bool = False
+    notes: tuple[str, ...] = ()
+
+
+def run_trial(model: nn.Module, preferred: Iterable[Shape] = ()) -> Trial:
+    """Find an input that runs: one of the preferred shapes, else one that the layers suggest."""
+    shapes = list(dict.fromkeys([*preferred, *_suggested_shapes(model)]))
+    first = next((module for module in model.modules() if isinstance(module, LAYERS)), None)
+    head = None if is_detector(model) else last_head(model)
+    guess = Trial(
+        shape=next(iter(shapes), None),
+        vocabulary=first.num_embeddings if isinstance(first, nn.Embedding) else None,
+        head=head,
+        outputs=None if head is None else _width(model.get_submodule(head)),
+    )
+    if is_detector(model) or is_lazy(model):  # a forward pass would fix the sizes of lazy modules
+        return guess
+    embeds, failures = any(isinstance(module, nn.Embedding) for module in model.modules()), []
+    for shape in shapes:
+        for tokens in (True, False) if embeds and len(shape) == 1 else (False,):
+            match _try_input(model, shape, tokens):
+                case Trial() as trial:
+                    return trial
+                case str() as failure:
+                    failures.append(f"No trial input ran. The first, of shape {shape}, raised {failure}.")
+    return replace(guess, notes=tuple(failures[:1]))
+
+
+def _try_input(model: nn.Module, shape: Shape, tokens: bool) -> Trial | str | None:
+    """Run two inputs. Returns the model's exception as text, or None if it ran but misread them."""
+    like = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
+    inputs = like.new_ones((2, *shape), dtype=torch.long if tokens else None)
+    paths: dict[nn.Module, str] = {m: path for path, m in model.named_modules() if isinstance(m, LAYERS)}
+    heads, vocabularies, size = [], [], len(list(model.parameters()))
+
+    def observe(module: nn.Module, args: tuple[Any, ...]) -> None:
+        if isinstance(module, HEADS):
+            heads.append(paths[module])
+        elif isinstance(module, nn.Embedding) and args:
+            if args[0].is_floating_point():  # not every torch refuses this on the meta device
+                raise TypeError("an embedding takes integers")
+            if tokens and (args[0] == 1).all():
+                vocabularies.append(module.num_embeddings)
+
+    on_meta = any(p.is_meta for p in model.parameters())  # then there are no numbers to restore
+    with Snapshot([model]) if on_meta else preserved(model), fork_rng(0), ExitStack() as hooks:
+        for module in paths:
+            hooks.enter_context(module.register_forward_pre_hook(observe))
+        try:
+            result = _forward(model, inputs)
+        except Exception as error:  # the model is the user's code, and may raise anything
+            return f"{type(error).__name__}: {error}".rstrip(".: ")
+        created_layers = len(list(model.parameters())) > size
+    output = find_output(result)
+    if tokens and not vocabularies:
+        return None
+    if not tokens and output is not None and output.ndim and 2 not in output.shape[: max(1, output.ndim - 1)]:
+        return None  # a reshape turned the wrong input into another number of examples
+    if created_layers:  # they must exist before weights are loaded or an optimiser is built
+        with fork_rng(0):
+            _forward(model, inputs)
+    return Trial(
+        shape=shape,
+        vocabulary=min(vocabularies, default=None),
+        head=heads[-1] if heads else None,
+        outputs=output.shape[1] if output is not None and output.ndim == 2 else None,
+        first_shape=next((tuple(tensor.shape[1:]) for _, tensor in tensors_in(result)), None),
+        ran=True,
+    )
+
+
+@synchronized
+def _forward(model: nn.Module, inputs: Tensor) -> Any:
+    """A forward pass in eval mode, after which each module is in its own mode again."""
+    with ExitStack() as modes, eagerly(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        for module in model.modules():
+            modes.callback(setattr, module, "training", module.training)
+        return model.eval()(inputs)
+
+
+def find_output(result: object) -> Tensor | None:
+    """The scores in what a model returns: the logits by name, else the first, least nested, tensor."""
+
+    def rank(named: tuple[str, Tensor]) -> tuple[bool, bool, int]:
+        path, tensor = named
+        return not tensor.ndim, not re.search(r"\blogits\b", path), path.count("[") + path.count(".")
+
+    return next((tensor for _, tensor in sorted(tensors_in(result), key=rank)), None)
 
 
 def is_detector(model: nn.Module) -> bool:
@@ -40,65 +136,26 @@ def is_detector(model: nn.Module) -> bool:
     return any(type(part).__module__ == DETECTOR_TRANSFORM for part in model.modules())
 
 
-def attempt(model: nn.Module, shape: Shape, *, tokens: bool = False) -> Trial | None:
-    """Run two inputs in eval mode, or give None if that fails. The model's state stays as it was."""
-    if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
-        return None  # a pass would fix their sizes
-    like = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
-    ran: list[str] = []
-    vocabularies: list[int] = []
-    paths: dict[nn.Module, str] = {m: path for path, m in model.named_modules() if isinstance(m, LAYERS)}
-
-    def note(module: nn.Module, args: tuple[Any, ...]) -> None:
-        ran.append(paths[module])
-        if not (isinstance(module, nn.Embedding) and args):
-            return
-        if args[0].is_floating_point():  # which not every torch refuses on the meta device
-            raise TypeError
-        if tokens and (args[0] == 1).all():
-            vocabularies.append(module.num_embeddings)
-
-    with ExitStack() as stack, fork_rng(0), torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        for module in model.modules():
-            stack.callback(setattr, module, "training", module.training)
-        for buffer in model.buffers():
-            stack.callback(buffer.data.copy_, buffer.clone())
-        for module in paths:
-            stack.enter_context(module.register_forward_pre_hook(note))
-        try:
-            inputs = like.new_ones((2, *shape), dtype=torch.long if tokens else None)
-            with torch.compiler.set_stance("force_eager") if _is_compiled(model) else ExitStack():
-                output = _first_tensor(model.eval()(inputs))
-        except Exception:  # any failure means that this is not the model's input
-            return None
-    if tokens and not vocabularies:
-        return None
-    if not tokens and output is not None and output.ndim and 2 not in output.shape[: max(1, output.ndim - 1)]:
-        return None  # a reshape turned the wrong input into another number of examples
-    return Trial(
-        shape, min(vocabularies, default=None), tuple(ran), () if output is None else output.shape[1:]
-    )
+def is_lazy(model: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()]))
 
 
-def discover(model: nn.Module, preferred: Iterable[Shape] = ()) -> Trial | None:
-    """The first input that runs: one of the preferred shapes, else one that the layers suggest."""
-    if is_detector(model):
-        return None
-    embeds = any(isinstance(module, nn.Embedding) for module in model.modules())
-    for shape in dict.fromkeys([*preferred, *suggested_shapes(model)]):
-        for tokens in (True, False) if embeds and len(shape) == 1 else (False,):
-            if trial := attempt(model, shape, tokens=tokens):
-                return trial
-    return None
+def materialise(model: nn.Module, shape: Shape) -> nn.Module:
+    """Give lazy modules their weights, from the global generator."""
+    if is_lazy(model):
+        _forward(model, torch.zeros(2, *shape))
+    return model
 
 
-def layouts_of(shape: Shape) -> list[Shape]:
+def layouts_of(shape: Shape | None) -> list[Shape]:
     """How a model may take an example: as it is, flat, or with a grey image's rows as a sequence."""
+    if not shape:
+        return []
     rows = [tuple(shape[1:])] if len(shape) == 3 and shape[0] == 1 else []
     return [tuple(shape), (math.prod(shape),), *rows]
 
 
-def suggested_shapes(model: nn.Module) -> Iterator[Shape]:
+def _suggested_shapes(model: nn.Module) -> Iterator[Shape]:
     """Likely inputs, likeliest first. Layers mostly run in the order of their definition, but need not."""
     layers = [module for module in model.modules() if isinstance(module, LAYERS)]
     sequential = any(isinstance(layer, nn.RNNBase | nn.MultiheadAttention) for layer in layers)
@@ -109,7 +166,7 @@ def suggested_shapes(model: nn.Module) -> Iterator[Shape]:
                 yield from [(SEQUENCE,), (4,), (1,)]
             case nn.Conv2d(in_channels=channels) if channels:
                 first = 224 if layer.stride[0] > 1 and channels == 3 else 28 if channels == 1 else 32
-                sides = (first, *SIDES) if channels <= 4 else (32, 8)
+                sides = (first, *IMAGE_SIDES) if channels <= 4 else (32, 8)
                 yield from ((channels, side, side) for side in sides)
             case nn.Conv1d(in_channels=channels) if channels:
                 yield from [(channels, 128), (128, channels), (channels, 4096), (4096,)]
@@ -126,27 +183,9 @@ def suggested_shapes(model: nn.Module) -> Iterator[Shape]:
         yield from [(1, 28, 28), (3, 32, 32)]
 
 
-def suggested_vocabulary(model: nn.Module) -> int | None:
-    """For a model that cannot be tried, such as one on the meta device: its first layer's token ids."""
-    first = next((module for module in model.modules() if isinstance(module, LAYERS)), None)
-    return first.num_embeddings if isinstance(first, nn.Embedding) else None
-
-
-def find_head(model: nn.Module, trial: Trial | None) -> str | None:
-    """The path of the last linear or convolutional layer to run, or without a trial, to be defined."""
-    modules = dict(model.named_modules())
-    order = trial.layers if trial else modules
-    return next(
-        (path for path in reversed(order) if isinstance(modules[path], (nn.Linear, *CONVOLUTIONS))), None
-    )
-
-
-def count_outputs(model: nn.Module, input_shape: Shape | None = None) -> int | None:
-    """How many scores the model gives an input; None if its result is not one vector of them."""
-    if trial := discover(model, [input_shape] if input_shape else []):
-        return math.prod(trial.output_shape) if len(trial.output_shape) <= 1 and trial.output_shape else None
-    head = find_head(model, None)
-    return None if head is None or is_detector(model) else _outputs(model.get_submodule(head))
+def last_head(model: nn.Module) -> str | None:
+    """The path of the last linear or convolutional layer to be defined."""
+    return next((path for path, m in reversed(list(model.named_modules())) if isinstance(m, HEADS)), None)
 
 
 def replace_head(
@@ -155,44 +194,38 @@ def replace_head(
     """Give the layer that makes the scores `num_classes` fresh outputs, in place, and return its path."""
     if num_classes < 1:
         raise ModelError(f"A head needs at least one class, not {num_classes}.")
-    trial = discover(model, [input_shape] if input_shape else [])
-    path = find_head(model, trial)
-    if path is None or (trial and trial.output_shape != (_outputs(model.get_submodule(path)),)):
-        raise ModelError(
-            "The model does not end in a linear or convolutional layer that gives one score per class. "
-            f"Give it a head with {num_classes} outputs in a factory of your own."
-        )
-    head = model.get_submodule(path)
-    if any(
-        weight is head.weight and name != f"{path}.weight".lstrip(".")
-        for name, weight in model.named_parameters(remove_duplicate=False)
-    ):
-        raise ModelError(f"The head, {path}, shares its weights with another layer. Untie them first.")
+    path = replaceable_head(model, run_trial(model, [input_shape] if input_shape else []))
     with fork_rng(seed):
-        resize_head(head, num_classes)
+        resize_head(model, path, num_classes)
     return path
 
 
-def resize_head(head: Any, outputs: int) -> None:
-    """The layer keeps its class, hooks, device and type. Its weights are drawn as torch draws them."""
+def replaceable_head(model: nn.Module, trial: Trial) -> str:
+    """The path of the head, if a new size for it would give the model that number of outputs."""
+    path = trial.head if trial.ran else last_head(model)
+    if path is None or (trial.ran and trial.outputs != _width(model.get_submodule(path))):
+        raise ModelError(
+            "The model does not end in a linear or convolutional layer that gives one score per class. "
+            "Give it a head with an output for each class, in a factory of your own."
+        )
+    if any(
+        weight is model.get_submodule(path).weight and name != f"{path}.weight".lstrip(".")
+        for name, weight in model.named_parameters(remove_duplicate=False)
+    ):
+        raise ModelError(f"The head, {path}, shares its weights with another layer. Untie them first.")
+    return path
+
+
+def resize_head(model: nn.Module, path: str, outputs: int) -> nn.Module:
+    """The layer keeps its class, hooks, device and type. Its weights get PyTorch's default initialisation."""
+    head: Any = model.get_submodule(path)
     setattr(head, "out_features" if isinstance(head, nn.Linear) else "out_channels", outputs)
     weight = nn.init.kaiming_uniform_(torch.empty(outputs, *head.weight.shape[1:]), a=math.sqrt(5))
     head.weight = nn.Parameter(weight.to(head.weight))
     if head.bias is not None:
         head.bias = nn.Parameter(head.bias.new_zeros(outputs))
+    return model
 
 
-def _outputs(layer: Any) -> int:
+def _width(layer: Any) -> int:
     return layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
-
-
-def _is_compiled(model: nn.Module) -> bool:
-    return any(is_compiled(module) for module in model.modules())
-
-
-def _first_tensor(result: object) -> Tensor | None:
-    if isinstance(result, Mapping):
-        result = list(result.values())
-    if isinstance(result, list | tuple):
-        return next((found for item in result if (found := _first_tensor(item)) is not None), None)
-    return result if isinstance(result, Tensor) else None

@@ -36,7 +36,7 @@ def without_secrets(spec: str, options: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def remember(spec: str | None, options: dict[str, Any]) -> None:
+def add_to_allowlist(spec: str | None, options: dict[str, Any]) -> None:
     """Note that this user made this call. If that fails, they must name the model again to load the run."""
     if not _is_safe(spec, options):
         with suppress(OSError):

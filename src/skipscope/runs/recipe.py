@@ -30,7 +30,7 @@ class Recipe(BaseModel):
     nesterov: bool = True
     weight_decay: float = Field(0.01, ge=0)
     decay_on: Literal["weights", "all"] = "weights"
-    """With "weights", the scales and shifts of norms and all biases are spared."""
+    """With "weights", the scales and shifts of norms and all biases are not decayed."""
     clip: float | None = Field(None, gt=0)
     schedule: Literal["linear", "cosine", "steps", "constant"] = "linear"
     warmup: Fraction = 0.05
@@ -48,7 +48,7 @@ class Recipe(BaseModel):
     """The column of a table that holds the classes."""
     labels_per_class: int | None = Field(None, ge=1)
     validation: Fraction = 0.1
-    """The share that is held out of data that has no test split."""
+    """The fraction that is held out of data that has no test split."""
     repair: bool = False
     head_only: bool = False
 
@@ -73,6 +73,9 @@ MAY_CHANGE = frozenset(
     | {"snapshots", "tensorboard"}
 )
 """The settings that a resumed run may change."""
+
+LEARNING_RATES = {"adamw": 3e-3, "sgd": 0.05, "muon": 0.02}
+"""The defaults for a classifier of up to ten layers."""
 
 PRESETS: dict[str, dict[str, Any]] = {
     "cifar-fast": {
@@ -158,8 +161,7 @@ def gather_settings(
 
 def default_settings(optimizer: str, *, examples: int, depth: int) -> dict[str, Any]:
     """Small sets need more steps an epoch, and each layer of a deep network must move less."""
-    slower = min(30, max(1, depth / 10))
-    rate = {"adamw": 3e-3, "sgd": 0.05, "muon": 0.02}[optimizer] / slower
+    rate = LEARNING_RATES[optimizer] / min(30, max(1, depth / 10))
     return {
         "batch_size": min(32, max(8, examples // 16)) if examples < 10_000 else 128,
         "lr": float(f"{rate:.1e}"),
@@ -171,7 +173,7 @@ def make_recipe(settings: dict[str, Any]) -> Recipe:
     try:
         return Recipe(**settings)
     except ValidationError as error:
-        raise InputError(" ".join(map(_complaint, error.errors()))) from error
+        raise InputError(" ".join(map(_error_message, error.errors()))) from error
 
 
 def to_toml(recipe: Recipe) -> str:
@@ -179,13 +181,13 @@ def to_toml(recipe: Recipe) -> str:
     return "".join(f"{name} = {json.dumps(value, ensure_ascii=False)}\n" for name, value in settings.items())
 
 
-def _complaint(fault: Any) -> str:
+def _error_message(fault: Any) -> str:
     name = fault["loc"][0]
     if fault["type"] != "extra_forbidden":
         return f"The setting {name} cannot be {fault['input']!r}. {fault['msg']}."
-    if close := get_close_matches(name, [*Recipe.model_fields, *_ALSO_KNOWN_AS], 1):
-        return f"There is no setting {name!r}. Did you mean {_ALSO_KNOWN_AS.get(close[0], close[0])!r}?"
+    if close := get_close_matches(name, [*Recipe.model_fields, *_SYNONYMS], 1):
+        return f"There is no setting {name!r}. Did you mean {_SYNONYMS.get(close[0], close[0])!r}?"
     return f"There is no setting {name!r}. The settings are {', '.join(Recipe.model_fields)}."
 
 
-_ALSO_KNOWN_AS = {"learning_rate": "lr", "num_workers": "workers", "mixed_precision": "precision"}
+_SYNONYMS = {"learning_rate": "lr", "num_workers": "workers", "mixed_precision": "precision"}

@@ -1,6 +1,7 @@
 """The task of giving each input one class."""
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,17 +9,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from skipscope.data import Tensors, prepare
+from skipscope.data import Data, Tensors, prepare
 from skipscope.data.preparing import take
+from skipscope.data.sets import require_labels
 from skipscope.data.splits import Split
 from skipscope.errors import InputError
 from skipscope.global_state import reseed
 from skipscope.preprocessing import Preprocessing
-from skipscope.progress import Progress, silent
 from skipscope.runs.recipe import Recipe
 from skipscope.training.augmentation import augment
-from skipscope.training.logits import Scorer
+from skipscope.training.logits import LogitReader
 from skipscope.training.seeding import LOADING, derive
+
+LARGE_INPUT = 2**15
+"""For inputs with more values than this, the sample is smaller, so that it takes less time and memory."""
 
 
 @dataclass(frozen=True)
@@ -43,20 +47,13 @@ class Predictions:
 
 
 class Classification:
-    """Cross-entropy on `train`, and accuracy on `held_out`. With no preprocessing, inputs go in raw."""
+    """Cross-entropy on the training split, and accuracy on the test split."""
 
-    def __init__(
-        self,
-        train: Split,
-        held_out: Split | None,
-        *,
-        classes: int,
-        preprocessing: Preprocessing | None,
-        recipe: Recipe,
-    ) -> None:
-        self.train = train.fitted(preprocessing, augment=recipe.random_crop) if preprocessing else train
-        self.held_out, self.preprocessing, self.recipe = held_out, preprocessing, recipe
-        self.scorer = Scorer(classes)
+    def __init__(self, data: Data, preprocessing: Preprocessing, recipe: Recipe) -> None:
+        self.data, self.preprocessing, self.recipe = data, preprocessing, recipe
+        self.train = data.train.fitted(preprocessing, augment=recipe.random_crop)
+        self.labels = require_labels(data, data.train)
+        self.logits = LogitReader(len(data.classes))
 
     def __len__(self) -> int:
         return len(self.train)
@@ -66,27 +63,35 @@ class Classification:
             inputs = self.train.inputs[indices]
         else:
             inputs = torch.stack([self._read(index, epoch) for index in indices.tolist()])
-        inputs = prepared(inputs, self.preprocessing)
+        inputs = prepare(inputs, self.preprocessing)
         if self.recipe.flip or self.recipe.shift or self.recipe.start_scale < 1:
             inputs = self._augment(inputs, indices, epoch)
-        return inputs, labels_of(self.train)[indices]
+        return inputs, self.labels[indices]
 
     def losses(self, model: nn.Module, batch: Any, device: torch.device) -> dict[str, Tensor]:
         labels = batch[1].to(device)
-        scores = self.scorer(model, batch[0].to(device))
+        scores = self.logits(model, batch[0].to(device))
         loss = F.cross_entropy(scores, labels, label_smoothing=self.recipe.label_smoothing)
         return {"loss": loss, "top1": (scores.argmax(1) == labels).float().mean()}
 
-    def infer(self, model: nn.Module, share: slice, device: torch.device) -> Predictions | None:
-        indices = torch.arange(len(self.held_out) if self.held_out else 0)[share]
-        if not self.held_out or not len(indices):
-            return None
+    def infer(self, model: nn.Module, shard: slice, device: torch.device) -> list[Predictions]:
+        indices = torch.arange(len(self.data.test or ()))[shard]
+        if not self.data.test or not len(indices):
+            return []
         batches = indices.split(self.recipe.batch_size)
-        return guess(model, self.held_out, batches, self.preprocessing, self.scorer, device)
+        return list(predict_batches(model, self.data.test, batches, self.preprocessing, self.logits, device))
 
-    def score(self, shares: list[Predictions | None]) -> dict[str, float]:
-        parts = [share for share in shares if share]
+    def score(self, shards: list[list[Predictions]]) -> dict[str, float]:
+        parts = [part for shard in shards for part in shard]
         return Predictions.join(parts).metrics() if parts else {}
+
+    def sample(self) -> tuple[Tensor, Tensor]:
+        """A small batch with several examples from each of the commonest classes."""
+        size, count = (16, 4) if math.prod(self.preprocessing.shape) > LARGE_INPUT else (60, 10)
+        order = torch.randperm(len(self), generator=torch.Generator().manual_seed(self.recipe.seed))
+        classes = self.labels.bincount().argsort(descending=True, stable=True)[:count]
+        indices = torch.cat([order[self.labels[order] == c][: size // len(classes)] for c in classes])
+        return _inputs(self.data.train, indices, self.preprocessing), self.labels[indices]
 
     def _read(self, index: int, epoch: int) -> Tensor:
         reseed(derive(self.recipe.seed, LOADING, epoch, index))
@@ -104,35 +109,25 @@ class Classification:
         return images.flatten(1) if flattened else images
 
 
-def guess(
+def predict_batches(
     model: nn.Module,
     split: Split,
-    batches: tuple[Tensor, ...],
-    preprocessing: Preprocessing | None,
-    scorer: Scorer,
+    batches: Iterable[Tensor],
+    preprocessing: Preprocessing,
+    logits: LogitReader,
     device: torch.device,
-    progress: Progress = silent,
-) -> Predictions:
+) -> Iterator[Predictions]:
     """Run the model over batches of indices into `split`."""
-    parts = []
-    for done, indices in enumerate(batches, 1):
-        scores = scorer(model, fetch(split, indices, preprocessing).to(device)).cpu()
-        labels = labels_of(split)[indices]
-        top = scores.topk(min(5, scores.shape[1])).indices
-        parts.append(Predictions(labels, top, F.cross_entropy(scores, labels, reduction="none")))
-        progress("Evaluating", done, len(batches))
-    return Predictions.join(parts)
-
-
-def fetch(split: Split, indices: Tensor, preprocessing: Preprocessing | None) -> Tensor:
-    """These examples as the model takes them, without augmentation."""
-    return prepared(take(split.fitted(preprocessing) if preprocessing else split, indices), preprocessing)
-
-
-def prepared(inputs: Tensor, preprocessing: Preprocessing | None) -> Tensor:
-    return prepare(inputs, preprocessing) if preprocessing else inputs
-
-
-def labels_of(split: Split) -> Tensor:
     assert split.labels is not None
-    return split.labels
+    for indices in batches:
+        scores, labels = (
+            logits(model, _inputs(split, indices, preprocessing).to(device)).cpu(),
+            split.labels[indices],
+        )
+        top = scores.topk(min(5, scores.shape[1])).indices
+        yield Predictions(labels, top, F.cross_entropy(scores, labels, reduction="none"))
+
+
+def _inputs(split: Split, indices: Tensor, preprocessing: Preprocessing) -> Tensor:
+    """These examples as the model takes them, without augmentation."""
+    return prepare(take(split.fitted(preprocessing), indices), preprocessing)

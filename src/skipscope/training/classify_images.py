@@ -15,10 +15,10 @@ from skipscope.models.sources import wrap_user_errors
 from skipscope.preprocessing import IMAGENET, Preprocessing
 from skipscope.progress import Progress, silent
 from skipscope.training.devices import best_device, on_device
-from skipscope.training.logits import Scorer
-from skipscope.training.model_and_data import module_of
+from skipscope.training.logits import LogitReader
+from skipscope.training.model_and_data import require_classifier
 
-BATCH = 32
+BATCH_SIZE = 32
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -28,7 +28,7 @@ class Candidate:
     probability: float
 
 
-def classify(
+def classify_images(
     loaded: Loaded,
     images: Sequence[Path],
     preprocessing: Preprocessing,
@@ -38,12 +38,14 @@ def classify(
 ) -> list[list[Candidate]]:
     """For each image, the `top` classes from the likeliest down."""
     names = loaded.classes or ()
-    device, scorer, results = best_device(), Scorer(len(names)), []
+    device, logits, results = best_device(), LogitReader(len(names)), []
     with on_device(loaded.model, device), torch.no_grad():
-        for start in range(0, len(images), BATCH):
-            pixels = torch.stack([read_image(path, preprocessing) for path in images[start : start + BATCH]])
+        for start in range(0, len(images), BATCH_SIZE):
+            pixels = torch.stack(
+                [read_image(path, preprocessing) for path in images[start : start + BATCH_SIZE]]
+            )
             with wrap_user_errors("The model cannot run on these images"):
-                scores = scorer(loaded.model.eval(), prepare(pixels.to(device), preprocessing))
+                scores = logits(loaded.model.eval(), prepare(pixels.to(device), preprocessing))
             best = scores.softmax(1).topk(min(top, scores.shape[1]))
             for indices, probabilities in zip(best.indices.tolist(), best.values.tolist(), strict=True):
                 results.append(
@@ -60,7 +62,7 @@ def choose_preprocessing(
     loaded: Loaded, images: Sequence[Path], progress: Progress = silent
 ) -> tuple[Preprocessing, list[str]]:
     """How to prepare these images for the model, with notes on what is assumed or left out."""
-    module_of(loaded)  # refuses a detector
+    require_classifier(loaded)
     chosen, found = loaded.preprocessing or _assumed_preprocessing(loaded), scan_images(images, progress)
     notes = [*found.notes, *range_notes(chosen, found.pixel_range)]
     if loaded.preprocessing is None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from skipscope.data import Data
 from skipscope.data.image_scan import range_notes
@@ -19,18 +19,17 @@ from skipscope.errors import InputError, ModelError
 from skipscope.global_state import fork_rng
 from skipscope.loading import dataset
 from skipscope.loading.dataset import DataSource
-from skipscope.loading.model import ModelSource, load_model
+from skipscope.loading.model import ModelSource, as_loaded
 from skipscope.models.building import Loaded
-from skipscope.models.probing import count_outputs
 from skipscope.models.sources import wrap_user_errors
 from skipscope.progress import Progress, silent
 from skipscope.runs.allowlist import names_code
 from skipscope.runs.manifest import Manifest
-from skipscope.training import model_and_data
-from skipscope.training.classification_task import Predictions, guess
+from skipscope.training.classification_task import Predictions, predict_batches
 from skipscope.training.devices import best_device, on_device
-from skipscope.training.logits import Scorer
-from skipscope.training.result import Run, as_loaded
+from skipscope.training.logits import LogitReader
+from skipscope.training.model_and_data import hold_out, preprocessing_for
+from skipscope.training.result import Run, trained_model
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -92,15 +91,14 @@ def evaluate(
     record = model.manifest if isinstance(model, Run) else dataset.training_record(model, weights)
     source, raw = dataset.as_data(data, label, progress, record), dataset.is_prepared(data)
     if isinstance(record, Manifest) and dataset.is_training_data(record, source):
-        source = model_and_data.split(source, record.recipe)
+        source = hold_out(source, record.recipe)
     progress("Loading the model", 0, 0)
-    loaded = _load(model, source, raw, weights, options)
-    network = model_and_data.module_of(loaded)
-    preprocessing = model_and_data.preprocessing_for(loaded, source, raw)
-    if isinstance(loaded, Loaded) and loaded.classes:
+    loaded = _load(trained_model(model), source, raw, weights, options)
+    preprocessing = preprocessing_for(loaded, source, raw)
+    if loaded.classes:
         source = match_classes(source, loaded.classes, loaded.class_ids)
     else:
-        source = _match_outputs(source, count_outputs(network, preprocessing.shape), raw)
+        source = _match_outputs(source, loaded.trial.outputs, raw)
 
     name = split or ("test" if source.test else "all")
     device = best_device()
@@ -108,43 +106,40 @@ def evaluate(
         batch_size = (
             min(256, max(8, 2**19 // math.prod(preprocessing.shape))) if device.type == "cpu" else 128
         )
+    parts, logits = [], LogitReader(len(source.classes))
     with (
         fork_rng(),
-        on_device(network, device),
+        on_device(loaded.model, device),
         torch.no_grad(),
         wrap_user_errors("The model cannot run on this data"),
     ):
-        network.eval()
-        parts = [
-            guess(
-                network,
-                part,
-                torch.arange(len(part)).split(batch_size),
-                preprocessing,
-                Scorer(len(source.classes)),
-                device,
-                progress,
-            )
-            for part in _parts(source, name)
-        ]
-    guesses = Predictions.join(parts)
-    predictions = guesses.top[:, 0]
+        for examples in _splits(source, name):
+            batches = torch.arange(len(examples)).split(batch_size)
+            found = predict_batches(loaded.model.eval(), examples, batches, preprocessing, logits, device)
+            for done, part in enumerate(found, 1):
+                parts.append(part)
+                progress("Evaluating", done, len(batches))
+    result = Predictions.join(parts)
+    predictions = result.top[:, 0]
     unnamed = range(len(source.classes), int(predictions.max()) + 1)
     return Evaluation(
-        **guesses.metrics(),
+        **result.metrics(),
         examples=len(predictions),
         split=name,
         classes=(*source.classes, *(f"output {index}" for index in unnamed)),
-        labels=guesses.labels,
+        labels=result.labels,
         predictions=predictions,
-        notes=(*source.notes, *range_notes(preprocessing, pixel_range_of(source.train)), *caveats(loaded)),
+        notes=(
+            *source.notes,
+            *range_notes(preprocessing, pixel_range_of(source.train)),
+            *model_notes(loaded),
+        ),
     )
 
 
-def caveats(model: Loaded | nn.Module) -> tuple[str, ...]:
-    if not isinstance(model, Loaded):
-        return ()
-    if model.pretrained or names_code(model.name):
+def model_notes(model: Loaded) -> tuple[str, ...]:
+    """A user's own module or factory may bring trained weights, so only other models are called untrained."""
+    if model.pretrained or not model.name or names_code(model.name):
         return model.notes
     return (
         *model.notes,
@@ -161,31 +156,27 @@ def _match_outputs(data: Data, outputs: int | None, raw: bool) -> Data:
         return data
     if set(data.classes) <= set(numbers):
         return match_classes(data, numbers)
-    doubt = (
+    mismatch = (
         f"The model has {outputs:,} outputs without names, and {data.name} has {len(data.classes):,} classes."
     )
     if raw:
-        raise InputError(f"{doubt} Give each label as the number of its output, from 0.")
+        raise InputError(f"{mismatch} Give each label as the number of its output, from 0.")
     return replace(
-        data, notes=(*data.notes, f"{doubt} They are taken as its first outputs, in sorted order.")
+        data, notes=(*data.notes, f"{mismatch} They are taken as its first outputs, in sorted order.")
     )
 
 
 def _load(
-    model: Any, data: Data, raw: bool, weights: str | Path | None, options: Mapping[str, Any] | None
-) -> Loaded | nn.Module:
-    if isinstance(model, str | Path):
-        load = partial(load_model, model, weights=weights, options=options, input_shape=data.shape)
-        if raw and (numbered := len(with_numbered_classes(data).classes)) > len(data.classes):
-            with suppress(ModelError):  # the weights may have an output for each number, or for each class
-                return load(num_classes=numbered)
-        return load(num_classes=len(data.classes))
-    if weights or options:
-        raise InputError("`weights` and `options` are for a model given by name. Pass them to load_model.")
-    return as_loaded(model) if isinstance(model, Run) else model
+    model: ModelSource, data: Data, raw: bool, weights: str | Path | None, options: Mapping[str, Any] | None
+) -> Loaded:
+    load = partial(as_loaded, model, weights, options, input_shape=data.shape)
+    if raw and (numbered := len(with_numbered_classes(data).classes)) > len(data.classes):
+        with suppress(ModelError):  # the weights may have an output for each number, or for each class
+            return load(num_classes=numbered)
+    return load(num_classes=len(data.classes))
 
 
-def _parts(data: Data, split: SplitName) -> list[Split]:
+def _splits(data: Data, split: SplitName) -> list[Split]:
     if split == "test" and not data.test:
         raise InputError("The data has no test split. Choose the split all.")
     return [

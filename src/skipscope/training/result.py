@@ -5,6 +5,7 @@ from pathlib import Path
 
 from torch import nn
 
+from skipscope.loading.model import ModelSource
 from skipscope.models.building import Loaded
 from skipscope.preprocessing import Preprocessing
 from skipscope.report import Diagnosis
@@ -55,8 +56,10 @@ class Run:
         return f"Run({plural(len(self.history), 'epoch')}, training loss {last['train_loss']:.3g}{accuracy})"
 
 
-def as_loaded(run: Run) -> Loaded:
-    """The trained model, with what `load_model` would know of it."""
+def trained_model(run: Run | ModelSource) -> ModelSource:
+    """A run's model, with what `load_model` would know of it. Any other model is returned as it is."""
+    if not isinstance(run, Run):
+        return run
     return Loaded(
         model=run.model,
         name=run.manifest.model or "",

@@ -8,6 +8,8 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from skipscope.errors import InputError
+from skipscope.loading.model import ModelSource, rebuild, spec_of
+from skipscope.models.building import Loaded
 from skipscope.runs.allowlist import without_secrets
 from skipscope.runs.folder import saved_results
 from skipscope.runs.integrity import go_on, verify_checkpoint
@@ -21,21 +23,22 @@ class Resumed:
     manifest: Manifest
     has_checksum: bool
 
-    def require_same(self, spec: str | None, options: dict[str, Any], fingerprint: str) -> None:
-        earlier = self.manifest
+    def rebuild(self, model: ModelSource, options: dict[str, Any], fingerprint: str) -> Loaded | None:
+        """Refuse other data or another model. Returns the run's network, unless `model` is already built."""
+        earlier, spec = self.manifest, spec_of(model)
         if fingerprint != earlier.fingerprint:
             raise InputError(
                 f"The run to resume was trained on other data: {earlier.data}, as it was then. It resumes "
                 "only on the same examples, so put back any that were removed; a damaged image may be "
                 f"replaced under its own name. {go_on(self.folder)}"
             )
-        if not (spec and earlier.model):
-            return  # the checkpoint's names and shapes are all that can be compared
-        if model_name(spec) != model_name(earlier.model):
-            raise _refusal(f"trains {earlier.model}, not {spec}")
-        for name, value in without_secrets(spec, options).items():
-            if to_jsonable_python(value, fallback=repr) != earlier.options.get(name):
-                raise _refusal(f"did not build its model with {name}={value}")
+        if spec and earlier.model:  # otherwise only the checkpoint's names and shapes can be compared
+            if model_name(spec) != model_name(earlier.model):
+                raise _refusal(f"trains {earlier.model}, not {spec}")
+            for name, value in without_secrets(spec, options).items():
+                if to_jsonable_python(value, fallback=repr) != earlier.options.get(name):
+                    raise _refusal(f"did not build its model with {name}={value}")
+        return rebuild(earlier, spec, options) if spec and isinstance(model, str | Path) else None
 
 
 def open_run(folder: Path, asked: dict[str, Any]) -> tuple[Resumed | None, dict[str, Any]]:

@@ -2,21 +2,24 @@
 
 import uuid
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from skipscope.capture import Batch
 from skipscope.errors import DivergedError, InputError, OutputError, SkipscopeError
 from skipscope.files import expand_user
 from skipscope.global_state import fork_rng, reseed
 from skipscope.loading.dataset import DataSource
-from skipscope.loading.model import ModelSource
+from skipscope.loading.model import ModelSource, absolute_spec, spec_of
+from skipscope.models.building import Loaded
 from skipscope.progress import Progress, silent
 from skipscope.report import Diagnosis
-from skipscope.runs.allowlist import remember
+from skipscope.runs.allowlist import add_to_allowlist, without_secrets
 from skipscope.runs.checkpoint import Checkpoint, State, read_checkpoint
 from skipscope.runs.folder import (
     BACKUP,
@@ -28,15 +31,16 @@ from skipscope.runs.folder import (
     saved_results,
 )
 from skipscope.runs.integrity import go_on
-from skipscope.runs.manifest import WEIGHTS, find_manifest, is_run
-from skipscope.runs.recipe import gather_settings, make_recipe
-from skipscope.training import initial_diagnosis
+from skipscope.runs.manifest import WEIGHTS, Manifest, find_manifest, is_run
+from skipscope.runs.recipe import Recipe, gather_settings, make_recipe
 from skipscope.training.devices import on_device
 from skipscope.training.distributed import Processes, join_processes
 from skipscope.training.error_messages import wrap_model_errors
+from skipscope.training.initial_diagnosis import diagnose_before_training
 from skipscope.training.loop import fit
 from skipscope.training.monitor import separable, separation
-from skipscope.training.preparation import Job, assemble, frozen_body, spec_of
+from skipscope.training.precision_and_layout import resolve_auto_settings
+from skipscope.training.preparation import Job, prepare_classifier
 from skipscope.training.result import Run
 from skipscope.training.resuming import Resumed, open_run
 from skipscope.training.run_writer import RunFolder
@@ -77,7 +81,7 @@ def train(
     """
     spec_of(model)  # refuses a run that names untrusted code, before anything else is read
     return run_training(
-        partial(assemble, model, data, weights=weights, options=dict(options or {})),
+        partial(prepare_classifier, model, data, weights, dict(options or {})),
         gather_settings(preset, config, settings),
         out=out,
         resume=resume,
@@ -88,7 +92,7 @@ def train(
 
 
 def run_training(
-    make_job: Callable[..., Job],
+    prepare: Callable[[dict[str, Any], Resumed | None, Progress], Job],
     asked: dict[str, Any],
     *,
     out: str | Path | None,
@@ -97,7 +101,7 @@ def run_training(
     progress: Progress,
     notify: Notify | None,
 ) -> Run:
-    """Start or resume a run of any task. `make_job` takes the last four arguments of `assemble`."""
+    """Start or resume a run of any task. `asked` holds the settings that the user chose."""
     if resume and (overwrite or out is None):
         raise InputError("To resume, give the run's folder as `out`, and do not also ask to overwrite it.")
     path = None if out is None else expand_user(out)
@@ -114,22 +118,29 @@ def run_training(
     with join_processes(given.device) as processes, fork_rng(), ExitStack() as stack:
         with processes.together():  # all have looked at the folder before one writes to it
             reseed(derive(given.seed, MODEL))
-            job = make_job(asked=asked, resumed=resumed, processes=processes, progress=progress)
-        trainer = _Trainer(job, path, resumed, processes)
+            job = prepare(asked, resumed, progress)
+            recipe, fallbacks = resolve_auto_settings(job.recipe, job.loaded.model, job.task, processes)
+        notes = (*job.loaded.notes, *fallbacks)
+        if resumed:
+            manifest = resumed.manifest.model_copy(update={"recipe": recipe})
+        else:
+            notes = (*job.notes, *notes)
+            manifest = _new_manifest(job, recipe, notes, processes.gather(uuid.uuid4().hex)[0])
+        trainer = _Trainer(job, manifest, path, resumed, processes)
         with processes.together():
             if processes.is_main:
-                trainer.examine(progress, notify)
+                trainer.report_start(list(notes), progress, notify)
             if processes.is_main and path:
                 stack.enter_context(locked(path))
                 if saved_results(path) != found:
                     raise OutputError(f"Another process has just trained in {path}. Repeat the command.")
-                remember(*job.origin)
+                add_to_allowlist(*_factory_call(job.loaded))
                 trainer.folder = RunFolder(path, trainer.manifest, resumed=bool(resumed))
-        with frozen_body(job):
+        with _frozen_body(job.loaded) if recipe.head_only else nullcontext():
             state = trainer.fit(progress)
 
     return Run(
-        model=job.model,
+        model=job.loaded.model,
         folder=path,
         manifest=trainer.manifest,
         history=tuple(state.history),
@@ -138,37 +149,70 @@ def run_training(
     )
 
 
-class _Trainer:
-    """Looks at the network before and during its training, and keeps the run folder up to date."""
+def _new_manifest(job: Job, recipe: Recipe, notes: tuple[str, ...], run_id: str) -> Manifest:
+    loaded, (spec, options) = job.loaded, _factory_call(job.loaded)
+    assert loaded.classes and loaded.preprocessing
+    return Manifest(
+        id=run_id,
+        model=spec,
+        options=options,
+        outputs=loaded.trial.outputs,
+        classes=loaded.classes,
+        class_ids=loaded.class_ids,
+        preprocessing=loaded.preprocessing,
+        data=job.data_name,
+        fingerprint=job.fingerprint,
+        recipe=recipe,
+        notes=notes,
+    )
 
-    def __init__(self, job: Job, path: Path | None, resumed: Resumed | None, processes: Processes) -> None:
-        self.job, self.path, self.resumed, self.processes = job, path, resumed, processes
-        self.manifest = job.manifest
-        if not resumed:
-            self.manifest = job.manifest.model_copy(update={"id": processes.gather(uuid.uuid4().hex)[0]})
-        if job.probe:
-            self.inputs, self.labels = (tensor.to(processes.device) for tensor in job.probe)
+
+def _factory_call(loaded: Loaded) -> tuple[str | None, dict[str, Any]]:
+    """The name and options that build the model again, if they can be written as JSON."""
+    try:
+        options = to_jsonable_python(without_secrets(loaded.name, dict(loaded.options)))
+    except PydanticSerializationError:
+        return None, {}
+    return (absolute_spec(loaded.name), options) if loaded.name else (None, {})
+
+
+@contextmanager
+def _frozen_body(loaded: Loaded) -> Iterator[None]:
+    """Freeze all but the classifier head."""
+    head = set(loaded.model.get_submodule(loaded.trial.head or "").parameters())
+    with ExitStack() as stack:
+        for parameter in set(loaded.model.parameters()) - head:
+            stack.callback(parameter.requires_grad_, parameter.requires_grad)
+            parameter.requires_grad_(False)
+        yield
+
+
+class _Trainer:
+    """Analyses the network before and during its training, and keeps the run folder up to date."""
+
+    def __init__(
+        self, job: Job, manifest: Manifest, path: Path | None, resumed: Resumed | None, processes: Processes
+    ) -> None:
+        self.job, self.model, self.manifest = job, job.loaded.model, manifest
+        self.path, self.resumed, self.processes = path, resumed, processes
+        if job.sample:
+            self.inputs, self.labels = (tensor.to(processes.device) for tensor in job.sample)
         self.diagnosis: Diagnosis | None = None
         self.folder: RunFolder | None = None
         self.needs_backup = bool(resumed and not resumed.has_checksum and (resumed.folder / WEIGHTS).exists())
 
-    def examine(self, progress: Progress, notify: Notify | None) -> None:
-        """Diagnose a new run's network, and tell the user what there is to know."""
+    def report_start(self, notes: list[str], progress: Progress, notify: Notify | None) -> None:
+        """Diagnose a new run's network, and give the user the notes and any warning."""
         warning = None
-        if self.job.probe and not self.resumed:
+        if self.job.sample and not self.resumed:
             progress("Diagnosing", 0, 0)
-            with on_device(self.job.model, self.processes.device):
-                self.diagnosis, found, warning = initial_diagnosis.check(
-                    self.job.model,
-                    self.inputs,
-                    self.labels,
-                    repair=self.manifest.recipe.repair,
-                    progress=progress,
+            with on_device(self.model, self.processes.device):
+                self.diagnosis, found, warning = diagnose_before_training(
+                    self.model, self.inputs, self.labels, repair=self.job.recipe.repair, progress=progress
                 )
-            told = (*self.manifest.notes, *found, *filter(None, [warning]))
+            notes += [*found, warning] if warning else found
             verdict = self.diagnosis and self.diagnosis.verdict
-            self.manifest = self.manifest.model_copy(update={"notes": told, "verdict": verdict})
-        notes = list(self.job.notes if self.resumed else self.manifest.notes)
+            self.manifest = self.manifest.model_copy(update={"notes": tuple(notes), "verdict": verdict})
         if self.needs_backup:
             notes.append(f"The checkpoint has no checksum, so the run's weights are also kept as {BACKUP}.")
         if notify:
@@ -180,7 +224,7 @@ class _Trainer:
     def fit(self, progress: Progress) -> State:
         try:
             state = fit(
-                self.job.model,
+                self.model,
                 self.job.task,
                 self.manifest.recipe,
                 processes=self.processes,
@@ -203,9 +247,9 @@ class _Trainer:
         """Measure at evenly spaced steps from 0 to the last, if the network could be diagnosed."""
         count, step = self.manifest.recipe.snapshots, state.step
         due = step * count // steps != (step - 1) * count // steps
-        if due and self.job.probe and self.manifest.verdict and separable(self.labels):
+        if due and self.job.sample and self.manifest.verdict and separable(self.labels):
             with wrap_model_errors(f"be measured at step {step:,}", len(self.labels)):
-                rows = separation(self.job.model, Batch.of(self.inputs, self.labels), step)
+                rows = separation(self.model, Batch.of(self.inputs, self.labels), step)
             state.angles += rows
 
     def on_checkpoint(self, checkpoint: Checkpoint) -> None:
@@ -222,7 +266,7 @@ class _Trainer:
             self.add_next_step(error)
             return
         checkpoint, _ = read_checkpoint(self.path / CHECKPOINT)
-        self.job.model.load_state_dict(checkpoint.weights)
+        self.model.load_state_dict(checkpoint.weights)
         kept = f"The last good checkpoint, from step {checkpoint.state.step:,}, is kept in {self.path}."
         error.args = (f"{error} {kept}",)
         if self.folder:
