@@ -11,7 +11,7 @@ from PIL import Image
 
 from skipscope import InputError
 from skipscope.coco import masks
-from skipscope.coco.targets import example, mirrored
+from skipscope.coco.targets import mirrored, to_example
 from skipscope.detection import read_coco
 
 LABELS = {3: 1, 17: 2, 40: 3}
@@ -23,7 +23,7 @@ def test_targets_cover_their_objects_in_every_encoding(shapes, flip):
     assert list(data.categories.items()) == [(3, "red"), (17, "blue"), (40, "unseen")]
     counts = []
     for scene in data.scenes:
-        image, target = example(scene, LABELS, (48, 64), with_masks=True)
+        image, target = to_example(scene, LABELS, (48, 64), with_masks=True)
         image, target = mirrored(image, target) if flip else (image, target)
         assert image.shape == (3, 48, 64)
         counts.append(len(target["boxes"]))
@@ -37,8 +37,8 @@ def test_targets_cover_their_objects_in_every_encoding(shapes, flip):
 
 def test_a_large_image_shrinks_with_its_targets(shapes):
     scene = read_coco(shapes).scenes[0]
-    _, full = example(scene, LABELS, (48, 64), with_masks=True)
-    image, half = example(scene, LABELS, (24, 100), with_masks=True)
+    _, full = to_example(scene, LABELS, (48, 64), with_masks=True)
+    image, half = to_example(scene, LABELS, (24, 100), with_masks=True)
     assert image.shape == (3, 24, 32)
     assert torch.equal(half["boxes"], full["boxes"] / 2)
     assert torch.equal(half["masks"], full["masks"][:, 1::2, 1::2])
@@ -84,7 +84,7 @@ def test_a_box_of_zero_size_is_named_and_not_trained_on(edited, box):
     data = read_coco(edited(first("annotations", bbox=box)))
     assert "zero size" in data.notes[0]
     assert "annotation 1 in 0.png" in data.notes[0]
-    assert example(data.scenes[0], LABELS, (48, 64), with_masks=True)[1]["labels"].tolist() == [2]
+    assert to_example(data.scenes[0], LABELS, (48, 64), with_masks=True)[1]["labels"].tolist() == [2]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -3,7 +3,7 @@ import pytest
 import torch
 from PIL import Image
 
-from skipscope.training.run_writer import RunFolder
+from skipscope.training.run_writer import RunWriter
 
 
 @pytest.fixture(autouse=True)
@@ -15,7 +15,7 @@ def own_cache(tmp_path, monkeypatch):
 def undrawn(request, monkeypatch):
     """Drawing takes longer than these runs do, so only tests that ask for `drawn` get a report."""
     if "drawn" not in request.fixturenames:
-        monkeypatch.setattr(RunFolder, "draw", lambda *_: None)
+        monkeypatch.setattr(RunWriter, "draw", lambda *_: None)
 
 
 @pytest.fixture

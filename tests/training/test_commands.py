@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import skipscope
 from skipscope.cli.app import build
-from skipscope.training.classification_task import Classification
+from skipscope.training.classification_task import ClassificationTask
 from skipscope.training.plots import confusion_plot
 
 
@@ -107,7 +107,7 @@ def test_an_interrupt_tells_how_to_go_on(blobs, tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     np.savez(data := tmp_path / "blobs.npz", x=blobs[0], y=blobs[1])
-    monkeypatch.setattr(Classification, "score", interrupt)
+    monkeypatch.setattr(ClassificationTask, "score", interrupt)
     told = call("train", "mlp-1", "--data", data, "--out", tmp_path, "--set", "snapshots=0", status=130)
     assert told.stderr.endswith(
         f"Interrupted. The run in {tmp_path} goes on from its checkpoint with --resume.\n"

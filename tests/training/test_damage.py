@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 import skipscope
 from skipscope import ModelError, SkipscopeError, detection
 from skipscope.cli.app import build
-from skipscope.training.run_writer import RunFolder
+from skipscope.training.run_writer import RunWriter
 from tests.detection.conftest import write_split
 
 pytestmark = pytest.mark.filterwarnings("ignore:the network is")
@@ -79,7 +79,7 @@ class Runs:
     def __init__(self, kind, root):
         self.task = kind(root)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(RunFolder, "draw", lambda *_: None)
+            patch.setattr(RunWriter, "draw", lambda *_: None)
             self.run, self.sibling = (self.task.start(root / str(seed), seed).folder for seed in (0, 1))
             self.resumed = self.task.resume(shutil.copytree(self.run, root / "resumed")).model.state_dict()
         for folder in (self.run, self.sibling):

@@ -13,7 +13,7 @@ import torch
 import skipscope
 from skipscope.data import Tensors, load_data, sample_batch
 from skipscope.loading.batch import load_with_batch
-from skipscope.training.run_writer import RunFolder
+from skipscope.training.run_writer import RunWriter
 
 QUICK = {"tensorboard": False, "snapshots": 0, "epochs": 2}
 RELEASED = Path(__file__).parents[1] / "samples" / "run-v1-table"
@@ -57,7 +57,7 @@ def run(tmp_path_factory):
     TRAIN.to_csv(folder / "train.csv", index=False)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SKIPSCOPE_CACHE", str(folder / "cache"))
-        patch.setattr(RunFolder, "draw", lambda *_: None)
+        patch.setattr(RunWriter, "draw", lambda *_: None)
         return skipscope.train("mlp-2", folder / "train.csv", out=folder / "run", **QUICK)
 
 

@@ -1,16 +1,13 @@
 """The flags that diagnose, compare, predict and repair share."""
 
-import inspect
-from collections.abc import Callable
-from dataclasses import dataclass, is_dataclass
-from functools import wraps
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from skipscope.cli import options as opt
-from skipscope.cli.outputs import check_writable, checked, print_and_save
+from skipscope.cli.outputs import check_writable, output_check, print_and_save
 from skipscope.report.results import SUFFIXES, Result
 
 if TYPE_CHECKING:
@@ -41,6 +38,7 @@ class LoadFlags:
         from skipscope.loading.batch import load_with_batch
 
         reseed(self.seed)
+        keywords.setdefault("data", self.data)
         return load_with_batch(
             model,
             options=self.options,
@@ -48,7 +46,7 @@ class LoadFlags:
             input_shape=self.shape,
             seed=self.seed,
             training=self.training,
-            **({"data": self.data} | keywords),
+            **keywords,
         )
 
 
@@ -62,7 +60,7 @@ class ReportFlags:
         typer.Option(
             metavar="FILE",
             help="Write a .html, .json, .txt, .png, .svg or .pdf file. Repeatable.",
-            callback=checked(*SUFFIXES),
+            callback=output_check(*SUFFIXES),
         ),
     ] = None
     json: opt.Json = False
@@ -75,25 +73,3 @@ class ReportFlags:
 
     def show(self, result: Result) -> None:
         print_and_save(result, json=self.json, full=self.full, html=self.html, save=self.save)
-
-
-def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command a flag for each field of its dataclass arguments, which Typer cannot do itself."""
-    parameters = inspect.signature(command).parameters
-    groups = {name: each.annotation for name, each in parameters.items() if is_dataclass(each.annotation)}
-    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
-
-    @wraps(command)
-    def grouped(**flags: Any) -> None:
-        for name, group in groups.items():
-            flags[name] = group(**{member: flags.pop(member) for member in members[name]})
-        command(**flags)
-
-    flat = [
-        flag.replace(kind=flag.KEYWORD_ONLY)
-        for name, each in parameters.items()
-        for flag in members.get(name, {name: each}).values()
-    ]
-    grouped.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
-    grouped.__annotations__ = {flag.name: flag.annotation for flag in flat}
-    return grouped

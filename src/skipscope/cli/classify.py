@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+import skipscope
 from skipscope.cli import options as opt
 from skipscope.cli.console import note, progress_bar, say, say_json
 
@@ -21,13 +22,12 @@ def classify(
 
     Try: skipscope classify resnet18 photo.jpg --weights hf:timm/resnet18.a1_in1k
     """
-    from skipscope.loading.model import load_model
     from skipscope.training.classify_images import choose_preprocessing, classify_images
     from skipscope.training.evaluation import model_notes
 
     with progress_bar() as progress:
         progress("Loading the model", 0, 0)
-        loaded = load_model(model, weights=weights, options=opt.parse_options(option))
+        loaded = skipscope.load_model(model, weights=weights, options=opt.parse_options(option))
         preprocessing, notes = choose_preprocessing(loaded, images, progress)
         results = classify_images(loaded, images, preprocessing, top=top, progress=progress)
     notes = [*model_notes(loaded), *notes]

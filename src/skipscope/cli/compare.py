@@ -5,13 +5,13 @@ from typing import Annotated
 import typer
 
 from skipscope.cli import options as opt
-from skipscope.cli.analysis import LoadFlags, ReportFlags, with_flag_groups
-from skipscope.cli.console import progress_bar, within
+from skipscope.cli.analysis import LoadFlags, ReportFlags
+from skipscope.cli.console import progress_bar, with_prefix
 from skipscope.errors import SkipscopeError
 from skipscope.report import Comparison
 
 
-@with_flag_groups
+@opt.with_flag_groups
 def compare(
     models: Annotated[list[str], typer.Argument(metavar="MODEL", help=opt.MODEL_FORMS, show_default=False)],
     *,
@@ -31,7 +31,7 @@ def compare(
 
         data = shared_data(flags.data, progress)
         for done, model in enumerate(models):
-            step = within(f"{model} ({done + 1} of {len(models)})", progress)
+            step = with_prefix(f"{model} ({done + 1} of {len(models)})", progress)
             try:
                 pair = flags.load(model, data=data, progress=step)
                 diagnoses.append(pair.diagnose(seeds=seeds, memory=budget, progress=step))

@@ -103,7 +103,7 @@ def progress_bar() -> Iterator[Progress]:
             yield progress_log()
 
 
-def within(part: str, progress: Progress) -> Progress:
+def with_prefix(part: str, progress: Progress) -> Progress:
     """Report the tasks of one part of the work under that part's name."""
     return lambda task, done, total: progress(f"{part}: {task}", done, total)
 

@@ -3,14 +3,17 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
+import skipscope
 from skipscope.cli import options as opt
 from skipscope.cli.console import is_main_process, note, progress_bar, say, say_json
 from skipscope.cli.outputs import check_writable
+from skipscope.cli.train import RunFlags
 from skipscope.errors import InputError
 
 detect = typer.Typer(help="Train, score and run detectors on data in COCO's format.", no_args_is_help=True)
@@ -43,65 +46,38 @@ Limit = Annotated[int | None, typer.Option(min=1, metavar="N", help="Use only th
 
 
 @detect.command()
+@opt.with_flag_groups
 def train(
     model: Model,
     data: Data,
-    out: opt.Out,
+    flags: RunFlags,
     weights: Weights = None,
-    option: opt.ModelOptions = None,
     val: Annotated[
         Path | None, typer.Option(metavar="D", help="Annotations to score on; by default the val split.")
     ] = None,
     images: Images = None,
     limit: Limit = None,
-    epochs: Annotated[
-        int | None, typer.Option(metavar="N", help="Passes over the data; 12 by default.")
-    ] = None,
-    batch_size: Annotated[int | None, typer.Option(metavar="N", help="Images a step; 2 by default.")] = None,
-    lr: opt.LearningRate = None,
-    seed: opt.RunSeed = None,
-    config: opt.Config = None,
-    settings: opt.Settings = None,
-    resume: opt.Resume = False,
-    overwrite: opt.Overwrite = False,
     json: opt.Json = False,
 ) -> None:
     """Train a detector. The run folder is then itself a MODEL.
 
     Try: skipscope detect train mask-rcnn-resnet18 --weights hf:timm/resnet18.a1_in1k --data coco --out runs/a
     """
-    from skipscope import detection
-
-    chosen = opt.parse_settings(settings, epochs=epochs, batch_size=batch_size, lr=lr, seed=seed)
-    with progress_bar() as progress:
-        run = detection.train(
-            model,
-            data,
-            out=out,
-            val=val,
-            images=images,
-            limit=limit,
-            weights=weights,
-            options=opt.parse_options(option),
-            config=config,
-            resume=resume,
-            overwrite=overwrite,
-            progress=progress,
-            notify=note,
-            **chosen,
-        )
+    run = flags.run(
+        partial(skipscope.detection.train, model, data, val=val, images=images, limit=limit, weights=weights)
+    )
     if not is_main_process():
         return
     last = run.metrics
     if json:
-        say_json({"run": out, **last, "notes": run.notes})
+        say_json({"run": flags.out, **last, "notes": run.notes})
         return
     say(f"Epoch {last['epoch']}: training loss {last['train_loss']:.3f}")
     if "box_map" in last:
         _say_scores("Held out", last)
     else:
         say("No images were held out: see --val.")
-    say(f"Report: {out / 'report.html'}")
+    say(f"Report: {flags.out / 'report.html'}")
 
 
 @detect.command()
@@ -116,11 +92,9 @@ def evaluate(
     json: opt.Json = False,
 ) -> None:
     """Measure box and mask mAP, and the top-5 localisation error."""
-    from skipscope import detection
-
     with progress_bar() as progress:
-        coco = detection.read_coco(data, split=split, images=images, limit=limit, progress=progress)
-        scores = detection.evaluate(
+        coco = skipscope.detection.read_coco(data, split=split, images=images, limit=limit, progress=progress)
+        scores = skipscope.detection.evaluate(
             model, coco, weights=weights, options=opt.parse_options(option), progress=progress
         )
     for line in scores.notes:
@@ -150,7 +124,6 @@ def predict(
     json: opt.Json = False,
 ) -> None:
     """Draw labelled boxes and masks, and write COCO results."""
-    from skipscope import detection
     from skipscope.data.image_scan import scan_images
     from skipscope.detection.inference import list_images
 
@@ -164,10 +137,12 @@ def predict(
             paths, left_out = list_images(files)
             for line in (*left_out, *scan_images(paths).notes):
                 note(line)
-        results = detection.predict(
+        results = skipscope.detection.predict(
             model,
             files
-            or detection.read_coco(data or "", split=split, images=images, limit=limit, progress=progress),
+            or skipscope.detection.read_coco(
+                data or "", split=split, images=images, limit=limit, progress=progress
+            ),
             out=out,
             threshold=threshold,
             weights=weights,

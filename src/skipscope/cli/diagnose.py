@@ -3,11 +3,11 @@
 import typer
 
 from skipscope.cli import options as opt
-from skipscope.cli.analysis import LoadFlags, ReportFlags, with_flag_groups
+from skipscope.cli.analysis import LoadFlags, ReportFlags
 from skipscope.cli.console import progress_bar
 
 
-@with_flag_groups
+@opt.with_flag_groups
 def diagnose(
     model: opt.Model,
     *,

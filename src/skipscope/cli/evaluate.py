@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
+import skipscope
 from skipscope.cli import options as opt
 from skipscope.cli.console import note, progress_bar
 from skipscope.cli.outputs import print_and_save_scores
@@ -29,10 +30,8 @@ def evaluate(
 
     The plot of --save is the confusion matrix.
     """
-    from skipscope.training import evaluation
-
     with progress_bar() as progress:
-        result = evaluation.evaluate(
+        result = skipscope.evaluate(
             model,
             data,
             weights=weights,

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
+import skipscope
 from skipscope.cli import options as opt
 from skipscope.cli.console import note, progress_bar
 from skipscope.cli.outputs import print_and_save_scores
@@ -42,13 +43,12 @@ def fewshot(
         from skipscope.data import load_data
         from skipscope.kernels.fewshot import compare
         from skipscope.kernels.tile_plan import MEMORY
-        from skipscope.loading.model import load_model
 
         source = load_data(data, progress=progress)
         for message in source.notes:
             note(message)
         loaded = {
-            name: load_model(
+            name: skipscope.load_model(
                 name,
                 options=options,
                 input_shape=shape or source.shape,

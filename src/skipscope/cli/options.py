@@ -1,14 +1,18 @@
 """Arguments and options that several commands share."""
 
 import ast
+import inspect
 import math
 import re
+from collections.abc import Callable
+from dataclasses import is_dataclass
+from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from skipscope.cli.outputs import checked
+from skipscope.cli.outputs import output_check
 from skipscope.errors import InputError
 from skipscope.report.results import IMAGE_SUFFIXES
 
@@ -65,36 +69,10 @@ SaveScores = Annotated[
         "--save",
         metavar="FILE",
         help="Write the .json, or the plot as .png, .svg or .pdf. Repeatable.",
-        callback=checked(".json", *IMAGE_SUFFIXES),
+        callback=output_check(".json", *IMAGE_SUFFIXES),
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of the summary.")]
-
-Out = Annotated[Path, typer.Option("--out", metavar="RUN", help="The run folder to write.")]
-Config = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="Settings in TOML.")]
-Settings = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--set", metavar="KEY=VALUE", help="Any setting of the recipe: --set optimizer=sgd. Repeatable."
-    ),
-]
-LearningRate = Annotated[float | None, typer.Option("--lr", metavar="RATE", help="The peak learning rate.")]
-RunSeed = Annotated[
-    int | None, typer.Option("--seed", metavar="N", help="Seeds the weights and the batches.")
-]
-Resume = Annotated[
-    bool, typer.Option("--resume", help="Go on from RUN's checkpoint, or start if there is no run yet.")
-]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the run in RUN.")]
-
-
-def parse_settings(pairs: list[str] | None, **flags: Any) -> dict[str, Any]:
-    """The settings of `--set`, under those that have a flag of their own and were given."""
-    from skipscope.runs.recipe import make_recipe
-
-    chosen = parse_options(pairs) | {name: value for name, value in flags.items() if value is not None}
-    make_recipe(chosen)  # so that a key such as `out` is refused as a setting
-    return chosen
 
 
 def parse_options(pairs: list[str] | None) -> dict[str, Any]:
@@ -135,3 +113,27 @@ def parse_memory(text: str | None) -> int | None:
     if not match or not float(match[1]):
         raise InputError(f"Cannot read the size {text!r}. Give a number and a unit, like 500MB or 2GB.")
     return math.ceil(float(match[1]) * 1024 ** ("kmgt".index(match[2]) + 1))
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command a flag for each field of its dataclass arguments, which Typer cannot do itself."""
+    parameters = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: each.annotation for name, each in parameters.items() if is_dataclass(each.annotation)
+    }
+    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    @wraps(command)
+    def grouped(**flags: Any) -> None:
+        for name, group in groups.items():
+            flags[name] = group(**{member: flags.pop(member) for member in members[name]})
+        command(**flags)
+
+    flat = [
+        flag.replace(kind=flag.KEYWORD_ONLY)
+        for name, each in parameters.items()
+        for flag in members.get(name, {name: each}).values()
+    ]
+    grouped.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    grouped.__annotations__ = {flag.name: flag.annotation for flag in flat}
+    return grouped

@@ -32,7 +32,7 @@ def check_writable(*paths: Path | None) -> None:
             )
 
 
-def checked(*suffixes: str) -> Callable[[list[Path] | None], list[Path] | None]:
+def output_check(*suffixes: str) -> Callable[[list[Path] | None], list[Path] | None]:
     """A callback for a flag, which refuses files that cannot be written or have another suffix."""
 
     def check(paths: list[Path] | None) -> list[Path] | None:

@@ -5,12 +5,12 @@ from typing import Annotated
 import typer
 
 from skipscope.cli import options as opt
-from skipscope.cli.analysis import LoadFlags, ReportFlags, with_flag_groups
+from skipscope.cli.analysis import LoadFlags, ReportFlags
 from skipscope.cli.console import progress_bar
 from skipscope.errors import InputError
 
 
-@with_flag_groups
+@opt.with_flag_groups
 def predict(
     model: opt.Model,
     *,

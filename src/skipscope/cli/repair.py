@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from skipscope.cli import options as opt
-from skipscope.cli.analysis import LoadFlags, ReportFlags, with_flag_groups
+from skipscope.cli.analysis import LoadFlags, ReportFlags
 from skipscope.cli.console import note, progress_bar
 from skipscope.cli.outputs import check_writable
 from skipscope.errors import InputError
@@ -18,7 +18,7 @@ class RepairFlags(LoadFlags):
     batch_size: opt.BatchSize = 64
 
 
-@with_flag_groups
+@opt.with_flag_groups
 def repair(
     model: opt.Model,
     *,

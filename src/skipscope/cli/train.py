@@ -1,42 +1,77 @@
-"""`skipscope train`."""
+"""`skipscope train`, and the flags that it shares with `skipscope detect train`."""
 
-from typing import Annotated
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
+import skipscope
 from skipscope.cli import options as opt
 from skipscope.cli.console import is_main_process, note, progress_bar, say, say_json
 
-Preset = Annotated[
-    str | None,
-    typer.Option(metavar="NAME", help="cifar-fast, mnist-fast, cifar-paper, imagenet-paper or finetune."),
-]
+
+@dataclass
+class RunFlags:
+    out: Annotated[Path, typer.Option(metavar="RUN", help="The run folder to write.")]
+    epochs: Annotated[
+        int | None, typer.Option(metavar="N", help="Passes over the data; 10 by default, 12 for a detector.")
+    ] = None
+    batch_size: Annotated[
+        int | None, typer.Option(metavar="N", help="Examples a step, over all processes.")
+    ] = None
+    lr: Annotated[float | None, typer.Option(metavar="RATE", help="The peak learning rate.")] = None
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Seeds the weights and the batches.")] = None
+    config: Annotated[Path | None, typer.Option(metavar="FILE", help="Settings in TOML.")] = None
+    settings: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set", metavar="KEY=VALUE", help="Any setting of the recipe: --set optimizer=sgd. Repeatable."
+        ),
+    ] = None
+    option: opt.ModelOptions = None
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from RUN's checkpoint, or start if there is no run yet.")
+    ] = False
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run in RUN.")] = False
+
+    def run(self, trainer: Callable[..., "skipscope.Run"], **flags: Any) -> "skipscope.Run":
+        """Call `trainer` with the settings of `--set`, under those that have a flag and were given."""
+        from skipscope.runs.recipe import make_recipe
+
+        flags |= {"epochs": self.epochs, "batch_size": self.batch_size, "lr": self.lr, "seed": self.seed}
+        settings = opt.parse_options(self.settings) | {k: v for k, v in flags.items() if v is not None}
+        make_recipe(settings)  # so that a key such as `out` is refused as a setting
+        with progress_bar() as progress:
+            return trainer(
+                out=self.out,
+                options=opt.parse_options(self.option),
+                config=self.config,
+                resume=self.resume,
+                overwrite=self.overwrite,
+                progress=progress,
+                notify=note,
+                **settings,
+            )
 
 
+@opt.with_flag_groups
 def train(
     model: opt.Model,
     data: opt.Data,
-    out: opt.Out,
-    epochs: Annotated[
-        int | None, typer.Option(metavar="N", help="Passes over the data; 10 by default.")
+    flags: RunFlags,
+    preset: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="cifar-fast, mnist-fast, cifar-paper, imagenet-paper or finetune."),
     ] = None,
-    batch_size: Annotated[
-        int | None, typer.Option(metavar="N", help="Examples a step, over all processes.")
-    ] = None,
-    lr: opt.LearningRate = None,
-    seed: opt.RunSeed = None,
-    preset: Preset = None,
-    config: opt.Config = None,
-    settings: opt.Settings = None,
     weights: opt.Weights = None,
-    option: opt.ModelOptions = None,
     label: opt.Label = None,
     labels_per_class: Annotated[
         int | None, typer.Option(metavar="K", help="Train on K examples a class.")
     ] = None,
     repair: Annotated[bool, typer.Option("--repair", help="Repair the initial weights first.")] = False,
-    resume: opt.Resume = False,
-    overwrite: opt.Overwrite = False,
     json: opt.Json = False,
 ) -> None:
     """Train or fine-tune a classifier.
@@ -45,40 +80,15 @@ def train(
 
     Try: skipscope train highway-20 --data digits --out runs/digits
     """
-    from skipscope.training import trainer
-
-    chosen = opt.parse_settings(
-        settings,
-        epochs=epochs,
-        batch_size=batch_size,
-        lr=lr,
-        seed=seed,
-        label=label,
-        labels_per_class=labels_per_class,
-        repair=repair or None,
-    )
-    with progress_bar() as progress:
-        run = trainer.train(
-            model,
-            data,
-            out=out,
-            weights=weights,
-            options=opt.parse_options(option),
-            preset=preset,
-            config=config,
-            resume=resume,
-            overwrite=overwrite,
-            progress=progress,
-            notify=note,
-            **chosen,
-        )
+    trainer = partial(skipscope.train, model, data, weights=weights, preset=preset)
+    run = flags.run(trainer, label=label, labels_per_class=labels_per_class, repair=repair or None)
     if not is_main_process():
         return
     last = run.metrics
     if json:
-        say_json({"run": out, **last, "verdict": run.manifest.verdict, "notes": run.notes})
+        say_json({"run": flags.out, **last, "verdict": run.manifest.verdict, "notes": run.notes})
         return
     say(f"Epoch {last['epoch']}: training loss {last['train_loss']:.3f}, top-1 {last['train_top1']:.2%}")
     if "top1" in last:
         say(f"Held out: loss {last['loss']:.3f}, top-1 {last['top1']:.2%}")
-    say(f"Report: {out / 'report.html'}")
+    say(f"Report: {flags.out / 'report.html'}")

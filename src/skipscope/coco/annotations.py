@@ -128,7 +128,7 @@ def read_coco(
     )
 
 
-def naming(found: Sequence[tuple[Scene, Instance]]) -> str:
+def list_annotations(found: Sequence[tuple[Scene, Instance]]) -> str:
     """The first few of these annotations, each with its image."""
     names = [f"annotation {instance.id} in {scene.path.name}" for scene, instance in found[:5]]
     return ", ".join(names) + (f" and {len(found) - 5:,} more" if found[5:] else "")
@@ -210,7 +210,7 @@ def _instance(name: int | str, record: _Annotation, scene: Scene) -> Instance:
         box=record.bbox,
         area=record.bbox[2] * record.bbox[3] if record.area is None else record.area,
         crowd=bool(record.iscrowd),
-        mask=masks.checked(record.segmentation, scene.height, scene.width),
+        mask=masks.validated(record.segmentation, scene.height, scene.width),
     )
 
 
@@ -224,7 +224,8 @@ def _box_notes(path: Path, scenes: list[Scene]) -> tuple[str, ...]:
     notes = []
     if empty := [(scene, instance) for scene, instance in found if not scene.corners(instance)]:
         notes.append(
-            f"A box of zero size in its image is not trained on, and scores as missed: {naming(empty)}."
+            "A box of zero size in its image is not trained on, and scores as missed: "
+            f"{list_annotations(empty)}."
         )
     if overhanging := [
         (scene, each)
@@ -232,7 +233,7 @@ def _box_notes(path: Path, scenes: list[Scene]) -> tuple[str, ...]:
         if each.box[0] + each.box[2] > 1.1 * scene.width or each.box[1] + each.box[3] > 1.1 * scene.height
     ]:
         notes.append(
-            f"A box reaches well outside its image: {naming(overhanging)}. "
+            f"A box reaches well outside its image: {list_annotations(overhanging)}. "
             "Check that boxes are [x, y, width, height], and not two corners."
         )
     return tuple(notes)

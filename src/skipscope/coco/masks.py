@@ -21,7 +21,7 @@ def coco_tools(module: str = "mask") -> Any:
         ) from error
 
 
-def checked(segmentation: Any, height: int, width: int) -> Polygons | Rle | None:
+def validated(segmentation: Any, height: int, width: int) -> Polygons | Rle | None:
     """A segmentation that pycocotools, which trusts its input, can be given. None if it is empty.
 
     Raises:
@@ -30,7 +30,7 @@ def checked(segmentation: Any, height: int, width: int) -> Polygons | Rle | None
     if not segmentation:
         return None
     if isinstance(segmentation, dict):
-        return _checked_runs(segmentation, height, width)
+        return _validated_runs(segmentation, height, width)
     nested = isinstance(segmentation, list) and isinstance(segmentation[0], list)
     try:
         polygons = [
@@ -61,7 +61,7 @@ def encode(pixels: np.ndarray) -> Rle:
     return {"size": rle["size"], "counts": rle["counts"].decode()}
 
 
-def _checked_runs(rle: Rle, height: int, width: int) -> Rle:
+def _validated_runs(rle: Rle, height: int, width: int) -> Rle:
     if rle.get("size") not in ([height, width], [str(height), str(width)]):
         raise ValueError(f"its mask has the size {rle.get('size')}, and its image {[height, width]}")
     counts = rle.get("counts")

@@ -10,7 +10,7 @@ from skipscope.coco.scenes import Scene
 Target = dict[str, Tensor]
 
 
-def example(
+def to_example(
     scene: Scene, labels: dict[int, int], sides: tuple[int, int], *, with_masks: bool
 ) -> tuple[Tensor, Target]:
     """An image and its objects, without crowds, and no larger than a model with these `sides` takes it.

@@ -12,7 +12,7 @@ from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 from skipscope.coco.masks import encode
 from skipscope.coco.scenes import Scene
-from skipscope.detection.metrics import Result
+from skipscope.detection.metrics import CocoResult
 from skipscope.errors import ModelError
 from skipscope.loading.model import ModelSource, as_loaded
 from skipscope.models.building import Loaded
@@ -29,7 +29,7 @@ class Detector:
         return self.model.roi_heads.has_mask()
 
     @torch.no_grad()
-    def detect(self, scene: Scene, device: torch.device) -> list[Result]:
+    def detect(self, scene: Scene, device: torch.device) -> list[CocoResult]:
         """One image at a time, since the padding of a batch would make results depend on its other images."""
         with self.model.roi_heads.register_forward_hook(_keep_masks_small):
             found = {name: value.cpu() for name, value in self.model([scene.pixels().to(device)])[0].items()}

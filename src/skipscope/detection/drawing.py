@@ -8,7 +8,7 @@ import matplotlib
 from PIL import Image, ImageDraw, ImageFont
 
 from skipscope.coco.masks import decode
-from skipscope.detection.metrics import Result
+from skipscope.detection.metrics import CocoResult
 from skipscope.report.format import printable, shortened
 
 FONT = Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")
@@ -18,7 +18,7 @@ MASK_OPACITY = 110
 Rectangle = tuple[float, float, float, float]
 
 
-def draw(picture: Image.Image, results: Sequence[Result]) -> Image.Image:
+def draw(picture: Image.Image, results: Sequence[CocoResult]) -> Image.Image:
     """Masks, then boxes, then labels, so that no label is hidden. Each object has a colour of its own."""
     canvas = picture.copy()
     pen = ImageDraw.Draw(canvas)

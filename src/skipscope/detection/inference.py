@@ -8,14 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from skipscope.coco.annotations import Coco, naming, read_coco
+from skipscope.coco.annotations import Coco, list_annotations, read_coco
 from skipscope.coco.masks import coco_tools
 from skipscope.coco.scenes import Scene, sizes_of
 from skipscope.data.folders import all_files, is_image, unread_notes
 from skipscope.data.image_scan import range_notes, scan_images
 from skipscope.detection.detector import Detector, load_detector
 from skipscope.detection.drawing import draw
-from skipscope.detection.metrics import Result, Scores, require_objects, score
+from skipscope.detection.metrics import CocoResult, Scores, require_objects, score
 from skipscope.errors import InputError, ModelError, OutputError
 from skipscope.files import atomic, expand_user, write_text
 from skipscope.loading.categories import count_labels, matched_categories, own_categories
@@ -65,7 +65,7 @@ def predict(
     weights: str | Path | None = None,
     options: Mapping[str, Any] | None = None,
     progress: Progress = silent,
-) -> list[Result]:
+) -> list[CocoResult]:
     """Detect objects, as a list in COCO's results format with "file_name" and "category_name" added.
 
     Args:
@@ -86,9 +86,9 @@ def predict(
         else Detector(loaded.model, own_categories(loaded))
     )
     names = dict(detector.categories.values())
-    results: list[Result] = []
+    results: list[CocoResult] = []
     for scene, found in _detections(detector, scaled_for(loaded, scenes), progress):
-        named: list[Result] = [
+        named: list[CocoResult] = [
             r | {"file_name": str(scene.path), "category_name": names[r["category_id"]]} for r in found
         ]
         results += named
@@ -134,7 +134,7 @@ def _for_data(loaded: Loaded, data: Coco) -> Detector:
 
 def _detections(
     detector: Detector, scenes: Sequence[Scene], progress: Progress
-) -> Iterator[tuple[Scene, list[Result]]]:
+) -> Iterator[tuple[Scene, list[CocoResult]]]:
     device = best_device()
     with on_device(detector.model, device):
         detector.model.eval()
@@ -152,7 +152,7 @@ def _scoring_notes(detector: Detector, data: Coco) -> Iterator[str]:
     if detector.draws_masks and not data.has_masks:
         yield f"{data.path.name} has no masks, so only boxes are scored."
     elif detector.draws_masks and (bare := [(scene, each) for scene, each in objects if not each.mask]):
-        yield f"An object without a mask scores as missed among the masks: {naming(bare)}."
+        yield f"An object without a mask scores as missed among the masks: {list_annotations(bare)}."
 
 
 def list_images(images: str | Path | Sequence[str | Path]) -> tuple[list[Path], list[str]]:

@@ -14,7 +14,7 @@ from skipscope.coco.annotations import Coco
 from skipscope.coco.masks import coco_tools, to_rle
 from skipscope.errors import InputError
 
-Result = dict[str, Any]
+CocoResult = dict[str, Any]
 """One detection in COCO's results format."""
 
 
@@ -42,7 +42,7 @@ def has_objects(data: Coco) -> bool:
     return any(not instance.crowd for scene in data.scenes for instance in scene.instances)
 
 
-def score(data: Coco, results: Sequence[Result], *, masks: bool) -> Scores:
+def score(data: Coco, results: Sequence[CocoResult], *, masks: bool) -> Scores:
     require_objects(data)
     means: dict[str, Any] = {}
     by_category: dict[str, dict[str, float]] = defaultdict(dict)
@@ -52,9 +52,9 @@ def score(data: Coco, results: Sequence[Result], *, masks: bool) -> Scores:
         present = np.flatnonzero(precision[0, 0] >= 0)
         for key, values in ((f"{kind}_map", precision), (f"{kind}_map50", precision[:1])):
             means[key] = float(values[..., present].mean())
-            for place in present:
-                twin = f" ({list(data.categories)[place]})" if names.count(names[place]) > 1 else ""
-                by_category[names[place] + twin][key] = float(values[..., place].mean())
+            for position in present:
+                twin = f" ({list(data.categories)[position]})" if names.count(names[position]) > 1 else ""
+                by_category[names[position] + twin][key] = float(values[..., position].mean())
     return Scores(
         **means,
         top5_localisation_error=localisation_error(data, results),
@@ -63,19 +63,19 @@ def score(data: Coco, results: Sequence[Result], *, masks: bool) -> Scores:
     )
 
 
-def localisation_error(data: Coco, results: Sequence[Result]) -> float:
-    """The share of an image's categories that five guesses miss, averaged over the images with objects.
+def localisation_error(data: Coco, results: Sequence[CocoResult]) -> float:
+    """The fraction of an image's categories that five predictions miss, averaged over images with objects.
 
-    The guesses are the best box of each of the five best categories. One is right if it overlaps any
+    The predictions are the best box of each of the five best categories. One is right if it overlaps any
     object of its category by half. With one category in each image, this is ImageNet's measure.
     """
-    guesses: dict[int | str, dict[int, list[float]]] = defaultdict(dict)
+    predictions: dict[int | str, dict[int, list[float]]] = defaultdict(dict)
     for result in sorted(results, key=lambda result: -result["score"]):
-        if len(best := guesses[result["image_id"]]) < 5:
+        if len(best := predictions[result["image_id"]]) < 5:
             best.setdefault(result["category_id"], result["bbox"])
 
-    def found(guess: list[float] | None, boxes: list[Any]) -> bool:
-        return guess is not None and coco_tools().iou([guess], boxes, [0] * len(boxes)).max() >= 0.5
+    def found(prediction: list[float] | None, boxes: list[Any]) -> bool:
+        return prediction is not None and coco_tools().iou([prediction], boxes, [0] * len(boxes)).max() >= 0.5
 
     errors = []
     for scene in data.scenes:
@@ -84,18 +84,22 @@ def localisation_error(data: Coco, results: Sequence[Result]) -> float:
             if not instance.crowd:
                 truth[instance.category].append(list(instance.box))
         if truth:
-            errors.append(fmean(not found(guesses[scene.id].get(key), boxes) for key, boxes in truth.items()))
+            errors.append(
+                fmean(not found(predictions[scene.id].get(key), boxes) for key, boxes in truth.items())
+            )
     return fmean(errors)
 
 
-def _precision(data: Coco, results: Sequence[Result], kind: str) -> np.ndarray:
+def _precision(data: Coco, results: Sequence[CocoResult], kind: str) -> np.ndarray:
     """[overlaps, recalls, categories] for objects of any size, or −1 where a category has none."""
     ids = sorted((scene.id for scene in data.scenes), key=lambda id: (isinstance(id, str), id))
-    places = {id: place for place, id in enumerate(ids)}
-    images = [{"id": places[scene.id], "width": scene.width, "height": scene.height} for scene in data.scenes]
+    positions = {id: position for position, id in enumerate(ids)}
+    images = [
+        {"id": positions[scene.id], "width": scene.width, "height": scene.height} for scene in data.scenes
+    ]
     truth = [
         {
-            "image_id": places[scene.id],
+            "image_id": positions[scene.id],
             "category_id": instance.category,
             "bbox": list(instance.box),
             "area": float(np.clip(instance.area, 0, 1e10)),
@@ -105,7 +109,7 @@ def _precision(data: Coco, results: Sequence[Result], kind: str) -> np.ndarray:
         for scene in data.scenes
         for instance in scene.instances
     ]
-    found = [r | {"image_id": places[r["image_id"]], "area": r["bbox"][2] * r["bbox"][3]} for r in results]
+    found = [r | {"image_id": positions[r["image_id"]], "area": r["bbox"][2] * r["bbox"][3]} for r in results]
 
     def indexed(annotations: list[dict[str, Any]]) -> Any:
         index = coco_tools("coco").COCO()

@@ -10,16 +10,16 @@ from torch import Tensor, nn
 
 from skipscope._torch import tree_map_only
 from skipscope.coco.annotations import Coco
-from skipscope.coco.targets import Target, example, mirrored
+from skipscope.coco.targets import Target, mirrored, to_example
 from skipscope.detection.detector import Detector
-from skipscope.detection.metrics import Result, score
+from skipscope.detection.metrics import CocoResult, score
 from skipscope.runs.recipe import Recipe
-from skipscope.training.seeding import draws
+from skipscope.training.seeding import uniform_per_example
 
-Batch = tuple[list[Tensor], list[Target]]
+DetectionBatch = tuple[list[Tensor], list[Target]]
 
 
-class Detection:
+class DetectionTask:
     def __init__(
         self, detector: Detector, train: Coco, held_out: tuple[Detector, Coco] | None, recipe: Recipe
     ) -> None:
@@ -32,33 +32,35 @@ class Detection:
     def __len__(self) -> int:
         return len(self.train.scenes)
 
-    def load(self, indices: Tensor, epoch: int) -> Batch:
-        chances = draws(len(self), self.recipe.seed, epoch)[:, 0]
+    def load(self, indices: Tensor, epoch: int) -> DetectionBatch:
+        uniform = uniform_per_example(len(self), self.recipe.seed, epoch)[:, 0]
         images, targets = [], []
         for index in indices.tolist():
-            image, target = example(self.train.scenes[index], self.labels, self.sides, with_masks=self.masks)
-            if self.recipe.flip and chances[index] < 0.5:
+            image, target = to_example(
+                self.train.scenes[index], self.labels, self.sides, with_masks=self.masks
+            )
+            if self.recipe.flip and uniform[index] < 0.5:
                 image, target = mirrored(image, target)
             images.append(image)
             targets.append(target)
         return images, targets
 
-    def losses(self, model: nn.Module, batch: Batch, device: torch.device) -> dict[str, Tensor]:
+    def losses(self, model: nn.Module, batch: DetectionBatch, device: torch.device) -> dict[str, Tensor]:
         with _exact_boxes(model):
             parts = model(*tree_map_only(Tensor, lambda tensor: tensor.to(device), batch))
         return {"loss": sum(parts.values()), **parts}
 
-    def infer(self, model: nn.Module, share: slice, device: torch.device) -> list[Result]:
+    def infer(self, model: nn.Module, shard: slice, device: torch.device) -> list[CocoResult]:
         if not self.held_out:
             return []
         detector, val = replace(self.held_out[0], model=model), self.held_out[1]
-        return [result for scene in val.scenes[share] for result in detector.detect(scene, device)]
+        return [result for scene in val.scenes[shard] for result in detector.detect(scene, device)]
 
-    def score(self, shares: list[list[Result]]) -> dict[str, float]:
+    def score(self, shards: list[list[CocoResult]]) -> dict[str, float]:
         if not self.held_out:
             return {}
         _, val = self.held_out
-        results = [result for share in shares for result in share]
+        results = [result for shard in shards for result in shard]
         scores = asdict(score(val, results, masks=self.masks and val.has_masks))
         return {name: value for name, value in scores.items() if isinstance(value, float)}
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from skipscope.coco.annotations import Coco, naming, read_coco
+from skipscope.coco.annotations import Coco, list_annotations, read_coco
 from skipscope.coco.masks import coco_tools
 from skipscope.coco.paths import files_of
 from skipscope.data.image_scan import with_pixel_range
 from skipscope.detection.detector import Detector, load_detector
 from skipscope.detection.metrics import has_objects, require_objects
-from skipscope.detection.task import Detection
+from skipscope.detection.task import DetectionTask
 from skipscope.errors import InputError, ModelError
 from skipscope.files import expand_user
 from skipscope.loading.categories import matched_categories
@@ -107,7 +107,7 @@ def _job(loaded: Loaded, recipe: Recipe, data: Coco, val: Coco | None = None) ->
         return detector, replace(split, scenes=scaled_for(loaded, split.scenes))
 
     detector, data = matched(data)
-    task = Detection(detector, data, matched(val) if val else None, recipe)
+    task = DetectionTask(detector, data, matched(val) if val else None, recipe)
     notes = (*data.notes, *_mask_notes(detector, data), *(val.notes if val else ()))
     return Job(loaded, task, recipe, data.path.name, data.fingerprint(), notes)
 
@@ -154,4 +154,4 @@ def _mask_notes(detector: Detector, data: Coco) -> list[str]:
     bare = [
         (scene, each) for scene in data.scenes for each in scene.instances if not (each.mask or each.crowd)
     ]
-    return [f"An object without a mask is not trained on: {naming(bare)}."] if bare else []
+    return [f"An object without a mask is not trained on: {list_annotations(bare)}."] if bare else []

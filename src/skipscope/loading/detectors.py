@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from skipscope.coco.annotations import Coco, read_coco
 from skipscope.coco.scenes import Scene, with_range
-from skipscope.coco.targets import Target, example
+from skipscope.coco.targets import Target, to_example
 from skipscope.data import Data, sample_batch
 from skipscope.errors import InputError
 from skipscope.loading.categories import matched_categories
@@ -65,7 +65,7 @@ def _annotated(loaded: Loaded, data: Coco, sides: tuple[int, int]) -> tuple[list
     labels = {id: known.get(id, 1) for id in data.categories}
     with_masks = loaded.model.roi_heads.has_mask()  # type: ignore[union-attr, operator]
     pairs = [
-        example(scene, labels, sides, with_masks=with_masks) for scene in scaled_for(loaded, data.scenes)
+        to_example(scene, labels, sides, with_masks=with_masks) for scene in scaled_for(loaded, data.scenes)
     ]
     return [image for image, _ in pairs], [target for _, target in pairs]
 

@@ -8,8 +8,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from skipscope.errors import OutputError
-from skipscope.files import atomic, unwritable
-from skipscope.runs.manifest import MANIFEST, WEIGHTS
+from skipscope.files import atomic, unwritable, write_text
+from skipscope.runs.checkpoint import Checkpoint, write_checkpoint
+from skipscope.runs.manifest import FORMAT, MANIFEST, WEIGHTS, Manifest
+from skipscope.runs.tensor_files import write_tensors
 
 CHECKPOINT, METRICS, CONFIG, EVENTS = "checkpoint.safetensors", "metrics.csv", "config.toml", "tensorboard"
 LOGS = (METRICS, "angles.csv", "curves.png", "report.html")
@@ -74,6 +76,35 @@ def back_up_weights(path: Path) -> None:
     if not (path / BACKUP).exists():
         with atomic(path / BACKUP) as scratch:
             shutil.copyfile(path / WEIGHTS, scratch)
+
+
+def remove_leftovers(path: Path) -> None:
+    """Delete the unfinished files of a process that was killed."""
+    shutil.rmtree(path / STAGING, ignore_errors=True)
+    for leftover in path.glob(".partial-*"):
+        leftover.unlink()
+
+
+def write_manifest(path: Path, manifest: Manifest) -> None:
+    write_text(path / MANIFEST, manifest.model_dump_json(indent=2) + "\n")
+
+
+def write_state(path: Path, checkpoint: Checkpoint, manifest: Manifest) -> None:
+    """The checkpoint, and then the weights."""
+    write_checkpoint(path / CHECKPOINT, checkpoint, manifest)
+    metadata = {"format": "pt", FORMAT: manifest.model_dump_json(), STEP: str(checkpoint.state.step)}
+    write_tensors(path / WEIGHTS, checkpoint.weights, metadata, checksum=True)
+
+
+def stage_run(path: Path, checkpoint: Checkpoint, manifest: Manifest) -> None:
+    """Write a new run beside an earlier one, which `move_staged` then replaces."""
+    try:
+        (path / STAGING).mkdir()
+        write_state(path / STAGING, checkpoint, manifest)
+        write_manifest(path / STAGING, manifest)
+    except (OSError, KeyboardInterrupt):
+        shutil.rmtree(path / STAGING, ignore_errors=True)
+        raise
 
 
 def move_staged(path: Path) -> None:

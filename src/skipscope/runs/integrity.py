@@ -54,7 +54,9 @@ def verify_checkpoint(folder: Path, manifest: Manifest) -> Manifest | None:
         if not stored:
             _require_finite(path, checkpoint)
     except ModelError as error:
-        raise ModelError(f"Cannot resume. {error} Restore the run's own files. {go_on(folder)}") from error
+        raise ModelError(
+            f"Cannot resume. {error} Restore the run's own files. {fine_tuning_advice(folder)}"
+        ) from error
 
     if not (folder / WEIGHTS).exists():
         if not manifest.id:
@@ -69,14 +71,14 @@ def verify_checkpoint(folder: Path, manifest: Manifest) -> Manifest | None:
     if changed and not _is_newer(checkpoint, metadata, changed, folder):
         raise ModelError(
             f"Cannot resume. {path} does not lead on from {WEIGHTS}: one is damaged, older or another "
-            f"run's. {rewrite} {go_on(folder)}"
+            f"run's. {rewrite} {fine_tuning_advice(folder)}"
         )
     if changed and not manifest.id:
         _require_logged_history(folder, checkpoint)
     return stored
 
 
-def go_on(folder: Path) -> str:
+def fine_tuning_advice(folder: Path) -> str:
     return (
         f"To go on from the run's weights, leave out --resume, and give --weights {folder} "
         "and a new folder as --out."

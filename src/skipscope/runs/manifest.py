@@ -29,7 +29,7 @@ class Manifest(BaseModel):
     format: Literal["skipscope-run"] = "skipscope-run"
     version: Literal[1] = 1
     id: str | None = None
-    """Drawn at random when the run starts. A run of release 0.1.0 has none."""
+    """Chosen at random when the run starts. A run of release 0.1.0 has none."""
     model: str | None
     """The MODEL, or None where a module was passed from Python."""
     options: dict[str, Any] = Field(default_factory=dict)

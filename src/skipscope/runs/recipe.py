@@ -35,7 +35,7 @@ class Recipe(BaseModel):
     schedule: Literal["linear", "cosine", "steps", "constant"] = "linear"
     warmup: Fraction = 0.05
     milestones: tuple[Fraction, ...] = (0.5, 0.75)
-    """The fractions of the run at which "steps" divides the rate by ten."""
+    """With the schedule "steps", the fractions of training at which the learning rate falls tenfold."""
 
     label_smoothing: Fraction = 0.0
     flip: bool = False
@@ -77,6 +77,15 @@ MAY_CHANGE = frozenset(
 LEARNING_RATES = {"adamw": 3e-3, "sgd": 0.05, "muon": 0.02}
 """The defaults for a classifier of up to ten layers."""
 
+_PAPER = {
+    "optimizer": "sgd",
+    "lr": 0.1,
+    "nesterov": False,
+    "weight_decay": 1e-4,
+    "decay_on": "all",
+    "schedule": "steps",
+    "warmup": 0.0,
+}
 PRESETS: dict[str, dict[str, Any]] = {
     "cifar-fast": {
         "epochs": 30,
@@ -91,32 +100,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         "start_scale": 0.625,
         "validate_every": 5,
     },
-    "cifar-paper": {
-        "epochs": 164,
-        "batch_size": 128,
-        "optimizer": "sgd",
-        "lr": 0.1,
-        "nesterov": False,
-        "weight_decay": 1e-4,
-        "decay_on": "all",
-        "schedule": "steps",
-        "warmup": 0.0,
-        "flip": True,
-        "shift": 4,
-    },
-    "imagenet-paper": {
-        "epochs": 120,
-        "batch_size": 256,
-        "optimizer": "sgd",
-        "lr": 0.1,
-        "nesterov": False,
-        "weight_decay": 1e-4,
-        "decay_on": "all",
-        "schedule": "steps",
-        "milestones": (0.25, 0.5, 0.75),
-        "warmup": 0.0,
-        "random_crop": True,
-    },
+    "cifar-paper": _PAPER | {"epochs": 164, "batch_size": 128, "flip": True, "shift": 4},
+    "imagenet-paper": _PAPER
+    | {"epochs": 120, "batch_size": 256, "milestones": (0.25, 0.5, 0.75), "random_crop": True},
     "mnist-fast": {
         "epochs": 4,
         "batch_size": 128,

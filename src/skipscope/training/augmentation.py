@@ -7,22 +7,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from skipscope.runs.recipe import Recipe
-from skipscope.training.seeding import draws
+from skipscope.training.seeding import uniform_per_example
 
-GROWING = 0.7
-"""The share of the epochs over which images grow to full size."""
+GROWTH_FRACTION = 0.7
+"""The fraction of the epochs over which images grow to full size."""
 
 
 def augment(images: Tensor, indices: Tensor, *, examples: int, epoch: int, recipe: Recipe) -> Tensor:
     """Shift, flip and shrink `[N, C, H, W]` images, which are numbers `indices` of `examples`.
 
-    An image is mirrored in every second epoch, which shows both sides more evenly than a coin does.
+    An image is mirrored in every second epoch, which shows both sides more evenly than random flips do.
     """
     if recipe.shift:
-        uniform = draws(examples, recipe.seed, epoch)[indices, :2].to(images.device)
+        uniform = uniform_per_example(examples, recipe.seed, epoch)[indices, :2].to(images.device)
         images = shift(images, (uniform * (2 * recipe.shift + 1)).long(), recipe.shift)
     if recipe.flip:
-        mirrored = (draws(examples, recipe.seed, 0)[indices, 2] < 0.5) ^ bool(epoch % 2)
+        mirrored = (uniform_per_example(examples, recipe.seed, 0)[indices, 2] < 0.5) ^ bool(epoch % 2)
         images = torch.where(mirrored.to(images.device)[:, None, None, None], images.flip(3), images)
     if (scale := scale_at(recipe, epoch)) < 1:
         size = [max(1, round(scale * side)) for side in images.shape[2:]]
@@ -39,5 +39,5 @@ def shift(images: Tensor, corners: Tensor, margin: int) -> Tensor:
 
 def scale_at(recipe: Recipe, epoch: int) -> float:
     """The images' side in an epoch, in whole eighths so that only a few shapes occur."""
-    grown = 1.0 if epoch == recipe.epochs - 1 else min(1.0, epoch / (GROWING * recipe.epochs))
+    grown = 1.0 if epoch == recipe.epochs - 1 else min(1.0, epoch / (GROWTH_FRACTION * recipe.epochs))
     return math.floor(8 * (recipe.start_scale + grown * (1 - recipe.start_scale)) + 1e-9) / 8

@@ -19,7 +19,7 @@ from skipscope.preprocessing import Preprocessing
 from skipscope.runs.recipe import Recipe
 from skipscope.training.augmentation import augment
 from skipscope.training.logits import LogitReader
-from skipscope.training.seeding import LOADING, derive
+from skipscope.training.seeding import LOADING, derive_seed
 
 LARGE_INPUT = 2**15
 """For inputs with more values than this, the sample is smaller, so that it takes less time and memory."""
@@ -46,7 +46,7 @@ class Predictions:
         return Predictions(*map(torch.cat, zip(*((p.labels, p.top, p.losses) for p in parts), strict=True)))
 
 
-class Classification:
+class ClassificationTask:
     """Cross-entropy on the training split, and accuracy on the test split."""
 
     def __init__(self, data: Data, preprocessing: Preprocessing, recipe: Recipe) -> None:
@@ -94,7 +94,7 @@ class Classification:
         return _inputs(self.data.train, indices, self.preprocessing), self.labels[indices]
 
     def _read(self, index: int, epoch: int) -> Tensor:
-        reseed(derive(self.recipe.seed, LOADING, epoch, index))
+        reseed(derive_seed(self.recipe.seed, LOADING, epoch, index))
         return self.train[index][0]
 
     def _augment(self, inputs: Tensor, indices: Tensor, epoch: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Lends a user's model to a device and a mode, and gives it back as it was."""
+"""Moves a user's model to a device and sets its mode, and restores both afterwards."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,8 +14,8 @@ def best_device() -> torch.device:
 
 @contextmanager
 def on_device(model: nn.Module, device: torch.device, layout: str = "contiguous") -> Iterator[None]:
-    """Lend the model to a device. It gets back its own device, layout and modes."""
-    home = next(model.parameters(), torch.empty(0)).device
+    """Move the model to a device for the block. Its device, layout and modes are restored afterwards."""
+    original = next(model.parameters(), torch.empty(0)).device
     modes = [(module, module.training) for module in model.modules()]
     model.to(device)
     filters = [p for p in model.parameters() if layout == "channels_last" and p.ndim == 4 and _row_major(p)]
@@ -26,7 +26,7 @@ def on_device(model: nn.Module, device: torch.device, layout: str = "contiguous"
     finally:
         for weight in filters:
             weight.data = weight.data.clone(memory_format=torch.contiguous_format)
-        model.to(home)
+        model.to(original)
         for module, training in modes:
             module.training = training
 

@@ -53,8 +53,8 @@ class Processes:
         return values
 
     @contextmanager
-    def together(self) -> Iterator[None]:
-        """Wait until all have left the block. If one is refused inside it, all raise that error."""
+    def barrier(self) -> Iterator[None]:
+        """Wait until all have left the block. If one raises an error of ours in it, all raise that error."""
         try:
             yield
         except SkipscopeError as error:

@@ -89,16 +89,16 @@ def evaluate(
     if (batch_size is not None and batch_size < 1) or split not in (None, "test", "train", "all"):
         raise InputError("Choose a batch size of at least 1, and the split test, train or all.")
     record = model.manifest if isinstance(model, Run) else dataset.training_record(model, weights)
-    source, raw = dataset.as_data(data, label, progress, record), dataset.is_prepared(data)
+    source, prepared = dataset.as_data(data, label, progress, record), dataset.is_prepared(data)
     if isinstance(record, Manifest) and dataset.is_training_data(record, source):
         source = hold_out(source, record.recipe)
     progress("Loading the model", 0, 0)
-    loaded = _load(trained_model(model), source, raw, weights, options)
-    preprocessing = preprocessing_for(loaded, source, raw)
+    loaded = _load(trained_model(model), source, prepared, weights, options)
+    preprocessing = preprocessing_for(loaded, source, prepared)
     if loaded.classes:
         source = match_classes(source, loaded.classes, loaded.class_ids)
     else:
-        source = _match_outputs(source, loaded.trial.outputs, raw)
+        source = _match_outputs(source, loaded.trial.outputs, prepared)
 
     name = split or ("test" if source.test else "all")
     device = best_device()
@@ -147,10 +147,10 @@ def model_notes(model: Loaded) -> tuple[str, ...]:
     )
 
 
-def _match_outputs(data: Data, outputs: int | None, raw: bool) -> Data:
+def _match_outputs(data: Data, outputs: int | None, prepared: bool) -> Data:
     """For a model that does not name its classes. Labels 3 and 7 mean outputs 3 and 7, if it has them."""
     if outputs is None:
-        return with_numbered_classes(data) if raw else data
+        return with_numbered_classes(data) if prepared else data
     numbers = tuple(map(str, range(max(outputs, 2))))  # one log-odds serves two classes
     if len(numbers) <= len(data.classes):
         return data
@@ -159,7 +159,7 @@ def _match_outputs(data: Data, outputs: int | None, raw: bool) -> Data:
     mismatch = (
         f"The model has {outputs:,} outputs without names, and {data.name} has {len(data.classes):,} classes."
     )
-    if raw:
+    if prepared:
         raise InputError(f"{mismatch} Give each label as the number of its output, from 0.")
     return replace(
         data, notes=(*data.notes, f"{mismatch} They are taken as its first outputs, in sorted order.")
@@ -167,10 +167,14 @@ def _match_outputs(data: Data, outputs: int | None, raw: bool) -> Data:
 
 
 def _load(
-    model: ModelSource, data: Data, raw: bool, weights: str | Path | None, options: Mapping[str, Any] | None
+    model: ModelSource,
+    data: Data,
+    prepared: bool,
+    weights: str | Path | None,
+    options: Mapping[str, Any] | None,
 ) -> Loaded:
     load = partial(as_loaded, model, weights, options, input_shape=data.shape)
-    if raw and (numbered := len(with_numbered_classes(data).classes)) > len(data.classes):
+    if prepared and (numbered := len(with_numbered_classes(data).classes)) > len(data.classes):
         with suppress(ModelError):  # the weights may have an output for each number, or for each class
             return load(num_classes=numbered)
     return load(num_classes=len(data.classes))

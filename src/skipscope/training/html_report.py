@@ -1,4 +1,4 @@
-"""A run's curves and its offline report."""
+"""A run's curves and its HTML report."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -10,13 +10,13 @@ from skipscope.files import atomic
 from skipscope.report.format import humanise, number
 from skipscope.report.page import templates
 from skipscope.report.style import save_figure
-from skipscope.runs.checkpoint import State
+from skipscope.runs.checkpoint import TrainingState
 from skipscope.runs.manifest import Manifest
 from skipscope.runs.recipe import to_toml
 from skipscope.training.plots import curves_plot, separation_plot
 
 
-def write_report(folder: Path, manifest: Manifest, state: State, notes: Sequence[str]) -> None:
+def write_report(folder: Path, manifest: Manifest, state: TrainingState, notes: Sequence[str]) -> None:
     curves = curves_plot(state.history) if state.history else None
     if curves:
         save_figure(curves, folder / "curves.png")
@@ -34,7 +34,7 @@ def write_report(folder: Path, manifest: Manifest, state: State, notes: Sequence
         scratch.write_text(text, encoding="utf-8")
 
 
-def _tiles(manifest: Manifest, state: State) -> dict[str, str]:
+def _tiles(manifest: Manifest, state: TrainingState) -> dict[str, str]:
     latest = {name: value for row in state.history for name, value in row.items()}
     tiles = {"Epochs": f"{len(state.history)} of {manifest.recipe.epochs}"}
     if "top1" in latest:

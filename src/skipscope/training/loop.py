@@ -15,14 +15,14 @@ from skipscope.capture import preserved
 from skipscope.errors import DivergedError, InputError, ModelError, SkipscopeError
 from skipscope.global_state import fork_rng, reseed
 from skipscope.progress import Progress, silent
-from skipscope.runs.checkpoint import Checkpoint, State, read_checkpoint
+from skipscope.runs.checkpoint import Checkpoint, TrainingState, read_checkpoint
 from skipscope.runs.recipe import Recipe
 from skipscope.training.devices import on_device, training_mode
 from skipscope.training.distributed import Processes
 from skipscope.training.error_messages import describe, wrap_model_errors
 from skipscope.training.optimizers import build_optimizers, lr_factor
 from skipscope.training.precision_and_layout import autocast
-from skipscope.training.seeding import MODEL, derive, shuffled
+from skipscope.training.seeding import MODEL, derive_seed, shuffled
 from skipscope.training.task_protocol import Task, load_batch
 
 ONE_CPU = Processes(torch.device("cpu"))
@@ -35,10 +35,10 @@ def fit(
     *,
     processes: Processes = ONE_CPU,
     resume_from: Path | None = None,
-    on_step: Callable[[State, int], None] = lambda state, steps: None,
+    on_step: Callable[[TrainingState, int], None] = lambda state, steps: None,
     on_checkpoint: Callable[[Checkpoint], None] = lambda checkpoint: None,
     progress: Progress = silent,
-) -> State:
+) -> TrainingState:
     """Train `model` in place, from the checkpoint `resume_from` if that is given.
 
     The main process calls `on_step` before the first step and after each, with the steps in all, and
@@ -61,10 +61,10 @@ class _Loop:
         self.batches = _BatchSchedule(task, recipe, processes)
         self.optimizers = build_optimizers(model, recipe)
         self.scaler = torch.amp.GradScaler(processes.device.type, enabled=recipe.precision == "float16")
-        self.state, self.resumed = State(), resume_from is not None
+        self.state, self.resumed = TrainingState(), resume_from is not None
         if resume_from:
             self.restore(read_checkpoint(resume_from)[0])
-        self.objective = processes.parallel(_Objective(model, task, recipe, processes.device))
+        self.loss_module = processes.parallel(_LossModule(model, task, recipe, processes.device))
         model.zero_grad()
 
     def restore(self, checkpoint: Checkpoint) -> None:
@@ -81,17 +81,17 @@ class _Loop:
 
     def run(
         self,
-        on_step: Callable[[State, int], None],
+        on_step: Callable[[TrainingState, int], None],
         on_checkpoint: Callable[[Checkpoint], None],
         progress: Progress,
     ) -> None:
         state, steps, per_epoch = self.state, len(self.batches), self.batches.per_epoch
         if not self.resumed:
-            reseed(derive(self.recipe.seed, MODEL))
+            reseed(derive_seed(self.recipe.seed, MODEL))
             if self.processes.is_main:
                 on_step(state, steps)
         self.save(on_checkpoint)
-        saved = ticked = time.monotonic()
+        saved = last_tick = time.monotonic()
         for batch in self.batches.starting_at(state.step):
             epoch = state.step // per_epoch + 1
             with self.model_errors(f"take training step {state.step + 1:,}"):
@@ -99,9 +99,9 @@ class _Loop:
             state.step += 1
             state.sums = {name: state.sums.get(name, 0.0) + value for name, value in losses.items()}
             now = time.monotonic()
-            state.seconds, ticked = state.seconds + now - ticked, now
+            state.seconds, last_tick = state.seconds + now - last_tick, now
             if state.step % per_epoch == 0:
-                self.close_epoch(epoch)
+                self.finish_epoch(epoch)
             if self.processes.is_main:
                 on_step(state, steps)
             if state.step % per_epoch == 0 or now - saved >= self.recipe.checkpoint_seconds:
@@ -111,11 +111,11 @@ class _Loop:
 
     def step(self, batch: Any) -> dict[str, float]:
         """One update. Returns the losses' means over the batches of all processes."""
-        reseed(derive(self.recipe.seed, MODEL, self.state.step, self.processes.rank))
-        losses = self.objective(batch)
+        reseed(derive_seed(self.recipe.seed, MODEL, self.state.step, self.processes.rank))
+        losses = self.loss_module(batch)
         self.scaler.scale(losses["loss"] * self.batches.weight).backward()
-        shares = torch.stack([value.detach().float() for value in losses.values()]) * self.batches.weight
-        means = dict(zip(losses, self.processes.mean(shares).tolist(), strict=True))
+        weighted = torch.stack([value.detach().float() for value in losses.values()]) * self.batches.weight
+        means = dict(zip(losses, self.processes.mean(weighted).tolist(), strict=True))
         if not math.isfinite(means["loss"]):
             raise self.diverged(f"The loss became {means['loss']} at step {self.state.step + 1:,}")
 
@@ -132,7 +132,7 @@ class _Loop:
         self.scaler.update()
         return means
 
-    def close_epoch(self, epoch: int) -> None:
+    def finish_epoch(self, epoch: int) -> None:
         state, processes = self.state, self.processes
         row = {"epoch": epoch, "step": state.step, "seconds": state.seconds}
         row["lr"] = self.recipe.lr * lr_factor(self.recipe, state.step - 1, len(self.batches))
@@ -140,14 +140,14 @@ class _Loop:
         if epoch % self.recipe.validate_every == 0 or epoch == self.recipe.epochs:
             processes.broadcast(self.model.buffers())  # each process has its own running statistics
             with (
-                processes.together(),
+                processes.barrier(),
                 self.model_errors(f"be validated after epoch {epoch}"),
                 torch.no_grad(),
             ):
                 examples = slice(processes.rank, None, processes.count)
-                share = self.task.infer(self.model.eval(), examples, processes.device)
+                shard = self.task.infer(self.model.eval(), examples, processes.device)
             training_mode(self.model)
-            row |= self.task.score(processes.gather(share))
+            row |= self.task.score(processes.gather(shard))
         state.history.append(row)
         state.sums = {}
 
@@ -168,7 +168,7 @@ class _Loop:
         return all(tensor.isfinite().all() for tensor in (loss, *self.model.parameters()))
 
     def model_errors(self, task: str) -> AbstractContextManager[None]:
-        return wrap_model_errors(task, self.batches.own_size)
+        return wrap_model_errors(task, self.batches.local_size)
 
     def diverged(self, what: str) -> DivergedError:
         message = f"{what} of {len(self.batches):,}, so training has stopped."
@@ -182,22 +182,22 @@ class _Loop:
 
 
 class _BatchSchedule(Dataset):
-    """This process's share of each step's batch. Each epoch drops the remainder of its own shuffle."""
+    """This process's shard of each step's batch. Each epoch drops the remainder of its own shuffle."""
 
     def __init__(self, task: Task, recipe: Recipe, processes: Processes) -> None:
-        self.task, self.recipe, self.share = task, recipe, slice(processes.rank, None, processes.count)
+        self.task, self.recipe, self.shard = task, recipe, slice(processes.rank, None, processes.count)
         self.size = min(recipe.batch_size, len(task))
-        self.own_size = len(range(self.size)[self.share])
+        self.local_size = len(range(self.size)[self.shard])
         self.per_epoch = len(task) // self.size
-        self.weight = self.own_size * processes.count / self.size
+        self.weight = self.local_size * processes.count / self.size
 
     def __len__(self) -> int:
         return self.per_epoch * self.recipe.epochs
 
     def __getitem__(self, step: int) -> Any:
-        epoch, place = divmod(step, self.per_epoch)
+        epoch, position = divmod(step, self.per_epoch)
         order = shuffled(len(self.task), self.recipe.seed, epoch)
-        indices = order[place * self.size : (place + 1) * self.size][self.share]
+        indices = order[position * self.size : (position + 1) * self.size][self.shard]
         try:
             return load_batch(self.task, indices, epoch)
         except SkipscopeError as error:
@@ -217,7 +217,7 @@ class _BatchSchedule(Dataset):
             ) from error
 
 
-class _Objective(nn.Module):
+class _LossModule(nn.Module):
     """From a batch to its losses. DistributedDataParallel wraps this module, and not the user's."""
 
     def __init__(self, model: nn.Module, task: Task, recipe: Recipe, device: torch.device) -> None:

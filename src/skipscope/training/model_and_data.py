@@ -30,32 +30,36 @@ def hold_out(data: Data, recipe: Recipe) -> Data:
     return data.few_labels(recipe.labels_per_class, seed=recipe.seed) if recipe.labels_per_class else data
 
 
-def preprocessing_for(loaded: Loaded, data: Data, raw: bool) -> Preprocessing:
-    """What the weights expect, if that is known. Otherwise data is standardised, unless it is `raw`."""
+def preprocessing_for(loaded: Loaded, data: Data, prepared: bool) -> Preprocessing:
+    """What the weights expect, if that is known. Otherwise data is standardised, unless it is `prepared`."""
     require_classifier(loaded)
     if loaded.preprocessing:
         return loaded.preprocessing
     if loaded.vocabulary is None:
         shape = loaded.input_shape or data.shape
-        return Preprocessing(shape=shape, mean=(0.0,), std=(1.0,)) if raw else fit_preprocessing(data, shape)
+        return (
+            Preprocessing(shape=shape, mean=(0.0,), std=(1.0,))
+            if prepared
+            else fit_preprocessing(data, shape)
+        )
     if len(data.shape) == 3:
         raise InputError(f"The model takes token ids, not the images of {data.name}. Pass rows of ids.")
     return Preprocessing(shape=data.shape, mean=(), std=())
 
 
-def match_for_training(loaded: Loaded, data: Data, *, raw: bool, seed: int) -> tuple[Loaded, Data]:
+def match_for_training(loaded: Loaded, data: Data, *, prepared: bool, seed: int) -> tuple[Loaded, Data]:
     """The model with this run's preprocessing and classes, and data whose labels index its outputs.
 
     A trained head is kept only for the classes that it knows. Otherwise the model gets a new one.
     """
-    preprocessing = _training_preprocessing(loaded, data, raw)
+    preprocessing = _training_preprocessing(loaded, data, prepared)
     loaded = replace(materialised(loaded, preprocessing.shape), preprocessing=preprocessing)
     if looks_like_regression(data) and not _was_built_for(loaded, len(data.classes)):
         raise InputError(
             f"The labels of {data.name} are {len(data.classes):,} different numbers, many of which occur "
             f"only once, so this looks like regression. {OWN_LOOP} If they are classes, give them names."
         )
-    if raw and _labels_index_outputs(loaded, numbered := with_numbered_classes(data)):
+    if prepared and _labels_index_outputs(loaded, numbered := with_numbered_classes(data)):
         data = numbered
     if (count := len(data.classes)) < 2:
         raise InputError(f"{data.name} has only one class, so there is nothing to learn. Add another.")
@@ -69,9 +73,9 @@ def match_for_training(loaded: Loaded, data: Data, *, raw: bool, seed: int) -> t
     return replace(loaded, classes=data.classes, class_ids=None, notes=(*loaded.notes, note)), data
 
 
-def _training_preprocessing(loaded: Loaded, data: Data, raw: bool) -> Preprocessing:
+def _training_preprocessing(loaded: Loaded, data: Data, prepared: bool) -> Preprocessing:
     """A run records the table that it trains on. Columns that its weights do not know are scaled afresh."""
-    preprocessing = with_pixel_range(preprocessing_for(loaded, data, raw), pixel_range_of(data.train))
+    preprocessing = with_pixel_range(preprocessing_for(loaded, data, prepared), pixel_range_of(data.train))
     if data.table is None:
         return preprocessing
     known = preprocessing.table

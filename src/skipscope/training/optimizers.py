@@ -11,8 +11,8 @@ from torch.optim import SGD, AdamW, Optimizer
 
 from skipscope.runs.recipe import Recipe
 
-ADAMW_SHARE = 0.4
-"""Beside Muon, AdamW steps at this share of the learning rate."""
+ADAMW_LR_RATIO = 0.4
+"""Beside Muon, AdamW steps at this fraction of the learning rate."""
 
 
 class Muon(Optimizer):
@@ -31,11 +31,11 @@ class Muon(Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            alike = defaultdict(list)
+            by_shape = defaultdict(list)
             for weight in group["params"]:
                 if weight.grad is not None:
-                    alike[weight.shape].append(weight)
-            for shape, weights in alike.items():
+                    by_shape[weight.shape].append(weight)
+            for shape, weights in by_shape.items():
                 directions = torch.stack([self._direction(weight, group) for weight in weights])
                 rows, columns = directions.shape[1:]
                 step = group["lr"] * math.sqrt(max(1, rows / columns))
@@ -63,7 +63,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 def build_optimizers(model: nn.Module, recipe: Recipe) -> list[Optimizer]:
-    """Share the trainable parameters out among optimisers. Each group keeps its `peak_lr`."""
+    """Divide the trainable parameters among optimisers. Each group keeps its `peak_lr`."""
     parameters = [p for p in model.parameters() if p.requires_grad]
     optimizers: list[Optimizer]
     if recipe.optimizer == "sgd":
@@ -73,9 +73,9 @@ def build_optimizers(model: nn.Module, recipe: Recipe) -> list[Optimizer]:
     elif recipe.optimizer == "adamw":
         optimizers = [_adamw(parameters, recipe, recipe.lr)]
     else:
-        tables = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
-        hidden = dict.fromkeys([p for p in parameters if _is_weight(p) and p not in tables][1:-1])
-        optimizers = [_adamw([p for p in parameters if p not in hidden], recipe, ADAMW_SHARE * recipe.lr)]
+        embeddings = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
+        hidden = dict.fromkeys([p for p in parameters if _is_weight(p) and p not in embeddings][1:-1])
+        optimizers = [_adamw([p for p in parameters if p not in hidden], recipe, ADAMW_LR_RATIO * recipe.lr)]
         if hidden:
             settings = recipe.model_dump(include={"lr", "momentum", "nesterov", "weight_decay"})
             optimizers.append(Muon(list(hidden), **settings))
@@ -86,16 +86,16 @@ def build_optimizers(model: nn.Module, recipe: Recipe) -> list[Optimizer]:
 
 
 def lr_factor(recipe: Recipe, step: int, steps: int) -> float:
-    """The share of the peak learning rate at `step`, counted from 0, of `steps`."""
+    """The fraction of the peak learning rate at `step`, counted from 0, of `steps`."""
     warmup = int(recipe.warmup * steps)
     if step < warmup:
         return (step + 1) / (warmup + 1)
-    cooled = (step - warmup) / (steps - warmup)
+    elapsed = (step - warmup) / (steps - warmup)
     match recipe.schedule:
         case "linear":
-            return 1 - cooled
+            return 1 - elapsed
         case "cosine":
-            return (1 + math.cos(math.pi * cooled)) / 2
+            return (1 + math.cos(math.pi * elapsed)) / 2
         case "steps":
             return 0.1 ** sum(step >= milestone * steps for milestone in recipe.milestones)
     return 1.0
@@ -107,8 +107,11 @@ def _adamw(parameters: list[nn.Parameter], recipe: Recipe, lr: float) -> AdamW:
 
 def _decay_groups(parameters: list[nn.Parameter], recipe: Recipe) -> list[dict[str, Any]]:
     decayed = [p for p in parameters if recipe.decay_on == "all" or _is_weight(p)]
-    spared = [p for p in parameters if recipe.decay_on != "all" and not _is_weight(p)]
-    return [{"params": decayed, "weight_decay": recipe.weight_decay}, {"params": spared, "weight_decay": 0.0}]
+    undecayed = [p for p in parameters if recipe.decay_on != "all" and not _is_weight(p)]
+    return [
+        {"params": decayed, "weight_decay": recipe.weight_decay},
+        {"params": undecayed, "weight_decay": 0.0},
+    ]
 
 
 def _is_weight(parameter: Tensor) -> bool:

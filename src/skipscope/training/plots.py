@@ -11,7 +11,8 @@ from skipscope.report.format import shortened
 from skipscope.report.style import COLOURS, INK, figure, literal
 from skipscope.runs.checkpoint import Separation
 
-MOST_CLASSES = 25
+MAX_PLOTTED_CLASSES = 25
+MAX_MARKERS = 40
 
 
 def curves_plot(history: Sequence[Mapping[str, float]]) -> Figure:
@@ -27,7 +28,7 @@ def curves_plot(history: Sequence[Mapping[str, float]]) -> Figure:
     lines += [(scores, key, "held out" if key == "top1" else key) for key in metrics]
     for axes, key, label in lines:
         if points := [(row["epoch"], row[key]) for row in history if key in row]:
-            axes.plot(*zip(*points, strict=True), "." * (len(points) <= 40) + "-", label=label)
+            axes.plot(*zip(*points, strict=True), ".-" if len(points) <= MAX_MARKERS else "-", label=label)
     measures = "Accuracy" if "train_top1" in history[0] else "Held-out scores"
     for axes, title in ((losses, "Loss"), (scores, measures)):
         axes.set(title=title, xlabel="Epoch")
@@ -49,9 +50,9 @@ def separation_plot(angles: Sequence[Separation]) -> Figure:
 
     plot, (profile, gaps) = figure(1, 2, size=(10, 4.2))
     for step in dict.fromkeys([max(steps), min(steps)]):
-        look = {"marker": "."} if step == max(steps) else {"linestyle": "--", "alpha": 0.6}
+        style = {"marker": "."} if step == max(steps) else {"linestyle": "--", "alpha": 0.6}
         for values, kind, colour in zip(grid[:, steps[step]], ("between", "within"), COLOURS, strict=False):
-            profile.plot(values, color=colour, label=f"{kind}, step {step:,}", **look)
+            profile.plot(values, color=colour, label=f"{kind}, step {step:,}", **style)
     profile.set(title="Angles between and within classes", ylabel="Degrees", ylim=(0, None))
     profile.legend(frameon=False, fontsize=9)
 
@@ -67,26 +68,26 @@ def separation_plot(angles: Sequence[Separation]) -> Figure:
 
 
 def confusion_plot(labels: np.ndarray, predictions: np.ndarray, classes: Sequence[str]) -> Figure:
-    """Counts, shaded by their share of each true class. Of many classes, the most mistaken are shown."""
+    """Counts, shaded by their fraction of each true class. Of many classes, the most mistaken are shown."""
     present = np.union1d(labels, predictions)
     shown, title = present, "Confusion"
-    if len(present) > MOST_CLASSES:
+    if len(present) > MAX_PLOTTED_CLASSES:
         shown = _most_confused(labels, predictions)
         title = f"The {len(shown)} most confused of {len(classes):,} classes"
-    places = np.full(len(classes), len(shown))
-    places[shown] = range(len(shown))
+    positions = np.full(len(classes), len(shown))
+    positions[shown] = range(len(shown))
     counts = np.zeros((len(shown) + 1,) * 2, int)
-    np.add.at(counts, (places[labels], places[predictions]), 1)
+    np.add.at(counts, (positions[labels], positions[predictions]), 1)
     names = [literal(shortened(classes[index].split(",")[0], 20)) for index in shown]
     columns = names if shown is present else [*names, "(another)"]
     counts = counts[: len(names), : len(columns)]
-    shares = counts / counts.sum(1, keepdims=True).clip(1)
+    fractions = counts / counts.sum(1, keepdims=True).clip(1)
 
     side = 3.4 + 0.3 * len(names)
     plot, axes = figure(size=(side, side))
-    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    axes.imshow(fractions, cmap="Blues", vmin=0, vmax=1)
     for row, column in np.argwhere(counts):
-        colour = "white" if shares[row, column] > 0.55 else INK
+        colour = "white" if fractions[row, column] > 0.55 else INK
         axes.text(column, row, counts[row, column], ha="center", va="center", color=colour, fontsize=8)
     slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if max(map(len, columns)) > 3 else {}
     axes.set_xticks(range(len(columns)), columns, **slant)
@@ -100,7 +101,7 @@ def _most_confused(labels: np.ndarray, predictions: np.ndarray) -> np.ndarray:
     """The classes of the commonest mistakes, each beside the one that it is taken for."""
     pairs, counts = np.unique(np.stack([labels, predictions], 1), axis=0, return_counts=True)
     order = np.lexsort((-counts, pairs[:, 0] == pairs[:, 1]))
-    return np.array(list(dict.fromkeys(pairs[order].ravel()))[: MOST_CLASSES - 1])
+    return np.array(list(dict.fromkeys(pairs[order].ravel()))[: MAX_PLOTTED_CLASSES - 1])
 
 
 def _name_layers(axes: Axes, names: list[str]) -> None:

@@ -40,8 +40,8 @@ def resolve_auto_settings(
                 _try_step(model, task, size, device, precision, layout)
                 break
             except Exception as error:
-                hopeless = isinstance(error, SkipscopeError) or is_out_of_memory(error)
-                if hopeless or (precision, layout) == choices[-1]:
+                fatal = isinstance(error, SkipscopeError) or is_out_of_memory(error)
+                if fatal or (precision, layout) == choices[-1]:
                     raise
                 notes.append(
                     f"A trial step with precision = {precision} and layout = {layout} failed, so a slower "

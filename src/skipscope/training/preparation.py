@@ -12,7 +12,7 @@ from skipscope.loading.model import ModelSource, as_loaded
 from skipscope.models.building import Loaded
 from skipscope.progress import Progress
 from skipscope.runs.recipe import LEARNING_RATES, PRESETS, Recipe, default_settings, make_recipe
-from skipscope.training.classification_task import Classification
+from skipscope.training.classification_task import ClassificationTask
 from skipscope.training.model_and_data import hold_out, match_for_training
 from skipscope.training.resuming import Resumed
 from skipscope.training.task_protocol import Task
@@ -55,14 +55,14 @@ def prepare_classifier(
         model, weights, options, input_shape=whole.shape, num_classes=classes, seed=given.seed
     )
     loaded, data = match_for_training(
-        original, hold_out(whole, given), raw=dataset.is_prepared(source), seed=given.seed
+        original, hold_out(whole, given), prepared=dataset.is_prepared(source), seed=given.seed
     )
     if resumed:
         loaded = replace(loaded, preprocessing=resumed.manifest.preprocessing)
 
     recipe = make_recipe(_defaults(original, data, given) | asked)
     assert loaded.preprocessing
-    task = Classification(data, loaded.preprocessing, recipe)
+    task = ClassificationTask(data, loaded.preprocessing, recipe)
     notes = whole.notes
     if data.test and not whole.test:
         notes += (f"The data has no test split, so {len(data.test):,} examples are held out.",)

@@ -1,4 +1,4 @@
-"""What training returns."""
+"""`Run`, the result that training returns."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -12,7 +12,7 @@ from skipscope.loading.model import ModelSource, rebuild, spec_of
 from skipscope.models.building import Loaded
 from skipscope.runs.allowlist import without_secrets
 from skipscope.runs.folder import saved_results
-from skipscope.runs.integrity import go_on, verify_checkpoint
+from skipscope.runs.integrity import fine_tuning_advice, verify_checkpoint
 from skipscope.runs.manifest import Manifest, model_name, read_manifest
 from skipscope.runs.recipe import MAY_CHANGE
 
@@ -30,7 +30,7 @@ class Resumed:
             raise InputError(
                 f"The run to resume was trained on other data: {earlier.data}, as it was then. It resumes "
                 "only on the same examples, so put back any that were removed; a damaged image may be "
-                f"replaced under its own name. {go_on(self.folder)}"
+                f"replaced under its own name. {fine_tuning_advice(self.folder)}"
             )
         if spec and earlier.model:  # otherwise only the checkpoint's names and shapes can be compared
             if model_name(spec) != model_name(earlier.model):

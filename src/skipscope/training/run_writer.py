@@ -1,28 +1,18 @@
 """Writes the run folder. The checkpoint is written first, and the other files are derived from it."""
 
-import shutil
 import time
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from skipscope.errors import InputError, OutputError
 from skipscope.files import write_text
-from skipscope.runs.checkpoint import Checkpoint, State, write_checkpoint
-from skipscope.runs.folder import (
-    CHECKPOINT,
-    CONFIG,
-    EVENTS,
-    METRICS,
-    STAGING,
-    STEP,
-    move_staged,
-    saved_results,
-    wrap_write_errors,
-)
-from skipscope.runs.manifest import FORMAT, MANIFEST, WEIGHTS, Manifest
+from skipscope.runs import folder
+from skipscope.runs.checkpoint import Checkpoint, TrainingState
+from skipscope.runs.integrity import fine_tuning_advice
+from skipscope.runs.manifest import Manifest, is_run
 from skipscope.runs.recipe import to_toml
-from skipscope.runs.tensor_files import write_tensors
 from skipscope.training.csv_files import write_csv
 from skipscope.training.monitor import log_angles
 
@@ -30,13 +20,13 @@ DRAW_EVERY = 120.0
 """Seconds between redrawings of the report."""
 
 
-class RunFolder:
+class RunWriter:
     """Writes a run as it goes, from the main process and under `locked`. Nothing changes before `save`."""
 
-    def __init__(self, path: Path, manifest: Manifest, *, resumed: bool) -> None:
-        self.path, self.manifest = path, manifest
-        self.holds_earlier_run = not resumed and bool(saved_results(path))
-        self.saved: State | None = None
+    def __init__(self, path: Path, manifest: Manifest, *, resumed: bool, back_up: bool) -> None:
+        self.path, self.manifest, self.back_up = path, manifest, back_up
+        self.holds_earlier_run = not resumed and bool(folder.saved_results(path))
+        self.saved: TrainingState | None = None
         self._events: Any = None
         self._drawn, self._logged = time.monotonic(), (0, 0)
 
@@ -44,9 +34,9 @@ class RunFolder:
         state = checkpoint.state
         if self.holds_earlier_run and not state.step:
             return  # the earlier run stays until the new one has learnt something
-        with wrap_write_errors(self.path):
+        with folder.wrap_write_errors(self.path):
             if self.saved:
-                self._write_tensors(self.path, checkpoint)
+                folder.write_state(self.path, checkpoint, self.manifest)
             else:
                 self._begin(checkpoint)
             self.saved = state
@@ -61,47 +51,39 @@ class RunFolder:
             write_report(self.path, self.manifest, self.saved, notes)
         self._drawn = time.monotonic()
 
-    def _begin(self, checkpoint: Checkpoint) -> None:
-        shutil.rmtree(self.path / STAGING, ignore_errors=True)
-        for leftover in self.path.glob(".partial-*"):
-            leftover.unlink()
+    def add_next_step(self, error: BaseException) -> None:
+        """Add to an error what has become of the run, and how to go on."""
         if self.holds_earlier_run:
-            self._replace_earlier_run(checkpoint)
+            error.add_note(f"The earlier run in {self.path} is unchanged.")
+        elif self.saved or (isinstance(error, KeyboardInterrupt | OutputError) and is_run(self.path)):
+            error.add_note(f"The run in {self.path} goes on from its checkpoint with --resume.")
+            if isinstance(error, InputError):
+                advice = fine_tuning_advice(self.path)
+                error.add_note(f"That needs the same examples, so it is refused if you remove one. {advice}")
+
+    def _begin(self, checkpoint: Checkpoint) -> None:
+        if self.back_up:
+            folder.back_up_weights(self.path)
+        folder.remove_leftovers(self.path)
+        if self.holds_earlier_run:
+            folder.stage_run(self.path, checkpoint, self.manifest)
+            self.holds_earlier_run = False
+            folder.move_staged(self.path)
         else:
-            self._write_manifest(self.path)
-            self._write_tensors(self.path, checkpoint)
-        write_text(self.path / CONFIG, to_toml(self.manifest.recipe))
+            folder.write_manifest(self.path, self.manifest)
+            folder.write_state(self.path, checkpoint, self.manifest)
+        write_text(self.path / folder.CONFIG, to_toml(self.manifest.recipe))
         # The events are written again from the checkpoint, so that no step shows twice.
-        if not (self.path / EVENTS).is_symlink():
-            for file in self.path.glob(f"{EVENTS}/events.out.tfevents.*"):
+        if not (self.path / folder.EVENTS).is_symlink():
+            for file in self.path.glob(f"{folder.EVENTS}/events.out.tfevents.*"):
                 file.unlink()
         if self.manifest.recipe.tensorboard and find_spec("tensorboard"):
             from skipscope.training.tensorboard_events import EventFile
 
-            self._events = EventFile(self.path / EVENTS)
+            self._events = EventFile(self.path / folder.EVENTS)
 
-    def _replace_earlier_run(self, checkpoint: Checkpoint) -> None:
-        staging = self.path / STAGING
-        try:
-            staging.mkdir()
-            self._write_tensors(staging, checkpoint)
-            self._write_manifest(staging)
-        except (OSError, KeyboardInterrupt):
-            shutil.rmtree(staging, ignore_errors=True)
-            raise
-        self.holds_earlier_run = False
-        move_staged(self.path)
-
-    def _write_manifest(self, folder: Path) -> None:
-        write_text(folder / MANIFEST, self.manifest.model_dump_json(indent=2) + "\n")
-
-    def _write_tensors(self, folder: Path, checkpoint: Checkpoint) -> None:
-        write_checkpoint(folder / CHECKPOINT, checkpoint, self.manifest)
-        metadata = {"format": "pt", FORMAT: self.manifest.model_dump_json(), STEP: str(checkpoint.state.step)}
-        write_tensors(folder / WEIGHTS, checkpoint.weights, metadata, checksum=True)
-
-    def _log(self, state: State) -> None:
-        for name, rows in ((METRICS, state.history), ("angles.csv", list(map(asdict, state.angles)))):
+    def _log(self, state: TrainingState) -> None:
+        for name, rows in ((folder.METRICS, state.history), ("angles.csv", list(map(asdict, state.angles)))):
             if rows:
                 write_csv(self.path / name, rows)
         if not self._events:

@@ -1,4 +1,4 @@
-"""What the loop needs to know about a problem."""
+"""What the loop needs to know about a task, such as classification or detection."""
 
 from typing import Any, Protocol
 
@@ -18,16 +18,16 @@ class Task(Protocol):
     def load(self, indices: Tensor, epoch: int) -> Any:
         """Fetch these training examples, on the CPU and perhaps in a worker process.
 
-        Random choices must follow from the seed, the epoch and the index: see `randomness`.
+        Random choices must follow from the seed, the epoch and the index: see `seeding`.
         """
 
     def losses(self, model: nn.Module, batch: Any, device: torch.device) -> dict[str, Tensor]:
         """Means over a batch from `load`. The loop minimises "loss", and records them all."""
 
-    def infer(self, model: nn.Module, share: slice, device: torch.device) -> Any:
-        """Run the model on one process's share of the held-out examples. The result is on the CPU."""
+    def infer(self, model: nn.Module, shard: slice, device: torch.device) -> Any:
+        """Run the model on one process's shard of the held-out examples. The result is on the CPU."""
 
-    def score(self, shares: list[Any]) -> dict[str, float]:
+    def score(self, shards: list[Any]) -> dict[str, float]:
         """Held-out metrics from every process's `infer`; none if nothing is held out."""
 
 

@@ -20,17 +20,8 @@ from skipscope.models.building import Loaded
 from skipscope.progress import Progress, silent
 from skipscope.report import Diagnosis
 from skipscope.runs.allowlist import add_to_allowlist, without_secrets
-from skipscope.runs.checkpoint import Checkpoint, State, read_checkpoint
-from skipscope.runs.folder import (
-    BACKUP,
-    CHECKPOINT,
-    back_up_weights,
-    finish_overwrite,
-    locked,
-    require_free,
-    saved_results,
-)
-from skipscope.runs.integrity import go_on
+from skipscope.runs.checkpoint import TrainingState, read_checkpoint
+from skipscope.runs.folder import BACKUP, CHECKPOINT, finish_overwrite, locked, require_free, saved_results
 from skipscope.runs.manifest import WEIGHTS, Manifest, find_manifest, is_run
 from skipscope.runs.recipe import Recipe, gather_settings, make_recipe
 from skipscope.training.devices import on_device
@@ -43,8 +34,8 @@ from skipscope.training.precision_and_layout import resolve_auto_settings
 from skipscope.training.preparation import Job, prepare_classifier
 from skipscope.training.result import Run
 from skipscope.training.resuming import Resumed, open_run
-from skipscope.training.run_writer import RunFolder
-from skipscope.training.seeding import MODEL, derive
+from skipscope.training.run_writer import RunWriter
+from skipscope.training.seeding import MODEL, derive_seed
 
 Notify = Callable[[str], None]
 
@@ -116,8 +107,8 @@ def run_training(
     given = make_recipe(asked)
 
     with join_processes(given.device) as processes, fork_rng(), ExitStack() as stack:
-        with processes.together():  # all have looked at the folder before one writes to it
-            reseed(derive(given.seed, MODEL))
+        with processes.barrier():  # all have looked at the folder before one writes to it
+            reseed(derive_seed(given.seed, MODEL))
             job = prepare(asked, resumed, progress)
             recipe, fallbacks = resolve_auto_settings(job.recipe, job.loaded.model, job.task, processes)
         notes = (*job.loaded.notes, *fallbacks)
@@ -127,7 +118,7 @@ def run_training(
             notes = (*job.notes, *notes)
             manifest = _new_manifest(job, recipe, notes, processes.gather(uuid.uuid4().hex)[0])
         trainer = _Trainer(job, manifest, path, resumed, processes)
-        with processes.together():
+        with processes.barrier():
             if processes.is_main:
                 trainer.report_start(list(notes), progress, notify)
             if processes.is_main and path:
@@ -135,7 +126,9 @@ def run_training(
                 if saved_results(path) != found:
                     raise OutputError(f"Another process has just trained in {path}. Repeat the command.")
                 add_to_allowlist(*_factory_call(job.loaded))
-                trainer.folder = RunFolder(path, trainer.manifest, resumed=bool(resumed))
+                trainer.writer = RunWriter(
+                    path, trainer.manifest, resumed=bool(resumed), back_up=trainer.needs_backup
+                )
         with _frozen_body(job.loaded) if recipe.head_only else nullcontext():
             state = trainer.fit(progress)
 
@@ -198,7 +191,7 @@ class _Trainer:
         if job.sample:
             self.inputs, self.labels = (tensor.to(processes.device) for tensor in job.sample)
         self.diagnosis: Diagnosis | None = None
-        self.folder: RunFolder | None = None
+        self.writer: RunWriter | None = None
         self.needs_backup = bool(resumed and not resumed.has_checksum and (resumed.folder / WEIGHTS).exists())
 
     def report_start(self, notes: list[str], progress: Progress, notify: Notify | None) -> None:
@@ -221,7 +214,7 @@ class _Trainer:
         elif warning:
             warnings.warn(warning.removeprefix("Warning: "), stacklevel=4)
 
-    def fit(self, progress: Progress) -> State:
+    def fit(self, progress: Progress) -> TrainingState:
         try:
             state = fit(
                 self.model,
@@ -230,20 +223,19 @@ class _Trainer:
                 processes=self.processes,
                 resume_from=self.resumed.folder / CHECKPOINT if self.resumed else None,
                 on_step=self.on_step,
-                on_checkpoint=self.on_checkpoint,
+                on_checkpoint=self.writer.save if self.writer else lambda checkpoint: None,
                 progress=progress,
             )
-        except DivergedError as error:
-            self.roll_back(error)
-            raise
         except (KeyboardInterrupt, SkipscopeError) as error:
-            self.add_next_step(error)
+            rolled_back = isinstance(error, DivergedError) and self.roll_back(error)
+            if self.writer and not rolled_back:
+                self.writer.add_next_step(error)
             raise
-        if self.folder:
-            self.folder.draw()
+        if self.writer:
+            self.writer.draw()
         return state
 
-    def on_step(self, state: State, steps: int) -> None:
+    def on_step(self, state: TrainingState, steps: int) -> None:
         """Measure at evenly spaced steps from 0 to the last, if the network could be diagnosed."""
         count, step = self.manifest.recipe.snapshots, state.step
         due = step * count // steps != (step - 1) * count // steps
@@ -252,35 +244,15 @@ class _Trainer:
                 rows = separation(self.model, Batch.of(self.inputs, self.labels), step)
             state.angles += rows
 
-    def on_checkpoint(self, checkpoint: Checkpoint) -> None:
-        if self.folder:
-            if self.needs_backup:
-                back_up_weights(self.folder.path)
-                self.needs_backup = False
-            self.folder.save(checkpoint)
-
-    def roll_back(self, error: DivergedError) -> None:
+    def roll_back(self, error: DivergedError) -> bool:
         """Give the model the weights of this run's last checkpoint, if it has written one."""
         stored = find_manifest(self.path / CHECKPOINT) if self.path else None
         if not (self.path and stored and stored.id == self.manifest.id):
-            self.add_next_step(error)
-            return
+            return False
         checkpoint, _ = read_checkpoint(self.path / CHECKPOINT)
         self.model.load_state_dict(checkpoint.weights)
         kept = f"The last good checkpoint, from step {checkpoint.state.step:,}, is kept in {self.path}."
         error.args = (f"{error} {kept}",)
-        if self.folder:
-            self.folder.draw(str(error))
-
-    def add_next_step(self, error: BaseException) -> None:
-        if not self.folder:
-            return
-        path = self.folder.path
-        if self.folder.holds_earlier_run:
-            error.add_note(f"The earlier run in {path} is unchanged.")
-        elif self.folder.saved or (isinstance(error, KeyboardInterrupt | OutputError) and is_run(path)):
-            error.add_note(f"The run in {path} goes on from its checkpoint with --resume.")
-            if isinstance(error, InputError):
-                error.add_note(
-                    f"That needs the same examples, so it is refused if you remove one. {go_on(path)}"
-                )
+        if self.writer:
+            self.writer.draw(str(error))
+        return True
