@@ -47,7 +47,7 @@ def test_a_large_image_shrinks_with_its_targets(shapes):
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(arrays(bool, st.tuples(st.integers(1, 70), st.integers(1, 70))))
 def test_run_lengths_survive_checking(pixels):
-    checked = masks.checked(masks.encode(pixels), *pixels.shape)
+    checked = masks.validated(masks.encode(pixels), *pixels.shape)
     assert np.array_equal(masks.decode(masks.to_rle(checked, *pixels.shape)), pixels)
 
 
