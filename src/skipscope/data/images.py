@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from skipscope.errors import InputError
@@ -30,7 +30,7 @@ HEIC_SIGNATURES = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf
 
 
 @contextmanager
-def opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
+def opened(path: str | os.PathLike[str]) -> Iterator[ImageFile.ImageFile]:
     """An image whose header is read and whose size is checked. Failures inside name the file."""
     too_large = InputError(f"{path} has more than {MAX_PIXELS:,} pixels, the limit. Scale it down first.")
     try:
