@@ -4,6 +4,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from types import FunctionType
 from typing import Any, Self
 
@@ -65,13 +66,20 @@ def schema(func: Any) -> torch.FunctionSchema:
 
 
 def written_arguments(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Tensor]:
-    """The tensors that a dispatched operator's schema says it writes to."""
-    if not hasattr(func, "_schema") or not schema(func).is_mutable:  # a higher-order operator has none
-        return
-    for position, argument in enumerate(schema(func).arguments):
-        if argument.alias_info and argument.alias_info.is_write:
-            given = args[position] if position < len(args) else kwargs.get(argument.name)
-            yield from (each for each in tree_leaves(given) if isinstance(each, Tensor))
+    """The tensors that a dispatched operator may write to."""
+    for position, name in _written_positions(func):
+        given = args[position] if position < len(args) else kwargs.get(name)
+        yield from (each for each in tree_leaves(given) if isinstance(each, Tensor))
+
+
+@cache
+def _written_positions(func: Any) -> list[tuple[int, str]]:
+    """A norm's schema does not declare its running statistics. A higher-order operator has no schema."""
+    return [
+        (position, each.name)
+        for position, each in enumerate(schema(func).arguments if hasattr(func, "_schema") else ())
+        if (each.alias_info and each.alias_info.is_write) or each.name.startswith("running_")
+    ]
 
 
 def version(tensor: Tensor) -> int:

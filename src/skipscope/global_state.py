@@ -1,5 +1,6 @@
 """The state that all threads share: the random generators, and the lock that makes calls take turns."""
 
+import os
 import random
 import threading
 from collections.abc import Callable, Iterator
@@ -14,6 +15,16 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _LOCK = threading.RLock()
+
+
+def _renew_lock() -> None:
+    """A forked process has none of the other threads, so it would wait for ever for one of them."""
+    global _LOCK
+    _LOCK = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):  # Windows cannot fork
+    os.register_at_fork(after_in_child=_renew_lock)
 
 
 def synchronized(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

@@ -4,10 +4,13 @@ import collections
 import contextlib
 import copy
 import itertools
+import multiprocessing
+import os
 import random
 import threading
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -116,7 +119,53 @@ def learns_in_backward(m, x):
     return y
 
 
+def guarded_from_outside():
+    done, local, helper = False, threading.local(), SimpleNamespace(lock=threading.Lock(), done=False)
+
+    def forward(m, x):
+        nonlocal done
+        for factor, is_done in ((2, done), (3, hasattr(m.local, "done")), (5, m.helper.done)):
+            if not is_done:
+                m.a.register_forward_hook(lambda module, args, output, factor=factor: factor * output)
+        done = m.local.done = m.helper.done = True
+        return m.a(x)
+
+    return Net(forward, a=nn.Linear(4, 4), local=local, helper=helper)
+
+
+def keeps_stale_views():
+    layer = nn.Linear(4, 4)
+    layer.halves, layer.unused = layer.weight.chunk(2), [nn.LazyLinear(4)]
+    with torch.no_grad():
+        layer.row = layer.weight[0]
+        layer.weight.mul_(2)
+    return layer
+
+
+def reads_iterators(m, x):
+    m.objects[0].append(1)
+    return x * next(m.cycle) + next(m.pairs)[1] + len(m.objects[0])
+
+
+def iterators():
+    objects = np.array([[], None], dtype=object)
+    return Net(
+        reads_iterators, cycle=itertools.cycle(range(1, 8)), pairs=enumerate(range(99)), objects=objects
+    )
+
+
+def shrinks_sparse(m, x):
+    m.matrix.values().mul_(0.5)
+    return x @ m.matrix.to_dense()
+
+
 STATEFUL = [
+    guarded_from_outside,
+    keeps_stale_views,
+    iterators,
+    lambda: Net(shrinks_sparse, matrix=torch.eye(4).to_sparse_csr()),
+    lambda: Net(shrinks_sparse, matrix=torch.eye(4).to_sparse()),
+    lambda: nn.BatchNorm1d(4).share_memory(),
     lambda: Net(writes_through_numpy, a=nn.Linear(4, 4)),
     lambda: Net(learns_in_backward, a=nn.Linear(4, 4)),
     lambda: Net(hooks_itself, a=nn.Linear(4, 4), hooked=False),
@@ -149,7 +198,7 @@ def two_steps(model, inputs):
             outputs = [each for _, each in tensors_in(result)]
             if wanted := [each.square().mean() for each in outputs if each.requires_grad]:
                 sum(wanted).backward()
-            for each in (*outputs, *(weight.grad for weight in model.parameters())):
+            for each in (*outputs, *model.buffers(), *(weight.grad for weight in model.parameters())):
                 found.append(None if each is None else (each.shape, each.detach().numpy().tobytes()))
     return found
 
@@ -326,3 +375,23 @@ def test_concurrent_calls_give_the_results_of_single_ones(shared):
     assert CheckpointFunction.apply == checkpoint
     assert torch._dynamo.eval_frame._stance.stance == "default"
     assert two_steps(model, x) == two_steps(twin, x)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_process_does_not_wait_for_its_parents_threads():
+    inside, leave = threading.Event(), threading.Event()
+
+    def hold():
+        with fork_rng():
+            inside.set()
+            leave.wait()
+
+    thread = threading.Thread(target=hold)
+    thread.start()
+    inside.wait()
+    child = multiprocessing.get_context("fork").Process(target=fork_rng().__enter__, daemon=True)
+    child.start()
+    child.join(30)
+    leave.set()
+    thread.join()
+    assert child.exitcode == 0

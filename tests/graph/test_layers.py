@@ -44,14 +44,26 @@ def assert_treated_as_linear(product):
         lambda x, weight: x @ weight.T,
         lambda x, weight: torch.einsum("bti,oi->bto", x, weight),
         lambda x, weight: torch.einsum("io, ...i -> ...o", [weight.T, x]),
+        lambda x, weight: torch.einsum("...i,oi", x, weight),
     ],
 )
 def test_every_spelling_of_a_linear_layer(product):
     assert_treated_as_linear(product)
 
 
+def test_a_weight_on_the_left_is_repaired():
+    torch.manual_seed(0)
+    layers = [
+        Net(lambda m, x: (m.weight @ x).tanh(), weight=nn.Parameter(torch.randn(16, 16))) for _ in range(30)
+    ]
+    result = skipscope.repair(nn.Sequential(*layers, nn.Flatten(), nn.Linear(80, 10)), X.mT)
+    assert (result.before.verdict, result.after.verdict) == ("failing", "healthy")
+
+
 def test_one_entry_teaches_all_analyses_a_new_operator(monkeypatch):
-    assert skipscope.repair(stack(torch.inner), X).after.verdict != "healthy"
+    unknown = skipscope.repair(stack(torch.inner), X)
+    assert unknown.after.verdict != "healthy"
+    assert "as inner uses 0.a.weight, so 30 kept" in unknown.advice[-1]
     monkeypatch.setitem(WEIGHT_OPS, "inner", lambda node: WeightLayer(*node.inputs))
     assert_treated_as_linear(torch.inner)
 

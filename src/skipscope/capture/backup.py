@@ -6,13 +6,12 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 
 from skipscope import _torch
 
 COPIED_AT_ONCE = 2**25
-"""The bytes of the smallest tensors that are copied at the start. That costs less than watching for writes,
-and covers the running statistics of norms, which their operators write to without declaring it."""
+"""The bytes of the smallest tensors that are copied at the start. It costs less than watching for writes."""
 
 _active: ContextVar[tuple["_CopyBeforeWrite", ...]] = ContextVar("backups", default=())
 
@@ -20,6 +19,7 @@ _active: ContextVar[tuple["_CopyBeforeWrite", ...]] = ContextVar("backups", defa
 @contextmanager
 def backed_up(tensors: list[Tensor], changing: Iterable[Tensor] = ()) -> Iterator[None]:
     """Undo whatever happens to these tensors, except to the numbers of those that are `changing`."""
+    tensors = [tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)]
     storages = {_storage(tensor) for tensor in tensors} - {_storage(tensor) for tensor in changing}
     with ExitStack() as stack:
         for tensor in tensors:
@@ -75,9 +75,11 @@ class _TensorState:
     """All that a tensor has apart from its numbers. Its gradient is set aside, since a pass may add to it."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.leaf, self.requires_grad = tensor, tensor.is_leaf, tensor.requires_grad
+        # A view's history is its base's, and autograd refuses to read it once the base has been updated.
+        self.leaf = _torch.view_base(tensor) is tensor and tensor.is_leaf
+        self.tensor, self.requires_grad = tensor, tensor.requires_grad
         self.version = _torch.version(tensor)
-        self.data = tensor.data if _storage(tensor) is not None else None
+        self.data = tensor.data if tensor.layout == torch.strided and _storage(tensor) is not None else None
         if tensor.layout == torch.sparse_coo:
             self.data = tensor.detach().clone()
         self.hooks = [dict(table or {}) for table in _torch.tensor_hooks(tensor)]
@@ -87,12 +89,12 @@ class _TensorState:
 
     def restore(self) -> None:
         tensor, written = self.tensor, _torch.version(self.tensor) != self.version
-        if self.leaf and not tensor.is_leaf and _torch.view_base(tensor) is tensor:
+        if self.leaf and not tensor.is_leaf:
             tensor.detach_()  # a signal was added to it in place
         with torch.inference_mode(tensor.is_inference()):
             if self.data is not None and (written if tensor.is_sparse else _moved(tensor, self.data)):
                 tensor.data = self.data
-            if tensor.is_leaf:
+            if self.leaf:
                 tensor.requires_grad, tensor.grad = self.requires_grad, self.grad
         if written:  # or a backward pass that the user has yet to run would refuse the tensor
             _torch.set_version(tensor, self.version)
@@ -105,6 +107,8 @@ class _TensorState:
 def _storage(tensor: Tensor) -> UntypedStorage | None:
     """None for a tensor with no memory of its own. A subclass that wraps others has them as attributes."""
     wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if tensor.layout in (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc):
+        tensor = tensor.detach().values()
     if wrapper or tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested:
         return None
     return tensor.untyped_storage()

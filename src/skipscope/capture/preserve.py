@@ -21,7 +21,11 @@ def preserved(model: nn.Module, *others: Any, changing: Iterable[Tensor] = ()) -
     """
     with fork_rng():
         _require_weights(model)
-        with Snapshot([model, *others]) as snapshot, backed_up(snapshot.tensors, changing), _no_cast_cache():
+        with (
+            Snapshot([*model.modules(), *others]) as snapshot,
+            backed_up(snapshot.tensors, changing),
+            _no_cast_cache(),
+        ):
             yield
 
 

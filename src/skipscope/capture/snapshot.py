@@ -8,6 +8,7 @@ hooks, losses and optimisers refer to the model itself and would not follow a co
 import copy
 import io
 import logging
+import queue
 import random
 import threading
 from collections import OrderedDict, deque
@@ -25,13 +26,15 @@ from torch.utils.data import DataLoader, Dataset
 
 LARGEST_ARRAY = 2**26
 """The bytes above which a NumPy array is taken for data that the model only reads, and is not copied."""
+LARGEST_CONTAINER = 4096
+"""A container of more items is taken for data, such as a vocabulary, and its items are not looked into."""
 
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 _CONTAINERS = (OrderedDict, dict, list, set, deque, bytearray)
-_NOT_THE_MODELS = (type, ModuleType, logging.Logger, io.IOBase, Dataset, DataLoader)
+_NOT_THE_MODELS = (type, ModuleType, logging.Filterer, io.IOBase, Dataset, DataLoader)
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _PART_OF_A_PASS = (nn.Module, Tensor, FunctionType, *_GENERATORS)
-_LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Event)
+_THREADING = (threading.Thread, threading.Condition, threading.Event, queue.Queue, queue.SimpleQueue)
 _MISSING = object()
 
 
@@ -44,7 +47,7 @@ class Snapshot(ExitStack):
         self._containers: list[tuple[Any, list[Any]]] = []
         self._empty: list[Any] = []
         self._classes: list[tuple[Any, type]] = []
-        self._iterators: dict[int, Iterator[Any]] = {}
+        self._iterators: list[Iterator[Any]] = []
         self._seen: dict[int, Any] = {}
         pending, save = list(roots), self._save
         while pending:
@@ -64,8 +67,14 @@ class Snapshot(ExitStack):
 
     def __enter__(self) -> "Snapshot":
         """An iterator cannot be rewound, so its holders are given a copy to use."""
-        for container, items in self._containers if self._iterators else ():
-            _refill(container, [self._iterators.get(id(item), item) for item in items])
+        copies = {}
+        for iterator in self._iterators:
+            kept = {key: item for key, item in self._seen.items() if item is not iterator}
+            # Generator functions and a DataLoader's iterators cannot be copied.
+            with suppress(TypeError, NotImplementedError, RuntimeError):
+                copies[id(iterator)] = copy.deepcopy(iterator, kept)
+        for container, items in self._containers if copies else ():
+            _refill(container, [copies.get(id(item), item) for item in items])
         return self
 
     def _restore(self) -> None:
@@ -93,25 +102,31 @@ class Snapshot(ExitStack):
     def _save(self, item: Any) -> Iterable[Any]:
         """Save what an object holds apart from its attributes, and return the objects that it refers to."""
         if isinstance(item, Iterator) and not type(item).__dictoffset__:
-            with suppress(TypeError):  # a generator function's frame cannot be copied
-                self._iterators[id(item)] = copy.copy(item)
+            self._iterators.append(item)
         return ()
 
     @_save.register
     def _save_container(self, container: dict | list | set | deque | bytearray) -> list[Any]:
         items = _items(container)
         self._containers.append((container, items))
-        return items
+        return items if len(container) <= LARGEST_CONTAINER else []
 
     @_save.register
     def _(self, items: tuple | frozenset) -> Iterable[Any]:
-        return items
+        return items if len(items) <= LARGEST_CONTAINER else ()
+
+    @_save.register
+    def _(self, local: threading.local) -> Iterable[Any]:
+        return [vars(local)]
 
     @_save.register
     def _(self, function: FunctionType) -> Iterable[Any]:
-        """Its closure is the program's, as globals are: a list in which a hook collects outputs, say."""
-        held = [cell.cell_contents for cell in function.__closure__ or () if cell != CellType()]
-        return [each for each in held if isinstance(each, _PART_OF_A_PASS)]
+        """Counters and lists in a closure are how users watch a model, and keep what they collect."""
+        cells = [cell for cell in function.__closure__ or () if cell != CellType()]
+        for cell in cells:
+            if isinstance(cell.cell_contents, bool | None):  # a flag, which may guard a part of the model
+                self.callback(setattr, cell, "cell_contents", cell.cell_contents)
+        return [cell.cell_contents for cell in cells if isinstance(cell.cell_contents, _PART_OF_A_PASS)]
 
     @_save.register
     def _(self, method: MethodType | BuiltinMethodType) -> Iterable[Any]:
@@ -134,7 +149,7 @@ class Snapshot(ExitStack):
     def _(self, array: np.ndarray) -> Iterable[Any]:
         if array.flags.writeable and array.nbytes <= LARGEST_ARRAY and not isinstance(array, np.memmap):
             self.callback(np.copyto, array, array.copy())
-        return ()
+        return array.flat if array.dtype == object and array.size <= LARGEST_CONTAINER else ()
 
     @_save.register
     def _(self, generator: torch.Generator | np.random.RandomState) -> Iterable[Any]:
@@ -154,11 +169,11 @@ class Snapshot(ExitStack):
 
 
 def _is_shared(item: Any) -> bool:
-    """Whether an object serves more than the model. One with a lock of its own serves other threads."""
+    """Whether an object serves more than the model. One with a thread or a queue serves other threads."""
     if issubclass(type(item), _NOT_THE_MODELS):
         return True
     held = object.__getattribute__(item, "__dict__").values() if type(item).__dictoffset__ else ()
-    return any(type(each) in _LOCKS for each in held)
+    return any(issubclass(type(each), _THREADING) for each in held)
 
 
 def _items(container: Any) -> list[Any]:

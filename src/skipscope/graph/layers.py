@@ -47,16 +47,25 @@ def _addmm(node: Node) -> WeightLayer:
 
 
 def _matmul(node: Node) -> WeightLayer | None:
-    input, weight = node.arg(0, "input"), node.arg(1, "other", node.kwargs.get("mat2"))
-    if weight.varies or len(weight.shape) != 2:
-        return _any_layout(node)
-    return WeightLayer(input, weight, transposed=True)
+    left, right = node.arg(0, "input"), node.arg(1, "other", node.kwargs.get("mat2"))
+    if _is_matrix(right):
+        return WeightLayer(left, right, transposed=True)
+    if _is_matrix(left) and left.parameters and len(right.shape) > 1:
+        return WeightLayer(right, left, axis=-2)
+    return _any_layout(node)
+
+
+def _is_matrix(value: Value) -> bool:
+    return not value.varies and len(value.shape) == 2
 
 
 def _einsum(node: Node) -> WeightLayer | None:
     """Such as "bti,oi->bto": the weight's two indices replace one of the input's, where it stands."""
     layer, equation = _any_layout(node), node.args[0].replace(" ", "")
-    operands, _, result = equation.partition("->")
+    operands, arrow, result = equation.partition("->")
+    if not arrow:  # the result is then the indices that occur once, in alphabetical order
+        once = sorted(each for each in operands if each.isalpha() and operands.count(each) == 1)
+        result = ("..." if "..." in operands else "") + "".join(once)
     if layer is None or len(node.inputs) != 2 or len(layer.weight.shape) != 2:
         return layer
     terms = dict(zip(node.inputs, operands.split(","), strict=True))

@@ -80,11 +80,11 @@ def op_name(func: Callable[..., Any]) -> str:
     if name in ("__get__", "__set__"):  # a property, such as `x.T`
         descriptor = func.__self__  # type: ignore[attr-defined]
         name = ("set_" if name == "__set__" else "") + getattr(descriptor, "fget", descriptor).__name__
-    return _canonical(name)
+    return canonical_name(name)
 
 
 @cache  # by name, since aliases such as `torch.mm` and `torch.spmm` are equal as functions
-def _canonical(name: str) -> str:
+def canonical_name(name: str) -> str:
     name = name.split(".")[0].strip("_").removeprefix("linalg_").removeprefix("special_")
     return _SPELLINGS.get(name, name)
 

@@ -12,13 +12,15 @@ from skipscope.capture import Batch
 from skipscope.diagnosis import examine
 from skipscope.errors import InputError
 from skipscope.global_state import synchronized
-from skipscope.graph import Graph
+from skipscope.graph import Graph, Node, ops
+from skipscope.graph.layers import recurrent_cells
 from skipscope.graph.trained import trained_parameters
 from skipscope.progress import Progress, silent
 from skipscope.records import Change
 from skipscope.repairing.initialise import Actions, initialise, rescale_head
 from skipscope.repairing.plan import plan
 from skipscope.repairing.residual_graph import ResidualGraph
+from skipscope.repairing.writable_layers import layer_at
 from skipscope.report import Diagnosis, Repair
 
 
@@ -82,7 +84,7 @@ def repair(
         for name, parameter in model.named_parameters():
             parameter.data.copy_(kept[name])
     progress("Confirming", 3, 3)
-    advice = _advice(model, best if changes else after, bool(changes), locked)
+    advice = _advice(model, graph, best if changes else after, bool(changes), locked)
     return Repair(
         before=before, after=best, changes=changes, applied=bool(changes) and not dry_run, advice=advice
     )
@@ -119,7 +121,21 @@ def _severity(diagnosis: Diagnosis) -> tuple[int, int]:
     return 0, sum(finding.severity == "at_risk" for finding in diagnosis.findings)
 
 
-def _advice(model: nn.Module, last: Diagnosis, improved: bool, locked: frozenset[str]) -> tuple[str, ...]:
+def _unsupported_weights(graph: Graph) -> list[tuple[Node, str]]:
+    """The weight matrices that meet a signal in an operation that is no layer known to the repair."""
+    return [
+        (node, min(value.parameters))
+        for node in graph.nodes
+        if node.outputs[0].signal and node.op not in ops.ELEMENTWISE | ops.MOVES | {"cat", "stack"}
+        if not (layer_at(node, ()) or recurrent_cells(node) or "attention" in node.op)
+        for value in node.inputs
+        if value.parameters and len(value.shape) > 1
+    ]
+
+
+def _advice(
+    model: nn.Module, graph: Graph, last: Diagnosis, improved: bool, locked: frozenset[str]
+) -> tuple[str, ...]:
     """What stands between the last weights tried and a healthy network."""
     faults = [finding for finding in last.findings if finding.severity != "note"]
     if not faults:
@@ -137,7 +153,13 @@ def _advice(model: nn.Module, last: Diagnosis, improved: bool, locked: frozenset
             f"Frozen parameters were kept ({len(frozen)}, from {frozen[0]} on). To have them set, "
             "repair first and freeze afterwards."
         )
-    if not locked:
+    if unsupported := _unsupported_weights(graph):
+        node, name = unsupported[0]
+        advice.append(
+            f"A repair cannot set weights that are used as {node.op} uses {name}, so {len(unsupported)} "
+            "kept their values. Initialise them yourself, or write those layers with F.linear."
+        )
+    elif not locked:
         change = _ARCHITECTURE.get(faults[0].code, _SKIPS)
         advice.append(f"What remains at {faults[0].layer} needs a change of architecture: {change}.")
     return tuple(advice)
