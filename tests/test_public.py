@@ -22,6 +22,7 @@ PACKAGES = (skipscope, skipscope.data, skipscope.models, skipscope.detection)
 OPERATORS = {"__getitem__", "__contains__", "__iter__", "__len__", "__add__", "__sub__", "__mul__", "__neg__"}
 ONLY = {"Signal": {"shape", "apply", "scale_variance", *OPERATORS}}
 PRIVATE = {
+    "Loaded": {"inferred"},
     "Run": {"manifest"},
     "Data": {"imagenet_indices"},
     "Tensors": {"fitted"},

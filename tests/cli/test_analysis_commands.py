@@ -65,8 +65,8 @@ def test_diagnose_prints_the_verdict_and_writes_every_file(folder):
     result = run("diagnose nets.py:stack -o depth=40 --html out/page --save out/report.json --save plot.png")
     assert result.exit_code == 0
     assert result.stdout.startswith("FAILING  nets.py:stack")
-    assert "stand-ins" in result.stdout
-    assert "stand-ins" in (folder / "out/page").read_text(encoding="utf-8")
+    assert "synthetic inputs" in result.stdout
+    assert "synthetic inputs" in (folder / "out/page").read_text(encoding="utf-8")
     assert str(skipscope.load_report("out/report.json")) == result.stdout.rstrip()
     assert (folder / "plot.png").read_bytes().startswith(b"\x89PNG")
 
@@ -77,10 +77,10 @@ def test_check_fails_only_a_failing_network():
     assert run("compare mlp-2 mlp-60 -o width=8 --check").exit_code == 1
 
 
-def test_real_data_is_not_called_a_stand_in():
+def test_real_data_is_not_called_synthetic():
     diagnosis = report("diagnose nets.py:stack --data fine.npy --batch-size 6")
     assert diagnosis["measured"]["inputs"] == 6
-    assert "stand-in" not in str(diagnosis)
+    assert "synthetic" not in str(diagnosis)
 
 
 def test_the_seed_decides_the_result():
@@ -176,7 +176,7 @@ def test_a_recurrence_reads_a_grey_image_row_by_row():
     assert report("diagnose nets.py:Rows --data digits")["measured"]["layers"][0]["shape"] == [32, 8, 16]
 
 
-def test_one_output_takes_two_classes_and_no_labels_of_stand_ins():
+def test_one_output_takes_two_classes_and_no_labels_of_synthetic_inputs():
     np.savez("two.npz", x=np.load("fine.npy"), y=np.arange(40) % 2)
     options = "-o in_features=20 -o out_features=1"
     assert report(f"diagnose torch.nn:Linear {options} --data two.npz")["measured"]["loss"] > 0

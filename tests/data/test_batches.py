@@ -129,7 +129,7 @@ def test_stand_ins_fit_the_model_and_say_what_they_are(shape, what):
     assert torch.equal(state, torch.get_rng_state())
     assert sample.inputs.shape == (24, *shape) and len(sample.inputs.unique(dim=0)) == 24
     assert sample.inputs.square().mean().sqrt().item() == pytest.approx(1, abs=0.2)
-    assert "stand-ins" in sample.notes[0] and what in sample.notes[0]
+    assert "synthetic inputs" in sample.notes[0] and what in sample.notes[0]
 
 
 def test_made_up_token_ids():

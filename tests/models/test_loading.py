@@ -10,7 +10,7 @@ from torch import nn
 from skipscope import ModelError, create_model
 from skipscope.models import replace_head
 from skipscope.models.building import load
-from skipscope.models.probing import run_trial
+from skipscope.models.shape_inference import infer_shapes
 from skipscope.preprocessing import Preprocessing
 
 CODE = """
@@ -156,9 +156,9 @@ def test_weights_that_never_saw_a_batch_keep_train_mode(tmp_path):
 def test_the_head_is_the_last_layer_to_run_whatever_its_name(code, tmp_path):
     model = load(f"{code}:Backwards").model
     features = model.classifier.weight.clone()
-    assert run_trial(model).outputs == 10
+    assert infer_shapes(model).outputs == 10
     assert replace_head(model, 3) == "first"
-    assert run_trial(model).outputs == 3 and torch.equal(features, model.classifier.weight)
+    assert infer_shapes(model).outputs == 3 and torch.equal(features, model.classifier.weight)
 
     save_file(model.state_dict(), path := tmp_path / "tuned.safetensors")
     assert torch.equal(

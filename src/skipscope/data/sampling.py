@@ -1,4 +1,4 @@
-"""A small standardised batch for analysing a model, from its data or from stand-ins."""
+"""A small standardised batch for analysing a model, from its data or from synthetic inputs."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -26,7 +26,7 @@ class Sample:
     inputs: Tensor = field(repr=False)
     labels: Tensor | None = field(default=None, repr=False)
     notes: tuple[str, ...] = ()
-    """Says whenever the inputs are stand-ins, or were changed to fit."""
+    """Says whenever the inputs are synthetic, or were changed to fit."""
 
 
 def sample_batch(
@@ -42,7 +42,7 @@ def sample_batch(
     """Draw `size` training examples, spread over the classes, in the form that a model takes.
 
     Args:
-        data: Without it, the bundled digits or photos stand in, or random numbers or token ids.
+        data: Without it, the inputs are synthetic: bundled digits or photos, random numbers or token ids.
         shape: The shape of one of the model's inputs.
         vocabulary: The number of token ids, for a model that takes them.
         preprocessing: That of a pretrained model. Otherwise the data's own statistics standardise it.
@@ -56,7 +56,7 @@ def sample_batch(
         )
     generator = torch.Generator().manual_seed(seed % 2**64)
     if data is None:
-        return _stand_in(shape, vocabulary, preprocessing, outputs, size, generator)
+        return _synthetic_sample(shape, vocabulary, preprocessing, outputs, size, generator)
 
     if preprocessing and preprocessing.table and data.table:
         from skipscope.data.tables.reader import apply_schema  # pandas is slow to import
@@ -77,7 +77,7 @@ def sample_batch(
     return Sample(inputs, labels, tuple(notes))
 
 
-def _stand_in(
+def _synthetic_sample(
     shape: tuple[int, ...] | None,
     vocabulary: int | None,
     preprocessing: Preprocessing | None,
@@ -86,7 +86,7 @@ def _stand_in(
     generator: torch.Generator,
 ) -> Sample:
     def note(what: str) -> tuple[str]:
-        return (f"The inputs are stand-ins: {what}. Pass --data to use your own.",)
+        return (f"These are synthetic inputs: {what}. Pass --data to use your own.",)
 
     if vocabulary is not None:
         ids = torch.randint(vocabulary, (size, *(shape or (SEQUENCE_LENGTH,))), generator=generator)

@@ -19,7 +19,7 @@ from skipscope.loading.detectors import sample_for_detector
 from skipscope.loading.model import load_model, spec_of
 from skipscope.models.building import Loaded
 from skipscope.models.detectors import names_detector
-from skipscope.models.probing import Shape, is_detector
+from skipscope.models.shape_inference import Shape, is_detector
 from skipscope.progress import Progress, silent
 from skipscope.repairing import repair
 from skipscope.report import Diagnosis, Profile, Repair
@@ -123,7 +123,7 @@ def load_with_batch(
         shape=input_shape if input_shape and not same_size else loaded.input_shape,
         vocabulary=loaded.vocabulary,
         preprocessing=loaded.preprocessing,
-        outputs=loaded.trial.outputs,
+        outputs=loaded.inferred.outputs,
         size=batch_size,
         seed=seed,
     )

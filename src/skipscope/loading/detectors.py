@@ -14,7 +14,7 @@ from skipscope.data import Data, sample_batch
 from skipscope.errors import InputError
 from skipscope.loading.categories import matched_categories
 from skipscope.models.building import Loaded
-from skipscope.models.probing import DETECTOR_TRANSFORM
+from skipscope.models.shape_inference import DETECTOR_TRANSFORM
 from skipscope.preprocessing import Preprocessing
 
 MAX_IMAGES, SIDE = 4, 224

@@ -1,4 +1,4 @@
-"""From MODEL, in any of its forms, to a `Loaded` on which one trial forward pass has been made."""
+"""From MODEL, in any of its forms, to a `Loaded` whose shapes have been inferred once."""
 
 import os
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from skipscope.files import expand_user
 from skipscope.models.building import Loaded, load, with_new_head
 from skipscope.models.detector_weights import pixel_options
 from skipscope.models.detectors import names_detector
-from skipscope.models.probing import Shape, is_lazy, layouts_of, materialise, run_trial
+from skipscope.models.shape_inference import Shape, infer_shapes, is_lazy, layouts_of, materialise
 from skipscope.models.weights import load_weights
 from skipscope.runs.allowlist import LIBRARIES, SAFE_OPTIONS, is_numeric, names_code, trusted
 from skipscope.runs.integrity import verify_weights
@@ -87,17 +87,19 @@ def as_loaded(
         raise InputError("`weights` and `options` are for a model given by name. Pass them to load_model.")
     if isinstance(model, Loaded):  # its head may have been replaced since it was loaded
         own = model.preprocessing.shape if model.preprocessing else model.input_shape
-        return replace(model, trial=run_trial(model.model, filter(None, [own, *layouts_of(input_shape)])))
+        return replace(
+            model, inferred=infer_shapes(model.model, filter(None, [own, *layouts_of(input_shape)]))
+        )
     if not isinstance(model, nn.Module):
         raise ModelError(f"Expected a model's name or a torch.nn.Module, got {type(model).__name__}.")
-    trial = run_trial(model, layouts_of(input_shape))
+    inferred = infer_shapes(model, layouts_of(input_shape))
     return Loaded(
         model=model,
         name="",
         factory=lambda: model,
-        input_shape=trial.shape,
-        vocabulary=trial.vocabulary,
-        trial=trial,
+        input_shape=inferred.shape,
+        vocabulary=inferred.vocabulary,
+        inferred=inferred,
     )
 
 
@@ -122,13 +124,13 @@ def spec_of(model: ModelSource) -> str | None:
 
 
 def materialised(loaded: Loaded, shape: Shape) -> Loaded:
-    """The model with weights for its lazy modules, without which no trial could run."""
+    """The model with weights for its lazy modules, without which its shapes cannot be inferred."""
     if not is_lazy(loaded.model):
         return loaded
     return replace(
         loaded,
         factory=lambda: materialise(loaded.factory(), shape),
-        trial=run_trial(materialise(loaded.model, shape), [shape]),
+        inferred=infer_shapes(materialise(loaded.model, shape), [shape]),
     )
 
 
@@ -140,8 +142,8 @@ def rebuild(manifest: Manifest, spec: str, options: dict[str, Any]) -> Loaded:
     shape, outputs = manifest.preprocessing.shape, manifest.outputs
     loaded = materialised(load(spec, options=bare, input_shape=shape, num_classes=outputs), shape)
     # A run of release 0.1.0 stores the size of the first tensor that its model returns, logits or not.
-    unchanged = not manifest.id and loaded.trial.first_shape == (outputs,)
-    if outputs and loaded.trial.outputs not in (None, outputs) and not unchanged:
+    unchanged = not manifest.id and loaded.inferred.first_shape == (outputs,)
+    if outputs and loaded.inferred.outputs not in (None, outputs) and not unchanged:
         loaded = with_new_head(loaded, outputs)
     return replace(
         loaded,

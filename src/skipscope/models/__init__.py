@@ -4,7 +4,7 @@ from skipscope.models import dense  # noqa: F401, I001  (importing registers the
 from skipscope.models import convolutional, detectors  # noqa: F401
 from skipscope.models.blocks import ConvBlock, HighwayBlock, ResidualBlock
 from skipscope.models.listing import Entry, catalogue, describe
-from skipscope.models.probing import replace_head
+from skipscope.models.shape_inference import replace_head
 from skipscope.models.registry import register
 
 __all__ = [

@@ -18,17 +18,17 @@ from skipscope.models.detector_weights import COCO_LABELS, coco_classes, read_st
 from skipscope.models.detectors import names_detector
 from skipscope.models.hub import WeightsMetadata, read_weights_metadata
 from skipscope.models.names import resolve, take_hub_options
-from skipscope.models.probing import (
+from skipscope.models.registry import create_model
+from skipscope.models.repository import Repository, locate
+from skipscope.models.shape_inference import (
+    InferredShapes,
     Shape,
-    Trial,
+    infer_shapes,
     last_head,
     layouts_of,
     replaceable_head,
     resize_head,
-    run_trial,
 )
-from skipscope.models.registry import create_model
-from skipscope.models.repository import Repository, locate
 from skipscope.models.sources import Architecture, Restored, wrap_user_errors
 from skipscope.models.weights import StateDict, assign, read_weights, remap_keys
 from skipscope.preprocessing import Preprocessing
@@ -57,19 +57,19 @@ class Loaded:
     """The WordNet ids of ImageNet's classes."""
     pretrained: bool = False
     notes: tuple[str, ...] = ()
-    trial: Trial = field(default_factory=Trial, repr=False)
+    inferred: InferredShapes = field(default_factory=InferredShapes, repr=False)
     """Private. It describes the model as it was loaded, so it is made again for one that a user passes in."""
 
 
 def with_new_head(loaded: Loaded, outputs: int, seed: int = 0) -> Loaded:
     """Replace the head in place. The factory then builds models with such a head too."""
-    path = replaceable_head(loaded.model, loaded.trial)
+    path = replaceable_head(loaded.model, loaded.inferred)
     with fork_rng(seed):
         resize_head(loaded.model, path, outputs)
     return replace(
         loaded,
         factory=lambda: resize_head(loaded.factory(), path, outputs),
-        trial=replace(loaded.trial, head=path, outputs=outputs),
+        inferred=replace(loaded.inferred, head=path, outputs=outputs),
     )
 
 
@@ -131,19 +131,21 @@ def load(
     if assumed and source.imagenet:
         metadata = replace(metadata, preprocessing=source.imagenet(Path(weights or "").name))
     shapes = _likely_shapes(source, resolved, input_shape)
-    trial = run_trial(model, [metadata.preprocessing.shape, *shapes] if metadata.preprocessing else shapes)
+    inferred = infer_shapes(
+        model, [metadata.preprocessing.shape, *shapes] if metadata.preprocessing else shapes
+    )
     loaded = Loaded(
         model=model,
         name=spec,
         factory=partial(build, source.build, resolved),
         options={**resolved, **(options or {})},
-        input_shape=trial.shape,
-        vocabulary=trial.vocabulary,
-        notes=(*notes, *restored.notes, *metadata.notes, *trial.notes),
-        trial=trial,
+        input_shape=inferred.shape,
+        vocabulary=inferred.vocabulary,
+        notes=(*notes, *restored.notes, *metadata.notes, *inferred.notes),
+        inferred=inferred,
     )
-    imagenet = trial.ran and trial.outputs == IMAGENET_CLASSES and restored.keeps_classes
-    if state and num_classes and not source.sizes and _has_tuned_head(state, trial, num_classes):
+    imagenet = inferred.ran and inferred.outputs == IMAGENET_CLASSES and restored.keeps_classes
+    if state and num_classes and not source.sizes and _has_tuned_head(state, inferred, num_classes):
         loaded, imagenet = with_new_head(loaded, num_classes), False
     if state is not None:
         with fork_rng(seed):
@@ -226,11 +228,13 @@ def _as_pretrained(loaded: Loaded, metadata: WeightsMetadata, *, imagenet: bool,
     return replace(loaded, classes=metadata.classes or names, class_ids=ids, notes=notes)
 
 
-def _has_tuned_head(state: StateDict, trial: Trial, num_classes: int) -> bool:
+def _has_tuned_head(state: StateDict, inferred: InferredShapes, num_classes: int) -> bool:
     """Weights saved after fine-tuning have a head for the data, of which a user's factory knows nothing."""
-    saved = state.get(f"{trial.head}.weight")
+    saved = state.get(f"{inferred.head}.weight")
     return (
-        trial.outputs not in (None, num_classes) and saved is not None and saved.shape[:1] == (num_classes,)
+        inferred.outputs not in (None, num_classes)
+        and saved is not None
+        and saved.shape[:1] == (num_classes,)
     )
 
 

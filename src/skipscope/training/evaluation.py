@@ -98,7 +98,7 @@ def evaluate(
     if loaded.classes:
         source = match_classes(source, loaded.classes, loaded.class_ids)
     else:
-        source = _match_outputs(source, loaded.trial.outputs, prepared)
+        source = _match_outputs(source, loaded.inferred.outputs, prepared)
 
     name = split or ("test" if source.test else "all")
     device = best_device()

@@ -9,7 +9,7 @@ from skipscope.capture import Batch, preserved, record
 from skipscope.capture.outputs import as_logits, output_activation
 from skipscope.data.sets import OWN_LOOP
 from skipscope.errors import ModelError
-from skipscope.models.probing import find_output
+from skipscope.models.shape_inference import find_output
 
 
 class LogitReader:

@@ -11,7 +11,7 @@ from skipscope.data.splits import pixel_range_of
 from skipscope.errors import InputError, ModelError
 from skipscope.loading.model import materialised
 from skipscope.models.building import Loaded, with_new_head
-from skipscope.models.probing import is_detector
+from skipscope.models.shape_inference import is_detector
 from skipscope.preprocessing import Preprocessing
 from skipscope.runs.recipe import Recipe
 
@@ -69,7 +69,7 @@ def match_for_training(loaded: Loaded, data: Data, *, prepared: bool, seed: int)
     elif not loaded.pretrained or _has_head_for(loaded, count):
         return replace(loaded, classes=data.classes, class_ids=None), data
     loaded = with_new_head(loaded, count, seed)
-    note = f"Replaced the head, {loaded.trial.head}, with a new one for {count} classes."
+    note = f"Replaced the head, {loaded.inferred.head}, with a new one for {count} classes."
     return replace(loaded, classes=data.classes, class_ids=None, notes=(*loaded.notes, note)), data
 
 
@@ -86,7 +86,7 @@ def _training_preprocessing(loaded: Loaded, data: Data, prepared: bool) -> Prepr
 
 def _labels_index_outputs(loaded: Loaded, numbered: Data) -> bool:
     """Whether labels such as 3 and 7 mean the model's outputs 3 and 7, rather than its first two."""
-    classes, outputs = numbered.classes, loaded.trial.outputs
+    classes, outputs = numbered.classes, loaded.inferred.outputs
     if loaded.classes and any(name.isdecimal() for name in loaded.classes):
         return loaded.classes == classes
     if loaded.classes:
@@ -100,10 +100,10 @@ def _was_built_for(loaded: Loaded, classes: int) -> bool:
     """Whether the model has an output for each class, other than by being fitted to the data just now."""
     if loaded.classes:
         return len(loaded.classes) >= classes
-    outputs = loaded.trial.outputs or 0
+    outputs = loaded.inferred.outputs or 0
     return outputs > classes if loaded.name else outputs >= classes
 
 
 def _has_head_for(loaded: Loaded, classes: int) -> bool:
-    outputs = loaded.trial.outputs
+    outputs = loaded.inferred.outputs
     return outputs is None or max(outputs, 2) == classes  # one log-odds serves two classes

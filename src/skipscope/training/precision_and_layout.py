@@ -1,4 +1,4 @@
-"""Precision and memory layout, chosen by a trial step before anything is written."""
+"""Precision and memory layout, chosen by a test step before anything is written."""
 
 import itertools
 
@@ -26,7 +26,7 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
 def resolve_auto_settings(
     recipe: Recipe, model: nn.Module, task: Task, processes: Processes
 ) -> tuple[Recipe, list[str]]:
-    """Replace each "auto" by the fastest choice that gets through a trial step, and note those that fail."""
+    """Replace each "auto" by the fastest choice that gets through a test step, and note those that fail."""
     if not any(p.requires_grad for p in model.parameters()):
         raise ModelError("The model has no trainable parameters. Unfreeze some with requires_grad_(True).")
     device, whole = processes.device, min(recipe.batch_size, len(task))
@@ -44,7 +44,7 @@ def resolve_auto_settings(
                 if fatal or (precision, layout) == choices[-1]:
                     raise
                 notes.append(
-                    f"A trial step with precision = {precision} and layout = {layout} failed, so a slower "
+                    f"A test step with precision = {precision} and layout = {layout} failed, so a slower "
                     f"choice is used. {describe(error)}."
                 )
     with wrap_model_errors("run on the held-out data in eval mode", size):

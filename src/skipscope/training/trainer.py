@@ -149,7 +149,7 @@ def _new_manifest(job: Job, recipe: Recipe, notes: tuple[str, ...], run_id: str)
         id=run_id,
         model=spec,
         options=options,
-        outputs=loaded.trial.outputs,
+        outputs=loaded.inferred.outputs,
         classes=loaded.classes,
         class_ids=loaded.class_ids,
         preprocessing=loaded.preprocessing,
@@ -172,7 +172,7 @@ def _factory_call(loaded: Loaded) -> tuple[str | None, dict[str, Any]]:
 @contextmanager
 def _frozen_body(loaded: Loaded) -> Iterator[None]:
     """Freeze all but the classifier head."""
-    head = set(loaded.model.get_submodule(loaded.trial.head or "").parameters())
+    head = set(loaded.model.get_submodule(loaded.inferred.head or "").parameters())
     with ExitStack() as stack:
         for parameter in set(loaded.model.parameters()) - head:
             stack.callback(parameter.requires_grad_, parameter.requires_grad)

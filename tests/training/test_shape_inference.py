@@ -1,4 +1,4 @@
-"""A user's model is probed once, and what the trial learns is never out of date."""
+"""A user's model is run once to infer its shapes, and they are never out of date."""
 
 import subprocess
 import sys
@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import skipscope
 from skipscope.cli.app import build
-from skipscope.models.probing import find_output, run_trial
+from skipscope.models.shape_inference import find_output, infer_shapes
 
 NETS = """
 import torch
@@ -20,7 +20,7 @@ from torch import nn
 class Counted(nn.Sequential):
     def forward(self, x):
         if (x == 1).all():
-            print("trial")
+            print("ones")
         print("forward")
         return super().forward(x)
 
@@ -60,8 +60,8 @@ def nets(tmp_path, monkeypatch):
 
 
 def passes(printed):
-    """The trial passes, and all forward passes."""
-    return printed.split().count("trial"), printed.split().count("forward")
+    """The passes that infer shapes, and all forward passes."""
+    return printed.split().count("ones"), printed.split().count("forward")
 
 
 def test_load_model_runs_the_model_once(capsys):
@@ -76,14 +76,14 @@ def test_diagnose_adds_one_pass_to_those_of_the_library(capsys):
     assert passes(CliRunner().invoke(build(), ["diagnose", "nets.py:counted"]).stderr) == expected == (1, 3)
 
 
-def test_train_probes_once_before_its_first_step(capsys):
+def test_train_infers_shapes_once_before_its_first_step(capsys):
     def stop(task, done, total):
         if task.startswith("Epoch"):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
         skipscope.train("nets.py:counted", "digits", progress=stop, head_only=True)
-    # The trial, a trial step and validation, two to diagnose, two to monitor, and the first step itself.
+    # Shape inference, a test step and validation, two to diagnose, two to monitor, and the first step itself.
     assert passes(capsys.readouterr().out) == (1, 8)
 
 
@@ -94,7 +94,7 @@ def test_the_analysis_commands_do_not_import_the_trainer():
     assert not {"skipscope.training", "skipscope.detection"} & set(modules)
 
 
-def test_the_first_exception_of_the_trial_is_shown():
+def test_the_first_exception_of_a_guessed_input_is_shown():
     (note,) = skipscope.load_model("nets.py:broken").notes
     assert "(5,)" in note and "KeyError: 'no 5'" in note
 
@@ -105,7 +105,7 @@ def test_a_head_that_the_user_replaced_after_loading_is_seen(blobs):
     assert skipscope.train(loaded, blobs, epochs=1).manifest.outputs == 3
 
 
-def test_a_trial_leaves_no_state_behind():
+def test_shape_inference_leaves_no_state_behind():
     class Calibrating(nn.Linear):
         scale = None
 
@@ -116,7 +116,7 @@ def test_a_trial_leaves_no_state_behind():
 
     model = Calibrating(6, 3)
     bias = model.bias.detach().clone()
-    assert run_trial(model).outputs == 3
+    assert infer_shapes(model).outputs == 3
     assert model.scale is None and model.bias.equal(bias) and model.training
 
 
@@ -126,7 +126,7 @@ def test_layers_that_the_first_pass_creates_are_trained_and_loaded(blobs):
     assert skipscope.load_model("run").model.head.weight.equal(run.model.head.weight)
 
 
-def test_the_trial_and_the_trainer_read_the_same_output(blobs):
+def test_shape_inference_and_the_trainer_read_the_same_output(blobs):
     assert skipscope.train("nets.py:Both", blobs, epochs=1).manifest.outputs == 3
     loss, features, logits = torch.zeros(()), torch.zeros(2, 4), torch.zeros(2, 3)
     for result in (logits, (loss, logits), ([features], logits), {"features": features, "logits": logits}):

@@ -1,4 +1,4 @@
-"""What a model takes and where its head is, learned from its layers' shapes and from a trial forward pass."""
+"""What a model takes and where its head is, learned from its layers' shapes and from one forward pass."""
 
 import math
 import re
@@ -28,8 +28,8 @@ DETECTOR_TRANSFORM = "torchvision.models.detection.transform"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Trial:
-    """What a trial forward pass showed of a model. If none ran, it holds what the layers suggest."""
+class InferredShapes:
+    """What a forward pass showed of a model. If none ran, it holds what the layers suggest."""
 
     shape: Shape | None = None
     """The shape of one input."""
@@ -45,12 +45,12 @@ class Trial:
     notes: tuple[str, ...] = ()
 
 
-def run_trial(model: nn.Module, preferred: Iterable[Shape] = ()) -> Trial:
+def infer_shapes(model: nn.Module, preferred: Iterable[Shape] = ()) -> InferredShapes:
     """Find an input that runs: one of the preferred shapes, else one that the layers suggest."""
     shapes = list(dict.fromkeys([*preferred, *_suggested_shapes(model)]))
     first = next((module for module in model.modules() if isinstance(module, LAYERS)), None)
     head = None if is_detector(model) else last_head(model)
-    guess = Trial(
+    guess = InferredShapes(
         shape=next(iter(shapes), None),
         vocabulary=first.num_embeddings if isinstance(first, nn.Embedding) else None,
         head=head,
@@ -62,14 +62,14 @@ def run_trial(model: nn.Module, preferred: Iterable[Shape] = ()) -> Trial:
     for shape in shapes:
         for tokens in (True, False) if embeds and len(shape) == 1 else (False,):
             match _try_input(model, shape, tokens):
-                case Trial() as trial:
-                    return trial
+                case InferredShapes() as inferred:
+                    return inferred
                 case str() as failure:
-                    failures.append(f"No trial input ran. The first, of shape {shape}, raised {failure}.")
+                    failures.append(f"No guessed input ran. The first, of shape {shape}, raised {failure}.")
     return replace(guess, notes=tuple(failures[:1]))
 
 
-def _try_input(model: nn.Module, shape: Shape, tokens: bool) -> Trial | str | None:
+def _try_input(model: nn.Module, shape: Shape, tokens: bool) -> InferredShapes | str | None:
     """Run two inputs. Returns the model's exception as text, or None if it ran but misread them."""
     like = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
     inputs = like.new_ones((2, *shape), dtype=torch.long if tokens else None)
@@ -102,7 +102,7 @@ def _try_input(model: nn.Module, shape: Shape, tokens: bool) -> Trial | str | No
     if created_layers:  # they must exist before weights are loaded or an optimiser is built
         with fork_rng(0):
             _forward(model, inputs)
-    return Trial(
+    return InferredShapes(
         shape=shape,
         vocabulary=min(vocabularies, default=None),
         head=heads[-1] if heads else None,
@@ -194,16 +194,16 @@ def replace_head(
     """Give the layer that makes the scores `num_classes` fresh outputs, in place, and return its path."""
     if num_classes < 1:
         raise ModelError(f"A head needs at least one class, not {num_classes}.")
-    path = replaceable_head(model, run_trial(model, [input_shape] if input_shape else []))
+    path = replaceable_head(model, infer_shapes(model, [input_shape] if input_shape else []))
     with fork_rng(seed):
         resize_head(model, path, num_classes)
     return path
 
 
-def replaceable_head(model: nn.Module, trial: Trial) -> str:
+def replaceable_head(model: nn.Module, inferred: InferredShapes) -> str:
     """The path of the head, if a new size for it would give the model that number of outputs."""
-    path = trial.head if trial.ran else last_head(model)
-    if path is None or (trial.ran and trial.outputs != _width(model.get_submodule(path))):
+    path = inferred.head if inferred.ran else last_head(model)
+    if path is None or (inferred.ran and inferred.outputs != _width(model.get_submodule(path))):
         raise ModelError(
             "The model does not end in a linear or convolutional layer that gives one score per class. "
             "Give it a head with an output for each class, in a factory of your own."
