@@ -123,7 +123,7 @@ def test_tables_are_standardised_by_column_and_images_by_channel():
         ((5, 9, 9), "noise"),
     ],
 )
-def test_stand_ins_fit_the_model_and_say_what_they_are(shape, what):
+def test_synthetic_inputs_fit_the_model_and_say_what_they_are(shape, what):
     state = torch.get_rng_state()
     sample = sample_batch(shape=shape, size=24)
     assert torch.equal(state, torch.get_rng_state())
