@@ -10,8 +10,10 @@ from torch import nn
 import skipscope
 from benchmarks import kernel_networks
 from benchmarks.kernel_networks import Apply, conv, dense, residual
-from skipscope.kernels.fused import Program, tabulated, tensors
+from skipscope.kernels.fused import tensors
 from skipscope.kernels.fused.expressions import Op
+from skipscope.kernels.fused.lookup_table import tabulated
+from skipscope.kernels.fused.program import Program
 from skipscope.kernels.tile_plan import TilePlan
 from skipscope.theory.registry import RULES
 

@@ -259,3 +259,22 @@ def test_any_dense_stack_is_predicted_without_side_effects(layers):
         assert np.isfinite([row.rms, row.grad_rms]).all()
     assert torch.equal(random_state, torch.get_rng_state())
     assert all(torch.equal(tensor, state[name]) for name, tensor in model.state_dict().items())
+
+
+def test_a_norm_whose_arguments_are_in_another_order_is_measured():
+    def wiring(x, layer):
+        return torch.batch_norm(layer(x), torch.full((8,), 3.0), None, None, None, True, 0.1, 1e-5, False)
+
+    row = predict(Wired(wiring, dense(12, 8)), smooth(6, 12)).layers[-1]
+    assert (row.source, row.rms) == ("measured", pytest.approx(3, rel=1e-3))
+
+
+@pytest.mark.parametrize("reduce", [torch.mean, torch.var, torch.std, torch.linalg.vector_norm])
+def test_numpys_keywords_give_what_pytorchs_give(reduce):
+    def last_row(**keywords):
+        torch.manual_seed(0)
+        model = Wired(lambda x, a, b: b((h := a(x).relu()) * reduce(h, **keywords)), dense(12), dense())
+        return predict(model, X).layers[-1]
+
+    assert last_row(axis=1, keepdims=True) == last_row(dim=1, keepdim=True)
+    assert last_row(axis=1, keepdims=True).source == "exact"

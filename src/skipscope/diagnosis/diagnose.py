@@ -21,8 +21,7 @@ from skipscope.measurement import measure_graph
 from skipscope.measurement.loss import Loss
 from skipscope.progress import Progress, silent
 from skipscope.report import Diagnosis
-from skipscope.theory import predict_graph
-from skipscope.theory.prediction import MEMORY
+from skipscope.theory.prediction import MEMORY, predict_graph
 
 _FEW_INPUTS = 8
 """With fewer inputs, the mean angle and the probe's variances are noisy."""

@@ -119,8 +119,8 @@ def claims(
             f"exact theory {np.degrees(exact[2, last]):.1f}°",
             holds(abs(normalised.mean() - printed) < 3),
         ),
-        comparison("Skip connections keep inputs further apart", against, residual, plain),
-        comparison("BatchNorm keeps them further apart still", against, normalised, residual),
+        comparison("Skip connections keep inputs further apart", residual, plain, against),
+        comparison("BatchNorm keeps them further apart still", normalised, residual, against),
     ]
 
 

@@ -72,7 +72,7 @@ def run(harness: Harness, setup: Setup) -> Outcome:
         }
         for claim, pair in contests.items():
             published = f"{method}, at depth {setup.depths[-1]}: {claim}"
-            claims.append(comparison(published, "{:.1%} against {:.1%}", *pair))
+            claims.append(comparison(published, *pair, "{:.1%} against {:.1%}"))
     return Outcome(
         figure=draw(setup, 100 * accuracies, labelled),
         claims=claims,

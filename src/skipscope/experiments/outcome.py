@@ -25,7 +25,7 @@ class Outcome:
     """What was run, and where that falls short of the source."""
 
 
-def comparison(published: str, measured: str, larger: np.ndarray, smaller: np.ndarray) -> Claim:
+def comparison(published: str, larger: np.ndarray, smaller: np.ndarray, measured: str) -> Claim:
     """The claim that one figure exceeds another. `measured` is a format string for their two means."""
     return Claim(published, measured.format(larger.mean(), smaller.mean()), exceeds(larger, smaller))
 
@@ -37,7 +37,6 @@ def holds(condition: bool | np.bool_) -> Status:
 def exceeds(larger: np.ndarray, smaller: np.ndarray | float) -> Status:
     """Whether one figure exceeds another, by a one-sided t-test at 5% on their difference in each seed."""
     differences = np.asarray(larger - smaller)
-    margin = (
-        scipy.stats.t.ppf(0.95, len(differences) - 1) * differences.std(ddof=1) / np.sqrt(len(differences))
-    )
+    count = len(differences)
+    margin = scipy.stats.t.ppf(0.95, count - 1) * differences.std(ddof=1) / np.sqrt(count)
     return holds(differences.mean() > 0) if abs(differences.mean()) > margin else "unclear"

@@ -1,6 +1,7 @@
 """Training on 100 labels draws a class together and pushes classes apart."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,7 @@ PAPER = Setup(depth=20, width=784, epochs=200, seeds=10)
 def run(harness: Harness, setup: Setup) -> Outcome:
     networks = {"one-layer": ("plain", 1)} | {family: (family, setup.depth) for family in equations.FAMILIES}
     test = harness.examples(2000, held_out=True)
+    settings = {"optimizer": "sgd", "lr": setup.lr, "clip": 1, "batch_size": 25, "epochs": setup.epochs}
 
     def training(network: str, seed: int) -> dict[str, Any]:
         inputs, labels = examples = harness.few_labels(10, seed=seed)
@@ -47,16 +49,7 @@ def run(harness: Harness, setup: Setup) -> Outcome:
             return skipscope.measure(model.train(), inputs, labels=labels).layers[-2]
 
         before = features()
-        fit(
-            model,
-            examples,
-            optimizer="sgd",
-            lr=setup.lr,
-            clip=1,
-            batch_size=25,
-            epochs=setup.epochs,
-            seed=seed,
-        )
+        fit(model, examples, seed=seed, **settings)
         after = features()
         return {
             "within": [before.angle_within, after.angle_within],
@@ -74,7 +67,7 @@ def run(harness: Harness, setup: Setup) -> Outcome:
     def moves(angles: np.ndarray) -> str:
         return "From {:.1f}° to {:.1f}°".format(*angles.mean(0))
 
-    against = "Between exceeds within by {:.1f}°, against {:.1f}°"
+    separates = partial(comparison, measured="Between exceeds within by {:.1f}°, against {:.1f}°")
 
     fitted = ", ".join(f"{accuracy:.0%}" for accuracy in found["train_accuracy"].mean(1))
     return Outcome(
@@ -87,13 +80,10 @@ def run(harness: Harness, setup: Setup) -> Outcome:
             ),
             Claim("One layer: angles within a class shrink", moves(within[0]), exceeds(*within[0].T)),
             Claim("One layer: angles between classes grow", moves(between[0]), exceeds(*between[0].T[::-1])),
-            comparison(
-                "A deep ResNet separates the classes better than a deep plain network",
-                against,
-                residual,
-                plain,
+            separates(
+                "A deep ResNet separates the classes better than a deep plain network", residual, plain
             ),
-            comparison("With BatchNorm it separates them better still", against, normalised, residual),
+            separates("With BatchNorm it separates them better still", normalised, residual),
         ],
         method=(
             f"Networks of width {setup.width} are trained on 10 labels a class for {setup.epochs} epochs, by "

@@ -70,8 +70,7 @@ class Recording:
             for node in self.prefix:
                 held[node.outputs[0]] = held[node.inputs[0]].reshape(-1, *node.outputs[0].shape[1:])
             return {value: held[value] for value in read}
-        size = self.graph.inputs
-        parts = []
+        size, parts = self.graph.inputs, []
         for start in range(0, batch.count, size):
             held = self._replay(take(batch, slice(start, start + size)))
             parts.append({value: held[value] for value in read})
@@ -116,9 +115,8 @@ class Recording:
 
 
 def most_positions(graph: Graph) -> int:
-    return max(
-        (count_positions(node, graph.inputs) for node in graph.nodes if makes_features(node)), default=1
-    )
+    layers = filter(makes_features, graph.nodes)
+    return max((count_positions(node, graph.inputs) for node in layers), default=1)
 
 
 def has_batch_statistics(graph: Graph) -> bool:

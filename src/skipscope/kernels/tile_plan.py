@@ -13,8 +13,11 @@ from skipscope.capture import Batch
 from skipscope.errors import InputError, ModelError
 from skipscope.graph import Graph
 from skipscope.kernels import rule_path
-from skipscope.kernels.fused import Lowering, NotFusedError, Program, tabulated
+from skipscope.kernels.fused.expressions import NotFusedError
+from skipscope.kernels.fused.lookup_table import tabulated
+from skipscope.kernels.fused.lowering import Lowering
 from skipscope.kernels.fused.moments import SMALLEST
+from skipscope.kernels.fused.program import Program
 from skipscope.kernels.inputs import inputs_of, join, subsample_inputs, take
 from skipscope.kernels.recording import Recording, has_batch_statistics, most_positions
 
@@ -63,6 +66,7 @@ class TilePlan:
             ) from error
         self.device = self.recording.device
         self.reference = reference_of(reference, self.x1, self.recording.graph)
+        self._reference_count = self.reference.count if self.reference else 0
         self.lowering: Lowering | None = None
         points = (self.x1.count if self.symmetric else sum(self.shape)) * self.recording.positions
         small = points**2 * len(self.recording.nodes) <= _RULE_WORK and self._rule_side > 0
@@ -83,7 +87,7 @@ class TilePlan:
     def tile(self, rows: slice, columns: slice) -> Tensor:
         if self.lowering:
             try:
-                return self._fused(self.lowering, rows, columns)
+                return self._by_program(self.lowering, rows, columns)
             except NotFusedError:
                 pass  # these inputs saturate an activation, or leave the range of a float
         block = torch.empty(_length(rows), _length(columns), dtype=torch.float64)
@@ -116,14 +120,12 @@ class TilePlan:
             for start in range(first, columns.stop, side):
                 yield slice(top, min(top + side, rows.stop)), slice(start, min(start + side, columns.stop))
 
-    def _joint_batch(
-        self, rows: slice, columns: slice, reference: Batch | None = None
-    ) -> tuple[Batch, slice, slice]:
-        """`reference` and the tile's inputs as one batch, and where the rows and the columns lie in it."""
-        parts = [reference] if reference else []
+    def _joint_batch(self, rows: slice, columns: slice) -> tuple[Batch, slice, slice]:
+        """The reference and the tile's inputs as one batch, and where the rows and the columns lie in it."""
+        parts = [self.reference] if self.reference else []
 
         def append(inputs: Batch, chosen: slice) -> slice:
-            if inputs is reference:
+            if inputs is self.reference:
                 return chosen
             start = sum(part.count for part in parts)
             parts.append(take(inputs, chosen))
@@ -133,7 +135,7 @@ class TilePlan:
         second = first if self.symmetric and rows == columns else append(self.x2, columns)
         return join(parts), first, second
 
-    def _fused(self, lowering: Lowering, rows: slice, columns: slice) -> Tensor:
+    def _by_program(self, lowering: Lowering, rows: slice, columns: slice) -> Tensor:
         batch, first, second = self._joint_batch(rows, columns)
         program = tabulated(Program(lowering.expr(self.recording.features(batch))), self.pairs(rows, columns))
         most = self.memory // 2 // program.scratch
@@ -161,12 +163,8 @@ class TilePlan:
         return max(1, min(_FUSED_SIDE, max(16, isqrt(_FUSED_WORK // program.work)), *sides))
 
     def _by_rules(self, rows: slice, columns: slice) -> Tensor:
-        batch, first, second = self._joint_batch(rows, columns, self.reference)
+        batch, first, second = self._joint_batch(rows, columns)
         return rule_path.by_rules(self._rule_recording, batch, self.tangents)[first, second]
-
-    @property
-    def _reference_count(self) -> int:
-        return self.reference.count if self.reference else 0
 
     def _joint_size(self, side: int) -> int:
         rows = 0 if self.reference is self.x1 else min(side, self.shape[0])
@@ -199,9 +197,8 @@ class TilePlan:
         size = self._joint_size(min(self._rule_side, self.side))
         if size <= _RECORDED_INPUTS and not self.reference:
             return self.recording
-        return Recording(
-            self.model, subsample_inputs(self.x1, max(size, self._reference_count + 2)), self._reference_count
-        )
+        sample = subsample_inputs(self.x1, max(size, self._reference_count + 2))
+        return Recording(self.model, sample, self._reference_count)
 
 
 def reference_of(given: Any, x1: Batch, graph: Graph) -> Batch | None:

@@ -30,9 +30,8 @@ def stage_ends(layers: Sequence[Layer]) -> list[int]:
     last = len(layers) - 1
     trunk = [i for i, layer in enumerate(layers) if layer.trunk or i == last]
     ends = [i for i in trunk if i == last or not layers[i + 1].trunk or layers[i + 1].op in WEIGHT_OPS]
-    ends = [i for i in ends if i == last or i > 0 or layers[i].op not in INPUT_RESHAPES] + _last_block_end(
-        layers
-    )
+    ends = [i for i in ends if i == last or i > 0 or layers[i].op not in INPUT_RESHAPES]
+    ends += _last_block_end(layers)
     for start, stop in pairwise([-1, *trunk]):
         if stop - start > max(LONG_SKIP, len(layers) / 4):
             ends += _ends_inside(layers, range(start + 1, stop))

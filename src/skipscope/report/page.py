@@ -25,17 +25,14 @@ def notebook_view(result: Result) -> str:
 
 
 def _render(result: Result, template: str, *, notebook: bool) -> str:
-    return (
-        templates()
-        .get_template(template)
-        .render(
-            result=result,
-            kind=type(result).__name__.lower(),
-            networks=curves.networks(result),
-            colours=plots.colours(result),
-            notebook=notebook,
-            most_rows=NOTEBOOK_ROWS if notebook else float("inf"),
-        )
+    loaded = templates().get_template(template)
+    return loaded.render(
+        result=result,
+        kind=type(result).__name__.lower(),
+        networks=curves.networks(result),
+        colours=plots.colours(result),
+        notebook=notebook,
+        most_rows=NOTEBOOK_ROWS if notebook else float("inf"),
     )
 
 

@@ -100,16 +100,9 @@ class Writer:
             for note in phrases.all_notes(each)
             if note not in shared
         ]
-        found, noted = self.fit_to_screen(
-            len(table) + 2,
-            finding=findings,
-            risk=[
-                self.entry("seeds", f"{network.label}: {each.seed_risk}")
-                for network, each in pairs
-                if each.seed_risk
-            ],
-            note=self.notes(shared + own),
-        )
+        risks = [f"{network.label}: {each.seed_risk}" for network, each in pairs if each.seed_risk]
+        seeds, notes = [self.entry("seeds", risk) for risk in risks], self.notes(shared + own)
+        found, noted = self.fit_to_screen(len(table) + 2, finding=findings, risk=seeds, note=notes)
         return _paragraphs(table, found, noted)
 
     def repair(self, repair: Repair) -> Lines:
@@ -123,9 +116,7 @@ class Writer:
                 self.changes(done, *group) for group in phrases.changes_by_reason(repair.changes).items()
             ],
             suggestion=[self.entry("advice", advice) for advice in repair.advice],
-            finding=[
-                self.finding(finding) for finding in repair.after.findings if finding.severity != "note"
-            ],
+            finding=[self.finding(finding) for finding in Network.of(repair.after).faults],
             note=self.notes(phrases.all_notes(repair.before)),
         )
         return _paragraphs(head, changes, table, rest)

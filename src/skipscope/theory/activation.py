@@ -28,15 +28,8 @@ def activate(state: GaussianState, function: Function, context: Context) -> Gaus
     if piecewise and not (state.marginal or state.mean.any()):
         moments = PiecewiseLinearMoments(piecewise, state.var)
     else:
-        moments = SeriesMoments(
-            function,
-            state.mean,
-            state.var,
-            state.variogram,
-            context.tolerance,
-            context.effort,
-            state.marginal,
-        )
+        limits = context.tolerance, context.effort
+        moments = SeriesMoments(function, state.mean, state.var, state.variogram, *limits, state.marginal)
         _finite(moments.var)
     variogram, slopes = moments.variogram(state.variogram, all_pairs)
     lag1 = state.map_lag1(lambda values: moments.variogram(values, neighbour_pairs)[0])

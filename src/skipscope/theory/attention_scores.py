@@ -128,9 +128,8 @@ def attend(scores: AttentionScores, value: Signal, shape: Shape) -> Signal:
 
     def mix_with_dropout(matrix: Tensor, transpose: bool) -> Tensor:
         result = mix(matrix, transpose)
-        result.diagonal(dim1=1, dim2=2).add_(
-            per_input(matrix.diagonal(dim1=1, dim2=2), noise.mT if transpose else noise)
-        )
+        added = per_input(matrix.diagonal(dim1=1, dim2=2), noise.mT if transpose else noise)
+        result.diagonal(dim1=1, dim2=2).add_(added)
         return result
 
     values = value.state

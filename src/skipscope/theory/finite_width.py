@@ -122,14 +122,14 @@ class FiniteWidth:
         else:
             state = root.state
             mean = state.mean.mean().expand(2) * state.scale
-            std = state.var.mean().sqrt() * state.scale * torch.tensor([1, 1.01])
+            std = state.var.mean().sqrt() * state.scale * torch.tensor([1, 1.01])  # for a finite difference
             z, weights = nodes(mean, std)
             values, slopes = with_slopes(function, mean[:, None] + std[:, None] * z)
-            (out, more), (slope_power, _), (fourth, _) = (
+            (out, out_if_wider), (slope_power, _), (fourth, _) = (
                 ((weights * each).sum(1) + _TINY).tolist() for each in (values**2, slopes**2, slopes**4)
             )
             limit = log(slope_power / out) + log((mean[0] ** 2 + std[0] ** 2).item() + _TINY)
-            order, growth, active = 1.0, log(more / out) / (2 * log(1.01)), slope_power**2 / fourth
+            order, growth, active = 1.0, log(out_if_wider / out) / (2 * log(1.01)), slope_power**2 / fourth
         contraction = min(0.0, log(ideal.distance / parent.distance) - limit)
         before = parent.distinct / parent.power
         after = before * np.exp(contraction * (np.minimum(before, 1 / parent.distance) ** order - 1))

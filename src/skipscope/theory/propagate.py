@@ -14,7 +14,7 @@ from skipscope.theory import polynomial, rules
 from skipscope.theory.attention_scores import AttentionScores
 from skipscope.theory.context import Context
 from skipscope.theory.decomposition import Decomposition
-from skipscope.theory.registry import RULES, RuleCall
+from skipscope.theory.registry import NO_BATCH_AXIS, RULES, RuleCall
 from skipscope.theory.signal import Signal
 from skipscope.theory.signal_layout import usual_unit_axes
 from skipscope.theory.tangent import Tangent
@@ -24,6 +24,7 @@ AbstractValue = Signal | AttentionScores | Tensor
 
 FallbackRule = Callable[[RuleCall], list[AbstractValue]]
 _MOST_TERMS = 12  # each probe adds a term, so a longer polynomial is collapsed to one state
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}  # PyTorch takes both spellings
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,20 +49,20 @@ def propagate(graph: Graph, context: Context, fallback: FallbackRule | None = No
         if not node.outputs[0].varies:
             continue
         call = RuleCall(node, context, {value: _operand(value, live, context) for value in node.inputs})
+        release_inputs(node, live)
         unsupported = None
         try:
             outputs = _apply(call)
+            outputs[0], probe = _collapse(outputs[0], node, live, context)  # which integrates an activation
         except UnsupportedError as error:
-            outputs, unsupported = _fall_back(call, error, fallback), str(error)
-        release_inputs(node, live)
-        try:
+            if fallback is None:
+                raise UnsupportedError(
+                    f"Theory has no rule for {describe(node)}: {error}. "
+                    "Replace the operator, or register a rule with skipscope.rule."
+                ) from error
+            outputs, unsupported = fallback(call), str(error)
             outputs[0], probe = _collapse(outputs[0], node, live, context)
-        except UnsupportedError as error:  # a function of a signal is only integrated once it is needed
-            outputs, unsupported = _fall_back(call, error, fallback), str(error)
-            outputs[0], probe = _collapse(outputs[0], node, live, context)
-        live.update(
-            (value, output) for value, output in zip(node.outputs, outputs, strict=False) if value.users
-        )
+        live.update((value, each) for value, each in zip(node.outputs, outputs, strict=False) if value.users)
         yield NodeResult(node, outputs[0], call, probe, unsupported)
 
 
@@ -74,15 +75,6 @@ def release_inputs(node: Node, held: dict[Value, Any]) -> None:
 
 def describe(node: Node) -> str:
     return f"{node.op} in {node.module or 'the model'}"
-
-
-def _fall_back(call: RuleCall, error: UnsupportedError, fallback: FallbackRule | None) -> list[AbstractValue]:
-    if fallback is None:
-        raise UnsupportedError(
-            f"Theory has no rule for {describe(call.node)}: {error}. "
-            "Replace the operator, or register a rule with skipscope.rule."
-        ) from error
-    return fallback(call)
 
 
 def _operand(value: Value, live: dict[Value, AbstractValue], context: Context) -> AbstractValue | None:
@@ -99,11 +91,9 @@ def _apply(call: RuleCall) -> list[AbstractValue]:
     rule = RULES.get(node.op)
     if any(operand is None for operand in operands):
         raise UnsupportedError("it reads positions that the signal chose")
-    if any(
-        isinstance(operand, Tensor) and value.weighted and value.batch is None
-        for value, operand in call.operands.items()
-    ):
-        raise UnsupportedError("its result does not keep the inputs apart along an axis")
+    measured = (value for value, each in call.operands.items() if value.weighted and isinstance(each, Tensor))
+    if any(value.batch is None for value in measured):
+        raise UnsupportedError(NO_BATCH_AXIS)
     known = all(isinstance(operand, Tensor) for operand in operands)
     if known and not makes_features(node):
         has_parameters = any(value.parameters for value in node.inputs)
@@ -116,6 +106,8 @@ def _apply(call: RuleCall) -> list[AbstractValue]:
     if not rule.built_in:
         call.operands = {value: _as_signal(value, each, call) for value, each in call.operands.items()}
     args, kwargs = arguments(node, call.operands.get)
+    if rule.built_in:
+        kwargs = {_NUMPY_KEYWORDS.get(key, key): each for key, each in kwargs.items()}
     if node.op not in ops.PRODUCTS and any(isinstance(operand, AttentionScores) for operand in operands):
         result = rules.attention.on_scores(*args, call=call, **kwargs)
     else:
@@ -126,7 +118,7 @@ def _apply(call: RuleCall) -> list[AbstractValue]:
                 result = rule.function(*args, **kwargs)
         except TypeError:
             _require_covered_arguments(rule.signature, args, kwargs)
-            raise
+            raise  # the arguments fit, so the fault is in the rule
     call.exact &= rule.exact
     return list(result) if isinstance(result, (list, tuple)) else [result]
 

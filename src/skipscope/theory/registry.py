@@ -32,6 +32,7 @@ class Rule:
 
 
 RULES: dict[str, Rule] = {}
+NO_BATCH_AXIS = "its result does not keep the inputs apart along an axis"
 
 
 def rule(*operators: Callable[..., Any] | str, exact: bool = False) -> Callable[[RuleFunction], RuleFunction]:
@@ -64,17 +65,22 @@ def _recorded_name(operator: Callable[..., Any] | str) -> str:
 
 
 def builtin(
-    *operators: Callable[..., Any] | str, exact: bool, accepts_tensors: bool = False, built_in: bool = True
+    *names: str, exact: bool, accepts_tensors: bool = False, built_in: bool = True
 ) -> Callable[[RuleFunction], RuleFunction]:
     """As `rule`. A rule with a parameter `call` is also told about the operation."""
 
     def register(function: RuleFunction) -> RuleFunction:
-        for operator in operators:
-            name = operator if isinstance(operator, str) else ops.op_name(operator)
+        for name in names:
             RULES[name] = Rule(function, exact, inspect.signature(function), accepts_tensors, built_in)
         return function
 
     return register
+
+
+def batch_of(value: Value) -> BatchAxis:
+    if value.batch is None:
+        raise UnsupportedError(NO_BATCH_AXIS)
+    return value.batch
 
 
 @dataclass(eq=False)
@@ -95,10 +101,7 @@ class RuleCall:
 
     @property
     def batch(self) -> BatchAxis:
-        batch = self.node.outputs[0].batch
-        if batch is None:
-            raise UnsupportedError("its result does not keep the inputs apart along an axis")
-        return batch
+        return batch_of(self.node.outputs[0])
 
     def value_of(self, operand: Any) -> Value:
         return next(value for value, held in self.operands.items() if held is operand)

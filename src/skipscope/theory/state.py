@@ -23,6 +23,7 @@ from skipscope.theory.tangent import CovarianceMap, Tangent, derive
 _LOG_ZERO = -1e9  # the log scale of a state that is zero
 ZERO_BELOW = -1e8  # later gains move that log scale, but it stays under this
 SATURATED_LOG_SCALE = 60.0  # beyond exp(±60), every activation has long reached its limit
+_RESCALE_BELOW, _RESCALE_ABOVE = 1e-12, 1e12  # inside these, products of a few states cannot overflow
 _MOST_SMOOTHED = 0.95  # the fraction of a variance that smoothing may remove, so that it stays positive
 
 
@@ -137,7 +138,8 @@ class GaussianState:
         size = self.power.max().item()
         if size == 0:
             return replace(self, log_scale=_LOG_ZERO)
-        return self if 1e-12 < size < 1e12 else self.rebased(self.log_scale + log(size) / 2)
+        in_range = _RESCALE_BELOW < size < _RESCALE_ABOVE
+        return self if in_range else self.rebased(self.log_scale + log(size) / 2)
 
     def times(self, factor: float) -> GaussianState:
         if factor == 1:

@@ -4,10 +4,3 @@
 leaves an `Expr` for the work on each pair. `program` schedules it, and `native` or `tensors` runs it. What
 these do not cover is left to the rules.
 """
-
-from skipscope.kernels.fused.expressions import NotFusedError
-from skipscope.kernels.fused.lookup_table import tabulated
-from skipscope.kernels.fused.lowering import Lowering
-from skipscope.kernels.fused.program import Program
-
-__all__ = ["Lowering", "NotFusedError", "Program", "tabulated"]

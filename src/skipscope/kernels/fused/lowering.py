@@ -22,13 +22,14 @@ from skipscope.kernels.fused import stencils
 from skipscope.kernels.fused.expressions import Expr, NotFusedError, Op
 from skipscope.kernels.fused.moments import Moments
 from skipscope.theory import constants, polynomial
+from skipscope.theory.polynomial import Terms
 from skipscope.theory.propagate import describe, release_inputs
 from skipscope.theory.registry import RULES
 from skipscope.theory.rules.movement import DETACHES
 from skipscope.theory.rules.pooling import LINEAR_POOLS
 
 T = TypeVar("T")
-Terms = dict[tuple[Any, ...], float]
+
 ElementwiseSource = tuple["SymbolicSignal", Function]
 
 
@@ -66,7 +67,7 @@ class SymbolicSignal:
 
     @cached_property
     def moments(self) -> Moments:
-        return polynomial.evaluate(self.terms, _ONE)  # type: ignore[arg-type, return-value]
+        return polynomial.evaluate(self.terms, _ONE)
 
 
 class Lowering:

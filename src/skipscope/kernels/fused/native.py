@@ -75,12 +75,8 @@ def run(
                     for position in range(positions):
                         row, at = start + position, position * span
                         origin = b * right.shape[1] + start if pooled else row * columns + b
-                        rows = (
-                            left[a, row:],
-                            positions,
-                            flat[origin:],
-                            positions if pooled else positions * columns,
-                        )
+                        stride = positions if pooled else positions * columns
+                        rows = left[a, row:], positions, flat[origin:], stride
                         vectors = result[at : at + span], extra[at:], x[at:]
                         _pointwise(op, *vectors, scale, shift, *rows, count, weights[numbers:], old)
             result, positions = registers[code[-1, 1]], code[-1, 4]
@@ -291,13 +287,10 @@ def _spatial(
                 _gather(row, source, weight * scale, weight * shift, index[at:], weights[at:])
             else:
                 first, a, b = max(0, -distance), weight * scale, weight * shift
-                into, of, by = (
-                    row[first : min(new, old - distance)],
-                    source[first + distance :],
-                    weights[at + first :],
-                )
+                into = row[first : min(new, old - distance)]
+                values, factors = source[first + distance :], weights[at + first :]
                 for j in range(len(into)):
-                    into[j] += by[j] * (a * of[j] + b)
+                    into[j] += factors[j] * (a * values[j] + b)
         if pool:
             for offset in range(offsets):
                 _gather(row, total, 1.0, 0.0, index[offset * new :], weights[offset * new :])

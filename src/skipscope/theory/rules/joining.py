@@ -18,10 +18,8 @@ from skipscope.theory.state import GaussianState, stack_groups
 
 
 @builtin("cat", exact=True)
-def cat(
-    tensors: Sequence[Signal | Tensor], dim: int = 0, axis: int | None = None, *, call: RuleCall
-) -> Signal:
-    return _join(tensors, (dim if axis is None else axis) % len(call.shape), call)
+def cat(tensors: Sequence[Signal | Tensor], dim: int = 0, *, call: RuleCall) -> Signal:
+    return _join(tensors, dim % len(call.shape), call)
 
 
 @builtin("stack", exact=True)

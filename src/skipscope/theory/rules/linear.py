@@ -38,7 +38,8 @@ def contract(
             call.warning = "its weights look trained"
     else:
         moments, layout = _input_moments(input, call)
-    return project(moments, layout, weight, bias, call, input.shape[-1], int(transposed), unit_axis=-1)
+    out_axis = int(transposed)
+    return project(moments, layout, weight, bias, call, weight.shape[1 - out_axis], out_axis, unit_axis=-1)
 
 
 def _fits_inputs(weight: Tensor, inputs: Tensor) -> bool:

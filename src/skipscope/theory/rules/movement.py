@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 from skipscope.errors import UnsupportedError
-from skipscope.graph import Value, ops
-from skipscope.theory.registry import RuleCall, builtin
+from skipscope.graph import ops
+from skipscope.theory.registry import RuleCall, batch_of, builtin
 from skipscope.theory.signal import Signal
 
 DETACHES = frozenset({"detach", "data"})
@@ -30,9 +30,5 @@ def rearrange(input: Signal, *_: Any, call: RuleCall, **__: Any) -> list[Signal]
         raise UnsupportedError("the signal chooses which of its elements to keep")
     call.exact = not any(value.varies for value in call.node.inputs[1:])
 
-    def result(index: int, value: Value) -> Signal:
-        if value.batch is None:
-            raise UnsupportedError("its result does not keep the inputs apart along an axis")
-        return input.moved(partial(call.rerun, output=index), value.shape, value.batch)
-
-    return [result(index, value) for index, value in enumerate(call.node.outputs)]
+    outputs = enumerate(call.node.outputs)
+    return [input.moved(partial(call.rerun, output=i), each.shape, batch_of(each)) for i, each in outputs]

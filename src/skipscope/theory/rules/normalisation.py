@@ -62,7 +62,8 @@ def instance_norm(input: Signal, *_: Any, call: RuleCall, **__: Any) -> Signal:
 
 
 def norm_and_eps(node: Node) -> tuple[Norm, float]:
-    if len(node.args) + len(node.kwargs) > 8:  # `torch.batch_norm` has nine, in another order
+    # `torch.batch_norm` and its like take one more argument than these, and some take them in another order.
+    if len(node.args) + len(node.kwargs) > (8 if node.op in ("batch_norm", "instance_norm") else 5):
         raise UnsupportedError("only its form in torch.nn.functional has a rule")
     layer = norm(node)
     assert layer

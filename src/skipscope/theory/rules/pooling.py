@@ -29,8 +29,8 @@ _ZERO_MEAN = 0.005  # mean² / variance under which |x| takes the closed form fo
 @builtin(*LINEAR_POOLS, exact=True)
 def resample(input: Signal, *_: Any, call: RuleCall, **__: Any) -> Signal:
     """K′ = A·K·Aᵀ. The matrix A is read off by running the operator on the indicator of each position."""
-    signal, layout = _on_grid(input, call)
-    own = signal.layout
+    signal = _on_grid(input, call)
+    own, layout = signal.layout, _result_layout(signal, call.shape)
     position = own.per_input(own.position.expand(own.shape[0], 1, *own.shape[2:]))[0]
     centres = layout.centres[[0, *range(2, len(own.shape))]]
     indicators = (
@@ -65,11 +65,11 @@ def max_pool(
     if set(each_axis(dilation, axes)) != {1}:
         raise UnsupportedError("its windows are dilated")
     sizes = (each_axis(each, axes) for each in (kernel_size, stride or kernel_size, padding))
-    starts = [
-        (torch.arange(new) * step - before, size)
-        for new, size, step, before in zip(call.shape[2:], *sizes, strict=True)
-    ]
-    return _maximum(input, [(start, start + size) for start, size in starts], call)
+    windows = []
+    for new, size, step, before in zip(call.shape[2:], *sizes, strict=True):
+        starts = torch.arange(new) * step - before
+        windows.append((starts, starts + size))
+    return _maximum(input, windows, call)
 
 
 @builtin(*with_dimensions("adaptive_max_pool{}d", "adaptive_max_pool{}d_with_indices"), exact=False)
@@ -97,7 +97,7 @@ def maximum_along(input: Signal, dim: Dims = None, keepdim: bool = False, *, cal
     ]
     root, function = _increasing_source(input)
     root = root.moved(lambda each: each.permute(order), shape, input.layout.batch).on_regular_grid((1,))
-    result = _pooled(root, windows, _result_layout(root, pooled))
+    result = _pooled(root, windows, pooled)
     back = [order.index(axis) for axis in range(len(order))]
     result = result.moved(
         lambda each: each.permute(back), tuple(pooled[axis] for axis in back), input.layout.batch
@@ -107,8 +107,7 @@ def maximum_along(input: Signal, dim: Dims = None, keepdim: bool = False, *, cal
 
 def _maximum(signal: Signal, windows: list[tuple[Tensor, Tensor]], call: RuleCall) -> Signal:
     root, function = _increasing_source(signal)
-    root, layout = _on_grid(root, call)
-    result = _pooled(root, windows, layout)
+    result = _pooled(_on_grid(root, call), windows, call.shape)
     return result if function is None else result.apply(function)
 
 
@@ -124,9 +123,9 @@ def _increasing_source(signal: Signal) -> tuple[Signal, Any]:
     return signal, None
 
 
-def _pooled(signal: Signal, windows: list[tuple[Tensor, Tensor]], layout: SignalLayout) -> Signal:
+def _pooled(signal: Signal, windows: list[tuple[Tensor, Tensor]], shape: tuple[int, ...]) -> Signal:
     """One axis after another, by pairwise maxima whose span doubles each time."""
-    own, state = signal.layout, signal.state
+    own, state, layout = signal.layout, signal.state, _result_layout(signal, shape)
     assert own.grid and layout.grid
     lengths = [(end - start).double().mean().item() for start, end in windows]
     if own.coarse:
@@ -208,11 +207,10 @@ def _within_cells(signal: Signal, windows: Sequence[float], stride: float, maxim
     return replace(state, mean=mean, lag1_variogram=(lag1 * window.lag1_variogram).minimum(state.var))
 
 
-def _on_grid(signal: Signal, call: RuleCall) -> tuple[Signal, SignalLayout]:
+def _on_grid(signal: Signal, call: RuleCall) -> Signal:
     if call.batch.axis != 0 or signal.shape[1] != call.shape[1] or len(signal.shape) < 3:
         raise UnsupportedError("it does not pool the positions of a batch of channels")
-    signal = signal.on_regular_grid((1,))
-    return signal, _result_layout(signal, call.shape)
+    return signal.on_regular_grid((1,))
 
 
 def _result_layout(signal: Signal, shape: tuple[int, ...]) -> SignalLayout:

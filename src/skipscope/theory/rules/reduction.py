@@ -64,10 +64,8 @@ def drop_reduced_axes(signal: Signal, call: RuleCall) -> Signal:
 
 
 @builtin("mean", "sum", exact=True)
-def mean(
-    input: Signal, dim: Dims = None, keepdim: bool = False, *, axis: Dims = None, call: RuleCall, **_: object
-) -> Signal:
-    axes = axes_of(input, dim if axis is None else axis)
+def mean(input: Signal, dim: Dims = None, keepdim: bool = False, *, call: RuleCall, **_: object) -> Signal:
+    axes = axes_of(input, dim)
     result = drop_reduced_axes(average(input, axes, noisy=call.node.trunk), call)
     return result * (prod(input.shape[each] for each in axes) if call.node.op == "sum" else 1)
 
@@ -81,7 +79,7 @@ def _mean_square(signal: Signal, axes: tuple[int, ...]) -> Signal:
 
 @builtin("var", "std", exact=True)
 def variance(input: Signal, dim: Dims = None, *_: object, call: RuleCall, **options: Any) -> Signal:
-    axes, correction = axes_of(input, options.get("axis", dim)), options.get("correction")
+    axes, correction = axes_of(input, dim), options.get("correction")
     correction = call.node.arg(2, "unbiased", True) if correction is None else correction
     count = prod(input.shape[each] for each in axes)
     var = _mean_square(input - average(input, axes), axes)
