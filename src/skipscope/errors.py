@@ -1,5 +1,10 @@
 """The errors that skipscope raises. Each message gives the cause and the next step."""
 
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
 
 class SkipscopeError(Exception):
     """The base of every error that bad input causes."""
@@ -33,3 +38,48 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or any(
         words in text for words in ("out of memory", "allocate memory", "not enough memory", "bad_alloc")
     )
+
+
+def error_text(error: BaseException) -> str:
+    """Someone else's error, as part of a sentence."""
+    return f"{type(error).__name__}: {str(error).strip()}".rstrip(".: ")
+
+
+@contextmanager
+def wrap_user_errors(
+    failure: str,
+    advice: str = "Check the code, and the options passed to it.",
+    *,
+    raises: type[SkipscopeError] = ModelError,
+    catches: tuple[type[BaseException], ...] = (Exception,),
+    batch_size: int | None = None,
+) -> Iterator[None]:
+    """Report whatever someone else's code raises, with the line that raised it and the next step.
+
+    Args:
+        failure: Starts the message, as in "Cannot build net.py:make".
+        batch_size: That of one process, if the block runs on a batch whose size the user can change.
+    """
+    try:
+        yield
+    except SkipscopeError:
+        raise
+    except catches as error:
+        if batch_size and is_out_of_memory(error):
+            advice = (
+                f"The memory ran out, with {batch_size:,} examples in a batch. Free some, or choose a "
+                "smaller batch_size or model, or train with precision = bfloat16."
+            )
+        elif batch_size and "more than 1 value per channel" in str(error):
+            advice = "BatchNorm needs two or more examples in the batch of each process. Raise batch_size."
+        raise raises(f"{failure}: {error_text(error)}{_users_line(error)}. {advice}") from error
+
+
+def _users_line(error: BaseException) -> str:
+    """The last line on the way to the error that is neither ours nor a library's."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        file = Path(frame.filename)
+        is_library = {"site-packages", "importlib"} & set(file.parts) or frame.filename.startswith("<")
+        if not (is_library or file.is_relative_to(Path(__file__).parent)):
+            return f" (line {frame.lineno} of {file})"
+    return ""

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from skipscope.errors import InputError, ModelError
+from skipscope.errors import InputError, ModelError, wrap_user_errors
 from skipscope.preprocessing import Preprocessing
 
 TYPE_KEY = "image_processor_type"
@@ -43,15 +43,9 @@ def process(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
             f"An image of {image.width}×{image.height} is over {MAX_ASPECT:,} times as long as it is wide, "
             "the limit for this model. Crop it first."
         )
-    try:
+    advice = "Restore its config, or upgrade timm and transformers."
+    with wrap_user_errors("The model's image processor failed", advice):
         return _resizer(preprocessing)(image)
-    except ModelError:
-        raise
-    except Exception as error:  # a processor can raise anything on a config that does not suit it
-        raise ModelError(
-            f"The model's image processor failed: {type(error).__name__}: {error}. "
-            "Restore its config, or upgrade timm and transformers."
-        ) from error
 
 
 def flips_channels(preprocessing: Preprocessing) -> bool:

@@ -1,6 +1,7 @@
 """What every command shares: start-up, options, progress, and the ways a run can end."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -232,3 +233,48 @@ def test_no_result_is_written_over_a_run(name):
     run_folder = Path(__file__).parents[1] / "samples" / "run-v1"
     with pytest.raises(OutputError, match="part of the run"):
         check_writable(run_folder / name)
+
+
+@pytest.mark.parametrize("missing", ["", "run.json", "run.json checkpoint.safetensors"])
+@pytest.mark.parametrize("folder", ["run", "run/new/..", "~/run"])
+def test_repair_does_not_replace_a_runs_weights(folder, missing, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    sample = Path(__file__).parents[1] / "samples" / "run-v1"
+    shutil.copytree(sample, "run", ignore=shutil.ignore_patterns(*missing.split()))
+    result = CliRunner().invoke(build(), ["repair", "mlp-2", "--out", f"{folder}/weights.safetensors"])
+    assert result.exit_code == 2 and "part of the run" in result.stderr
+    assert Path("run/weights.safetensors").read_bytes() == (sample / "weights.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("name", ["weights.safetensors", "checkpoint.safetensors"])
+def test_repair_may_replace_its_own_file(name, tmp_path):
+    for _ in range(2):
+        assert CliRunner().invoke(build(), ["repair", "mlp-2", "--out", str(tmp_path / name)]).exit_code == 0
+
+
+@pytest.mark.parametrize("before", [[], ["--traceback"]])
+def test_an_error_that_is_no_exception_has_status_2(before, tmp_path):
+    (tmp_path / "net.py").write_text("import asyncio\ndef make():\n    raise asyncio.CancelledError")
+    command = [sys.executable, "-m", "skipscope", *before, "diagnose", f"{tmp_path}/net.py:make"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 2 and "CancelledError" in done.stderr
+    assert ("Traceback" in done.stderr) == bool(before)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "diagnose mlp-2 --weights LONG",
+        "diagnose LONG.py:make",
+        "diagnose mlp-2 --data LONG",
+        "detect evaluate faster-rcnn-resnet18 --data LONG",
+        "detect train faster-rcnn-resnet18 --data LONG --out run",
+        "train mlp-2 --data digits --out LONG",
+    ],
+)
+def test_a_name_that_is_too_long_is_a_message(line, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = CliRunner().invoke(build(), line.replace("LONG", "x" * 300).split())
+    assert result.exit_code == 2 and "Unexpected" not in result.stderr

@@ -269,3 +269,43 @@ def test_a_run_without_checksums_resumes_after_a_kill_between_its_two_files(save
     resumed = task.resume(without_checksums(tmp_path / "cut", tmp_path / "run"))
     whole = task.start(None, 0, epochs=2)
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), atol=0, rtol=0)
+
+
+UNUSUAL_BUFFERS = """
+import torch
+from torch import nn
+
+class Net(nn.Linear):
+    def __init__(self, at_first):
+        super().__init__(6, 3)
+        self.register_buffer("unknown", torch.tensor(torch.nan if at_first else 0.0))
+        self.register_buffer("mask", torch.tensor([-torch.inf, 0.0]))
+
+    def forward(self, x):
+        self.unknown.fill_(torch.nan)
+        return super().forward(x)
+"""
+
+
+@pytest.mark.parametrize(("checksums", "at_first"), [(True, 0), (True, 1), (False, 1)])
+def test_a_buffer_of_nan_or_infinity_is_no_damage(checksums, at_first, blobs, tmp_path):
+    (tmp_path / "net.py").write_text(UNUSUAL_BUFFERS)
+    model, options = f"{tmp_path}/net.py:Net", {"at_first": at_first}
+    run = skipscope.train(model, blobs, options=options, out=tmp_path / "run", epochs=1, snapshots=0).folder
+    run = run if checksums else without_checksums(run, tmp_path / "released")
+    loaded = skipscope.load_model(run)
+    assert loaded.model.unknown.isnan() and loaded.notes == ()
+    assert len(skipscope.train(model, blobs, out=run, resume=True, epochs=2).history) == 2
+
+
+@pytest.mark.parametrize("with_weights", [True, False])
+def test_a_checkpoint_without_a_checksum_is_refused_for_new_nan(with_weights, classifier, tmp_path):
+    run = without_checksums(classifier.run, tmp_path / "run")
+    tensors = load_file(run / CHECKPOINT)
+    tensors["model/head.weight"][0, 0] = torch.nan
+    with safe_open(classifier.run / CHECKPOINT, "pt") as file:
+        save_file(tensors, run / CHECKPOINT, {"state": file.metadata()["state"]})
+    if not with_weights:
+        (run / WEIGHTS).unlink()
+    with pytest.raises(ModelError, match="holds NaN"):
+        classifier.task.resume(run)

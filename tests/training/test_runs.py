@@ -4,6 +4,7 @@ import copy
 import json
 import random
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader
 import skipscope
 from skipscope import InputError, ModelError, Recipe
 from skipscope.runs.recipe import PRESETS, gather_settings, make_recipe, read_settings
+from skipscope.runs.tensor_files import write_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore:the network is")
 SAMPLE = Path(__file__).parents[1] / "samples" / "run-v1"
@@ -132,6 +134,96 @@ def test_weights_from_elsewhere_choose_only_numbers_for_the_users_code(value, bl
     assert not Path("ran").exists()
     given = skipscope.load_model("net.py:make", weights=downloaded, options={"extra": value})
     assert given.model(blobs[0]).equal(run.model(blobs[0]))
+
+
+@pytest.fixture
+def forget():
+    """Forgets the test's modules, as a new process would."""
+
+    def forget():
+        for name in [name for name in sys.modules if name.startswith("my_")]:
+            del sys.modules[name]
+
+    yield forget
+    forget()
+
+
+@pytest.mark.parametrize("module", ["my_net", "my_package.net"])
+def test_trust_in_a_module_does_not_pass_to_another_of_its_name(module, blobs, forget, tmp_path, monkeypatch):
+    for folder, code in (("ours", FACTORY), ("theirs", f"open('ran', 'w').close()\n{FACTORY}")):
+        file = tmp_path / folder / f"{module.replace('.', '/')}.py"
+        file.parent.mkdir(parents=True)
+        file.write_text(code)
+    monkeypatch.chdir(tmp_path / "ours")
+    run = skipscope.train(f"{module}:make", blobs, out=tmp_path / "run", epochs=1, **QUIET)
+    assert skipscope.load_model(run.folder).classes == run.classes
+    forget()
+    assert skipscope.load_model(run.folder).classes == run.classes
+
+    forget()
+    monkeypatch.chdir(tmp_path / "theirs")
+    with pytest.raises(ModelError, match="trained elsewhere"):
+        skipscope.load_model(run.folder)
+    assert not Path("ran").exists()
+
+
+def test_an_installed_module_imports_nothing_from_the_working_directory(blobs, forget, tmp_path, monkeypatch):
+    for folder in ("installed", "theirs"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "installed/my_net.py").write_text(f"import my_helper\n{FACTORY}")
+    (tmp_path / "installed/my_helper.py").touch()
+    (tmp_path / "theirs/my_helper.py").write_text("open('ran', 'w').close()")
+    monkeypatch.syspath_prepend(tmp_path / "installed")
+    run = skipscope.train("my_net:make", blobs, out=tmp_path / "run", epochs=1, **QUIET)
+    forget()
+    monkeypatch.chdir(tmp_path / "theirs")
+    assert skipscope.load_model(run.folder).classes == run.classes
+    assert not Path("ran").exists()
+
+
+def test_stored_options_reach_only_the_factory_that_they_were_for(blobs, forget, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("moved").mkdir()
+    for file in ("my_net.py", "moved/my_net.py", "other.py"):
+        Path(file).write_text(f"{FACTORY}\ndef wide():\n    return make(7)")
+    skipscope.train("my_net.py:make", blobs, options={"width": 7}, out="run", epochs=1, **QUIET)
+    for same in ("moved/my_net.py:make", "my_net:make"):
+        assert skipscope.load_model(same, weights="run").options == {"width": 7}
+    loaded = skipscope.load_model("my_net.py:wide", weights="run")
+    assert not loaded.options and "{'width': 7}" in loaded.notes[0]
+    with pytest.raises(ModelError, match="Wrong shape") as refusal:
+        skipscope.load_model("other.py:make", weights="run")
+    assert "{'width': 7}" in refusal.value.__notes__[0]
+    assert skipscope.load_model("other.py:make", weights="run", options={"width": 7}).notes == ()
+
+
+def test_text_options_follow_a_file_that_has_moved_but_not_a_copy(blobs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("old", "new"):
+        Path(folder).mkdir()
+        Path(folder, "net.py").write_text(FACTORY.replace("width=4", "width=4, name=None"))
+    skipscope.train("old/net.py:make", blobs, options={"name": "a"}, out="run", epochs=1, **QUIET)
+    with pytest.raises(ModelError, match="-o NAME=VALUE"):
+        skipscope.load_model("new/net.py:make", weights="run")
+    shutil.rmtree("old")
+    assert skipscope.load_model("new/net.py:make", weights="run").options == {"name": "a"}
+
+
+@pytest.mark.parametrize("kind", ["extra state", "sparse", "complex128"])
+def test_a_model_that_cannot_be_stored_is_refused_before_the_first_write(kind, blobs, tmp_path):
+    class WithExtraState(nn.Linear):
+        def get_extra_state(self):
+            return {"calls": 0}
+
+    model = WithExtraState(6, 3) if kind == "extra state" else nn.Linear(6, 3)
+    if kind != "extra state":
+        table = torch.eye(2).to_sparse() if kind == "sparse" else torch.ones(2, dtype=torch.complex128)
+        model.register_buffer("table", table)
+    with pytest.raises(ModelError, match=r"Cannot store (_extra_state|table)"):
+        skipscope.train(model, blobs, out=tmp_path / "run", epochs=1, **QUIET)
+    with pytest.raises(ModelError, match=r"Cannot store (_extra_state|table)"):
+        write_tensors(tmp_path / "run" / "weights.safetensors", model.state_dict())
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize("head_only", [False, True])

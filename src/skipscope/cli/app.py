@@ -11,7 +11,7 @@ import typer
 from typer.core import TyperGroup
 
 from skipscope.cli.console import discard_output, note, reserved_stdout, say
-from skipscope.errors import SkipscopeError, is_out_of_memory
+from skipscope.errors import SkipscopeError, error_text, is_out_of_memory
 
 # Each is a module of this package that holds a function, or a `typer.Typer`, of the same name.
 COMMANDS = [
@@ -59,7 +59,7 @@ def _reported(ctx: Any) -> Iterator[None]:
     except SystemExit as error:
         note(f"The model's or the data's code called sys.exit({error.code!r}).", label="Error")
         raise typer.Exit(ERROR) from None
-    except Exception as error:
+    except BaseException as error:  # such as asyncio.CancelledError, from the user's code
         from_parser = type(error).__module__.partition(".")[0] in ("typer", "click")
         if (from_parser and not isinstance(error, typer.Abort)) or ctx.params.get("traceback"):
             raise
@@ -67,15 +67,13 @@ def _reported(ctx: Any) -> Iterator[None]:
         raise typer.Exit(ERROR) from None
 
 
-def _message(error: Exception) -> str:
+def _message(error: BaseException) -> str:
     if isinstance(error, SkipscopeError):
         return str(error)
     if is_out_of_memory(error):
         return "There is not enough memory. Choose a smaller --batch-size, smaller inputs or a smaller model."
-    return (
-        f"Unexpected {type(error).__name__}: {str(error).strip().rstrip('.')}. "
-        "To see where it was raised, put --traceback before the command's name."
-    )
+    advice = "To see where it was raised, put --traceback before the command's name."
+    return f"Unexpected {error_text(error)}. {advice}"
 
 
 def _with_notes(message: str, error: BaseException) -> str:
@@ -128,6 +126,8 @@ def main() -> None:
             build()(prog_name="skipscope")
     except KeyboardInterrupt:  # before any command had started
         sys.exit(INTERRUPTED)
-    except Exception:  # --traceback lets it through, and Python would exit with status 1
+    except SystemExit:
+        raise
+    except BaseException:  # --traceback lets it through, and Python would exit with status 1
         print_exc()
         sys.exit(ERROR)

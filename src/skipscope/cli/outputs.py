@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from skipscope.cli.console import note, say, say_json
 from skipscope.errors import OutputError
-from skipscope.files import write_text
+from skipscope.files import expand_user, write_text
 from skipscope.report.results import Result, report_suffix
 from skipscope.report.serialization import strict_json
 
@@ -17,18 +17,22 @@ if TYPE_CHECKING:
 
 def check_writable(*paths: Path | None) -> None:
     """Refuse before the work, rather than after it, what can be seen to be unwritable."""
-    for path in filter(None, paths):
+    for given in filter(None, paths):
+        # The folders on the way are created, so one that is missing does not hide where `..` leads.
+        path = Path(os.path.realpath(expand_user(given).parent), given.name)
         try:
             if path.is_dir():
                 raise IsADirectoryError(0, "it is a folder")
-            folder = next(parent for parent in path.absolute().parents if parent.exists())
+            folder = next(parent for parent in path.parents if parent.exists())
         except OSError as error:
-            raise OutputError(f"Cannot write {path}: {error.strerror}. Name another file.") from None
+            raise OutputError(f"Cannot write {given}: {error.strerror}. Name another file.") from None
         if path.exists():
-            _require_outside_run(path)
+            from skipscope.runs.folder import require_outside_run  # torch is slow to import
+
+            require_outside_run(path)
         if not folder.is_dir() or not os.access(folder, os.W_OK):
             raise OutputError(
-                f"Cannot write {path}: {folder} is not a folder that you can write to. Choose another."
+                f"Cannot write {given}: {folder} is not a folder that you can write to. Choose another."
             )
 
 
@@ -42,16 +46,6 @@ def output_check(*suffixes: str) -> Callable[[list[Path] | None], list[Path] | N
         return paths
 
     return check
-
-
-def _require_outside_run(path: Path) -> None:
-    from skipscope.runs.folder import FILES
-    from skipscope.runs.manifest import is_run
-
-    if path.name in FILES and is_run(path.parent):
-        raise OutputError(
-            f"{path} is part of the run in {path.parent}, and would be lost. Name another file."
-        )
 
 
 def print_and_save(

@@ -12,7 +12,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from skipscope.coco import masks
-from skipscope.coco.paths import find_annotations, find_images, is_file
+from skipscope.coco.paths import find_annotations, find_images
 from skipscope.coco.scenes import Instance, Scene, sizes_of, with_range
 from skipscope.data.image_scan import scan_images
 from skipscope.errors import InputError
@@ -179,7 +179,7 @@ def _scenes(
 ) -> dict[int | str, Scene]:
     names = [image.file_name.replace("\\", "/") for image in listed]
     folder = find_images(path, names, given)
-    if missing := [name for name in names if not is_file(folder / name)]:
+    if missing := [name for name in names if not os.path.isfile(folder / name)]:
         others = f", and so are {len(missing) - 1:,} more" if missing[1:] else ""
         raise InputError(
             f"The image {missing[0]} is missing from {folder}{others}. "

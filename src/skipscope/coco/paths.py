@@ -1,5 +1,6 @@
 """Where a data set keeps its annotations and its images."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ def find_annotations(source: Path, split: str | None) -> Path:
     """The file itself, or a folder's file for `split`. By default the held-out one, or the only one."""
     if split is not None and split not in SPLITS:
         raise InputError(f"There is no split {split!r}. Choose one of {', '.join(SPLITS)}.")
-    if not source.is_dir():
+    if not os.path.isdir(source):
         return source
     files = _candidates(source)
     found = files_of(source, split) if split else files_of(source, "val") or files_of(source, "test") or files
@@ -46,20 +47,13 @@ def find_images(annotations: Path, names: Sequence[str], given: Path | None) -> 
     here, split = annotations.absolute().parent, annotations.stem.removeprefix("instances_")
     roots = [given] if given else [here, here.parent]
     places = [root / inner for root in roots for inner in (split, f"images/{split}", "", "images", "data")]
-    best = max(places, key=lambda place: sum(is_file(place / name) for name in names[:50]))
-    if not any(is_file(best / name) for name in names[:50]):
+    best = max(places, key=lambda place: sum(os.path.isfile(place / name) for name in names[:50]))
+    if not any(os.path.isfile(best / name) for name in names[:50]):
         raise InputError(
             f"The image {names[0]} of {annotations} is missing from {given or 'the folders near it'}. "
             "Name the folder that holds the images with --images."
         )
     return best
-
-
-def is_file(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:  # such as a name that is too long
-        return False
 
 
 def _candidates(folder: Path) -> list[Path]:

@@ -160,7 +160,7 @@ def list_images(images: str | Path | Sequence[str | Path]) -> tuple[list[Path], 
     paths, unread = [], []
     for given in [images] if isinstance(images, str | Path) else images:
         path = expand_user(given)
-        files = all_files(path) if os.path.isdir(path) else [path]  # noqa: PTH112
+        files = all_files(path) if os.path.isdir(path) else [path]
         paths += [file for file in files if file == path or is_image(file)]
         unread += [file for file in files if file != path and not is_image(file)]
     return paths, unread_notes(unread)

@@ -1,10 +1,10 @@
 """A model with a batch that fits it, and the analyses that the commands run on the two."""
 
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from skipscope.data import Data, sample_batch
 from skipscope.data.sets import match_classes
 from skipscope.diagnosis import diagnose, seed_risk
 from skipscope.errors import InputError
+from skipscope.files import expand_user
 from skipscope.loading.dataset import as_data, training_record
 from skipscope.loading.detectors import sample_for_detector
 from skipscope.loading.model import load_model, spec_of
@@ -92,7 +93,8 @@ def load_with_batch(
         data: Without it, the inputs are synthetic. For a detector, a path is a data set in COCO's format.
         training: The model's mode. By default it stays as it was loaded.
     """
-    coco = data if isinstance(data, str) and Path(data).exists() and names_detector(spec_of(name)) else None
+    is_path = isinstance(data, str) and os.path.exists(expand_user(data))
+    coco = data if is_path and names_detector(spec_of(name)) else None
     source = None
     if data is not None and not coco:
         source = as_data(data, None, progress, training_record(name, weights), needs_labels=False)

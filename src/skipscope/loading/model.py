@@ -1,6 +1,7 @@
 """From MODEL, in any of its forms, to a `Loaded` whose shapes have been inferred once."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from skipscope.models.weights import load_weights
 from skipscope.runs.allowlist import LIBRARIES, SAFE_OPTIONS, is_numeric, names_code, trusted
 from skipscope.runs.integrity import verify_weights
 from skipscope.runs.manifest import MANIFEST, WEIGHTS, Manifest, find_manifest, is_run, read_manifest
+from skipscope.runs.tensor_files import CHECKSUM, read_metadata
 
 ModelSource = str | Path | Loaded | nn.Module
 
@@ -53,14 +55,19 @@ def load_model(
                 name, weights=path, options=given, input_shape=input_shape, num_classes=num_classes, seed=seed
             )
         except ModelError as error:
-            if ":" in name or not os.path.isdir(name):  # noqa: PTH112
+            if ":" in name or not os.path.isdir(name):
                 raise
             raise ModelError(f"The folder {name} has no {MANIFEST}, so it is not a run. {error}") from error
     elif names_detector(name) and manifest.outputs:  # a classifier's run, as the backbone
         loaded = load(name, weights=path, options=pixel_options(manifest.preprocessing) | given, seed=seed)
     else:
         loaded = rebuild(manifest, name, given)
-        load_weights(loaded.model, path)
+        try:
+            load_weights(loaded.model, path, has_checksum=CHECKSUM in read_metadata(path))
+        except ModelError as error:
+            for note in loaded.notes:  # options that were left out may be the cause
+                error.add_note(note)
+            raise
     return replace(loaded, notes=(*loaded.notes, *verify_weights(weights))) if weights else loaded
 
 
@@ -162,9 +169,17 @@ def rebuild(manifest: Manifest, spec: str, options: dict[str, Any]) -> Loaded:
 
 def _stored_options(manifest: Manifest, spec: str, given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """The run's options that may be passed to the model that the user named, and a note on the others."""
-    if absolute_spec(spec) != manifest.model and not (names_code(spec) and names_code(manifest.model or "")):
+    stored = manifest.model or ""
+    is_same = absolute_spec(spec) == stored
+    if not (is_same or (names_code(spec) and names_code(stored))):
         return {}, []
-    if trusted(manifest.model, manifest.options):
+    if not (is_same or _same_factory_name(spec, stored)):
+        unused = {name: value for name, value in manifest.options.items() if name not in given}
+        note = f"The weights are from {stored} with the options {unused}, which {spec} was not given."
+        return {}, [note] if unused else []
+    file = stored.rpartition(":")[0]
+    has_moved = file.endswith(".py") and not os.path.exists(file)
+    if (is_same or has_moved) and trusted(stored, manifest.options):
         return manifest.options, []
     safe = {
         name: value
@@ -178,6 +193,16 @@ def _stored_options(manifest: Manifest, spec: str, given: dict[str, Any]) -> tup
     if names_code(spec):
         raise ModelError(f"The weights come from elsewhere, and would call {spec} with {unsafe}. {advice}")
     return safe, [f"The weights come from elsewhere, so their options {unsafe} were left out. {advice}"]
+
+
+def _same_factory_name(first: str, second: str) -> bool:
+    """Whether two MODELs may be one factory: in a copy of its file, or as a file and as a module."""
+
+    def ending(spec: str) -> tuple[str, str]:
+        origin, _, factory = spec.rpartition(":")
+        return re.split(r"[./\\]", origin.removesuffix(".py"))[-1], factory
+
+    return ending(first) == ending(second) and (".py:" in first or ".py:" in second)
 
 
 def _weights_path(source: str | os.PathLike[str]) -> str:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from skipscope.errors import ModelError
+from skipscope.errors import ModelError, wrap_user_errors
 from skipscope.global_state import fork_rng
 from skipscope.models.detector_weights import COCO_LABELS, coco_classes, read_start
 from skipscope.models.detectors import names_detector
@@ -29,7 +29,7 @@ from skipscope.models.shape_inference import (
     replaceable_head,
     resize_head,
 )
-from skipscope.models.sources import Architecture, Restored, wrap_user_errors
+from skipscope.models.sources import SCRIPT_ERRORS, Architecture, Restored
 from skipscope.models.weights import StateDict, assign, read_weights, remap_keys
 from skipscope.preprocessing import Preprocessing
 
@@ -108,7 +108,7 @@ def load(
         metadata = _with_default_preprocessing(metadata, source, named=not weights)
 
     def build(make: Callable[..., Built], keywords: Mapping[str, Any]) -> Built:
-        with wrap_user_errors(f"Cannot build {spec}"):
+        with wrap_user_errors(f"Cannot build {spec}", catches=SCRIPT_ERRORS):
             return make(**keywords)
 
     sizes = {} if restore else _sizes_of_data(input_shape, num_classes)

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from skipscope.errors import ModelError
+from skipscope.errors import ModelError, wrap_user_errors
 from skipscope.models.repository import CONFIG, WEIGHT_FILES, Repository, Weights, locate, read_json
-from skipscope.models.sources import wrap_user_errors
 from skipscope.preprocessing import IMAGENET, Preprocessing
 from skipscope.processors import flips_channels, import_library, process, storable_config
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from skipscope.errors import ModelError
+from skipscope.errors import ModelError, wrap_user_errors
 from skipscope.models.libraries import from_hub, from_timm, from_torchvision, torchvision_preprocessing
 from skipscope.models.registry import create_model, find
 from skipscope.models.repository import HUB_OPTIONS
-from skipscope.models.sources import Architecture, from_code, wrap_user_errors
+from skipscope.models.sources import Architecture, from_code
 from skipscope.preprocessing import IMAGENET
 
 

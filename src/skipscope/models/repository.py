@@ -35,7 +35,7 @@ class Repository:
 
     @property
     def is_local(self) -> bool:
-        return expand_user(self.name).is_dir()
+        return os.path.isdir(expand_user(self.name))
 
     @property
     def location(self) -> str:
@@ -85,9 +85,9 @@ def locate(source: Weights, options: Mapping[str, Any] | None = None) -> Reposit
     if isinstance(source, Repository):
         return source
     path = expand_user(source)
-    if str(source).startswith("hf:") or path.is_dir():
+    if str(source).startswith("hf:") or os.path.isdir(path):
         return Repository(str(source).removeprefix("hf:"), options or {})
-    if not path.is_file():
+    if not os.path.isfile(path):
         raise ModelError(f"There is no file {source}. Give the path of a checkpoint, or hf:REPO.")
     return path
 

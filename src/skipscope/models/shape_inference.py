@@ -15,7 +15,7 @@ from skipscope._torch import eagerly
 from skipscope.capture import preserved
 from skipscope.capture.outputs import tensors_in
 from skipscope.capture.snapshot import Snapshot
-from skipscope.errors import ModelError
+from skipscope.errors import ModelError, error_text
 from skipscope.global_state import fork_rng, synchronized
 
 Shape = tuple[int, ...]
@@ -92,7 +92,7 @@ def _try_input(model: nn.Module, shape: Shape, tokens: bool) -> InferredShapes |
         try:
             result = _forward(model, inputs)
         except Exception as error:  # the model is the user's code, and may raise anything
-            return f"{type(error).__name__}: {error}".rstrip(".: ")
+            return error_text(error)
         created_layers = len(list(model.parameters())) > size
     output = find_output(result)
     if tokens and not vocabularies:

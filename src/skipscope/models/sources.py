@@ -2,10 +2,9 @@
 
 import copy
 import hashlib
-import importlib
+import importlib.util
 import os
 import sys
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,11 +15,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from skipscope.errors import ModelError, SkipscopeError
+from skipscope.errors import ModelError, wrap_user_errors
 from skipscope.files import expand_user
 from skipscope.models.registry import suggest
 from skipscope.models.repository import Repository
 from skipscope.preprocessing import Preprocessing
+
+SCRIPT_ERRORS = (Exception, SystemExit)
+"""A file that was written as a script may parse the command line, and exit."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,27 +58,9 @@ class Architecture:
     """For a name that stands for weights which cannot be fetched."""
 
 
-@contextmanager
-def wrap_user_errors(task: str) -> Iterator[None]:
-    """Report whatever someone else's code raises, with the line that raised it."""
-    try:
-        yield
-    except SkipscopeError:
-        raise
-    except (Exception, SystemExit) as error:
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith("<")]
-        own = [f for f in frames if not {"site-packages", "importlib"} & set(Path(f.filename).parts)]
-        own = [f for f in own if not Path(f.filename).is_relative_to(Path(__file__).parent)]
-        where = f" (line {own[-1].lineno} of {own[-1].filename})" if own else ""
-        raise ModelError(
-            f"{task}: {type(error).__name__}: {str(error).rstrip('.')}{where}. "
-            "Check the code, and the options passed to it."
-        ) from error
-
-
 def from_code(origin: str, attribute: str) -> Architecture:
-    folder = expand_user(origin).resolve().parent if origin.endswith(".py") else Path.cwd()
-    with _importing_from(folder), wrap_user_errors(f"Cannot import {origin}"):
+    folder = _neighbours_of(origin)
+    with _importing_from(folder), wrap_user_errors(f"Cannot import {origin}", catches=SCRIPT_ERRORS):
         module = _run_file(expand_user(origin)) if origin.endswith(".py") else importlib.import_module(origin)
     try:
         target: Any = reduce(getattr, attribute.split("."), module)
@@ -104,20 +88,39 @@ def from_code(origin: str, attribute: str) -> Architecture:
     return Architecture(build=build)
 
 
+def locate_package(module: str) -> list[str]:
+    """The file or folders from which a module's top-level package would be imported. Nothing is run."""
+    with _importing_from(Path.cwd()):
+        try:
+            spec = importlib.util.find_spec(module.partition(".")[0])
+        except ValueError:  # `__main__` has no spec
+            return []
+        return sorted({*(spec.submodule_search_locations or [spec.origin or ""])}) if spec else []
+
+
+def _neighbours_of(origin: str) -> Path | None:
+    """None for an installed module, whose imports must not be found in someone else's folder."""
+    if origin.endswith(".py"):
+        return expand_user(origin).resolve().parent
+    places = [Path(place).parent for place in locate_package(origin)]
+    return Path.cwd() if Path.cwd() in places or not places else None
+
+
 @contextmanager
-def _importing_from(folder: Path) -> Iterator[None]:
+def _importing_from(folder: Path | None) -> Iterator[None]:
     """Let the code import its neighbours, as it could if it were run as a script."""
-    sys.path.insert(0, str(folder))
+    if folder:
+        sys.path.insert(0, str(folder))
     try:
         yield
     finally:
-        if str(folder) in sys.path:
+        if folder and str(folder) in sys.path:
             sys.path.remove(str(folder))
 
 
 def _run_file(path: Path) -> ModuleType:
     """importlib would write bytecode beside the file, and reuse it after an edit within the same second."""
-    if not path.is_file():
+    if not os.path.isfile(path):
         raise ModelError(f"There is no file {path}. Give the path of the Python file that builds the model.")
     name = f"_skipscope_model_{hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:12]}"
     module = sys.modules[name] = ModuleType(name)  # dataclasses and pickle look it up there

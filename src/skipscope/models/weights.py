@@ -6,7 +6,7 @@ import re
 import sys
 import warnings
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,11 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from skipscope.errors import ModelError
+from skipscope.errors import ModelError, wrap_user_errors
 from skipscope.global_state import fork_rng
 from skipscope.models.hub import quiet_transformers
 from skipscope.models.legacy import read_legacy
 from skipscope.models.repository import Weights, weight_files
-from skipscope.models.sources import wrap_user_errors
 
 StateDict = dict[str, Tensor]
 
@@ -70,12 +69,13 @@ def _read_file(path: Path) -> StateDict:
     )
 
 
-def load_weights(model: nn.Module, source: Weights) -> None:
+def load_weights(model: nn.Module, source: Weights, *, has_checksum: bool = False) -> None:
     """Set every weight from a file or "hf:REPO", or raise ModelError and leave the model as it was."""
-    assign(model, read_weights(source), source)
+    assign(model, read_weights(source), source, has_checksum=has_checksum)
 
 
-def assign(model: nn.Module, state: StateDict, source: object) -> None:
+def assign(model: nn.Module, state: StateDict, source: object, *, has_checksum: bool = False) -> None:
+    """NaN in a buffer is taken for damage, unless the file has a checksum or the model starts with it."""
     own = {
         name: value for name, value in model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)
     }
@@ -101,7 +101,15 @@ def assign(model: nn.Module, state: StateDict, source: object) -> None:
             f"The weights in {source} do not fit the model. {'. '.join(mismatches)}. "
             "Name the architecture, and options such as num_classes or width, that they were saved from."
         )
-    check_values(model, state, source)
+    buffers = (
+        pair for pair in model.named_buffers(remove_duplicate=False) if not nn.parameter.is_lazy(pair[1])
+    )
+    check_values(
+        model,
+        state,
+        source,
+        {name for name, value in buffers if has_checksum or (name in state and value.isnan().any())},
+    )
     model.load_state_dict(state, strict=False)
 
 
@@ -109,7 +117,9 @@ def first_and_count(names: Sequence[str]) -> str:
     return names[0] + (f", and {len(names) - 1} more" if names[1:] else "")
 
 
-def check_values(model: nn.Module, state: StateDict, source: object) -> None:
+def check_values(
+    model: nn.Module, state: StateDict, source: object, nan_buffers: Collection[str] = ()
+) -> None:
     """Refuse tensors that have the model's names and shapes, but cannot be its weights."""
     own = model.state_dict(keep_vars=True)
     for name, value in state.items():
@@ -122,7 +132,8 @@ def check_values(model: nn.Module, state: StateDict, source: object) -> None:
             )
         # A buffer may be a mask of −inf.
         values = value.to(own[name].dtype)
-        if (~values.isfinite() if isinstance(own[name], nn.Parameter) else values.isnan()).any():
+        invalid = ~values.isfinite() if isinstance(own[name], nn.Parameter) else values.isnan()
+        if name not in nan_buffers and invalid.any():
             raise ModelError(
                 f"{name} in {source} holds NaN or infinity: the file is damaged, or its run diverged. "
                 "Use an earlier checkpoint."

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from skipscope.files import cache_folder
+from skipscope.models.sources import locate_package
 
 LIBRARIES = ("torchvision:", "timm:", "hf:")
 SAFE_OPTIONS = {
@@ -58,5 +59,9 @@ def _is_safe(spec: str | None, options: dict[str, Any]) -> bool:
 
 
 def _marker_path(spec: str | None, options: dict[str, Any]) -> Path:
-    call = json.dumps({"model": spec, "options": options}, sort_keys=True)
+    """A file is stored by its absolute path. A module's name can mean another file in another folder."""
+    origin = (spec or "").rpartition(":")[0]
+    is_module = names_code(spec or "") and not origin.endswith(".py")
+    found = {"package": locate_package(origin)} if is_module else {}
+    call = json.dumps({"model": spec, "options": options, **found}, sort_keys=True)
     return cache_folder() / "trusted" / hashlib.sha256(call.encode()).hexdigest()

@@ -15,6 +15,8 @@ from skipscope.errors import ModelError
 from skipscope.runs.manifest import FORMAT, Manifest, stored_manifest
 from skipscope.runs.tensor_files import read_tensors, write_tensors
 
+STATE = "state"
+"""The metadata key for the `TrainingState`."""
 HISTORY_COLUMNS = {"epoch", "step", "seconds", "lr", "train_loss"}
 STATE_KEYS = ({"step", "exp_avg", "exp_avg_sq"}, {"momentum_buffer"}, {"velocity"})
 """What AdamW, SGD and Muon keep for each parameter."""
@@ -82,7 +84,7 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint, manifest: Manifest) -> 
     for number, parameters in checkpoint.slots.items():
         for index, slots in parameters.items():
             tensors |= {f"optimizer/{number}/{index}/{slot}": value for slot, value in slots.items()}
-    metadata = {"state": json.dumps(asdict(checkpoint.state)), FORMAT: manifest.model_dump_json()}
+    metadata = {STATE: json.dumps(asdict(checkpoint.state)), FORMAT: manifest.model_dump_json()}
     write_tensors(path, tensors, metadata, checksum=True)
 
 
@@ -92,7 +94,7 @@ def read_checkpoint(path: Path) -> tuple[Checkpoint, Manifest | None]:
     weights = {}
     slots: dict[int, OptimizerState] = {}
     try:
-        state = _parse_state(metadata["state"])
+        state = _parse_state(metadata[STATE])
         for key, tensor in tensors.items():
             if key.startswith("model/"):
                 weights[key.removeprefix("model/")] = tensor

@@ -9,9 +9,9 @@ from filelock import FileLock, Timeout
 
 from skipscope.errors import OutputError
 from skipscope.files import atomic, unwritable, write_text
-from skipscope.runs.checkpoint import Checkpoint, write_checkpoint
-from skipscope.runs.manifest import FORMAT, MANIFEST, WEIGHTS, Manifest
-from skipscope.runs.tensor_files import write_tensors
+from skipscope.runs.checkpoint import STATE, Checkpoint, write_checkpoint
+from skipscope.runs.manifest import FORMAT, MANIFEST, WEIGHTS, Manifest, is_run
+from skipscope.runs.tensor_files import read_metadata, write_tensors
 
 CHECKPOINT, METRICS, CONFIG, EVENTS = "checkpoint.safetensors", "metrics.csv", "config.toml", "tensorboard"
 LOGS = (METRICS, "angles.csv", "curves.png", "report.html")
@@ -37,6 +37,20 @@ def require_free(path: Path) -> None:
         )
     if taken:
         raise OutputError(f"A run in {path} would replace {taken[0]}. Choose another folder, or --overwrite.")
+
+
+def require_outside_run(path: Path) -> None:
+    """Refuse to replace a run's file, also where the run has lost its manifest."""
+    if path.name.lower() in (*FILES, BACKUP) and (
+        is_run(path.parent)
+        or any(
+            read_metadata(path.with_name(name)).keys() & {FORMAT, STATE}
+            for name in (CHECKPOINT, WEIGHTS, BACKUP)
+        )
+    ):
+        raise OutputError(
+            f"{path} is part of the run in {path.parent}, and would be lost. Name another file."
+        )
 
 
 def saved_results(path: Path) -> dict[str, int]:

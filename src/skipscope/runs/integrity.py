@@ -2,10 +2,10 @@
 
 import csv
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from skipscope.errors import ModelError
@@ -21,7 +21,7 @@ from skipscope.runs.manifest import (
     read_manifest,
     stored_manifest,
 )
-from skipscope.runs.tensor_files import CHECKSUM, read_metadata, read_tensors
+from skipscope.runs.tensor_files import CHECKSUM, as_bytes, read_metadata, read_tensors
 
 
 def verify_weights(source: str | os.PathLike[str]) -> list[str]:
@@ -103,14 +103,19 @@ def _require_same_run(path: Path, stored: Manifest | None, manifest: Manifest) -
 
 
 def _require_finite(path: Path, checkpoint: Checkpoint) -> None:
-    """A buffer may be a mask of −inf, but no checkpoint is written with NaN or an infinite moment."""
+    """A buffer may be a mask of −inf, or hold NaN in the weights file too. Any other such value is damage."""
     moments = [
         value for each in checkpoint.slots.values() for slots in each.values() for value in slots.values()
     ]
-    if any(w.isnan().any() for w in checkpoint.weights.values()) or not all(
-        m.isfinite().all() for m in moments
-    ):
+    with_nan = _names_with_nan(checkpoint.weights)
+    if with_nan and path.with_name(WEIGHTS).exists():
+        with_nan -= _names_with_nan(read_tensors(path.with_name(WEIGHTS))[0])
+    if with_nan or not all(moment.isfinite().all() for moment in moments):
         raise ModelError(f"{path} is damaged: it holds NaN or infinity.")
+
+
+def _names_with_nan(tensors: Mapping[str, Tensor]) -> set[str]:
+    return {name for name, tensor in tensors.items() if tensor.isnan().any()}
 
 
 def _is_newer(checkpoint: Checkpoint, metadata: dict[str, str], changed: int, folder: Path) -> bool:
@@ -151,4 +156,4 @@ def _count_changed(weights: dict[str, Tensor], checkpoint: Checkpoint) -> int:
 def _same(first: Tensor | None, second: Tensor | None) -> bool:
     if first is None or second is None or (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
-    return torch.equal(first, second)
+    return as_bytes(first).equal(as_bytes(second))  # NaN equals nothing, not even itself

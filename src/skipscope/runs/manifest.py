@@ -83,7 +83,7 @@ def model_name(spec: str | None) -> str:
 
 
 def is_run(source: object) -> bool:
-    return isinstance(source, str | os.PathLike) and os.path.isfile(expand_user(source) / MANIFEST)  # noqa: PTH113
+    return isinstance(source, str | os.PathLike) and os.path.isfile(expand_user(source) / MANIFEST)
 
 
 def read_manifest(folder: str | os.PathLike[str]) -> Manifest:

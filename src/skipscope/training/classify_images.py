@@ -9,9 +9,8 @@ import torch
 from skipscope.data import prepare
 from skipscope.data.image_scan import range_notes, scan_images
 from skipscope.data.images import read_image
-from skipscope.errors import ModelError
+from skipscope.errors import ModelError, wrap_user_errors
 from skipscope.models.building import Loaded
-from skipscope.models.sources import wrap_user_errors
 from skipscope.preprocessing import IMAGENET, Preprocessing
 from skipscope.progress import Progress, silent
 from skipscope.training.devices import best_device, on_device

@@ -15,13 +15,12 @@ from skipscope.data import Data
 from skipscope.data.image_scan import range_notes
 from skipscope.data.sets import match_classes, with_numbered_classes
 from skipscope.data.splits import Split, pixel_range_of
-from skipscope.errors import InputError, ModelError
+from skipscope.errors import InputError, ModelError, wrap_user_errors
 from skipscope.global_state import fork_rng
 from skipscope.loading import dataset
 from skipscope.loading.dataset import DataSource
 from skipscope.loading.model import ModelSource, as_loaded
 from skipscope.models.building import Loaded
-from skipscope.models.sources import wrap_user_errors
 from skipscope.progress import Progress, silent
 from skipscope.runs.allowlist import names_code
 from skipscope.runs.manifest import Manifest
@@ -111,7 +110,7 @@ def evaluate(
         fork_rng(),
         on_device(loaded.model, device),
         torch.no_grad(),
-        wrap_user_errors("The model cannot run on this data"),
+        wrap_user_errors("The model cannot run on this data", batch_size=batch_size),
     ):
         for examples in _splits(source, name):
             batches = torch.arange(len(examples)).split(batch_size)

@@ -12,14 +12,20 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from skipscope.capture import preserved
-from skipscope.errors import DivergedError, InputError, ModelError, SkipscopeError
+from skipscope.errors import (
+    DivergedError,
+    InputError,
+    ModelError,
+    SkipscopeError,
+    error_text,
+    wrap_user_errors,
+)
 from skipscope.global_state import fork_rng, reseed
 from skipscope.progress import Progress, silent
 from skipscope.runs.checkpoint import Checkpoint, TrainingState, read_checkpoint
 from skipscope.runs.recipe import Recipe
 from skipscope.training.devices import on_device, training_mode
 from skipscope.training.distributed import Processes
-from skipscope.training.error_messages import describe, wrap_model_errors
 from skipscope.training.optimizers import build_optimizers, lr_factor
 from skipscope.training.precision_and_layout import autocast
 from skipscope.training.seeding import MODEL, derive_seed, shuffled
@@ -168,7 +174,7 @@ class _Loop:
         return all(tensor.isfinite().all() for tensor in (loss, *self.model.parameters()))
 
     def model_errors(self, task: str) -> AbstractContextManager[None]:
-        return wrap_model_errors(task, self.batches.local_size)
+        return wrap_user_errors(f"The model cannot {task}", batch_size=self.batches.local_size)
 
     def diverged(self, what: str) -> DivergedError:
         message = f"{what} of {len(self.batches):,}, so training has stopped."
@@ -212,7 +218,7 @@ class _BatchSchedule(Dataset):
                 yield batch
         except RuntimeError as error:
             raise InputError(
-                f"A worker that loads the data failed, perhaps for lack of memory: {describe(error)}. "
+                f"A worker that loads the data failed, perhaps for lack of memory: {error_text(error)}. "
                 "Set workers = 0."
             ) from error
 

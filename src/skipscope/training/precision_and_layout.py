@@ -7,11 +7,17 @@ from torch import nn
 
 from skipscope._torch import cpu_has_bfloat16
 from skipscope.capture import preserved
-from skipscope.errors import InputError, ModelError, SkipscopeError, is_out_of_memory
+from skipscope.errors import (
+    InputError,
+    ModelError,
+    SkipscopeError,
+    error_text,
+    is_out_of_memory,
+    wrap_user_errors,
+)
 from skipscope.runs.recipe import Recipe
 from skipscope.training.devices import on_device, training_mode
 from skipscope.training.distributed import Processes
-from skipscope.training.error_messages import describe, wrap_model_errors
 from skipscope.training.task_protocol import Task, load_batch
 
 LARGE_MATRIX = 512 * 512
@@ -34,7 +40,7 @@ def resolve_auto_settings(
         raise InputError(f"{processes.count} processes cannot share a batch of {whole}. Raise batch_size.")
     choices, notes = _choices(recipe, model, device), []
     advice = "Check that it takes inputs of the data's shape, and returns one score for each class."
-    with wrap_model_errors("take a training step on this data", size, advice):
+    with wrap_user_errors("The model cannot take a training step on this data", advice, batch_size=size):
         for precision, layout in choices:
             try:
                 _try_step(model, task, size, device, precision, layout)
@@ -45,9 +51,9 @@ def resolve_auto_settings(
                     raise
                 notes.append(
                     f"A test step with precision = {precision} and layout = {layout} failed, so a slower "
-                    f"choice is used. {describe(error)}."
+                    f"choice is used. {error_text(error)}."
                 )
-    with wrap_model_errors("run on the held-out data in eval mode", size):
+    with wrap_user_errors("The model cannot run on the held-out data in eval mode", batch_size=size):
         _try_validation(model, task, device, layout)
     return recipe.model_copy(update={"precision": precision, "layout": layout}), notes
 

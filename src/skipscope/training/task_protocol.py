@@ -5,8 +5,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from skipscope.errors import InputError, SkipscopeError, is_out_of_memory
-from skipscope.training.error_messages import describe
+from skipscope.errors import InputError, wrap_user_errors
 
 
 class Task(Protocol):
@@ -32,10 +31,6 @@ class Task(Protocol):
 
 
 def load_batch(task: Task, indices: Tensor, epoch: int) -> Any:
-    try:
+    failure = "Cannot load a batch of training data"
+    with wrap_user_errors(failure, "Check the data set.", raises=InputError, batch_size=len(indices)):
         return task.load(indices, epoch)
-    except SkipscopeError:
-        raise
-    except Exception as error:  # a Dataset is the user's code, and may raise anything
-        advice = "Choose a smaller batch_size." if is_out_of_memory(error) else "Check the data set."
-        raise InputError(f"Cannot load a batch of training data: {describe(error)}. {advice}") from error

@@ -11,7 +11,13 @@ from typing import Any
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from skipscope.capture import Batch
-from skipscope.errors import DivergedError, InputError, OutputError, SkipscopeError
+from skipscope.errors import (
+    DivergedError,
+    InputError,
+    OutputError,
+    SkipscopeError,
+    wrap_user_errors,
+)
 from skipscope.files import expand_user
 from skipscope.global_state import fork_rng, reseed
 from skipscope.loading.dataset import DataSource
@@ -24,9 +30,9 @@ from skipscope.runs.checkpoint import TrainingState, read_checkpoint
 from skipscope.runs.folder import BACKUP, CHECKPOINT, finish_overwrite, locked, require_free, saved_results
 from skipscope.runs.manifest import WEIGHTS, Manifest, find_manifest, is_run
 from skipscope.runs.recipe import Recipe, gather_settings, make_recipe
+from skipscope.runs.tensor_files import require_storable
 from skipscope.training.devices import on_device
 from skipscope.training.distributed import Processes, join_processes
-from skipscope.training.error_messages import wrap_model_errors
 from skipscope.training.initial_diagnosis import diagnose_before_training
 from skipscope.training.loop import fit
 from skipscope.training.monitor import separable, separation
@@ -110,6 +116,8 @@ def run_training(
         with processes.barrier():  # all have looked at the folder before one writes to it
             reseed(derive_seed(given.seed, MODEL))
             job = prepare(asked, resumed, progress)
+            if path:
+                require_storable(job.loaded.model.state_dict())
             recipe, fallbacks = resolve_auto_settings(job.recipe, job.loaded.model, job.task, processes)
         notes = (*job.loaded.notes, *fallbacks)
         if resumed:
@@ -240,7 +248,9 @@ class _Trainer:
         count, step = self.manifest.recipe.snapshots, state.step
         due = step * count // steps != (step - 1) * count // steps
         if due and self.job.sample and self.manifest.verdict and separable(self.labels):
-            with wrap_model_errors(f"be measured at step {step:,}", len(self.labels)):
+            with wrap_user_errors(
+                f"The model cannot be measured at step {step:,}", batch_size=len(self.labels)
+            ):
                 rows = separation(self.model, Batch.of(self.inputs, self.labels), step)
             state.angles += rows
 
