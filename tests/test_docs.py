@@ -6,6 +6,7 @@ follows `<!-- not run: WHY -->` is only compiled.
 
 import re
 import shlex
+import tomllib
 from itertools import pairwise
 from pathlib import Path
 from unittest import mock
@@ -107,3 +108,12 @@ def test_the_links_resolve(page):
             target = page.parent / file if file else page
             assert target.exists(), address
             assert not anchor or anchor in anchors(target), address
+
+
+def test_the_architecture_page_has_the_levels_that_the_linter_holds():
+    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    (contract,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+    rows = re.findall(r"^\| (`.*?`) \|", page.partition("\n## ")[0], re.MULTILINE)
+    assert [set(re.findall(r"\w+", row)) for row in rows] == [
+        set(re.findall(r"\w+", level)) for level in reversed(contract["layers"])
+    ]

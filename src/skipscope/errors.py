@@ -1,7 +1,7 @@
 """The errors that skipscope raises. Each message gives the cause and the next step."""
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -38,6 +38,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or any(
         words in text for words in ("out of memory", "allocate memory", "not enough memory", "bad_alloc")
     )
+
+
+def first_few(names: Sequence[str], limit: int = 5) -> str:
+    """A list that is short enough for a message, such as "a, b and 3 more"."""
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if names[limit:] else "")
 
 
 def error_text(error: BaseException) -> str:

@@ -42,6 +42,11 @@ class Preprocessing:
         return self
 
 
+def unstandardised(shape: tuple[int, ...], **fields: Any) -> Preprocessing:
+    """Leaves numbers as they are, and pixels from 0 to 1."""
+    return Preprocessing(shape=shape, mean=(0.0,), std=(1.0,), **fields)
+
+
 IMAGENET = Preprocessing(
     shape=(3, 224, 224), mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225), crop=0.875
 )

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 from skipscope import InputError, detection, load_model
 from skipscope.cli.app import build
 from skipscope.coco import masks
-from skipscope.detection.drawing import draw
+from skipscope.detection.drawing import draw_detections
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "run-v1-detector"
 MODEL = "mask-rcnn-cifar-resnet8"
@@ -170,7 +170,7 @@ def test_a_mask_tints_only_its_own_pixels():
         "category_name": "a\nb",
         "segmentation": masks.encode(pixels),
     }
-    drawn = np.array(draw(Image.new("RGB", (200, 200)), [result])).any(-1)
+    drawn = np.array(draw_detections(Image.new("RGB", (200, 200)), [result])).any(-1)
     assert np.array_equal(drawn[62:158, 52:148], pixels[62:158, 52:148])
     assert drawn[60:160, 50].all()
     assert drawn[50:58, 50:70].mean() > 0.8  # the label

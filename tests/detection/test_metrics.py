@@ -8,7 +8,7 @@ from pycocotools.cocoeval import COCOeval
 
 from skipscope.coco import masks
 from skipscope.detection import read_coco
-from skipscope.detection.metrics import localisation_error, score
+from skipscope.detection.metrics import localisation_error, score_detections
 
 
 def guesses(data, seed, noise=0.15):
@@ -33,7 +33,7 @@ def guesses(data, seed, noise=0.15):
 
 
 def assert_equals_coco_tools(data, results):
-    ours = score(data, results, masks=True)
+    ours = score_detections(data, results, masks=True)
     for kind, got in (("bbox", (ours.box_map, ours.box_map50)), ("segm", (ours.mask_map, ours.mask_map50))):
         truth = COCO(data.path)
         tool = COCOeval(truth, truth.loadRes(copy.deepcopy(results)), kind)
@@ -59,15 +59,15 @@ def test_map_equals_the_coco_tools_on_real_annotations(data_dir):
 def test_annotation_ids_do_not_matter(edited, capsys):
     data = read_coco(edited(lambda d: [each.update(id=0) for each in d["annotations"]]))
     results = guesses(data, 0, noise=0)
-    before, scores = json.dumps(results), score(data, results, masks=True)
+    before, scores = json.dumps(results), score_detections(data, results, masks=True)
     assert scores.top5_localisation_error == 0
     assert scores.box_map == scores.mask_map > 0.6
-    assert score(data, results[:2], masks=False).by_category["red"]["box_map"] > 0.2
+    assert score_detections(data, results[:2], masks=False).by_category["red"]["box_map"] > 0.2
     assert (json.dumps(results), capsys.readouterr().out) == (before, "")
 
 
 def test_no_detections_score_zero(shapes):
-    scores = score(read_coco(shapes), [], masks=True)
+    scores = score_detections(read_coco(shapes), [], masks=True)
     assert (scores.box_map, scores.mask_map50, scores.top5_localisation_error) == (0, 0, 1)
 
 

@@ -145,9 +145,7 @@ def test_every_command_and_a_later_run_use_the_processor(tmp_path):
     drawn = sample_batch(data, preprocessing=loaded.preprocessing).inputs  # in another order
     torch.testing.assert_close(drawn.sum(0), pixels.sum(0))
     assert skipscope.evaluate(spec, data).loss == pytest.approx(loss(model), abs=1e-5)
-    best = classifying.classify_images(
-        loaded, paths, classifying.choose_preprocessing(loaded, paths)[0], top=1
-    )
+    best, _ = classifying.classify_images(loaded, paths, top=1)
     expected = model(pixels).logits.softmax(1).amax(1).tolist()
     assert [found[0].probability for found in best] == pytest.approx(expected, abs=1e-5)
 

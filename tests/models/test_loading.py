@@ -9,7 +9,7 @@ from torch import nn
 
 from skipscope import ModelError, create_model
 from skipscope.models import replace_head
-from skipscope.models.building import load
+from skipscope.models.building import build_model
 from skipscope.models.shape_inference import infer_shapes
 from skipscope.preprocessing import Preprocessing
 
@@ -79,14 +79,14 @@ def code(tmp_path):
     ],
 )
 def test_the_input_is_found(code, factory, data, shape, vocabulary):
-    loaded = load(f"{code}:{factory}", input_shape=data)
+    loaded = build_model(f"{code}:{factory}", input_shape=data)
     assert (loaded.input_shape, loaded.vocabulary) == (shape, vocabulary)
 
 
 def test_loading_is_seeded_and_leaves_no_trace(code, monkeypatch):
     monkeypatch.chdir(code.parent)
     state, path = torch.get_rng_state(), list(sys.path)
-    loaded = load("zoo_nets:dense", options={"features": 5}, seed=3)
+    loaded = build_model("zoo_nets:dense", options={"features": 5}, seed=3)
     assert torch.equal(state, torch.get_rng_state()) and path == sys.path
     assert all(module.training and not module._forward_pre_hooks for module in loaded.model.modules())
     torch.manual_seed(3)
@@ -94,7 +94,7 @@ def test_loading_is_seeded_and_leaves_no_trace(code, monkeypatch):
 
 
 def test_lazy_modules_stay_lazy(code):
-    assert load(f"{code}:lazy", input_shape=(5,)).model[0].has_uninitialized_params()
+    assert build_model(f"{code}:lazy", input_shape=(5,)).model[0].has_uninitialized_params()
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_lazy_modules_stay_lazy(code):
 )
 def test_failures_are_explained(code, spec, message):
     with pytest.raises(ModelError, match=message):
-        load(spec.format(code))
+        build_model(spec.format(code))
 
 
 @pytest.mark.parametrize(
@@ -129,32 +129,32 @@ def test_failures_are_explained(code, spec, message):
     ],
 )
 def test_models_fit_the_data(spec, data, shape):
-    loaded = load(spec, input_shape=data, num_classes=4)
+    loaded = build_model(spec, input_shape=data, num_classes=4)
     assert loaded.input_shape == shape and not loaded.pretrained
-    for model in (loaded.model, loaded.factory(), load(spec, options=loaded.options).model):
+    for model in (loaded.model, loaded.factory(), build_model(spec, options=loaded.options).model):
         assert model(torch.randn(2, *shape)).shape == (2, 4)
 
 
 def test_weights_size_a_built_in_model_unless_the_data_disagrees(tmp_path):
     trained = create_model("mlp-2", in_features=12, num_classes=3)
     save_file(trained.state_dict(), path := tmp_path / "w.safetensors")
-    loaded, x = load("mlp-2", weights=path), torch.randn(2, 12)
+    loaded, x = build_model("mlp-2", weights=path), torch.randn(2, 12)
     assert loaded.input_shape == (12,) and torch.equal(loaded.model(x), trained(x))
     with pytest.raises(ModelError, match="Wrong shape"):
-        load("mlp-2", weights=path, num_classes=10)
+        build_model("mlp-2", weights=path, num_classes=10)
 
 
 def test_weights_that_never_saw_a_batch_keep_train_mode(tmp_path):
     model, path = create_model("cifar-resnet8"), tmp_path / "w.safetensors"
     save_file(model.state_dict(), path)
-    assert load("cifar-resnet8", weights=path).model.training
+    assert build_model("cifar-resnet8", weights=path).model.training
     model(torch.randn(2, 3, 8, 8))
     save_file(model.state_dict(), path)
-    assert not load("cifar-resnet8", weights=path).model.training
+    assert not build_model("cifar-resnet8", weights=path).model.training
 
 
 def test_the_head_is_the_last_layer_to_run_whatever_its_name(code, tmp_path):
-    model = load(f"{code}:Backwards").model
+    model = build_model(f"{code}:Backwards").model
     features = model.classifier.weight.clone()
     assert infer_shapes(model).outputs == 10
     assert replace_head(model, 3) == "first"
@@ -162,24 +162,24 @@ def test_the_head_is_the_last_layer_to_run_whatever_its_name(code, tmp_path):
 
     save_file(model.state_dict(), path := tmp_path / "tuned.safetensors")
     assert torch.equal(
-        load(f"{code}:Backwards", weights=path, num_classes=3).model.first.weight, model.first.weight
+        build_model(f"{code}:Backwards", weights=path, num_classes=3).model.first.weight, model.first.weight
     )
     with pytest.raises(ModelError, match="Wrong shape"):
-        load(f"{code}:Backwards", weights=path)
+        build_model(f"{code}:Backwards", weights=path)
 
 
 def test_a_convolution_can_be_the_head_but_a_sequence_has_none(code):
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Conv2d(4, 9, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten())
     assert replace_head(model, 2) == "1" and model(torch.randn(5, 3, 8, 8)).shape == (5, 2)
     with pytest.raises(ModelError, match="one score per class"):
-        replace_head(load(f"{code}:Attending").model, 2)
+        replace_head(build_model(f"{code}:Attending").model, 2)
 
 
 def test_torchvision_files_bring_their_preprocessing(tmp_path):
     theirs = torchvision.models.resnet50()
     theirs(torch.randn(2, 3, 32, 32))
     torch.save(theirs.state_dict(), path := tmp_path / "resnet50-11ad3fa6.pth")
-    loaded = load("resnet50", weights=path, num_classes=5)
+    loaded = build_model("resnet50", weights=path, num_classes=5)
     assert loaded.preprocessing.crop == 224 / 232
     assert (loaded.classes[1], loaded.class_ids[1]) == ("goldfish", "n01443537")
     assert "ImageNet" in loaded.notes[0]
@@ -199,7 +199,7 @@ def test_a_timm_repository(tmp_path):
         "pretrained_cfg": config,
     }
     (tmp_path / "config.json").write_text(json.dumps(settings))
-    for loaded in (load(f"hf:{tmp_path}"), load("resnet18", weights=f"hf:{tmp_path}")):
+    for loaded in (build_model(f"hf:{tmp_path}"), build_model("resnet18", weights=f"hf:{tmp_path}")):
         assert torch.equal(loaded.model(x), theirs.eval()(x))
         assert loaded.classes == ("cat", "dog")
         assert loaded.preprocessing == Preprocessing(
@@ -215,7 +215,7 @@ def test_a_transformers_resnet_loads_into_the_built_in_one(tmp_path):
     theirs(x)
     theirs.eval().save_pretrained(tmp_path)
     (tmp_path / "preprocessor_config.json").write_text('{"size": {"shortest_edge": 64}, "crop_pct": 0.8}')
-    loaded = load("resnet18", weights=f"hf:{tmp_path}")
+    loaded = build_model("resnet18", weights=f"hf:{tmp_path}")
     torch.testing.assert_close(loaded.model(x), theirs(x).logits)
     assert (loaded.input_shape, loaded.preprocessing.crop) == ((3, 64, 64), 0.8)
 
@@ -227,21 +227,21 @@ def test_a_language_model_with_and_without_its_weights(tmp_path, capfd):
     theirs = transformers.GPT2LMHeadModel(config)
     theirs.save_pretrained(tmp_path)
     capfd.readouterr()
-    loaded = load(f"hf:{tmp_path}")
+    loaded = build_model(f"hf:{tmp_path}")
     assert capfd.readouterr() == ("", "")
     assert loaded.vocabulary == 99 and loaded.pretrained
     assert torch.equal(loaded.model.lm_head.weight, theirs.lm_head.weight)
 
     (tmp_path / "model.safetensors").unlink()
     assert not torch.equal(loaded.factory().lm_head.weight, theirs.lm_head.weight)
-    bare = load(f"hf:{tmp_path}", options={"pretrained": False, "n_layer": 2})
+    bare = build_model(f"hf:{tmp_path}", options={"pretrained": False, "n_layer": 2})
     assert bare.model.training and len(bare.model.transformer.h) == 2
 
 
 def test_code_in_a_repository_is_never_run(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "code.Config"}}')
     with pytest.raises(ModelError, match="never run"):
-        load(f"hf:{tmp_path}")
+        build_model(f"hf:{tmp_path}")
 
 
 def test_a_hub_that_does_not_answer(monkeypatch):
@@ -250,10 +250,10 @@ def test_a_hub_that_does_not_answer(monkeypatch):
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
     with pytest.raises(ModelError, match=r"Cannot fetch model\.safetensors.*hf:FOLDER"):
-        load("resnet18", weights="hf:owner/name")
+        build_model("resnet18", weights="hf:owner/name")
 
 
 def test_models_load_on_the_meta_device_at_any_size(code):
     with torch.device("meta"):
-        assert load("mlp-10", options={"width": 10**6}).input_shape == (784,)
-        assert load(f"{code}:words").vocabulary == 50
+        assert build_model("mlp-10", options={"width": 10**6}).input_shape == (784,)
+        assert build_model(f"{code}:words").vocabulary == 50

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 
 import skipscope
 from skipscope import InputError, ModelError, Recipe
+from skipscope.runs.allowlist import without_secrets
 from skipscope.runs.recipe import PRESETS, gather_settings, make_recipe, read_settings
 from skipscope.runs.tensor_files import write_tensors
 
@@ -376,3 +377,8 @@ def test_the_manual_lists_every_setting_and_preset():
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_preset_fixes_what_would_otherwise_follow_the_data(preset):
     assert {"lr", "batch_size"} <= gather_settings(preset, None, {}).keys()
+
+
+@pytest.mark.parametrize("spec", ["hf:some/model", "HF:some/model", "Timm:resnet18"])
+def test_a_hub_token_is_never_stored(spec):
+    assert without_secrets(spec, {"token": "secret", "num_classes": 3}) == {"num_classes": 3}

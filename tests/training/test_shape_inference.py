@@ -88,7 +88,8 @@ def test_train_infers_shapes_once_before_its_first_step(capsys):
 
 
 def test_the_analysis_commands_do_not_import_the_trainer():
-    script = "import sys, skipscope.cli.app as app, skipscope.loading.batch; app.build(); print(*sys.modules)"
+    script = "import sys, skipscope.cli.app as app, skipscope.loading.model_and_batch\n"
+    script += "app.build(); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.split()
     assert "skipscope.loading.model" in modules
     assert not {"skipscope.training", "skipscope.detection"} & set(modules)

@@ -11,7 +11,7 @@ from skipscope.cli.outputs import check_writable, output_check, print_and_save
 from skipscope.report.results import SUFFIXES, Result
 
 if TYPE_CHECKING:
-    from skipscope.loading.batch import ModelAndBatch
+    from skipscope.loading.model_and_batch import ModelAndBatch
 
 
 @dataclass
@@ -35,7 +35,7 @@ class LoadFlags:
 
     def load(self, model: str, **keywords: Any) -> "ModelAndBatch":
         from skipscope.global_state import reseed
-        from skipscope.loading.batch import load_with_batch
+        from skipscope.loading.model_and_batch import load_with_batch
 
         reseed(self.seed)
         keywords.setdefault("data", self.data)

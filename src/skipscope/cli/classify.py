@@ -22,17 +22,13 @@ def classify(
 
     Try: skipscope classify resnet18 photo.jpg --weights hf:timm/resnet18.a1_in1k
     """
-    from skipscope.training.classify_images import choose_preprocessing, classify_images
-    from skipscope.training.evaluation import model_notes
+    from skipscope.training.classify_images import classify_images
 
     with progress_bar() as progress:
         progress("Loading the model", 0, 0)
         loaded = skipscope.load_model(model, weights=weights, options=opt.parse_options(option))
-        preprocessing, notes = choose_preprocessing(loaded, images, progress)
-        results = classify_images(loaded, images, preprocessing, top=top, progress=progress)
-    notes = [*model_notes(loaded), *notes]
-    for line in notes:
-        note(line)
+        results, notes = classify_images(loaded, images, top=top, progress=progress)
+    note(*notes)
     pairs = list(zip(images, results, strict=True))
     if json:
         say_json({"images": [{"path": path, "classes": found} for path, found in pairs], "notes": notes})

@@ -75,10 +75,11 @@ def say_json(document: dict[str, Any]) -> None:
     _print(strict_json(document))
 
 
-def note(message: str, *, label: str = "") -> None:
-    """Tell the user something that is not the result."""
-    line = Text.assemble((f"{label}: " if label else "", "bold red"), printable(message))
-    Console(stderr=True).print(line, soft_wrap=True)
+def note(*messages: str, label: str = "") -> None:
+    """Tell the user things that are not the result, each on its own line."""
+    for message in messages:
+        line = Text.assemble((f"{label}: " if label else "", "bold red"), printable(message))
+        Console(stderr=True).print(line, soft_wrap=True)
 
 
 def is_main_process() -> bool:

@@ -11,7 +11,7 @@ import typer
 
 import skipscope
 from skipscope.cli import options as opt
-from skipscope.cli.console import is_main_process, note, progress_bar, say, say_json
+from skipscope.cli.console import note, progress_bar, say, say_json
 from skipscope.cli.outputs import check_writable
 from skipscope.cli.train import RunFlags
 from skipscope.errors import InputError
@@ -66,18 +66,9 @@ def train(
     run = flags.run(
         partial(skipscope.detection.train, model, data, val=val, images=images, limit=limit, weights=weights)
     )
-    if not is_main_process():
-        return
     last = run.metrics
-    if json:
-        say_json({"run": flags.out, **last, "notes": run.notes})
-        return
-    say(f"Epoch {last['epoch']}: training loss {last['train_loss']:.3f}")
-    if "box_map" in last:
-        _say_scores("Held out", last)
-    else:
-        say("No images were held out: see --val.")
-    say(f"Report: {flags.out / 'report.html'}")
+    held_out = _summary("Held out", last) if "box_map" in last else "No images were held out: see --val."
+    flags.show(run, [f"Epoch {last['epoch']}: training loss {last['train_loss']:.3f}", held_out], json=json)
 
 
 @detect.command()
@@ -97,14 +88,12 @@ def evaluate(
         scores = skipscope.detection.evaluate(
             model, coco, weights=weights, options=opt.parse_options(option), progress=progress
         )
-    for line in scores.notes:
-        note(line)
+    note(*scores.notes)
     if json:
         say_json({"data": coco.path, **asdict(scores)})
     else:
-        _say_scores(
-            f"{scores.images:,} of the images in {coco.path}" if limit else str(coco.path), asdict(scores)
-        )
+        title = f"{scores.images:,} of the images in {coco.path}" if limit else str(coco.path)
+        say(_summary(title, asdict(scores)))
 
 
 @detect.command()
@@ -135,8 +124,7 @@ def predict(
     with progress_bar() as progress:
         if files:
             paths, left_out = list_images(files)
-            for line in (*left_out, *scan_images(paths).notes):
-                note(line)
+            note(*left_out, *scan_images(paths).notes)
         results = skipscope.detection.predict(
             model,
             files
@@ -160,9 +148,11 @@ def predict(
     say(f"Wrote the pictures to {out}, and all {len(results):,} detections to {out / 'results.json'}")
 
 
-def _say_scores(title: str, scores: Mapping[str, Any]) -> None:
-    say(f"{title}:")
-    for kind, name in (("box", "Boxes"), ("mask", "Masks")):
-        if (mean := scores.get(f"{kind}_map")) is not None:
-            say(f"  {name}: mAP {scores[f'{kind}_map50']:.1%} at 0.5, and {mean:.1%} at 0.5:0.95")
-    say(f"  Top-5 localisation error: {scores['top5_localisation_error']:.1%}")
+def _summary(title: str, scores: Mapping[str, Any]) -> str:
+    lines = [
+        f"{name}: mAP {scores[f'{kind}_map50']:.1%} at 0.5, and {mean:.1%} at 0.5:0.95"
+        for kind, name in (("box", "Boxes"), ("mask", "Masks"))
+        if (mean := scores.get(f"{kind}_map")) is not None
+    ]
+    lines.append(f"Top-5 localisation error: {scores['top5_localisation_error']:.1%}")
+    return "\n  ".join([f"{title}:", *lines])

@@ -22,7 +22,7 @@ def evaluate(
     option: opt.ModelOptions = None,
     split: Split = None,
     label: opt.Label = None,
-    batch_size: Annotated[int | None, typer.Option(min=1, metavar="N", help="Inputs in a batch.")] = None,
+    batch_size: Annotated[int | None, opt.BATCH_SIZE] = None,
     save: opt.SaveScores = None,
     json: opt.Json = False,
 ) -> None:
@@ -41,8 +41,7 @@ def evaluate(
             batch_size=batch_size,
             progress=progress,
         )
-    for line in result.notes:
-        note(line)
+    note(*result.notes)
     document = {
         name: getattr(result, name) for name in ("top1", "top5", "loss", "examples", "split", "notes")
     }

@@ -45,8 +45,7 @@ def fewshot(
         from skipscope.kernels.tile_plan import MEMORY
 
         source = load_data(data, progress=progress)
-        for message in source.notes:
-            note(message)
+        note(*source.notes)
         loaded = {
             name: skipscope.load_model(
                 name,

@@ -41,7 +41,8 @@ _DATA = typer.Option(
 Data = Annotated[str, _DATA]
 OptionalData = Annotated[str | None, _DATA]
 Label = Annotated[str | None, typer.Option("--label", metavar="COLUMN", help="A table's column of classes.")]
-BatchSize = Annotated[int, typer.Option("--batch-size", min=1, metavar="N", help="Inputs in a batch.")]
+BATCH_SIZE = typer.Option("--batch-size", min=1, metavar="N", help="Inputs in a batch.")
+BatchSize = Annotated[int, BATCH_SIZE]
 Seed = Annotated[
     int, typer.Option("--seed", min=0, max=2**32 - 1, metavar="N", help="Seeds the weights and the batch.")
 ]

@@ -48,6 +48,5 @@ def reproduce(
             table.add_row(claim.published, claim.measured, claim.status)
         say(f"{result.document['title']}\n")
         say(table)
-    for message in result.document["notes"]:
-        note(message)
+    note(*result.document["notes"])
     note(f"Wrote {result.page}, with the figure and the numbers beside it.")

@@ -56,6 +56,15 @@ class RunFlags:
                 **settings,
             )
 
+    def show(self, run: "skipscope.Run", lines: list[str], *, json: bool, **fields: Any) -> None:
+        """Print the summary's lines, or else the last metrics and `fields` as JSON."""
+        if not is_main_process():
+            return
+        if json:
+            say_json({"run": self.out, **run.metrics, **fields, "notes": run.notes})
+        else:
+            say("\n".join([*lines, f"Report: {self.out / 'report.html'}"]))
+
 
 @opt.with_flag_groups
 def train(
@@ -82,13 +91,8 @@ def train(
     """
     trainer = partial(skipscope.train, model, data, weights=weights, preset=preset)
     run = flags.run(trainer, label=label, labels_per_class=labels_per_class, repair=repair or None)
-    if not is_main_process():
-        return
     last = run.metrics
-    if json:
-        say_json({"run": flags.out, **last, "verdict": run.manifest.verdict, "notes": run.notes})
-        return
-    say(f"Epoch {last['epoch']}: training loss {last['train_loss']:.3f}, top-1 {last['train_top1']:.2%}")
+    lines = [f"Epoch {last['epoch']}: training loss {last['train_loss']:.3f}, top-1 {last['train_top1']:.2%}"]
     if "top1" in last:
-        say(f"Held out: loss {last['loss']:.3f}, top-1 {last['top1']:.2%}")
-    say(f"Report: {flags.out / 'report.html'}")
+        lines.append(f"Held out: loss {last['loss']:.3f}, top-1 {last['top1']:.2%}")
+    flags.show(run, lines, json=json, verdict=run.manifest.verdict)

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -15,7 +15,7 @@ from skipscope.coco import masks
 from skipscope.coco.paths import find_annotations, find_images
 from skipscope.coco.scenes import Instance, Scene, sizes_of, with_range
 from skipscope.data.image_scan import scan_images
-from skipscope.errors import InputError
+from skipscope.errors import InputError, first_few
 from skipscope.files import expand_user
 from skipscope.progress import Progress, silent
 
@@ -65,7 +65,7 @@ class Coco:
 
     @property
     def has_masks(self) -> bool:
-        return any(each.mask for scene in self.scenes for each in scene.instances if not each.crowd)
+        return any(each.mask for _, each in objects_in(self))
 
     def fingerprint(self) -> str:
         """Tells data sets apart by their annotations, wherever they are stored."""
@@ -128,10 +128,14 @@ def read_coco(
     )
 
 
+def objects_in(data: Coco) -> Iterator[tuple[Scene, Instance]]:
+    """The annotations that are not crowds, each with its image."""
+    return ((scene, each) for scene in data.scenes for each in scene.instances if not each.crowd)
+
+
 def list_annotations(found: Sequence[tuple[Scene, Instance]]) -> str:
     """The first few of these annotations, each with its image."""
-    names = [f"annotation {instance.id} in {scene.path.name}" for scene, instance in found[:5]]
-    return ", ".join(names) + (f" and {len(found) - 5:,} more" if found[5:] else "")
+    return first_few([f"annotation {instance.id} in {scene.path.name}" for scene, instance in found])
 
 
 def _document(path: Path) -> dict[str, Any]:

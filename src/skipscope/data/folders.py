@@ -20,7 +20,7 @@ from skipscope.data.images import SUFFIXES, opened
 from skipscope.data.sets import Data
 from skipscope.data.splits import ImageFiles
 from skipscope.errors import InputError
-from skipscope.preprocessing import IMAGENET, Preprocessing
+from skipscope.preprocessing import IMAGENET, Preprocessing, unstandardised
 from skipscope.progress import Progress
 
 TRAIN_FOLDERS = ("train", "training")
@@ -187,4 +187,4 @@ def _natural_size(paths: list[Path]) -> Preprocessing:
     width, height = min(sizes)
     if len(sizes) > 1 or max(width, height) > MAX_NATIVE_SIDE:
         return IMAGENET
-    return replace(IMAGENET, shape=(1 if grey else 3, height, width), mean=(0.0,), std=(1.0,), crop=1.0)
+    return unstandardised((1 if grey else 3, height, width))

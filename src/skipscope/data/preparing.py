@@ -11,7 +11,7 @@ from skipscope.data.images import covering_size, fit_image, image_shape
 from skipscope.data.sets import Data
 from skipscope.data.splits import ImageFiles, Split, Tensors, pixel_range_of
 from skipscope.errors import InputError
-from skipscope.preprocessing import Preprocessing
+from skipscope.preprocessing import Preprocessing, unstandardised
 from skipscope.processors import flips_channels
 
 LUMA = (0.299, 0.587, 0.114)
@@ -31,7 +31,7 @@ def fit_preprocessing(
         return Preprocessing(shape=data.shape, mean=(), std=(), table=data.table)
     shape, split = tuple(shape or data.shape), data.train
     crop = split.preprocessing.crop if isinstance(split, ImageFiles) else 1.0
-    raw = Preprocessing(shape=shape, mean=(0.0,), std=(1.0,), crop=crop)
+    raw = unstandardised(shape, crop=crop)
     count = max(16, MAX_SAMPLED_VALUES // max(math.prod(shape), math.prod(data.shape)))
     order = torch.randperm(len(split), generator=torch.Generator().manual_seed(0))
     stored = take(

@@ -18,7 +18,7 @@ MASK_OPACITY = 110
 Rectangle = tuple[float, float, float, float]
 
 
-def draw(picture: Image.Image, results: Sequence[CocoResult]) -> Image.Image:
+def draw_detections(picture: Image.Image, results: Sequence[CocoResult]) -> Image.Image:
     """Masks, then boxes, then labels, so that no label is hidden. Each object has a colour of its own."""
     canvas = picture.copy()
     pen = ImageDraw.Draw(canvas)

@@ -8,18 +8,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from skipscope.coco.annotations import Coco, list_annotations, read_coco
+from skipscope.coco.annotations import Coco, list_annotations, objects_in, read_coco
 from skipscope.coco.masks import coco_tools
 from skipscope.coco.scenes import Scene, sizes_of
 from skipscope.data.folders import all_files, is_image, unread_notes
 from skipscope.data.image_scan import range_notes, scan_images
 from skipscope.detection.detector import Detector, load_detector
-from skipscope.detection.drawing import draw
-from skipscope.detection.metrics import CocoResult, Scores, require_objects, score
-from skipscope.errors import InputError, ModelError, OutputError
+from skipscope.detection.drawing import draw_detections
+from skipscope.detection.metrics import CocoResult, Scores, require_objects, score_detections
+from skipscope.errors import InputError, ModelError, OutputError, first_few
 from skipscope.files import atomic, expand_user, write_text
 from skipscope.loading.categories import count_labels, matched_categories, own_categories
-from skipscope.loading.detectors import scaled_for
+from skipscope.loading.detector_batch import scaled_for
 from skipscope.loading.model import ModelSource
 from skipscope.models.building import Loaded
 from skipscope.progress import Progress, silent
@@ -51,7 +51,7 @@ def evaluate(
     scenes = scaled_for(loaded, data.scenes)
     results = [result for _, found in _detections(detector, scenes, progress) for result in found]
     progress("Scoring", 0, 0)
-    scores = score(data, results, masks=detector.draws_masks and data.has_masks)
+    scores = score_detections(data, results, masks=detector.draws_masks and data.has_masks)
     unsuited = range_notes(loaded.preprocessing, data.scenes[0].pixel_range)
     return replace(scores, notes=(*data.notes, *unsuited, *loaded.notes, *_scoring_notes(detector, data)))
 
@@ -93,9 +93,9 @@ def predict(
         ]
         results += named
         if pictures:
-            picture = draw(scene.picture(), [result for result in named if result["score"] >= threshold])
+            shown = [result for result in named if result["score"] >= threshold]
             with atomic(pictures[scene.id]) as scratch:
-                picture.save(scratch, quality=92)
+                draw_detections(scene.picture(), shown).save(scratch, quality=92)
     if folder:
         write_text(folder / RESULTS, json.dumps(results))
     return results
@@ -144,11 +144,10 @@ def _detections(
 
 
 def _scoring_notes(detector: Detector, data: Coco) -> Iterator[str]:
-    objects = [(scene, each) for scene in data.scenes for each in scene.instances if not each.crowd]
+    objects = list(objects_in(data))
     known = {id for id, _ in detector.categories.values()}
     if unknown := [data.categories[id] for id in sorted({each.category for _, each in objects} - known)]:
-        others = f" and {len(unknown) - 5} more" if unknown[5:] else ""
-        yield f"A category that the model does not know scores 0: {', '.join(unknown[:5])}{others}."
+        yield f"A category that the model does not know scores 0: {first_few(unknown)}."
     if detector.draws_masks and not data.has_masks:
         yield f"{data.path.name} has no masks, so only boxes are scored."
     elif detector.draws_masks and (bare := [(scene, each) for scene, each in objects if not each.mask]):

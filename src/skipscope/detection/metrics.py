@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from skipscope.coco.annotations import Coco
+from skipscope.coco.annotations import Coco, objects_in
 from skipscope.coco.masks import coco_tools, to_rle
 from skipscope.errors import InputError
 
@@ -34,15 +34,11 @@ class Scores:
 
 
 def require_objects(data: Coco) -> None:
-    if not has_objects(data):
+    if not any(objects_in(data)):
         raise InputError(f"The images of {data.path} have no objects, crowds aside. Give annotated images.")
 
 
-def has_objects(data: Coco) -> bool:
-    return any(not instance.crowd for scene in data.scenes for instance in scene.instances)
-
-
-def score(data: Coco, results: Sequence[CocoResult], *, masks: bool) -> Scores:
+def score_detections(data: Coco, results: Sequence[CocoResult], *, masks: bool) -> Scores:
     require_objects(data)
     means: dict[str, Any] = {}
     by_category: dict[str, dict[str, float]] = defaultdict(dict)

@@ -12,7 +12,7 @@ from skipscope._torch import tree_map_only
 from skipscope.coco.annotations import Coco
 from skipscope.coco.targets import Target, mirrored, to_example
 from skipscope.detection.detector import Detector
-from skipscope.detection.metrics import CocoResult, score
+from skipscope.detection.metrics import CocoResult, score_detections
 from skipscope.runs.recipe import Recipe
 from skipscope.training.seeding import uniform_per_example
 
@@ -61,7 +61,7 @@ class DetectionTask:
             return {}
         _, val = self.held_out
         results = [result for shard in shards for result in shard]
-        scores = asdict(score(val, results, masks=self.masks and val.has_masks))
+        scores = asdict(score_detections(val, results, masks=self.masks and val.has_masks))
         return {name: value for name, value in scores.items() if isinstance(value, float)}
 
 

@@ -5,21 +5,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from skipscope.coco.annotations import Coco, list_annotations, read_coco
+from skipscope.coco.annotations import Coco, list_annotations, objects_in, read_coco
 from skipscope.coco.masks import coco_tools
 from skipscope.coco.paths import files_of
 from skipscope.data.image_scan import with_pixel_range
 from skipscope.detection.detector import Detector, load_detector
-from skipscope.detection.metrics import has_objects, require_objects
+from skipscope.detection.metrics import require_objects
 from skipscope.detection.task import DetectionTask
 from skipscope.errors import InputError, ModelError
 from skipscope.files import expand_user
 from skipscope.loading.categories import matched_categories
-from skipscope.loading.detectors import scaled_for
+from skipscope.loading.detector_batch import scaled_for
 from skipscope.loading.model import ModelSource
 from skipscope.models.building import Loaded
 from skipscope.models.detectors import names_detector, replace_predictors
-from skipscope.preprocessing import Preprocessing
+from skipscope.preprocessing import Preprocessing, unstandardised
 from skipscope.progress import Progress, silent
 from skipscope.runs.recipe import Recipe, gather_settings, make_recipe
 from skipscope.training.preparation import Job
@@ -97,7 +97,7 @@ def _read_splits(source: Path, val: str | Path | None, **keywords: Any) -> list[
         return [data, held_out]
     if source.is_dir() and set(files_of(source, "val")) - {data.path}:
         held_out = read_coco(source, split="val", **keywords)
-        return [data, held_out] if has_objects(held_out) else [data]
+        return [data, held_out] if any(objects_in(held_out)) else [data]
     return [data]
 
 
@@ -116,7 +116,7 @@ def _preprocessing(loaded: Loaded, splits: list[Coco]) -> Preprocessing:
     """A detector resizes and standardises its own images, so only the range of 16-bit pixels matters."""
     side = max(loaded.model.transform.min_size)  # type: ignore
     known = loaded.preprocessing.pixel_range if loaded.preprocessing else None
-    preprocessing = Preprocessing(shape=(3, side, side), mean=(0.0,), std=(1.0,), pixel_range=known)
+    preprocessing = unstandardised((3, side, side), pixel_range=known)
     for part in splits:
         preprocessing = with_pixel_range(preprocessing, part.scenes[0].pixel_range)
     return preprocessing
@@ -151,7 +151,5 @@ def _mask_notes(detector: Detector, data: Coco) -> list[str]:
         raise InputError(
             f"{data.path} has no masks for a Mask R-CNN to learn. Train a faster-rcnn model on it."
         )
-    bare = [
-        (scene, each) for scene in data.scenes for each in scene.instances if not (each.mask or each.crowd)
-    ]
+    bare = [(scene, each) for scene, each in objects_in(data) if not each.mask]
     return [f"An object without a mask is not trained on: {list_annotations(bare)}."] if bare else []

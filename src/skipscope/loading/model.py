@@ -1,7 +1,6 @@
 """From MODEL, in any of its forms, to a `Loaded` whose shapes have been inferred once."""
 
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -11,12 +10,13 @@ from torch import nn
 
 from skipscope.errors import InputError, ModelError
 from skipscope.files import expand_user
-from skipscope.models.building import Loaded, load, with_new_head
+from skipscope.models.building import Loaded, build_model, with_new_head
 from skipscope.models.detector_weights import pixel_options
 from skipscope.models.detectors import names_detector
-from skipscope.models.shape_inference import Shape, infer_shapes, is_lazy, layouts_of, materialise
+from skipscope.models.names import names_library
+from skipscope.models.shape_inference import Shape, infer_shapes, input_shapes_for, is_lazy, materialise
 from skipscope.models.weights import load_weights
-from skipscope.runs.allowlist import LIBRARIES, SAFE_OPTIONS, is_numeric, names_code, trusted
+from skipscope.runs.allowlist import allowed_options, trusted
 from skipscope.runs.integrity import verify_weights
 from skipscope.runs.manifest import MANIFEST, WEIGHTS, Manifest, find_manifest, is_run, read_manifest
 from skipscope.runs.tensor_files import CHECKSUM, read_metadata
@@ -49,18 +49,8 @@ def load_model(
     weights = weights or (spec if is_run(spec) else None)
     manifest = read_manifest(spec) if is_run(spec) else find_manifest(weights)
     path = _weights_path(weights) if weights else None
-    if not (manifest and path):
-        try:
-            loaded = load(
-                name, weights=path, options=given, input_shape=input_shape, num_classes=num_classes, seed=seed
-            )
-        except ModelError as error:
-            if ":" in name or not os.path.isdir(name):
-                raise
-            raise ModelError(f"The folder {name} has no {MANIFEST}, so it is not a run. {error}") from error
-    elif names_detector(name) and manifest.outputs:  # a classifier's run, as the backbone
-        loaded = load(name, weights=path, options=pixel_options(manifest.preprocessing) | given, seed=seed)
-    else:
+    is_backbone = manifest and manifest.outputs and names_detector(name)  # a classifier's run, in a detector
+    if manifest and path and not is_backbone:
         loaded = rebuild(manifest, name, given)
         try:
             load_weights(loaded.model, path, has_checksum=CHECKSUM in read_metadata(path))
@@ -68,6 +58,16 @@ def load_model(
             for note in loaded.notes:  # options that were left out may be the cause
                 error.add_note(note)
             raise
+    else:
+        given = pixel_options(manifest.preprocessing) | given if manifest else given
+        try:
+            loaded = build_model(
+                name, weights=path, options=given, input_shape=input_shape, num_classes=num_classes, seed=seed
+            )
+        except ModelError as error:
+            if ":" in name or not os.path.isdir(name):
+                raise
+            raise ModelError(f"The folder {name} has no {MANIFEST}, so it is not a run. {error}") from error
     return replace(loaded, notes=(*loaded.notes, *verify_weights(weights))) if weights else loaded
 
 
@@ -95,11 +95,11 @@ def as_loaded(
     if isinstance(model, Loaded):  # its head may have been replaced since it was loaded
         own = model.preprocessing.shape if model.preprocessing else model.input_shape
         return replace(
-            model, inferred=infer_shapes(model.model, filter(None, [own, *layouts_of(input_shape)]))
+            model, inferred=infer_shapes(model.model, filter(None, [own, *input_shapes_for(input_shape)]))
         )
     if not isinstance(model, nn.Module):
         raise ModelError(f"Expected a model's name or a torch.nn.Module, got {type(model).__name__}.")
-    inferred = infer_shapes(model, layouts_of(input_shape))
+    inferred = infer_shapes(model, input_shapes_for(input_shape))
     return Loaded(
         model=model,
         name="",
@@ -143,11 +143,11 @@ def materialised(loaded: Loaded, shape: Shape) -> Loaded:
 
 def rebuild(manifest: Manifest, spec: str, options: dict[str, Any]) -> Loaded:
     """The run's network under `spec`, in eval mode, and as yet without the run's weights."""
-    stored, notes = _stored_options(manifest, spec, options)
+    stored, notes = allowed_options(manifest, spec, options)
     options = stored | options
-    bare = options | {"pretrained": False} if spec.startswith(LIBRARIES) else options
+    bare = options | {"pretrained": False} if names_library(spec) else options
     shape, outputs = manifest.preprocessing.shape, manifest.outputs
-    loaded = materialised(load(spec, options=bare, input_shape=shape, num_classes=outputs), shape)
+    loaded = materialised(build_model(spec, options=bare, input_shape=shape, num_classes=outputs), shape)
     # A run of release 0.1.0 stores the size of the first tensor that its model returns, logits or not.
     unchanged = not manifest.id and loaded.inferred.first_shape == (outputs,)
     if outputs and loaded.inferred.outputs not in (None, outputs) and not unchanged:
@@ -167,44 +167,6 @@ def rebuild(manifest: Manifest, spec: str, options: dict[str, Any]) -> Loaded:
     )
 
 
-def _stored_options(manifest: Manifest, spec: str, given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """The run's options that may be passed to the model that the user named, and a note on the others."""
-    stored = manifest.model or ""
-    is_same = absolute_spec(spec) == stored
-    if not (is_same or (names_code(spec) and names_code(stored))):
-        return {}, []
-    if not (is_same or _same_factory_name(spec, stored)):
-        unused = {name: value for name, value in manifest.options.items() if name not in given}
-        note = f"The weights are from {stored} with the options {unused}, which {spec} was not given."
-        return {}, [note] if unused else []
-    file = stored.rpartition(":")[0]
-    has_moved = file.endswith(".py") and not os.path.exists(file)
-    if (is_same or has_moved) and trusted(stored, manifest.options):
-        return manifest.options, []
-    safe = {
-        name: value
-        for name, value in manifest.options.items()
-        if (is_numeric(value) if names_code(spec) else name in SAFE_OPTIONS)
-    }
-    unsafe = {name: value for name, value in manifest.options.items() if name not in safe | given}
-    if not unsafe:
-        return safe, []
-    advice = "Give each one yourself, with -o NAME=VALUE or `options`, if you trust it."
-    if names_code(spec):
-        raise ModelError(f"The weights come from elsewhere, and would call {spec} with {unsafe}. {advice}")
-    return safe, [f"The weights come from elsewhere, so their options {unsafe} were left out. {advice}"]
-
-
-def _same_factory_name(first: str, second: str) -> bool:
-    """Whether two MODELs may be one factory: in a copy of its file, or as a file and as a module."""
-
-    def ending(spec: str) -> tuple[str, str]:
-        origin, _, factory = spec.rpartition(":")
-        return re.split(r"[./\\]", origin.removesuffix(".py"))[-1], factory
-
-    return ending(first) == ending(second) and (".py:" in first or ".py:" in second)
-
-
 def _weights_path(source: str | os.PathLike[str]) -> str:
     if not is_run(source):
         return os.fspath(source)
@@ -212,9 +174,3 @@ def _weights_path(source: str | os.PathLike[str]) -> str:
     if not path.exists():
         raise ModelError(f"The run {source} has no {WEIGHTS}. Finish it with `skipscope train --resume`.")
     return str(path)
-
-
-def absolute_spec(spec: str) -> str:
-    """The same MODEL from any working directory."""
-    file, colon, factory = spec.rpartition(":")
-    return f"{expand_user(file).resolve()}{colon}{factory}" if file.endswith(".py") else spec

@@ -14,7 +14,8 @@ from torch import nn
 
 from skipscope.errors import ModelError, wrap_user_errors
 from skipscope.global_state import fork_rng
-from skipscope.models.detector_weights import COCO_LABELS, coco_classes, read_start
+from skipscope.models.architecture import SCRIPT_ERRORS, Architecture, Restored
+from skipscope.models.detector_weights import COCO_LABELS, coco_classes, read_initial_weights
 from skipscope.models.detectors import names_detector
 from skipscope.models.hub import WeightsMetadata, read_weights_metadata
 from skipscope.models.names import resolve, take_hub_options
@@ -24,13 +25,12 @@ from skipscope.models.shape_inference import (
     InferredShapes,
     Shape,
     infer_shapes,
+    input_shapes_for,
     last_head,
-    layouts_of,
     replaceable_head,
     resize_head,
 )
-from skipscope.models.sources import SCRIPT_ERRORS, Architecture, Restored
-from skipscope.models.weights import StateDict, assign, read_weights, remap_keys
+from skipscope.models.weights import StateDict, assign, has_fresh_statistics, read_weights, remap_keys
 from skipscope.preprocessing import Preprocessing
 
 IMAGENET_CLASSES = 1000
@@ -73,7 +73,7 @@ def with_new_head(loaded: Loaded, outputs: int, seed: int = 0) -> Loaded:
     )
 
 
-def load(
+def build_model(
     spec: str,
     *,
     weights: str | os.PathLike[str] | None = None,
@@ -97,47 +97,47 @@ def load(
     given = dict(options or {})
     hub_options = take_hub_options(spec, given)
     with fork_rng(seed):  # importing the user's code may initialise weights
-        source = resolve(spec, hub_options)
-    origin, notes = _choose_weights(spec, source, weights, given.get("pretrained"), hub_options)
-    if source.weights or source.sizes:  # a user's factory may have this option too
+        architecture = resolve(spec, hub_options)
+    origin, notes = _choose_weights(spec, architecture, weights, given.get("pretrained"), hub_options)
+    if architecture.weights or architecture.sizes:  # a user's factory may have this option too
         given.pop("pretrained", None)
-    restore = source.restore if origin and not weights else None
+    restore = architecture.restore if origin and not weights else None
     state = read_weights(origin) if origin and not restore else None
     metadata = read_weights_metadata(origin) if origin else WeightsMetadata()
-    if origin and source.weights and not metadata.preprocessing:
-        metadata = _with_default_preprocessing(metadata, source, named=not weights)
+    if origin and architecture.weights and not metadata.preprocessing:
+        metadata = _with_default_preprocessing(metadata, architecture, named=not weights)
 
     def build(make: Callable[..., Built], keywords: Mapping[str, Any]) -> Built:
         with wrap_user_errors(f"Cannot build {spec}", catches=SCRIPT_ERRORS):
             return make(**keywords)
 
     sizes = {} if restore else _sizes_of_data(input_shape, num_classes)
-    if state and source.sizes:
+    if state and architecture.sizes:
         with fork_rng(seed):
-            unsized = build(source.build, given)
+            unsized = build(architecture.build, given)
         sizes = _sizes_of_weights(unsized, state, None if metadata.preprocessing else num_classes)
-    resolved = {source.sizes[size]: value for size, value in sizes.items() if size in source.sizes} | given
+    resolved = {option: sizes[size] for size, option in architecture.sizes.items() if size in sizes} | given
     with fork_rng(seed):
-        restored = build(restore, resolved) if restore else Restored(build(source.build, resolved))
+        restored = build(restore, resolved) if restore else Restored(build(architecture.build, resolved))
     model = restored.model
     if state:
         with fork_rng(seed):
-            state = build(partial(source.select, state), resolved) if source.select else state
+            state = build(partial(architecture.select, state), resolved) if architecture.select else state
             state = remap_keys(model, state)
 
     if not restored.keeps_classes:
         metadata = replace(metadata, classes=None)
     assumed = bool(state) and not metadata.preprocessing and sizes.get("num_classes") == IMAGENET_CLASSES
-    if assumed and source.imagenet:
-        metadata = replace(metadata, preprocessing=source.imagenet(Path(weights or "").name))
-    shapes = _likely_shapes(source, resolved, input_shape)
+    if assumed and architecture.imagenet:
+        metadata = replace(metadata, preprocessing=architecture.imagenet(Path(weights or "").name))
+    shapes = _likely_shapes(architecture, resolved, input_shape)
     inferred = infer_shapes(
         model, [metadata.preprocessing.shape, *shapes] if metadata.preprocessing else shapes
     )
     loaded = Loaded(
         model=model,
         name=spec,
-        factory=partial(build, source.build, resolved),
+        factory=partial(build, architecture.build, resolved),
         options={**resolved, **(options or {})},
         input_shape=inferred.shape,
         vocabulary=inferred.vocabulary,
@@ -145,30 +145,30 @@ def load(
         inferred=inferred,
     )
     imagenet = inferred.ran and inferred.outputs == IMAGENET_CLASSES and restored.keeps_classes
-    if state and num_classes and not source.sizes and _has_tuned_head(state, inferred, num_classes):
+    if state and num_classes and not architecture.sizes and _has_tuned_head(state, inferred, num_classes):
         loaded, imagenet = with_new_head(loaded, num_classes), False
     if state is not None:
         with fork_rng(seed):
             assign(model, state, weights)
-    if not origin or _has_fresh_statistics(model):
+    if not origin or has_fresh_statistics(dict(model.named_buffers())):
         return loaded
     return _as_pretrained(loaded, metadata, imagenet=imagenet, assumed=assumed)
 
 
 def _choose_weights(
     spec: str,
-    source: Architecture,
+    architecture: Architecture,
     weights: str | os.PathLike[str] | None,
     pretrained: Any,
     hub_options: Mapping[str, Any],
 ) -> tuple[Repository | Path | None, list[str]]:
     """Where the weights come from, if anywhere, with notes. `pretrained` is None unless the user set it."""
-    if pretrained and source.sizes and not (source.weights or source.untrained_note):
+    if pretrained and architecture.sizes and not (architecture.weights or architecture.untrained_note):
         raise ModelError(f"{spec} names no weights. Add --weights FILE or --weights hf:REPO.")
     if not weights and pretrained is not None and not pretrained:
         return None, []
-    origin = locate(weights, hub_options) if weights else source.weights
-    notes = [source.untrained_note] if source.untrained_note and not weights else []
+    origin = locate(weights, hub_options) if weights else architecture.weights
+    notes = [architecture.untrained_note] if architecture.untrained_note and not weights else []
     if "revision" in hub_options and not (isinstance(origin, Repository) and not origin.is_local):
         notes.append("The revision does not choose the weights, since they do not come from Hugging Face.")
     return origin, notes
@@ -178,13 +178,13 @@ def _load_detector(
     spec: str, weights: str | os.PathLike[str] | None, given: dict[str, Any], seed: int
 ) -> Loaded:
     """The weights may also be "coco", or a classifier's, which fill only the backbone."""
-    start = read_start(spec, weights) if weights else None
-    options = (start.options if start else {}) | given
+    initial = read_initial_weights(spec, weights) if weights else None
+    options = (initial.options if initial else {}) | given
     model = create_model(spec, seed=seed, **options)
     loaded = Loaded(model=model, name=spec, factory=lambda: create_model(spec, **options), options=options)
-    if start:
-        start.load_into(model)
-    if not (start and start.whole):
+    if initial:
+        initial.load_into(model)
+    if not (initial and initial.whole):
         return loaded
     loaded = replace(loaded, model=model.eval(), pretrained=True)
     if options["num_classes"] != COCO_LABELS:
@@ -195,15 +195,15 @@ def _load_detector(
 
 
 def _with_default_preprocessing(
-    metadata: WeightsMetadata, source: Architecture, *, named: bool
+    metadata: WeightsMetadata, architecture: Architecture, *, named: bool
 ) -> WeightsMetadata:
     """For weights that come without preprocessing. `named` ones are those that MODEL stands for."""
-    if source.preprocessing:  # timm's
-        return WeightsMetadata(source.preprocessing, metadata.classes) if named else metadata
-    own = read_weights_metadata(source.weights) if source.weights and not named else WeightsMetadata()
-    if own.preprocessing is None:
+    if architecture.preprocessing:  # timm's
+        return WeightsMetadata(architecture.preprocessing, metadata.classes) if named else metadata
+    own = read_weights_metadata(architecture.weights) if architecture.weights and not named else None
+    if not (own and own.preprocessing):
         return metadata
-    note = f"The weights come without preprocessing, so that of {source.weights} is used."
+    note = f"The weights come without preprocessing, so that of {architecture.weights} is used."
     return WeightsMetadata(own.preprocessing, metadata.classes, (note, *own.notes))
 
 
@@ -264,25 +264,19 @@ def _sizes_of_weights(unsized: nn.Module, state: StateDict, num_classes: int | N
     return sizes
 
 
-def _likely_shapes(source: Architecture, options: Mapping[str, Any], data: Shape | None) -> list[Shape]:
+def _likely_shapes(architecture: Architecture, options: Mapping[str, Any], data: Shape | None) -> list[Shape]:
     """The shapes to try as the input: the data's own where it is of a sensible size, then the usual one."""
-    usual = source.shape
+    usual = architecture.shape
     if usual is None:
-        return layouts_of(data)
+        return input_shapes_for(data)
     if len(usual) == 1:
         return [(int(options.get("in_features", usual[0])),)]
-    channels = int(options.get(source.sizes.get("in_channels", ""), usual[0]))
+    channels = int(options.get(architecture.sizes.get("in_channels", ""), usual[0]))
     shapes = [(channels, *usual[1:])]
     if data and len(data) > 1 and max(data[-2:]) <= 4 * usual[1]:
         too_small = min(data[-2:]) < usual[1] / 8  # the later stages would see a single pixel
         shapes.insert(0, (channels, 32, 32) if too_small else (channels, *data[-2:]))
     return shapes
-
-
-def _has_fresh_statistics(model: nn.Module) -> bool:
-    """Whether the model has running statistics that are all as initialised, as they are after a repair."""
-    variances = [buffer for name, buffer in model.named_buffers() if name.endswith("running_var")]
-    return bool(variances) and all(bool((variance == 1).all()) for variance in variances)
 
 
 def _imagenet_classes() -> tuple[tuple[str, ...], tuple[str, ...] | None]:

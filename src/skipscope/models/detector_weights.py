@@ -13,7 +13,14 @@ from torch import nn
 from skipscope.errors import ModelError
 from skipscope.models.hub import read_weights_metadata
 from skipscope.models.repository import weight_files
-from skipscope.models.weights import WRAPPERS, StateDict, assign, read_weights, remap_keys
+from skipscope.models.weights import (
+    WRAPPERS,
+    StateDict,
+    assign,
+    has_fresh_statistics,
+    read_weights,
+    remap_keys,
+)
 from skipscope.preprocessing import Preprocessing
 
 PUBLISHED = {"faster-rcnn-resnet50": "fasterrcnn_resnet50_fpn", "mask-rcnn-resnet50": "maskrcnn_resnet50_fpn"}
@@ -42,7 +49,7 @@ class InitialWeights:
         assign(target, kept, self.source)
 
 
-def read_start(spec: str, weights: str | os.PathLike[str]) -> InitialWeights:
+def read_initial_weights(spec: str, weights: str | os.PathLike[str]) -> InitialWeights:
     """Read "coco", a file or "hf:REPO". Norms are frozen where torchvision would freeze them."""
     spec, source = spec.strip().lower(), os.fspath(weights)
     by_name = source.lower() == "coco" and not Path(source).is_file()
@@ -77,12 +84,11 @@ def coco_classes() -> tuple[str, ...]:
 
 
 def _norm(state: StateDict, whole: bool) -> Any:
-    variances = [value for name, value in state.items() if name.endswith("running_var")]
-    if not variances:
+    if not any(name.endswith("running_var") for name in state):
         return "group" if any(name.endswith("bn1.weight") for name in state) else "none"
     if whole:
         return "batch" if any(name.endswith("num_batches_tracked") for name in state) else "frozen"
-    return "batch" if all((variance == 1).all() for variance in variances) else "frozen"  # ones: never ran
+    return "batch" if has_fresh_statistics(state) else "frozen"
 
 
 def _current_name(name: str) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from skipscope.errors import ModelError, wrap_user_errors
-from skipscope.models.repository import CONFIG, WEIGHT_FILES, Repository, Weights, locate, read_json
+from skipscope.models.repository import CONFIG, WEIGHT_FILES, Repository, WeightsSource, locate, read_json
 from skipscope.preprocessing import IMAGENET, Preprocessing
 from skipscope.processors import flips_channels, import_library, process, storable_config
 
@@ -31,7 +31,7 @@ class WeightsMetadata:
     notes: tuple[str, ...] = ()
 
 
-def read_weights_metadata(source: Weights) -> WeightsMetadata:
+def read_weights_metadata(source: WeightsSource) -> WeightsMetadata:
     """A file on its own has no metadata."""
     repository = locate(source)
     if isinstance(repository, Path):

@@ -11,12 +11,12 @@ from typing import Any
 
 from torch import nn
 
-from skipscope.errors import ModelError
+from skipscope.errors import ModelError, first_few
+from skipscope.models.architecture import Architecture, Restored
 from skipscope.models.hub import quiet_transformers, timm_preprocessing
 from skipscope.models.registry import suggest
 from skipscope.models.repository import CONFIG, Repository, read_json
-from skipscope.models.sources import Architecture, Restored
-from skipscope.models.weights import StateDict, assign, check_values, first_and_count, read_weights
+from skipscope.models.weights import StateDict, assign, check_values, read_weights
 from skipscope.preprocessing import IMAGENET, Preprocessing
 from skipscope.processors import import_library
 
@@ -77,16 +77,16 @@ def from_timm(name: str, hub_options: Mapping[str, Any]) -> Architecture:
     """A tag, as in resnet18.a1_in1k, names weights."""
     config = _timm_config(name)
     if "." not in name:
-        return _timm_source(name, config)
+        return _timm_architecture(name, config)
     if not config.hf_hub_id:
         advice = f" Download {config.url}, and pass it as --weights." if config.url else ""
         note = f"timm has no weights for {name} on Hugging Face, so they are random.{advice}"
-        return replace(_timm_source(name, config), untrained_note=note)
+        return replace(_timm_architecture(name, config), untrained_note=note)
     repository = Repository(config.hf_hub_id, hub_options)
     # The installed timm describes only the latest revision.
     if "revision" in hub_options and (path := repository.find(CONFIG)) and "architecture" in read_json(path):
         return from_hub(repository.name, hub_options)
-    return _timm_source(name, config, repository)
+    return _timm_architecture(name, config, repository)
 
 
 def _timm_config(name: str) -> Any:
@@ -98,7 +98,7 @@ def _timm_config(name: str) -> Any:
     return timm.models.get_pretrained_cfg(name)
 
 
-def _timm_source(name: str, config: Any, repository: Repository | None = None) -> Architecture:
+def _timm_architecture(name: str, config: Any, repository: Repository | None = None) -> Architecture:
     preprocessing = timm_preprocessing(config.to_dict()) if config else IMAGENET
     timm = import_library("timm")
     create = partial(timm.create_model, name)
@@ -134,12 +134,12 @@ def from_hub(name: str, hub_options: Mapping[str, Any]) -> Architecture:
     path = repository.fetch(CONFIG)
     settings = read_json(path)
     if "architecture" not in settings:
-        return _transformers_source(repository, settings)
+        return _transformers_architecture(repository, settings)
     config = _timm_config(settings["architecture"].partition(".")[0])
-    return _timm_source(f"local-dir:{path.parent}", config, repository)
+    return _timm_architecture(f"local-dir:{path.parent}", config, repository)
 
 
-def _transformers_source(repository: Repository, settings: dict[str, Any]) -> Architecture:
+def _transformers_architecture(repository: Repository, settings: dict[str, Any]) -> Architecture:
     transformers = import_library("transformers")
     if settings.get("model_type") not in transformers.CONFIG_MAPPING:
         raise ModelError(
@@ -198,9 +198,9 @@ def _transformers_source(repository: Repository, settings: dict[str, Any]) -> Ar
             )
         notes = []
         if missing:
-            notes.append(f"{repository} has no weights for {first_and_count(missing)}, so they are random.")
+            notes.append(f"{repository} has no weights for {first_few(missing, 1)}, so they are random.")
         if unused:
-            notes.append(f"Weights in {repository} that the model does not use: {first_and_count(unused)}.")
+            notes.append(f"Weights in {repository} that the model does not use: {first_few(unused, 1)}.")
         return Restored(_one_input(model), tuple(notes))
 
     side, channels = settings.get("image_size"), settings.get("num_channels", 3)

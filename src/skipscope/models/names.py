@@ -5,11 +5,26 @@ from functools import partial
 from typing import Any
 
 from skipscope.errors import ModelError, wrap_user_errors
+from skipscope.files import expand_user
+from skipscope.models.architecture import Architecture, from_code
 from skipscope.models.libraries import from_hub, from_timm, from_torchvision, torchvision_preprocessing
 from skipscope.models.registry import create_model, find
 from skipscope.models.repository import HUB_OPTIONS
-from skipscope.models.sources import Architecture, from_code
 from skipscope.preprocessing import IMAGENET
+
+
+def names_library(spec: str) -> bool:
+    return spec.lower().startswith(("torchvision:", "timm:", "hf:"))
+
+
+def names_code(spec: str) -> bool:
+    return ":" in spec and not names_library(spec)
+
+
+def absolute_spec(spec: str) -> str:
+    """The same MODEL from any working directory."""
+    file, colon, factory = spec.rpartition(":")
+    return f"{expand_user(file).resolve()}{colon}{factory}" if file.endswith(".py") else spec
 
 
 def take_hub_options(spec: str, options: dict[str, Any]) -> dict[str, Any]:
@@ -27,7 +42,7 @@ def resolve(spec: str, hub_options: Mapping[str, Any]) -> Architecture:
         "timm": partial(from_timm, name, hub_options),
         "hf": partial(from_hub, name, hub_options),
     }
-    if colon and origin.lower() in libraries:
+    if names_library(spec):
         with wrap_user_errors(f"Cannot find {spec}"):
             return libraries[origin.lower()]()
     if spec.endswith(".py"):

@@ -77,10 +77,10 @@ class Repository:
         return None
 
 
-Weights = str | os.PathLike[str] | Repository
+WeightsSource = str | os.PathLike[str] | Repository
 
 
-def locate(source: Weights, options: Mapping[str, Any] | None = None) -> Repository | Path:
+def locate(source: WeightsSource, options: Mapping[str, Any] | None = None) -> Repository | Path:
     """A folder or "hf:REPO" is a repository, and anything else is a file."""
     if isinstance(source, Repository):
         return source
@@ -92,7 +92,7 @@ def locate(source: Weights, options: Mapping[str, Any] | None = None) -> Reposit
     return path
 
 
-def weight_files(source: Weights) -> list[Path]:
+def weight_files(source: WeightsSource) -> list[Path]:
     """One file, or all the shards that an index lists."""
     location = locate(source)
     path = location if isinstance(location, Path) else location.fetch(*WEIGHT_FILES)

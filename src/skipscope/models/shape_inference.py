@@ -147,7 +147,7 @@ def materialise(model: nn.Module, shape: Shape) -> nn.Module:
     return model
 
 
-def layouts_of(shape: Shape | None) -> list[Shape]:
+def input_shapes_for(shape: Shape | None) -> list[Shape]:
     """How a model may take an example: as it is, flat, or with a grey image's rows as a sequence."""
     if not shape:
         return []

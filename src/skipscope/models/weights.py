@@ -6,7 +6,7 @@ import re
 import sys
 import warnings
 import zipfile
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,12 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from skipscope.errors import ModelError, wrap_user_errors
+from skipscope.errors import ModelError, first_few, wrap_user_errors
 from skipscope.global_state import fork_rng
+from skipscope.graph.trained import is_initial_variance
 from skipscope.models.hub import quiet_transformers
 from skipscope.models.legacy import read_legacy
-from skipscope.models.repository import Weights, weight_files
+from skipscope.models.repository import WeightsSource, weight_files
 
 StateDict = dict[str, Tensor]
 
@@ -28,7 +29,7 @@ CONTAINERS = ("state_dict", "model_state_dict", "model", "model_state", "net", "
 WRAPPERS = ("module.", "_orig_mod.", "model.", "net.")
 
 
-def read_weights(source: Weights) -> StateDict:
+def read_weights(source: WeightsSource) -> StateDict:
     """The tensors of a safetensors file, a `torch.save` file, an index of shards, or "hf:REPO"."""
     return {name: value for path in weight_files(source) for name, value in _read_file(path).items()}
 
@@ -69,7 +70,7 @@ def _read_file(path: Path) -> StateDict:
     )
 
 
-def load_weights(model: nn.Module, source: Weights, *, has_checksum: bool = False) -> None:
+def load_weights(model: nn.Module, source: WeightsSource, *, has_checksum: bool = False) -> None:
     """Set every weight from a file or "hf:REPO", or raise ModelError and leave the model as it was."""
     assign(model, read_weights(source), source, has_checksum=has_checksum)
 
@@ -92,7 +93,7 @@ def assign(model: nn.Module, state: StateDict, source: object, *, has_checksum: 
         if name in own and not nn.parameter.is_lazy(own[name]) and value.shape != own[name].shape
     ]
     mismatches = [
-        f"{label}: {first_and_count(names)}"
+        f"{label}: {first_few(names, 1)}"
         for label, names in (("Wrong shape", misshapen), ("Missing", missing), ("Not in the model", unknown))
         if names
     ]
@@ -111,10 +112,6 @@ def assign(model: nn.Module, state: StateDict, source: object, *, has_checksum: 
         {name for name, value in buffers if has_checksum or (name in state and value.isnan().any())},
     )
     model.load_state_dict(state, strict=False)
-
-
-def first_and_count(names: Sequence[str]) -> str:
-    return names[0] + (f", and {len(names) - 1} more" if names[1:] else "")
 
 
 def check_values(
@@ -138,6 +135,12 @@ def check_values(
                 f"{name} in {source} holds NaN or infinity: the file is damaged, or its run diverged. "
                 "Use an earlier checkpoint."
             )
+
+
+def has_fresh_statistics(state: StateDict) -> bool:
+    """Whether there are running statistics, and all are as initialised, as they are after a repair."""
+    variances = [value for name, value in state.items() if name.endswith("running_var")]
+    return bool(variances) and all(map(is_initial_variance, variances))
 
 
 def remap_keys(model: nn.Module, state: StateDict) -> StateDict:

@@ -11,9 +11,10 @@ from skipscope.data.image_scan import range_notes, scan_images
 from skipscope.data.images import read_image
 from skipscope.errors import ModelError, wrap_user_errors
 from skipscope.models.building import Loaded
-from skipscope.preprocessing import IMAGENET, Preprocessing
+from skipscope.preprocessing import IMAGENET, Preprocessing, unstandardised
 from skipscope.progress import Progress, silent
 from skipscope.training.devices import best_device, on_device
+from skipscope.training.evaluation import model_notes
 from skipscope.training.logits import LogitReader
 from skipscope.training.model_and_data import require_classifier
 
@@ -28,14 +29,10 @@ class Candidate:
 
 
 def classify_images(
-    loaded: Loaded,
-    images: Sequence[Path],
-    preprocessing: Preprocessing,
-    *,
-    top: int = 5,
-    progress: Progress = silent,
-) -> list[list[Candidate]]:
-    """For each image, the `top` classes from the likeliest down."""
+    loaded: Loaded, images: Sequence[Path], *, top: int = 5, progress: Progress = silent
+) -> tuple[list[list[Candidate]], list[str]]:
+    """For each image, the `top` classes from the likeliest down; and notes on the model and the images."""
+    preprocessing, notes = choose_preprocessing(loaded, images, progress)
     names = loaded.classes or ()
     device, logits, results = best_device(), LogitReader(len(names)), []
     with on_device(loaded.model, device), torch.no_grad():
@@ -54,7 +51,7 @@ def classify_images(
                     ]
                 )
             progress("Classifying", len(results), len(images))
-    return results
+    return results, [*model_notes(loaded), *notes]
 
 
 def choose_preprocessing(
@@ -78,4 +75,4 @@ def _assumed_preprocessing(loaded: Loaded) -> Preprocessing:
         raise ModelError(f"{loaded.name} does not take images of any usual size. Name an image classifier.")
     if len(shape) == 3 and shape[0] == 3:
         return Preprocessing(shape=shape, mean=IMAGENET.mean, std=IMAGENET.std)
-    return Preprocessing(shape=shape, mean=(0.0,), std=(1.0,))
+    return unstandardised(shape)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from skipscope.data import Data
 from skipscope.data.image_scan import range_notes
-from skipscope.data.sets import match_classes, with_numbered_classes
+from skipscope.data.sets import match_classes, with_notes, with_numbered_classes
 from skipscope.data.splits import Split, pixel_range_of
 from skipscope.errors import InputError, ModelError, wrap_user_errors
 from skipscope.global_state import fork_rng
@@ -21,8 +21,8 @@ from skipscope.loading import dataset
 from skipscope.loading.dataset import DataSource
 from skipscope.loading.model import ModelSource, as_loaded
 from skipscope.models.building import Loaded
+from skipscope.models.names import names_code
 from skipscope.progress import Progress, silent
-from skipscope.runs.allowlist import names_code
 from skipscope.runs.manifest import Manifest
 from skipscope.training.classification_task import Predictions, predict_batches
 from skipscope.training.devices import best_device, on_device
@@ -160,9 +160,7 @@ def _match_outputs(data: Data, outputs: int | None, prepared: bool) -> Data:
     )
     if prepared:
         raise InputError(f"{mismatch} Give each label as the number of its output, from 0.")
-    return replace(
-        data, notes=(*data.notes, f"{mismatch} They are taken as its first outputs, in sorted order.")
-    )
+    return with_notes(data, f"{mismatch} They are taken as its first outputs, in sorted order.")
 
 
 def _load(

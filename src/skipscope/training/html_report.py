@@ -6,7 +6,7 @@ from pathlib import Path
 
 from jinja2 import ChoiceLoader, PackageLoader
 
-from skipscope.files import atomic
+from skipscope.files import write_text
 from skipscope.report.format import humanise, number
 from skipscope.report.page import templates
 from skipscope.report.style import save_figure
@@ -30,8 +30,7 @@ def write_report(folder: Path, manifest: Manifest, state: TrainingState, notes: 
         separation=separation_plot(state.angles) if state.angles else None,
         recipe=to_toml(manifest.recipe),
     )
-    with atomic(folder / "report.html") as scratch:
-        scratch.write_text(text, encoding="utf-8")
+    write_text(folder / "report.html", text)
 
 
 def _tiles(manifest: Manifest, state: TrainingState) -> dict[str, str]:

@@ -28,7 +28,7 @@ from skipscope.training.devices import on_device, training_mode
 from skipscope.training.distributed import Processes
 from skipscope.training.optimizers import build_optimizers, lr_factor
 from skipscope.training.precision_and_layout import autocast
-from skipscope.training.seeding import MODEL, derive_seed, shuffled
+from skipscope.training.seeding import FORWARD, derive_seed, shuffled
 from skipscope.training.task_protocol import Task, load_batch
 
 ONE_CPU = Processes(torch.device("cpu"))
@@ -93,7 +93,7 @@ class _Loop:
     ) -> None:
         state, steps, per_epoch = self.state, len(self.batches), self.batches.per_epoch
         if not self.resumed:
-            reseed(derive_seed(self.recipe.seed, MODEL))
+            reseed(derive_seed(self.recipe.seed, FORWARD))
             if self.processes.is_main:
                 on_step(state, steps)
         self.save(on_checkpoint)
@@ -117,7 +117,7 @@ class _Loop:
 
     def step(self, batch: Any) -> dict[str, float]:
         """One update. Returns the losses' means over the batches of all processes."""
-        reseed(derive_seed(self.recipe.seed, MODEL, self.state.step, self.processes.rank))
+        reseed(derive_seed(self.recipe.seed, FORWARD, self.state.step, self.processes.rank))
         losses = self.loss_module(batch)
         self.scaler.scale(losses["loss"] * self.batches.weight).backward()
         weighted = torch.stack([value.detach().float() for value in losses.values()]) * self.batches.weight

@@ -12,7 +12,7 @@ from skipscope.errors import InputError, ModelError
 from skipscope.loading.model import materialised
 from skipscope.models.building import Loaded, with_new_head
 from skipscope.models.shape_inference import is_detector
-from skipscope.preprocessing import Preprocessing
+from skipscope.preprocessing import Preprocessing, unstandardised
 from skipscope.runs.recipe import Recipe
 
 
@@ -37,11 +37,7 @@ def preprocessing_for(loaded: Loaded, data: Data, prepared: bool) -> Preprocessi
         return loaded.preprocessing
     if loaded.vocabulary is None:
         shape = loaded.input_shape or data.shape
-        return (
-            Preprocessing(shape=shape, mean=(0.0,), std=(1.0,))
-            if prepared
-            else fit_preprocessing(data, shape)
-        )
+        return unstandardised(shape) if prepared else fit_preprocessing(data, shape)
     if len(data.shape) == 3:
         raise InputError(f"The model takes token ids, not the images of {data.name}. Pass rows of ids.")
     return Preprocessing(shape=data.shape, mean=(), std=())

@@ -53,8 +53,9 @@ def resolve_auto_settings(
                     f"A test step with precision = {precision} and layout = {layout} failed, so a slower "
                     f"choice is used. {error_text(error)}."
                 )
-    with wrap_user_errors("The model cannot run on the held-out data in eval mode", batch_size=size):
-        _try_validation(model, task, device, layout)
+    errors = wrap_user_errors("The model cannot run on the held-out data in eval mode", batch_size=size)
+    with errors, on_device(model, device, layout), preserved(model), torch.no_grad():
+        task.infer(model.eval(), slice(2), device)
     return recipe.model_copy(update={"precision": precision, "layout": layout}), notes
 
 
@@ -80,11 +81,6 @@ def _try_step(
         with autocast(device, precision):
             loss = task.losses(training_mode(model), batch, device)["loss"]
         torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad], allow_unused=True)
-
-
-def _try_validation(model: nn.Module, task: Task, device: torch.device, layout: str) -> None:
-    with on_device(model, device, layout), preserved(model), torch.no_grad():
-        task.infer(model.eval(), slice(2), device)
 
 
 def _fast_bfloat16(device: torch.device) -> bool:

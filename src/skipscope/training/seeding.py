@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-ORDER, AUGMENTATION, MODEL, LOADING = range(4)
+ORDER, AUGMENTATION, FORWARD, LOADING = range(4)
+"""The purposes of random numbers. FORWARD is for all that the model itself draws, as dropout does."""
 
 
 def derive_seed(seed: int, purpose: int, *position: int) -> int:

@@ -21,8 +21,9 @@ from skipscope.errors import (
 from skipscope.files import expand_user
 from skipscope.global_state import fork_rng, reseed
 from skipscope.loading.dataset import DataSource
-from skipscope.loading.model import ModelSource, absolute_spec, spec_of
+from skipscope.loading.model import ModelSource, spec_of
 from skipscope.models.building import Loaded
+from skipscope.models.names import absolute_spec
 from skipscope.progress import Progress, silent
 from skipscope.report import Diagnosis
 from skipscope.runs.allowlist import add_to_allowlist, without_secrets
@@ -41,7 +42,7 @@ from skipscope.training.preparation import Job, prepare_classifier
 from skipscope.training.result import Run
 from skipscope.training.resuming import Resumed, open_run
 from skipscope.training.run_writer import RunWriter
-from skipscope.training.seeding import MODEL, derive_seed
+from skipscope.training.seeding import FORWARD, derive_seed
 
 Notify = Callable[[str], None]
 
@@ -114,7 +115,7 @@ def run_training(
 
     with join_processes(given.device) as processes, fork_rng(), ExitStack() as stack:
         with processes.barrier():  # all have looked at the folder before one writes to it
-            reseed(derive_seed(given.seed, MODEL))
+            reseed(derive_seed(given.seed, FORWARD))
             job = prepare(asked, resumed, progress)
             if path:
                 require_storable(job.loaded.model.state_dict())

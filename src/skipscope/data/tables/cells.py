@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
-from skipscope.errors import InputError
+from skipscope.errors import InputError, first_few
 
 DecimalMark = Literal[".", ","] | None
 
@@ -33,7 +33,7 @@ def normalised(name: str) -> str:
 
 
 def quoted(names: Sequence[str], limit: int = 5) -> str:
-    return ", ".join(map(repr, names[:limit])) + (f" and {len(names) - limit} more" if names[limit:] else "")
+    return first_few(list(map(repr, names)), limit)
 
 
 def is_text(column: pd.Series) -> bool:

@@ -55,7 +55,7 @@ def read_head(file: StoredFile) -> list[str]:
 def read_columns(
     file: StoredFile, preview: Preview, text: Collection[int] = (), *, legacy: bool = False
 ) -> list[pd.Series]:
-    """One Series for each of the layout's names. The columns at `text` stay text, whatever they hold.
+    """One Series for each of the preview's names. The columns at `text` stay text, whatever they hold.
 
     So does a column such as 950, 1.200, whose points could mark thousands, unless `legacy` is set.
     """

@@ -16,7 +16,7 @@ from skipscope.diagnosis import diagnose, seed_risk
 from skipscope.errors import InputError
 from skipscope.files import expand_user
 from skipscope.loading.dataset import as_data, training_record
-from skipscope.loading.detectors import sample_for_detector
+from skipscope.loading.detector_batch import sample_for_detector
 from skipscope.loading.model import load_model, spec_of
 from skipscope.models.building import Loaded
 from skipscope.models.detectors import names_detector
@@ -99,7 +99,7 @@ def load_with_batch(
     if data is not None and not coco:
         source = as_data(data, None, progress, training_record(name, weights), needs_labels=False)
     progress("Loading the model", 0, 0)
-    if not allocate and name.startswith("hf:"):
+    if not allocate and name.lower().startswith("hf:"):
         options = {"pretrained": False, **(options or {})}
     load = partial(
         load_model,
@@ -118,7 +118,7 @@ def load_with_batch(
         return ModelAndBatch(name, loaded, inputs, None, tuple(notes))
     if source and source.table and source.classes and loaded.classes:
         source = _in_order_of(source, loaded.classes)
-    # A shape that the user typed is kept, unless the model takes the same numbers in another layout.
+    # A shape that the user typed is kept, unless the model takes the same numbers in another shape.
     same_size = input_shape and math.prod(input_shape) == math.prod(loaded.input_shape or (0,))
     sample = sample_batch(
         source,

@@ -15,7 +15,7 @@ from skipscope.errors import InputError
 from skipscope.loading.categories import matched_categories
 from skipscope.models.building import Loaded
 from skipscope.models.shape_inference import DETECTOR_TRANSFORM
-from skipscope.preprocessing import Preprocessing
+from skipscope.preprocessing import unstandardised
 
 MAX_IMAGES, SIDE = 4, 224
 """The default batch is small, because a detector's activations take much memory."""
@@ -45,7 +45,7 @@ def sample_for_detector(
         images, targets = _annotated(loaded, read_coco(data, split="train", limit=size), sides)
     else:
         pixel_range = loaded.preprocessing.pixel_range if loaded.preprocessing else None
-        pixels = Preprocessing(shape=shape, mean=(0.0,), std=(1.0,), pixel_range=pixel_range)
+        pixels = unstandardised(shape, pixel_range=pixel_range)
         sample = sample_batch(data, shape=shape, preprocessing=pixels, size=size, seed=seed)
         images, targets = list(sample.inputs), [_synthetic_target(image) for image in sample.inputs]
         notes += sample.notes
