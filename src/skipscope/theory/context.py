@@ -8,6 +8,7 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from skipscope.errors import InputError
 from skipscope.graph import Graph, Node, ops
@@ -39,8 +40,8 @@ class Context:
     effort: float = 4e6
     """With `tolerance`, how far to take the series of an activation that has no closed form."""
 
-    parameters: dict[int, Tensor] = field(default_factory=dict, repr=False)
-    """By their ids, the tensors that derive from parameters."""
+    parameters: WeakTensorKeyDictionary = field(default_factory=WeakTensorKeyDictionary, repr=False)
+    """For each tensor that is made from parameters, the set of the graph's values that it is made from."""
     entries: dict[int, list[Tangent]] = field(default_factory=dict, repr=False)
     """By the id of a tensor of known inputs, the probes at which it enters the theory."""
     coarsened: bool = False
@@ -67,13 +68,14 @@ class Context:
 
     def trains(self, tensor: Tensor) -> bool:
         """Whether the NTK counts the gradient with respect to `tensor`."""
-        return self.forward and id(tensor) in self.parameters
+        return self.forward and tensor in self.parameters
 
-    def view_of(self, tensor: Tensor, view: Tensor) -> Tensor:
-        """Count `view` as a parameter if `tensor` is one."""
-        if self.trains(tensor):
-            self.parameters[id(view)] = view
-        return view
+    def derived(self, result: Tensor, *operands: object) -> Tensor:
+        """Count what is made from a parameter as that parameter, as the graph does."""
+        sources = (self.parameters.get(each, ()) for each in operands if isinstance(each, Tensor))
+        if (found := set().union(*sources)) and result.is_floating_point():
+            self.parameters[result] = found
+        return result
 
     def learned(self, moments: Tensor, log_gain: float, variance: float) -> Tangent:
         """What parameters of this variance add to the NTK, if what they multiply has these moments."""

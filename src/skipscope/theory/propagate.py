@@ -80,7 +80,7 @@ def describe(node: Node) -> str:
 def _operand(value: Value, live: dict[Value, AbstractValue], context: Context) -> AbstractValue | None:
     output = live.get(value, value.tensor)
     if isinstance(output, Tensor) and value.parameters and output.is_floating_point():
-        context.parameters[id(output)] = output
+        context.parameters[output] = {value}
     elif isinstance(output, Tensor) and value.signal and value.node and context.tangents == "backward":
         context.entries.setdefault(id(output), [])
     return output

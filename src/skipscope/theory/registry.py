@@ -49,13 +49,14 @@ def rule(*operators: Callable[..., Any] | str, exact: bool = False) -> Callable[
 
 def _recorded_name(operator: Callable[..., Any] | str) -> str:
     """The name under which a forward pass records an operator. One that it never records is refused."""
-    if isinstance(operator, torch.library.CustomOpDef):
-        return custom_op_name(operator)
-    name = operator if isinstance(operator, str) else ops.op_name(operator)
-    overridable = (each for group in get_overridable_functions().values() for each in group)
-    recorded = {*RULES, *map(ops.op_name, overridable), *dispatched_operators()} - ops.NEVER_RECORDED
-    is_overridable = inspect.isfunction(operator) and "handle_torch_function" in operator.__code__.co_names
-    if name not in recorded and not is_overridable:
+    given = custom_op_name(operator) if isinstance(operator, torch.library.CustomOpDef) else operator
+    name = ops.canonical_name(given) if isinstance(given, str) else ops.op_name(given)
+    overridable = [each for group in get_overridable_functions().values() for each in group]
+    known = {*RULES, *map(ops.op_name, overridable), *map(ops.canonical_name, dispatched_operators())}
+    package = (getattr(getattr(given, "__objclass__", given), "__module__", None) or "").partition(".")[0]
+    from_torch = isinstance(given, str) or package in ("torch", "torchvision") or given in overridable
+    dispatches = inspect.isfunction(given) and "handle_torch_function" in given.__code__.co_names
+    if name in ops.NEVER_RECORDED or not (dispatches or (from_torch and name in known)):
         raise InputError(
             f"A rule for {operator!r} would never be used, because a forward pass records only PyTorch's "
             "operators on signals. Write rules for the operators that it calls, or make it an operator "

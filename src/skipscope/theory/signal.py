@@ -73,7 +73,7 @@ class Signal(TensorLike):
         return self * -1
 
     def __sub__(self, other: Signal | Tensor | float) -> Signal:
-        return self + -(self._operand(other) if isinstance(other, Tensor) else other)
+        return self + -self.operand(other)
 
     def __rsub__(self, other: Tensor | float) -> Signal:
         return -self + other
@@ -190,9 +190,8 @@ class Signal(TensorLike):
         """A known tensor of its own shape as a signal, with this signal's batch and unit axes."""
         shape, batch = tuple(tensor.shape), self.layout.batch
         if id(tensor) not in self.context.entries:
-            tensor = self.context.view_of(
-                tensor, tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
-            )
+            unexpanded = tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
+            tensor = self.context.derived(unexpanded, tensor)
         units = tuple(
             axis for axis, size in enumerate(self.layout.unit.shape) if size > 1 and axis != batch.axis
         )
@@ -214,7 +213,10 @@ class Signal(TensorLike):
         layout = own if own.group.numel() == 1 else replace(own, group=constant_map(own.shape))
         return self.with_state(state, layout)
 
-    def _operand(self, tensor: Tensor) -> Signal | float:
+    def operand(self, tensor: Signal | Tensor | float) -> Signal | float:
+        """The other operand of arithmetic with this signal, as a signal or a number."""
+        if not isinstance(tensor, Tensor):
+            return tensor
         number = constants.single_number(tensor)
         fits = tensor.ndim <= len(self.shape) and all(
             size <= own for size, own in zip(reversed(tensor.shape), reversed(self.shape), strict=False)
@@ -226,9 +228,7 @@ class Signal(TensorLike):
     def _arithmetic(self, other: Signal | Tensor | float, op: Callable[..., Tensor]) -> Signal:
         """`op` is `torch.add` or `torch.mul`."""
         combine, identity = (polynomial.times, 1) if op is torch.mul else (polynomial.plus, 0)
-        if isinstance(other, Tensor):
-            other = self._operand(other)
-        if isinstance(other, Signal):
+        if isinstance(other := self.operand(other), Signal):
             return self._with_signal(other, combine, op)
         if (number := float(other)) == identity:
             return self

@@ -56,7 +56,7 @@ def mul(input: Any, other: Any) -> Signal:
 @builtin("div", exact=True)
 def div(input: Any, other: Any, rounding_mode: str | None = None, *, call: RuleCall) -> Signal:
     if rounding_mode is None and not isinstance(other, Signal):
-        return input * (1 / other)
+        return input * (call.context.derived(1 / other, other) if isinstance(other, Tensor) else 1 / other)
     if rounding_mode or not isinstance(input, Signal) or input.chain[0] is other.chain[0]:
         return activation(call=call)
     if not (other.source or other.state.fixed):
@@ -99,10 +99,7 @@ def extreme(input: Operand, other: Operand, *, call: RuleCall) -> Signal:
 
 
 def _sum(first: Any, second: Any, factor: float) -> Any:
-    if isinstance(second, Tensor) and isinstance(first, Signal) and abs(factor) == 1:
-        return first + second if factor > 0 else first - second
-    second = second * factor
-    return first + second if isinstance(first, Signal) else second + first
+    return first + first.operand(second) * factor if isinstance(first, Signal) else second * factor + first
 
 
 @builtin("glu", exact=True)

@@ -143,4 +143,4 @@ def _affine(signal: Signal, call: RuleCall) -> Signal:
 def _per_channel(tensor: Tensor, call: RuleCall) -> Tensor:
     """A norm's parameter, shaped to broadcast with its input."""
     axis = norm_and_eps(call.node)[0].axis
-    return tensor if axis == -1 else call.context.view_of(tensor, tensor.view(-1, *[1] * (-1 - axis)))
+    return tensor if axis == -1 else call.context.derived(tensor.view(-1, *[1] * (-1 - axis)), tensor)
