@@ -43,6 +43,17 @@ def test_the_package_has_no_import_circle():
     TopologicalSorter(graph).prepare()
 
 
+def test_only_a_result_and_its_renderers_import_each_other_inside_functions():
+    def anywhere(tree):
+        functions = (each for each in ast.walk(tree) if isinstance(each, ast.FunctionDef))
+        return [*run_on_import(tree), *(node for function in functions for node in ast.walk(function))]
+
+    package = ROOT / "src" / "skipscope"
+    graph, results = import_graph(package, anywhere), "skipscope.report.results"
+    graph[results] = import_graph(package)[results]
+    TopologicalSorter(graph).prepare()
+
+
 def test_a_circle_is_found_unless_its_import_is_deferred(tmp_path):
     (package := tmp_path / "toy").mkdir()
     (package / "a.py").write_text("from toy import b")

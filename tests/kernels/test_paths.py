@@ -168,3 +168,11 @@ def test_a_users_rule_overrides_the_fused_path(monkeypatch):
     x = torch.randn(700, 4, dtype=torch.float64)
     found = skipscope.kernel(kernel_networks.mlp(4, 1, weight_std=1.0), x)
     torch.testing.assert_close(found, 9 * x @ x.T / 4)
+
+
+@pytest.mark.parametrize("count", [4, 2000])
+def test_neither_path_misreads_a_norm_whose_arguments_are_in_another_order(count):
+    gain, mean, var = torch.full((8,), 3.0), torch.zeros(8), torch.ones(8)
+    norm = Apply(lambda x: torch.batch_norm(x, gain, mean, mean, var, False, 0.1, 1e-5, False))
+    with pytest.raises(skipscope.UnsupportedError, match="no rule for batch_norm"):
+        skipscope.kernel(nn.Sequential(nn.Linear(4, 8), norm), torch.randn(count, 4))

@@ -41,7 +41,7 @@ def fewshot(
     options, shape, budget = opt.parse_options(option), opt.parse_shape(input_shape), opt.parse_memory(memory)
     with progress_bar() as progress:
         from skipscope.data import load_data
-        from skipscope.kernels.fewshot import compare
+        from skipscope.kernels.fewshot import compare_kernels
         from skipscope.kernels.tile_plan import MEMORY
 
         source = load_data(data, progress=progress)
@@ -56,7 +56,7 @@ def fewshot(
             )
             for name in models or FAMILIES
         }
-        result = compare(
+        result = compare_kernels(
             loaded,
             source,
             labels_per_class=labels_per_class or [10],

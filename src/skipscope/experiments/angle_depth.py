@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 import skipscope
 from skipscope.experiments import equations
-from skipscope.experiments.drawing import band, legend
+from skipscope.experiments.drawing import band, panel_legend
 from skipscope.experiments.equations import FAMILIES
 from skipscope.experiments.harness import Harness
 from skipscope.experiments.outcome import Claim, Outcome, comparison, exceeds, holds
@@ -18,6 +18,7 @@ from skipscope.report.style import FAMILY_COLOURS, FAMILY_LABELS, INK, MUTED, fi
 SOURCE = "Furusho and Ikeda (2019), Table 2 and Figure 3"
 DATA = "mnist"
 EXPONENTIAL = 1.5  # halfway between the acceleration of a power law, 1, and that of an exponential, 2
+AGREES = 3  # degrees: more than for one layer, since small errors add up over depth
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def run(harness: Harness, setup: Setup) -> Outcome:
             f"The mean angle between {len(inputs)} centred inputs of one length. Real networks have "
             f"{setup.depth} blocks, in {setup.seeds} seeds; their lines are geometric means, and their bands "
             "one standard deviation of the logarithm. The paper's networks are as wide as their input. It "
-            "leaves the constant a of Table 2 open, and here it is the share of the angle that the first "
+            "leaves the constant a of Table 2 open, and here it is the fraction of the angle that the first "
             "plain layer keeps."
         ),
     )
@@ -117,7 +118,7 @@ def claims(
             "Residual with BN: the angle follows Table 1",
             f"{normalised.mean():.1f}° at depth {setup.depth}, where the table gives {printed:.1f}° and the "
             f"exact theory {np.degrees(exact[2, last]):.1f}°",
-            holds(abs(normalised.mean() - printed) < 3),
+            holds(abs(normalised.mean() - printed) < AGREES),
         ),
         comparison("Skip connections keep inputs further apart", residual, plain, against),
         comparison("BatchNorm keeps them further apart still", normalised, residual, against),
@@ -144,5 +145,5 @@ def draw(
             axes.yaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_major_formatter("{x:,.0f}")
         corner = "center right" if family == "residual-bn" else "lower left"
-        legend(axes, loc=corner, bbox_to_anchor=(0, 0, 1, 0.6))
+        panel_legend(axes, loc=corner, bbox_to_anchor=(0, 0, 1, 0.6))
     return plot

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import skipscope
 from skipscope.experiments import equations
-from skipscope.experiments.drawing import band, family_style, legend
+from skipscope.experiments.drawing import band, family_style, panel_legend
 from skipscope.experiments.harness import Harness
 from skipscope.experiments.outcome import Claim, Outcome, exceeds, holds
 from skipscope.report.style import FAMILY_COLOURS, FAMILY_LABELS, INK, MUTED, figure
@@ -20,6 +20,7 @@ SOURCE = "Furusho and Ikeda (2019), Table 1 and Figures 1 and 2"
 DATA = "mnist"
 FAMILIES = (*equations.FAMILIES, "highway")
 GATE_BIAS = -2.0
+AGREES = 1  # degrees: well under the differences between the families' maps
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def run(harness: Harness, setup: Setup) -> Outcome:
 
     def matches(claim: str, index: int, expected: np.ndarray) -> Claim:
         error = np.degrees(abs(real[index].mean(0) - expected)).mean()
-        return Claim(claim, f"Off by {error:.2f}° for the average pair", holds(error < 1))
+        return Claim(claim, f"Off by {error:.2f}° for the average pair", holds(error < AGREES))
 
     falls = np.degrees(before - real).mean(2)
 
@@ -89,7 +90,8 @@ def run(harness: Harness, setup: Setup) -> Outcome:
         method=(
             f"One layer of width {width} in {setup.seeds} seeds, on all pairs of {len(inputs)} inputs, which "
             f"are centred and scaled to one length. The highway gate's bias is {GATE_BIAS:g}. A formula "
-            "holds if it is within 1° of the mean over seeds. Bands are one standard deviation over seeds."
+            f"holds if it is within {AGREES}° of the mean over seeds. Bands are one standard deviation over "
+            "seeds."
         ),
     )
 
@@ -123,8 +125,8 @@ def draw(
     right.set(
         title="Real layers, on pairs of real inputs", xlabel="Angle before (°)", ylabel="Change of angle (°)"
     )
-    legend(left)
-    legend(
+    panel_legend(left)
+    panel_legend(
         right, {"marker": "o", "label": "Measured"}, {"linestyle": "--", "linewidth": 1, "label": "Theory"}
     )
     return plot

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 import skipscope
 from skipscope.errors import InputError
-from skipscope.experiments.drawing import legend, shade
+from skipscope.experiments.drawing import panel_legend, shade
 from skipscope.experiments.fitting import QUIET
 from skipscope.experiments.harness import Harness, Measured
 from skipscope.experiments.outcome import Claim, Outcome, Status, holds
@@ -113,5 +113,5 @@ def draw(found: Measured, noise: Measured) -> Figure:
                 shade(axes, epochs, error - margin, error + margin, colour)
         axes.set(title=title, xlabel="Epoch", ylabel="Error (%)", ylim=(0, 100))
         axes.locator_params("x", integer=True)
-    legend(panels[0], loc="lower left", ncols=2)
+    panel_legend(panels[0], loc="lower left", ncols=2)
     return plot

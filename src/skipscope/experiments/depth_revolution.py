@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 import skipscope
 from skipscope.data import sample_batch
-from skipscope.experiments.drawing import band, legend
+from skipscope.experiments.drawing import band, panel_legend
 from skipscope.experiments.harness import Harness
 from skipscope.experiments.outcome import Claim, Outcome, holds
 from skipscope.models import describe
@@ -109,5 +109,5 @@ def draw(depths: np.ndarray, cost: np.ndarray, angles: np.ndarray) -> Figure:
         band(profile, 100 * DEPTH_FRACTIONS, runs, color=colour, linestyle=dashes, label=name)
     profile.set(title="Angle between inputs, untrained", ylabel="Mean angle (°)", ylim=(0, 100))
     profile.set_xlabel("Way through the convolutions (%)")
-    legend(profile)
+    panel_legend(profile)
     return plot

@@ -29,7 +29,7 @@ def shade(axes: Axes, x: ArrayLike, low: np.ndarray, high: np.ndarray, colour: A
     axes.fill_between(x, low, high, color=colour, alpha=0.18, linewidth=0)
 
 
-def legend(axes: Axes, *keys: dict[str, Any], **options: Any) -> None:
+def panel_legend(axes: Axes, *keys: dict[str, Any], **options: Any) -> None:
     """The labelled lines, and then `keys` to the kinds of line, in black."""
     handles = [*axes.get_legend_handles_labels()[0], *(Line2D([], [], color=INK, **key) for key in keys)]
     axes.legend(handles=handles, frameon=False, fontsize=9, **options)

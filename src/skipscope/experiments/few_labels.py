@@ -8,8 +8,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import skipscope
-from skipscope.experiments.drawing import band, family_style, legend
-from skipscope.experiments.fitting import fit, score
+from skipscope.experiments.drawing import band, family_style, panel_legend
+from skipscope.experiments.fitting import loss_and_accuracy, train_quietly
 from skipscope.experiments.harness import Harness
 from skipscope.experiments.outcome import Outcome, comparison
 from skipscope.report.style import figure, log_ticks
@@ -46,8 +46,11 @@ def run(harness: Harness, setup: Setup) -> Outcome:
         model = harness.network(family, depth, width=setup.width, seed=draw)
         predictions = skipscope.KernelClassifier(model).fit(inputs, labels).predict(test[0])
         epochs = math.ceil(setup.steps / max(1, len(labels) // BATCH))
-        fit(model, examples, batch_size=BATCH, epochs=epochs, seed=draw)
-        return {"trained": score(model, test)[1], "kernel": (predictions == test[1].numpy()).mean()}
+        train_quietly(model, examples, batch_size=BATCH, epochs=epochs, seed=draw)
+        return {
+            "trained": loss_and_accuracy(model, test)[1],
+            "kernel": (predictions == test[1].numpy()).mean(),
+        }
 
     found = harness.sweep(
         "Classifying",
@@ -97,5 +100,5 @@ def draw(setup: Setup, accuracies: np.ndarray, labelled: list[int]) -> Figure:
         panels[row, 0].set_ylabel("Test accuracy (%)")
     for axes in panels[-1]:
         axes.set_xlabel("Depth (blocks)")
-    legend(panels[1, 0])
+    panel_legend(panels[1, 0])
     return plot

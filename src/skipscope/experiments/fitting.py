@@ -15,14 +15,14 @@ QUIET: dict[str, Any] = {"snapshots": 0, "tensorboard": False, "notify": lambda 
 """Many of these networks are meant to fail, so the trainer's warnings are switched off."""
 
 
-def fit(model: nn.Module, examples: Examples, **settings: Any) -> None:
+def train_quietly(model: nn.Module, examples: Examples, **settings: Any) -> None:
     """Train in place on all the examples. A run that diverges ends there."""
     with suppress(skipscope.DivergedError):
         skipscope.train(model, examples, validation=0, precision="float32", **QUIET, **settings)
 
 
 @torch.no_grad()
-def score(model: nn.Module, examples: Examples) -> tuple[float, float]:
+def loss_and_accuracy(model: nn.Module, examples: Examples) -> tuple[float, float]:
     """The cross-entropy and the accuracy. A network whose output has overflowed counts as guessing."""
     inputs, labels = examples
     scores = torch.cat([model.eval()(batch) for batch in inputs.split(1000)]).double()

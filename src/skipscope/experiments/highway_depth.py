@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
 import skipscope
-from skipscope.experiments.drawing import band, family_style, legend
-from skipscope.experiments.fitting import fit, score
+from skipscope.experiments.drawing import band, family_style, panel_legend
+from skipscope.experiments.fitting import loss_and_accuracy, train_quietly
 from skipscope.experiments.harness import Examples, Harness, Measured
 from skipscope.experiments.outcome import Claim, Outcome, exceeds, holds
 from skipscope.report.style import figure, log_ticks
@@ -72,8 +72,8 @@ def run(harness: Harness, setup: Setup) -> Outcome:
         model = harness.network(family, depth, width=WIDTHS[family], activation=activation, seed=seed)
         changed = kind == "repaired" and skipscope.repair(model, examples[0][:64], seed=seed).applied
         settings = {"batch_size": setup.batch_size, "epochs": epochs, "seed": seed}
-        fit(model, examples, optimizer="sgd", lr=rate, weight_decay=0, **settings)
-        (loss, _), (_, accuracy) = score(model, examples), score(model, test)
+        train_quietly(model, examples, optimizer="sgd", lr=rate, weight_decay=0, **settings)
+        (loss, _), (_, accuracy) = loss_and_accuracy(model, examples), loss_and_accuracy(model, test)
         return {"loss": loss, "test_accuracy": accuracy, "repaired": changed}
 
     def search(kind: str, depth: int, activation: str, rate: float) -> dict[str, Any]:
@@ -145,5 +145,5 @@ def draw(setup: Setup, found: Measured) -> Figure:
         axes.yaxis.set_major_formatter("{x:g}")
         axes.set_yticks([], minor=True)
         log_ticks(axes, setup.depths)
-    legend(left, loc="lower left", handlelength=3.2)
+    panel_legend(left, loc="lower left", handlelength=3.2)
     return plot

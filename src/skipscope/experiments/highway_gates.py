@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from torch import nn
 
 import skipscope
-from skipscope.experiments.drawing import band, legend
-from skipscope.experiments.fitting import fit, score
+from skipscope.experiments.drawing import band, panel_legend
+from skipscope.experiments.fitting import loss_and_accuracy, train_quietly
 from skipscope.experiments.harness import Harness, Measured
 from skipscope.experiments.outcome import Claim, Outcome, exceeds, holds
 from skipscope.report.style import FAMILY_COLOURS, MUTED, figure
@@ -48,8 +48,8 @@ def run(harness: Harness, setup: Setup) -> Outcome:
 
     def biases(seed: int, bias: float) -> dict[str, Any]:
         model = harness.network("highway", setup.depth, width=50, gate_bias=bias, seed=seed)
-        fit(model, few, epochs=1, seed=seed, **settings)
-        return {"loss": score(model, few)[0]}
+        train_quietly(model, few, epochs=1, seed=seed, **settings)
+        return {"loss": loss_and_accuracy(model, few)[0]}
 
     def openings(model: nn.Module) -> list[float]:
         rows = skipscope.measure(model, probe[0][:256]).layers
@@ -58,11 +58,11 @@ def run(harness: Harness, setup: Setup) -> Outcome:
     def gates(seed: int) -> dict[str, Any]:
         model = harness.network("highway", setup.depth, width=50, gate_bias=BIAS, seed=seed)
         before = openings(model)
-        fit(model, train, epochs=setup.epochs, seed=seed, **settings)
+        train_quietly(model, train, epochs=setup.epochs, seed=seed, **settings)
         losses, accuracies = zip(
-            *(score(closed(model, i), probe) for i in range(1, setup.depth)), strict=True
+            *(loss_and_accuracy(closed(model, i), probe) for i in range(1, setup.depth)), strict=True
         )
-        loss, accuracy = score(model, probe)
+        loss, accuracy = loss_and_accuracy(model, probe)
         return {
             "open_before": before,
             "open_after": openings(model),
@@ -140,6 +140,6 @@ def draw(setup: Setup, losses: np.ndarray, found: Measured) -> Figure:
     for axes in (bias, activity, lesion):
         axes.set_ylim(bottom=0)
         axes.locator_params("x", integer=True)
-    legend(activity)
-    legend(lesion)
+    panel_legend(activity)
+    panel_legend(lesion)
     return plot

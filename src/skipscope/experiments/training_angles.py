@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 
 import skipscope
 from skipscope.experiments import equations
-from skipscope.experiments.drawing import legend
-from skipscope.experiments.fitting import fit, score
+from skipscope.experiments.drawing import panel_legend
+from skipscope.experiments.fitting import loss_and_accuracy, train_quietly
 from skipscope.experiments.harness import Harness, Measured
 from skipscope.experiments.outcome import Claim, Outcome, comparison, exceeds, holds
 from skipscope.report.style import FAMILY_COLOURS, FAMILY_LABELS, INK, MUTED, figure
@@ -19,6 +19,7 @@ SOURCE = "Furusho and Ikeda (2019), equation 7 and Figures 4 to 6"
 DATA = "mnist"
 SMALL, LARGE = 20, 80
 """The two angles, in degrees, for which equation 7 is drawn."""
+NEAR = 30  # degrees: the outer third of θ's range
 THETA = np.radians(np.arange(181))
 
 
@@ -49,13 +50,13 @@ def run(harness: Harness, setup: Setup) -> Outcome:
             return skipscope.measure(model.train(), inputs, labels=labels).layers[-2]
 
         before = features()
-        fit(model, examples, seed=seed, **settings)
+        train_quietly(model, examples, seed=seed, **settings)
         after = features()
         return {
             "within": [before.angle_within, after.angle_within],
             "between": [before.angle_between, after.angle_between],
-            "train_accuracy": score(model, examples)[1],
-            "test_accuracy": score(model, test)[1],
+            "train_accuracy": loss_and_accuracy(model, examples)[1],
+            "test_accuracy": loss_and_accuracy(model, test)[1],
         }
 
     found = harness.sweep("Training", training, network=list(networks), seed=range(setup.seeds))
@@ -74,9 +75,9 @@ def run(harness: Harness, setup: Setup) -> Outcome:
         figure=draw(setup, found, small, large),
         claims=[
             Claim(
-                "Equation 7 parts small angles from large ones most where θ is near 0° or 180°",
+                "Equation 7 separates small angles from large ones most where θ is near 0° or 180°",
                 f"For {SMALL}° and {LARGE}°, at θ = {peak}°",
-                holds(min(peak, 180 - peak) <= 30),
+                holds(min(peak, 180 - peak) <= NEAR),
             ),
             Claim("One layer: angles within a class shrink", moves(within[0]), exceeds(*within[0].T)),
             Claim("One layer: angles between classes grow", moves(between[0]), exceeds(*between[0].T[::-1])),
@@ -101,7 +102,7 @@ def draw(setup: Setup, found: Measured, small: np.ndarray, large: np.ndarray) ->
     curve.plot(np.degrees(THETA), small, "--", color=INK, linewidth=2, label=f"Inputs {SMALL}° apart")
     curve.plot(np.degrees(THETA), large, color=MUTED, linewidth=2, label=f"Inputs {LARGE}° apart")
     curve.set(title="Equation 7", xlabel="θ (°)", ylabel="cos θ · cos(θ − angle)", xticks=range(0, 181, 45))
-    legend(curve, loc="upper center")
+    panel_legend(curve, loc="upper center")
     for index, (axes, family) in enumerate(zip(panels, ("plain", *equations.FAMILIES), strict=True)):
         for kind, dashes in (("between", "-"), ("within", "--")):
             angles = np.degrees(found[kind][index])
@@ -112,5 +113,5 @@ def draw(setup: Setup, found: Measured, small: np.ndarray, large: np.ndarray) ->
         axes.set_xticks([0, 1], ["Before", "After"])
     panels[0].set_ylabel("Mean angle (°)")
     keys = {"label": "Between classes"}, {"linestyle": "--", "label": "Within a class"}
-    legend(panels[0], *keys, loc="lower left")
+    panel_legend(panels[0], *keys, loc="lower left")
     return plot

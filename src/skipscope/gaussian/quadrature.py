@@ -18,10 +18,13 @@ _KNOTS = torch.tensor([0.0, 1, -1, 2, -2, 3, -3, 6, -6, 12, -12, 24, -24], dtype
 _POINTS, _WEIGHTS = map(torch.from_numpy, np.polynomial.legendre.leggauss(8))
 
 
-def nodes(
-    mean: Tensor, std: Tensor, degree: int = 16, marginal: Marginal | None = None
-) -> tuple[Tensor, Tensor]:
-    """Standard normal nodes and weights, (..., nodes), fine enough for Hermite polynomials to `degree`."""
+def at_nodes(
+    function: Function, mean: Tensor, std: Tensor, degree: int = 16, marginal: Marginal | None = None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Standard normal nodes, their weights, and f and f′ there: each (..., nodes).
+
+    The nodes are fine enough for Hermite polynomials to `degree`.
+    """
     even = torch.linspace(-_CUTOFF, _CUTOFF, 1 + ceil(3.5 * sqrt(degree)), dtype=torch.float64)
     knots = ((_KNOTS - mean[..., None]) / std[..., None].clamp_min(1e-300)).clamp(-_CUTOFF, _CUTOFF)
     knots = marginal.inverse(knots) if marginal else knots
@@ -29,7 +32,8 @@ def nodes(
     radius = (edges[..., 1:, :] - edges[..., :-1, :]) / 2
     z = (edges[..., :-1, :] + radius * (1 + _POINTS)).flatten(-2)
     weights = (radius * _WEIGHTS).flatten(-2) * (-z.square() / 2).exp() / sqrt(2 * pi)
-    return z, weights / weights.sum(-1, keepdim=True)
+    inputs = mean[..., None] + std[..., None] * (marginal(z) if marginal else z)
+    return z, weights / weights.sum(-1, keepdim=True), *with_slopes(function, inputs)
 
 
 def with_slopes(function: Function, z: Tensor) -> tuple[Tensor, Tensor]:
@@ -44,6 +48,10 @@ def with_slopes(function: Function, z: Tensor) -> tuple[Tensor, Tensor]:
 
 def expectations(function: Function, mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """E[f], E[f²] and E[f′²]."""
-    z, weights = nodes(mean, var.sqrt())
-    values, slopes = with_slopes(function, mean[..., None] + var.sqrt()[..., None] * z)
+    _, weights, values, slopes = at_nodes(function, mean, var.sqrt())
     return (weights * values).sum(-1), (weights * values**2).sum(-1), (weights * slopes**2).sum(-1)
+
+
+def fixed_normal(*shape: int) -> Tensor:
+    """The same standard normal sample each time, for an integral over many variables."""
+    return torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0))

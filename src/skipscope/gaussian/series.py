@@ -12,7 +12,7 @@ from torch import Tensor
 
 from skipscope.gaussian.marginal import Marginal
 from skipscope.gaussian.pairs import Pairing, all_pairs, correlation_distance, neighbour_pairs
-from skipscope.gaussian.quadrature import nodes, with_slopes
+from skipscope.gaussian.quadrature import at_nodes
 from skipscope.graph.elementwise import Function
 
 _MOST_TERMS = 4096
@@ -50,9 +50,7 @@ class SeriesMoments:
 
     def _expand(self, function: Function, mean: Tensor, terms: int, tolerance: float) -> bool:
         """Find up to `terms` coefficients of f and of f′, and say whether those are enough."""
-        z, weights = nodes(mean, self.std, terms, self.marginal)
-        standard = self.marginal(z) if self.marginal else z
-        values, slopes = with_slopes(function, mean[..., None] + self.std[..., None] * standard)
+        z, weights, values, slopes = at_nodes(function, mean, self.std, terms, self.marginal)
         self.mean = (weights * values).sum(-1)
         values = values - self.mean[..., None]
         self.var = (weights * values.square()).sum(-1)

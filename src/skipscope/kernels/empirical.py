@@ -12,12 +12,13 @@ from skipscope.capture.outputs import tensors_in
 from skipscope.errors import InputError, ModelError
 from skipscope.global_state import synchronized
 from skipscope.graph import ops
-from skipscope.kernels.inputs import inputs_of, join, subsample_inputs, take
+from skipscope.kernels.inputs import inputs_of, join, select_inputs, subsample_inputs
 from skipscope.kernels.recording import norm_by_reference
 from skipscope.kernels.storage import allocate
-from skipscope.kernels.tile_plan import MEMORY, reference_of, require_budget, require_choice
+from skipscope.kernels.tile_plan import MEMORY, reference_of, require_choice
 from skipscope.progress import Progress, silent
 from skipscope.theory import constants
+from skipscope.theory.context import require_budget
 
 
 @synchronized
@@ -53,10 +54,14 @@ def empirical_ntk(
             for done, top in enumerate(tops, unit * len(tops)):
                 progress("Empirical NTK", done, units * len(tops))
                 rows = slice(top, top + side)
-                left = gradients.of(take(first, rows), unit)
+                left = gradients.of(select_inputs(first, rows), unit)
                 for start in range(top if x2 is None else 0, second.count, side):
                     columns = slice(start, start + side)
-                    right = left if x2 is None and start == top else gradients.of(take(second, columns), unit)
+                    right = (
+                        left
+                        if x2 is None and start == top
+                        else gradients.of(select_inputs(second, columns), unit)
+                    )
                     matrix[rows, columns] += (left @ right.T).to(matrix.device) / units
     progress("Empirical NTK", units * len(tops), units * len(tops))
     return matrix.triu() + matrix.triu(1).T if x2 is None else matrix
@@ -91,7 +96,7 @@ class _ParameterGradients(TorchFunctionMode):
         rows = torch.empty(inputs.count, self.bytes // 8, dtype=torch.float64, device=device)
         for index, row in enumerate(rows):
             # A batch of one would lose its batch axis in a model that calls `squeeze()`.
-            own = take(inputs, torch.tensor([index] if self.reference else [index, index]))
+            own = select_inputs(inputs, torch.tensor([index] if self.reference else [index, index]))
             batch = join([self.reference, own] if self.reference else [own]).map(lambda each: each.to(device))
             batch = batch.cast(self.dtype) if self.dtype.is_floating_point else batch
             with self:

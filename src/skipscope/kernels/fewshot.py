@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import groupby, product
 from math import sqrt
 from statistics import fmean, stdev
 from typing import Any
@@ -29,6 +29,7 @@ from skipscope.report import style
 from skipscope.report.format import printable
 
 MOST_LABELS = 20_000  # the kernel of this many takes 3.2 GB
+_HELD_OUT = 0.3  # of data without a test split: a large part, since few labels are trained on
 BASELINES: dict[str, Callable[[], Any]] = {
     "logistic regression": lambda: LogisticRegression(max_iter=2000),
     "RBF SVM": lambda: SVC(C=10),
@@ -36,7 +37,7 @@ BASELINES: dict[str, Callable[[], Any]] = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Score:
+class MethodScore:
     """One method at one number of labels. Every method sees the same draws."""
 
     name: str
@@ -58,7 +59,7 @@ class FewShot:
     data: str
     kind: str
     test_size: int
-    scores: tuple[Score, ...]
+    scores: tuple[MethodScore, ...]
 
     def to_dict(self) -> dict[str, Any]:
         scores = [{**vars(score), "mean": score.mean, "error": score.error} for score in self.scores]
@@ -89,11 +90,8 @@ class FewShot:
             counts = [score.labels_per_class for score in scores]
             line_style = {"color": style.COLOURS[index % len(style.COLOURS)], "marker": "o"}
             if name in BASELINES:
-                line_style = {
-                    "color": style.MUTED,
-                    "marker": "s^"[index % 2],
-                    "linestyle": ("--", ":")[index % 2],
-                }
+                marker, dashes = (("s", "--"), ("^", ":"))[index % 2]
+                line_style = {"color": style.MUTED, "marker": marker, "linestyle": dashes}
             # A small shift keeps the error bars from overlapping.
             shifted = [count * 1.012 ** (index - len(methods) / 2) for count in counts]
             means, errors = [100 * each.mean for each in scores], [100 * (each.error or 0) for each in scores]
@@ -104,13 +102,11 @@ class FewShot:
         axes.legend(lines, map(style.literal, methods), frameon=False)
         return figure
 
-    def _by_method(self) -> dict[str, list[Score]]:
-        return {
-            each.name: [score for score in self.scores if score.name == each.name] for each in self.scores
-        }
+    def _by_method(self) -> dict[str, list[MethodScore]]:
+        return {name: list(scores) for name, scores in groupby(self.scores, key=lambda score: score.name)}
 
 
-def compare(
+def compare_kernels(
     models: Mapping[str, Loaded],
     data: Data,
     *,
@@ -135,7 +131,7 @@ def compare(
             f"{counts[-1]:,} labels for each of {classes:,} classes are more than {MOST_LABELS:,} in all. "
             "Ask for fewer, or use skipscope train."
         )
-    data = data.with_validation(0.3, seed=seed)
+    data = data.with_validation(_HELD_OUT, seed=seed)
     assert data.test is not None
     subsets = {
         (count, draw): data.few_labels(count, seed=seed + draw).train
@@ -163,7 +159,7 @@ def compare(
                 raise type(error)(f"{name}: {error}") from error
         for count in counts:
             found = tuple(accuracies[count, draw] for draw in range(draws))
-            scores.append(Score(name=name, labels_per_class=count, accuracies=found))
+            scores.append(MethodScore(name=name, labels_per_class=count, accuracies=found))
     return FewShot(data=data.name, kind=kind, test_size=len(test), scores=tuple(scores))
 
 

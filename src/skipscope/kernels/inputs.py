@@ -46,13 +46,13 @@ def leaves(batch: Batch) -> list[Tensor]:
     return [each for each in tree_leaves((batch.args, batch.kwargs)) if _has_rows(each)]
 
 
-def take(batch: Batch, index: slice | Tensor) -> Batch:
+def select_inputs(batch: Batch, index: slice | Tensor) -> Batch:
     return batch.map(lambda each: each[index] if each.ndim else each)
 
 
 def subsample_inputs(batch: Batch, count: int) -> Batch:
     """`count` evenly spaced inputs, with repeats if there are fewer."""
-    return take(batch, torch.arange(count) * batch.count // count)
+    return select_inputs(batch, torch.arange(count) * batch.count // count)
 
 
 def join(batches: list[Batch]) -> Batch:

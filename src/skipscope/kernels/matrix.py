@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -18,6 +19,7 @@ from skipscope.progress import Progress, silent
 from skipscope.report.format import plural
 
 T = TypeVar("T")
+_TIMED_FROM = 4  # rounds of tiles. With fewer, timing one for the progress bar would add too much
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,8 +68,7 @@ def kernel(
         out: A .npy file for the result, which is then mapped from it. A second call resumes the first.
         group: A `torch.distributed` group that shares the tiles. All its processes make the same call.
     """
-    options = {"kind": kind, "parameterization": parameterization, "reference": reference, "memory": memory}
-    plan = TilePlan(model, x1, x2, **options)
+    plan = TilePlan(model, x1, x2, kind, parameterization, reference, memory)
     processes = _ProcessGroup(group)
     if group is not None and len(set(processes.gather(lambda: fingerprint(plan)))) > 1:
         raise InputError(
@@ -103,8 +104,7 @@ def kernel_cost(
     memory: int = MEMORY,
 ) -> KernelCost:
     """Estimate what `kernel` would take, by timing one of its tiles."""
-    options = {"kind": kind, "parameterization": parameterization, "reference": reference, "memory": memory}
-    plan = TilePlan(model, x1, x2, **options)
+    plan = TilePlan(model, x1, x2, kind, parameterization, reference, memory)
     return KernelCost(
         seconds=_seconds(plan),
         tiles=plan.count,
@@ -157,7 +157,7 @@ def _into_file(plan: TilePlan, file: KernelFile, processes: _ProcessGroup, progr
         if not processes.rank:
             file.save()
     processes.gather(lambda: None)
-    return file.matrix
+    return torch.from_numpy(file.matrix)
 
 
 def _fill(
@@ -165,7 +165,7 @@ def _fill(
 ) -> None:
     """In each round every process computes one tile. The tiles are stored in order."""
     task, waiting = "Kernel", islice(plan.tiles(), done, None)
-    if progress is not silent and plan.count - done > 4 * processes.size:
+    if progress is not silent and plan.count - done > _TIMED_FROM * processes.size:
         task += f", about {_duration(_seconds(plan) * (1 - done / plan.count) / processes.size)}"
     progress(task, done, plan.count)
 

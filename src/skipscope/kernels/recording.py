@@ -16,21 +16,11 @@ from skipscope.global_state import fork_rng
 from skipscope.graph import Graph, Node, Value, ops
 from skipscope.graph.layers import uses_batch_statistics
 from skipscope.graph.rerun import rerun
-from skipscope.kernels.inputs import leaves, take
+from skipscope.kernels.inputs import leaves, select_inputs
 from skipscope.theory.context import count_positions
-from skipscope.theory.propagate import describe, makes_features
+from skipscope.theory.propagate import makes_features, op_in_module
 
-_RANDOM = {
-    "bernoulli",
-    "normal",
-    "uniform",
-    "rand",
-    "randn",
-    "randint",
-    "randperm",
-    "rand_like",
-    "randn_like",
-}
+_RANDOM = {"bernoulli", "normal", "uniform", "rand", "randn", "randint", "randperm"}
 
 
 class Recording:
@@ -72,7 +62,7 @@ class Recording:
             return {value: held[value] for value in read}
         size, parts = self.graph.inputs, []
         for start in range(0, batch.count, size):
-            held = self._replay(take(batch, slice(start, start + size)))
+            held = self._replay(select_inputs(batch, slice(start, start + size)))
             parts.append({value: held[value] for value in read})
         return {value: torch.cat([part[value] for part in parts])[: batch.count] for value in read}
 
@@ -85,7 +75,7 @@ class Recording:
         return tensor.detach().to(self.device, torch.float64 if tensor.is_floating_point() else None)
 
     def _replay(self, batch: Batch) -> dict[Value, Tensor]:
-        held = self._sources(take(batch, torch.arange(self.graph.inputs) % batch.count))
+        held = self._sources(select_inputs(batch, torch.arange(self.graph.inputs) % batch.count))
 
         def operand(value: Value) -> Tensor | None:
             tensor = held.get(value, value.tensor)
@@ -102,14 +92,14 @@ class Recording:
         """An input's features must not change with the inputs after it, nor from one pass to the next."""
         kept = self.reference + 1
         with fork_rng():
-            first, second = self._replay(sample), self._replay(take(sample, slice(kept)))
+            first, second = self._replay(sample), self._replay(select_inputs(sample, slice(kept)))
         for node in self.prefix:
             value = node.outputs[0]
             if value.dtype.is_floating_point and value.batch:
                 own, again = (value.batch.split(each[value])[:kept] for each in (first, second))
                 if not torch.allclose(own, again, rtol=1e-6, atol=1e-9, equal_nan=True):
                     raise UnsupportedError(
-                        f"{describe(node)} is random, or mixes the inputs of a batch, so the kernel of two "
+                        f"{op_in_module(node)} is random, or mixes the inputs of a batch, so the kernel of two "
                         "inputs would not depend on them alone. Call model.eval(), or apply it beforehand."
                     )
 
@@ -160,9 +150,9 @@ def _require_kernel(graph: Graph, weighted: list[Node]) -> None:
     if graph.batch_axis:
         raise UnsupportedError("The model reads its input sequence-first. Build it with batch_first=True.")
     for node in graph.nodes:
-        if node.op in _RANDOM:
+        if node.op.removesuffix("_like") in _RANDOM:
             raise UnsupportedError(
-                f"{describe(node)} draws random numbers, and a kernel would hold only one sample. "
+                f"{op_in_module(node)} draws random numbers, and a kernel would hold only one sample. "
                 "Call model.eval() first."
             )
         if node.op == "unknown":

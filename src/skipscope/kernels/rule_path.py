@@ -1,6 +1,6 @@
 """The general path: the rules of `predict`, on all pairs of one small batch."""
 
-from math import inf, isqrt, log, sqrt
+from math import inf, log, sqrt
 from typing import Literal
 
 import torch
@@ -14,6 +14,7 @@ from skipscope.theory import Signal
 from skipscope.theory.attention_scores import AttentionScores
 from skipscope.theory.context import MOST_CHANNEL_GROUPS, Context
 from skipscope.theory.propagate import propagate
+from skipscope.theory.state import ZERO_BELOW
 
 Tangents = Literal["none", "standard", "ntk"]
 """No NTK, or the NTK in one of its parameterizations."""
@@ -21,6 +22,7 @@ Tangents = Literal["none", "standard", "ntk"]
 _ALL_POSITIONS = 1 << 40  # so that no grid is coarsened
 _TOLERANCE, _MOST_TERMS = 1e-10, 1000  # of an activation's Hermite series
 _WORKING_MATRICES = 20  # the budget for the rules' temporary matrices
+_LEAST_DECADES, _MOST_DECADES = -300, 308  # what float64 holds, with room for the smaller entries
 
 
 def by_rules(recording: Recording, batch: Batch, tangents: Tangents) -> Tensor:
@@ -55,11 +57,6 @@ def by_rules(recording: Recording, batch: Batch, tangents: Tangents) -> Tensor:
     return _unscaled(same_position @ output.layout.position_fractions, log_factor)
 
 
-def most_points(graph: Graph, tangents: Tangents, memory: int) -> int:
-    """How many inputs times positions the rules can handle in `memory` bytes."""
-    return isqrt(memory // bytes_per_pair(graph, tangents))
-
-
 def bytes_per_pair(graph: Graph, tangents: Tangents) -> int:
     weighted = [node for node in graph.nodes if node.outputs[0].weighted]
     splits = any(node.op in ("cat", "chunk", "split", "glu") for node in weighted)
@@ -81,7 +78,7 @@ def _unscaled(matrix: Tensor, log_factor: float) -> Tensor:
     if size == 0:
         return matrix
     decades = (log(size) + log_factor) / log(10)
-    if not -300 < decades < 308 and decades > -1e6:  # lower still stands for a true zero
+    if not _LEAST_DECADES < decades < _MOST_DECADES and decades > ZERO_BELOW:
         raise UnsupportedError(
             f"The kernel's entries are near 1e{decades:.0f}, outside the range of float64. "
             "Rescale the weights, as skipscope.repair does, or end the network with a LayerNorm."

@@ -88,13 +88,9 @@ class KernelFile:
             np.lib.format.open_memmap(scratch, "w+", np.float64, self.shape)
         return 0
 
-    @cached_property
-    def matrix(self) -> Tensor:
-        return torch.from_numpy(self._mapped)
-
     def write(self, rows: slice, columns: slice, block: Tensor) -> None:
         """Not through the memory map, where a full disk would kill the process with a bus error."""
-        first = self._mapped.offset + 8 * (rows.start * self.shape[1] + columns.start)
+        first = self.matrix.offset + 8 * (rows.start * self.shape[1] + columns.start)
         with self._opened() as file:
             for row, numbers in enumerate(block.to("cpu", torch.float64).contiguous().numpy()):
                 file.seek(first + 8 * row * self.shape[1])
@@ -120,7 +116,7 @@ class KernelFile:
             raise unwritable(self.path, error) from error
 
     @cached_property
-    def _mapped(self) -> np.memmap:
+    def matrix(self) -> np.memmap:
         try:
             mapped = np.lib.format.open_memmap(self.path, "r")
             if mapped.shape != self.shape or mapped.dtype != np.float64:
@@ -145,5 +141,5 @@ class KernelFile:
                 f"{self.path} was begun with other weights, inputs or options (`memory` among them). Repeat "
                 "the first call, with the model seeded alike, or choose another file."
             )
-        _ = self._mapped
+        _ = self.matrix  # which checks the file
         return found.done

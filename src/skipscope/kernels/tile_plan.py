@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from functools import cached_property
 from math import ceil, isqrt
-from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from skipscope.capture import Batch
-from skipscope.errors import InputError, ModelError
+from skipscope.errors import InputError, ModelError, UnsupportedError
 from skipscope.graph import Graph
 from skipscope.kernels import rule_path
 from skipscope.kernels.fused.expressions import NotFusedError
@@ -18,17 +17,19 @@ from skipscope.kernels.fused.lookup_table import tabulated
 from skipscope.kernels.fused.lowering import Lowering
 from skipscope.kernels.fused.moments import SMALLEST
 from skipscope.kernels.fused.program import Program
-from skipscope.kernels.inputs import inputs_of, join, subsample_inputs, take
+from skipscope.kernels.inputs import inputs_of, join, select_inputs, subsample_inputs
 from skipscope.kernels.recording import Recording, has_batch_statistics, most_positions
+from skipscope.theory.context import require_budget
 
 MEMORY = 2 << 30
 Tile = tuple[slice, slice]
 
-_RECORDED_INPUTS = 13
+_RECORDED_INPUTS = 13  # few, and a number that other axes seldom have, so that the batch axis is clear
 _REFERENCE_INPUTS, _REFERENCE_POINTS = 256, 2048  # every tile repeats the work on BatchNorm's reference
 _RULE_POINTS = 512  # near this tile size, the rules are fastest for each pair
 _RULE_WORK = 10**6  # pairs of points × operations: up to this, the rules finish before compiled code loads
 _FUSED_SIDE, _FUSED_WORK, _FUSED_MEMORY = 2048, 5 * 10**9, 400 << 20  # the limits of one fused tile
+_DIAGONAL_SIDE = 256  # small, since all of a tile but its diagonal is thrown away
 
 
 class TilePlan:
@@ -39,7 +40,6 @@ class TilePlan:
         model: nn.Module,
         x1: Any,
         x2: Any = None,
-        *,
         kind: str = "nngp",
         parameterization: str = "standard",
         reference: Any = None,
@@ -110,7 +110,7 @@ class TilePlan:
 
     def diagonal(self) -> Tensor:
         """Of a symmetric matrix."""
-        side = min(self.side, 256)
+        side = min(self.side, _DIAGONAL_SIDE)
         blocks = (slice(start, min(start + side, self.shape[0])) for start in range(0, self.shape[0], side))
         return torch.cat([self.tile(block, block).diagonal() for block in blocks])
 
@@ -128,7 +128,7 @@ class TilePlan:
             if inputs is self.reference:
                 return chosen
             start = sum(part.count for part in parts)
-            parts.append(take(inputs, chosen))
+            parts.append(select_inputs(inputs, chosen))
             return slice(start, start + _length(chosen))
 
         first = append(self.x1, rows)
@@ -152,7 +152,7 @@ class TilePlan:
         lowering, features = Lowering(self.recording.nodes, self.tangents), self.recording.features(sample)
         try:
             program = Program(lowering.expr(features))
-        except NotFusedError:
+        except (NotFusedError, UnsupportedError):  # the rules then compute it, or say which layer they cannot
             return 0
         if program.scratch > self.memory // 2:
             return 0
@@ -174,8 +174,8 @@ class TilePlan:
     @cached_property
     def _rule_side(self) -> int:
         """The side of the rules' tiles, or 0 if not even one pair fits."""
-        positions = self.recording.positions
-        most = rule_path.most_points(self.recording.graph, self.tangents, self.memory) // positions
+        positions, graph = self.recording.positions, self.recording.graph
+        most = isqrt(self.memory // rule_path.bytes_per_pair(graph, self.tangents)) // positions
         wanted = max(_RULE_POINTS // positions, 2 * self._reference_count, 2)
         if self._joint_size(max(self.shape)) <= min(most, wanted + self._reference_count):
             return max(self.shape)
@@ -219,11 +219,6 @@ def reference_of(given: Any, x1: Batch, graph: Graph) -> Batch | None:
 def require_choice(name: str, given: Any, choices: tuple[str, ...]) -> None:
     if not isinstance(given, str) or given not in choices:
         raise InputError(f"Unknown {name} {given!r}. Choose {' or '.join(map(repr, choices))}.")
-
-
-def require_budget(memory: Any) -> None:
-    if not isinstance(memory, (Integral, float)) or not 1 << 20 <= memory < 1 << 62:  # type: ignore[operator]
-        raise InputError(f"The memory budget is in bytes, from 1 MiB up, and not {memory!r}. Try 2 * 2**30.")
 
 
 def _length(part: slice) -> int:

@@ -3,8 +3,6 @@
 import math
 import re
 
-from skipscope.records import Finding
-
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -75,8 +73,3 @@ def plural(count: int, noun: str) -> str:
 
 def humanise(code: str) -> str:
     return code.replace("_", " ")
-
-
-def with_layer_name(finding: Finding) -> str:
-    """The finding's message, led by its layer unless it names it."""
-    return finding.message if finding.layer in finding.message else f"{finding.layer}: {finding.message}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from skipscope.records import Change
+from skipscope.records import Change, Finding
 from skipscope.report.format import number, plural
 from skipscope.report.results import Comparison, Diagnosis, Profile, Repair
 
@@ -44,6 +44,11 @@ def repair_summary(repair: Repair) -> str:
     if not repair.changes:
         return "no weights changed"
     return f"{parameters} changed" if repair.applied else f"{parameters} planned, none changed"
+
+
+def with_layer_name(finding: Finding) -> str:
+    """The finding's message, led by its layer unless it names it."""
+    return finding.message if finding.layer in finding.message else f"{finding.layer}: {finding.message}"
 
 
 def sentence(text: str) -> str:

@@ -30,6 +30,6 @@ def _bar(height: float) -> str:
 
 
 def column(network: Network, position: int, width: int) -> int:
-    """The column of a spark in which the row at `position` is drawn."""
+    """The column of a sparkline in which the row at `position` is drawn."""
     stage, last = np.searchsorted(network.ends, position), len(network.ends) - 1
     return round(stage / max(last, 1) * (width - 1))

@@ -40,7 +40,7 @@ class ReportColumn:
 
 
 @dataclass(frozen=True)
-class Block:
+class RowGroup:
     """Consecutive rows of one block. Rows outside any block, and a block of one row, have no name."""
 
     name: str
@@ -88,11 +88,11 @@ def severities(network: Network) -> dict[int, str]:
     return {network.positions[fault.layer]: fault.severity for fault in named}
 
 
-def blocks(network: Network) -> list[Block]:
+def blocks(network: Network) -> list[RowGroup]:
     rows, faulty, found = network.profile.layers, severities(network), []
     for name, group in groupby(range(len(rows)), key=lambda i: rows[i].block):
         positions = list(group)
         severity = max((faulty.get(i, "") for i in positions), key=["", "at_risk", "failing"].index)
         opened = bool(severity) or len(rows) <= OPEN_UP_TO
-        found.append(Block(name if len(positions) > 1 else "", positions, severity, opened))
+        found.append(RowGroup(name if len(positions) > 1 else "", positions, severity, opened))
     return found

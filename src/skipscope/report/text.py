@@ -10,7 +10,7 @@ from rich.text import Text
 from skipscope.records import Finding
 from skipscope.report import phrases
 from skipscope.report.curves import ANGLE, QUANTITIES, Network, networks
-from skipscope.report.format import humanise, plural, printable, shortened, with_layer_name
+from skipscope.report.format import humanise, plural, printable, shortened
 from skipscope.report.results import Comparison, Diagnosis, Profile, Repair, Result
 from skipscope.report.sparkline import column, sparkline
 
@@ -156,7 +156,7 @@ class Writer:
 
     def finding(self, finding: Finding, lead: str = "", *, remedy: bool = True) -> Lines:
         fix = self.entry("", f"Fix: {finding.remedy}") if remedy and finding.remedy else []
-        return self.entry(finding.severity, lead + with_layer_name(finding)) + fix
+        return self.entry(finding.severity, lead + phrases.with_layer_name(finding)) + fix
 
     def changes(self, label: str, reason: str, actions: dict[str, list[str]]) -> Lines:
         done = [f"{phrases.parameter_range(parameters)}: {action}" for action, parameters in actions.items()]

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from skipscope.errors import UnsupportedError
 from skipscope.theory import covariance_maps
-from skipscope.theory.constants import pick
 from skipscope.theory.signal import Signal
 from skipscope.theory.signal_layout import Shape, SignalLayout, constant_map
 from skipscope.theory.state import SATURATED_LOG_SCALE, GaussianState
@@ -81,7 +80,7 @@ class AttentionScores(TensorLike):
         ]
         index = torch.unravel_index(picked, rows)
         total = self.key.shape[-2]
-        bias = pick(bias.expand(-1, *rows, total), index).double()
+        bias = bias.expand(-1, *rows, total)[:, *index].double()
         keys = keys[..., None, :].expand(*rows, total)[index].expand_as(bias)
         weights = (bias - bias.amax(-1, keepdim=True)).exp().nan_to_num(0)
         prior = bias.new_zeros(*bias.shape[:-1], self.key.layout.positions).scatter_add_(-1, keys, weights)

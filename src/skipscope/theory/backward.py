@@ -27,7 +27,7 @@ class Backward:
         if result.probe:
             self._probes[result.node] = [result.probe]
         elif isinstance(result.output, Tensor) and result.node.outputs[0].signal:
-            self._probes[result.node] = self.context.entries[id(result.output)] = []
+            self._probes[result.node] = self.context.input_probes[id(result.output)] = []
 
     def log_rms(self, output: AbstractValue, labels: Tensor | None) -> dict[Node, float]:
         """The logarithm of the gradient's root mean square at each node."""

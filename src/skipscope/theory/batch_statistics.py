@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from skipscope.gaussian.pairs import all_pairs
+from skipscope.gaussian.quadrature import fixed_normal
 from skipscope.theory.state import GaussianState
-from skipscope.theory.tangent import CovarianceMap, derive
+from skipscope.theory.tangent import CovarianceMap, Scaled, derive
 
 _FULL_SPECTRUM_UP_TO = 160  # points; past it, a randomised method finds only the leading eigenvectors
 _LEADING = 12
@@ -28,9 +29,7 @@ def standardise(state: GaussianState, weights: Tensor, eps: float) -> GaussianSt
     average = state.variogram @ weights
     var = (2 * average - (average @ weights)[:, None]).clamp_min(0)
     mean = state.mean - (state.mean @ weights)[:, None]
-    log_eps = log(eps or 1e-300)
-    top = max(2 * state.log_scale, log_eps)
-    total = (var + mean**2) @ weights * exp(2 * state.log_scale - top) + exp(log_eps - top)
+    total, top = plus_eps((var + mean**2) @ weights, state.log_scale, eps)
     inverse = 1 / total.clamp_min(1e-200)[:, None]
 
     # From here on, in units in which the expected variance plus eps is 1.
@@ -63,6 +62,13 @@ def standardise(state: GaussianState, weights: Tensor, eps: float) -> GaussianSt
     return result.normalised()
 
 
+def plus_eps(var: Tensor, log_scale: float, eps: float) -> Scaled:
+    """var·exp(2·log_scale) + eps, without overflow."""
+    log_eps = log(eps or 1e-300)
+    top = max(2 * log_scale, log_eps)
+    return var * exp(2 * log_scale - top) + exp(log_eps - top), top
+
+
 def _spectrum(covariance: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """The eigenvalues λ of √W·K·√W, and K·√W times the eigenvectors."""
     counted = int(weights.count_nonzero())
@@ -71,7 +77,7 @@ def _spectrum(covariance: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     if counted <= _FULL_SPECTRUM_UP_TO:
         values, vectors = torch.linalg.eigh(root * columns[:, :counted] * root.T)
         return values.clamp_min(0), columns @ (root * vectors)
-    basis = torch.randn(counted, _LEADING, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    basis = fixed_normal(counted, _LEADING)
     for _ in range(2):
         basis = torch.linalg.qr(root * (columns[:, :counted] @ (root * basis))).Q
     images = columns @ (root * basis)

@@ -1,6 +1,5 @@
 """Known tensors as states: biases, gains, position tables, masks and the inputs themselves."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from math import prod, sqrt
 
@@ -14,12 +13,6 @@ from skipscope.theory.state import GaussianState
 
 _SIGNIFICANT_MEAN = 4.5  # standard errors: a zero-mean sample exceeds this about 7 times in a million
 _FEWEST_FOR_VARIANCE = 5  # with fewer values, the mean cannot be separated from the variance
-
-
-def pick(batch: Tensor, index: Iterable[Tensor]) -> Tensor:
-    """batch[:, *index]"""
-    whole: list[slice | Tensor] = [slice(None), *index]
-    return batch[tuple(whole)]
 
 
 def numbers(tensor: Tensor) -> Tensor:
@@ -85,7 +78,7 @@ def per_point(tensor: Tensor, layout: SignalLayout, context: Context) -> Gaussia
         index = [
             centres[axis - 1] % size for axis, size in zip(position_axes, values.shape[1:], strict=False)
         ]
-        chosen = pick(values, index) if index else values[:, None]
+        chosen = values[:, *index] if index else values[:, None]
         chosen = chosen.reshape(*chosen.shape[:2], -1)
         return chosen.expand(context.inputs, layout.positions, -1).flatten(0, 1)
 
@@ -93,9 +86,8 @@ def per_point(tensor: Tensor, layout: SignalLayout, context: Context) -> Gaussia
     if position_axes and prod(values.shape[1 : 1 + len(position_axes)]) > layout.positions:
         neighbours = at(layout.neighbours(position_axes[-1] - 1))
     found = at(layout.centres)
-    state = (
-        GaussianState.uniform(found.T) if found.shape[1] == 1 else GaussianState.of_units(found, neighbours)
-    )
+    one_unit = found.shape[1] == 1
+    state = GaussianState.uniform(found.T) if one_unit else GaussianState.of_units(found, neighbours)
     if context.trains(tensor):
         element = layout.read(torch.arange(tensor.numel()).view(tensor.shape)).repeat(context.inputs)
         shared = (element[:, None] == element).double()[None]

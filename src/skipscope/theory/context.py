@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from math import isqrt, prod
-from typing import Literal
+from math import inf, isqrt, prod
+from numbers import Real
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -42,33 +43,30 @@ class Context:
 
     parameters: WeakTensorKeyDictionary = field(default_factory=WeakTensorKeyDictionary, repr=False)
     """For each tensor that is made from parameters, the set of the graph's values that it is made from."""
-    entries: dict[int, list[Tangent]] = field(default_factory=dict, repr=False)
+    input_probes: dict[int, list[Tangent]] = field(default_factory=dict, repr=False)
     """By the id of a tensor of known inputs, the probes at which it enters the theory."""
     coarsened: bool = False
 
     @classmethod
     def within(cls, graph: Graph, memory: int) -> Context:
         """The largest limits that keep a prediction of `graph` within `memory` bytes."""
-        if memory < 1 << 20:
-            raise InputError(
-                f"The memory budget is in bytes, and {memory} is under 1 MiB. Pass a larger one."
-            )
+        require_budget(memory)
         weighted = [node for node in graph.nodes if node.outputs[0].weighted]
         joins = any(node.op in ("cat", "pad") and _feeds_layer(node) for node in weighted)
         groups = MOST_CHANNEL_GROUPS if joins else 1
         kept = sum(node.op not in ops.MOVES for node in weighted) // 2
-        points = max(8, isqrt(memory // (8 * (_WORKING_MATRICES + kept) * (groups + 1) // 2)))
+        points = max(8, isqrt(int(memory) // (8 * (_WORKING_MATRICES + kept) * (groups + 1) // 2)))
         real_positions = max((count_positions(node, graph.inputs) for node in weighted), default=1)
         inputs = min(graph.inputs, max(min(4, points // 4), points // min(real_positions, _FEWEST_POSITIONS)))
         return cls(inputs, max(1, points // inputs), marginals=any(map(_stays_non_gaussian, weighted)))
 
     @property
-    def forward(self) -> bool:
+    def computes_ntk(self) -> bool:
         return self.tangents in ("standard", "ntk")
 
     def trains(self, tensor: Tensor) -> bool:
         """Whether the NTK counts the gradient with respect to `tensor`."""
-        return self.forward and tensor in self.parameters
+        return self.computes_ntk and tensor in self.parameters
 
     def derived(self, result: Tensor, *operands: object) -> Tensor:
         """Count what is made from a parameter as that parameter, as the graph does."""
@@ -83,16 +81,21 @@ class Context:
 
     def probe_input(self, tensor: Tensor, state: GaussianState) -> GaussianState:
         """`state` stands for `tensor`. If that holds known inputs, read the gradient there."""
-        if id(tensor) not in self.entries:
+        if id(tensor) not in self.input_probes:
             return state
         probe = Tangent(state.shape, probe=True)
-        self.entries[id(tensor)].append(probe)
+        self.input_probes[id(tensor)].append(probe)
         return replace(state, tangent=probe, fixed=False)
 
     def constant(self, mean: float, var: float | None, positions: int) -> GaussianState:
         """A state that is the same at every point."""
         ones = torch.ones(1, self.inputs * positions, dtype=torch.float64)
         return GaussianState.uniform(ones * mean, None if var is None else ones * var)
+
+
+def require_budget(memory: Any) -> None:
+    if not isinstance(memory, Real) or not 1 << 20 <= float(memory) < inf:
+        raise InputError(f"The memory budget is in bytes, from 1 MiB up, and not {memory!r}. Try 2 * 2**30.")
 
 
 def count_positions(node: Node, inputs: int) -> int:

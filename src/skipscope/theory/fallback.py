@@ -9,12 +9,11 @@ from torch import Tensor
 from skipscope.capture import LazyTensor
 from skipscope.errors import UnsupportedError
 from skipscope.graph import BatchAxis, Graph, Node, Value
-from skipscope.theory import constants
-from skipscope.theory.propagate import AbstractValue, describe, real_outputs, release_inputs
+from skipscope.theory.propagate import AbstractValue, op_in_module, real_outputs, release_inputs
 from skipscope.theory.registry import RuleCall
 from skipscope.theory.row_statistics import log_rms
 from skipscope.theory.signal import Signal
-from skipscope.theory.signal_layout import Shape, SignalLayout, usual_unit_axes
+from skipscope.theory.signal_layout import Shape, usual_unit_axes
 from skipscope.theory.state import GaussianState
 from skipscope.theory.tangent import Link, derive
 
@@ -31,7 +30,7 @@ class Fallback:
         return [_measured_value(value, tensor, call) for value, tensor in outputs]
 
     def _real_outputs(self, wanted: Node) -> list[Tensor]:
-        no_rule = f"Theory has no rule for {describe(wanted)}"
+        no_rule = f"Theory has no rule for {op_in_module(wanted)}"
         for node in self._pending:
             if any(isinstance(value.tensor, LazyTensor) for value in node.inputs):
                 raise UnsupportedError(
@@ -56,11 +55,11 @@ def _measured_value(value: Value, tensor: Tensor, call: RuleCall) -> AbstractVal
     if not (value.signal and value.batch and len(value.shape) > 1 and tensor.isfinite().all()):
         return tensor
     signals = [operand for operand in call.operands.values() if isinstance(operand, Signal)]
-    units = _unit_axes(value.shape, value.batch, signals)
-    layout = SignalLayout.regular(value.shape, value.batch, units, call.context.positions)
-    state = constants.per_point(tensor, layout, call.context)
-    links = [_gradient_link(_integrable_state(signal), state) for signal in signals]
-    return Signal(layout, call.context, replace(state, tangent=derive(state.shape, *links)))
+    result = Signal.of_inputs(
+        tensor, value.batch, _unit_axes(value.shape, value.batch, signals), call.context
+    )
+    links = [_gradient_link(_integrable_state(signal), result.state) for signal in signals]
+    return result.with_state(replace(result.state, tangent=derive(result.state.shape, *links)))
 
 
 def _integrable_state(signal: Signal) -> GaussianState:

@@ -19,7 +19,7 @@ import torch
 
 from skipscope.gaussian.marginal import Array
 from skipscope.gaussian.piecewise import PiecewiseLinear
-from skipscope.gaussian.quadrature import nodes, with_slopes
+from skipscope.gaussian.quadrature import at_nodes
 from skipscope.graph import Value, ops
 from skipscope.graph.layers import WEIGHT_OPS, uses_batch_statistics
 from skipscope.theory.propagate import NodeResult, release_inputs
@@ -28,6 +28,7 @@ from skipscope.theory.signal import Signal
 _SEEDS = 1000
 _TINY = 1e-200  # keeps logarithms and quotients finite
 _MOST_INVERSE_WIDTH = 0.3  # the expansion in 1/n does not hold for narrower layers
+_LEAST_ACTIVE = 0.1  # the fraction of units that count, lest a saturated activation give unbounded noise
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,8 +124,7 @@ class FiniteWidth:
             state = root.state
             mean = state.mean.mean().expand(2) * state.scale
             std = state.var.mean().sqrt() * state.scale * torch.tensor([1, 1.01])  # for a finite difference
-            z, weights = nodes(mean, std)
-            values, slopes = with_slopes(function, mean[:, None] + std[:, None] * z)
+            _, weights, values, slopes = at_nodes(function, mean, std)
             (out, out_if_wider), (slope_power, _), (fourth, _) = (
                 ((weights * each).sum(1) + _TINY).tolist() for each in (values**2, slopes**2, slopes**4)
             )
@@ -138,7 +138,7 @@ class FiniteWidth:
         shared = power * np.maximum(1 - ideal.distance * after, 1e-9) / (1 - ideal.distance)
         added = parent.inverse_rank * exp(2 * order * contraction)
         walk = replace(ideal, shared=shared, distinct=power * after, inverse_rank=added)
-        return self._add_width_noise(walk, (1 / max(active, 0.1) - 1) / units, inverse_rank)
+        return self._add_width_noise(walk, (1 / max(active, _LEAST_ACTIVE) - 1) / units, inverse_rank)
 
     def _add_width_noise(self, walk: _Walk, inverse_width: float, ideal_inverse_rank: float) -> _Walk:
         """One more sum over finitely many units."""

@@ -14,7 +14,7 @@ from skipscope.theory import polynomial, rules
 from skipscope.theory.attention_scores import AttentionScores
 from skipscope.theory.context import Context
 from skipscope.theory.decomposition import Decomposition
-from skipscope.theory.registry import NO_BATCH_AXIS, RULES, RuleCall
+from skipscope.theory.registry import RULES, RuleCall, batch_of
 from skipscope.theory.signal import Signal
 from skipscope.theory.signal_layout import usual_unit_axes
 from skipscope.theory.tangent import Tangent
@@ -57,7 +57,7 @@ def propagate(graph: Graph, context: Context, fallback: FallbackRule | None = No
         except UnsupportedError as error:
             if fallback is None:
                 raise UnsupportedError(
-                    f"Theory has no rule for {describe(node)}: {error}. "
+                    f"Theory has no rule for {op_in_module(node)}: {error}. "
                     "Replace the operator, or register a rule with skipscope.rule."
                 ) from error
             outputs, unsupported = fallback(call), str(error)
@@ -73,7 +73,7 @@ def release_inputs(node: Node, held: dict[Value, Any]) -> None:
             held.pop(value, None)
 
 
-def describe(node: Node) -> str:
+def op_in_module(node: Node) -> str:
     return f"{node.op} in {node.module or 'the model'}"
 
 
@@ -82,7 +82,7 @@ def _operand(value: Value, live: dict[Value, AbstractValue], context: Context) -
     if isinstance(output, Tensor) and value.parameters and output.is_floating_point():
         context.parameters[output] = {value}
     elif isinstance(output, Tensor) and value.signal and value.node and context.tangents == "backward":
-        context.entries.setdefault(id(output), [])
+        context.input_probes.setdefault(id(output), [])
     return output
 
 
@@ -91,13 +91,13 @@ def _apply(call: RuleCall) -> list[AbstractValue]:
     rule = RULES.get(node.op)
     if any(operand is None for operand in operands):
         raise UnsupportedError("it reads positions that the signal chose")
-    measured = (value for value, each in call.operands.items() if value.weighted and isinstance(each, Tensor))
-    if any(value.batch is None for value in measured):
-        raise UnsupportedError(NO_BATCH_AXIS)
+    for value, operand in call.operands.items():
+        if value.weighted and isinstance(operand, Tensor):
+            batch_of(value)  # a measured tensor may have lost it
     known = all(isinstance(operand, Tensor) for operand in operands)
     if known and not makes_features(node):
         has_parameters = any(value.parameters for value in node.inputs)
-        if has_parameters and node.outputs[0].weighted and call.context.forward:
+        if has_parameters and node.outputs[0].weighted and call.context.computes_ntk:
             raise UnsupportedError("its parameters act on the inputs before any layer of weights")
         return list(real_outputs(node, call.operands))
     if rule is None or (known and rule.built_in and not rule.accepts_tensors):
@@ -114,11 +114,11 @@ def _apply(call: RuleCall) -> list[AbstractValue]:
         if "call" in rule.signature.parameters:
             kwargs["call"] = call
         try:
-            with nullcontext() if rule.built_in else Decomposition(call, _apply):
-                result = rule.function(*args, **kwargs)
-        except TypeError:
-            _require_covered_arguments(rule.signature, args, kwargs)
-            raise  # the arguments fit, so the fault is in the rule
+            rule.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise UnsupportedError(f"its rule does not cover these arguments ({error})") from error
+        with nullcontext() if rule.built_in else Decomposition(call, _apply):
+            result = rule.function(*args, **kwargs)
     call.exact &= rule.exact
     return list(result) if isinstance(result, (list, tuple)) else [result]
 
@@ -142,13 +142,6 @@ def makes_features(node: Node) -> bool:
         value.parameters and len(value.shape) > 1 and "norm" not in node.op for value in node.inputs
     )
     return node.outputs[0].weighted and (node.op == "unknown" or bool(rule and rule.accepts_tensors) or mixes)
-
-
-def _require_covered_arguments(signature: Any, args: Any, kwargs: Any) -> None:
-    try:
-        signature.bind(*args, **kwargs)
-    except TypeError as error:
-        raise UnsupportedError(f"its rule does not cover these arguments ({error})") from error
 
 
 def _collapse(

@@ -16,7 +16,7 @@ from skipscope.errors import InputError, UnsupportedError
 from skipscope.graph import BatchAxis, Node, Value, ops
 from skipscope.graph.rerun import rerun
 from skipscope.theory.context import Context
-from skipscope.theory.signal_layout import Shape, SignalLayout
+from skipscope.theory.signal_layout import Shape, SignalLayout, axes_within_inputs
 
 RuleFunction = TypeVar("RuleFunction", bound=Callable[..., Any])
 
@@ -32,7 +32,6 @@ class Rule:
 
 
 RULES: dict[str, Rule] = {}
-NO_BATCH_AXIS = "its result does not keep the inputs apart along an axis"
 
 
 def rule(*operators: Callable[..., Any] | str, exact: bool = False) -> Callable[[RuleFunction], RuleFunction]:
@@ -80,7 +79,7 @@ def builtin(
 
 def batch_of(value: Value) -> BatchAxis:
     if value.batch is None:
-        raise UnsupportedError(NO_BATCH_AXIS)
+        raise UnsupportedError("its result does not keep the inputs apart along an axis")
     return value.batch
 
 
@@ -107,11 +106,9 @@ class RuleCall:
     def value_of(self, operand: Any) -> Value:
         return next(value for value, held in self.operands.items() if held is operand)
 
-    def regular(self, *unit_axes: int) -> SignalLayout:
+    def regular(self, unit_axis: int) -> SignalLayout:
         """The result's layout, on a regular grid."""
-        axes = tuple(sorted(axis % len(self.shape) for axis in unit_axes))
-        if self.batch.axis in axes:
-            raise UnsupportedError("it mixes different inputs of the batch")
+        axes = axes_within_inputs(self.shape, self.batch, unit_axis)
         layout = SignalLayout.regular(self.shape, self.batch, axes, self.context.positions)
         self.context.coarsened |= layout.coarse
         return layout

@@ -17,7 +17,15 @@ from skipscope.theory import constants, polynomial
 from skipscope.theory.activation import activate
 from skipscope.theory.context import Context
 from skipscope.theory.polynomial import Terms
-from skipscope.theory.signal_layout import Shape, SignalLayout, constant_map, refined, same
+from skipscope.theory.signal_layout import (
+    Dims,
+    Shape,
+    SignalLayout,
+    axes_within_inputs,
+    constant_map,
+    refined,
+    same,
+)
 from skipscope.theory.state import GaussianState
 from skipscope.theory.tensor_like import TensorLike
 
@@ -45,6 +53,7 @@ class Signal(TensorLike):
 
     @classmethod
     def of_inputs(cls, tensor: Tensor, batch: BatchAxis, unit_axes: Shape, context: Context) -> Signal:
+        """The moments of a real tensor that depends on the inputs."""
         layout = SignalLayout.regular(tuple(tensor.shape), batch, unit_axes, context.positions)
         return cls(layout, context, constants.per_point(tensor, layout, context))
 
@@ -104,6 +113,9 @@ class Signal(TensorLike):
     def chain(self) -> tuple[Signal, Function]:
         return self.source or (self, lambda z: z)
 
+    def axes(self, dim: Dims) -> Shape:
+        return axes_within_inputs(self.shape, self.layout.batch, dim)
+
     def with_state(self, state: GaussianState, layout: SignalLayout | None = None) -> Signal:
         return Signal(layout or self.layout, self.context, state)
 
@@ -142,6 +154,14 @@ class Signal(TensorLike):
         result = Signal(layout, self.context, self.terms)
         result.state, result.origin = self.state, self.origin
         return result
+
+    def reshaped(self, shape: Shape, batch: BatchAxis) -> Signal:
+        return self.with_layout(self.layout.reshaped(shape, batch))
+
+    def permuted(self, order: list[int]) -> Signal:
+        batch = replace(self.layout.batch, axis=order.index(self.layout.batch.axis))
+        shape = tuple(self.shape[axis] for axis in order)
+        return self.with_layout(self.layout.moved(lambda each: each.permute(order), shape, batch))
 
     def moved(self, move: Callable[[Tensor], Tensor], shape: Shape, batch: BatchAxis) -> Signal:
         """The signal after an operation that moves its elements, and may leave some out."""
@@ -189,7 +209,7 @@ class Signal(TensorLike):
     def from_tensor(self, tensor: Tensor) -> Signal:
         """A known tensor of its own shape as a signal, with this signal's batch and unit axes."""
         shape, batch = tuple(tensor.shape), self.layout.batch
-        if id(tensor) not in self.context.entries:
+        if id(tensor) not in self.context.input_probes:
             unexpanded = tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
             tensor = self.context.derived(unexpanded, tensor)
         units = tuple(

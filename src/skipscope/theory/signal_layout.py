@@ -5,7 +5,7 @@ Transposing, reshaping or slicing a tensor moves only these maps, and leaves the
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from math import prod
@@ -13,9 +13,11 @@ from math import prod
 import torch
 from torch import Tensor
 
+from skipscope.errors import UnsupportedError
 from skipscope.graph import BatchAxis
 
 Shape = tuple[int, ...]
+Dims = int | Sequence[int] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,6 +152,15 @@ class SignalLayout:
         lead = (None,) * extra
         batch = replace(self.batch, axis=self.batch.axis + extra)
         return SignalLayout(shape, batch, self.position[lead], self.unit[lead], self.group[lead])
+
+
+def axes_within_inputs(shape: Shape, batch: BatchAxis, dim: Dims) -> Shape:
+    """The axes that an operator's `dim` names, in order. The batch axis is refused."""
+    dims = range(len(shape)) if dim is None else [dim] if isinstance(dim, int) else dim
+    axes = tuple(sorted(each % len(shape) for each in dims))
+    if batch.axis in axes:
+        raise UnsupportedError("it mixes different inputs of the batch")
+    return axes
 
 
 def constant_map(shape: Shape) -> Tensor:

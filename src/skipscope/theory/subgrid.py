@@ -11,6 +11,7 @@ from math import log
 import torch
 from torch import Tensor
 
+from skipscope.gaussian.quadrature import fixed_normal
 from skipscope.theory.signal_layout import SignalLayout
 from skipscope.theory.state import GaussianState
 
@@ -59,7 +60,7 @@ def window(sizes: tuple[float, ...], stride: float, power: float, maximum: bool)
     distances = (both[:, None] - both).norm(dim=-1)
     variograms = distances.pow(power) * (distances > 0)
     values, vectors = torch.linalg.eigh(variograms[:1] + variograms[:, :1] - variograms)
-    noise = torch.randn(_DRAWS, len(both), dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    noise = fixed_normal(_DRAWS, len(both))
     patches = (noise * values.clamp_min(0).sqrt() @ vectors.T).view(_DRAWS, 2, -1)
     pooled = patches.amax(-1) if maximum else patches.mean(-1)
     excess = pooled - patches.mean(-1)

@@ -25,6 +25,7 @@ Link = tuple["Tangent | None", "Tensor | CovarianceMap | None", float]
 
 
 _SMALLEST, _LARGEST = 1e-30, 1e30  # a matrix outside these is rescaled, long before it can overflow
+_DWARFS = 100  # a zero matrix whose logarithmic factor is this much larger would erase the other term
 
 
 @dataclass(eq=False, slots=True)
@@ -104,7 +105,7 @@ def _plus(first: Scaled | None, second: Scaled) -> Scaled:
     (small, low), (large, high) = sorted((first, second), key=lambda term: term[1])
     if low == -inf:
         return large, high
-    if high - low > 100 and not large.any():
+    if high - low > _DWARFS and not large.any():
         return small, low
     return large.add(small, alpha=exp(low - high)), high
 

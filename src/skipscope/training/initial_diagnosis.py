@@ -7,7 +7,8 @@ from skipscope.diagnosis import diagnose
 from skipscope.errors import SkipscopeError
 from skipscope.progress import Progress
 from skipscope.report import Diagnosis
-from skipscope.report.format import humanise, plural, with_layer_name
+from skipscope.report.format import humanise, plural
+from skipscope.report.phrases import with_layer_name
 
 
 def diagnose_before_training(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from skipscope._torch import DispatchMode
-from skipscope.capture.lazy_init.contents import SAMPLE_SIZE, Contents, constant, normal, uniform
+from skipscope.capture.lazy_init.contents import LEAST_PATCH, SAMPLE_SIZE, Contents, constant, normal, uniform
 from skipscope.capture.lazy_init.dispatch import DeferredCall, Dispatcher, operator, whole
 from skipscope.capture.lazy_init.shapes import StridedView, infer
 from skipscope.capture.lazy_init.tensor import LazyStorage, LazyTensor
@@ -22,6 +22,7 @@ LARGE = 2**16
 MOST_REAL_BYTES = 2**31
 """The memory allowed for large tensors that are no independent draws, and so must be real."""
 
+_ZERO_MEAN = 0.01  # in standard deviations. The sample is balanced, so a true zero is far closer
 _FACTORIES = {"empty", "empty_strided", "zeros", "ones", "full", "rand", "randn"}
 
 
@@ -150,7 +151,7 @@ class _LazyInitMode(DispatchMode):
 
 def _is_random(tensor: LazyTensor) -> bool:
     sample = tensor.shared.contents.sample
-    return sample is not None and bool(sample.mean().abs() < 0.01 * sample.std())
+    return sample is not None and bool(sample.mean().abs() < _ZERO_MEAN * sample.std())
 
 
 def _worth_patching(func: Any, args: tuple[Any, ...], target: LazyTensor) -> bool:
@@ -161,7 +162,7 @@ def _worth_patching(func: Any, args: tuple[Any, ...], target: LazyTensor) -> boo
         and not isinstance(args[1], LazyTensor)
         and not torch.as_tensor(args[1]).any()
     )
-    return zeroes or target.geometry.entries * 64 >= target.shared.contents.size
+    return zeroes or target.geometry.entries >= LEAST_PATCH * target.shared.contents.size
 
 
 def _patched(contents: Contents, geometry: StridedView, written: Tensor) -> Tensor:

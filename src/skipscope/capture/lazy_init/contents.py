@@ -13,6 +13,7 @@ from skipscope.capture.lazy_init.shapes import StridedView
 from skipscope.errors import UnsupportedError
 
 SAMPLE_SIZE = 4096
+LEAST_PATCH = 1 / 64  # of a storage. A smaller part would get too few entries of the sample
 _SEQUENCES = 128
 _RUN = 2**16
 
@@ -37,18 +38,18 @@ class Contents:
         return self.sample is not None or self.thunk is not None
 
     def part(self, geometry: StridedView) -> slice:
-        """The entries of the sample that stand for a place."""
+        """The entries of the sample that stand for a view."""
         start, stop = (round(each * SAMPLE_SIZE / self.size) for each in (geometry.offset, geometry.end))
         return slice(start, stop)
 
     def sample_at(self, geometry: StridedView) -> Tensor | None:
-        if self.sample is None or not self.patched or geometry.entries * 64 < self.size:
+        if self.sample is None or not self.patched or geometry.entries < LEAST_PATCH * self.size:
             return self.sample
         part = self.sample[self.part(geometry)]
         return part[torch.arange(SAMPLE_SIZE) * len(part) // SAMPLE_SIZE]
 
     def materialise(self, geometry: StridedView) -> Tensor:
-        """Real numbers for a place. They are the same each time, and agree where places overlap."""
+        """Real numbers for a view. They are the same each time, and agree where views overlap."""
         if self.thunk is not None:
             return geometry.view(self.thunk())
         sample = self.sample_at(geometry)

@@ -5,7 +5,6 @@ on drawn numbers only if those are asked for. A signal that has passed a large w
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ from skipscope.capture.lazy_init.shapes import StridedView, infer
 from skipscope.capture.lazy_init.tensor import LazyStorage, LazyTensor, LazyValue
 from skipscope.graph.nodes import substitute
 
-_MOST_STEPS = 64
+_MOST_STEPS = 64  # a longer thunk is dropped, lest it keep a deep model's whole pass alive
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "mkldnn_rnn_layer"}
 _ENTRYWISE = {"clone", "_to_copy", "copy_", "fill_", "zero_"}
 _SUMMARIES = {"any", "all", "mean", "std", "var"}
@@ -72,6 +71,14 @@ class DeferredCall:
         args, kwargs = substitute((self.args, self.kwargs), LazyValue, numbers)
         return self.func(*args, **kwargs)
 
+    def contents(
+        self, size: int, thunk: Callable[[], Tensor], sample: Tensor | None = None, patched: bool = False
+    ) -> Contents:
+        """Of the result. `thunk` computes it by running this call."""
+        if self.steps > _MOST_STEPS:
+            return Contents(size, sample, patched)
+        return Contents(size, sample, patched, thunk=thunk, steps=self.steps)
+
     def on_samples(self) -> Tensor | None:
         """The result for samples of the operands, or None where entries are not alike and independent."""
         geometries: dict[Contents, StridedView] = {}
@@ -100,9 +107,8 @@ class Dispatcher:
         if op.name == "detach":
             return LazyTensor(args[0].geometry, args[0].shared)
         if op.view:
-            shared = args[0].shared
             return substitute(
-                infer(func, args, kwargs), StridedView, lambda geometry: LazyTensor(geometry, shared)
+                infer(func, args, kwargs), StridedView, partial(LazyTensor, shared=args[0].shared)
             )
         if op.reshapes_in_place:
             with _torch.DisableTorchDispatch():
@@ -137,11 +143,7 @@ class Dispatcher:
         if op.name == "diagonal_copy":
             sample = call.operands[0].contents.sample
         patched = op.entrywise and any(operand.contents.patched for operand in call.operands)
-        contents = Contents(
-            geometry.end, sample, patched, thunk=lambda: geometry.stored(compute()), steps=call.steps
-        )
-        if call.steps > _MOST_STEPS:
-            contents = replace(contents, thunk=None, steps=0)
+        contents = call.contents(geometry.end, lambda: geometry.stored(compute()), sample, patched)
         return LazyTensor(geometry, LazyStorage(contents))
 
     def computable(self, call: DeferredCall) -> bool:
@@ -166,15 +168,15 @@ class Dispatcher:
             return storage
 
         sample = call.on_samples() if operator(func).entrywise and before.geometry.entries == size else None
-        target.shared.contents = Contents(size, sample, thunk=thunk, steps=call.steps)
+        target.shared.contents = call.contents(size, thunk, sample)
         return target
 
     def _one_of(self, call: DeferredCall, geometry: StridedView | None, index: int) -> Tensor | None:
         if geometry is None:
             return None
-        contents = Contents(geometry.end)
-        if self.computable(call) and call.steps <= _MOST_STEPS:
-            contents = replace(contents, thunk=lambda: geometry.stored(call.run()[index]), steps=call.steps)
+        if not self.computable(call):
+            return _shape_only(geometry)
+        contents = call.contents(geometry.end, lambda: geometry.stored(call.run()[index]))
         return LazyTensor(geometry, LazyStorage(contents))
 
 
@@ -183,9 +185,8 @@ LazyTensor.dispatch = Dispatcher().apply
 
 def whole(tensor: LazyValue) -> Tensor:
     """A real copy of the whole storage under a tensor."""
-    return tensor.contents.materialise(
-        StridedView((tensor.contents.size,), (1,), 0, tensor.geometry.dtype)
-    ).clone()
+    everything = StridedView((tensor.contents.size,), (1,), 0, tensor.geometry.dtype)
+    return tensor.contents.materialise(everything).clone()
 
 
 def _shape_only(geometry: StridedView) -> LazyTensor:
@@ -203,7 +204,5 @@ def _rows(table: LazyValue, indices: Tensor | LazyValue) -> Tensor:
         return table.materialise()[indices]
     shape, strides, offset, dtype = table.geometry
     rows, positions = indices.unique(return_inverse=True)
-    geometries = [
-        StridedView(shape[1:], strides[1:], offset + row * strides[0], dtype) for row in rows.tolist()
-    ]
-    return torch.stack([table.contents.materialise(geometry).clone() for geometry in geometries])[positions]
+    views = [StridedView(shape[1:], strides[1:], offset + row * strides[0], dtype) for row in rows.tolist()]
+    return torch.stack([table.contents.materialise(view).clone() for view in views])[positions]

@@ -13,6 +13,8 @@ from torch import Tensor
 from skipscope._torch import schema
 from skipscope.graph.nodes import substitute
 
+_MOST_ON_CPU = 2**22  # entries. Up to this, running an operator is faster than loading its meta kernel
+
 
 class StridedView(NamedTuple):
     """The entries of a storage that a tensor covers."""
@@ -41,18 +43,18 @@ class StridedView(NamedTuple):
         return self.end - self.offset == self.entries
 
     def view(self, storage: Tensor, start: int = 0) -> Tensor:
-        """This place in the entries of a storage from `start` on."""
+        """This view of the entries of a storage from `start` on."""
         return storage.as_strided(self.shape, self.strides, storage.storage_offset() + self.offset - start)
 
     def stored(self, tensor: Tensor) -> Tensor:
-        """A storage that holds `tensor` at this place."""
+        """A storage that holds `tensor` in this view."""
         storage = torch.empty(self.end, dtype=self.dtype)
         self.view(storage).copy_(tensor)
         return storage
 
 
 def infer(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The operator's result, with a Place for each tensor. Deep models ask the same few questions."""
+    """The operator's result, with a StridedView for each tensor. Deep models ask the same few questions."""
     return _infer(func, _key(args), tuple([(name, _key(each)) for name, each in kwargs.items()]))
 
 
@@ -85,7 +87,7 @@ def _infer(func: Any, args: Any, keywords: Any) -> Any:
     # The first meta kernel imports the compiler, which takes longer than predicting a dense network.
     common = torch.Tag.pointwise in func.tags or func.overloadpacket.__name__.endswith(("mm", "_norm"))
     geometries = [each for each in args if isinstance(each, StridedView)]
-    small = all(len(each.shape) <= 2 and max(each.end, each.entries) <= 2**22 for each in geometries)
+    small = all(len(each.shape) <= 2 and max(each.end, each.entries) <= _MOST_ON_CPU for each in geometries)
     device = "cpu" if common and small else "meta"
     kwargs = dict(_argument(keywords, device))
     if any(argument.name == "device" and argument.kwarg_only for argument in schema(func).arguments):

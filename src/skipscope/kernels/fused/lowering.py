@@ -17,22 +17,21 @@ from torch import Tensor
 from skipscope.gaussian.piecewise import PiecewiseLinear
 from skipscope.graph import Node, Value, ops
 from skipscope.graph.elementwise import Function, as_function
-from skipscope.graph.layers import DROPOUTS, Norm, WeightLayer, dropout_rate, norm, weight_layer
+from skipscope.graph.layers import DROPOUTS, WeightLayer, dropout_rate, weight_layer
 from skipscope.kernels.fused import stencils
 from skipscope.kernels.fused.expressions import Expr, NotFusedError, Op
 from skipscope.kernels.fused.moments import Moments
 from skipscope.theory import constants, polynomial
 from skipscope.theory.polynomial import Terms
-from skipscope.theory.propagate import describe, release_inputs
+from skipscope.theory.propagate import op_in_module, release_inputs
 from skipscope.theory.registry import RULES
 from skipscope.theory.rules.movement import DETACHES
+from skipscope.theory.rules.normalisation import norm_and_eps
 from skipscope.theory.rules.pooling import LINEAR_POOLS
 
 T = TypeVar("T")
 
 ElementwiseSource = tuple["SymbolicSignal", Function]
-
-
 _ONE = Moments.constant(1.0)
 
 
@@ -106,8 +105,8 @@ class Lowering:
         if reshapes or op in ops.COPIES - DETACHES or (op in DROPOUTS and not dropout_rate(node)):
             return signal
         _require(channels and signal.positions == prod(first.shape[2:]), node)
-        if op in ("layer_norm", "rms_norm", "batch_norm") and (normalisation := norm(node)):
-            return self._norm(node, normalisation, signal)
+        if op in ("layer_norm", "rms_norm", "batch_norm"):
+            return self._norm(node, signal)
         _require(len(node.inputs) == 1 and len(first.shape) > 2, node)
         if op == "getitem" or (op == "pad" and not node.arg(3, "value")):
             stencil_op, stencil = self._cached(node, lambda: stencils.moving_stencil(node))
@@ -140,9 +139,9 @@ class Lowering:
             result += self._constant(bias)
         return SymbolicSignal.of(prod(node.outputs[0].shape[2:]), result)
 
-    def _norm(self, node: Node, layer: Norm, signal: SymbolicSignal) -> SymbolicSignal:
+    def _norm(self, node: Node, signal: SymbolicSignal) -> SymbolicSignal:
+        layer, eps = norm_and_eps(node)
         output, weight, bias = node.outputs[0], layer.weight, layer.bias
-        eps = torch.finfo(output.dtype).eps if layer.eps is None else layer.eps
         if node.op == "batch_norm":
             _require(not layer.batch_statistics, node)
             mean, var = (_tensor(each) for each in (layer.running_mean, layer.running_var))
@@ -280,4 +279,4 @@ def _in_rows(value: Value) -> bool:
 
 def _require(condition: bool, node: Node) -> None:
     if not condition:
-        raise NotFusedError(describe(node))
+        raise NotFusedError(op_in_module(node))

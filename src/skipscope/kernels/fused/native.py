@@ -160,13 +160,9 @@ def _sine_and_arcsine(c: float) -> tuple[float, float]:
     size, k = abs(c), _ARC
     sine, t = np.sqrt((1 - size) * (1 + size)), 2 * size - 1
     s = t * t
-    odd = (
-        ((((((k[0] * s + k[2]) * s + k[4]) * s + k[6]) * s + k[8]) * s + k[10]) * s + k[12]) * s + k[14]
-    ) * s
-    even = (
-        ((((((k[1] * s + k[3]) * s + k[5]) * s + k[7]) * s + k[9]) * s + k[11]) * s + k[13]) * s + k[15]
-    ) * s
-    return sine, np.copysign(np.pi / 2 - sine * ((odd + k[16]) * t + (even + k[17])), c)
+    odd = ((((((k[0] * s + k[2]) * s + k[4]) * s + k[6]) * s + k[8]) * s + k[10]) * s + k[12]) * s + k[14]
+    even = ((((((k[1] * s + k[3]) * s + k[5]) * s + k[7]) * s + k[9]) * s + k[11]) * s + k[13]) * s + k[15]
+    return sine, np.copysign(np.pi / 2 - sine * ((odd * s + k[16]) * t + (even * s + k[17])), c)
 
 
 @_inlined

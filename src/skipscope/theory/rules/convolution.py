@@ -12,7 +12,7 @@ from torch import Tensor
 from skipscope.errors import UnsupportedError
 from skipscope.graph import Node
 from skipscope.graph.layers import WEIGHT_OPS
-from skipscope.theory import constants, subgrid
+from skipscope.theory import subgrid
 from skipscope.theory.covariance_maps import ConvAverage
 from skipscope.theory.registry import RuleCall, builtin
 from skipscope.theory.rules.linear import project
@@ -117,7 +117,7 @@ def _patches(images: Tensor, geometry: list[Geometry], layout: SignalLayout, cal
             source = centres[2 + axis, :, None] * stride - padding + torch.arange(kernel) * dilation
             shape = [len(source)] + [kernel if each == axis else 1 for each in range(len(geometry))]
             index.append(source.clamp(-1, images.shape[2 + axis] - 1).view(shape))
-        return constants.pick(images, index).flatten(0, 1).flatten(1).double()
+        return images[:, *index].flatten(0, 1).flatten(1).double()
 
     patches = under(layout.centres)
     # With their negatives, the patches have a mean of zero and the same second moments.

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from skipscope.errors import UnsupportedError
+from skipscope.gaussian.quadrature import fixed_normal
 from skipscope.graph import ops
 from skipscope.graph.elementwise import as_function
 from skipscope.graph.layers import DROPOUTS, dropout_rate
@@ -16,6 +17,7 @@ from skipscope.theory.signal import Signal
 from skipscope.theory.state import GaussianState
 
 Operand = Signal | Tensor | float
+_DRAWS, _MOST_ENTRIES = 64, 256  # the sample for a softmax's sum. A longer sum is scaled up from it
 
 
 @builtin(*ops.ELEMENTWISE, exact=True)
@@ -129,7 +131,7 @@ def softmax(input: Signal, dim: int | None = None, *_: Any, call: RuleCall, **__
     """x − log Σ exp(x), with the sum replaced by its expectation over independent entries."""
     size = input.shape[-1 if dim is None else dim]
     state = input.pooled()
-    noise = torch.randn(64, min(size, 256), dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    noise = fixed_normal(_DRAWS, min(size, _MOST_ENTRIES))
     stds = (state.var[0].sqrt() * state.scale).split(64)
     totals = torch.cat([(each[:, None, None] * noise).logsumexp(-1).mean(-1) for each in stds])
     totals += log(size / noise.shape[1])

@@ -16,6 +16,8 @@ from skipscope.theory.signal import Signal, joint_layout
 from skipscope.theory.signal_layout import Shape, SignalLayout, compressed, constant_map
 from skipscope.theory.state import GaussianState, stack_groups
 
+_OVERRUN, _EXTRA_TOKENS = 1.3, 4  # padding or a class token may pass the limit on positions by this much
+
 
 @builtin("cat", exact=True)
 def cat(tensors: Sequence[Signal | Tensor], dim: int = 0, *, call: RuleCall) -> Signal:
@@ -26,12 +28,7 @@ def cat(tensors: Sequence[Signal | Tensor], dim: int = 0, *, call: RuleCall) -> 
 def stack(tensors: Sequence[Signal | Tensor], dim: int = 0, *, call: RuleCall) -> Signal:
     dim %= len(call.shape)
     shape = _resized(call.shape, dim, 1)
-    parts = [
-        part.reshape(shape)
-        if isinstance(part, Tensor)
-        else part.with_layout(part.layout.reshaped(shape, call.batch))
-        for part in tensors
-    ]
+    parts = [x.reshape(shape) if isinstance(x, Tensor) else x.reshaped(shape, call.batch) for x in tensors]
     return _join(parts, dim, call)
 
 
@@ -112,7 +109,8 @@ def _join_positions(parts: list[Signal], axis: int, shape: Shape, call: RuleCall
     """The parts are independent of each other. Past the limit, neighbouring positions are merged."""
     counts = [part.layout.positions for part in parts]
     total = sum(counts)
-    positions = total if total <= 1.3 * call.context.positions + 4 else call.context.positions
+    most = call.context.positions
+    positions = total if total <= _OVERRUN * most + _EXTRA_TOKENS else most
     call.context.coarsened |= positions < total
     merged = torch.arange(total) * positions // total
     kept = torch.eye(total, dtype=torch.float64)[torch.searchsorted(merged, torch.arange(positions))]

@@ -17,6 +17,8 @@ from skipscope.theory.state import GaussianState, stack_groups
 from skipscope.theory.tangent import derive
 
 _UNEQUAL_PARTS = 30  # an F statistic of the parts' means, which is near 1 if they are initialised alike
+_MOST_ROWS, _MOST_VECTORS = 1024, 256  # bound the cost of the test for a trained first layer
+_STANDARD_ERRORS, _SKEW = 8, 20  # its margin, which grows where a large error makes the gain skewed
 
 
 @builtin("linear", exact=True, accepts_tensors=True)
@@ -32,7 +34,8 @@ def contract(
         raise UnsupportedError("its weights are not one constant matrix")
     if isinstance(input, Tensor):
         layout = call.regular(-1)
-        features = replace(layout, unit=_last_axis(input.shape))
+        unit = torch.arange(max(2, input.shape[-1])).view([1] * (input.ndim - 1) + [-1])
+        features = replace(layout, unit=unit)
         moments = constants.per_point(input, features, call.context).uncentred()
         if call.context.tangents == "backward" and _fits_inputs(weight.T if transposed else weight, input):
             call.warning = "its weights look trained"
@@ -49,19 +52,18 @@ def _fits_inputs(weight: Tensor, inputs: Tensor) -> bool:
     """
     if isinstance(weight, LazyTensor):
         return False
-    rows, vectors = weight.detach()[:1024].cpu().double(), inputs.flatten(0, -2)[:256].cpu().double()
+    rows = constants.numbers(weight[:_MOST_ROWS])
+    vectors = constants.numbers(inputs.flatten(0, -2)[:_MOST_VECTORS])
     gram = vectors @ vectors.T
     gain = (vectors @ rows.T).square().sum() / (gram.trace() * rows.square().mean() * len(rows))
     error = (2 * gram.square().sum() / len(rows)).sqrt() / gram.trace()
-    return bool(gain > 1 + 8 * error + 20 * error**2)
+    return bool(gain > 1 + _STANDARD_ERRORS * error + _SKEW * error**2)
 
 
 def _input_moments(signal: Signal, call: RuleCall) -> tuple[GaussianState, SignalLayout]:
     """The second moments, averaged along the last axis, and the result's layout."""
     moments, own = signal.pooled().uncentred(), signal.layout
-    if own.batch.axis == len(own.shape) - 1:
-        raise UnsupportedError("it mixes different inputs of the batch")
-    if own.grid and own.unit_axes == (len(own.shape) - 1,) and own.group.numel() == 1:
+    if own.unit_axes == signal.axes(-1) and own.grid and own.group.numel() == 1:
         layout = call.regular(-1)
         if layout.grid == own.grid:
             return moments, layout
@@ -72,10 +74,6 @@ def _input_moments(signal: Signal, call: RuleCall) -> tuple[GaussianState, Signa
         moments = replace(moments, lag1_variogram=None).conv_average([average])
         position = index.view(*position.shape[:-1], 1)
     return moments, replace(own, batch=call.batch).with_new_units(call.shape, position)
-
-
-def _last_axis(shape: tuple[int, ...]) -> Tensor:
-    return torch.arange(max(2, shape[-1])).view([1] * (len(shape) - 1) + [-1])
 
 
 def project(

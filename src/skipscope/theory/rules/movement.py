@@ -21,7 +21,7 @@ def copy(input: Signal, *_: Any, call: RuleCall, **__: Any) -> Signal:
 
 @builtin(*ops.RESHAPES, exact=True)
 def reshape(input: Signal, *_: Any, call: RuleCall, **__: Any) -> Signal:
-    return input.with_layout(input.layout.reshaped(call.shape, call.batch))
+    return input.reshaped(call.shape, call.batch)
 
 
 @builtin(*ops.MOVES - ops.COPIES - ops.RESHAPES - {"pad"}, exact=True)
@@ -29,6 +29,5 @@ def rearrange(input: Signal, *_: Any, call: RuleCall, **__: Any) -> list[Signal]
     if any(isinstance(held, Signal) and held is not input for held in call.operands.values()):
         raise UnsupportedError("the signal chooses which of its elements to keep")
     call.exact = not any(value.varies for value in call.node.inputs[1:])
-
     outputs = enumerate(call.node.outputs)
     return [input.moved(partial(call.rerun, output=i), each.shape, batch_of(each)) for i, each in outputs]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import exp, log, prod
+from math import exp, prod
 from typing import Any
 
 import torch
@@ -11,9 +11,10 @@ from torch import Tensor
 from skipscope.errors import UnsupportedError
 from skipscope.graph import Node
 from skipscope.graph.layers import Norm, norm
-from skipscope.theory.batch_statistics import standardise
+from skipscope.theory.batch_statistics import plus_eps, standardise
 from skipscope.theory.registry import RuleCall, builtin
 from skipscope.theory.signal import Signal
+from skipscope.theory.signal_layout import Shape
 from skipscope.theory.state import GaussianState
 
 
@@ -43,14 +44,14 @@ def batch_norm(input: Signal, *_: Any, call: RuleCall, **__: Any) -> Signal:
 
 @builtin("layer_norm", "rms_norm", exact=True)
 def layer_norm(input: Signal, normalized_shape: Sequence[int], *_: Any, call: RuleCall, **__: Any) -> Signal:
-    axes = range(len(input.shape) - len(normalized_shape), len(input.shape))
+    axes = input.axes(range(-len(normalized_shape), 0))
     return _affine(_within_inputs(input, axes, call, centre=call.node.op == "layer_norm"), call)
 
 
 @builtin("group_norm", exact=False)
 def group_norm(input: Signal, num_groups: int, *_: Any, call: RuleCall, **__: Any) -> Signal:
     """A group's variance is replaced by its expectation, which is exact for groups of many channels."""
-    axes = range(1, len(input.shape))
+    axes = input.axes(range(1, len(input.shape)))
     return _affine(_within_inputs(input, axes, call, group_size=input.shape[1] // num_groups), call)
 
 
@@ -71,15 +72,13 @@ def norm_and_eps(node: Node) -> tuple[Norm, float]:
 
 
 def _within_inputs(
-    signal: Signal, axes: range, call: RuleCall, centre: bool = True, group_size: int | None = None
+    signal: Signal, axes: Shape, call: RuleCall, centre: bool = True, group_size: int | None = None
 ) -> Signal:
     """Normalise over `axes`: all the units on them, or `group_size` at a time.
 
     Centring n units takes away 1/n of what the positions have in common: K′ = K − (K − CKC)/n.
     """
     layout, state, (_, eps) = signal.layout, signal.state, norm_and_eps(call.node)
-    if layout.batch.axis in axes:
-        raise UnsupportedError("it mixes different inputs of the batch")
     if centre and prod(layout.shape[axis] for axis in axes) == 1:
         return signal * 0
     member, fractions = layout.reduction_weights(axes)
@@ -117,9 +116,7 @@ def _centred(state: GaussianState, centring: Tensor) -> GaussianState:
 
 def _divided(state: GaussianState, var: Tensor, eps: float) -> GaussianState:
     """The state over √(var + eps), where `var` is at the state's own scale."""
-    log_eps = log(eps or 1e-300)
-    top = max(2 * state.log_scale, log_eps)
-    total = var * exp(2 * state.log_scale - top) + exp(log_eps - top)
+    total, top = plus_eps(var, state.log_scale, eps)
     return state.weighted(total.clamp_min(1e-100).rsqrt()).scale_log(-top / 2).normalised()
 
 

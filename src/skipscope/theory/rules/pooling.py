@@ -13,15 +13,13 @@ from skipscope.theory import subgrid
 from skipscope.theory.activation import activate
 from skipscope.theory.registry import RuleCall, builtin
 from skipscope.theory.rules.convolution import Sizes, each_axis, with_dimensions
-from skipscope.theory.rules.reduction import Dims, axes_of, drop_reduced_axes
+from skipscope.theory.rules.reduction import drop_reduced_axes
 from skipscope.theory.signal import Signal
-from skipscope.theory.signal_layout import SignalLayout
+from skipscope.theory.signal_layout import Dims, Shape, SignalLayout
 from skipscope.theory.state import GaussianState
 
 LINEAR_POOLS = (*with_dimensions("avg_pool{}d", "adaptive_avg_pool{}d"), "interpolate")
 _RAMP = torch.linspace(-12, 12, 241, dtype=torch.float64, device="cpu")
-
-
 _MOST_DECREASE = 0.05  # of a function's total rise: it lets GELU and SiLU count as increasing
 _ZERO_MEAN = 0.005  # mean² / variance under which |x| takes the closed form for a mean of zero
 
@@ -74,34 +72,27 @@ def max_pool(
 
 @builtin(*with_dimensions("adaptive_max_pool{}d", "adaptive_max_pool{}d_with_indices"), exact=False)
 def adaptive_max_pool(input: Signal, *_: Any, call: RuleCall, **__: Any) -> Signal:
-    sizes = zip(input.shape[2:], call.shape[2:], strict=True)
-    windows = [
-        (torch.arange(new) * old // new, -(-torch.arange(1, new + 1) * old // new)) for old, new in sizes
-    ]
-    return _maximum(input, windows, call)
+    return _maximum(input, _adaptive_windows(input.shape, call.shape), call)
+
+
+def _adaptive_windows(before: Shape, after: Shape) -> list[tuple[Tensor, Tensor]]:
+    sizes = zip(before[2:], after[2:], strict=True)
+    return [(torch.arange(new) * old // new, -(-torch.arange(1, new + 1) * old // new)) for old, new in sizes]
 
 
 @builtin("amax", "max", exact=False)
 def maximum_along(input: Signal, dim: Dims = None, keepdim: bool = False, *, call: RuleCall) -> Signal:
     """A maximum over positions is a pooling with one window."""
-    axes = axes_of(input, dim) if isinstance(dim, (int, Sequence)) else ()
+    axes = input.axes(dim) if isinstance(dim, (int, Sequence)) else ()
     units = input.layout.unit_axes
     if not axes or len(units) != 1 or units[0] in axes or input.layout.batch.axis != 0:
         raise UnsupportedError("it is not a maximum over positions")
     order = [0, units[0], *(axis for axis in range(1, len(input.shape)) if axis not in units)]
-    shape = tuple(input.shape[axis] for axis in order)
     pooled = tuple(1 if axis in axes else input.shape[axis] for axis in order)
-    windows = [
-        (torch.arange(new), torch.arange(new) + old // new)
-        for old, new in zip(shape[2:], pooled[2:], strict=True)
-    ]
     root, function = _increasing_source(input)
-    root = root.moved(lambda each: each.permute(order), shape, input.layout.batch).on_regular_grid((1,))
-    result = _pooled(root, windows, pooled)
-    back = [order.index(axis) for axis in range(len(order))]
-    result = result.moved(
-        lambda each: each.permute(back), tuple(pooled[axis] for axis in back), input.layout.batch
-    )
+    root = root.permuted(order).on_regular_grid((1,))
+    result = _pooled(root, _adaptive_windows(root.shape, pooled), pooled)
+    result = result.permuted([order.index(axis) for axis in range(len(order))])
     return drop_reduced_axes(result if function is None else result.apply(function), call)
 
 

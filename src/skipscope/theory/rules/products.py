@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from skipscope.errors import UnsupportedError
@@ -23,8 +22,9 @@ def matmul(input: Any, other: Any = None, mat2: Any = None, *, call: RuleCall) -
     if isinstance(other, Signal) and isinstance(input, AttentionScores) and input.normalised:
         call.exact = False
         return attend(input, other, call.shape)
-    if isinstance(other, Signal) and isinstance(input, Signal):
-        return dot_products(input, _permuted(other, [*range(len(other.shape) - 2), -1, -2]))
+    if isinstance(other, Signal) and isinstance(input, Signal) and len(other.shape) > 1:
+        *leading, rows, columns = range(len(other.shape))
+        return dot_products(input, other.permuted([*leading, columns, rows]))
     raise UnsupportedError("it is neither a layer of weights nor a step of softmax attention")
 
 
@@ -68,22 +68,17 @@ def einsum(equation: str, *operands: Any, call: RuleCall) -> Signal | AttentionS
     if isinstance(first, Signal) and isinstance(second, Signal) and len(summed) == 1:
         queries, keys = result[:-1] + summed, result[:-2] + result[-1] + summed
         if sorted(queries) == sorted(left) and sorted(keys) == sorted(right):
-            return dot_products(
-                _permuted(first, [*map(left.index, queries)]), _permuted(second, [*map(right.index, keys)])
-            )
+            return dot_products(_reordered(first, left, queries), _reordered(second, right, keys))
     attends = isinstance(first, AttentionScores) and first.normalised
     if attends and isinstance(second, Signal) and left[-1] == summed:
         values = left[:-2] + summed + "".join(set(right) - set(left))
         if sorted(values) == sorted(right):
             call.exact = False
-            value = _permuted(second, [*map(right.index, values)])
+            value = _reordered(second, right, values)
             mixed = attend(first, value, (*first.shape[:-1], value.shape[-1]))
-            return _permuted(mixed, [*map((left[:-1] + values[-1]).index, result)])
+            return _reordered(mixed, left[:-1] + values[-1], result)
     raise UnsupportedError("it is neither a layer of weights nor a step of softmax attention")
 
 
-def _permuted(signal: Signal, order: list[int]) -> Signal:
-    order = [axis % len(order) for axis in order]
-    batch = replace(signal.layout.batch, axis=order.index(signal.layout.batch.axis))
-    shape = tuple(signal.shape[axis] for axis in order)
-    return signal.with_layout(signal.layout.moved(lambda each: torch.permute(each, order), shape, batch))
+def _reordered(signal: Signal, indices: str, wanted: str) -> Signal:
+    return signal.permuted([*map(indices.index, wanted)])

@@ -1,6 +1,5 @@
 """Means, sums, variances and norms along axes."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -12,18 +11,8 @@ from skipscope.theory import subgrid
 from skipscope.theory.activation import expected
 from skipscope.theory.registry import RuleCall, builtin
 from skipscope.theory.signal import Signal
-from skipscope.theory.signal_layout import SignalLayout, constant_map
+from skipscope.theory.signal_layout import Dims, SignalLayout, constant_map
 from skipscope.theory.state import GaussianState
-
-Dims = int | Sequence[int] | None
-
-
-def axes_of(signal: Signal, dim: Dims) -> tuple[int, ...]:
-    dims = range(len(signal.shape)) if dim is None else [dim] if isinstance(dim, int) else dim
-    axes = tuple(sorted(each % len(signal.shape) for each in dims))
-    if signal.layout.batch.axis in axes:
-        raise UnsupportedError("it mixes different inputs of the batch")
-    return axes
 
 
 def average(signal: Signal, axes: tuple[int, ...], noisy: bool = False) -> Signal:
@@ -58,14 +47,12 @@ def average(signal: Signal, axes: tuple[int, ...], noisy: bool = False) -> Signa
 
 def drop_reduced_axes(signal: Signal, call: RuleCall) -> Signal:
     """Drops the reduced axes, unless the call keeps them."""
-    if signal.shape == call.shape:
-        return signal
-    return signal.with_layout(signal.layout.reshaped(call.shape, call.batch))
+    return signal if signal.shape == call.shape else signal.reshaped(call.shape, call.batch)
 
 
 @builtin("mean", "sum", exact=True)
 def mean(input: Signal, dim: Dims = None, keepdim: bool = False, *, call: RuleCall, **_: object) -> Signal:
-    axes = axes_of(input, dim)
+    axes = input.axes(dim)
     result = drop_reduced_axes(average(input, axes, noisy=call.node.trunk), call)
     return result * (prod(input.shape[each] for each in axes) if call.node.op == "sum" else 1)
 
@@ -79,7 +66,7 @@ def _mean_square(signal: Signal, axes: tuple[int, ...]) -> Signal:
 
 @builtin("var", "std", exact=True)
 def variance(input: Signal, dim: Dims = None, *_: object, call: RuleCall, **options: Any) -> Signal:
-    axes, correction = axes_of(input, dim), options.get("correction")
+    axes, correction = input.axes(dim), options.get("correction")
     correction = call.node.arg(2, "unbiased", True) if correction is None else correction
     count = prod(input.shape[each] for each in axes)
     var = _mean_square(input - average(input, axes), axes)
@@ -93,14 +80,14 @@ def vector_norm(
 ) -> Signal:
     if p not in (2, "fro", None) or options.get("ord", 2) not in (2, None):
         raise UnsupportedError("only the Euclidean norm has a rule")
-    return drop_reduced_axes(_length(input, axes_of(input, dim)), call)
+    return drop_reduced_axes(_length(input, input.axes(dim)), call)
 
 
 @builtin("normalize", exact=True)
 def normalize(input: Signal, p: float = 2, dim: Dims = 1, eps: float = 1e-12, out: None = None) -> Signal:
     if p != 2:
         raise UnsupportedError("only the Euclidean norm has a rule")
-    return input * _length(input, axes_of(input, dim)).apply(lambda length: 1 / length.clamp_min(eps))
+    return input * _length(input, input.axes(dim)).apply(lambda length: 1 / length.clamp_min(eps))
 
 
 def _length(signal: Signal, axes: tuple[int, ...]) -> Signal:
