@@ -48,6 +48,19 @@ def small_cnn():
     return nn.Sequential(*convolutions(1, 8, 16), nn.MaxPool2d(2), nn.Flatten(), *mlp(256, 64, 10))
 
 
+def segmenter(classes=1):
+    return nn.Sequential(*convolutions(1, 8, 8), nn.Conv2d(8, classes, 1))
+
+
+def forecaster(position=-1):
+    """A GRU over a series of numbers, with a head on its state at one position."""
+
+    def run(net, x):
+        return net.head(net.rnn(x[..., None])[0][:, position])
+
+    return Net(run, rnn=nn.GRU(1, 32, batch_first=True), head=nn.Linear(32, 1))
+
+
 def graph_net(nodes, features, outputs):
     def run(net, x):
         edges, h = x[..., :nodes], x[..., nodes:]
@@ -86,3 +99,7 @@ def play(probabilities, best):
     actions = torch.multinomial(probabilities.detach(), 1)
     rewards = (actions[:, 0] == best).float()
     return probabilities.gather(1, actions)[:, 0].log(), rewards - rewards.mean()
+
+
+def dice(probabilities, masks):
+    return (2 * (probabilities * masks).sum() + 1) / (probabilities.sum() + masks.sum() + 1)

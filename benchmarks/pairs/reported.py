@@ -166,7 +166,9 @@ def no_grad_in_forward(fixed):
 
     images = digits(8, 8)[0]
     moves = torch.randint(-1, 2, (len(images), 2))
-    moved = torch.stack([image.roll(move, (0, 1)) for image, move in zip(images, moves.tolist())])
+    moved = torch.stack(
+        [image.roll(move, (0, 1)) for image, move in zip(images, moves.tolist(), strict=True)]
+    )
     batches, test = split(torch.stack([images, moved], 1), moves.float())
     model = Net(run, body=convolutions(2, 16, 16), head=nn.Linear(16, 2))
     return Setup(model, Adam(model.parameters(), 5e-3), batches, F.mse_loss, 150, r_squared(test))

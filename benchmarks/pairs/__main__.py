@@ -1,0 +1,129 @@
+"""How often the cause of a broken set-up is named, and how often its fixed form raises a false alarm."""
+
+import argparse
+import sys
+import warnings
+from collections import Counter
+
+import torch
+from torch.utils.data import DataLoader
+
+import skipscope
+from benchmarks.pairs import GROUPS, cases
+from benchmarks.pairs.registry import trains
+
+LEADING = 2  # a cause further down the list than this is easily overlooked
+
+
+def share(count, total):
+    return f"{count} of {total} ({count / total:.1%})"
+
+
+def verify(chosen, say):
+    """Trains both forms of each case, and returns the number of pairs that do not behave as they claim."""
+    wrong = 0
+    for name, case in chosen.items():
+        broken, fixed = trains(case(False)), trains(case(True))
+        if broken:
+            say(f"Wrong: {name}: the broken form learns")
+        if not fixed:
+            say(f"Wrong: {name}: the fixed form fails")
+        wrong += broken or not fixed
+    print(f"  Broken fails and fixed learns: {share(len(chosen) - wrong, len(chosen))}")
+    return wrong
+
+
+def diagnose(setup):
+    """The verdict and the findings. An exception takes the verdict's place."""
+    loader = DataLoader(setup.batches, batch_size=None)
+    try:
+        diagnosis = skipscope.diagnose(
+            setup.model, loader, loss=setup.loss, optimizer=setup.optimizer, steps=setup.steps, predict=False
+        )
+    except Exception as error:
+        return error, ()
+    return diagnosis.verdict, diagnosis.findings
+
+
+def describe(verdict, findings):
+    if isinstance(verdict, Exception):
+        return f"raised {type(verdict).__name__}: {verdict}"
+    return f"{verdict} [{', '.join(f'{finding.code} ({finding.severity})' for finding in findings)}]"
+
+
+def score(chosen, say):
+    named = alarms = notes = errors = 0
+    for name, case in chosen.items():
+        verdict, findings = diagnose(case(False))
+        errors += isinstance(verdict, Exception)
+        if verdict != "healthy" and any(finding.code in case.codes for finding in findings[:LEADING]):
+            named += 1
+        else:
+            say(f"Miss: {name}: wanted {' or '.join(case.codes)}, got {describe(verdict, findings)}")
+        verdict, findings = diagnose(case(True))
+        errors += isinstance(verdict, Exception)
+        if isinstance(verdict, Exception) or any(finding.severity != "note" for finding in findings):
+            alarms += 1
+            say(f"False alarm: {name}: {describe(verdict, findings)}")
+        elif findings:
+            notes += 1
+            say(f"Note: {name}: {describe(verdict, findings)}")
+    print(f"  Causes named: {share(named, len(chosen))}")
+    print(f"  False alarms: {share(alarms, len(chosen))}")
+    print(f"  Fixed forms with only notes: {notes}")
+    print(f"  Exceptions, counted as misses and false alarms: {errors}")
+
+
+def score_peer(chosen, say):
+    from benchmarks.pairs import peer  # torchtest2 is needed only here
+
+    counts = {"failures": Counter(), "failures and warnings": Counter()}
+    for name, case in chosen.items():
+        broken, fixed = peer.complaints(case(False)), peer.complaints(case(True))
+        for count, of_broken, of_fixed in zip(counts.values(), broken, fixed, strict=True):
+            count["Pairs told apart"] += bool(of_broken and not of_fixed)
+            count["Causes named"] += peer.names_cause(of_broken, case.codes)
+            count["False alarms"] += bool(of_fixed)
+        if fixed[1] or not peer.names_cause(broken[1], case.codes):
+            say(f"{name}: wanted {' or '.join(case.codes)}, got {broken[1]}, and {fixed[1]} when fixed")
+    for level, count in counts.items():
+        print(f"  torchtest2, by its {level}")
+        for measure, value in count.items():
+            print(f"    {measure}: {share(value, len(chosen))}")
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.pairs", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help="run only these cases")
+    parser.add_argument("--group", choices=GROUPS, help="run only this group")
+    parser.add_argument("--quiet", action="store_true", help="print only the totals")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument(
+        "--verify", action="store_true", help="check that broken forms fail and fixed ones learn"
+    )
+    mode.add_argument("--peer", action="store_true", help="score torchtest2 in place of skipscope")
+    options = parser.parse_args()
+    groups = {group: cases(group) for group in ([options.group] if options.group else GROUPS)}
+    if unknown := set(options.names).difference(*groups.values()):
+        parser.error(f"there is no case named {', '.join(sorted(unknown))}")
+
+    def say(line):
+        if not options.quiet:
+            print(f"  {line}", flush=True)
+
+    torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", "Using a target size")  # some broken forms broadcast on purpose
+    run = verify if options.verify else score_peer if options.peer else score
+    wrong = False
+    for group, found in groups.items():
+        chosen = {name: case for name, case in found.items() if not options.names or name in options.names}
+        if not options.verify:  # neither tool is shown a case's own loop
+            chosen = {name: case for name, case in chosen.items() if case(False).step is None}
+        print(f"{group}: {len(chosen)} pairs", flush=True)
+        if chosen and run(chosen, say):
+            wrong = True
+    return int(wrong)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
