@@ -8,7 +8,7 @@ from torch import nn
 
 import skipscope
 from benchmarks.cases import HOPELESS, SICK, Highway, Residual, RowTransformer, classifier, he, plain
-from benchmarks.population import Gated, dense, stack
+from benchmarks.survey.networks import Gated, dense, stack
 from tests.repairing import networks
 
 

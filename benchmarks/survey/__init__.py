@@ -1,0 +1,1 @@
+"""Random training set-ups, what each reaches when it is trained, and how often the verdict foresees it."""
