@@ -99,8 +99,8 @@ class Recording:
                 own, again = (value.batch.split(each[value])[:kept] for each in (first, second))
                 if not torch.allclose(own, again, rtol=1e-6, atol=1e-9, equal_nan=True):
                     raise UnsupportedError(
-                        f"{op_in_module(node)} is random, or mixes the inputs of a batch, so the kernel of two "
-                        "inputs would not depend on them alone. Call model.eval(), or apply it beforehand."
+                        f"{op_in_module(node)} is random, or mixes the inputs of a batch, so the kernel of "
+                        "two inputs would not depend on them alone. Call model.eval(), or apply it beforehand."
                     )
 
 
