@@ -100,7 +100,7 @@ class Recording:
                 if not torch.allclose(own, again, rtol=1e-6, atol=1e-9, equal_nan=True):
                     raise UnsupportedError(
                         f"{op_in_module(node)} is random, or mixes the inputs of a batch, so the kernel of "
-                        "two inputs would not depend on them alone. Call model.eval(), or apply it beforehand."
+                        "two inputs would not depend on them alone. Call model.eval(), or apply it first."
                     )
 
 
