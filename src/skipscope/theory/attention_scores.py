@@ -80,7 +80,7 @@ class AttentionScores(TensorLike):
         ]
         index = torch.unravel_index(picked, rows)
         total = self.key.shape[-2]
-        bias = bias.expand(-1, *rows, total)[:, *index].double()
+        bias = bias.expand(-1, *rows, total)[:, *index].double()  # type: ignore[index]
         keys = keys[..., None, :].expand(*rows, total)[index].expand_as(bias)
         weights = (bias - bias.amax(-1, keepdim=True)).exp().nan_to_num(0)
         prior = bias.new_zeros(*bias.shape[:-1], self.key.layout.positions).scatter_add_(-1, keys, weights)

@@ -78,7 +78,7 @@ def per_point(tensor: Tensor, layout: SignalLayout, context: Context) -> Gaussia
         index = [
             centres[axis - 1] % size for axis, size in zip(position_axes, values.shape[1:], strict=False)
         ]
-        chosen = values[:, *index] if index else values[:, None]
+        chosen = values[:, *index] if index else values[:, None]  # type: ignore[index]
         chosen = chosen.reshape(*chosen.shape[:2], -1)
         return chosen.expand(context.inputs, layout.positions, -1).flatten(0, 1)
 

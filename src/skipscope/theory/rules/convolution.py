@@ -117,7 +117,7 @@ def _patches(images: Tensor, geometry: list[Geometry], layout: SignalLayout, cal
             source = centres[2 + axis, :, None] * stride - padding + torch.arange(kernel) * dilation
             shape = [len(source)] + [kernel if each == axis else 1 for each in range(len(geometry))]
             index.append(source.clamp(-1, images.shape[2 + axis] - 1).view(shape))
-        return images[:, *index].flatten(0, 1).flatten(1).double()
+        return images[:, *index].flatten(0, 1).flatten(1).double()  # type: ignore[index]
 
     patches = under(layout.centres)
     # With their negatives, the patches have a mean of zero and the same second moments.
