@@ -75,7 +75,7 @@ def run(harness: Harness, setup: Setup) -> Outcome:
         figure=draw(setup, found, small, large),
         claims=[
             Claim(
-                "Equation 7 separates small angles from large ones most where θ is near 0° or 180°",
+                "Equation 7 parts small angles from large ones most where θ is near 0° or 180°",
                 f"For {SMALL}° and {LARGE}°, at θ = {peak}°",
                 holds(min(peak, 180 - peak) <= NEAR),
             ),
