@@ -4,6 +4,7 @@ from . import data as data
 from . import detection as detection
 from . import models as models
 from .diagnosis import diagnose as diagnose
+from .diagnosis import repair as repair
 from .diagnosis import seed_risk as seed_risk
 from .errors import DivergedError as DivergedError
 from .errors import InputError as InputError
@@ -25,7 +26,7 @@ from .preprocessing import Preprocessing as Preprocessing
 from .records import Change as Change
 from .records import Finding as Finding
 from .records import Layer as Layer
-from .repairing import repair as repair
+from .records import Trial as Trial
 from .report import Comparison as Comparison
 from .report import Diagnosis as Diagnosis
 from .report import Profile as Profile

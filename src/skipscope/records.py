@@ -71,6 +71,26 @@ class Finding:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Trial:
+    """A few steps of the user's optimiser, which were undone afterwards."""
+
+    verdict: Verdict | None
+    """The forecast for the whole run. None where so few steps cannot tell."""
+    lr: tuple[float, ...]
+    """The rate of each parameter group."""
+    new_weights: bool = False
+    """It started from repaired weights."""
+    losses: tuple[float, ...]
+    """The loss at each step."""
+    constant_losses: tuple[float, ...] = ()
+    """The loss, on the same batches, of the best output that ignores the input. Empty if there is none."""
+    updates: dict[str, float]
+    """For each parameter, the size of its whole change relative to its size at the start."""
+    angles: dict[str, tuple[float, float]]
+    """For each row of the trunk, the mean angle between inputs before and after."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Change:
     """One parameter that a repair sets."""
 

@@ -179,7 +179,9 @@ def test_a_shallow_network_is_not_called_deep(images):
 
 
 def test_unscaled_inputs_are_blamed_and_not_the_weights(images):
-    assert "Standardise the inputs" in found(he(plain(4)), images * 255)["exploding_activations"].remedy
+    findings = found(he(plain(4)), images * 255)
+    assert list(findings) == ["input_scale"]
+    assert "Standardise the inputs" in findings["input_scale"].remedy
 
 
 @pytest.mark.parametrize("name", ["highway", "carry_gate", "lerp", "fused_gate"])

@@ -7,13 +7,12 @@ import torch
 from torch import nn
 
 from benchmarks.cases import classifier, plain
-from skipscope.capture import Batch
 from skipscope.diagnosis.evidence import Evidence
-from skipscope.measurement import measure_graph
+from skipscope.diagnosis.training_setup import TrainingSetup
 
 
 def response(model, inputs):
-    return Evidence(model, Batch.of(inputs), *measure_graph(model, inputs)).response
+    return Evidence.of(TrainingSetup.of(model, inputs)).response
 
 
 def test_a_linear_network_has_unit_sensitivity(images):

@@ -72,12 +72,13 @@ def test_a_single_layer_is_healthy():
 @pytest.mark.parametrize(("depth", "expected"), [(3, "healthy"), (20, "failing")])
 def test_the_verdict_does_not_depend_on_how_the_model_is_called(depth, expected, images):
     model = plain(depth)
-    zero_head = copy.deepcopy(model)
+    zero_head, frozen_body = copy.deepcopy(model), copy.deepcopy(model)
+    frozen_body[:-1].requires_grad_(False)
     nn.init.zeros_(zero_head[-1].weight)
     verdicts = {
         "zero head": diagnose(zero_head, images),
         "softmax": diagnose(nn.Sequential(model, nn.LogSoftmax(1)), images),
-        "frozen": diagnose(copy.deepcopy(model).requires_grad_(False), images),
+        "frozen body": diagnose(frozen_body, images),
         "bfloat16": diagnose(copy.deepcopy(model).bfloat16(), images.bfloat16()),
         "float64": diagnose(copy.deepcopy(model).double(), images.double()),
         "tiny loss": diagnose(model, images, loss=lambda output, _: 1e-12 * output.sum()),

@@ -79,13 +79,14 @@ def test_a_bottleneck_gets_advice_and_keeps_its_weights():
     assert bottleneck.remedy in result.advice[0]
 
 
-@pytest.mark.parametrize("failing_call", [2, 3])
+@pytest.mark.parametrize("failing_call", [1, 2])
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
 def test_an_error_halfway_restores_the_weights(failing_call, error):
     calls = []
 
     def fragile(x):
-        calls.append(x)
+        if differing(model, old):
+            calls.append(x)
         if len(calls) == failing_call:
             raise error
         return x

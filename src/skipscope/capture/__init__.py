@@ -2,6 +2,7 @@
 
 from skipscope.capture.batch import Batch
 from skipscope.capture.lazy_init import LazyTensor, without_weights
+from skipscope.capture.loss import Loss
 from skipscope.capture.preserve import preserved
 from skipscope.capture.recorder import record
 from skipscope.capture.tracker import Observer
@@ -9,6 +10,7 @@ from skipscope.capture.tracker import Observer
 __all__ = [
     "Batch",
     "LazyTensor",
+    "Loss",
     "Observer",
     "preserved",
     "record",

@@ -4,8 +4,9 @@ from dataclasses import replace
 from math import prod
 
 import torch
+from torch import Tensor
 
-from skipscope.graph import BatchAxis, Node, Value, ops
+from skipscope.graph import BatchAxis, Graph, Node, Value, ops
 from skipscope.graph.layers import weight_layer
 from skipscope.graph.rerun import rerun
 
@@ -47,6 +48,33 @@ def reads_sequence_first(node: Node, source: Value) -> bool:
     if len(sequence.shape) != 3 or (node.op in ops.RECURRENT and node.args[-1]):
         return False
     return sequence.batch is not None and sequence.batch.axis == 0 and sequence.shape[:2] == source.shape[:2]
+
+
+def batch_is_first(graph: Graph, labels: Tensor | None) -> bool:
+    """Whether a pass with axis 1 as the batch shows that the user meant axis 0, whatever the model does."""
+    source = graph.sources[0]
+    if labels is not None and labels.shape[:2] != source.shape[:2]:
+        return labels.shape[:1] == source.shape[:1] != source.shape[1:2]
+    if labels is not None and source.tensor is not None and labels.shape == source.shape:
+        matches = labels[:, :-1].to(source.tensor.device) == source.tensor[:, 1:]
+        if matches.numel() and matches.all():  # each label is the next input along axis 1
+            return True
+    if graph.output.batch is None and graph.output.shape[:1] == source.shape[:1]:
+        return True
+    return any(map(_adds_positions_to_batch, graph.nodes))
+
+
+def _adds_positions_to_batch(node: Node) -> bool:
+    """Whether a constant is added that differs along the supposed batch axis, as positions do."""
+    output = node.outputs[0]
+    if node.op != "add" or not (output.batch and output.weighted) or len(output.shape) != 3:
+        return False
+    axis = output.batch.axis - 3
+    constants = (each.tensor for each in node.inputs if not each.varies and len(each.shape) >= -axis)
+    return any(
+        each is not None and each.shape[-1] != each.shape[-2] and each.diff(dim=axis).any()
+        for each in constants
+    )
 
 
 def _reshaped(batch: BatchAxis, before: tuple[int, ...], after: tuple[int, ...]) -> BatchAxis | None:

@@ -17,7 +17,9 @@ _active: ContextVar[tuple["_CopyBeforeWrite", ...]] = ContextVar("backups", defa
 
 
 @contextmanager
-def backed_up(tensors: list[Tensor], changing: Iterable[Tensor] = ()) -> Iterator[None]:
+def backed_up(
+    tensors: list[Tensor], changing: Iterable[Tensor] = (), updated: Iterable[Tensor] = ()
+) -> Iterator[None]:
     """Undo whatever happens to these tensors, except to the numbers of those that are `changing`."""
     tensors = [tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)]
     storages = {_storage(tensor) for tensor in tensors} - {_storage(tensor) for tensor in changing}
@@ -28,6 +30,8 @@ def backed_up(tensors: list[Tensor], changing: Iterable[Tensor] = ()) -> Iterato
         stack.callback(guard.restore)
         stack.callback(_active.reset, _active.set((*_active.get(), guard)))
         room = COPIED_AT_ONCE
+        for tensor in updated:
+            guard.copy(_storage(tensor))
         for storage in sorted(guard.watched, key=UntypedStorage.nbytes):
             room -= storage.nbytes()
             # Other processes may be training the weights in shared memory, and must not be undone.
@@ -42,6 +46,16 @@ def back_up_now(tensor: Tensor) -> None:
     """Announce a write that PyTorch will not see, such as one through NumPy."""
     for guard in _active.get():
         guard.copy(_storage(tensor))
+
+
+def saved_copy(tensor: Tensor) -> Tensor | None:
+    """The numbers that the innermost backup will put back, if it has copied them. Do not write to them."""
+    saved = _active.get()[-1].copies.get(_storage(tensor))  # type: ignore[arg-type]
+    if saved is None or tensor.layout != torch.strided:
+        return None
+    return tensor.new_empty(0).set_(
+        saved.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+    )
 
 
 class _CopyBeforeWrite(_torch.DispatchMode):

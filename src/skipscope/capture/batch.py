@@ -13,9 +13,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from skipscope._torch import tree_leaves, tree_map_only
-from skipscope.capture.snapshot import Snapshot
+from skipscope.capture.loaders import first_item, split_item
 from skipscope.errors import InputError
-from skipscope.global_state import fork_rng
 from skipscope.graph import BatchAxis
 
 TOO_FEW = "Angles are taken between inputs, so pass a batch of 8 to 64 different ones."
@@ -30,27 +29,36 @@ class Batch:
     labels: Tensor | None = None
     axis: int | None = None
     """The axis that runs over inputs, if the user named it."""
+    targets: Any = None
+    """What a loss is given: the labels, or any other object that came in their place."""
 
     @classmethod
     def of(cls, inputs: Any, labels: Any = None, batch_axis: int | None = None) -> Batch:
         """From a tensor, a tuple of arguments, a mapping of keywords or a DataLoader's first batch."""
         if isinstance(inputs, Batch):
-            return inputs if labels is None else replace(inputs, labels=_labels(labels))
+            return inputs if labels is None else inputs._labelled(labels)
         if isinstance(inputs, DataLoader):
-            inputs, loaded = _first_batch(inputs)
+            inputs, loaded = split_item(first_item(inputs))
             labels = loaded if labels is None else labels
+        batch = cls.unchecked(inputs, labels, batch_axis)
+        batch.require_finite()
+        return batch
+
+    @classmethod
+    def unchecked(cls, inputs: Any, labels: Any = None, batch_axis: int | None = None) -> Batch:
+        """A batch that may hold NaN or infinite values."""
         if isinstance(inputs, Mapping):
             args, kwargs = (), dict(inputs)
         else:
             args, kwargs = (inputs if isinstance(inputs, tuple) else (inputs,)), {}
         args, kwargs = tree_map_only(np.ndarray, _from_numpy, (args, kwargs))
-        batch = cls(args, kwargs, None if labels is None else _labels(labels))
+        batch = cls(args, kwargs)._labelled(labels)
         if not batch.tensors:
             raise InputError(
                 f"The inputs ({type(inputs).__name__}) hold no tensor. Pass a tensor, a tuple of "
                 "positional arguments, a mapping of keyword arguments or a DataLoader."
             )
-        batch._require_numbers()
+        batch._require_ordinary_tensors()
         if batch_axis is None:
             return batch
         shape = tuple(batch.tensors[0].shape)
@@ -60,12 +68,21 @@ class Batch:
             )
         return replace(batch, axis=batch_axis % len(shape))
 
+    def _labelled(self, given: Any) -> Batch:
+        labels = _as_labels(given)
+        targets = tree_map_only(np.ndarray, _from_numpy, given) if labels is None else labels
+        return replace(self, labels=labels, targets=targets)
+
     @cached_property
     def tensors(self) -> list[Tensor]:
         """Every tensor among the arguments. The first is the main input; masks come last."""
         leaves = tree_leaves((self.args, self.kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim]
         return tensors if self.args else sorted(tensors, key=_looks_like_mask)
+
+    @property
+    def target_tensors(self) -> list[Tensor]:
+        return [leaf for leaf in tree_leaves(self.targets) if isinstance(leaf, Tensor)]
 
     @property
     def objects(self) -> list[Any]:
@@ -135,22 +152,25 @@ class Batch:
                 "Pass a label for each input."
             )
 
-    def _require_numbers(self) -> None:
-        for tensor in self.tensors:
-            if (
-                tensor.is_meta
-                or tensor.is_nested
-                or (tensor.layout != torch.strided and tensor is self.tensors[0])
-            ):
-                raise InputError(
-                    "The inputs are sparse, nested or on the meta device. Pass ordinary tensors."
-                )
-            if tensor.layout == torch.strided and not tensor.isfinite().all():
-                biases = tensor is not self.tensors[0] and not self.listed  # where -inf masks an entry out
-                if not biases or not (tensor.isfinite() | tensor.isneginf()).all():
-                    raise InputError(
-                        "The inputs hold NaN or infinite values. Remove or fill them, then try again."
-                    )
+    def non_finite(self) -> tuple[str, Tensor] | None:
+        """Whether it is the "inputs" or the "labels" that hold NaN or infinite values, and which entries."""
+        for kind, tensors in (("inputs", self.tensors), ("labels", self.target_tensors)):
+            for tensor in tensors:
+                if tensor.layout == torch.strided and not (finite := tensor.isfinite()).all():
+                    is_bias = kind == "inputs" and tensor is not self.tensors[0] and not self.listed
+                    if not is_bias or not (finite | tensor.isneginf()).all():  # -inf masks an entry out
+                        return kind, ~finite
+        return None
+
+    def require_finite(self) -> None:
+        if found := self.non_finite():
+            raise InputError(
+                f"The {found[0]} hold NaN or infinite values. Remove or fill them, then try again."
+            )
+
+    def _require_ordinary_tensors(self) -> None:
+        if self.tensors[0].layout != torch.strided or any(t.is_meta or t.is_nested for t in self.tensors):
+            raise InputError("The inputs are sparse, nested or on the meta device. Pass ordinary tensors.")
 
 
 def _looks_like_mask(tensor: Tensor) -> bool:
@@ -168,42 +188,15 @@ def _from_numpy(array: Any) -> Tensor:
         ) from error
 
 
-def _labels(labels: Any) -> Tensor:
-    """As a tensor. Classes that are named, not numbered, are numbered in sorted order."""
+def _as_labels(given: Any) -> Tensor | None:
+    """As one tensor, if they make one. Classes that are named, not numbered, are numbered in sorted order."""
+    if isinstance(given, Tensor):
+        return given.detach()
+    if given is None or any(getattr(each, "ndim", 0) for each in tree_leaves(given) if each is not given):
+        return None
     try:
-        if not isinstance(labels, Tensor):
-            array = np.array(labels)
-            named = array.dtype.kind in "OSU" and array.ndim
-            labels = torch.from_numpy(np.unique(array, return_inverse=True)[1] if named else array)
-    except (TypeError, ValueError) as error:
-        raise InputError(
-            f"The labels ({type(labels).__name__}) are no numbers or names. Pass a class for each input."
-        ) from error
-    if not labels.isfinite().all():
-        raise InputError("The labels hold NaN or infinite values. Leave those inputs out, then try again.")
-    return labels.detach()
-
-
-def _first_batch(loader: DataLoader[Any]) -> tuple[Any, Any]:
-    try:
-        with fork_rng(), Snapshot([loader.generator, getattr(loader.sampler, "generator", None)]):
-            batch = next(iter(loader), None)
-    except Exception as error:
-        raise InputError(
-            f"The DataLoader failed: {type(error).__name__}: {error}. Check that next(iter(loader)) runs."
-        ) from error
-    if batch is None:
-        raise InputError("The DataLoader yields no batch. Check its data set, batch size and drop_last.")
-    if isinstance(batch, Mapping):
-        keywords = dict(batch)
-        return keywords, keywords.pop("labels", keywords.pop("label", None))
-    if not isinstance(batch, (list, tuple)):
-        return batch, None
-    *arguments, last = batch
-    if not arguments or any(
-        isinstance(each, Mapping) for each in (last if type(last) in (list, tuple) else ())
-    ):
-        return tuple(batch), None  # a detector takes its targets as an argument
-    return (
-        arguments[0] if len(arguments) == 1 and isinstance(arguments[0], Mapping) else tuple(arguments)
-    ), last
+        array = np.array(given)
+        named = array.dtype.kind in "OSU" and array.ndim
+        return torch.from_numpy(np.unique(array, return_inverse=True)[1] if named else array)
+    except (TypeError, ValueError):
+        return None

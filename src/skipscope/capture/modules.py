@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from skipscope._torch import WRAPPED_MODULE_NAMES
@@ -58,6 +59,10 @@ def attributes(module: nn.Module) -> list[Any]:
     """What a module holds beyond the fields that every module has."""
     held = vars(module)
     return [held[name] for name in held.keys() - _COMMON_FIELDS]
+
+
+def device_of(model: nn.Module) -> torch.device | None:
+    return next((weight.device for weight in model.parameters()), None)
 
 
 def joined(path: str, name: str) -> str:

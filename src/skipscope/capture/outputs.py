@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from skipscope.graph import Value, ops
+from skipscope.graph.nodes import ancestors
 
 
 class Returned(NamedTuple):
@@ -76,11 +77,13 @@ def as_logits(output: Tensor, activation: str | None) -> Tensor:
     return logs if activation == "softmax" else logs - (1 - output).clamp_min(least).log()
 
 
-def depends_on(value: Value, other: Value) -> bool:
-    seen, pending = {value}, [value]
-    while pending and other not in seen:
-        node = pending.pop().node
-        found = set(node.inputs) - seen if node else set()
-        seen |= found
-        pending += found
-    return other in seen
+def own_losses(returned: list[Returned], output: Value) -> list[Returned]:
+    """The scalars that the model returned, unless none depends on its output. A term of another is left out."""
+    scalars = {each.value: each for each in reversed(returned) if not each.value.shape}
+    behind = {value: ancestors([value]) - {value} for value in scalars}
+    if output not in scalars and not any(output in each for each in behind.values()):
+        return []
+    losses = [
+        each for each in reversed(scalars.values()) if not any(each.value in b for b in behind.values())
+    ]
+    return [each for each in losses if each.tensor.requires_grad] or losses  # the others are metrics

@@ -14,16 +14,19 @@ from skipscope.global_state import fork_rng
 
 
 @contextmanager
-def preserved(model: nn.Module, *others: Any, changing: Iterable[Tensor] = ()) -> Iterator[None]:
+def preserved(
+    model: nn.Module, *others: Any, changing: Iterable[Tensor] = (), updated: Iterable[Tensor] = ()
+) -> Iterator[None]:
     """Undo whatever the block does to the model, to `others` and to the random state, also if it raises.
 
-    Only the new numbers of the tensors that are `changing` are kept. Other threads' calls wait.
+    Only the new numbers of the tensors that are `changing` are kept. Those that are about to be `updated` are
+    copied at the start, which is faster than watching for writes. Other threads' calls wait.
     """
     with fork_rng():
         _require_weights(model)
         with (
             Snapshot([*model.modules(), *others]) as snapshot,
-            backed_up(snapshot.tensors, changing),
+            backed_up(snapshot.tensors, changing, updated),
             _no_cast_cache(),
         ):
             yield

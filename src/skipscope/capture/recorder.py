@@ -1,5 +1,6 @@
 """Runs a model once under a function mode, and notes every operation."""
 
+from collections.abc import Container, Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,18 +9,21 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from skipscope import _torch
-from skipscope.capture.axes import reads_one_input, reads_sequence_first
+from skipscope.capture.axes import batch_is_first, reads_one_input, reads_sequence_first
 from skipscope.capture.backup import back_up_now
 from skipscope.capture.batch import TOO_FEW, Batch
 from skipscope.capture.calls import overloaded, written
-from skipscope.capture.modules import CONTAINERS, attributes, hooked, joined, members, unwrapped
-from skipscope.capture.outputs import Returned, depends_on, per_input, scored_by, tensors_in
+from skipscope.capture.loss import Loss, call_loss
+from skipscope.capture.modules import CONTAINERS, attributes, device_of, hooked, joined, members, unwrapped
+from skipscope.capture.outputs import Returned, own_losses, per_input, scored_by, tensors_in
 from skipscope.capture.rows import leading_to, name_rows
 from skipscope.capture.tracker import Observer, Tracker
 from skipscope.errors import InputError, ModelError, SkipscopeError, is_out_of_memory
 from skipscope.graph import Graph, Node, Value, ops
-from skipscope.graph.nodes import substitute
+from skipscope.graph.nodes import LOSS, substitute
 from skipscope.graph.rerun import outputs_of
+
+SEQUENCE_FIRST = "The model reads its input sequence-first, so axis 1 was taken as the batch."
 
 
 def record(
@@ -30,22 +34,29 @@ def record(
     grad: bool = False,
     varied: bool = True,
     every_output: bool = False,
+    loss: Loss | None = None,
+    keep: Container[Hashable] = (),
 ) -> Graph:
     """Record one pass on copies of the inputs. Call it inside `preserved(model)`.
 
     With `grad`, every signal has a gradient, also in a frozen model. With `varied`, a batch of one input,
     or of identical inputs, is refused. With `every_output`, the observer sees more than each operation's
-    first output.
+    first output. With `loss`, the record goes on through that function. The nodes whose keys are in `keep`
+    keep a copy of their outputs, through which gradients can be taken.
     """
     model, notes = unwrapped(model), []
     random_state = torch.get_rng_state()
     while True:
         try:
-            graph = _Recorder(model, batch, Tracker(batch.count, observer, every_output), varied).run(grad)
-            break
+            recorder = _Recorder(model, batch, Tracker(batch.count, observer, every_output, keep), varied)
+            graph = recorder.run(grad)
+            if SEQUENCE_FIRST not in notes or not batch_is_first(graph, batch.labels):
+                break
+            batch = replace(batch, axis=0)
+            notes.remove(SEQUENCE_FIRST)
         except _SequenceFirstError:
             batch = replace(batch, axis=1)
-            notes.append("The model reads its input sequence-first, so axis 1 was taken as the batch.")
+            notes.append(SEQUENCE_FIRST)
         except ModelError:
             types = {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
             if len(types) != 1 or (cast := batch.cast(*types)) is batch:
@@ -56,6 +67,8 @@ def record(
     if varied:
         batch.require_variety()
     batch.require_labels_fit()
+    if loss:
+        recorder.continue_through(loss, graph, grad)
     graph.notes = (*notes, *graph.notes)
     return graph
 
@@ -79,6 +92,8 @@ class _Recorder(TorchFunctionMode):
         self.members = {id(member.module): member for member in members(model)}
         self.calls = [_ModuleCall(model, "", "")]
         self.sources: list[Value] = []
+        self.result: Any = None
+        self.read_as_numbers: list[Value] = []
         self.axis_settled = batch.axis is not None
         self.last_layer: tuple[str, Tensor] | None = None  # with two or more slices, which have an angle
 
@@ -95,7 +110,27 @@ class _Recorder(TorchFunctionMode):
             except Exception as error:
                 raise self._failure(error) from error
             self._note_torchscript_outputs(self.model, args, result)
+            self.result = result
             return self._graph(result, grad)
+
+    def continue_through(self, loss: Loss, graph: Graph, grad: bool) -> None:
+        """Record the user's loss on what the model returned."""
+        tracker, entered = self.tracker, []
+
+        def enter(target: Tensor) -> Tensor:
+            target = target.detach().to(device_of(self.model), copy=True)
+            value = Value(tuple(target.shape), target.dtype, varies=True, tensor=target.clone())
+            value.batch = self.batch.axis_in(target)
+            entered.append(tracker.bind(target, value))
+            return target
+
+        tracker.module, tracker.block, self.axis_settled, self.varied = LOSS, "", True, False
+        with torch.inference_mode(False), torch.set_grad_enabled(grad):
+            targets = _torch.tree_map_only(Tensor, enter, self.batch.targets)
+            with _torch.eagerly(), self:
+                total = call_loss(loss, self.result, targets)
+            graph.loss_values, graph.loss_names, graph.targets = (tracker.value(total),), (), tuple(entered)
+        graph.losses, graph.read_as_numbers = (total,) if grad else (), tuple(self.read_as_numbers)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -114,6 +149,8 @@ class _Recorder(TorchFunctionMode):
         if op == "multi_head_attention_forward":
             with self:
                 return _torch.decomposed_attention(*args, **kwargs)
+        if tracker.module == LOSS and (op == "item" or func is Tensor.__float__):
+            self.read_as_numbers += inputs
         if op in ops.TO_PYTHON:
             tracker.escaped += [value for value in inputs if value.signal and value.shape]
             back_up_now(args[0])
@@ -186,7 +223,7 @@ class _Recorder(TorchFunctionMode):
             )
 
     def _enter_inputs(self) -> tuple[Any, Any]:
-        device = next((weight.device for weight in self.model.parameters()), None)
+        device = device_of(self.model)
         batch = self.batch.map(lambda tensor: tensor.detach().to(device, copy=True))
         for tensor in batch.tensors:
             value = Value(tuple(tensor.shape), tensor.dtype, varies=True, tensor=tensor.clone())
@@ -259,10 +296,9 @@ class _Recorder(TorchFunctionMode):
         name_rows(nodes)
         graph = Graph(nodes, output, name, self.batch.count, self.sources, self.batch.axis or 0)
         graph.notes = _notes_on_hidden_code(nodes, self.tracker.unseen)
-        losses = [each for each in returned if not each.value.shape]
-        if not any(depends_on(each.value, chosen.value) for each in losses):
-            losses = []
+        graph.recorded, losses = self.tracker.nodes, own_losses(returned, chosen.value)
         graph.loss_values = tuple(each.value for each in losses)
+        graph.loss_names = tuple(each.name for each in losses)
         if grad:
             graph.result, graph.output_tensor = result, chosen.tensor if whole else None
             graph.losses = tuple(each.tensor for each in losses)

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from typing import NamedTuple
 
 import torch
@@ -32,8 +32,10 @@ class _Write(NamedTuple):
 class Tracker:
     """The growing graph. A tensor holds one value until it is written to."""
 
-    def __init__(self, count: int, observer: Observer | None, every_output: bool) -> None:
-        self.count, self.observer, self.every_output = count, observer, every_output
+    def __init__(
+        self, count: int, observer: Observer | None, every_output: bool, keep: Container[Hashable]
+    ) -> None:
+        self.count, self.observer, self.every_output, self.keep = count, observer, every_output, keep
         self.nodes: list[Node] = []
         self.module = self.block = ""
         self.latest: Value | None = None
@@ -51,7 +53,8 @@ class Tracker:
         return value
 
     def constant(self, tensor: Tensor) -> Value:
-        return self.bind(tensor, Value(tuple(tensor.shape), tensor.dtype, tensor=tensor))
+        value = Value(tuple(tensor.shape), tensor.dtype, tensor=tensor, requires_grad=tensor.requires_grad)
+        return self.bind(tensor, value)
 
     def knows(self, tensor: Tensor) -> bool:
         binding = self._bindings.get(id(tensor))
@@ -66,6 +69,7 @@ class Tracker:
             value = self._overwritten(tensor, binding)
         if value.node and value.node.opaque and not in_custom_function():
             value.node.opaque = False  # it is the function's result, and has only now a gradient
+            value.requires_grad, value.node.grad_enabled = tensor.requires_grad, True
             self._observe(value, tensor)
         return value
 
@@ -78,6 +82,7 @@ class Tracker:
             carries, parameters = carries or operand.signal, parameters | operand.parameters
         weighted = varies and (weighted or bool(parameters))
         node.module, node.block, node.opaque = self.module, self.block, in_custom_function()
+        node.grad_enabled = torch.is_grad_enabled()
         kind = self.module, node.op, parameters, varies, weighted
         self._calls[kind] += 1
         node.key = kind, self._calls[kind]
@@ -88,7 +93,10 @@ class Tracker:
                 value.batch = follow(node, value.shape, self.count)
             else:
                 value.parameters = parameters
-            if not weighted or node.op == "unknown":
+            value.requires_grad = tensor.requires_grad
+            if node.key in self.keep:
+                value.tensor = tensor.clone()
+            elif not weighted or node.op == "unknown":
                 value.tensor = tensor.detach().clone() if varies else tensor.detach()
             node.outputs.append(self.bind(tensor, value))
         self.nodes.append(node)

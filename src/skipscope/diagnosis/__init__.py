@@ -1,6 +1,7 @@
-"""Findings and the verdict."""
+"""Findings, the verdict, and the repair that a new diagnosis confirms."""
 
-from skipscope.diagnosis.diagnose import diagnose, examine
+from skipscope.diagnosis.diagnose import diagnose
+from skipscope.diagnosis.repair import repair
 from skipscope.diagnosis.seed_risk import seed_risk
 
-__all__ = ["diagnose", "examine", "seed_risk"]
+__all__ = ["diagnose", "repair", "seed_risk"]

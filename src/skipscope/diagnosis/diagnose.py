@@ -1,30 +1,39 @@
 """From a model and a batch to a verdict."""
 
+import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
+from torch.optim import Optimizer
 
-from skipscope.capture import Batch, preserved
+from skipscope.capture import Loss, preserved
 from skipscope.capture.modules import members, unwrapped
-from skipscope.diagnosis.checks import findings, verdict_of
+from skipscope.diagnosis import coverage
+from skipscope.diagnosis.checks.rates import not_learning
 from skipscope.diagnosis.evidence import Evidence
+from skipscope.diagnosis.findings import MATTERS_OF_DEGREE, MISTAKES, Findings, verdict_of
+from skipscope.diagnosis.remedies import try_remedies
+from skipscope.diagnosis.training_setup import TrainingSetup
+from skipscope.diagnosis.trial import run_trial
 from skipscope.errors import InputError, UnsupportedError
 from skipscope.global_state import synchronized
 from skipscope.graph import Graph
 from skipscope.graph.layers import uses_batch_statistics
 from skipscope.graph.trained import is_unused_batch_norm
-from skipscope.measurement import measure_graph
-from skipscope.measurement.loss import Loss
 from skipscope.progress import Progress, silent
+from skipscope.records import Finding
 from skipscope.report import Diagnosis
 from skipscope.theory.prediction import MEMORY, predict_graph
 
 _FEW_INPUTS = 8
 """With fewer inputs, the mean angle and the probe's variances are noisy."""
+_HARMLESS_IN_TRIAL = {"eval_mismatch", "label_leak"}
+"""These spoil a run, but do not keep its training loss from falling."""
 
 
 @synchronized
@@ -34,6 +43,10 @@ def diagnose(
     *,
     labels: Any = None,
     loss: Loss | None = None,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    scheduler: Any = None,
+    steps: int | None = None,
+    clip: float | None = None,
     batch_axis: int | None = None,
     predict: bool = True,
     memory: int = MEMORY,
@@ -41,25 +54,41 @@ def diagnose(
 ) -> Diagnosis:
     """Tell whether a network will train, and where and why not.
 
-    The model, the inputs and the random state are left exactly as they were.
+    Each check runs if what it needs is given. The model, the inputs, the optimiser, the scheduler and the
+    random state are left exactly as they were.
 
     Args:
         model: Any module, in the mode in which it will be trained.
         inputs: A tensor, a tuple of positional arguments, a mapping of keyword arguments or a DataLoader.
-            Best are 32 to 64 real inputs, preprocessed as for training.
-        labels: The inputs' classes. They add to the profiles, but the verdict does not need them.
-        loss: A function `loss(output, labels)` whose gradients the measured profile shows.
+            Best is the DataLoader of the training data, or else 32 to 64 real inputs.
+        labels: The inputs' targets, unless a DataLoader gives them.
+        loss: A function `loss(output, labels)`. Without it, the loss is the one that the model returns, or
+            else cross-entropy or the squared error, as the labels imply.
+        optimizer: As built for training, or a list of several. It is tried for at most 60 steps.
+        scheduler: One that is stepped after each batch, or a list of several. It needs `steps`.
+        steps: The length of the planned run. Without it, 1,000 steps are assumed.
+        clip: The largest norm of the gradient, if training clips it.
         batch_axis: The axis of the first input that runs over the batch, where it is not found unaided.
         predict: Whether to add the theory's profile. The verdict rests on measurement alone.
         memory: The theory's budget in bytes.
-        progress: Called as the theory works through the layers.
+        progress: Called at each step of the trial, and as the theory works through the layers.
     """
-    batch = Batch.of(inputs, labels, batch_axis)
-    diagnosis, graph = examine(model, batch, loss=loss)
+    setup = TrainingSetup.of(
+        model,
+        inputs,
+        labels=labels,
+        loss=loss,
+        batch_axis=batch_axis,
+        optimizer=optimizer,
+        scheduler=scheduler,
+        steps=steps,
+        clip=clip,
+    )
+    diagnosis, graph = examine(setup, progress=progress)
     if not predict:
         return diagnosis
     try:
-        predicted = predict_graph(graph, labels=batch.labels, memory=memory, progress=progress)
+        predicted = predict_graph(graph, labels=setup.batch.labels, memory=memory, progress=progress)
     except InputError:
         raise
     except Exception as error:
@@ -75,27 +104,64 @@ def diagnose(
 
 
 @synchronized
+@torch.inference_mode(False)
 def examine(
-    model: nn.Module, inputs: Any, *, labels: Any = None, loss: Loss | None = None
+    setup: TrainingSetup, *, new_weights: bool = True, progress: Progress = silent
 ) -> tuple[Diagnosis, Graph]:
-    """A diagnosis without the prediction, and the graph of the measured pass."""
-    batch = Batch.of(inputs, labels)
-    measured, graph = measure_graph(model, batch, loss=loss)
+    """A diagnosis without the prediction, and the graph of the measured pass.
+
+    Without `new_weights`, only other rates are tried as remedies.
+    """
+    measured = Evidence.of(setup)
     notes = []
-    with _as_in_training(model, graph) as switched:
-        judged = measure_graph(model, batch, loss=loss) if switched else (measured, graph)
-        if switched and any(map(uses_batch_statistics, judged[1].nodes)):
+    with _as_in_training(setup.model, measured.graph) as switched:
+        evidence = Evidence.of(setup) if switched else measured
+        if switched and any(map(uses_batch_statistics, evidence.graph.nodes)):
             notes.append(
                 "The rows show eval mode, in which a BatchNorm that has seen no data does not normalise. "
                 "The findings are for the batch statistics that training will use."
             )
-        evidence = Evidence(model, batch, *judged)
-        found = findings(evidence)
-    if evidence.trained:
+        found = _findings(evidence, new_weights, progress)
+        checked, unchecked = coverage.checked(evidence), coverage.unchecked(evidence)
+    if evidence.trained and not evidence.trace:
         notes.append("The weights look trained, so only faults that would stop any further learning count.")
-    if graph.inputs < _FEW_INPUTS:
-        notes.append(f"The verdict rests on only {graph.inputs} inputs. With 32 or more it is more certain.")
-    return Diagnosis(verdict=verdict_of(found), findings=found, measured=measured, notes=tuple(notes)), graph
+    if evidence.graph.inputs < _FEW_INPUTS:
+        notes.append(
+            f"The verdict rests on only {evidence.graph.inputs} inputs. With 32 or more it is more certain."
+        )
+    diagnosis = Diagnosis(
+        verdict=verdict_of(found),
+        findings=found,
+        measured=measured.profile,
+        notes=tuple(notes),
+        trial=evidence.trace.trial if evidence.trace else None,
+        remedy_trials=tuple(each.trial for each in evidence.remedies),
+        checked=checked,
+        unchecked=unchecked,
+    )
+    return diagnosis, measured.graph
+
+
+def _findings(evidence: Evidence, new_weights: bool, progress: Progress) -> tuple[Finding, ...]:
+    """Run the trial, look for a mistake and, if none explains a failure, try remedies."""
+    if evidence.setup.optimizers:
+        if not evidence.has_loss:
+            raise InputError(
+                "A trial of the optimiser needs a loss, but the model returns none, and no labels fit its "
+                "output. Pass a function loss(output, labels) as loss=."
+            )
+        if evidence.graph.has_gradient and math.isfinite(evidence.profile.loss or 0.0):
+            evidence.trace = run_trial(evidence, progress=progress)
+    findings = Findings(evidence)
+    findings.run(MISTAKES)
+    unexplained = not set(findings.faults) - _HARMLESS_IN_TRIAL
+    if evidence.fails and unexplained:
+        evidence.remedies = try_remedies(evidence, new_weights=new_weights, progress=progress)
+    evidence.trust_trial()
+    findings.run(MATTERS_OF_DEGREE)
+    if not set(findings.faults) - _HARMLESS_IN_TRIAL:
+        findings.run({not_learning: ()})
+    return findings.in_order()
 
 
 @contextmanager

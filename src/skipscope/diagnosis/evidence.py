@@ -1,47 +1,160 @@
-"""What the checks look at, and what they report."""
+"""What the checks look at."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from contextlib import closing
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, NamedTuple
 
-from torch import nn
+import torch
 
-from skipscope.capture import Batch
+from skipscope.capture import Batch, Loss, record
+from skipscope.diagnosis.constant_guess import ConstantGuess
+from skipscope.diagnosis.fault import Severity
+from skipscope.diagnosis.loss_graph import LossGraph, predictions_behind
 from skipscope.diagnosis.probe import Response, probe
 from skipscope.diagnosis.risk import Risk, risk_score
+from skipscope.diagnosis.trace import Trace
+from skipscope.diagnosis.training_setup import TrainingSetup
+from skipscope.errors import ModelError
+from skipscope.global_state import fork_rng, reseed
 from skipscope.graph import Graph, Node, Value, ops
 from skipscope.graph.layers import learned_weight, recurrent_depth
 from skipscope.graph.merges import FusedGraph, Merge
+from skipscope.graph.nodes import LOSS
 from skipscope.graph.topology import Head, numbers_per_input, source_row
 from skipscope.graph.trained import is_trained
+from skipscope.measurement import measure_graph
+from skipscope.measurement.loss import implied_loss, total_of
 from skipscope.records import Layer
 from skipscope.report import Profile
-
-Severity = Literal["note", "at_risk", "failing"]
-REPAIR = "skipscope.repair(model, inputs)"
 
 _WIDE_RESNET, _CHAOS_MARGIN = 1024, 4
 """ResNet-101 and -152 start out chaotic, and are known to train given a warm-up. So chaos alone does not fail
 a residual network this wide, if its score without `log_nlc` is this far on the healthy side."""
-
-
-class Fault(NamedTuple):
-    """The first layer with a check's fault."""
-
-    severity: Severity
-    row: Layer
-    message: str
-    remedy: str
+_OPERATION_NAMES = {
+    **dict.fromkeys(["gt", "ge", "lt", "le", "eq", "ne"], "comparison"),
+    **dict.fromkeys(["div", "rdiv"], "division"),
+    **dict.fromkeys(["sub", "rsub"], "subtraction"),
+    **dict.fromkeys(["matmul", "mm", "bmm"], "matrix product"),
+    "add": "addition",
+    "mul": "product",
+    "pow": "power",
+    "data": ".data",
+    "getitem": "indexing",
+    "scaled_dot_product_attention": "attention",
+}
 
 
 @dataclass
 class Evidence:
     """A measured pass, its graph and what follows from them."""
 
-    model: nn.Module
-    batch: Batch
+    setup: TrainingSetup
     profile: Profile
     graph: Graph
+    trace: Trace | None = None
+    """The trial of the user's optimiser, once it has run."""
+    remedies: tuple[Trace, ...] = ()
+    """The trials with other rates or weights, once they have."""
+    batches_read: int = 0
+
+    @classmethod
+    def of(cls, setup: TrainingSetup) -> "Evidence":
+        return cls(setup, *measure_graph(setup.model, setup.batch, setup.loss))
+
+    @cached_property
+    def loss(self) -> Loss | None:
+        """The user's; or, unless the model returns its own, the one that the labels imply."""
+        if self.graph.loss_values:
+            return self.setup.loss
+        return implied_loss(self.graph, self.setup.batch.labels)
+
+    @property
+    def has_loss(self) -> bool:
+        return bool(self.loss or self.graph.loss_values)
+
+    @property
+    def objectives(self) -> tuple[Value, ...]:
+        """Where the gradient starts."""
+        return self.graph.loss_values or (self.graph.output,)
+
+    def record_again(
+        self,
+        keep: Iterable[Value] = (),
+        batch: Batch | None = None,
+        *,
+        with_loss: bool = False,
+        seed: int = 0,
+    ) -> Graph:
+        """Another pass, in which the values that match `keep` keep their numbers. Preserve the set-up first."""
+        reseed(seed)
+        batch = replace(batch or self.setup.batch, axis=self.graph.batch_axis)
+        keys = {value.node.key for value in keep if value.node}
+        loss = self.loss if with_loss else None
+        return record(self.setup.model, batch, grad=with_loss, varied=False, loss=loss, keep=keys)
+
+    @cached_property
+    def losses(self) -> LossGraph | None:
+        """None without a loss, and for one that cannot be run again."""
+        if not self.has_loss:
+            return None
+        with self.setup.preserved():
+            graph = self.record_again(predictions_behind(self.objectives), with_loss=True)
+            loss, losses = float(total_of(graph.losses).detach()), LossGraph(graph)
+            graph.release()
+            return losses if losses.reproduces(loss) else None
+
+    @cached_property
+    def constant_guess(self) -> ConstantGuess | None:
+        if self.losses is None:
+            return None
+        with fork_rng(), closing(self.setup.batches()) as batches:
+            return ConstantGuess(self.losses, batches)
+
+    def probing_pass(
+        self, keep: Iterable[Value], batch: Batch | None = None, *, training: bool = False
+    ) -> Graph:
+        """A pass in eval mode or, with `training`, in the model's own, that shows what depends on what."""
+        model, generator = self.setup.model, torch.Generator().manual_seed(0)
+        with self.setup.preserved():
+            if not training:
+                model.eval()
+            for weight in model.parameters():  # zeros would hide all that comes before them
+                if weight.is_floating_point() and weight.ndim > 1 and weight.numel() and not weight.any():
+                    drawn = torch.randn(weight.shape, generator=generator, device="cpu")
+                    weight.data = drawn.to(weight) / weight[0].numel() ** 0.5
+            return self.record_again(keep, batch)
+
+    @cached_property
+    def eval_graph(self) -> Graph | None:
+        """Its output keeps its numbers. None if the model does not run in eval mode."""
+        try:
+            return self.probing_pass([self.graph.output])
+        except ModelError:
+            return None
+
+    @property
+    def fails(self) -> bool | None:
+        """Whether the trial foretells a failure. None without a trial that can tell."""
+        return None if self.trace is None or self.trace.verdict is None else self.trace.verdict != "healthy"
+
+    def trust_trial(self) -> None:
+        """Let the trial, and not the risk score, decide whether the initial weights are at fault."""
+        cure = next((each for each in self.remedies if each.verdict == "healthy"), None)
+        if cure or self.fails is False:
+            at_fault = cure is not None and cure.trial.new_weights
+            self.risk = replace(self.risk, overruled=at_fault)
+
+    @property
+    def severity_of_cause(self) -> Severity:
+        """That of a definite mistake, which a run may still survive."""
+        return "failing" if self.trace and self.trace.verdict == "failing" else "at_risk"
+
+    def severity_of_suspect(self, strong: bool) -> Severity | None:
+        """That of something unusual, which is a mistake only if it does harm."""
+        if self.fails:
+            return self.severity_of_cause
+        return None if not strong else "at_risk" if self.fails is None else "note"
 
     @cached_property
     def rows(self) -> dict[Node, Layer]:
@@ -105,7 +218,7 @@ class Evidence:
         gain = 1.0
         if self.head and (raw := self.rows[self.head.node].rms):
             gain = self.rows[self.head.logits].rms / raw
-        return probe(self.model, self.batch, self.graph, self.features, self.head, gain)
+        return probe(self.setup.model, self.setup.batch, self.graph, self.features, self.head, gain)
 
     @cached_property
     def risk(self) -> Risk:
@@ -124,6 +237,8 @@ class Evidence:
     @cached_property
     def severity(self) -> Severity:
         """That of a fault which is a matter of degree."""
+        if self.fails:
+            return self.severity_of_cause
         wide = self.response is not None and self.response.width >= _WIDE_RESNET
         only_chaos = self.risk.score < self.risk.contributions.get("log_nlc", 0) - _CHAOS_MARGIN
         failing = self.risk.verdict == "failing" and not (wide and only_chaos and self.has_skips)
@@ -153,6 +268,30 @@ class Evidence:
         if self.depth < 2:
             return row_label(row)
         return f"{row_label(row)} (layer {max(self.depths[row.name], 1)} of {self.depth})"
+
+    @property
+    def first_row(self) -> Layer:
+        return self.profile.layers[0]
+
+    @property
+    def last_row(self) -> Layer:
+        return self.profile.layers[-1]
+
+    def row_near(self, value: Value) -> Layer:
+        """The first row that is made from a value, or else the output's."""
+        while not (value.node and value.node in self.rows) and value.users:
+            value = value.users[0].outputs[0]
+        return self.rows.get(value.node, self.last_row) if value.node else self.last_row
+
+    def place(self, node: Node) -> str:
+        """Such as "in blocks.2.attention"."""
+        if node.module in ("", LOSS):
+            return f"in {node.module or 'forward()'}"
+        return f"in module {node.module}" if node.module.replace(".", "").isdigit() else f"in {node.module}"
+
+    def operation(self, node: Node) -> str:
+        """Such as "the softmax in blocks.2.attention"."""
+        return f"the {_OPERATION_NAMES.get(node.op, node.op)} {self.place(node)}"
 
     def layers_between(self, first: Layer, last: Layer) -> int:
         return max(self.depths[last.name] - self.depths[first.name], 1)

@@ -28,6 +28,7 @@ FAILING_LOGIT = 2.0
 HIGH_DISPERSION = 0.4
 """At this standard deviation of their logarithms, the gradients of two inputs often differ twofold."""
 
+_CERTAIN = 5.0
 _AFTER_TRAINING = ("steps_to_fit", "tiny_update")
 """Training itself makes a network sensitive, uneven and confident, so only these features count after it."""
 _TRIAL_INPUT_SIZE, _TRIAL_INPUT_STD = 784, 0.83
@@ -41,10 +42,13 @@ class Risk:
     """Each feature's contribution to the score."""
 
     contributions: dict[str, float]
+    overruled: bool | None = None
+    """Whether the weights are at fault, where a trial has shown it."""
 
     @property
     def score(self) -> float:
-        return sum(self.contributions.values()) + INTERCEPT
+        score = sum(self.contributions.values()) + INTERCEPT
+        return score if self.overruled is None else max(score, _CERTAIN) if self.overruled else -_CERTAIN
 
     @property
     def verdict(self) -> Verdict:
@@ -53,7 +57,7 @@ class Risk:
     def dominated_by(self, *features: str) -> bool:
         """Whether there is a risk, and these features give a fifth of the sum or half the intercept."""
         part = sum(self.contributions.get(name, 0.0) for name in features)
-        return self.score > 0 and part >= min(-INTERCEPT / 2, (self.score - INTERCEPT) / 5)
+        return self.score > 0 and part >= min(-INTERCEPT / 2, sum(self.contributions.values()) / 5)
 
 
 def risk_score(

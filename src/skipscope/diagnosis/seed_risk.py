@@ -8,11 +8,11 @@ import torch
 from scipy.stats import binomtest
 from torch import nn
 
-from skipscope.capture import Batch
+from skipscope.capture import Loss
 from skipscope.diagnosis.diagnose import examine
+from skipscope.diagnosis.training_setup import TrainingSetup
 from skipscope.errors import InputError, ModelError, SkipscopeError
 from skipscope.global_state import fork_rng
-from skipscope.measurement.loss import Loss
 from skipscope.progress import Progress, silent
 from skipscope.report import SeedRisk
 
@@ -49,11 +49,12 @@ def seed_risk(
         raise InputError(
             f"The number of seeds must be a whole number from 1 to {MOST_SEEDS:,}, not {seeds!r}."
         )
-    batch = Batch.of(inputs, labels, batch_axis)
     verdicts, causes = [], Counter[str]()
     for seed in range(seeds):
         progress("Trying seeds", seed, seeds)
-        diagnosis, _ = examine(_built(factory, seed), batch, loss=loss)
+        diagnosis, _ = examine(
+            TrainingSetup.of(_built(factory, seed), inputs, labels=labels, loss=loss, batch_axis=batch_axis)
+        )
         verdicts.append(diagnosis.verdict)
         causes.update(finding.code for finding in diagnosis.findings if finding.severity == "failing")
     progress("Trying seeds", seeds, seeds)

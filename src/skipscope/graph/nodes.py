@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from types import UnionType
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
+
+
+LOSS = "the loss"
+"""The `module` of the operations in a user's loss function."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,10 +49,12 @@ class Value:
     """It is a floating-point feature of the inputs: not a constant, an id or a mask."""
     batch: BatchAxis | None = None
     tensor: Tensor | None = field(default=None, repr=False)
-    """Its numbers, unless it is `weighted` and of known origin. For a parameter, the parameter itself."""
+    """Its numbers, unless it is `weighted` and was not asked for. For a parameter, the parameter itself."""
     parameter: str | None = None
     parameters: frozenset[str] = frozenset()
     """The parameters from which a constant derives."""
+    requires_grad: bool = False
+    """Autograd followed it when it was made."""
 
 
 @dataclass(eq=False, slots=True)
@@ -76,6 +82,8 @@ class Node:
     trunk: bool = False
     opaque: bool = False
     """It is an inner step of a custom autograd function, and so has no gradient of its own."""
+    grad_enabled: bool = True
+    """False under `torch.no_grad`."""
 
     def arg(self, position: int, keyword: str, default: Any = None) -> Any:
         """An argument, whether it was passed by position or by keyword."""
@@ -102,9 +110,19 @@ class Graph:
     output_tensor: Tensor | None = None
     """The tensor taken as the output, if the pass kept its gradients."""
     losses: tuple[Tensor, ...] = ()
-    """The losses that the model computed itself, if the pass kept its gradients."""
+    """The losses, which add up, if the pass kept its gradients: the user's, or else the model's own."""
     loss_values: tuple[Value, ...] = ()
     """Those losses in the graph, whether or not it did."""
+    loss_names: tuple[str, ...] = ()
+    """Where the model's own losses lie in what it returned."""
+    has_gradient: bool = True
+    """False where the loss was found to be detached from all that came before it."""
+    targets: tuple[Value, ...] = ()
+    """The tensors that the user's loss was given beside the output."""
+    recorded: list[Node] = field(default_factory=list, repr=False)
+    """All operations, also those of the loss, and those on which nothing depends."""
+    read_as_numbers: tuple[Value, ...] = ()
+    """The signals that the user's loss turned into Python numbers, as with `item`."""
 
     def release(self) -> None:
         """Let go of the tensors that keep autograd's record of the pass alive."""
@@ -113,6 +131,18 @@ class Graph:
     @property
     def rows(self) -> list[Node]:
         return [node for node in self.nodes if node.name is not None]
+
+
+def ancestors(values: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False) -> set[Value]:
+    """These values and all on which they depend, going no further back than those at which to `stop`."""
+    seen = set(values)
+    pending = list(seen)
+    while pending:
+        value = pending.pop()
+        found = set(value.node.inputs) - seen if value.node and not stop(value) else set()
+        seen |= found
+        pending += found
+    return seen
 
 
 def substitute(tree: Any, kind: type | UnionType, replace: Callable[[Any], Any]) -> Any:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from skipscope.capture import without_weights
 from skipscope.data import Data, sample_batch
 from skipscope.data.sets import match_classes
-from skipscope.diagnosis import diagnose, seed_risk
+from skipscope.diagnosis import diagnose, repair, seed_risk
 from skipscope.errors import InputError
 from skipscope.files import expand_user
 from skipscope.loading.dataset import as_data, training_record
@@ -22,7 +22,6 @@ from skipscope.models.building import Loaded
 from skipscope.models.detectors import names_detector
 from skipscope.models.shape_inference import Shape, is_detector
 from skipscope.progress import Progress, silent
-from skipscope.repairing import repair
 from skipscope.report import Diagnosis, Profile, Repair
 from skipscope.theory.prediction import MEMORY, predict
 

@@ -1,6 +1,6 @@
 """What the backward pass differentiates."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,13 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from skipscope.capture.outputs import as_logits, output_activation
+from skipscope.capture import Batch, Loss
+from skipscope.capture.outputs import as_logits, output_activation, tensors_in
 from skipscope.errors import InputError
 from skipscope.graph import Graph
 from skipscope.graph.layers import weight_layer
-
-Loss = Callable[[Any, Any], Tensor]
-"""Takes what the model returned and the labels, or None, and gives one number."""
 
 _IGNORED = -100
 
@@ -32,17 +30,18 @@ class BackwardTarget:
         return float(self.tensor.detach()) if self.direction is None else None
 
 
-def backward_target(graph: Graph, labels: Tensor | None, loss: Loss | None, seed: int) -> BackwardTarget:
+def backward_target(graph: Graph, batch: Batch, seed: int) -> BackwardTarget:
     """The user's loss; else the model's own; else cross-entropy with labels; else a random direction."""
     output = graph.output_tensor
-    device = graph.losses[0].device if output is None else output.device
-    labels = None if labels is None else labels.to(device, copy=True)
-    if loss is not None:
-        return BackwardTarget(_called(loss, graph.result, labels))
     if graph.losses or output is None:
-        total = torch.stack([each.float() for each in graph.losses]).sum()
-        return BackwardTarget(total, note="Gradients are those of the loss that the model itself returns.")
-    note = None
+        own = "Gradients are those of the loss that the model itself returns."
+        return BackwardTarget(total_of(graph.losses), note=own if graph.loss_names else None)
+    if batch.labels is None and batch.targets is not None:
+        raise InputError(
+            f"The labels ({type(batch.targets).__name__}) are no numbers or names. "
+            "Pass a class for each input, or pass loss=."
+        )
+    labels, note = None if batch.labels is None else batch.labels.to(output.device, copy=True), None
     if labels is not None:
         if (fitted := _cross_entropy(graph, output, labels)) is not None:
             return BackwardTarget(fitted)
@@ -56,18 +55,30 @@ def backward_target(graph: Graph, labels: Tensor | None, loss: Loss | None, seed
     return BackwardTarget(output, direction.to(output), note)
 
 
-def _called(loss: Loss, result: Any, labels: Tensor | None) -> Tensor:
-    advice = "Pass a function loss(output, labels) that returns one number as a tensor."
-    try:
-        value = loss(result, labels)
-    except Exception as error:
-        raise InputError(f"The loss failed: {type(error).__name__}: {error}. {advice}") from error
-    if not isinstance(value, Tensor) or value.numel() != 1:
-        got = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-        raise InputError(f"The loss returned {got}. {advice}")
-    if not value.requires_grad:
-        raise InputError(f"The loss has no gradient: it is detached from the model's output. {advice}")
-    return value
+def total_of(losses: Iterable[Tensor]) -> Tensor:
+    return sum(each.to(torch.promote_types(each.dtype, torch.float32)).sum() for each in losses)  # type: ignore[return-value]
+
+
+def implied_loss(graph: Graph, labels: Tensor | None) -> Loss | None:
+    """Cross-entropy where the labels are classes of the output, or else the squared error if they fit it."""
+    name = graph.output_name
+    if labels is None or not name.startswith("output") or not labels.numel():
+        return None
+
+    def cross_entropy(result: Any, labels: Tensor) -> Tensor:
+        value = _cross_entropy(graph, dict(tensors_in(result))[name], labels)
+        if value is None:
+            raise InputError("The labels of a later batch are not classes of the output. Check the labels.")
+        return value
+
+    def squared_error(result: Any, labels: Tensor) -> Tensor:
+        output = dict(tensors_in(result))[name]
+        return F.mse_loss(output, labels.to(output).reshape(output.shape))
+
+    zeros = torch.zeros((), device=labels.device).expand(graph.output.shape)
+    if _cross_entropy(graph, zeros, labels) is not None:
+        return cross_entropy
+    return squared_error if labels.is_floating_point() and labels.numel() == zeros.numel() else None
 
 
 def _cross_entropy(graph: Graph, output: Tensor, labels: Tensor) -> Tensor | None:

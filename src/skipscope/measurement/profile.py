@@ -7,14 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from skipscope.capture import Batch, LazyTensor, preserved, record
-from skipscope.errors import ModelError, is_out_of_memory
+from skipscope.capture import Batch, LazyTensor, Loss, preserved, record
+from skipscope.capture.loss import ADVICE
+from skipscope.errors import InputError, ModelError, is_out_of_memory
 from skipscope.graph import Graph, Node, Value
+from skipscope.graph.nodes import LOSS
 from skipscope.graph.topology import is_gate
 from skipscope.measurement.angles import MOST_INPUTS, mean_angle, same_class
 from skipscope.measurement.channels import ChannelTracker
 from skipscope.measurement.gradients import Gradients
-from skipscope.measurement.loss import BackwardTarget, Loss, backward_target
+from skipscope.measurement.loss import BackwardTarget, backward_target
 from skipscope.measurement.statistics import describe
 from skipscope.measurement.units import describe_units
 from skipscope.records import Layer
@@ -43,30 +45,27 @@ def measure(
         batch_axis: The axis of the first input that runs over the batch, where it is not found unaided.
         seed: Seeds the random direction, whose entries are independent and standard normal.
     """
-    return measure_graph(model, inputs, labels=labels, loss=loss, batch_axis=batch_axis, seed=seed)[0]
+    profile, graph = measure_graph(model, Batch.of(inputs, labels, batch_axis), loss, seed)
+    if loss and not graph.has_gradient:
+        raise InputError(f"The loss has no gradient: it is detached from the model's output. {ADVICE}")
+    return profile
 
 
 def measure_graph(
-    model: nn.Module,
-    inputs: Any,
-    *,
-    labels: Any = None,
-    loss: Loss | None = None,
-    batch_axis: int | None = None,
-    seed: int = 0,
+    model: nn.Module, batch: Batch, loss: Loss | None = None, seed: int = 0
 ) -> tuple[Profile, Graph]:
     """`measure`, and the graph of its pass, whose rows are the profile's. The graph holds no activation."""
-    batch = Batch.of(inputs, labels, batch_axis)
     with (
-        preserved(model, batch.objects, loss if isinstance(loss, nn.Module) else None),
+        preserved(model, batch.objects, loss),
         torch.inference_mode(False),
         torch.enable_grad(),
         closing(Gradients()) as gradients,
     ):
         _require_weights(model)
         observer = _Observer(batch.labels, gradients)
-        graph = record(model, batch, observer=observer, grad=True, every_output=True)
-        target = backward_target(graph, batch.labels, loss, seed)
+        graph = record(model, batch, observer=observer, grad=True, every_output=True, loss=loss)
+        target = backward_target(graph, batch, seed)
+        graph.has_gradient = target.tensor.requires_grad
         _backward(gradients, target)
         graph.release()
     profile = Profile(
@@ -98,6 +97,8 @@ class _Observer:
             self.labelled, self.same_class = len(labels), same_class(labels.flatten())
 
     def __call__(self, value: Value, tensor: Tensor) -> None:
+        if value.node and value.node.module == LOSS:
+            return
         if not tensor.numel():
             self.fields[value] = {"angle": 0.0, "rms": 0.0}
             return

@@ -1,5 +1,1 @@
-"""Plans, applies and confirms new weights for a network that would not train."""
-
-from skipscope.repairing.repair import repair
-
-__all__ = ["repair"]
+"""Plans and applies new weights for a network that would not train."""

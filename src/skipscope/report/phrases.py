@@ -1,8 +1,10 @@
 """What the text summary and the HTML page both say about a result."""
 
+import math
 from collections.abc import Sequence
+from statistics import fmean
 
-from skipscope.records import Change, Finding
+from skipscope.records import Change, Finding, Trial
 from skipscope.report.format import number, plural
 from skipscope.report.results import Comparison, Diagnosis, Profile, Repair
 
@@ -44,6 +46,23 @@ def repair_summary(repair: Repair) -> str:
     if not repair.changes:
         return "no weights changed"
     return f"{parameters} changed" if repair.applied else f"{parameters} planned, none changed"
+
+
+def rates(lr: Sequence[float]) -> str:
+    """Those of the parameter groups, such as "0.001" or "0.01 and 0.0003"."""
+    return " and ".join(f"{rate:.3g}" for rate in (lr[:1] if len(set(lr)) == 1 else lr))
+
+
+def trial_outcome(trial: Trial) -> str:
+    """Such as "in 36 steps the loss went from 2.31 to 0.92, against 2.30 for a constant guess"."""
+    first, steps = number(trial.losses[0]), len(trial.losses)
+    if not math.isfinite(trial.losses[-1]):
+        return f"the loss went from {first} to {number(trial.losses[-1])} at step {steps}"
+    last = slice(-max(steps // 6, 1), None)
+    outcome = f"in {plural(steps, 'step')} the loss went from {first} to {number(fmean(trial.losses[last]))}"
+    if trial.constant_losses:
+        outcome += f", against {number(fmean(trial.constant_losses[last]))} for a constant guess"
+    return outcome
 
 
 def with_layer_name(finding: Finding) -> str:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from skipscope.errors import InputError
 from skipscope.files import write_text
-from skipscope.records import Change, Finding, Layer, Verdict
+from skipscope.records import Change, Finding, Layer, Trial, Verdict
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -163,6 +163,14 @@ class Diagnosis(Result):
     predicted: Profile | None = None
     notes: tuple[str, ...] = ()
     seed_risk: SeedRisk | None = None
+    trial: Trial | None = None
+    """The short run of the user's optimiser, if one was given."""
+    remedy_trials: tuple[Trial, ...] = ()
+    """The same run with other rates or weights, which were tried if the set-up did not learn."""
+    checked: tuple[str, ...] = ()
+    """What was looked at, such as "the loss"."""
+    unchecked: tuple[str, ...] = ()
+    """A sentence for each thing that was not, with the way to have it checked."""
 
     def __getitem__(self, key: str | int) -> Layer:
         """The measured row with this name, or at this position."""
@@ -193,4 +201,6 @@ class Repair(Result):
     applied: bool = True
     """False after a dry run, and where the weights were left as they were."""
     advice: tuple[str, ...] = ()
-    """Why nothing was changed, or what only a change of architecture can fix."""
+    """Why nothing was changed, or what new weights cannot fix."""
+    lr: tuple[float, ...] | None = None
+    """A rate for each parameter group, where the optimiser's own do not suit the weights that were kept."""

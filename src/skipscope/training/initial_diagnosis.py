@@ -2,8 +2,8 @@
 
 from torch import Tensor, nn
 
-from skipscope import repairing
 from skipscope.diagnosis import diagnose
+from skipscope.diagnosis import repair as repair_weights
 from skipscope.errors import SkipscopeError
 from skipscope.progress import Progress
 from skipscope.report import Diagnosis
@@ -17,7 +17,7 @@ def diagnose_before_training(
     """Diagnose, after a repair if one is asked for. Returns the diagnosis, notes and a warning."""
     notes = []
     if repair:
-        result = repairing.repair(model, inputs, labels=labels, progress=progress)
+        result = repair_weights(model, inputs, labels=labels, progress=progress)
         diagnosis = result.after
         if result.applied and result.changes:
             changed = plural(len({change.parameter for change in result.changes}), "parameter")

@@ -5,8 +5,9 @@ from itertools import pairwise
 
 from torch import Tensor
 
-from skipscope.diagnosis.evidence import REPAIR, Evidence, Fault, row_label
-from skipscope.graph import Node, Value, ops
+from skipscope.diagnosis.evidence import Evidence, row_label
+from skipscope.diagnosis.fault import REPAIR, Fault
+from skipscope.graph import Node, ops
 from skipscope.graph.layers import NORMS, dropout, learned_weight, norm
 from skipscope.graph.topology import numbers_per_input
 from skipscope.graph.trained import structure
@@ -26,10 +27,6 @@ _HUGE_EPS = 0.5
 """No one means an eps this large. It is a width or a momentum in the wrong position."""
 _NORMALISED_RMS = 0.5
 """A norm's output is still of ordinary size from here on."""
-_GROWING, _EXPLODED = 10, 100
-"""The factors by which a signal has begun to grow, and at which growth explains an overflow."""
-_ORDINARY_GRADIENT = 1e-12
-"""A zero gradient just before one of this size was cut off, and did not underflow."""
 _MOSTLY_DEAD = 0.9
 """Deep ReLU networks that train have up to about half of their units dead."""
 _FEW_UNITS = 2
@@ -121,60 +118,19 @@ def norm_eps(evidence: Evidence) -> Fault | None:
     )
 
 
-def overflow(evidence: Evidence) -> Fault | None:
-    """The forward pass leaves the range of its number type."""
-    node = next((node for node, row in evidence.rows.items() if not row.finite), None)
-    if node is None:
-        return None
-    row, location = evidence.rows[node], evidence.location(evidence.rows[node])
-    if broken := next((each for each in node.inputs if _is_broken(each)), None):
-        return Fault(
-            "failing",
-            row,
-            f"The signal stops being finite at {location}: {broken.parameter} holds NaN or infinite values.",
-            "Load weights from before the run diverged, or initialise the model afresh.",
-        )
-    earlier = evidence.profile.layers[: evidence.profile.layers.index(row)]
-    first, peak = (earlier or [row])[0], max(earlier, key=lambda each: each.rms, default=row)
-    dtype = str(node.outputs[0].dtype).removeprefix("torch.")
-    if peak.finite and peak.rms > _EXPLODED * first.rms > 0:
-        start = next(each for each in earlier if each.rms > _GROWING * first.rms)
-        return Fault(
-            "failing",
-            row,
-            f"The signal overflows {dtype} at {location}. Its scale has grown from {number(first.rms)} to "
-            f"{number(peak.rms)}, and was ten times too large as early as {row_label(start)}.",
-            f"{REPAIR}, or normalise the signal in each block.",
-        )
-    return Fault(
-        "failing",
-        row,
-        f"The signal stops being finite at {location}, where {node.op} gives NaN or infinity in {dtype}.",
-        "Look there for a division by zero, a logarithm or root of a negative number, or a value too large.",
-    )
-
-
-def _is_broken(value: Value) -> bool:
-    return value.parameter is not None and value.tensor is not None and not value.tensor.isfinite().all()
-
-
-def stuck(evidence: Evidence) -> Fault | None:
+def stuck_at_zero(evidence: Evidence) -> Fault | None:
     """Weights get no gradient now, and nothing that training changes will bring them one."""
-    return _stuck_at_zero(evidence) or _cut_off(evidence)
-
-
-def _stuck_at_zero(evidence: Evidence) -> Fault | None:
     found = [
         (node, reason)
         for node, row in evidence.rows.items()
-        if row.rms == 0 and _has_zero_weight(node) and (reason := _why_no_gradient(node))
+        if row.rms == 0 and has_zero_weight(node) and (reason := _why_no_gradient(node))
     ]
     if not found:
         return None
     node, reason = next((each for each in found if each[0].trunk), found[0])
     row, others = evidence.rows[node], f" The same holds for {plural(len(found) - 1, 'more layer')}."
     return Fault(
-        "failing" if node.trunk else "at_risk",
+        "failing" if node.trunk else evidence.severity_of_cause,
         row,
         f"The weights of {evidence.location(row)} are zero and will stay so: {reason}."
         + (" Its branch will never learn." if not node.trunk else "")
@@ -183,7 +139,7 @@ def _stuck_at_zero(evidence: Evidence) -> Fault | None:
     )
 
 
-def _has_zero_weight(node: Node) -> bool:
+def has_zero_weight(node: Node) -> bool:
     """Whether an operation multiplies its signal by a parameter that is all zeros."""
     if node.op == "mul" or node.op in NORMS:
         factor = next((each.tensor for each in node.inputs if each.parameters), None)
@@ -198,7 +154,7 @@ def _why_no_gradient(node: Node) -> str | None:
         node = users[0]
         if node.op in ("relu", "relu6") or (node.op == "hardtanh" and node.arg(1, "min_val") == 0):
             return "the ReLU after it has no slope at 0, so no gradient comes back"
-        if _has_zero_weight(node):
+        if has_zero_weight(node):
             return f"{node.name or node.module} after it is zero too, so each blocks the other's gradient"
         keeps_zero = node.op in ops.MOVES | _KEEP_ZERO or dropout(node) or "pool" in node.op
         offsets = [each.tensor for each in node.inputs if each.parameters][1:]
@@ -211,35 +167,6 @@ def _weight(node: Node) -> Tensor | None:
     return weight.tensor if (weight := learned_weight(node)) else None
 
 
-def _cut_off(evidence: Evidence) -> Fault | None:
-    """A gradient of ordinary size meets an operation, such as detach or round, that passes none on."""
-    trunk = [(node, row) for node, row in evidence.rows.items() if node.trunk]
-    for (node, row), (after, later) in reversed(list(pairwise(trunk))):
-        if row.grad_rms == 0 and later.grad_rms > _ORDINARY_GRADIENT:
-            if not row.rms or _has_zero_weight(after) or later.dead or later.saturated or not later.angle:
-                return None
-            between = evidence.graph.rows[evidence.graph.rows.index(node) + 1 :]
-            if any(map(_has_zero_weight, between[: between.index(after)])) or not _learns(evidence, node):
-                return None
-            return Fault(
-                "at_risk",
-                later,
-                f"No gradient goes back from {evidence.location(later)} to {row_label(row)}, so the layers "
-                "up to there cannot learn, although their parameters ask for gradients.",
-                "Remove the detach(), no_grad() or rounding between the two, or freeze those layers.",
-            )
-    return None
-
-
-def _learns(evidence: Evidence, last: Node) -> bool:
-    nodes = evidence.graph.nodes[: evidence.graph.nodes.index(last) + 1]
-    return any(
-        value.parameter and value.tensor is not None and value.tensor.requires_grad
-        for node in nodes
-        for value in node.inputs
-    )
-
-
 def dead_units(evidence: Evidence) -> Fault | None:
     """A ReLU is off for every input, or has so few units that it often is."""
     unlucky_seed = None
@@ -249,7 +176,9 @@ def dead_units(evidence: Evidence) -> Fault | None:
             continue
         units = numbers_per_input(node.outputs[0]) or math.inf
         silenced = row.dead == 1 and row.op in _HARD_RELUS
-        if silenced or (row.dead >= _MOSTLY_DEAD and evidence.risk.verdict != "healthy"):
+        if silenced or (
+            row.dead >= _MOSTLY_DEAD and evidence.risk.verdict != "healthy" and evidence.fails is not False
+        ):
             if units > _NARROW and _collapsed_before(evidence, before):
                 return None
             return Fault(
@@ -263,7 +192,7 @@ def dead_units(evidence: Evidence) -> Fault | None:
             )
         if units <= _FEW_UNITS and row.op in _HARD_RELUS and before.op not in NORMS:
             unlucky_seed = unlucky_seed or Fault(
-                "at_risk",
+                "note" if evidence.fails is False else "at_risk",
                 row,
                 f"The ReLU at {evidence.location(row)} has only {plural(int(units), 'unit')}. It is "
                 "active with these weights, but with other seeds it is always off, and nothing learns.",
@@ -317,7 +246,7 @@ def oversized_head(evidence: Evidence) -> Fault | None:
             f"{math.log(classes):.1f}."
         )
     return Fault(
-        "at_risk",
+        "note" if evidence.risk.overruled is False else evidence.severity_of_cause,
         row,
         f"The last layer, {row_label(row)}, magnifies its features {number(gain)}-fold, so the outputs "
         f"start at ±{number(logits.rms)}.{first_loss} Training will first have to undo that.",

@@ -2,26 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from skipscope.capture import Batch
-from skipscope.diagnosis import examine
+from skipscope.capture import Batch, Loss
+from skipscope.diagnosis.diagnose import examine
+from skipscope.diagnosis.fault import REPAIR
+from skipscope.diagnosis.training_setup import TrainingSetup
 from skipscope.errors import InputError
 from skipscope.global_state import synchronized
 from skipscope.graph import Graph, Node, ops
 from skipscope.graph.layers import recurrent_cells
 from skipscope.graph.trained import trained_parameters
 from skipscope.progress import Progress, silent
-from skipscope.records import Change
+from skipscope.records import Change, Finding
 from skipscope.repairing.initialise import Actions, initialise, rescale_head
 from skipscope.repairing.plan import plan
 from skipscope.repairing.residual_graph import ResidualGraph
 from skipscope.repairing.writable_layers import layer_at
 from skipscope.report import Diagnosis, Repair
+from skipscope.report.format import humanise
+
+_NOT_OF_WEIGHTS = {
+    *(
+        "bad_data",
+        "target_scale",
+        "not_updated",
+        "low_precision",
+        "batch_mixing",
+        "label_leak",
+        "eval_mismatch",
+    ),
+    *("loss_mismatch", "loss_broadcast", "unbalanced_loss", "lr_too_high", "lr_too_low", "not_learning"),
+}
 
 
 @synchronized
@@ -30,6 +47,11 @@ def repair(
     inputs: Any,
     *,
     labels: Any = None,
+    loss: Loss | None = None,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    scheduler: Any = None,
+    steps: int | None = None,
+    clip: float | None = None,
     batch_axis: int | None = None,
     seed: int = 0,
     dry_run: bool = False,
@@ -38,14 +60,15 @@ def repair(
 ) -> Repair:
     """Give a network that would not train new initial weights, in place.
 
-    Only the values of parameters change. They stay as they were if the network is healthy, if no new
+    Only the values of parameters change. They stay as they were if they are not the cause, if no new
     weights earn a better diagnosis, and on any error. Frozen parameters never change.
 
     Args:
         model: Any module, in the mode in which it will be trained.
         inputs: A tensor, a tuple of arguments, a mapping of keywords or a DataLoader. Scales and biases are
             set on this batch, so it should be real data, preprocessed as for training.
-        labels: The inputs' classes, for the diagnoses.
+        labels: As for `diagnose`, like `loss`, `scheduler`, `steps` and `clip`.
+        optimizer: With it, new weights are kept only if a trial of it confirms them. It is not changed.
         batch_axis: The axis that runs over inputs, where it is not the first.
         seed: Decides the new weights. The global random state is neither used nor changed.
         dry_run: Report the changes and the diagnosis that they would earn, but keep the old weights.
@@ -54,15 +77,31 @@ def repair(
     """
     if not isinstance(seed, int) or not 0 <= seed < 2**63:
         raise InputError(f"The seed must be a whole number from 0 to 2**63 - 1, not {seed!r}.")
-    batch = Batch.of(inputs, labels, batch_axis)
+    setup = TrainingSetup.of(
+        model,
+        inputs,
+        labels=labels,
+        loss=loss,
+        batch_axis=batch_axis,
+        optimizer=optimizer,
+        scheduler=scheduler,
+        steps=steps,
+        clip=clip,
+    )
     progress("Diagnosing", 0, 3)
-    before, graph = examine(model, batch)
-    if before.verdict == "healthy":
-        reason = "The network is healthy, so it was left as it is."
-        return Repair(before=before, after=before, changes=(), applied=False, advice=(reason,))
+    before, graph = examine(setup)
+    if not _faults_of_weights(before):
+        reason = "The weights are not the cause, so they were left as they are."
+        if before.verdict == "healthy":
+            reason = "The network is healthy, so it was left as it is."
+        advice = (reason, *_other_remedies(before))
+        return Repair(
+            before=before, after=before, changes=(), applied=False, advice=advice, lr=_better_rates(before)
+        )
 
-    loss = before.measured.loss if batch.labels is not None else None
-    locked = frozenset() if overwrite_trained else trained_parameters(graph, loss)
+    batch = setup.batch
+    cross_entropy = before.measured.loss if batch.labels is not None and not graph.loss_values else None
+    locked = frozenset() if overwrite_trained else trained_parameters(graph, cross_entropy)
     original = _snapshot(model)
     best, after, kept = before, before, original
     changes: tuple[Change, ...] = ()
@@ -71,11 +110,11 @@ def repair(
         for actions in _attempts(model, batch, graph, locked, before, seed):
             progress("Confirming", 2, 3)
             if tried := _changes(model, original, actions):
-                after, _ = examine(model, batch)
+                after, _ = examine(setup, new_weights=False)
                 if _severity(after) < _severity(best):
                     best, changes = after, tried
                     kept = original if dry_run else _snapshot(model)
-            if best.verdict == "healthy":
+            if not _faults_of_weights(best):
                 break
     except BaseException:
         kept = original
@@ -86,7 +125,12 @@ def repair(
     progress("Confirming", 3, 3)
     advice = _advice(model, graph, best if changes else after, bool(changes), locked)
     return Repair(
-        before=before, after=best, changes=changes, applied=bool(changes) and not dry_run, advice=advice
+        before=before,
+        after=best,
+        changes=changes,
+        applied=bool(changes) and not dry_run,
+        advice=advice + _other_remedies(best),
+        lr=_better_rates(best),
     )
 
 
@@ -114,11 +158,34 @@ def _changes(model: nn.Module, original: dict[str, Tensor], actions: Actions) ->
     )
 
 
+def _faults_of_weights(diagnosis: Diagnosis) -> list[Finding]:
+    """Those that other weights might cure. Without a trial, the first layer may make up for the inputs' scale."""
+    others = _NOT_OF_WEIGHTS | ({"input_scale"} if diagnosis.trial else set())
+    return [each for each in diagnosis.findings if each.severity != "note" and each.code not in others]
+
+
+def _other_remedies(diagnosis: Diagnosis) -> tuple[str, ...]:
+    faults = [
+        each
+        for each in diagnosis.findings
+        if each.severity != "note" and each not in _faults_of_weights(diagnosis)
+    ]
+    return tuple(f"For {humanise(each.code)}: {each.remedy}" for each in faults)
+
+
+def _better_rates(diagnosis: Diagnosis) -> tuple[float, ...] | None:
+    return next(
+        (each.lr for each in diagnosis.remedy_trials if each.verdict == "healthy" and not each.new_weights),
+        None,
+    )
+
+
 def _severity(diagnosis: Diagnosis) -> tuple[int, int]:
     """Lower is better. One failing network is no better than another."""
-    if diagnosis.verdict == "failing":
+    faults = _faults_of_weights(diagnosis)
+    if any(each.severity == "failing" for each in faults):
         return 1, 0
-    return 0, sum(finding.severity == "at_risk" for finding in diagnosis.findings)
+    return 0, len(faults) + any(each.code == "not_learning" for each in diagnosis.findings)
 
 
 def _unsupported_weights(graph: Graph) -> list[tuple[Node, str]]:
@@ -137,7 +204,7 @@ def _advice(
     model: nn.Module, graph: Graph, last: Diagnosis, improved: bool, locked: frozenset[str]
 ) -> tuple[str, ...]:
     """What stands between the last weights tried and a healthy network."""
-    faults = [finding for finding in last.findings if finding.severity != "note"]
+    faults = _faults_of_weights(last)
     if not faults:
         return ()
     if bottlenecks := [finding for finding in faults if finding.code == "bottleneck"]:
@@ -159,6 +226,8 @@ def _advice(
             f"A repair cannot set weights that are used as {node.op} uses {name}, so {len(unsupported)} "
             "kept their values. Initialise them yourself, or write those layers with F.linear."
         )
+    elif REPAIR not in faults[0].remedy and faults[0].code not in ("norm_eps", "input_scale"):
+        advice.append(f"What remains at {faults[0].layer} needs a change of code. {faults[0].remedy}")
     elif not locked:
         change = _ARCHITECTURE.get(faults[0].code, _SKIPS)
         advice.append(f"What remains at {faults[0].layer} needs a change of architecture: {change}.")
@@ -170,7 +239,8 @@ _ARCHITECTURE = {
     "norm_eps": "give the normalisation a small eps, such as 1e-5",
     "open_gates": "give each gate a bias, so that it can start closed",
     "dead_units": "give the layer a bias, or an activation that has a slope everywhere",
-    "stuck": "let a gradient through, by a smooth activation or by removing a detach()",
+    "stuck": "let a gradient through, by a smooth activation",
+    "input_scale": "standardise the inputs",
     "oversized_head": "end the network with a linear layer of its own, and do not scale its output up",
     "token_collapse": "put a skip connection around each attention layer, with the norm inside the branch",
 }

@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 import torch
 
-from skipscope.diagnosis.evidence import REPAIR, Evidence, Fault, row_label
+from skipscope.diagnosis.evidence import Evidence, row_label
+from skipscope.diagnosis.fault import REPAIR, Fault
 from skipscope.diagnosis.probe import LEARNING_RATE
 from skipscope.diagnosis.risk import HIGH_DISPERSION
 from skipscope.graph import ops
@@ -21,10 +22,8 @@ _FEWEST_GATES, _LEAST_CARRIED = 3, 0.01
 """A stack of gates is open if less than this fraction of its input is carried through all of them."""
 _LARGE_RMS, _SMALL_RMS = 3, 0.01
 """Standardised inputs have a scale of 1. Features outside this range are too large or too small."""
-_LARGE_INPUT_STD, _SMALL_INPUT_STD = 5, 0.02
-"""Inputs outside this range were not standardised."""
 _SOME_GROWTH, _CLEAR_GROWTH, _STRONG_GROWTH = 2, 4, 10
-"""The factors at which a signal's growth is mentioned, is a cause, and outweighs the size of the inputs."""
+"""The factors at which a signal's growth is mentioned, is a cause, and marks the layer at fault."""
 _UNDERFLOW = 1e-30
 """Near the end of float32's range, a scale says nothing of the rate at which it fell."""
 _MOSTLY_SATURATED = 0.5
@@ -34,6 +33,8 @@ _TOKEN_FALL, _INPUT_FALL, _STEEP_FALL = 5, 3, 10
 """The factors by which the angles between tokens and between inputs must fall, and that of a steep fall."""
 _NARROW_ANGLE, _COLLAPSED_ANGLE, _IDENTICAL_ANGLE = math.radians(15), math.radians(1), 0.02
 """Where a fall counts, where it is complete, and where inputs are called indistinguishable."""
+_ERASED_ANGLE = math.radians(0.05)
+"""Adam may yet part inputs that are this close, but SGD does not. It counts whatever the risk score says."""
 _NEAR_THE_END = 1.5
 """A collapse is placed no later than where the angle is within this factor of its last value."""
 _LOSSY_LAYER = 0.8
@@ -93,14 +94,6 @@ def exploding_activations(evidence: Evidence) -> Fault | None:
         return None
     if not evidence.risk.dominated_by("logit_scale") and last.rms < _CLEAR_GROWTH * first.rms:
         return None
-    if (evidence.input_std or 0) > _LARGE_INPUT_STD and last.rms < _STRONG_GROWTH * first.rms:
-        return Fault(
-            evidence.severity,
-            first,
-            f"The inputs vary by ±{number(evidence.input_std)}, so the signal is too large from "
-            f"{evidence.location(first)} on, and reaches the head at {number(last.rms)}.",
-            "Standardise the inputs to a mean of 0 and a standard deviation of 1.",
-        )
     limit = min(_STRONG_GROWTH * (evidence.input_std or 1), last.rms / 2)
     row = _first(evidence, lambda row: row.rms > limit)
     growth = _factor_per_layer(evidence, first, last, last.rms / (first.rms or 1))
@@ -121,13 +114,12 @@ def saturated_units(evidence: Evidence) -> Fault | None:
     row = next((row for row in evidence.body if (row.saturated or 0) > _MOSTLY_SATURATED), None)
     if row is None or evidence.risk.verdict == "healthy":
         return None
-    large = (evidence.input_std or 0) > _LARGE_INPUT_STD
     return Fault(
         evidence.severity,
         row,
         f"{percent(row.saturated)} of the values of {evidence.location(row)} lie on the flat ends of its "
-        f"{row.op}, because the {'inputs' if large else 'weights before it'} are too large.",
-        "Standardise the inputs." if large else f"{REPAIR}, or use smaller weights.",
+        f"{row.op}, because the weights before it are too large.",
+        f"{REPAIR}, or use smaller weights.",
     )
 
 
@@ -137,14 +129,6 @@ def vanishing_activations(evidence: Evidence) -> Fault | None:
     if not evidence.risk.dominated_by(*_WEAK_SIGNAL) or last.rms > _SMALL_RMS:
         return None
     row = _first(evidence, lambda row: row.rms <= _SMALL_RMS)
-    if evidence.input_std is not None and evidence.input_std < _SMALL_INPUT_STD:
-        return Fault(
-            evidence.severity,
-            row,
-            f"The inputs vary by only ±{number(evidence.input_std)}, so the signal is too small from "
-            f"{evidence.location(row)} on.",
-            "Standardise the inputs to a mean of 0 and a standard deviation of 1.",
-        )
     end = next((each for each in reversed(evidence.body) if each.rms > _UNDERFLOW), first)
     kept = _factor_per_layer(evidence, first, end, end.rms / (first.rms or 1))
     return Fault(
@@ -164,7 +148,10 @@ def token_collapse(evidence: Evidence) -> Fault | None:
     if len(angles) < 2 or not attends:
         return None
     start, end = max(list(angles.values())[:_FIRST_ROWS]), list(angles.values())[-1]
-    complete = end < _COLLAPSED_ANGLE and not evidence.trained
+    complete = (
+        end < (_ERASED_ANGLE if evidence.trained else _COLLAPSED_ANGLE)
+        and evidence.risk.overruled is not False
+    )
     if end >= start / _TOKEN_FALL or (evidence.risk.verdict == "healthy" and not complete):
         return None
     row = next(
@@ -185,12 +172,21 @@ def collapse(evidence: Evidence) -> Fault | None:
     first, last = evidence.body[0], evidence.body[-1]
     # A stack of recurrent layers is one row, so by the first row the angle may already have fallen.
     start = (evidence.profile.input_angle if first.op in ops.RECURRENT else None) or first.angle
-    if evidence.risk.verdict == "healthy" or last.angle > min(_NARROW_ANGLE, start / _INPUT_FALL):
+    complete = (
+        last.angle < min(_ERASED_ANGLE, start / _STEEP_FALL)
+        and last.rms > 0
+        and evidence.risk.overruled is not False
+    )
+    if not complete and (
+        evidence.risk.verdict == "healthy" or last.angle > min(_NARROW_ANGLE, start / _INPUT_FALL)
+    ):
         return None
     limit = max(min(_COLLAPSED_ANGLE, start / _STEEP_FALL), _NEAR_THE_END * last.angle)
     row = _first(evidence, lambda row: row.angle <= limit)
     chaotic = evidence.response is not None and (evidence.response.nlc or 0) > _CHAOTIC
-    if not evidence.risk.dominated_by(*_WEAK_SIGNAL) and (chaotic or "pool" in row.op or row.op == "mean"):
+    if not (complete or evidence.risk.dominated_by(*_WEAK_SIGNAL)) and (
+        chaotic or "pool" in row.op or row.op == "mean"
+    ):
         return None
     ratio = (_std_between_inputs(row) / (_std_between_inputs(first) or 1)) ** 2
     kept = _factor_per_layer(evidence, first, row, ratio)
@@ -280,19 +276,6 @@ def rank_collapse(evidence: Evidence) -> Fault | None:
         f"{number(math.exp(2 * response.log_grad_norm_std))}-fold in size, so that a few steer each step.",
         f"{REPAIR}, or use wider{' or fewer' if deep else ''} layers.",
     )
-
-
-def exploding_gradients(evidence: Evidence) -> Fault | None:
-    """The backward pass gives NaN or infinity, although the forward pass does not."""
-    if row := next((row for row in reversed(evidence.profile.layers) if not row.grad_rms < math.inf), None):
-        return Fault(
-            "failing",
-            row,
-            f"The gradient is NaN or infinite at {evidence.location(row)}, although the signal is finite.",
-            "Look just after it for a root, norm or logarithm taken at 0, and add a small constant there. "
-            f"If the gradient has grown layer by layer, use {REPAIR}.",
-        )
-    return None
 
 
 def vanishing_gradients(evidence: Evidence) -> Fault | None:

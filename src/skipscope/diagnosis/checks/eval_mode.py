@@ -1,0 +1,174 @@
+"""Checks that eval mode computes what training has trained."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from skipscope._torch import tree_map_only
+from skipscope.capture.modules import members, unwrapped
+from skipscope.capture.outputs import tensors_in
+from skipscope.diagnosis.evidence import Evidence
+from skipscope.diagnosis.fault import Fault
+from skipscope.graph import Node, ops
+from skipscope.graph.layers import dropout_rate, norm
+from skipscope.measurement.angles import root_mean_square as rms
+from skipscope.report.format import percent
+
+_SETTLED = 0.05
+"""Running statistics have settled once this fraction of their first values is left."""
+_DIFFERENT, _DIFFERENT_AND_FIXED = 0.3, 0.05
+"""The relative difference between the modes that is a fault; and the same where no statistic ever moves."""
+_HIGH_MOMENTUM, _FEW_SAMPLES = 0.8, 32
+_LONG_RUN = 10**6
+
+
+def eval_mismatch(evidence: Evidence) -> Fault | None:
+    """Dropout stays on in eval mode, or running statistics do not follow the batch's."""
+    return _stays_random(evidence) or _statistics_differ(evidence) or _forgets_statistics(evidence)
+
+
+def _stays_random(evidence: Evidence) -> Fault | None:
+    graph = evidence.eval_graph
+    node = next(filter(_drops_at_random, graph.nodes), None) if graph else None
+    if node is None:
+        return None
+    twin = next((each for each in evidence.graph.nodes if each.key == node.key), None)
+    return Fault(
+        "at_risk",
+        evidence.row_near(twin.outputs[0]) if twin else evidence.last_row,
+        f"Dropout stays on in eval mode, in {evidence.operation(twin or node)}, so predictions are random and worse than they could be.",
+        "Use an nn.Dropout that is built in __init__, or apply the dropout only if self.training.",
+    )
+
+
+def _drops_at_random(node: Node) -> bool:
+    if node.op == "scaled_dot_product_attention":
+        return bool(node.arg(4, "dropout_p", 0.0))
+    if node.op in ("gt", "ge", "lt", "le", "bernoulli"):  # a mask that is written by hand
+        source = node.inputs[0].node if node.inputs else None
+        drawn = node.op == "bernoulli" or (
+            source is not None and source.op in ("rand", "rand_like", "uniform")
+        )
+        return (
+            drawn
+            and not node.outputs[0].varies
+            and len(node.outputs[0].shape) > 1
+            and _multiplies_features(node)
+        )
+    return bool(dropout_rate(node))
+
+
+def _multiplies_features(node: Node) -> bool:
+    """False for noise on the inputs, as a denoising model adds."""
+    while not node.outputs[0].varies and (users := node.outputs[0].users):
+        node = users[0]
+    return node.op in ops.ELEMENTWISE and node.outputs[0].weighted
+
+
+def _statistics_differ(evidence: Evidence) -> Fault | None:
+    """Let each module's buffers settle on one batch, and compare its two modes on that batch."""
+    steps, model = evidence.setup.steps or _LONG_RUN, unwrapped(evidence.setup.model)
+    momenta = defaultdict(list)
+    for node in evidence.graph.nodes:
+        if (layer := norm(node)) and layer.running_mean:
+            momenta[node.module].append(node.arg(6, "momentum", 0.1))
+    sound = {path for path, each in momenta.items() if len(each) == 1 and (1 - each[0]) ** steps < _SETTLED}
+    rows = {node.module: row for node, row in evidence.rows.items()}
+    suspects = {
+        each.module: each.path
+        for each in members(model)
+        if each.module.training and _statistics(each.module) and each.path not in sound and each.path in rows
+    }
+    if not suspects:
+        return None
+    calls: dict[nn.Module, list[Any]] = defaultdict(list)
+    with evidence.setup.preserved(), torch.no_grad():
+        with evidence.setup.preserved():
+            for module in suspects:
+                module.register_forward_pre_hook(
+                    lambda module, *given: calls[module].append(_copied(given)), with_kwargs=True
+                )
+            evidence.record_again()
+        for module, arguments in calls.items():
+            difference, moved = _difference_of_modes(module, arguments, steps)
+            if difference > (_DIFFERENT if moved else _DIFFERENT_AND_FIXED):
+                row, own = rows[suspects[module]], momenta.get(suspects[module], [])
+                cause, remedy = _cause(own, len(arguments), moved, steps)
+                message = f"In eval mode, {evidence.location(row)} will give outputs that are {percent(difference)} off those of training: {cause}."
+                return Fault("at_risk", row, message, remedy)
+    return None
+
+
+def _statistics(module: nn.Module) -> list[Tensor]:
+    return [each for each in module.buffers(recurse=False) if each.is_floating_point() and each.ndim]
+
+
+def _copied(arguments: Any) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), arguments)
+
+
+def _difference_of_modes(module: nn.Module, calls: list[Any], steps: int) -> tuple[float, bool]:
+    """The largest relative difference after so many steps, and whether any buffer has moved."""
+
+    def run() -> tuple[list[Tensor], list[Tensor]]:
+        results = (module(*args, **kwargs) for args, kwargs in _copied(calls))
+        return [
+            each for result in results for _, each in tensors_in(result) if each.is_floating_point()
+        ], _copied(_statistics(module))
+
+    start = _copied(_statistics(module))
+    (first, once), (second, twice) = run(), run()
+    if not all(map(torch.equal, first, second)):  # it is random, or its buffers are no mere statistics
+        return 0.0, True
+    for buffer, zero, one, two in zip(_statistics(module), start, once, twice, strict=False):
+        if zero.shape == one.shape == two.shape and (step := rms(one - zero)):
+            kept = min(rms(two - one) / step, 1 - 1e-7)  # a moving average is a geometric series
+            buffer.copy_(zero + (one - zero) * (1 - kept**steps) / (1 - kept))
+    module.eval()
+    differences = (
+        rms(a - b) / (rms(a) or 1) for a, b in zip(first, run()[0], strict=False) if a.shape == b.shape
+    )
+    return max(differences, default=0.0), not all(map(torch.equal, start, twice))
+
+
+def _cause(momenta: list[float], calls: int, moved: bool, steps: int) -> tuple[str, str]:
+    if momenta and (1 - momenta[0]) ** steps >= _SETTLED:
+        return (
+            f"with a momentum of {momenta[0]:g}, its running statistics do not follow the batch's",
+            "Leave momentum at 0.1. In PyTorch it is the weight of the new batch.",
+        )
+    if moved and calls > 1:
+        return (
+            f"it is used {calls} times, on signals whose statistics differ",
+            "Give each use a norm of its own.",
+        )
+    if moved:
+        return (
+            "its running statistics do not settle at those of the batch",
+            "Check how they are updated, and how eval mode uses them.",
+        )
+    return (
+        "its buffers are never updated",
+        "Update the running statistics in place, or assign the new values to them.",
+    )
+
+
+def _forgets_statistics(evidence: Evidence) -> Fault | None:
+    for node, row in evidence.rows.items():
+        layer = norm(node)
+        if (
+            layer
+            and layer.batch_statistics
+            and layer.running_mean
+            and _HIGH_MOMENTUM < (momentum := node.arg(6, "momentum", 0.1)) < 1
+        ):
+            samples = node.outputs[0].shape[0]
+            return Fault(
+                "at_risk" if samples < _FEW_SAMPLES else "note",
+                row,
+                f"The momentum of {evidence.location(row)} is {momentum:g}, so eval mode uses little more than the statistics of the last batch of {samples}.",
+                f"In PyTorch, momentum is the weight of the new batch. For Keras's {momentum:g}, pass {1 - momentum:.3g}.",
+            )
+    return None

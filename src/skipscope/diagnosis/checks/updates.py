@@ -1,0 +1,243 @@
+"""Checks that the gradient and the optimiser reach every weight that wants to learn."""
+
+from collections import Counter
+from collections.abc import Iterable
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from skipscope.diagnosis.checks.layers import has_zero_weight, stuck_at_zero
+from skipscope.diagnosis.evidence import Evidence, row_label
+from skipscope.diagnosis.fault import Fault, Severity
+from skipscope.errors import first_few
+from skipscope.graph import Node, Value
+from skipscope.graph.nodes import LOSS, ancestors
+from skipscope.graph.trained import trained_parameters
+from skipscope.report.format import percent, plural
+
+_FLAT = {"round", "floor", "ceil", "trunc", "fix", "sign", "sgn", "heaviside", "floor_divide", "floordiv"}
+"""Autograd follows these, but their slope is zero."""
+_ORDINARY_GRADIENT = 1e-12
+"""A zero gradient just before one of this size was cut off, and did not underflow."""
+_MOSTLY_UNCHANGED, _NEARLY_ALL_UNCHANGED = 0.5, 0.8
+"""Fractions of the weights. Up to the first, bfloat16 trains about as well as float32."""
+
+
+def not_updated(evidence: Evidence) -> Fault | None:
+    """Weights that are used and want a gradient will never change."""
+    setup, used = evidence.setup, _weights(ancestors(evidence.objectives))
+    if not used:
+        if not any(value.parameter for value in ancestors(evidence.objectives)):
+            return None
+        return Fault(
+            "failing",
+            evidence.last_row,
+            "Nothing can be trained: every parameter that the model uses has requires_grad=False.",
+            "Call requires_grad_() on the layers that are to learn, before you build the optimiser.",
+        )
+    held = set(map(id, setup.optimised if setup.optimizers else setup.model.parameters()))
+    wanting = [
+        value for value in _weights(_reached(evidence)) if value.parameter or _has_no_source(value, held)
+    ]
+    missing = _in_order(evidence, [value for value in wanting if id(value.tensor) not in held])
+    if not missing:
+        return None
+    everything = len(missing) == len(wanting)
+    severity: Severity = "failing" if everything else evidence.severity_of_cause
+    row, share = (
+        evidence.row_near(missing[0]),
+        f"{len(missing):,} of the {plural(len(wanting), 'weight tensor')}",
+    )
+    if unregistered := [value for value in missing if value.parameter is None]:
+        row = evidence.row_near(unregistered[0])
+        return Fault(
+            severity,
+            row,
+            f"{len(unregistered):,} of the {plural(len(wanting), 'weight tensor')} that the model uses are not among its parameters, "
+            f"so no optimiser updates them. The first, of shape {unregistered[0].shape}, is used at {evidence.location(row)}.",
+            "Keep layers in an nn.ModuleList or nn.ModuleDict, not a list or dict; build them in __init__, not in forward; "
+            "and make nn.Parameter(...) the last step in making a weight.",
+        )
+    names = [str(value.parameter) for value in missing]
+    foreign = held - set(map(id, setup.model.parameters()))
+    if not everything and not foreign and set(names) <= trained_parameters(evidence.graph, None):
+        severity = "note"  # a trained backbone that is left out on purpose
+    cause = " It holds parameters of another model, or of layers that were since replaced." if foreign else ""
+    return Fault(
+        severity,
+        row,
+        f"The optimiser does not hold {'any of the weights' if everything else share} that get a gradient: {first_few(names, 3)}.{cause}",
+        "Build the optimiser last, from list(model.parameters()), and freeze any weights that are to stay.",
+    )
+
+
+def _weights(values: Iterable[Value]) -> list[Value]:
+    """Those that were there before the pass, and want a gradient."""
+    return [
+        value
+        for value in values
+        if value.node is None and not value.varies and value.tensor is not None and value.tensor.requires_grad
+    ]
+
+
+def _has_no_source(value: Value, held: set[int]) -> bool:
+    """False for a tensor that was computed from trained weights, such as a state from the last pass."""
+    pending, seen = [value.tensor.grad_fn if value.tensor is not None else None], set()
+    while pending:
+        if (step := pending.pop()) is not None and step not in seen:
+            if id(getattr(step, "variable", None)) in held:
+                return False
+            seen.add(step)
+            pending += [each for each, _ in step.next_functions]
+    return True
+
+
+def _in_order(evidence: Evidence, values: list[Value]) -> list[Value]:
+    """By first use. Those that only the loss reads, such as a critic's, are no part of this model."""
+    wanted = set(values)
+    read = ((node, value) for node in evidence.graph.recorded for value in node.inputs if value in wanted)
+    return list(dict.fromkeys(value for node, value in read if value.parameter or node.module != LOSS))
+
+
+def _passes_gradient(value: Value) -> bool:
+    node = value.node
+    return node is None or node.opaque or (value.requires_grad and node.op not in _FLAT)
+
+
+def _reached(evidence: Evidence) -> set[Value]:
+    """The values at which the gradient arrives, with those at which it stops."""
+    return ancestors(evidence.objectives, lambda value: not _passes_gradient(value))
+
+
+def stuck(evidence: Evidence) -> Fault | None:
+    """Weights want a gradient, and will never get one."""
+    return stuck_at_zero(evidence) or _cut_off(evidence)
+
+
+def _cut_off(evidence: Evidence) -> Fault | None:
+    """The loss depends on weights that want a gradient, by operations that pass none back."""
+    setup, graph, reached = evidence.setup, evidence.graph, _reached(evidence)
+    used = _weights(ancestors([*evidence.objectives, *graph.read_as_numbers]))
+    learning = [value for value in used if value in reached]
+    held = set(map(id, setup.optimised))
+    cut = [
+        value
+        for value in used
+        if value.parameter and value not in reached and (not held or id(value.tensor) in held)
+    ]
+    if not graph.has_gradient and not used and any(each.requires_grad for each in setup.model.parameters()):
+        return Fault(
+            "failing",
+            evidence.last_row,
+            "The loss has no gradient: it is a new tensor, which autograd cannot trace to the model's output.",
+            "Compute the loss from the output with PyTorch's operators, without item(), NumPy or torch.tensor().",
+        )
+    if not cut or _is_copy(cut, learning):
+        return _cut_inside_function(evidence)
+    cut = _in_order(evidence, cut)
+    names = [str(value.parameter) for value in cut]
+    stops = (
+        value
+        for node in reversed(graph.recorded)
+        for value in node.outputs
+        if value in reached and value.weighted and not _passes_gradient(value)
+    )
+    stop = next((value for value in stops if not ancestors([value]).isdisjoint(cut)), None)
+    severity = evidence.severity_of_cause if learning else "failing"
+    if learning and not held and set(names) <= trained_parameters(graph, None):
+        severity = "note"
+    return Fault(
+        severity,
+        evidence.row_near(stop) if stop else evidence.last_row,
+        f"No gradient goes back through {_describe_stop(evidence, stop)}, so {plural(len(cut), 'parameter')} cannot learn: {first_few(names, 3)}.",
+        "Remove it, or use a smooth function or a straight-through estimator, x + (f(x) - x).detach(). "
+        "If these weights are to stay, freeze them with requires_grad_(False).",
+    )
+
+
+def _is_copy(cut: list[Value], learning: list[Value]) -> bool:
+    """Whether the weights hold the same numbers as some that learn, as a target network's or a teacher's do."""
+    shapes = Counter(value.shape for value in cut)
+    if len(cut) < 2 or not shapes <= Counter(value.shape for value in learning):
+        return False
+    largest = max(cut, key=lambda value: _numbers(value).numel())
+    twins = (_numbers(value) for value in learning if value.shape == largest.shape)
+    return any(
+        torch.cosine_similarity(each.flatten(), _numbers(largest).flatten(), 0) > 0.5 for each in twins
+    )
+
+
+def _numbers(weight: Value) -> Tensor:
+    assert weight.tensor is not None
+    return weight.tensor.detach().float()
+
+
+def _describe_stop(evidence: Evidence, stop: Value | None) -> str:
+    if stop is None:
+        return "the Python number that the loss takes with item() or float()"
+    # Operations on a tensor without a gradient have none either, so go back to the first.
+    while stop.node and (
+        earlier := next((each for each in stop.node.inputs if each.weighted and not each.requires_grad), None)
+    ):
+        stop = earlier
+    assert stop.node
+    if not stop.node.grad_enabled:
+        return f"{evidence.operation(stop.node)}, which runs under no_grad"
+    if stop.node.op == "unknown":
+        return f"a tensor that is rebuilt from a list or an array, {evidence.place(stop.node)}"
+    return evidence.operation(stop.node)
+
+
+def _cut_inside_function(evidence: Evidence) -> Fault | None:
+    """A gradient of ordinary size meets an operation, such as a custom function, that turns it to zeros."""
+    trunk = [(node, row) for node, row in evidence.rows.items() if node.trunk]
+    for (node, row), (after, later) in reversed(list(pairwise(trunk))):
+        if row.grad_rms == 0 and later.grad_rms > _ORDINARY_GRADIENT:
+            if not row.rms or has_zero_weight(after) or later.dead or later.saturated or not later.angle:
+                return None
+            between = evidence.graph.rows[evidence.graph.rows.index(node) + 1 :]
+            if any(map(has_zero_weight, between[: between.index(after)])) or not _learns(evidence, node):
+                return None
+            return Fault(
+                evidence.severity_of_cause,
+                later,
+                f"No gradient goes back from {evidence.location(later)} to {row_label(row)}, so the layers "
+                "up to there cannot learn, although their parameters ask for gradients.",
+                "Give the operation between the two a gradient, or freeze those layers.",
+            )
+    return None
+
+
+def _learns(evidence: Evidence, last: Node) -> bool:
+    return not _reached(evidence).isdisjoint(_weights(ancestors(last.outputs)))
+
+
+def low_precision(evidence: Evidence) -> Fault | None:
+    """Weights in half precision lose the optimiser's eps, or its updates."""
+    remedy = "Keep the weights in float32, and compute in half precision under torch.autocast."
+    for group in evidence.setup.groups:
+        eps = group.get("eps")
+        half = any(each.dtype == torch.float16 and each.requires_grad for each in group["params"])
+        if (
+            half
+            and isinstance(eps, float)
+            and eps
+            and not torch.tensor(eps).half()
+            and evidence.fails is not False
+        ):
+            return Fault(
+                "failing",
+                evidence.first_row,
+                f"The weights are float16, in which the optimiser's eps of {eps:g} is zero. Small gradients square to zero too, so the first step divides by zero.",
+                f"{remedy} Or raise eps to 1e-4.",
+            )
+    unchanged = evidence.trace.unchanged if evidence.trace else 0.0
+    if unchanged < (_MOSTLY_UNCHANGED if evidence.fails else _NEARLY_ALL_UNCHANGED):
+        return None
+    return Fault(
+        evidence.severity_of_cause,
+        evidence.first_row,
+        f"{percent(unchanged)} of the weights that had a gradient never changed in the trial: they are in half precision, where updates this small round to nothing.",
+        remedy,
+    )

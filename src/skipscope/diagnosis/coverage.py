@@ -1,0 +1,45 @@
+"""What a diagnosis has checked, what it has not, and how to have that checked too."""
+
+from skipscope.diagnosis.evidence import Evidence
+from skipscope.report.format import plural
+
+
+def checked(evidence: Evidence) -> tuple[str, ...]:
+    setup, trace = evidence.setup, evidence.trace
+    parts = {
+        "each layer's signal": True,
+        "the gradient's path": True,
+        "the first batch" if evidence.batches_read < 2 else f"{evidence.batches_read:,} batches": True,
+        "eval mode": evidence.eval_graph is not None,
+        "the loss": evidence.losses is not None and bool(evidence.graph.loss_values),
+        "the optimiser": bool(setup.optimizers),
+        f"{plural(len(trace.trial.losses) if trace else 0, 'step')} of training": trace is not None,
+    }
+    return tuple(part for part, done in parts.items() if done)
+
+
+def unchecked(evidence: Evidence) -> tuple[str, ...]:
+    setup, trace = evidence.setup, evidence.trace
+    missing = {
+        "the loss (loss=)": not evidence.graph.loss_values,
+        "the optimiser and its rate (optimizer=)": not setup.optimizers,
+        "more batches (a DataLoader)": setup.loader is None,
+    }
+    names = [name for name, is_missing in missing.items() if is_missing]
+    sentences = {
+        f"Pass these to have them checked too: {'; '.join(names)}.": bool(names),
+        "The form of the loss was not checked, since its operations cannot be run again on other predictions.": evidence.has_loss
+        and evidence.losses is None,
+        "The model does not run in eval mode on these inputs, so neither that mode nor the mixing of examples was checked.": evidence.eval_graph
+        is None,
+        "The trial cannot tell whether the run will learn: the value of this loss does not measure progress against a constant guess.": bool(
+            trace and trace.verdict is None and not trace.trial.constant_losses
+        ),
+        "The trial cannot tell whether the run will learn: it has seen too few examples of each class. Try a subset of the classes.": bool(
+            trace and trace.verdict is None and trace.trial.constant_losses
+        ),
+        "The training loop itself was not seen: that it clears the gradients, steps the optimiser and switches modes.": bool(
+            setup.optimizers
+        ),
+    }
+    return tuple(sentence for sentence, applies in sentences.items() if applies)

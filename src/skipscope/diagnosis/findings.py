@@ -1,0 +1,107 @@
+"""The list of checks, from causes to effects. A check's name is the code of its finding."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import get_args
+
+from skipscope.diagnosis.checks import (
+    data,
+    dependence,
+    depth,
+    eval_mode,
+    layers,
+    losses,
+    numerics,
+    rates,
+    updates,
+)
+from skipscope.diagnosis.evidence import Evidence
+from skipscope.diagnosis.fault import Fault, Severity
+from skipscope.records import Finding, Verdict
+
+Check = Callable[[Evidence], Fault | None]
+Checks = Mapping[Check, tuple[Check, ...] | None]
+"""Each check, with the effects that are not reported beside it. With None, a failure explains all others."""
+
+_FADING = (depth.collapse, depth.vanishing_activations, depth.vanishing_gradients)
+_CHAOS = (depth.chaos, depth.rank_collapse)
+_TOO_LARGE = (depth.exploding_activations, depth.saturated_units, layers.oversized_head)
+
+MISTAKES: Checks = {
+    data.bad_data: None,
+    updates.low_precision: None,
+    layers.bottleneck: None,
+    layers.norm_eps: (*_FADING, layers.dead_units),
+    numerics.overflow: None,
+    updates.not_updated: (updates.stuck,),
+    updates.stuck: None,
+    layers.dead_units: None,
+    layers.identical_units: None,
+    losses.loss_broadcast: (losses.loss_mismatch, losses.unbalanced_loss),
+    losses.loss_mismatch: (dependence.batch_mixing, losses.unbalanced_loss),
+    dependence.batch_mixing: (),
+    dependence.label_leak: (),
+    data.input_scale: (*_TOO_LARGE, *_FADING, *_CHAOS, depth.token_collapse, losses.unbalanced_loss),
+    data.target_scale: (),
+    losses.unbalanced_loss: (),
+    numerics.exploding_gradients: None,
+    eval_mode.eval_mismatch: (),
+}
+"""These lie in one place, and need no remedy to be tried."""
+
+MATTERS_OF_DEGREE: Checks = {
+    rates.lr_too_high: (),
+    rates.lr_too_low: (),
+    layers.oversized_head: (),
+    depth.open_gates: (*_FADING, *_CHAOS, depth.saturated_units, depth.exploding_activations),
+    depth.exploding_activations: (*_CHAOS, depth.collapse, depth.token_collapse, depth.saturated_units),
+    depth.saturated_units: (*_CHAOS, depth.vanishing_gradients),
+    depth.vanishing_activations: (*_FADING, depth.rank_collapse),
+    depth.token_collapse: (*_CHAOS, depth.collapse),
+    depth.collapse: (*_CHAOS, depth.vanishing_gradients),
+    depth.dropout_noise: (depth.vanishing_gradients,),
+    depth.chaos: (depth.rank_collapse,),
+    depth.rank_collapse: (depth.vanishing_gradients,),
+    depth.vanishing_gradients: (depth.slow_learning,),
+    depth.slow_learning: (),
+}
+"""The risk score, or the trial and its remedies, decide whether these count."""
+
+_rank = get_args(Severity).index
+
+
+class Findings:
+    """Runs checks in turn, and leaves out those whose fault an earlier finding explains."""
+
+    def __init__(self, evidence: Evidence) -> None:
+        self.evidence, self.complete = evidence, False
+        self._found: list[Finding] = []
+        self._explained: set[Check] = set()
+
+    def run(self, checks: Checks) -> None:
+        for check, effects in checks.items():
+            if self.complete or check in self._explained or (fault := check(self.evidence)) is None:
+                continue
+            severity, row, message, remedy = fault
+            message = f"The{message[3:]}" if message.startswith("the ") else message
+            self._found.append(
+                Finding(
+                    code=check.__name__, severity=severity, layer=row.name, message=message, remedy=remedy
+                )
+            )
+            self.complete = effects is None and severity == "failing"
+            if effects and (_rank(severity) >= _rank(self.evidence.severity) or check is data.input_scale):
+                self._explained.update(effects, [depth.slow_learning])
+
+    @property
+    def faults(self) -> list[str]:
+        """The codes of all findings but notes."""
+        return [each.code for each in self._found if each.severity != "note"]
+
+    def in_order(self) -> tuple[Finding, ...]:
+        """The worst first and, among equals, causes before their effects."""
+        return tuple(sorted(self._found, key=lambda finding: -_rank(finding.severity)))
+
+
+def verdict_of(found: Iterable[Finding]) -> Verdict:
+    severities = {finding.severity for finding in found}
+    return "failing" if "failing" in severities else "at_risk" if "at_risk" in severities else "healthy"

@@ -1,0 +1,211 @@
+"""The operations from a model's last weights to its loss, which can be run again on other numbers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from skipscope.capture import Batch
+from skipscope.global_state import fork_rng
+from skipscope.graph import Graph, Node, Value, ops
+from skipscope.graph.layers import channel_axis
+from skipscope.graph.nodes import ancestors
+from skipscope.graph.rerun import rerun
+from skipscope.measurement.loss import total_of
+
+Numbers = Mapping[Value, Tensor]
+
+REPLAY_ERRORS = RuntimeError, ValueError, IndexError, TypeError
+"""What an operator raises for numbers or shapes that it cannot take."""
+_MOST_OPTIMISED = 2**22
+"""Predictions with more entries are too slow to run through the loss dozens of times."""
+_FLOOR_STEPS = 20
+_LINEAR = {"add", "sub", "rsub", "neg", "mean", "sum", "stack", *ops.RESHAPES, *ops.COPIES} - {
+    "detach",
+    "data",
+}
+
+
+def is_prediction(value: Value) -> bool:
+    """Whether a layer with weights made a value. A learned temperature, or a penalty, is no such layer."""
+    node = value.node
+    if node is None or not value.weighted:
+        return False
+    return node.op == "unknown" or any(each.parameters and math.prod(each.shape) > 1 for each in node.inputs)
+
+
+def predictions_behind(values: Iterable[Value]) -> set[Value]:
+    return set(filter(is_prediction, ancestors(values, is_prediction)))
+
+
+class LossGraph:
+    """Needs a graph in which the predictions have kept their numbers."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.values = ancestors(graph.loss_values, is_prediction)
+        made = [value for node in graph.recorded for value in node.outputs if value in self.values]
+        self.predictions = {
+            value: value.tensor.detach()
+            for value in made
+            if value.tensor is not None and is_prediction(value)
+        }
+        """The outputs of the last layers with weights, such as logits, in the order in which they were made."""
+        self.nodes = list(
+            dict.fromkeys(value.node for value in made if value.node and not is_prediction(value))
+        )
+        for value, tensor in self.predictions.items():
+            value.tensor = tensor
+
+    def run(self, given: Numbers | None = None) -> dict[Value, Tensor]:
+        """All that follows from the predictions and the present weights, with some values replaced."""
+        weights = {
+            value: value.tensor for value in self.values if value.parameter and value.tensor is not None
+        }
+        known = {**weights, **self.predictions, **(given or {})}
+        wants_grad = torch.is_grad_enabled()
+        with fork_rng(0):
+            for node in self.nodes:
+                if any(value in known for value in node.inputs):
+                    with torch.set_grad_enabled(wants_grad and (node.grad_enabled or node.opaque)):
+                        known.update(zip(node.outputs, rerun(node, known.get), strict=False))
+        return known
+
+    def __call__(self, given: Numbers | None = None) -> Tensor:
+        """The loss."""
+        return self.total(self.run(given))
+
+    def total(self, known: Numbers) -> Tensor:
+        return total_of(known.get(value, value.tensor) for value in self.graph.loss_values)  # type: ignore[misc]
+
+    @torch.enable_grad()
+    def gradients(self, given: Numbers | None = None) -> dict[Value, Tensor]:
+        """The loss's gradient at each value that has one."""
+        start = {**self.predictions, **(given or {})}
+        known = self.run(
+            {value: _trainable(tensor) if value.requires_grad else tensor for value, tensor in start.items()}
+        )
+        wanted = [value for value, tensor in known.items() if tensor.requires_grad]
+        total = self.total(known)
+        if not total.requires_grad:
+            return {}
+        found = torch.autograd.grad(total, [known[value] for value in wanted], allow_unused=True)
+        return {value: each for value, each in zip(wanted, found, strict=True) if each is not None}
+
+    def reproduces(self, loss: float) -> bool:
+        """False for a loss that takes gradients itself, say, or that PyTorch does not compute."""
+        if not self.predictions:
+            return False
+        try:
+            self.gradients()
+            again = float(self().detach())
+        except REPLAY_ERRORS:
+            return False
+        return (
+            self.is_random or not math.isfinite(loss) or math.isclose(again, loss, rel_tol=0.02, abs_tol=1e-6)
+        )
+
+    @cached_property
+    def main(self) -> Value:
+        """The prediction from which the model's output is made."""
+        behind = predictions_behind([self.graph.output])
+        return next(
+            (value for value in reversed(self.predictions) if value in behind), next(iter(self.predictions))
+        )
+
+    @property
+    def class_axis(self) -> int:
+        """The channel axis of the main prediction, counted from the end."""
+        return (channel_axis(self.main.node) if self.main.node else None) or -1
+
+    @property
+    def classes(self) -> int:
+        return self.main.shape[self.class_axis] if len(self.main.shape) > 1 else 1
+
+    @property
+    def is_small(self) -> bool:
+        return max(math.prod(value.shape) for value in self.values) <= _MOST_OPTIMISED
+
+    @cached_property
+    def is_random(self) -> bool:
+        """Whether the loss samples, as a policy gradient does. Its value then measures nothing."""
+        return any(
+            node.op in ("multinomial", "bernoulli", "normal") and node.outputs[0].weighted
+            for node in self.nodes
+        )
+
+    def data_behind(self, values: Iterable[Value]) -> list[Value]:
+        """The targets and inputs that these values read, other than through the network."""
+        behind = ancestors(values, is_prediction)
+        return [value for value in (*self.graph.targets, *self.graph.sources) if value in behind]
+
+    @cached_property
+    def data(self) -> list[Value]:
+        return self.data_behind(self.graph.loss_values)
+
+    def data_of(self, batch: Batch) -> dict[Value, Tensor] | None:
+        """Another batch's tensors for `data`. None if they have other shapes than those recorded."""
+        given = dict(zip(self.graph.sources, batch.tensors, strict=False))
+        given |= dict(zip(self.graph.targets, batch.target_tensors, strict=False))
+        if any(node.op == "unknown" for node in self.nodes) or any(
+            value not in given or given[value].shape != value.shape for value in self.data
+        ):
+            return None
+        return {value: given[value].detach().to(value.tensor) for value in self.data}
+
+    @cached_property
+    def terms(self) -> list[Value]:
+        """What is added up to make the loss, each without its constant factor."""
+        terms, pending = [], list(self.graph.loss_values)
+        while pending:
+            value = pending.pop(0)
+            operands = [each for each in value.node.inputs if each.requires_grad] if value.node else []
+            small = all(
+                math.prod(each.shape) <= self.graph.inputs and not is_prediction(each) for each in operands
+            )
+            if value.node and operands and small and _is_linear(value.node):
+                pending += operands
+            elif value.requires_grad:
+                terms.append(value)
+        return list(dict.fromkeys(terms))
+
+    @torch.enable_grad()
+    def floor(self, start: Numbers | None = None) -> float:
+        """How low the loss goes when each prediction is free to take any value.
+
+        Rprop follows only the gradient's sign, so that a saturated sigmoid does not hold it up.
+        """
+        start = {**self.predictions, **(start or {})}
+        free = {value: _trainable(start[value].float()) for value in self.predictions if value.requires_grad}
+        optimizer, lowest = torch.optim.Rprop(list(free.values()), lr=0.5), math.inf
+        for _ in range(_FLOOR_STEPS):
+            loss = self({**start, **{value: tensor.to(value.dtype) for value, tensor in free.items()}})
+            lowest = min(lowest, float(loss.detach()))
+            if not loss.requires_grad:
+                break
+            found = torch.autograd.grad(loss, list(free.values()), materialize_grads=True)
+            for tensor, gradient in zip(free.values(), found, strict=True):
+                tensor.grad = gradient.nan_to_num()
+            optimizer.step()
+        return lowest
+
+    def random_predictions(self, std: float = 1.0) -> dict[Value, Tensor]:
+        generator = torch.Generator().manual_seed(0)
+        return {
+            value: (std * torch.randn(value.shape, generator=generator, device="cpu")).to(tensor)
+            for value, tensor in self.predictions.items()
+        }
+
+
+def _is_linear(node: Node) -> bool:
+    return node.op in _LINEAR or (
+        node.op in ("mul", "div") and sum(each.varies or each.requires_grad for each in node.inputs) == 1
+    )
+
+
+def _trainable(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone().requires_grad_()

@@ -1,0 +1,29 @@
+"""What a trial saw."""
+
+from dataclasses import dataclass, field
+
+from skipscope.diagnosis.fault import Fault
+from skipscope.records import Trial, Verdict
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trace:
+    """The part that users see, and what only the checks need."""
+
+    trial: Trial
+    features: dict[str, float] = field(default_factory=dict)
+    """What the forecast was made from."""
+    score: float | None = None
+    """The log-odds that the whole run fails."""
+    first_updates: tuple[float, ...] = ()
+    """For each parameter group, the typical change of a weight at the full rate, relative to its size."""
+    unchanged: float = 0.0
+    """The fraction of weights that had a gradient, and that half precision kept from moving."""
+    shrinkage: float = 0.0
+    """The cosine between the weights' change and the direction to zero."""
+    faults: dict[str, Fault] = field(default_factory=dict)
+    """By their codes, those that ended the trial although the weights were still sound."""
+
+    @property
+    def verdict(self) -> Verdict | None:
+        return self.trial.verdict

@@ -1,0 +1,143 @@
+"""Real steps of the user's optimiser on the user's batches, all of which are undone afterwards."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from skipscope._torch import eagerly, tree_map_only
+from skipscope.capture import Batch, Loss
+from skipscope.capture.backup import saved_copy
+from skipscope.capture.loss import call_loss
+from skipscope.capture.modules import device_of, unwrapped
+from skipscope.capture.outputs import tensors_in
+from skipscope.diagnosis.training_setup import TrainingSetup
+from skipscope.errors import wrap_user_errors
+from skipscope.graph import Graph
+from skipscope.measurement.angles import root_mean_square
+from skipscope.measurement.loss import total_of
+
+_LONGEST_WARMUP = 10
+"""A longer warm-up is squeezed into this many steps, so that the trial sees the peak."""
+
+
+def loss_on(setup: TrainingSetup, graph: Graph, loss: Loss | None, batch: Batch) -> Tensor:
+    """One plain pass on copies of a batch. Without `loss`, the losses are those that `graph` found returned."""
+    device, source = device_of(setup.model), graph.sources[0]
+
+    def copied(tensor: Tensor) -> Tensor:
+        return tensor.detach().to(device, copy=True)
+
+    if source.dtype != setup.batch.tensors[0].dtype:
+        batch = batch.cast(source.dtype)
+    batch = batch.map(copied)
+    with wrap_user_errors("The model failed on a later batch", "Check that it runs on every batch."):
+        result = unwrapped(setup.model)(*batch.args, **batch.kwargs)
+    if loss:
+        return call_loss(loss, result, tree_map_only(Tensor, copied, batch.targets))
+    return total_of(tensor for name, tensor in tensors_in(result) if name in graph.loss_names)
+
+
+class TrainingSteps:
+    """A run in progress. `start` makes one."""
+
+    def __init__(
+        self,
+        setup: TrainingSetup,
+        graph: Graph,
+        loss: Loss | None,
+        rates: Sequence[float],
+        batches: Iterator[Batch],
+    ) -> None:
+        self.setup, self.graph, self.loss, self.rates, self._batches = (
+            setup,
+            graph,
+            loss,
+            tuple(rates),
+            batches,
+        )
+        self.losses: list[float] = []
+        self.batch = setup.batch
+        """That of the latest step."""
+        self.finite = True
+        """Whether its loss and gradient were."""
+        self._trained = [each for each in setup.optimised if each.requires_grad]
+
+    @classmethod
+    @contextmanager
+    def start(
+        cls, setup: TrainingSetup, graph: Graph, loss: Loss | None, rates: Sequence[float]
+    ) -> Iterator[TrainingSteps]:
+        with (
+            setup.preserved(training=True),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            closing(_repeated(setup)) as batches,
+        ):
+            yield cls(setup, graph, loss, rates, batches)
+
+    def next_batch(self) -> Batch:
+        self.batch = next(self._batches)
+        return self.batch
+
+    def step(self) -> None:
+        """Train on the batch. The weights stay as they are unless its loss and gradient are finite."""
+        warmup = min(self.setup.schedule.warmup, _LONGEST_WARMUP)
+        for group, rate in zip(self.setup.groups, self.rates, strict=True):
+            if rate:
+                group["lr"] = rate * min((len(self.losses) + 1) / (warmup + 1), 1)
+        self.losses.append(float(self._backward()))
+        for optimizer in self.setup.optimizers if self.finite else ():
+            closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+            needs_closure = closure is not None and closure.default is inspect.Parameter.empty
+            with wrap_user_errors("The optimiser failed", "Check that optimizer.step() runs."), eagerly():
+                optimizer.step(self._backward) if needs_closure else optimizer.step()  # type: ignore[arg-type]
+
+    def changes(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each parameter that has a gradient, with the numbers that it held before the trial."""
+        for parameter in self._trained:
+            if parameter.grad is not None and (before := saved_copy(parameter)) is not None:
+                yield parameter, before
+
+    def _backward(self) -> Any:
+        for parameter in self._trained:
+            parameter.grad = None
+        with eagerly():
+            loss = loss_on(self.setup, self.graph, self.loss, self.batch)
+        self.finite = bool(loss.isfinite())
+        if loss.requires_grad and self._trained and self.finite:
+            with wrap_user_errors(
+                "The backward pass failed", "Check that loss.backward() runs at each step."
+            ):
+                loss.backward(inputs=self._trained)
+            gradients = [
+                each.grad for each in self._trained if each.grad is not None and not each.grad.is_sparse
+            ]
+            self.finite = bool(torch.nn.utils.get_total_norm(gradients, math.inf).isfinite())
+            if self.setup.clip:
+                torch.nn.utils.clip_grad_norm_(self._trained, self.setup.clip)
+        return loss.detach()
+
+
+def relative_change(now: Tensor, before: Tensor) -> float:
+    """The size of a change relative to the weights or, if these were zeros, to what they have become."""
+    return root_mean_square(now.detach() - before) / (
+        root_mean_square(before) or root_mean_square(now) or 1.0
+    )
+
+
+def _repeated(setup: TrainingSetup) -> Generator[Batch, None, None]:
+    """Epoch after epoch. A stream that has run dry gives way to the first batch."""
+    while True:
+        batch = None
+        with closing(setup.batches()) as epoch:
+            for batch in epoch:
+                yield batch
+        if batch is None:
+            yield setup.batch
