@@ -61,6 +61,16 @@ class Recipe:
     def optimizer(self, model):
         return OPTIMIZERS[self.optimizer_name](model.parameters(), self.lr)
 
+    def arguments(self, model):
+        """Those of `diagnose` and `repair`, after the model."""
+        task = self.task
+        return {
+            "inputs": task.loader(),
+            "loss": task.loss,
+            "optimizer": self.optimizer(model),
+            "steps": self.steps,
+        }
+
     @torch.no_grad()
     def model(self):
         """The same weights every time. It also seeds what follows."""

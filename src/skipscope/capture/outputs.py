@@ -78,7 +78,7 @@ def as_logits(output: Tensor, activation: str | None) -> Tensor:
 
 
 def own_losses(returned: list[Returned], output: Value) -> list[Returned]:
-    """The scalars that the model returned, unless none depends on its output. A term of another is left out."""
+    """The returned scalars, unless none depends on the output. One that is a term of another is left out."""
     scalars = {each.value: each for each in reversed(returned) if not each.value.shape}
     behind = {value: ancestors([value]) - {value} for value in scalars}
     if output not in scalars and not any(output in each for each in behind.values()):

@@ -44,7 +44,7 @@ def record(
     first output. With `loss`, the record goes on through that function. The nodes whose keys are in `keep`
     keep a copy of their outputs, through which gradients can be taken.
     """
-    model, notes = unwrapped(model), []
+    model, notes = unwrapped(model), list[str]()
     random_state = torch.get_rng_state()
     while True:
         try:

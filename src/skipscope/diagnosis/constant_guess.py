@@ -19,7 +19,7 @@ _EXAMPLES_PER_CONSTANT = 50
 _UNBOUNDED = 10
 """A loss that can fall by so many times its size is a surrogate, such as a policy's or a critic's."""
 _NO_ROOM = 0.02
-"""A loss without targets that cannot fall further than this below a constant's is one that rewards collapse."""
+"""A loss without targets rewards collapse if it can fall no further than this below a constant's."""
 
 
 class ConstantGuess:
@@ -62,7 +62,7 @@ class ConstantGuess:
         """How far the loss could fall below the guess's. None where its value does not measure progress."""
 
     def loss(self, batch: Batch) -> float:
-        """On this batch, or on average if the loss cannot be run on it. Penalties are at their present size."""
+        """On a batch, or on average if it has other shapes. Penalties have their present size."""
         data = self.losses.data_of(batch)
         value = math.nan if data is None else self._loss(self.constants, data)
         return value if math.isfinite(value) else self.mean_loss

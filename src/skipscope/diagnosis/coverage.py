@@ -4,7 +4,7 @@ from skipscope.diagnosis.evidence import Evidence
 from skipscope.report.format import plural
 
 
-def checked(evidence: Evidence) -> tuple[str, ...]:
+def what_was_checked(evidence: Evidence) -> tuple[str, ...]:
     setup, trace = evidence.setup, evidence.trace
     parts = {
         "each layer's signal": True,
@@ -18,28 +18,35 @@ def checked(evidence: Evidence) -> tuple[str, ...]:
     return tuple(part for part, done in parts.items() if done)
 
 
-def unchecked(evidence: Evidence) -> tuple[str, ...]:
-    setup, trace = evidence.setup, evidence.trace
+def what_was_not(evidence: Evidence) -> tuple[str, ...]:
+    setup, trace, sentences = evidence.setup, evidence.trace, []
     missing = {
         "the loss (loss=)": not evidence.graph.loss_values,
         "the optimiser and its rate (optimizer=)": not setup.optimizers,
         "more batches (a DataLoader)": setup.loader is None,
     }
-    names = [name for name, is_missing in missing.items() if is_missing]
-    sentences = {
-        f"Pass these to have them checked too: {'; '.join(names)}.": bool(names),
-        "The form of the loss was not checked, since its operations cannot be run again on other predictions.": evidence.has_loss
-        and evidence.losses is None,
-        "The model does not run in eval mode on these inputs, so neither that mode nor the mixing of examples was checked.": evidence.eval_graph
-        is None,
-        "The trial cannot tell whether the run will learn: the value of this loss does not measure progress against a constant guess.": bool(
-            trace and trace.verdict is None and not trace.trial.constant_losses
-        ),
-        "The trial cannot tell whether the run will learn: it has seen too few examples of each class. Try a subset of the classes.": bool(
-            trace and trace.verdict is None and trace.trial.constant_losses
-        ),
-        "The training loop itself was not seen: that it clears the gradients, steps the optimiser and switches modes.": bool(
-            setup.optimizers
-        ),
-    }
-    return tuple(sentence for sentence, applies in sentences.items() if applies)
+    if names := [name for name, is_missing in missing.items() if is_missing]:
+        sentences.append(f"Pass these to have them checked too: {'; '.join(names)}.")
+    if evidence.has_loss and evidence.losses is None:
+        sentences.append(
+            "The form of the loss was not checked, since its operations cannot be run again on other "
+            "predictions."
+        )
+    if evidence.eval_graph is None:
+        sentences.append(
+            "The model does not run in eval mode on these inputs, so neither that mode nor the mixing of "
+            "examples was checked."
+        )
+    if trace and trace.verdict is None:
+        reason = "the value of this loss does not measure progress against a constant guess"
+        if trace.trial.constant_losses:
+            reason = (
+                "with so many classes, or such gentle fine-tuning, it is too short to beat a constant guess"
+            )
+        sentences.append(f"The trial cannot tell whether the run will learn: {reason}.")
+    if setup.optimizers:
+        sentences.append(
+            "The training loop itself was not seen: that it clears the gradients, steps the optimiser and "
+            "switches modes."
+        )
+    return tuple(sentences)

@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 
 from skipscope.capture import Loss, preserved
 from skipscope.capture.modules import members, unwrapped
-from skipscope.diagnosis import coverage
 from skipscope.diagnosis.checks.rates import not_learning
+from skipscope.diagnosis.coverage import what_was_checked, what_was_not
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.findings import MATTERS_OF_DEGREE, MISTAKES, Findings, verdict_of
 from skipscope.diagnosis.remedies import try_remedies
@@ -122,7 +122,7 @@ def examine(
                 "The findings are for the batch statistics that training will use."
             )
         found = _findings(evidence, new_weights, progress)
-        checked, unchecked = coverage.checked(evidence), coverage.unchecked(evidence)
+        checked, unchecked = what_was_checked(evidence), what_was_not(evidence)
     if evidence.trained and not evidence.trace:
         notes.append("The weights look trained, so only faults that would stop any further learning count.")
     if evidence.graph.inputs < _FEW_INPUTS:

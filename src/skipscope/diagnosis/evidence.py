@@ -86,7 +86,7 @@ class Evidence:
         with_loss: bool = False,
         seed: int = 0,
     ) -> Graph:
-        """Another pass, in which the values that match `keep` keep their numbers. Preserve the set-up first."""
+        """Another pass, in which the values in `keep` keep their numbers. Preserve the set-up first."""
         reseed(seed)
         batch = replace(batch or self.setup.batch, axis=self.graph.batch_axis)
         keys = {value.node.key for value in keep if value.node}

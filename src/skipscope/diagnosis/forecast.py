@@ -1,18 +1,86 @@
-def is_clear(losses, constants, room):
-    return (sum(constants[-6:]) - sum(losses[-6:])) / 6 / room > 0.3
+"""The log-odds that a whole run fails, from its first steps. docs/findings.md gives the method."""
+
+import math
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from skipscope.diagnosis.evidence import Evidence
+from skipscope.diagnosis.scores import FAILING_LOGIT, log_odds
+
+_NOISE = 0.02
+"""A gain this small is about as large as its own noise, in a trial's last steps."""
+_CLEAR_GAIN = 0.3
+"""Hardly any run fails once it has gained this much."""
+_LONGEST = 30
+"""Few of the survey's runs are more times a trial's length, so a longer run earns no more credit."""
+_FEW_PER_CLASS = 20
+"""With fewer examples of each class, a sound run need not have beaten a constant guess."""
+_LEAST_TRAVEL, _GENTLE_UPDATE, _DESTRUCTIVE_UPDATE = 0.01, 0.1, 0.5
+"""Relative to the weights: the least that a whole run must move them, and two sizes of one step."""
+_AT_RISK = FAILING_LOGIT / 2
 
 
-def features(start, end, losses, constants, room):
-    return {"p": (sum(constants[-6:]) - sum(losses[-6:])) / 6 / room} if room else {}
+@dataclass
+class LossCurve:
+    """The losses of a trial so far, beside those of a constant guess."""
+
+    room: float
+    """How far the loss could fall below the guess's."""
+    losses: list[float]
+    constants: list[float] = field(default_factory=list)
+
+    def gain(self, thirds_ago: int = 0) -> float:
+        """The fraction of `room` by which the loss beat the guess's, in the last third of the steps."""
+        gains = [
+            (constant - loss) / self.room for constant, loss in zip(self.constants, self.losses, strict=True)
+        ]
+        width = max(len(gains) // 3, 1)
+        return fmean(gains[max(len(gains) - (thirds_ago + 1) * width, 0) :][:width])
+
+    @property
+    def is_clear(self) -> bool:
+        return self.gain() > _CLEAR_GAIN
+
+    @property
+    def has_risen(self) -> bool:
+        return max(self.losses) > self.losses[0] + max(abs(self.losses[0]), self.room) / 2
+
+    @property
+    def is_catching_up(self) -> bool:
+        """Whether the loss falls steadily towards the guess's, and would pass it in two more thirds."""
+        gain, pace = self.gain(), self.gain() - self.gain(1)
+        return not self.has_risen and gain < _NOISE < pace and gain + 2 * pace > _NOISE
 
 
-def score(f):
-    return (0.02 - f["p"]) * 150
+def features(curve: LossCurve, end: Evidence, update: float) -> dict[str, float]:
+    """`end` describes the trained weights, and `update` is their typical change, relative to their size."""
+    gain = math.asinh(curve.gain() / _NOISE)
+    before, after = (max(1 - curve.gain(thirds_ago), 1e-3) for thirds_ago in (1, 0))
+    return {
+        "gain": max(gain, -4),
+        "lead": max(gain, 0),
+        "fall": min(max(math.log(before / after), -1), 1),
+        "length": math.log(min(max(end.setup.schedule.steps / len(curve.losses), 1), _LONGEST)),
+        "small_update": 0 if end.trained else min(max(-math.log10(update or 1e-9) - 1.3, 0), 3),
+        "small_angle": min(max(-math.log10(end.body[-1].angle or 1e-9), 0), 2) if end.body[-1].finite else 2,
+        "risk": math.asinh((end.risk.score if end.response else 0) / 2),
+    }
 
 
-def is_too_early(*a):
-    return False
-
-
-def verdict(s):
-    return None if s is None else "healthy" if s <= 0 else "at_risk" if s < 2 else "failing"
+def score(
+    start: Evidence, curve: LossCurve | None, found: dict[str, float], first_update: float
+) -> float | None:
+    """None where the trial cannot tell. It is never on the healthy side unless the guess was beaten."""
+    travel = first_update * start.setup.schedule.steps
+    if curve is None:
+        return _AT_RISK if travel < _LEAST_TRAVEL or first_update > _DESTRUCTIVE_UPDATE else None
+    odds = log_odds("forecast", found)
+    if odds <= 0 < curve.gain():
+        return odds
+    guess = start.constant_guess
+    few_examples = guess is not None and guess.examples_per_class * len(curve.losses) < _FEW_PER_CLASS
+    is_fine_tuning = start.trained and first_update < _GENTLE_UPDATE / 10
+    gentle = travel >= _LEAST_TRAVEL and first_update < _GENTLE_UPDATE and not curve.has_risen
+    if gentle and (few_examples or is_fine_tuning) and start.risk.verdict == "healthy":
+        return None
+    return max(odds, _AT_RISK) if odds <= 0 else odds

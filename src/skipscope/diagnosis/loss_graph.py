@@ -54,7 +54,7 @@ class LossGraph:
             for value in made
             if value.tensor is not None and is_prediction(value)
         }
-        """The outputs of the last layers with weights, such as logits, in the order in which they were made."""
+        """The outputs of the last layers with weights, such as logits, in execution order."""
         self.nodes = list(
             dict.fromkeys(value.node for value in made if value.node and not is_prediction(value))
         )
@@ -80,7 +80,7 @@ class LossGraph:
         return self.total(self.run(given))
 
     def total(self, known: Numbers) -> Tensor:
-        return total_of(known.get(value, value.tensor) for value in self.graph.loss_values)  # type: ignore[misc]
+        return total_of(known[value] for value in self.graph.loss_values if value in known)
 
     @torch.enable_grad()
     def gradients(self, given: Numbers | None = None) -> dict[Value, Tensor]:
@@ -98,7 +98,7 @@ class LossGraph:
 
     def reproduces(self, loss: float) -> bool:
         """False for a loss that takes gradients itself, say, or that PyTorch does not compute."""
-        if not self.predictions:
+        if not self.predictions or not any(value.weighted for value in self.graph.loss_values):
             return False
         try:
             self.gradients()

@@ -159,7 +159,7 @@ def _changes(model: nn.Module, original: dict[str, Tensor], actions: Actions) ->
 
 
 def _faults_of_weights(diagnosis: Diagnosis) -> list[Finding]:
-    """Those that other weights might cure. Without a trial, the first layer may make up for the inputs' scale."""
+    """Those that other weights might cure. Without a trial, these may make up for the inputs' scale."""
     others = _NOT_OF_WEIGHTS | ({"input_scale"} if diagnosis.trial else set())
     return [each for each in diagnosis.findings if each.severity != "note" and each.code not in others]
 

@@ -1,63 +1,55 @@
-"""The risk score: the log-odds that a network fails a short training trial.
+"""The risk score: the log-odds that a network fails at a customary rate, from its weights alone.
 
 A network seldom fails for one reason alone: a little chaos, a narrow trunk and a large output add up. The
-score is a logistic regression on ten features, whose weights and method docs/findings.md gives.
+score is a logistic regression on ten features, which docs/findings.md describes.
 """
 
 import math
 from dataclasses import dataclass, replace
 
 from skipscope.diagnosis.probe import Response
+from skipscope.diagnosis.scores import WEIGHTS, log_odds, verdict_at
 from skipscope.records import Verdict
 
-WEIGHTS = {
-    "steps_to_fit": 5.0,
-    "low_snr": 3.8,
-    "low_output_std": 4.4,
-    "tiny_update": 0.4,
-    "logit_scale": 2.9,
-    "nlc_clipped": 4.6,
-    "log_nlc": 2.1,
-    "grad_norm_dispersion": 5.7,
-    "low_width": 2.2,
-    "depth": 1.2,
-}
-INTERCEPT = -9.6
-FAILING_LOGIT = 2.0
-"""From this score on, about nine networks in ten fail."""
 HIGH_DISPERSION = 0.4
 """At this standard deviation of their logarithms, the gradients of two inputs often differ twofold."""
 
 _CERTAIN = 5.0
+"""The size of the score where a trial has decided."""
 _AFTER_TRAINING = ("steps_to_fit", "tiny_update")
 """Training itself makes a network sensitive, uneven and confident, so only these features count after it."""
-_TRIAL_INPUT_SIZE, _TRIAL_INPUT_STD = 784, 0.83
-"""Those of standardised MNIST, on which the trial runs."""
+_USUAL_INPUT_SIZE, _USUAL_INPUT_STD = 784, 0.83
+"""Those of standardised MNIST, to which other inputs are compared."""
 _LOG_LIMIT = 40.0
 """Just past the range of float32, in powers of ten."""
 
 
 @dataclass(frozen=True)
 class Risk:
-    """Each feature's contribution to the score."""
-
-    contributions: dict[str, float]
+    features: dict[str, float]
     overruled: bool | None = None
     """Whether the weights are at fault, where a trial has shown it."""
 
     @property
+    def contributions(self) -> dict[str, float]:
+        return {name: WEIGHTS["risk"][name] * value for name, value in self.features.items()}
+
+    @property
     def score(self) -> float:
-        score = sum(self.contributions.values()) + INTERCEPT
+        score = log_odds("risk", self.features)
         return score if self.overruled is None else max(score, _CERTAIN) if self.overruled else -_CERTAIN
 
     @property
     def verdict(self) -> Verdict:
-        return "healthy" if self.score <= 0 else "at_risk" if self.score < FAILING_LOGIT else "failing"
+        return verdict_at(self.score)
 
     def dominated_by(self, *features: str) -> bool:
         """Whether there is a risk, and these features give a fifth of the sum or half the intercept."""
-        part = sum(self.contributions.get(name, 0.0) for name in features)
-        return self.score > 0 and part >= min(-INTERCEPT / 2, sum(self.contributions.values()) / 5)
+        part, whole = (
+            sum(self.contributions.get(name, 0.0) for name in features),
+            sum(self.contributions.values()),
+        )
+        return self.score > 0 and part >= min(-WEIGHTS["risk"]["intercept"] / 2, whole / 5)
 
 
 def risk_score(
@@ -70,8 +62,8 @@ def risk_score(
     if trained:  # it has learned to read its signal through the dropout
         response = replace(response, signal_fraction=1.0)
     # Few or small input features slow any network down. That is due to the data, so it is corrected for.
-    scale_correction = min(max(_TRIAL_INPUT_STD / (input_std or 1), 1), 4)
-    size_correction = max(_TRIAL_INPUT_SIZE / input_size, 1)
+    scale_correction = min(max(_USUAL_INPUT_STD / (input_std or 1), 1), 4)
+    size_correction = max(_USUAL_INPUT_SIZE / input_size, 1)
     update = _log(response.update_size * response.signal_fraction * size_correction * scale_correction)
     std = _log(response.output_std * scale_correction)
     signal_std = std + _log(response.signal_fraction) / 2
@@ -89,7 +81,7 @@ def risk_score(
         "low_width": max(3 - math.log10(response.width), 0),
         "depth": min(max(depth / 3 - 1, 0), 1),
     }
-    return Risk({name: WEIGHTS[name] * features[name] for name in (_AFTER_TRAINING if trained else WEIGHTS)})
+    return Risk({name: features[name] for name in _AFTER_TRAINING} if trained else features)
 
 
 def _log(value: float) -> float:

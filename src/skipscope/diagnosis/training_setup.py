@@ -104,7 +104,7 @@ class TrainingSetup:
 
     def preserved(self, *, training: bool = False) -> AbstractContextManager[None]:
         """Undo all changes afterwards. With `training`, the optimisers may be stepped."""
-        others = [self.batch.objects, self.loss]
+        others: list[Any] = [self.batch.objects, self.loss]
         if not training:
             return preserved(self.model, *others)
         states = [state for optimizer in self.optimizers for state in optimizer.state.values()]

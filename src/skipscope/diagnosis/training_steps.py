@@ -13,7 +13,7 @@ from torch import Tensor
 
 from skipscope._torch import eagerly, tree_map_only
 from skipscope.capture import Batch, Loss
-from skipscope.capture.backup import saved_copy
+from skipscope.capture.backup import COPIED_AT_ONCE, saved_copy
 from skipscope.capture.loss import call_loss
 from skipscope.capture.modules import device_of, unwrapped
 from skipscope.capture.outputs import tensors_in
@@ -28,7 +28,7 @@ _LONGEST_WARMUP = 10
 
 
 def loss_on(setup: TrainingSetup, graph: Graph, loss: Loss | None, batch: Batch) -> Tensor:
-    """One plain pass on copies of a batch. Without `loss`, the losses are those that `graph` found returned."""
+    """One plain pass on copies of a batch. Without `loss`, the model returns it, as in `graph`."""
     device, source = device_of(setup.model), graph.sources[0]
 
     def copied(tensor: Tensor) -> Tensor:
@@ -67,6 +67,7 @@ class TrainingSteps:
         """That of the latest step."""
         self.finite = True
         """Whether its loss and gradient were."""
+        self._start: dict[int, Tensor] | None = None
         self._trained = [each for each in setup.optimised if each.requires_grad]
 
     @classmethod
@@ -81,6 +82,13 @@ class TrainingSteps:
             closing(_repeated(setup)) as batches,
         ):
             yield cls(setup, graph, loss, rates, batches)
+
+    def restart(self) -> None:
+        """Go on from the model's present weights as from new ones, without the optimiser's memory."""
+        self._start = {id(each): each.detach().to("cpu", copy=True) for each in _sample(self._trained)}
+        for optimizer in self.setup.optimizers:
+            if any(state.get("step", 1) for state in optimizer.state.values()):  # Adagrad starts with a state
+                optimizer.state.clear()
 
     def next_batch(self) -> Batch:
         self.batch = next(self._batches)
@@ -97,13 +105,14 @@ class TrainingSteps:
             closure = inspect.signature(type(optimizer).step).parameters.get("closure")
             needs_closure = closure is not None and closure.default is inspect.Parameter.empty
             with wrap_user_errors("The optimiser failed", "Check that optimizer.step() runs."), eagerly():
-                optimizer.step(self._backward) if needs_closure else optimizer.step()  # type: ignore[arg-type]
+                optimizer.step(self._backward) if needs_closure else optimizer.step()
 
     def changes(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Each parameter that has a gradient, with the numbers that it held before the trial."""
         for parameter in self._trained:
-            if parameter.grad is not None and (before := saved_copy(parameter)) is not None:
-                yield parameter, before
+            before = saved_copy(parameter) if self._start is None else self._start.get(id(parameter))
+            if parameter.grad is not None and before is not None:
+                yield parameter, before.to(parameter.device)
 
     def _backward(self) -> Any:
         for parameter in self._trained:
@@ -130,6 +139,12 @@ def relative_change(now: Tensor, before: Tensor) -> float:
     return root_mean_square(now.detach() - before) / (
         root_mean_square(before) or root_mean_square(now) or 1.0
     )
+
+
+def _sample(parameters: list[Tensor]) -> list[Tensor]:
+    """Enough of them to tell a typical update, since the one full copy holds the old weights."""
+    stride = math.ceil(sum(each.nbytes for each in parameters) / COPIED_AT_ONCE)
+    return [each for each in parameters if each.ndim > 1 and each.nbytes <= COPIED_AT_ONCE][:: stride or 1]
 
 
 def _repeated(setup: TrainingSetup) -> Generator[Batch, None, None]:

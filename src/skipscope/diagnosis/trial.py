@@ -8,10 +8,11 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from skipscope.diagnosis import forecast
 from skipscope.diagnosis.checks.numerics import exploding_gradients, overflow
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.fault import Fault
+from skipscope.diagnosis.forecast import LossCurve, features, score
+from skipscope.diagnosis.scores import verdict_at
 from skipscope.diagnosis.trace import Trace
 from skipscope.diagnosis.training_steps import TrainingSteps, relative_change
 from skipscope.progress import Progress, silent
@@ -32,89 +33,81 @@ def run_trial(
     *,
     rates: Sequence[float] | None = None,
     reinitialise: Callable[[], object] | None = None,
-    stop_early: bool = True,
+    adaptive: bool = True,
     progress: Progress = silent,
 ) -> Trace:
-    """Train for at most `steps`, and put everything back.
+    """Train for about `steps`, and put everything back.
 
     Args:
-        rates: One for each parameter group, in place of the optimiser's.
+        rates: One for each parameter group, in place of the optimiser's. A trial with them is a remedy's.
         reinitialise: Gives the model other weights to start from.
+        adaptive: Stop once the run clearly learns. A first trial also goes on if it is about to.
     """
     setup, guess = evidence.setup, evidence.constant_guess
-    steps, rates = min(steps, setup.steps or steps), tuple(setup.schedule.peaks if rates is None else rates)
-    room = guess.room if guess else None
-    task = (
-        "Trying new weights"
-        if reinitialise
-        else "Trying the optimiser"
-        if rates == setup.schedule.peaks
-        else "Trying another rate"
-    )
-    with TrainingSteps.start(setup, evidence.graph, evidence.loss, rates) as run:
-        start = evidence
+    task = "Trying the optimiser" if rates is None else "Trying a remedy"
+    with TrainingSteps.start(setup, evidence.graph, evidence.loss, rates or setup.schedule.peaks) as run:
         if reinitialise:
             reinitialise()
-            for optimizer in setup.optimizers:
-                _forget(optimizer)
-            start = Evidence.of(setup)
-        risk, constants, first_updates = start.risk, [], tuple[float, ...]()
-        while len(run.losses) < steps and run.finite:
+            run.restart()
+        start = Evidence.of(setup) if reinitialise else evidence
+        start.constant_guess, may_go_on = guess, start.risk.verdict == "healthy" and rates is None
+        curve = LossCurve(guess.room, run.losses) if guess and guess.room else None
+        while len(run.losses) < min(steps, setup.steps or steps) and run.finite:
             progress(task, len(run.losses), steps)
             batch = run.next_batch()
-            if guess and room:
-                constants.append(guess.loss(batch))
+            if guess and curve:
+                curve.constants.append(guess.loss(batch))
             run.step()
-            if len(run.losses) == 1 and not reinitialise:
+            if len(run.losses) == 1:
                 first_updates = _updates_by_group(run)
-            if (
-                stop_early
-                and room
-                and len(run.losses) % STAGE == 0
-                and forecast.is_clear(run.losses, constants, room)
-            ):
-                break
+            if adaptive and curve and len(run.losses) % STAGE == 0:
+                if curve.is_clear:
+                    break
+                if len(run.losses) == steps and may_go_on and curve.is_catching_up:
+                    steps = BUDGET
         progress(task, steps, steps)
-
-        names = {id(parameter): name for name, parameter in setup.model.named_parameters()}
-        changes = [] if reinitialise else list(run.changes())
-        updates = {
-            names[id(now)]: relative_change(now, before) for now, before in changes if id(now) in names
-        }
-        end = Evidence.of(setup)
-        features = forecast.features(start, end, run.losses, constants, room) if run.finite else {}
-        score = math.inf if not run.finite else forecast.score(features) if room else None
-        if score and guess and forecast.is_too_early(score, risk.verdict, run.losses, constants, guess):
-            score = None
-        sound = all(relative_change(now, before) < _SOUND_UPDATE for now, before in changes if now.ndim > 1)
-        trial = Trial(
-            verdict=forecast.verdict(score),
-            lr=rates,
-            new_weights=reinitialise is not None,
-            losses=tuple(run.losses),
-            constant_losses=tuple(constants),
-            updates=updates,
-            angles={
-                row.name: (row.angle, end.profile[row.name].angle)
-                for row in start.profile
-                if row.trunk and row.name in end.profile
-            },
-        )
-        return Trace(
-            trial=trial,
-            features=features,
-            score=score,
-            first_updates=first_updates,
-            unchanged=_unchanged(changes),
-            shrinkage=_shrinkage(changes),
-            faults=_numerical_faults(evidence, run) if sound and not run.finite else {},
-        )
+        return _trace(start, run, curve, first_updates, new_weights=reinitialise is not None)
 
 
-def _forget(optimizer: torch.optim.Optimizer) -> None:
-    """Drop the moments of the old weights. An optimiser that has taken no step keeps what it was built with."""
-    if any(state.get("step", 1) for state in optimizer.state.values()):
-        optimizer.state.clear()
+def _trace(
+    start: Evidence,
+    run: TrainingSteps,
+    curve: LossCurve | None,
+    first_updates: tuple[float, ...],
+    *,
+    new_weights: bool,
+) -> Trace:
+    """Call it while the model still has the trained weights."""
+    end, changes = Evidence.of(run.setup), list(run.changes())
+    end.trained = start.trained
+    updates = {id(now): relative_change(now, before) for now, before in changes}
+    of_matrices = [updates[id(now)] for now, _ in changes if now.ndim > 1] or [*updates.values()] or [0.0]
+    found = features(curve, end, median(of_matrices)) if curve and run.finite else {}
+    odds = score(start, curve, found, max(first_updates)) if run.finite else math.inf
+    rows = [row for row in start.profile if row.trunk and row.name in end.profile]
+    trial = Trial(
+        verdict=None if odds is None else verdict_at(odds),
+        lr=run.rates,
+        new_weights=new_weights,
+        losses=tuple(run.losses),
+        constant_losses=tuple(curve.constants if curve else ()),
+        updates={
+            name: updates[id(each)]
+            for name, each in run.setup.model.named_parameters()
+            if id(each) in updates
+        },
+        angles={row.name: (row.angle, end.profile[row.name].angle) for row in rows},
+    )
+    sound = all(update < _SOUND_UPDATE for update in of_matrices)
+    return Trace(
+        trial=trial,
+        features=found,
+        score=odds,
+        first_updates=first_updates,
+        unchanged=_unchanged(changes),
+        shrinkage=_shrinkage(changes),
+        faults=_numerical_faults(start, run) if sound and not run.finite else {},
+    )
 
 
 def _updates_by_group(run: TrainingSteps) -> tuple[float, ...]:

@@ -70,7 +70,8 @@ def _flaw(evidence: Evidence, batch: Batch) -> tuple[str, str] | None:
         kind = "targets" if kind == "labels" else kind
         return (
             f"{place} NaN or infinite {kind}, which would spoil every weight",
-            f"Drop or fill the missing {kind}. If they were standardised, look for a column that never varies.",
+            f"Drop or fill the missing {kind}. If they were standardised, look for a column that never "
+            "varies.",
         )
     for targets in batch.target_tensors or ([] if evidence.losses is None else batch.tensors[1:]):
         if not targets.numel() or (targets.numel() > 1 and (targets == targets.flatten()[0]).all()):
@@ -92,7 +93,8 @@ def _flaw(evidence: Evidence, batch: Batch) -> tuple[str, str] | None:
         and 1 < losses.classes <= labels.max()
     ):
         return (
-            f"example {int((labels >= losses.classes).nonzero()[0, 0])} has a label of {losses.classes} or more, and the output has only {losses.classes} classes",
+            f"example {int((labels >= losses.classes).nonzero()[0, 0])} has a label of {losses.classes} or "
+            f"more, and the output has only {losses.classes} classes",
             "Number the classes from 0, or widen the last layer.",
         )
     return None
@@ -141,16 +143,25 @@ def _input_scale(evidence: Evidence, node: Node, inputs: Tensor) -> Fault | None
             saturated or _LARGE_INPUTS < features < _LARGE_INPUTS * size
         ):
             strong = True
-        message = f"The inputs reach {evidence.location(row)} at a scale of {number(size)}, where its weights expect about 1."
+        message = (
+            f"The inputs reach {evidence.location(row)} at a scale of {number(size)}, where its weights "
+            "expect about 1."
+        )
         columns = (
             inputs.flatten(0, -2).square().mean(0).sqrt() if inputs.ndim in (2, 3) else inputs.new_ones(1)
         )
         if columns.max() > _HUGE_INPUTS * columns.median():
-            message += f" Feature {int(columns.argmax())} is at {number(float(columns.max()))}, and hides the others."
+            message += (
+                f" Feature {int(columns.argmax())} is at {number(float(columns.max()))}, and hides the "
+                "others."
+            )
             strong = True
     elif 0 < std < _SMALL_INPUTS:
         strong = std < _TINY_INPUTS and evidence.risk.verdict != "healthy"
-        message = f"The inputs vary by only ±{number(std)} at {evidence.location(row)}, where its weights expect about 1."
+        message = (
+            f"The inputs vary by only ±{number(std)} at {evidence.location(row)}, where its weights expect "
+            "about 1."
+        )
     else:
         return None
     severity = None if evidence.trained and not evidence.fails else evidence.severity_of_suspect(strong)
@@ -186,10 +197,16 @@ def _invalid_for_loss(evidence: Evidence, node: Node, value: Value) -> Fault | N
         return None
     low, high = map(float, value.tensor.float().aminmax())
     if node.op in _PROBABILITY_TARGETS and (low < -0.01 or high > 1.01):
-        message = f"The targets run from {low:g} to {high:g}, but {evidence.operation(node)} takes them for probabilities."
+        message = (
+            f"The targets run from {low:g} to {high:g}, but {evidence.operation(node)} takes them for "
+            "probabilities."
+        )
         return Fault("failing", evidence.last_row, message, "Bring the targets into the range from 0 to 1.")
     if node.op in _SIGN_TARGETS and low == 0:
-        message = f"The targets hold zeros, but {evidence.operation(node)} takes -1 and 1, and learns nothing from a zero."
+        message = (
+            f"The targets hold zeros, but {evidence.operation(node)} takes -1 and 1, and learns nothing from "
+            "a zero."
+        )
         return Fault(evidence.severity_of_cause, evidence.last_row, message, "Pass 2 * targets - 1.")
     return None
 
@@ -210,7 +227,9 @@ def _out_of_reach(evidence: Evidence, losses: LossGraph, prediction: Value, targ
         return Fault(
             evidence.severity_of_cause,
             row,
-            f"{span}, but the output cannot go {f'below {low:.2g}' if outside.sum() < 0 else f'above {high:.2g}'}, so {percent(float((outside != 0).double().mean()))} of them are out of its reach.",
+            f"{span}, but the output cannot go "
+            f"{f'below {low:.2g}' if outside.sum() < 0 else f'above {high:.2g}'}, so "
+            f"{percent(float((outside != 0).double().mean()))} of them are out of its reach.",
             "Remove the last activation, or bring the targets into its range.",
         )
     size = rms(losses.run()[prediction])
@@ -220,7 +239,8 @@ def _out_of_reach(evidence: Evidence, losses: LossGraph, prediction: Value, targ
     return Fault(
         severity,
         row,
-        f"{span}, while the outputs start at a scale of {number(size)}. Steps that suit the weights are far too {'small' if rms(targets) > 1 else 'coarse'} for these targets.",
+        f"{span}, while the outputs start at a scale of {number(size)}. Steps that suit the weights are far "
+        f"too {'small' if rms(targets) > 1 else 'coarse'} for these targets.",
         "Standardise the targets for training, and undo that on the predictions.",
     )
 

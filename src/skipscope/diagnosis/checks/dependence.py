@@ -63,7 +63,8 @@ def batch_mixing(evidence: Evidence) -> Fault | None:
         evidence.severity_of_cause,
         evidence.row_near(node.outputs[0]),
         f"Each example's output depends on other examples of its batch, from {evidence.operation(node)} on.",
-        "Check the axes there. Pass batch_first=True to attention and recurrent layers, and swap axes with permute, never with view or reshape.",
+        "Check the axes there. Pass batch_first=True to attention and recurrent layers, and swap axes with "
+        "permute, never with view or reshape.",
     )
 
 
@@ -169,7 +170,7 @@ def label_leak(evidence: Evidence) -> Fault | None:
 
 
 def _wanted(losses: LossGraph) -> tuple[Tensor, Tensor] | None:
-    """What the loss asks of each example and position, and where it asks anything. Both are (inputs, positions).
+    """What the loss asks for, and where it asks anything, both as (inputs, positions).
 
     This is read from the gradient, so it holds after any shifting or masking inside the loss.
     """
@@ -242,7 +243,7 @@ def _leak(
     feature: int,
     shift: int,
 ) -> Fault | None:
-    """Change the input that equals the target of one position, and see whether that position's output moves."""
+    """Change the input that equals one position's target, and see whether that position's output moves."""
     main, batch, length = losses.main, evidence.setup.batch, active.shape[1]
     sequences = _as_sequences(batch_axis.split(tensor), axis)
     if axis is None and (
@@ -289,9 +290,11 @@ def _leak(
         return Fault(
             "failing",
             row,
-            f"The target of each position is the input {plural(shift, 'position')} later, and the output at position {position} depends on that input. "
+            f"The target of each position is the input {plural(shift, 'position')} later, and the output at "
+            f"position {position} depends on that input. "
             "The loss will fall, but the model only learns to copy, and fails when it has to predict.",
-            "Hide later positions: give attention a causal mask and check its direction and diagonal, pad convolutions on the left only, and use no bidirectional layer.",
+            "Hide later positions: give attention a causal mask and check its direction and diagonal, pad "
+            "convolutions on the left only, and use no bidirectional layer.",
         )
     change = (after - before)[rows]
     earlier, later = rms(change[:, :position]), rms(change[:, position + 1 :])
@@ -302,5 +305,6 @@ def _leak(
         "failing",
         row,
         "The target of each position is the input at that same position, so the model only learns to copy.",
-        "Shift the targets by one, as in inputs = tokens[:, :-1] and targets = tokens[:, 1:], or start a decoder's input with a start token.",
+        "Shift the targets by one, as in inputs = tokens[:, :-1] and targets = tokens[:, 1:], or start a "
+        "decoder's input with a start token.",
     )

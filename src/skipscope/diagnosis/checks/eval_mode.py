@@ -38,7 +38,8 @@ def _stays_random(evidence: Evidence) -> Fault | None:
     return Fault(
         "at_risk",
         evidence.row_near(twin.outputs[0]) if twin else evidence.last_row,
-        f"Dropout stays on in eval mode, in {evidence.operation(twin or node)}, so predictions are random and worse than they could be.",
+        f"Dropout stays on in eval mode, in {evidence.operation(twin or node)}, so predictions are random "
+        "and worse than they could be.",
         "Use an nn.Dropout that is built in __init__, or apply the dropout only if self.training.",
     )
 
@@ -96,7 +97,10 @@ def _statistics_differ(evidence: Evidence) -> Fault | None:
             if difference > (_DIFFERENT if moved else _DIFFERENT_AND_FIXED):
                 row, own = rows[suspects[module]], momenta.get(suspects[module], [])
                 cause, remedy = _cause(own, len(arguments), moved, steps)
-                message = f"In eval mode, {evidence.location(row)} will give outputs that are {percent(difference)} off those of training: {cause}."
+                message = (
+                    f"In eval mode, {evidence.location(row)} will give outputs that are "
+                    f"{percent(difference)} off those of training: {cause}."
+                )
                 return Fault("at_risk", row, message, remedy)
     return None
 
@@ -168,7 +172,9 @@ def _forgets_statistics(evidence: Evidence) -> Fault | None:
             return Fault(
                 "at_risk" if samples < _FEW_SAMPLES else "note",
                 row,
-                f"The momentum of {evidence.location(row)} is {momentum:g}, so eval mode uses little more than the statistics of the last batch of {samples}.",
-                f"In PyTorch, momentum is the weight of the new batch. For Keras's {momentum:g}, pass {1 - momentum:.3g}.",
+                f"The momentum of {evidence.location(row)} is {momentum:g}, so eval mode uses little more "
+                f"than the statistics of the last batch of {samples}.",
+                f"In PyTorch, momentum is the weight of the new batch. For Keras's {momentum:g}, pass "
+                f"{1 - momentum:.3g}.",
             )
     return None

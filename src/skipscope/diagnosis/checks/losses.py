@@ -78,7 +78,8 @@ def _squashed_twice(evidence: Evidence, losses: LossGraph) -> tuple[str, str] | 
             > 0
         ):
             return (
-                f"{evidence.operation(node)} takes logits, but is given {'probabilities' if probabilities else 'numbers between -1 and 1'}, "
+                f"{evidence.operation(node)} takes logits, but is given "
+                f"{'probabilities' if probabilities else 'numbers between -1 and 1'}, "
                 f"so no prediction can be confident and the loss cannot fall below {number(floor)}.",
                 "Remove the softmax, sigmoid or tanh before the loss, and apply it only when you predict.",
             )
@@ -127,7 +128,8 @@ def _wrong_axis(evidence: Evidence, losses: LossGraph) -> tuple[str, str] | None
     ):
         return None
     return (
-        f"{evidence.operation(node)} normalises over {'the batch' if over_batch else f'axis {wrong}'}, but the {classes:,} classes lie along axis {right} of {main.shape}.",
+        f"{evidence.operation(node)} normalises over {'the batch' if over_batch else f'axis {wrong}'}, but "
+        f"the {classes:,} classes lie along axis {right} of {main.shape}.",
         f"Take the softmax over the classes, with dim={right}.",
     )
 
@@ -146,7 +148,8 @@ def _maximised(evidence: Evidence, losses: LossGraph) -> tuple[str, str] | None:
     if pull is None or pull > _OPPOSED:
         return None
     return (
-        "The loss is smallest for wrong predictions: its gradient pushes the outputs away from their targets.",
+        "The loss is smallest for wrong predictions: its gradient pushes the outputs away from their "
+        "targets.",
         "Change its sign. An optimiser minimises, so a likelihood, a similarity or a reward needs a minus.",
     )
 
@@ -195,7 +198,8 @@ def _logits_as_probabilities(evidence: Evidence, losses: LossGraph) -> tuple[str
             and (losses.run()[source.inputs[0]] < 0).any()
         ):
             return (
-                f"{evidence.operation(node)} takes probabilities, but is given logits that were only clamped, which leaves many of them no gradient.",
+                f"{evidence.operation(node)} takes probabilities, but is given logits that were only "
+                "clamped, which leaves many of them no gradient.",
                 "Apply a softmax or a sigmoid in place of the clamp, or use a loss that takes logits.",
             )
     linear = ops.MOVES | {"mul", "neg", "mean", "sum", "div", "take_along_dim"}
@@ -204,7 +208,8 @@ def _logits_as_probabilities(evidence: Evidence, losses: LossGraph) -> tuple[str
         and (_pull(evidence, losses, classes=True) or 0) > 0.9
     ):
         return (
-            "The loss is the logit of each right class, with nothing to normalise it, so it falls for ever without telling the classes apart.",
+            "The loss is the logit of each right class, with nothing to normalise it, so it falls for ever "
+            "without telling the classes apart.",
             "Apply log_softmax to the logits first, or use cross_entropy.",
         )
     return None
@@ -269,7 +274,8 @@ def loss_broadcast(evidence: Evidence) -> Fault | None:
             return Fault(
                 "failing" if len(losses.terms) == 1 else evidence.severity_of_cause,
                 evidence.last_row,
-                f"In {evidence.operation(node)}, shapes {first.shape} and {second.shape} broadcast to {tuple(torch.broadcast_shapes(first.shape, second.shape))}. "
+                f"In {evidence.operation(node)}, shapes {first.shape} and {second.shape} broadcast to "
+                f"{tuple(torch.broadcast_shapes(first.shape, second.shape))}. "
                 "Each example meets every other's target, so the best prediction is their average.",
                 "Give both the same shape, with squeeze or unsqueeze.",
             )
@@ -317,8 +323,10 @@ def unbalanced_loss(evidence: Evidence) -> Fault | None:
     return Fault(
         evidence.severity_of_cause,
         evidence.last_row,
-        f"One term of the loss, {_term_name(losses, strong)}, has a gradient {number(ratio)} times that of {_term_name(losses, weak_term)} on the weights that they share, and drowns it.",
-        f"Give it a weight about {number(ratio)} times smaller, and check that both terms are means or both are sums.",
+        f"One term of the loss, {_term_name(losses, strong)}, has a gradient {number(ratio)} times that of "
+        f"{_term_name(losses, weak_term)} on the weights that they share, and drowns it.",
+        f"Give it a weight about {number(ratio)} times smaller, and check that both terms are means or both "
+        "are sums.",
     )
 
 
@@ -374,6 +382,7 @@ def _weight_decay(evidence: Evidence) -> Fault | None:
     return Fault(
         evidence.severity_of_cause,
         evidence.last_row,
-        f"The optimiser's weight decay of {decay:g} drowns the loss's gradient: in the trial, the weights did little but shrink.",
+        f"The optimiser's weight decay of {decay:g} drowns the loss's gradient: in the trial, the weights "
+        "did little but shrink.",
         "Lower it to about 1e-4 for SGD and Adam, or 0.01 for AdamW.",
     )

@@ -16,7 +16,8 @@ _MASKING = {"masked_fill", "where", "add", "scaled_dot_product_attention", "badd
 _DOMAINS = {
     **dict.fromkeys(
         ["log", "log2", "log10", "log1p", "xlogy", "logit"],
-        "Keep its argument above zero, with softplus or a small constant, or work with log_softmax or logsigmoid.",
+        "Keep its argument above zero, with softplus or a small constant, or work with log_softmax or "
+        "logsigmoid.",
     ),
     **dict.fromkeys(
         ["sqrt", "rsqrt", "pow", "std", "norm", "vector_norm"],
@@ -57,7 +58,8 @@ def overflow(evidence: Evidence) -> Fault | None:
         return Fault(
             "failing",
             row,
-            f"The signal overflows {_type_name(node)} at {location}. Its scale has grown from {number(first.rms)} to "
+            f"The signal overflows {_type_name(node)} at {location}. Its scale has grown from "
+            f"{number(first.rms)} to "
             f"{number(peak.rms)}, and was ten times too large as early as {row_label(start)}.",
             f"{REPAIR}, or normalise the signal in each block.",
         )
@@ -115,7 +117,8 @@ def _explained(evidence: Evidence, node: Node) -> tuple[str, str]:
     if "softmax" in node.op and (masking := _masking(node)):
         return (
             f"{cause} The mask that {evidence.operation(masking)} applies hides every entry of some rows.",
-            "Leave each row at least one entry: mask padding among the keys only, and check which way round the mask is.",
+            "Leave each row at least one entry: mask padding among the keys only, and check which way round "
+            "the mask is.",
         )
     return cause, _DOMAINS.get(node.op, _ANY_DOMAIN)
 
@@ -139,7 +142,10 @@ def exploding_gradients(evidence: Evidence) -> Fault | None:
         node = next((each for each in reversed(later[: ends + 1]) if each.op in _DOMAINS), None)
     row = evidence.rows[broken[-1]] if broken else evidence.last_row
     if node:
-        message = f"The gradient becomes NaN or infinite in {evidence.operation(node)}, although the signal is finite."
+        message = (
+            f"The gradient becomes NaN or infinite in {evidence.operation(node)}, although the signal is "
+            "finite."
+        )
         return Fault("failing", row, message, _DOMAINS.get(node.op, _ANY_DOMAIN))
     return Fault(
         "failing",

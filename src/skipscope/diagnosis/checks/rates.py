@@ -31,14 +31,16 @@ def lr_too_high(evidence: Evidence) -> Fault | None:
     elif sum(better.trial.lr) > sum(trace.trial.lr):
         return None
     size = (
-        f" The first step changes the weights by {percent(update) if update < 10 else number(update) + ' times'} of their size."
+        " The first step changes the weights by "
+        f"{percent(update) if update < 10 else number(update) + ' times'} of their size."
         if update > LARGE_UPDATE / 3 and math.isfinite(update)
         else ""
     )
     return Fault(
         evidence.severity_of_cause,
         evidence.last_row,
-        f"The learning rate of {rates(trace.trial.lr)} is too high: {trial_outcome(trace.trial)}.{size}{_confirmation(better)}",
+        f"The learning rate of {rates(trace.trial.lr)} is too high: "
+        f"{trial_outcome(trace.trial)}.{size}{_confirmation(better)}",
         f"Lower it to about {rates(better.trial.lr if better else lowered(trace))}"
         + ("." if evidence.setup.schedule.warmup else ", or add a warm-up."),
     )
@@ -51,18 +53,24 @@ def lr_too_low(evidence: Evidence) -> Fault | None:
         return Fault(
             evidence.severity_of_cause,
             evidence.last_row,
-            f"The schedule lowers the rate so soon that the {plural(setup.steps, 'step')} go only as far as {setup.schedule.steps:,.0f} at its peak.",
-            "If the schedule counts epochs, step it once in each epoch, and do not pass it here. Otherwise stretch it over the run.",
+            f"The schedule lowers the rate so soon that the {plural(setup.steps, 'step')} go only as far as "
+            f"{setup.schedule.steps:,.0f} at its peak.",
+            "If the schedule counts epochs, step it once in each epoch, and do not pass it here. Otherwise "
+            "stretch it over the run.",
         )
     if trace is None or better is None or sum(better.trial.lr) < sum(trace.trial.lr):
         return None
-    message = f"The learning rate of {rates(trace.trial.lr)} is too low for a run of {setup.schedule.steps:,.0f} steps: {trial_outcome(trace.trial)}.{_confirmation(better)}"
+    message = (
+        f"The learning rate of {rates(trace.trial.lr)} is too low for a run of {setup.schedule.steps:,.0f} "
+        f"steps: {trial_outcome(trace.trial)}.{_confirmation(better)}"
+    )
     if better.trial.lr == tuple(group.get("initial_lr") for group in setup.groups) and not setup.schedulers:
         return Fault(
             "at_risk",
             evidence.last_row,
             f"{message} A scheduler has lowered it from there.",
-            "If that is the start of a warm-up, step the scheduler after each batch, and pass it as scheduler= to have it checked.",
+            "If that is the start of a warm-up, step the scheduler after each batch, and pass it as "
+            "scheduler= to have it checked.",
         )
     longer = "" if setup.steps else ", or pass steps= if the run is much longer"
     return Fault(
@@ -95,8 +103,10 @@ def not_learning(evidence: Evidence) -> Fault | None:
     return Fault(
         "at_risk",
         evidence.last_row,
-        f"The set-up does not learn in the trial: {trial_outcome(evidence.trace.trial)}. The gradient reaches the weights, the optimiser "
+        f"The set-up does not learn in the trial: {trial_outcome(evidence.trace.trial)}. The gradient "
+        "reaches the weights, the optimiser "
         f"updates them, and nothing was found in the data's scale, the loss or the layers.{ruled_out}",
-        "Check that each target belongs to its input, that the batches are shuffled, and that the output can see what it has to predict. "
+        "Check that each target belongs to its input, that the batches are shuffled, and that the output can "
+        "see what it has to predict. "
         "A hard task may just need more steps to start.",
     )

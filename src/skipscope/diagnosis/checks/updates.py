@@ -54,9 +54,12 @@ def not_updated(evidence: Evidence) -> Fault | None:
         return Fault(
             severity,
             row,
-            f"{len(unregistered):,} of the {plural(len(wanting), 'weight tensor')} that the model uses are not among its parameters, "
-            f"so no optimiser updates them. The first, of shape {unregistered[0].shape}, is used at {evidence.location(row)}.",
-            "Keep layers in an nn.ModuleList or nn.ModuleDict, not a list or dict; build them in __init__, not in forward; "
+            f"{len(unregistered):,} of the {plural(len(wanting), 'weight tensor')} that the model uses are "
+            "not among its parameters, "
+            f"so no optimiser updates them. The first, of shape {unregistered[0].shape}, is used at "
+            f"{evidence.location(row)}.",
+            "Keep layers in an nn.ModuleList or nn.ModuleDict, not a list or dict; build them in __init__, "
+            "not in forward; "
             "and make nn.Parameter(...) the last step in making a weight.",
         )
     names = [str(value.parameter) for value in missing]
@@ -67,7 +70,8 @@ def not_updated(evidence: Evidence) -> Fault | None:
     return Fault(
         severity,
         row,
-        f"The optimiser does not hold {'any of the weights' if everything else share} that get a gradient: {first_few(names, 3)}.{cause}",
+        f"The optimiser does not hold {'any of the weights' if everything else share} that get a gradient: "
+        f"{first_few(names, 3)}.{cause}",
         "Build the optimiser last, from list(model.parameters()), and freeze any weights that are to stay.",
     )
 
@@ -130,8 +134,10 @@ def _cut_off(evidence: Evidence) -> Fault | None:
         return Fault(
             "failing",
             evidence.last_row,
-            "The loss has no gradient: it is a new tensor, which autograd cannot trace to the model's output.",
-            "Compute the loss from the output with PyTorch's operators, without item(), NumPy or torch.tensor().",
+            "The loss has no gradient: it is a new tensor, which autograd cannot trace to the model's "
+            "output.",
+            "Compute the loss from the output with PyTorch's operators, without item(), NumPy or "
+            "torch.tensor().",
         )
     if not cut or _is_copy(cut, learning):
         return _cut_inside_function(evidence)
@@ -150,14 +156,15 @@ def _cut_off(evidence: Evidence) -> Fault | None:
     return Fault(
         severity,
         evidence.row_near(stop) if stop else evidence.last_row,
-        f"No gradient goes back through {_describe_stop(evidence, stop)}, so {plural(len(cut), 'parameter')} cannot learn: {first_few(names, 3)}.",
+        f"No gradient goes back through {_describe_stop(evidence, stop)}, so {plural(len(cut), 'parameter')} "
+        f"cannot learn: {first_few(names, 3)}.",
         "Remove it, or use a smooth function or a straight-through estimator, x + (f(x) - x).detach(). "
         "If these weights are to stay, freeze them with requires_grad_(False).",
     )
 
 
 def _is_copy(cut: list[Value], learning: list[Value]) -> bool:
-    """Whether the weights hold the same numbers as some that learn, as a target network's or a teacher's do."""
+    """Whether the weights are much like some that learn, as a target network's or a teacher's are."""
     shapes = Counter(value.shape for value in cut)
     if len(cut) < 2 or not shapes <= Counter(value.shape for value in learning):
         return False
@@ -229,7 +236,8 @@ def low_precision(evidence: Evidence) -> Fault | None:
             return Fault(
                 "failing",
                 evidence.first_row,
-                f"The weights are float16, in which the optimiser's eps of {eps:g} is zero. Small gradients square to zero too, so the first step divides by zero.",
+                f"The weights are float16, in which the optimiser's eps of {eps:g} is zero. Small gradients "
+                "square to zero too, so the first step divides by zero.",
                 f"{remedy} Or raise eps to 1e-4.",
             )
     unchanged = evidence.trace.unchanged if evidence.trace else 0.0
@@ -238,6 +246,7 @@ def low_precision(evidence: Evidence) -> Fault | None:
     return Fault(
         evidence.severity_of_cause,
         evidence.first_row,
-        f"{percent(unchanged)} of the weights that had a gradient never changed in the trial: they are in half precision, where updates this small round to nothing.",
+        f"{percent(unchanged)} of the weights that had a gradient never changed in the trial: they are in "
+        "half precision, where updates this small round to nothing.",
         remedy,
     )
