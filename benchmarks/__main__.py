@@ -1,4 +1,4 @@
-"""Rerun the benchmarks, each in a process of its own, and print their tables. It takes about two hours."""
+"""Rerun the benchmarks, each in a process of its own, and print their tables. It takes about three hours."""
 
 import argparse
 import importlib.util
@@ -11,6 +11,7 @@ from importlib.metadata import version
 RUNS = {
     "measure": ["measure"],
     "prediction": ["prediction"],
+    "pairs": ["pairs --quiet", "pairs --quiet --peer"],
     "survey": ["survey", "survey --cure"],
     "repair": ["repair cures", "repair deep", "repair cost"],
     "training": ["training"],

@@ -44,38 +44,37 @@ def batch():
     return mnist("train")[0][:64]
 
 
-def as_written(model, seed):
+def as_written(model, inputs, seed):
     pass
 
 
-def he(model, seed):
+def he(model, inputs, seed):
     for layer in model.modules():
         if isinstance(layer, nn.Linear | nn.Conv2d):
             nn.init.kaiming_normal_(layer.weight)
             nn.init.zeros_(layer.bias)
 
 
-def with_lsuv(model, seed):
+def with_lsuv(model, inputs, seed):
     import lsuv
 
-    lsuv.lsuv_with_singlebatch(model, batch(), verbose=False)
+    lsuv.lsuv_with_singlebatch(model, inputs, verbose=False)
 
 
-def with_anyinit(model, seed):
+def with_anyinit(model, inputs, seed):
     import anyinit
 
-    anyinit.initialize(model, "empirical", batch(), seed=seed)
+    anyinit.initialize(model, "empirical", inputs, seed=seed)
 
 
-def repaired(model, seed):
-    skipscope.repair(model, batch(), seed=seed)
+def repaired(model, inputs, seed):
+    skipscope.repair(model, inputs, seed=seed)
 
 
+PEERS = {"He": he, "LSUV": with_lsuv, "AnyInit": with_anyinit}
 COLUMNS = {
     "As written": (as_written, 0),
-    "He": (he, 0),
-    "LSUV": (with_lsuv, 0),
-    "AnyInit": (with_anyinit, 0),
+    **{name: (peer, 0) for name, peer in PEERS.items()},
     **{f"Repaired, seed {seed}": (repaired, seed) for seed in SEEDS},
 }
 
@@ -83,7 +82,7 @@ COLUMNS = {
 def accuracy_after(initialise, factory, seed):
     torch.manual_seed(seed)
     model = factory()
-    initialise(model, seed)
+    initialise(model, batch(), seed)
     return trial(model)
 
 

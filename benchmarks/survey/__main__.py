@@ -1,124 +1,152 @@
-"""How often the verdict foretells the trial, beside three simple rules that are tuned on the same networks.
+"""How often the verdict foretells a whole run, and how often a repair cures one that fails.
 
-A verdict is right if it is "healthy" and the network passes, or anything else and the network fails. So
-"at_risk" counts as foretelling failure. With --cure, the unseen half's failing networks are instead repaired
-and put through the trial again, which takes about six minutes.
+A verdict is right if it is "healthy" and the run trains, or anything else and the run fails. Runs that end
+between the two are counted but not scored.
 """
 
 import argparse
-import math
 import sys
+import warnings
 from collections import Counter
-from dataclasses import dataclass
-from itertools import combinations, pairwise
-
-import torch
+from dataclasses import replace
 
 import skipscope
-from benchmarks.outcomes import accuracies, failing
-from benchmarks.population import population
-from benchmarks.trial import PASS_MARK, mnist, trial
-
-BATCH = 64
-CLEAR = 0.05
-"""Accuracies this near the pass mark are called close, and the others clear."""
+from benchmarks.repair import PEERS, print_table, remembered
+from benchmarks.survey.outcomes import outcome, share, train, use_one_thread
+from benchmarks.survey.population import HALVES, population
 
 
-@dataclass(frozen=True)
-class Case:
-    """One network's accuracy in the trial, and what was known of it beforehand."""
-
-    name: str
-    accuracy: float
-    verdict: str
-    codes: tuple[str, ...]
-    measures: dict[str, float]
-
-    @property
-    def passes(self):
-        return self.accuracy >= PASS_MARK
+def fraction(count, total):
+    return f"{count} of {total} ({count / total:.1%})" if total else "none"
 
 
-def batch():
-    images, labels = mnist("train")
-    return images[:BATCH].clone(), labels[:BATCH]
-
-
-def examined(network, accuracy):
-    images, labels = batch()
-    torch.manual_seed(0)
-    diagnosis = skipscope.diagnose(network(), images, labels=labels, predict=False)
-    layers = [row for row in diagnosis.measured.layers if row.op in ("linear", "conv2d")]
-    measures = {
-        "gradient-norm ratio": log(layers[0].grad_rms) - log(layers[-1].grad_rms),
-        "activation scale": log(layers[-1].rms),
-        "depth": len(layers),
-    }
-    codes = tuple(finding.code for finding in diagnosis.findings)
-    return Case(str(network), accuracy, diagnosis.verdict, codes, measures)
-
-
-def log(value):
-    return 99 if math.isnan(value) else math.log10(min(max(value, 1e-99), 1e99))
-
-
-def tuned(measure, cases):
-    """The best rule of the form "it passes if the measure lies between two limits"."""
-    values = sorted({case.measures[measure] for case in cases})
-    limits = [-math.inf, *((a + b) / 2 for a, b in pairwise(values)), math.inf]
-    rules = [
-        lambda case, low=low, high=high: low < case.measures[measure] < high
-        for low, high in combinations(limits, 2)
-    ]
-    return max(rules, key=lambda rule: right(rule, cases))
-
-
-def right(rule, cases):
-    return sum(rule(case) == case.passes for case in cases)
-
-
-def share(count, total):
-    return f"{count}/{total} = {count / total:.1%}"
-
-
-def cure():
-    """Repair each failing network of the unseen half, and try it again."""
-    known, networks, cured = accuracies(), failing("unseen"), 0
-    for network in networks:
-        model = network()
-        torch.manual_seed(network.index)
-        result = skipscope.repair(model, batch()[0])
-        accuracy = trial(model) if result.applied else known[str(network)]
-        cured += accuracy >= PASS_MARK
-        change = f"{result.before.verdict} {known[str(network)]:.0%} to {result.after.verdict} {accuracy:.0%}"
-        print(f"{network}: {change}", file=sys.stderr, flush=True)
-    print(f"Cured by repair: {share(cured, len(networks))}")
-
-
-def verdicts():
-    known = accuracies()
-    tuning, unseen = (
-        [examined(network, known[str(network)]) for network in population(half)]
-        for half in ("tuning", "unseen")
+def diagnosed(recipe):
+    """With the optimiser, and without it."""
+    model = recipe.model()
+    arguments = recipe.arguments(model)
+    return (
+        skipscope.diagnose(model, **arguments, predict=False),
+        skipscope.diagnose(model, arguments["inputs"], loss=arguments["loss"], predict=False),
     )
-    clear = [case for case in unseen if abs(case.accuracy - PASS_MARK) > CLEAR]
-    rules = {"skipscope": lambda case: case.verdict == "healthy"}
-    rules |= {measure: tuned(measure, tuning) for measure in tuning[0].measures}
-    print(f"{'Right verdicts':22}{'tuning half':18}{'unseen half':18}unseen, clear outcomes")
-    for name, rule in rules.items():
-        scores = (share(right(rule, cases), len(cases)) for cases in (tuning, unseen, clear))
-        print(f"{name:22}" + "".join(f"{score:18}" for score in scores))
-    counts = Counter((case.verdict, case.passes) for case in unseen)
-    for verdict in ("healthy", "at_risk", "failing"):
-        print(f"Unseen and called {verdict}: {counts[verdict, True]} pass, {counts[verdict, False]} fail")
-    for case in unseen:
-        if rules["skipscope"](case) != case.passes:
-            print(f"Wrong: {case.name}: {case.verdict} {case.codes}, {case.accuracy:.1%}", file=sys.stderr)
+
+
+def verdicts(half):
+    outcomes = {str(recipe): outcome(share(recipe)) for recipe in population(half)}
+    right, counts, steps = {}, Counter(), []
+    for recipe in population(half):
+        result, (tried, untried) = outcomes[str(recipe)], diagnosed(recipe)
+        counts[tried.verdict, result] += 1
+        steps.append(sum(len(each.losses) for each in (tried.trial, *tried.remedy_trials) if each))
+        if result == "between":
+            continue
+        marks = [(each.verdict == "healthy") == (result == "trains") for each in (tried, untried)]
+        rate = "customary rates" if recipe.has_customary_rate else "other rates"
+        for group in ("all", recipe.task_name, recipe.optimizer_name, rate):
+            right.setdefault(group, []).append(marks)
+        if not marks[0]:
+            codes = [finding.code for finding in tried.findings]
+            print(
+                f"Wrong: {recipe}: {tried.verdict} {codes}, {share(recipe):.0%}", file=sys.stderr, flush=True
+            )
+    print_table(
+        ["Right verdicts", "With the optimiser", "Without it"],
+        [
+            [group, *(fraction(sum(column), len(column)) for column in zip(*marks, strict=True))]
+            for group, marks in sorted(right.items())
+        ],
+    )
+    results = ("trains", "between", "fails")
+    print_table(
+        ["Verdict", *results],
+        [
+            [verdict, *(str(counts[verdict, each]) for each in results)]
+            for verdict in ("healthy", "at_risk", "failing")
+        ],
+    )
+    print(f"Steps in a diagnosis: {sum(steps) / len(steps):.0f} on average, and {max(steps)} at most")
+
+
+def repaired(recipe):
+    """The losses with the new weights at the old rate, and at the rate that the repair advises."""
+    model = recipe.model()
+    arguments = recipe.arguments(model)
+    result = skipscope.repair(model, **arguments)
+    weights = {name: each.clone() for name, each in model.state_dict().items()}
+    losses = train(recipe, model) if result.applied else None
+    if result.lr is None:
+        return losses, losses
+    model.load_state_dict(weights)
+    return losses, train(replace(recipe, lr=result.lr[0]), model)
+
+
+def initialised(recipe, initialise):
+    """None where the peer raises."""
+    model = recipe.model()
+    try:
+        initialise(model, recipe.task.batches[0][0], recipe.index)
+    except Exception as error:
+        print(f"{initialise.__name__} raised on {recipe}: {error!r}", file=sys.stderr)
+        return None
+    return train(recipe, model)
+
+
+def cures(half, peers):
+    shares = {}
+    for recipe in population(half):
+        if outcome(share(recipe)) != "fails":
+            continue
+        runs = dict(
+            zip(
+                ("Repair, weights only", "Repair, with its rate"),
+                remembered(f"survey/{recipe}", lambda recipe=recipe: repaired(recipe)),
+                strict=True,
+            )
+        )
+        for name, peer in PEERS.items() if peers else ():
+            runs[name] = remembered(
+                f"survey/{name}/{recipe}", lambda recipe=recipe, peer=peer: initialised(recipe, peer)
+            )
+        for name, losses in runs.items():
+            shares.setdefault(name, []).append((recipe.has_customary_rate, outcome(share(recipe, losses))))
+        print(
+            *(f"{share(recipe, losses):6.0%}" for losses in runs.values()),
+            recipe,
+            file=sys.stderr,
+            flush=True,
+        )
+
+    def row(results):
+        counts = Counter(results)
+        return [
+            fraction(len(results) - counts["fails"], len(results)),
+            fraction(counts["trains"], len(results)),
+        ]
+
+    print_table(
+        [
+            "Method",
+            "No longer fail",
+            "Train",
+            "No longer fail, at customary rates",
+            "Train, at customary rates",
+        ],
+        [
+            [
+                name,
+                *row([each for _, each in results]),
+                *row([each for customary, each in results if customary]),
+            ]
+            for name, results in shares.items()
+        ],
+    )
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cure", action="store_true", help="run the repairs instead of the verdicts")
-    torch.set_num_threads(1)
-    torch.set_flush_denormal(True)
-    cure() if parser.parse_args().cure else verdicts()
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.survey", description=__doc__)
+    parser.add_argument("--half", choices=HALVES, default="unseen")
+    parser.add_argument("--cure", action="store_true", help="repair the runs that fail, and train them again")
+    parser.add_argument("--no-peers", action="store_true", help="leave out He, LSUV and AnyInit")
+    options = parser.parse_args()
+    use_one_thread()
+    warnings.simplefilter("ignore")
+    cures(options.half, not options.no_peers) if options.cure else verdicts(options.half)

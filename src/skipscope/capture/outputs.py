@@ -80,6 +80,8 @@ def as_logits(output: Tensor, activation: str | None) -> Tensor:
 def own_losses(returned: list[Returned], output: Value) -> list[Returned]:
     """The returned scalars, unless none depends on the output. One that is a term of another is left out."""
     scalars = {each.value: each for each in reversed(returned) if not each.value.shape}
+    while output.shape and output.node and output.node.op in ops.MOVES:  # it may be a transpose of the scores
+        output = output.node.inputs[0]
     behind = {value: ancestors([value]) - {value} for value in scalars}
     if output not in scalars and not any(output in each for each in behind.values()):
         return []

@@ -40,9 +40,7 @@ def what_was_not(evidence: Evidence) -> tuple[str, ...]:
     if trace and trace.verdict is None:
         reason = "the value of this loss does not measure progress against a constant guess"
         if trace.trial.constant_losses:
-            reason = (
-                "with so many classes, or such gentle fine-tuning, it is too short to beat a constant guess"
-            )
+            reason = "nothing went wrong, but it ended before the loss had beaten a constant guess"
         sentences.append(f"The trial cannot tell whether the run will learn: {reason}.")
     if setup.optimizers:
         sentences.append(

@@ -138,12 +138,15 @@ class Evidence:
         """Whether the trial foretells a failure. None without a trial that can tell."""
         return None if self.trace is None or self.trace.verdict is None else self.trace.verdict != "healthy"
 
+    @property
+    def cure(self) -> Trace | None:
+        """The remedy that worked, if one did."""
+        return next((each for each in self.remedies if each.verdict == "healthy"), None)
+
     def trust_trial(self) -> None:
         """Let the trial, and not the risk score, decide whether the initial weights are at fault."""
-        cure = next((each for each in self.remedies if each.verdict == "healthy"), None)
-        if cure or self.fails is False:
-            at_fault = cure is not None and cure.trial.new_weights
-            self.risk = replace(self.risk, overruled=at_fault)
+        if self.cure or self.fails is False:
+            self.risk = replace(self.risk, overruled=bool(self.cure and self.cure.trial.new_weights))
 
     @property
     def severity_of_cause(self) -> Severity:

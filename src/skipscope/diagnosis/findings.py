@@ -38,7 +38,7 @@ MISTAKES: Checks = {
     layers.identical_units: None,
     losses.loss_broadcast: (losses.loss_mismatch, losses.unbalanced_loss),
     losses.loss_mismatch: (dependence.batch_mixing, losses.unbalanced_loss),
-    dependence.batch_mixing: (),
+    dependence.batch_mixing: (dependence.label_leak,),
     dependence.label_leak: (),
     data.input_scale: (*_TOO_LARGE, *_FADING, *_CHAOS, depth.token_collapse, losses.unbalanced_loss),
     data.target_scale: (),
@@ -66,6 +66,12 @@ MATTERS_OF_DEGREE: Checks = {
 }
 """The risk score, or the trial and its remedies, decide whether these count."""
 
+_CAUSES_AT_ANY_SEVERITY = {
+    losses.loss_broadcast,
+    losses.loss_mismatch,
+    dependence.batch_mixing,
+    data.input_scale,
+}
 _rank = get_args(Severity).index
 
 
@@ -89,7 +95,9 @@ class Findings:
                 )
             )
             self.complete = effects is None and severity == "failing"
-            if effects and (_rank(severity) >= _rank(self.evidence.severity) or check is data.input_scale):
+            if effects and (
+                _rank(severity) >= _rank(self.evidence.severity) or check in _CAUSES_AT_ANY_SEVERITY
+            ):
                 self._explained.update(effects, [depth.slow_learning])
 
     @property

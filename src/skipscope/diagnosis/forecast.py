@@ -15,7 +15,7 @@ _LONGEST = 30
 """Few of the survey's runs are more times a trial's length, so a longer run earns no more credit."""
 _FEW_PER_CLASS = 20
 """With fewer examples of each class, a sound run need not have beaten a constant guess."""
-_LEAST_TRAVEL, _GENTLE_UPDATE, _DESTRUCTIVE_UPDATE = 0.01, 0.1, 0.5
+LEAST_TRAVEL, _GENTLE_UPDATE, _DESTRUCTIVE_UPDATE = 0.01, 0.1, 0.5
 """Relative to the weights: the least that a whole run must move them, and two sizes of one step."""
 _AT_RISK = FAILING_LOGIT / 2
 
@@ -47,9 +47,9 @@ class LossCurve:
 
     @property
     def is_catching_up(self) -> bool:
-        """Whether the loss falls steadily towards the guess's, and would pass it in two more thirds."""
+        """Whether the loss is near the guess's, and still falls towards it or past it."""
         gain, pace = self.gain(), self.gain() - self.gain(1)
-        return not self.has_risen and gain < _NOISE < pace and gain + 2 * pace > _NOISE
+        return not self.has_risen and pace > _NOISE / 2 and -2 * pace < gain < _NOISE
 
 
 def features(curve: LossCurve, end: Evidence, update: float) -> dict[str, float]:
@@ -73,14 +73,18 @@ def score(
     """None where the trial cannot tell. It is never on the healthy side unless the guess was beaten."""
     travel = first_update * start.setup.schedule.steps
     if curve is None:
-        return _AT_RISK if travel < _LEAST_TRAVEL or first_update > _DESTRUCTIVE_UPDATE else None
+        return _AT_RISK if travel < LEAST_TRAVEL or first_update > _DESTRUCTIVE_UPDATE else None
     odds = log_odds("forecast", found)
     if odds <= 0 < curve.gain():
         return odds
     guess = start.constant_guess
     few_examples = guess is not None and guess.examples_per_class * len(curve.losses) < _FEW_PER_CLASS
     is_fine_tuning = start.trained and first_update < _GENTLE_UPDATE / 10
-    gentle = travel >= _LEAST_TRAVEL and first_update < _GENTLE_UPDATE and not curve.has_risen
+    # Where some classes are far commoner than others, as in text, learning that takes up the first steps.
+    learns_frequencies = curve.is_catching_up and not found["small_update"] and found["risk"] < 0
+    if learns_frequencies and found["length"] > math.log(_LONGEST / 3) and start.risk.verdict == "healthy":
+        return None
+    gentle = travel >= LEAST_TRAVEL and first_update < _GENTLE_UPDATE and not curve.has_risen
     if gentle and (few_examples or is_fine_tuning) and start.risk.verdict == "healthy":
         return None
     return max(odds, _AT_RISK) if odds <= 0 else odds

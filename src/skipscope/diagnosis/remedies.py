@@ -15,9 +15,8 @@ from skipscope.repairing.residual_graph import ResidualGraph
 
 Rates = tuple[float, ...]
 
-LARGE_UPDATE, SMALL_UPDATE = 0.1, 1e-3
-"""A first step outside this range, relative to the weights, points to the rate. Adam's usual one is 0.02."""
-_GOOD_UPDATE = 0.01
+_GOOD_UPDATE, LARGE_UPDATE = 0.01, 0.1
+"""Sizes of the first step, relative to the weights. Adam's usual one is about 0.02."""
 _MOST_RAISE = 1e4
 
 
@@ -46,28 +45,17 @@ def _remedies(evidence: Evidence, new_weights: bool) -> Iterator[tuple[Rates, bo
     """The rates to try, and whether with new weights."""
     assert evidence.trace
     own, trace = evidence.trace.trial.lr, evidence.trace
-    other = lowered(trace) if seems_too_high(trace) else raised(evidence)
-    extreme = not SMALL_UPDATE < max(trace.first_updates, default=0.0) < LARGE_UPDATE
+    other = lowered(trace) if trace.has_risen or trace.first_update > _GOOD_UPDATE else raised(evidence)
     if new_weights and evidence.risk.verdict != "healthy":
         yield own, True
-        yield other, False
-    elif new_weights and not extreme:
-        yield other, False
+    yield other, False
+    if new_weights:
         yield own, True
-    else:
-        yield other, False
-
-
-def seems_too_high(trace: Trace) -> bool:
-    """Whether the steps were large, or the loss rose."""
-    losses = trace.trial.losses
-    rose = not all(map(math.isfinite, losses)) or max(losses) > losses[0] + abs(losses[0])
-    return rose or max(trace.first_updates, default=0.0) > _GOOD_UPDATE
 
 
 def lowered(trace: Trace) -> Rates:
     """Groups whose steps were far smaller than the largest keep their rates."""
-    largest = max(trace.first_updates, default=0.0)
+    largest = trace.first_update
     factor = min(_GOOD_UPDATE / largest, 0.1) if 0 < largest < math.inf else 0.01
     updates = trace.first_updates or [largest] * len(trace.trial.lr)
     return tuple(
@@ -79,7 +67,7 @@ def lowered(trace: Trace) -> Rates:
 def raised(evidence: Evidence) -> Rates:
     """To the rates from before a scheduler lowered them, if one has."""
     assert evidence.trace
-    rates, largest = evidence.trace.trial.lr, max(evidence.trace.first_updates, default=0.0)
+    rates, largest = evidence.trace.trial.lr, evidence.trace.first_update
     initial = tuple(float(group.get("initial_lr", 0.0)) for group in evidence.setup.groups)
     if sum(initial) > 3 * sum(rates):
         return initial

@@ -1,5 +1,6 @@
 """What a trial saw."""
 
+import math
 from dataclasses import dataclass, field
 
 from skipscope.diagnosis.fault import Fault
@@ -23,6 +24,16 @@ class Trace:
     """The cosine between the weights' change and the direction to zero."""
     faults: dict[str, Fault] = field(default_factory=dict)
     """By their codes, those that ended the trial although the weights were still sound."""
+
+    @property
+    def first_update(self) -> float:
+        return max(self.first_updates, default=0.0)
+
+    @property
+    def has_risen(self) -> bool:
+        """Whether the loss or its gradient stopped being finite, or the loss doubled."""
+        first, *later = self.trial.losses
+        return self.score == math.inf or any(loss > first + abs(first) for loss in later)
 
     @property
     def verdict(self) -> Verdict | None:

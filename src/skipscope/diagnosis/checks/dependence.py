@@ -51,7 +51,7 @@ def batch_mixing(evidence: Evidence) -> Fault | None:
         if own is None or before is None or after is None or before.shape != after.shape:
             return False
         before, after = own.split(before), own.split(after)
-        return _has_changed(before[order[compared]], after[compared], before - before.mean(0))
+        return _has_changed(before[order[compared]], after[compared], _CHANGED * rms(before - before.mean(0)))
 
     changed = batch.map(reordered)
     if not differs(
@@ -150,9 +150,9 @@ def _outputs(
     ]
 
 
-def _has_changed(before: Tensor, after: Tensor, spread: Tensor) -> bool:
+def _has_changed(before: Tensor, after: Tensor, least: float = 0.0) -> bool:
     rounding = min(100 * torch.finfo(before.dtype).eps, 0.05) * rms(before)
-    return rms(after - before) > max(_CHANGED * rms(spread), rounding)
+    return rms(after - before) > max(least, rounding)
 
 
 def label_leak(evidence: Evidence) -> Fault | None:
@@ -280,7 +280,7 @@ def _leak(
     )
     rows = active[:, position]
     own = before[rows, position]
-    if not _has_changed(own, after[rows, position], before - before.mean(0)):
+    if not _has_changed(own, after[rows, position]):
         return None
     row = evidence.last_row
     if axis is None:

@@ -10,7 +10,7 @@ from skipscope.diagnosis.fault import REPAIR, Fault
 from skipscope.diagnosis.probe import LEARNING_RATE
 from skipscope.diagnosis.risk import HIGH_DISPERSION
 from skipscope.graph import ops
-from skipscope.graph.layers import dropout_rate
+from skipscope.graph.layers import dropout_rate, norm
 from skipscope.records import Layer
 from skipscope.report.format import degrees, number, percent, plural
 
@@ -27,6 +27,8 @@ _SOME_GROWTH, _CLEAR_GROWTH, _STRONG_GROWTH = 2, 4, 10
 _UNDERFLOW = 1e-30
 """Near the end of float32's range, a scale says nothing of the rate at which it fell."""
 _MOSTLY_SATURATED = 0.5
+_DEEP_POST_NORM = 16
+"""Post-norm transformers of 12 blocks are routine. From about this many on, they need special care."""
 _FIRST_ROWS = 4
 """Tokens are furthest apart within this many rows, once their positions have been added."""
 _TOKEN_FALL, _INPUT_FALL, _STEEP_FALL = 5, 3, 10
@@ -144,16 +146,14 @@ def vanishing_activations(evidence: Evidence) -> Fault | None:
 def token_collapse(evidence: Evidence) -> Fault | None:
     """The tokens of one sequence become alike."""
     angles = {row: row.token_angle for row in evidence.body if row.token_angle is not None}
-    attends = any(node.op == "softmax" or "attention" in node.op for node in evidence.graph.nodes[:-1])
-    if len(angles) < 2 or not attends:
+    attentions = sum(node.op == "softmax" or "attention" in node.op for node in evidence.graph.nodes[:-1])
+    if len(angles) < 2 or not attentions or evidence.risk.overruled is False:
         return None
     start, end = max(list(angles.values())[:_FIRST_ROWS]), list(angles.values())[-1]
-    complete = (
-        end < (_ERASED_ANGLE if evidence.trained else _COLLAPSED_ANGLE)
-        and evidence.risk.overruled is not False
-    )
-    if end >= start / _TOKEN_FALL or (evidence.risk.verdict == "healthy" and not complete):
-        return None
+    complete = end < (_ERASED_ANGLE if evidence.trained else _COLLAPSED_ANGLE)
+    unopposed = attentions > 1 and not (evidence.has_skips or evidence.trained)
+    if end >= start / _TOKEN_FALL or (evidence.risk.verdict == "healthy" and not (complete or unopposed)):
+        return _deep_post_norm(evidence, attentions)
     row = next(
         row for row, angle in angles.items() if angle <= start / _TOKEN_FALL and row is not evidence.body[0]
     )
@@ -164,6 +164,26 @@ def token_collapse(evidence: Evidence) -> Fault | None:
         f"from {degrees(start)} to {degrees(end)}. Attention averages them faster than the trunk "
         "keeps them apart.",
         f"{REPAIR}, or put a skip connection around each layer, with the norm inside the branch.",
+    )
+
+
+def _deep_post_norm(evidence: Evidence, attentions: int) -> Fault | None:
+    """Its tokens start apart, but the first steps add the same vector to all of them in every block."""
+    norms = [
+        row
+        for node, row in evidence.rows.items()
+        if node.trunk and norm(node) and row.token_angle is not None
+    ]
+    for_each_token = evidence.head is not None and len(evidence.head.features.shape) > 2
+    if min(attentions, len(norms) // 2) < _DEEP_POST_NORM or not for_each_token or evidence.trained:
+        return None
+    return Fault(
+        evidence.severity,
+        norms[0],
+        f"From {evidence.location(norms[0])} on, {len(norms)} norms lie on the trunk, after the skip "
+        "connections. At the usual learning rates, the tokens of so deep a post-norm transformer become "
+        "alike within the first steps.",
+        "Put each norm inside its branch, as norm_first=True does, or use a low rate with a long warm-up.",
     )
 
 

@@ -1,94 +1,93 @@
 """Checks for what only a trial shows: a wrong learning rate, or no learning for no known cause."""
 
-import math
-
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.fault import Fault
-from skipscope.diagnosis.remedies import LARGE_UPDATE, lowered
+from skipscope.diagnosis.forecast import LEAST_TRAVEL
+from skipscope.diagnosis.remedies import LARGE_UPDATE, lowered, raised
 from skipscope.diagnosis.trace import Trace
-from skipscope.report.format import number, percent, plural
+from skipscope.diagnosis.training_setup import DEFAULT_STEPS
+from skipscope.report.format import percent, plural
 from skipscope.report.phrases import rates, trial_outcome
 
+_HUGE_UPDATE, _EXPLODED_UPDATE = 0.3, 30
+"""Sizes of the first step, relative to the weights."""
 _DECAYED = 0.05
 """A schedule whose mean is under this fraction of its peak has ended long before the run does."""
 
 
 def lr_too_high(evidence: Evidence) -> Fault | None:
     """The set-up learns at a lower rate, or its steps are plainly too large."""
-    trace, better = evidence.trace, _cure_by_rate(evidence)
-    if trace is None or not evidence.fails:
+    trace, cure = evidence.trace, evidence.cure
+    if trace is None or not evidence.remedies:
         return None
-    update = max(trace.first_updates, default=0.0)
-    if better is None:
-        cured = any(each.verdict == "healthy" for each in evidence.remedies)
-        if (
-            cured
-            or not evidence.remedies
-            or update < LARGE_UPDATE
-            or (evidence.risk.verdict != "healthy" and update > 30)
-        ):
+    update = trace.first_update
+    if cure is None:
+        # Weights whose gradient explodes take huge steps at any rate.
+        due_to_weights = evidence.risk.verdict != "healthy" and update > _EXPLODED_UPDATE
+        if due_to_weights or not (update > _HUGE_UPDATE or (update > LARGE_UPDATE and trace.has_risen)):
             return None
-    elif sum(better.trial.lr) > sum(trace.trial.lr):
+    elif sum(cure.trial.lr) >= sum(trace.trial.lr):
         return None
-    size = (
-        " The first step changes the weights by "
-        f"{percent(update) if update < 10 else number(update) + ' times'} of their size."
-        if update > LARGE_UPDATE / 3 and math.isfinite(update)
-        else ""
-    )
+    message = f"The learning rate of {rates(trace.trial.lr)} is too high: {trial_outcome(trace.trial)}."
+    if LARGE_UPDATE < update < _EXPLODED_UPDATE:
+        message += f" The first step alone changes the weights by {percent(update)}."
+    warmup = "" if evidence.setup.schedule.warmup else ", or add a warm-up"
     return Fault(
         evidence.severity_of_cause,
         evidence.last_row,
-        f"The learning rate of {rates(trace.trial.lr)} is too high: "
-        f"{trial_outcome(trace.trial)}.{size}{_confirmation(better)}",
-        f"Lower it to about {rates(better.trial.lr if better else lowered(trace))}"
-        + ("." if evidence.setup.schedule.warmup else ", or add a warm-up."),
+        message + _confirmation(cure),
+        f"Lower it to about {rates(cure.trial.lr if cure else lowered(trace))}{warmup}.",
     )
 
 
 def lr_too_low(evidence: Evidence) -> Fault | None:
-    """The set-up learns at a higher rate, or its schedule lowers the rate to nothing."""
-    trace, better, setup = evidence.trace, _cure_by_rate(evidence), evidence.setup
-    if trace and setup.schedulers and setup.steps and setup.schedule.steps < _DECAYED * setup.steps:
-        return Fault(
-            evidence.severity_of_cause,
-            evidence.last_row,
-            f"The schedule lowers the rate so soon that the {plural(setup.steps, 'step')} go only as far as "
-            f"{setup.schedule.steps:,.0f} at its peak.",
-            "If the schedule counts epochs, step it once in each epoch, and do not pass it here. Otherwise "
-            "stretch it over the run.",
-        )
-    if trace is None or better is None or sum(better.trial.lr) < sum(trace.trial.lr):
+    """The set-up learns at a higher rate, or its steps are plainly too small."""
+    trace, cure, setup = evidence.trace, evidence.cure, evidence.setup
+    if trace is None or not evidence.remedies:
+        return _decays_early(evidence)
+    if cure is None:
+        if trace.first_update * setup.schedule.steps > LEAST_TRAVEL or evidence.risk.verdict != "healthy":
+            return _decays_early(evidence)
+    elif sum(cure.trial.lr) <= sum(trace.trial.lr):
         return None
+    better = cure.trial.lr if cure else raised(evidence)
     message = (
-        f"The learning rate of {rates(trace.trial.lr)} is too low for a run of {setup.schedule.steps:,.0f} "
-        f"steps: {trial_outcome(trace.trial)}.{_confirmation(better)}"
+        f"The learning rate of {rates(trace.trial.lr)} is too low for a run of "
+        f"{plural(setup.steps or DEFAULT_STEPS, 'step')}: {trial_outcome(trace.trial)}.{_confirmation(cure)}"
     )
-    if better.trial.lr == tuple(group.get("initial_lr") for group in setup.groups) and not setup.schedulers:
+    if better == tuple(group.get("initial_lr") for group in setup.groups) and not setup.schedulers:
         return Fault(
             "at_risk",
             evidence.last_row,
-            f"{message} A scheduler has lowered it from there.",
+            f"{message} A scheduler has lowered it from {rates(better)}.",
             "If that is the start of a warm-up, step the scheduler after each batch, and pass it as "
             "scheduler= to have it checked.",
         )
-    longer = "" if setup.steps else ", or pass steps= if the run is much longer"
+    remedy = f"Raise it to about {rates(better)}" + (
+        "." if setup.steps else ", or pass steps= if the run is much longer."
+    )
+    return _decays_early(evidence) or Fault(evidence.severity_of_cause, evidence.last_row, message, remedy)
+
+
+def _decays_early(evidence: Evidence) -> Fault | None:
+    setup = evidence.setup
+    if not (setup.schedulers and setup.steps and setup.schedule.steps < _DECAYED * setup.steps):
+        return None
     return Fault(
         evidence.severity_of_cause,
         evidence.last_row,
-        message,
-        f"Raise it to about {rates(better.trial.lr)}{longer}.",
+        f"The schedule lowers the rate so soon that the {plural(setup.steps, 'step')} go only as far as "
+        f"{setup.schedule.steps:,.0f} at its peak.",
+        "If the schedule counts epochs, step it once in each epoch, and do not pass it here. Otherwise "
+        "stretch it over the run.",
     )
 
 
-def _cure_by_rate(evidence: Evidence) -> Trace | None:
-    return next(
-        (each for each in evidence.remedies if each.verdict == "healthy" and not each.trial.new_weights), None
-    )
-
-
-def _confirmation(better: Trace | None) -> str:
-    return f" At {rates(better.trial.lr)}, {trial_outcome(better.trial)}." if better else ""
+def _confirmation(cure: Trace | None) -> str:
+    if cure is None:
+        return ""
+    weights = " and with new weights" if cure.trial.new_weights else ""
+    return f" At {rates(cure.trial.lr)}{weights}, {trial_outcome(cure.trial)}."
 
 
 def not_learning(evidence: Evidence) -> Fault | None:
