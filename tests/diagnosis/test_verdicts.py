@@ -155,3 +155,10 @@ class Siamese(nn.Module):
 @pytest.mark.parametrize(("depth", "expected"), [(2, "healthy"), (20, "failing")])
 def test_a_score_without_a_head_is_judged_by_what_it_is_made_from(depth, expected, images):
     assert diagnose(Siamese(depth), (images, images.roll(1, 0))).verdict == expected
+
+
+def test_vgg16_at_the_default_initialisation_has_collapsed(images):
+    body = torchvision.models.vgg.make_layers(torchvision.models.vgg.cfgs["D"])
+    inputs = torch.nn.functional.interpolate(images[:16], 32).expand(-1, 3, -1, -1)
+    diagnosis = diagnose(nn.Sequential(body, nn.Flatten(), nn.Linear(512, 10)), inputs)
+    assert [finding.code for finding in diagnosis.findings] == ["collapse"]

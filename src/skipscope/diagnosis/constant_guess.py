@@ -31,11 +31,12 @@ class ConstantGuess:
             min(_MOST_NUMBERS // sum(math.prod(value.shape) for value in losses.values), _MOST_BATCHES), 1
         )
         self._sample: list[Numbers] = []
-        labels = []
+        labels, sampled = [], []
         for batch in islice(batches, count):
             labels.append(self._classes_in(batch))
             if (data := losses.data_of(batch)) is not None and math.isfinite(self._loss({}, data)):
                 self._sample.append(data)
+                sampled.append(labels[-1])
         self._sample = self._sample or [{}]
         classes = torch.cat(labels)
         self.examples_per_class = len(classes) / len(labels) / losses.classes if len(classes) else math.inf
@@ -43,29 +44,26 @@ class ConstantGuess:
 
         means = {value: self._mean(value, tensor) for value, tensor in losses.predictions.items()}
         candidates = [means, {value: torch.zeros_like(mean) for value, mean in means.items()}]
-        if len(classes):
+        self._logs = _frequencies(classes, losses.classes).log() if len(classes) else None
+        if self._logs is not None:
             shape = (-1, *[1] * (-1 - losses.class_axis))
-            candidates.append(
-                means
-                | {
-                    losses.main: _frequencies(classes, losses.classes)
-                    .log()
-                    .view(shape)
-                    .to(means[losses.main])
-                }
-            )
+            candidates.append(means | {losses.main: self._logs.view(shape).to(means[losses.main])})
         self.constants = min(candidates, key=self._mean_loss)
         if losses.is_small and self.examples_per_class * len(self._sample) >= _EXAMPLES_PER_CONSTANT:
             self.constants = min(self.constants, self._refined(), key=self._mean_loss)
         self.mean_loss = self._mean_loss(self.constants)
+        self._entropy = 0.0 if self._logs is None else -float(self._logs[torch.cat(sampled or labels)].mean())
         self.room = self._room()
         """How far the loss could fall below the guess's. None where its value does not measure progress."""
 
     def loss(self, batch: Batch) -> float:
-        """On a batch, or on average if it has other shapes. Penalties have their present size."""
+        """Penalties have their present size. For a batch of other shapes, this is an estimate."""
         data = self.losses.data_of(batch)
-        value = math.nan if data is None else self._loss(self.constants, data)
-        return value if math.isfinite(value) else self.mean_loss
+        if data is not None and math.isfinite(value := self._loss(self.constants, data)):
+            return value
+        if self._logs is not None and self._entropy > 0 and len(classes := self._classes_in(batch)):
+            return self.mean_loss * -float(self._logs[classes].mean()) / self._entropy
+        return self.mean_loss
 
     def _classes_in(self, batch: Batch) -> Tensor:
         labels, classes = batch.labels, self.losses.classes

@@ -4,11 +4,16 @@ import math
 from dataclasses import dataclass, field
 from statistics import fmean
 
+import torch
+
 from skipscope.diagnosis.evidence import Evidence
+from skipscope.diagnosis.loss_graph import rolled
 from skipscope.diagnosis.scores import FAILING_LOGIT, log_odds
 
 _NOISE = 0.02
 """A gain this small is about as large as its own noise, in a trial's last steps."""
+_UNEVEN = 0.9
+"""Classes are of uneven size if their entropy is under this fraction of the most that it can be."""
 _CLEAR_GAIN = 0.3
 """Hardly any run fails once it has gained this much."""
 _LONGEST = 30
@@ -68,7 +73,7 @@ def features(curve: LossCurve, end: Evidence, update: float) -> dict[str, float]
 
 
 def score(
-    start: Evidence, curve: LossCurve | None, found: dict[str, float], first_update: float
+    start: Evidence, end: Evidence, curve: LossCurve | None, found: dict[str, float], first_update: float
 ) -> float | None:
     """None where the trial cannot tell. It is never on the healthy side unless the guess was beaten."""
     travel = first_update * start.setup.schedule.steps
@@ -77,14 +82,24 @@ def score(
     odds = log_odds("forecast", found)
     if odds <= 0 < curve.gain():
         return odds
-    guess = start.constant_guess
-    few_examples = guess is not None and guess.examples_per_class * len(curve.losses) < _FEW_PER_CLASS
-    is_fine_tuning = start.trained and first_update < _GENTLE_UPDATE / 10
-    # Where some classes are far commoner than others, as in text, learning that takes up the first steps.
-    learns_frequencies = curve.is_catching_up and not found["small_update"] and found["risk"] < 0
-    if learns_frequencies and found["length"] > math.log(_LONGEST / 3) and start.risk.verdict == "healthy":
-        return None
-    gentle = travel >= LEAST_TRAVEL and first_update < _GENTLE_UPDATE and not curve.has_risen
-    if gentle and (few_examples or is_fine_tuning) and start.risk.verdict == "healthy":
-        return None
-    return max(odds, _AT_RISK) if odds <= 0 else odds
+    if start.risk.verdict == "healthy" and travel >= LEAST_TRAVEL and not curve.has_risen:
+        guess = start.constant_guess
+        few_examples = guess is not None and guess.examples_per_class * len(curve.losses) < _FEW_PER_CLASS
+        if few_examples and first_update < _GENTLE_UPDATE and end.risk.verdict == "healthy":
+            return None
+        if start.trained and first_update < _GENTLE_UPDATE / 10:  # it is being fine-tuned
+            return None
+        if _starts_late(end, curve, found):
+            return None
+    return _AT_RISK if odds <= 0 else odds
+
+
+def _starts_late(end: Evidence, curve: LossCurve, found: dict[str, float]) -> bool:
+    """Whether the trial was spent on how common each class is, as on text, but began to use the inputs."""
+    is_long = found["length"] > math.log(_LONGEST / 4)
+    if not is_long or found["small_update"] or curve.gain() < -_CLEAR_GAIN or end.risk.verdict != "healthy":
+        return False
+    if (losses := end.losses) is None or curve.room > _UNEVEN * math.log(losses.classes):
+        return False
+    with torch.no_grad():
+        return float(losses(rolled(losses.predictions)) - losses()) > _NOISE / 4 * curve.room

@@ -42,6 +42,14 @@ def predictions_behind(values: Iterable[Value]) -> set[Value]:
     return set(filter(is_prediction, ancestors(values, is_prediction)))
 
 
+def rolled(predictions: Numbers) -> dict[Value, Tensor]:
+    """Each example gets the predictions of its neighbour in the batch."""
+    return {
+        value: each.roll(value.batch.step, value.batch.axis) if value.batch else each
+        for value, each in predictions.items()
+    }
+
+
 class LossGraph:
     """Needs a graph in which the predictions have kept their numbers."""
 

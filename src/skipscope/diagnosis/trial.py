@@ -83,7 +83,7 @@ def _trace(
     updates = {id(now): relative_change(now, before) for now, before in changes}
     of_matrices = [updates[id(now)] for now, _ in changes if now.ndim > 1] or [*updates.values()] or [0.0]
     found = features(curve, end, median(of_matrices)) if curve and run.finite else {}
-    odds = score(start, curve, found, max(first_updates)) if run.finite else math.inf
+    odds = score(start, end, curve, found, max(first_updates)) if run.finite else math.inf
     rows = [row for row in start.profile if row.trunk and row.name in end.profile]
     trial = Trial(
         verdict=None if odds is None else verdict_at(odds),

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.fault import Fault
-from skipscope.diagnosis.loss_graph import REPLAY_ERRORS, LossGraph, is_prediction, predictions_behind
+from skipscope.diagnosis.loss_graph import REPLAY_ERRORS, LossGraph, is_prediction, predictions_behind, rolled
 from skipscope.graph import Node, Value, ops
 from skipscope.graph.nodes import ancestors
 from skipscope.measurement.angles import root_mean_square as rms
@@ -261,12 +261,8 @@ def loss_broadcast(evidence: Evidence) -> Fault | None:
         if not found or not losses.data_behind([term]) or _compares_predictions_alone(losses, nodes):
             continue
         given = losses.random_predictions()
-        rolled = {
-            value: each.roll(value.batch.step, value.batch.axis) if value.batch else each
-            for value, each in given.items()
-        }
         try:
-            paired, unpaired = (losses.run(each)[term].float().sum() for each in (given, rolled))
+            paired, unpaired = (losses.run(each)[term].float().sum() for each in (given, rolled(given)))
         except REPLAY_ERRORS:
             continue
         if torch.isclose(paired, unpaired, rtol=30 * torch.finfo(term.dtype).eps ** 0.9, atol=0):

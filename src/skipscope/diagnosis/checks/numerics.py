@@ -89,21 +89,15 @@ def _overflow_in_loss(evidence: Evidence) -> Fault | None:
 
 
 def _first_not_finite(nodes: list[Node], numbers: dict[Value, Tensor | None]) -> Node | None:
-    """Minus infinity is allowed on the way to a softmax, where it masks an entry out."""
-    results = [
-        (node, each)
-        for node in nodes
-        if (each := numbers.get(node.outputs[0], node.outputs[0].tensor)) is not None
-    ]
-    masked = any(node.op in ("softmax", "log_softmax", "logsumexp", "cross_entropy") for node in nodes)
-    return next(
-        (
-            node
-            for node, each in results
-            if not _is_finite(each.nan_to_num(math.nan, math.inf, 0) if masked else each)
-        ),
-        None,
-    )
+    """Minus infinity masks an entry out, and is a fault only where a logarithm or the like has made it."""
+    for node in nodes:
+        result = numbers.get(node.outputs[0], node.outputs[0].tensor)
+        makes_its_own = node.op in _DOMAINS and all(_is_finite(numbers.get(each)) for each in node.inputs)
+        if result is not None and not makes_its_own:
+            result = result.nan_to_num(math.nan, math.inf, 0)
+        if not _is_finite(result):
+            return node
+    return None
 
 
 def _explained(evidence: Evidence, node: Node) -> tuple[str, str]:

@@ -1,0 +1,37 @@
+"""Broken set-ups are told from their fixed forms, and the cause comes first."""
+
+import pytest
+from torch.utils.data import DataLoader
+
+import skipscope
+from benchmarks.pairs import cases
+
+OUT_OF_REACH = {"entropy_bonus_summed", "first_state_read_for_last"}
+"""A bonus that does harm only later in the run, and a model that learns a little from the wrong state."""
+CASES = {
+    name: case
+    for group in ("reported", "tuning")
+    for name, case in cases(group).items()
+    if name not in OUT_OF_REACH
+}
+
+
+def diagnose(setup):
+    loader = DataLoader(setup.batches, batch_size=None)
+    return skipscope.diagnose(
+        setup.model, loader, loss=setup.loss, optimizer=setup.optimizer, steps=setup.steps, predict=False
+    )
+
+
+@pytest.mark.filterwarnings("ignore:Using a target size")
+@pytest.mark.parametrize("name", CASES)
+def test_the_cause_is_named_and_the_fixed_form_is_healthy(name):
+    case = CASES[name]
+    if (broken := case(False)).step:
+        pytest.skip("its fault lies in a loop of its own")
+    diagnosis = diagnose(broken)
+    assert diagnosis.verdict != "healthy"
+    assert diagnosis.findings[0].code in case.codes
+    assert all(finding.layer in diagnosis for finding in diagnosis.findings)
+    assert sum(len(each.losses) for each in (diagnosis.trial, *diagnosis.remedy_trials) if each) <= 60
+    assert diagnose(case(True)).findings == ()
