@@ -1,22 +1,20 @@
 """What the checks look at."""
 
-from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import torch
-
-from skipscope.capture import Batch, Loss, record
+from skipscope.capture import Loss
 from skipscope.diagnosis.constant_guess import ConstantGuess
 from skipscope.diagnosis.fault import Severity
 from skipscope.diagnosis.loss_graph import LossGraph, predictions_behind
+from skipscope.diagnosis.passes import Passes
 from skipscope.diagnosis.probe import Response, probe
 from skipscope.diagnosis.risk import Risk, risk_score
 from skipscope.diagnosis.trace import Trace
 from skipscope.diagnosis.training_setup import TrainingSetup
 from skipscope.errors import ModelError
-from skipscope.global_state import fork_rng, reseed
+from skipscope.global_state import fork_rng
 from skipscope.graph import Graph, Node, Value, ops
 from skipscope.graph.layers import learned_weight, recurrent_depth
 from skipscope.graph.merges import FusedGraph, Merge
@@ -78,20 +76,9 @@ class Evidence:
         """Where the gradient starts."""
         return self.graph.loss_values or (self.graph.output,)
 
-    def record_again(
-        self,
-        keep: Iterable[Value] = (),
-        batch: Batch | None = None,
-        *,
-        with_loss: bool = False,
-        seed: int = 0,
-    ) -> Graph:
-        """Another pass, in which the values in `keep` keep their numbers. Preserve the set-up first."""
-        reseed(seed)
-        batch = replace(batch or self.setup.batch, axis=self.graph.batch_axis)
-        keys = {value.node.key for value in keep if value.node}
-        loss = self.loss if with_loss else None
-        return record(self.setup.model, batch, grad=with_loss, varied=False, loss=loss, keep=keys)
+    @cached_property
+    def passes(self) -> Passes:
+        return Passes(self.setup, self.graph)
 
     @cached_property
     def losses(self) -> LossGraph | None:
@@ -99,7 +86,7 @@ class Evidence:
         if not self.has_loss:
             return None
         with self.setup.preserved():
-            graph = self.record_again(predictions_behind(self.objectives), with_loss=True)
+            graph = self.passes.record(predictions_behind(self.objectives), grad=True, loss=self.loss)
             loss, losses = float(total_of(graph.losses).detach()), LossGraph(graph)
             graph.release()
             return losses if losses.reproduces(loss) else None
@@ -111,25 +98,11 @@ class Evidence:
         with fork_rng(), closing(self.setup.batches()) as batches:
             return ConstantGuess(self.losses, batches)
 
-    def probing_pass(
-        self, keep: Iterable[Value], batch: Batch | None = None, *, training: bool = False
-    ) -> Graph:
-        """A pass in eval mode or, with `training`, in the model's own, that shows what depends on what."""
-        model, generator = self.setup.model, torch.Generator().manual_seed(0)
-        with self.setup.preserved():
-            if not training:
-                model.eval()
-            for weight in model.parameters():  # zeros would hide all that comes before them
-                if weight.is_floating_point() and weight.ndim > 1 and weight.numel() and not weight.any():
-                    drawn = torch.randn(weight.shape, generator=generator, device="cpu")
-                    weight.data = drawn.to(weight) / weight[0].numel() ** 0.5
-            return self.record_again(keep, batch)
-
     @cached_property
     def eval_graph(self) -> Graph | None:
         """Its output keeps its numbers. None if the model does not run in eval mode."""
         try:
-            return self.probing_pass([self.graph.output])
+            return self.passes.probe([self.graph.output])
         except ModelError:
             return None
 

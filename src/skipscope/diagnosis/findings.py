@@ -5,11 +5,13 @@ from typing import get_args
 
 from skipscope.diagnosis.checks import (
     data,
-    dependence,
     depth,
     eval_mode,
     layers,
-    losses,
+    leak,
+    loss_form,
+    loss_terms,
+    mixing,
     numerics,
     rates,
     updates,
@@ -36,13 +38,13 @@ MISTAKES: Checks = {
     updates.stuck: None,
     layers.dead_units: None,
     layers.identical_units: None,
-    losses.loss_broadcast: (losses.loss_mismatch, losses.unbalanced_loss),
-    losses.loss_mismatch: (dependence.batch_mixing, losses.unbalanced_loss),
-    dependence.batch_mixing: (dependence.label_leak,),
-    dependence.label_leak: (),
-    data.input_scale: (*_TOO_LARGE, *_FADING, *_CHAOS, depth.token_collapse, losses.unbalanced_loss),
+    loss_terms.loss_broadcast: (loss_form.loss_mismatch, loss_terms.unbalanced_loss),
+    loss_form.loss_mismatch: (mixing.batch_mixing, loss_terms.unbalanced_loss),
+    mixing.batch_mixing: (leak.label_leak,),
+    leak.label_leak: (),
+    data.input_scale: (*_TOO_LARGE, *_FADING, *_CHAOS, depth.token_collapse, loss_terms.unbalanced_loss),
     data.target_scale: (),
-    losses.unbalanced_loss: (),
+    loss_terms.unbalanced_loss: (),
     numerics.exploding_gradients: None,
     eval_mode.eval_mismatch: (),
 }
@@ -67,9 +69,9 @@ MATTERS_OF_DEGREE: Checks = {
 """The risk score, or the trial and its remedies, decide whether these count."""
 
 _CAUSES_AT_ANY_SEVERITY = {
-    losses.loss_broadcast,
-    losses.loss_mismatch,
-    dependence.batch_mixing,
+    loss_terms.loss_broadcast,
+    loss_form.loss_mismatch,
+    mixing.batch_mixing,
     data.input_scale,
 }
 _rank = get_args(Severity).index

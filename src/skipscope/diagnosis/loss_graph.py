@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
@@ -24,6 +25,14 @@ REPLAY_ERRORS = RuntimeError, ValueError, IndexError, TypeError
 _MOST_OPTIMISED = 2**22
 """Predictions with more entries are too slow to run through the loss dozens of times."""
 _FLOOR_STEPS = 20
+_BROADCASTING = ops.ELEMENTWISE | {
+    "broadcast_tensors",
+    "xlogy",
+    "kl_div",
+    "cosine_similarity",
+    "pairwise_distance",
+    "eq",
+}
 _LINEAR = {"add", "sub", "rsub", "neg", "mean", "sum", "stack", *ops.RESHAPES, *ops.COPIES} - {
     "detach",
     "data",
@@ -48,6 +57,24 @@ def rolled(predictions: Numbers) -> dict[Value, Tensor]:
         value: each.roll(value.batch.step, value.batch.axis) if value.batch else each
         for value, each in predictions.items()
     }
+
+
+def crossed_operands(node: Node, count: int) -> list[Value]:
+    """Two operands that broadcast so that each example of one meets every example of the other."""
+    operands = [value for value in node.inputs if value.varies and value.shape][:2]
+    if len(operands) < 2 or not (node.op in _BROADCASTING or node.op.endswith("_loss")):
+        return []
+    sizes = list(zip_longest(*(value.shape[::-1] for value in operands), fillvalue=1))
+    first_grows = any(own == 1 < other and other % count == 0 for own, other in sizes)
+    second_grows = any(own == 1 < other and other % count == 0 for other, own in sizes)
+    return operands if first_grows and second_grows else []
+
+
+def compares_examples(node: Node, count: int) -> bool:
+    """Whether predictions meet each other, as in a contrastive or a ranking loss."""
+    predictions = sum(value.weighted and value.requires_grad for value in node.inputs)
+    in_pairs = node.op in ops.PRODUCTS or node.op == "cdist" or bool(crossed_operands(node, count))
+    return node.op == "pdist" or (predictions > 1 and in_pairs)
 
 
 class LossGraph:

@@ -91,7 +91,7 @@ def _statistics_differ(evidence: Evidence) -> Fault | None:
                 module.register_forward_pre_hook(
                     lambda module, *given: calls[module].append(_copied(given)), with_kwargs=True
                 )
-            evidence.record_again()
+            evidence.passes.record()
         for module, arguments in calls.items():
             difference, moved = _difference_of_modes(module, arguments, steps)
             if difference > (_DIFFERENT if moved else _DIFFERENT_AND_FIXED):

@@ -65,7 +65,7 @@ def overflow(evidence: Evidence) -> Fault | None:
         )
     steps = ancestors(node.inputs, lambda value: bool(value.node and value.node.name)) | set(node.outputs)
     with evidence.setup.preserved():
-        again = evidence.record_again(steps)
+        again = evidence.passes.record(steps)
     keys = {value.node.key for value in steps if value.node}
     nodes = [each for each in again.recorded if each.key in keys]
     culprit = (

@@ -1,0 +1,186 @@
+"""The check that no output can see its own target.
+
+It first looks for the targets among the inputs. A language model's always are, so it then changes one of
+them, and sees whether the output that is to predict it moves.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from skipscope.diagnosis.evidence import Evidence
+from skipscope.diagnosis.fault import Fault
+from skipscope.diagnosis.loss_graph import LossGraph
+from skipscope.diagnosis.passes import has_changed
+from skipscope.graph import BatchAxis
+from skipscope.graph.layers import uses_batch_statistics
+from skipscope.graph.nodes import ancestors
+from skipscope.measurement.angles import root_mean_square as rms
+from skipscope.report.format import plural
+
+_MATCHING = 0.98
+"""The fraction of targets that must equal inputs. A masked-token model hides more of its inputs than that."""
+_FEWEST_MATCHES = 8
+_LONGEST_SHIFT = 8
+_OWN_POSITION = 3
+"""An output reads its own position if a change there moves it this many times more than the earlier ones."""
+
+
+class _Targets(NamedTuple):
+    """What the loss asks for, and where it asks anything. Both are (examples, positions)."""
+
+    values: Tensor
+    active: Tensor
+
+
+class _Match(NamedTuple):
+    """The target of each position is this feature of the inputs, `shift` positions later along `axis`."""
+
+    axis: int | None
+    feature: int
+    shift: int
+
+
+def label_leak(evidence: Evidence) -> Fault | None:
+    """The output can see its own target among the inputs."""
+    losses = evidence.losses
+    if losses is None or (targets := _targets(losses)) is None:
+        return None
+    behind = ancestors([losses.main])
+    for source, tensor in zip(losses.graph.sources, evidence.passes.batch.tensors, strict=True):
+        if source not in behind or source.batch is None:
+            continue
+        is_autoencoder = tensor.numel() == math.prod(losses.main.shape)
+        for match in _matches(source.batch.split(tensor).to(targets.values.device), targets):
+            if match.axis is None and is_autoencoder:
+                continue
+            position = _busiest_position(targets.active[:, : targets.active.shape[1] - match.shift])
+            altered = _altered(tensor, source.batch, match, position)
+            change = _change(evidence, losses, tensor, altered, targets.active[:, position], position)
+            if change is not None and (
+                found := _explained(match, change, position, tensor.is_floating_point())
+            ):
+                return Fault("failing", evidence.last_row, *found)
+    return None
+
+
+def _by_position(losses: LossGraph, prediction: Tensor) -> Tensor:
+    """A tensor of the main prediction's shape, as (examples, positions, classes)."""
+    assert losses.main.batch
+    prediction = losses.main.batch.split(prediction)
+    prediction = prediction.movedim(losses.class_axis, -1) if prediction.ndim > 1 else prediction[:, None]
+    return prediction.reshape(len(prediction), -1, prediction.shape[-1])
+
+
+def _targets(losses: LossGraph) -> _Targets | None:
+    """Classes are read from the gradient, so that any shifting or masking inside the loss is allowed for."""
+    main = losses.main
+    zeros = {value: torch.zeros_like(tensor) for value, tensor in losses.predictions.items()}
+    gradient = losses.gradients(zeros).get(main) if main.batch and losses.data else None
+    if gradient is None or not gradient.isfinite().all():
+        return None
+    gradient = _by_position(losses, gradient)
+    active = gradient.any(-1)
+    if losses.classes > 1 and ((gradient < 0).sum(-1) == 1)[active].all():
+        return _Targets(gradient.argmin(-1), active)
+    for value in losses.data:
+        if value.batch and value.tensor is not None and value.tensor.numel() == gradient.numel():
+            values = (
+                _by_position(losses, value.tensor)
+                if value.shape == main.shape
+                else value.batch.split(value.tensor)
+            )
+            return _Targets(values.reshape(gradient.shape)[..., 0], torch.ones_like(active))
+    return None
+
+
+def _as_sequences(inputs: Tensor, axis: int | None) -> Tensor:
+    """As (examples, positions, features). With no axis, there is one position."""
+    inputs = inputs[:, None] if axis is None else inputs.movedim(axis, 1)
+    return inputs.reshape(*inputs.shape[:2], -1)
+
+
+def _matches(inputs: Tensor, targets: _Targets) -> Iterator[_Match]:
+    length = targets.values.shape[1]
+    if inputs.ndim not in (2, 3):
+        return
+    axes = [axis for axis in range(1, inputs.ndim) if abs(inputs.shape[axis] - length) <= _LONGEST_SHIFT]
+    for axis in axes if length > 1 else [None]:
+        sequences = _as_sequences(inputs, axis)
+        for shift in range(min(_LONGEST_SHIFT + 1, length, sequences.shape[1] - length // 2)):
+            shared = min(length, sequences.shape[1] - shift)
+            active = targets.active[:, :shared]
+            wanted, given = targets.values[:, :shared][active], sequences[:, shift : shift + shared][active]
+            if (
+                len(wanted) >= _FEWEST_MATCHES
+                and (feature := _matching_feature(given, wanted, axis is None)) is not None
+            ):
+                yield _Match(axis, feature, shift)
+
+
+def _matching_feature(given: Tensor, wanted: Tensor, is_table: bool) -> int | None:
+    if is_table and given.is_floating_point():  # a column may have been standardised
+        columns, target = (each.double() - each.double().mean(0) for each in (given, wanted[:, None]))
+        matching = torch.cosine_similarity(columns, target, dim=0).abs() > 1 - 1e-6
+    else:
+        telling = wanted != wanted.mode().values  # the commonest may be padding
+        equal = given[telling] == wanted[telling, None]
+        matching = (equal.float().mean(0) >= _MATCHING) & (len(equal) >= _FEWEST_MATCHES)
+    return int(matching.nonzero()[0]) if matching.any() else None
+
+
+def _busiest_position(active: Tensor) -> int:
+    """Of those with the most targets, the one nearest to the middle."""
+    counts = active.sum(0).tolist()
+    return max(range(len(counts)), key=lambda position: (counts[position], -abs(position - len(counts) / 2)))
+
+
+def _altered(tensor: Tensor, batch_axis: BatchAxis, match: _Match, position: int) -> Tensor:
+    """Each example gets its neighbour's number, in the one place that matches this position's target."""
+    indices = batch_axis.split(torch.arange(tensor.numel(), device=tensor.device).view(tensor.shape))
+    sequences = _as_sequences(indices, match.axis)
+    places = sequences[:, min(position + match.shift, sequences.shape[1] - 1), match.feature]
+    return tensor.flatten().index_copy(0, places, tensor.flatten()[places].roll(1)).view(tensor.shape)
+
+
+def _change(
+    evidence: Evidence, losses: LossGraph, tensor: Tensor, altered: Tensor, examples: Tensor, position: int
+) -> Tensor | None:
+    """How these examples' predictions change with the altered input. None if those at `position` do not."""
+    batch, main = evidence.passes.batch, losses.main
+    eval_mode = any(map(uses_batch_statistics, evidence.graph.nodes))
+    batches = batch, batch.map(lambda each: altered if each is tensor else each)
+    passes = [evidence.passes.numbers([main], each, eval_mode=eval_mode) for each in batches]
+    if not all(passes):
+        return None
+    before, after = (_by_position(losses, each[main])[examples] for each in passes)
+    return after - before if has_changed(before[:, position], after[:, position]) else None
+
+
+def _explained(match: _Match, change: Tensor, position: int, is_real: bool) -> tuple[str, str] | None:
+    """The message and the remedy. None for an autoencoder of sequences, which is meant to see its targets."""
+    if match.axis is None:
+        return (
+            f"Feature {match.feature} of the inputs is the target itself, so the model need only copy it.",
+            "Leave it out of the inputs.",
+        )
+    if match.shift:
+        return (
+            f"The target of each position is the input {plural(match.shift, 'position')} later, and the "
+            f"output at position {position} depends on that input. The loss will fall, but the model only "
+            "learns to copy, and fails when it has to predict.",
+            "Hide later positions: give attention a causal mask and check its direction and diagonal, pad "
+            "convolutions on the left only, and use no bidirectional layer.",
+        )
+    earlier, own, later = rms(change[:, :position]), rms(change[:, position]), rms(change[:, position + 1 :])
+    is_causal, has_no_bottleneck = later and not earlier, own > _OWN_POSITION * earlier
+    if not (is_causal if is_real else has_no_bottleneck):
+        return None
+    return (
+        "The target of each position is the input at that same position, so the model only learns to copy.",
+        "Shift the targets by one, as in inputs = tokens[:, :-1] and targets = tokens[:, 1:], or start a "
+        "decoder's input with a start token.",
+    )

@@ -1,0 +1,207 @@
+"""The check that the loss suits the output. Each of its tests runs the loss on made-up predictions."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from skipscope.diagnosis.evidence import Evidence
+from skipscope.diagnosis.fault import Fault
+from skipscope.diagnosis.loss_graph import REPLAY_ERRORS, LossGraph, compares_examples, is_prediction
+from skipscope.graph import Value, ops
+from skipscope.measurement.angles import root_mean_square as rms
+from skipscope.report.format import number
+
+Mismatch = tuple[str, str] | None
+"""A message and a remedy."""
+
+_NORMALISING = {"cross_entropy", "softmax", "log_softmax", "logsumexp", "exp"}
+_TAKE_LOGITS = _NORMALISING | {
+    *("sigmoid", "log_sigmoid", "softplus", "binary_cross_entropy_with_logits"),
+    *("multilabel_soft_margin_loss", "soft_margin_loss"),
+}
+_TAKE_LOG_PROBABILITIES = {"nll_loss", "kl_div", "ctc_loss"}
+_TAKE_PROBABILITIES = {"log", "binary_cross_entropy"}
+_LINEAR = ops.MOVES | {"mul", "neg", "mean", "sum", "div", "take_along_dim"}
+
+_LARGE_LOGITS, _SMALL_LOGITS = 20.0, 0.1
+_MARGIN = 0.01
+"""How near to 0 or 1 a number must be to count as that."""
+_HIGH_FLOOR = 0.25
+"""With perfect logits, a sound loss falls well below this fraction of a uniform guess's."""
+_CANCELLED = 1e-3
+"""The gradient of a softmax sums to zero over its axis, but for this fraction of rounding error."""
+_OPPOSED, _ALIGNED = -0.3, 0.9
+"""Cosines between the direction in which the loss pulls, and the targets."""
+
+
+def loss_mismatch(evidence: Evidence) -> Fault | None:
+    """The output's form does not suit the loss."""
+    if (losses := evidence.losses) is None or not evidence.graph.loss_values:
+        return None
+    for test in (_not_log_probabilities, _squashed_twice, _wrong_axis, _maximised, _clamped, _not_normalised):
+        try:
+            found = test(evidence, losses)
+        except REPLAY_ERRORS:  # the loss refuses the made-up predictions, as a distribution may
+            continue
+        if found:
+            return Fault(evidence.severity_of_cause, evidence.last_row, *found)
+    return None
+
+
+@torch.no_grad()
+def _not_log_probabilities(evidence: Evidence, losses: LossGraph) -> Mismatch:
+    for node in losses.nodes:
+        if node.op in _TAKE_LOG_PROBABILITIES and node.inputs[0].weighted:
+            given = losses.run(losses.random_predictions())[node.inputs[0]]
+            if (given > _MARGIN).any():
+                kind = "logits" if (given < 0).any() else "probabilities"
+                return (
+                    f"{evidence.operation(node)} takes log-probabilities, but is given {kind}.",
+                    "Apply log_softmax to the logits, or pass the logits themselves to cross_entropy.",
+                )
+    return None
+
+
+@torch.no_grad()
+def _squashed_twice(evidence: Evidence, losses: LossGraph) -> Mismatch:
+    """Numbers that can never be far apart are taken for logits, so the loss can never be small."""
+    for node in losses.nodes if losses.data else ():
+        value = node.inputs[0] if node.op in _TAKE_LOGITS else None
+        if value is None or not (value.weighted and value.requires_grad) or _is_raw(value):
+            continue
+        kind = _squashed_kind(losses.run(losses.random_predictions(_LARGE_LOGITS))[value])
+        uniform = min(float(losses()), math.log(losses.classes + 1)) if kind else 0.0
+        if uniform > 0 and (floor := losses.floor()) > _HIGH_FLOOR * uniform:
+            return (
+                f"{evidence.operation(node)} takes logits, but is given {kind}, so no prediction can be "
+                f"confident and the loss cannot fall below {number(floor)}.",
+                "Remove the softmax, sigmoid or tanh before the loss, and apply it only when you predict.",
+            )
+    return None
+
+
+def _squashed_kind(from_large_logits: Tensor) -> str | None:
+    nearest, furthest = sorted(abs(float(end)) for end in from_large_logits.aminmax())
+    if not 0.9 < furthest < 1 + _MARGIN:
+        return None
+    if nearest < _MARGIN:
+        return "probabilities"
+    return "numbers between -1 and 1" if from_large_logits.abs().median() > 1 - _MARGIN else None
+
+
+def _is_raw(value: Value) -> bool:
+    """Whether it is a prediction itself, however rearranged."""
+    while value.node and value.node.op in ops.MOVES:
+        value = value.node.inputs[0]
+    return is_prediction(value)
+
+
+def _wrong_axis(evidence: Evidence, losses: LossGraph) -> Mismatch:
+    """A softmax ignores a shift along its axis, so that is the one over which the gradient sums to zero."""
+    main, classes = losses.main, losses.classes
+    node = next((node for node in losses.nodes if node.op in _NORMALISING and node.inputs[0].weighted), None)
+    contrastive = any(compares_examples(each, losses.graph.inputs) for each in losses.nodes)
+    if node is None or classes < 2 or not losses.data or contrastive:
+        return None
+    gradient = losses.gradients(losses.random_predictions()).get(main, torch.zeros(main.shape)).float()
+    right = gradient.ndim + losses.class_axis
+    cancelling = (
+        axis for axis in range(gradient.ndim) if rms(gradient.sum(axis)) < _CANCELLED * rms(gradient)
+    )
+    if (wrong := next((axis for axis in cancelling if axis != right), None)) is None:
+        return None
+    over_batch = main.batch is not None and wrong == main.batch.axis
+    # The positions of a heat map or a pointer are themselves the classes, and its loss can reach zero.
+    if not over_batch and (
+        _class_labels(evidence, losses) is None or losses.floor() < _HIGH_FLOOR * math.log(classes)
+    ):
+        return None
+    axis = "the batch" if over_batch else f"axis {wrong}"
+    return (
+        f"{evidence.operation(node)} normalises over {axis}, but the {classes:,} classes lie along axis "
+        f"{right} of {main.shape}.",
+        f"Take the softmax over the classes, with dim={right}.",
+    )
+
+
+def _maximised(evidence: Evidence, losses: LossGraph) -> Mismatch:
+    if any(group.get("maximize") for group in evidence.setup.groups):
+        return None
+    pull = _pull_to_classes(evidence, losses) or _pull_to_values(evidence, losses)
+    if not pull < _OPPOSED:
+        return None
+    return (
+        "The loss is smallest for wrong predictions: its gradient pushes the outputs away from their "
+        "targets.",
+        "Change its sign. An optimiser minimises, so a likelihood, a similarity or a reward needs a minus.",
+    )
+
+
+def _class_labels(evidence: Evidence, losses: LossGraph) -> Tensor | None:
+    """The labels, if there is one for each set of logits."""
+    labels, classes = evidence.setup.batch.labels, losses.classes
+    if labels is None or labels.is_floating_point() or classes < 2:
+        return None
+    return (
+        labels
+        if labels.numel() * classes == math.prod(losses.main.shape) and labels.max() < classes
+        else None
+    )
+
+
+def _pull_to_classes(evidence: Evidence, losses: LossGraph) -> float:
+    """The cosine between the right classes, and the direction in which the loss pulls the logits."""
+    if (labels := _class_labels(evidence, losses)) is None:
+        return 0.0
+    if (gradient := losses.gradients(losses.random_predictions(_SMALL_LOGITS)).get(losses.main)) is None:
+        return 0.0
+    pull = -gradient.float().movedim(losses.class_axis, -1).reshape(labels.numel(), -1)
+    pull -= pull.mean(1, keepdim=True)
+    towards = pull.gather(1, labels.to(pull.device).long().clamp(min=0).reshape(-1, 1))
+    return float((towards.sum() / pull.norm(dim=1).sum()).nan_to_num())
+
+
+def _pull_to_values(evidence: Evidence, losses: LossGraph) -> float:
+    """The correlation between the targets, and the direction in which the loss pulls the output."""
+    labels, output = evidence.setup.batch.labels, losses.graph.output
+    if labels is None or labels.numel() != math.prod(output.shape):
+        return 0.0
+    # One number for each example may be a distance, which rightly falls where the target says "same".
+    if labels.numel() <= losses.graph.inputs and losses() >= 0:
+        return 0.0
+    if (gradient := losses.gradients(losses.random_predictions(_SMALL_LOGITS)).get(output)) is None:
+        return 0.0
+    pair = torch.stack([-gradient.float().flatten(), labels.to(gradient.device).float().flatten()])
+    return float(pair.corrcoef()[0, 1].nan_to_num())
+
+
+def _clamped(evidence: Evidence, losses: LossGraph) -> Mismatch:
+    """Logits are clamped into the range of probabilities."""
+    for node in losses.nodes:
+        source = node.inputs[0].node if node.op in _TAKE_PROBABILITIES else None
+        while source and (source.op in ops.MOVES or (source.op == "add" and len(source.inputs) == 1)):
+            source = source.inputs[0].node
+        is_clamp = source is not None and source.op in ("clamp", "clamp_min") and _is_raw(source.inputs[0])
+        if source and is_clamp and (losses.run()[source.inputs[0]] < 0).any():
+            return (
+                f"{evidence.operation(node)} takes probabilities, but is given logits that were only "
+                "clamped, which leaves many of them no gradient.",
+                "Apply a softmax or a sigmoid in place of the clamp, or use a loss that takes logits.",
+            )
+    return None
+
+
+def _not_normalised(evidence: Evidence, losses: LossGraph) -> Mismatch:
+    is_linear = all(node.op in _LINEAR for node in losses.nodes if node.outputs[0].weighted)
+    if (
+        not is_linear
+        or _pull_to_classes(evidence, losses) < _ALIGNED * math.sqrt(1 - 1 / losses.classes)
+        or losses.classes < 2
+    ):
+        return None
+    return (
+        "The loss is the logit of each right class, with nothing to normalise it, so it falls for ever "
+        "without telling the classes apart.",
+        "Apply log_softmax to the logits first, or use cross_entropy.",
+    )

@@ -1,0 +1,129 @@
+"""The check that each example's output depends on that example alone."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from skipscope.capture import Batch
+from skipscope.diagnosis.evidence import Evidence
+from skipscope.diagnosis.fault import Fault
+from skipscope.diagnosis.passes import has_changed
+from skipscope.graph import BatchAxis, Graph, Node, Value, ops
+from skipscope.graph.layers import uses_batch_statistics
+from skipscope.measurement.angles import root_mean_square as rms
+
+_CHANGED = 1e-3
+"""An output has changed if it moves by this fraction of its spread over the examples."""
+
+
+@dataclass(frozen=True)
+class _Reordering:
+    """A new batch made of the old one's examples, and the places at which to compare the two."""
+
+    order: Tensor
+    compared: Tensor
+
+    @classmethod
+    def shift(cls, count: int) -> "_Reordering":
+        """The same examples in other places, which leaves batch statistics as they are."""
+        return cls(torch.arange(count).roll(1), torch.arange(count))
+
+    @classmethod
+    def replace_half(cls, count: int) -> "_Reordering":
+        return cls(torch.arange(count) // 2 * 2, torch.arange(0, count, 2))
+
+    def of(self, batch: Batch) -> Batch:
+        def reordered(tensor: Tensor) -> Tensor:
+            own = batch.axis_in(tensor)
+            return tensor.index_select(own.axis, self.order.to(tensor.device)) if own else tensor
+
+        return batch.map(reordered)
+
+    def changes(self, axis: BatchAxis | None, before: Tensor | None, after: Tensor | None) -> bool:
+        if axis is None or before is None or after is None or before.shape != after.shape:
+            return False
+        before, after = axis.split(before), axis.split(after)
+        least = _CHANGED * rms(before - before.mean(0))
+        return has_changed(before[self.order[self.compared]], after[self.compared], least)
+
+
+def batch_mixing(evidence: Evidence) -> Fault | None:
+    """One example's output depends on another example, other than through batch statistics."""
+    graph, batch = evidence.graph, evidence.passes.batch
+    if batch.listed or _output_compares_examples(graph) or _examples_are_nodes(graph, batch):
+        return None
+    if (in_eval := evidence.eval_graph) is None:
+        return None
+    reordering = _Reordering.replace_half(graph.inputs)
+    if any(map(_is_batch_statistic, in_eval.nodes)):
+        if any("rand" in node.op or node.op == "normal" for node in in_eval.nodes):
+            return None  # noise would stay in its place as the examples move
+        reordering = _Reordering.shift(graph.inputs)
+    after = evidence.passes.numbers([graph.output], reordering.of(batch)).get(graph.output)
+    if not reordering.changes(_output_axis(graph), in_eval.output.tensor, after):
+        return None
+    node = _first_mixing(evidence, reordering)
+    return Fault(
+        evidence.severity_of_cause,
+        evidence.row_near(node.outputs[0]),
+        f"Each example's output depends on other examples of its batch, from {evidence.operation(node)} on.",
+        "Check the axes there. Pass batch_first=True to attention and recurrent layers, and swap axes with "
+        "permute, never with view or reshape.",
+    )
+
+
+def _output_axis(graph: Graph) -> BatchAxis | None:
+    """Where the user takes the batch to lie, even if the model has scrambled it."""
+    output = graph.output
+    if output.shape[:1] == (graph.inputs,) and (graph.batch_axis == 0 or output.batch is None):
+        return BatchAxis(0, graph.inputs)
+    return output.batch
+
+
+def _output_compares_examples(graph: Graph) -> bool:
+    """Whether it is a matrix of similarities, with a row and a column for each example."""
+    value = graph.output
+    while node := value.node:
+        weighted = [each for each in node.inputs if each.weighted]
+        if not weighted or node.op not in ops.MOVES | ops.ELEMENTWISE:
+            return value.shape.count(graph.inputs) > 1 and len(weighted) > 1
+        value = weighted[0]
+    return False
+
+
+def _examples_are_nodes(graph: Graph, batch: Batch) -> bool:
+    """Whether the batch is one graph, whose edges are given by indices or by an adjacency matrix."""
+    count = graph.inputs
+    indices = [
+        each for each in batch.tensors[1:] if not each.is_floating_point() and each.dtype != torch.bool
+    ]
+    if any(batch.axis_in(each) is None or each.shape == (2, count) for each in indices):
+        return True
+
+    def passes_messages(node: Node) -> bool:
+        if node.op in ("matmul", "mm", "spmm") and len(node.inputs) == 2:
+            matrix, features = node.inputs
+            return matrix.shape == (count, count) and not matrix.weighted and features.varies
+        return node.op in ops.SCATTERS or "sparse" in node.op
+
+    return any(map(passes_messages, graph.nodes))
+
+
+def _is_batch_statistic(node: Node) -> bool:
+    reduces = node.op in ops.REDUCTIONS and any(value.signal and value.batch for value in node.inputs)
+    return uses_batch_statistics(node) or (reduces and node.outputs[0].batch is None)
+
+
+def _first_mixing(evidence: Evidence, reordering: _Reordering) -> Node:
+    """The first operation that changes an example, or the one before it that lost the batch's axis."""
+    passes = evidence.passes
+    values: list[Value] = [node.outputs[0] for node in evidence.graph.nodes if node.outputs[0].signal]
+    before, after = (passes.numbers(values, each) for each in (passes.batch, reordering.of(passes.batch)))
+    changed = [reordering.changes(value.batch, before.get(value), after.get(value)) for value in values]
+    index = changed.index(True) if any(changed) else len(values) - 1
+    while index and values[index - 1].batch is None:
+        index -= 1
+    node = values[index].node
+    assert node
+    return node
