@@ -146,3 +146,15 @@ def test_a_sample_of_real_data_spreads_over_the_classes():
         sample_batch(counted(5, 5), shape=(9,))
     with pytest.raises(InputError, match="at most"):
         sample_batch(shape=(3, 224, 224), size=10**6)
+
+
+def test_the_loader_starts_with_the_sample_and_repeats_no_example():
+    inputs = torch.arange(50.0)[:, None].repeat(1, 3)
+    data = Data(name="rows", train=Tensors(inputs, torch.arange(50) % 2), classes=("even", "odd"))
+    sample = sample_batch(data, size=8)
+    batches = list(sample.loader)
+    assert torch.equal(batches[0][0], sample.inputs)
+    rows = torch.cat([x[:, 0] for x, _ in batches]) * inputs[:, 0].std(correction=0) + 24.5
+    assert len(rows.round().unique()) == len(rows) == 48
+    assert torch.equal(rows.round().long() % 2, torch.cat([y for _, y in batches]))
+    assert sample_batch(shape=(5,)).loader is None

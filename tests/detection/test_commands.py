@@ -137,6 +137,12 @@ def test_diagnose(run, shapes, mode):
     assert skipscope("diagnose", run, mode, "--data", shapes, "--json")["verdict"] != "failing"
 
 
+def test_a_trial_trains_on_the_boxes(run, shapes):
+    trial = skipscope("diagnose", run, "--data", shapes, "--steps", 2, "--batch-size", 2, "--json")["trial"]
+    assert (len(trial["losses"]), max(trial["lr"])) == (2, 2e-4)
+    assert "COCO's format" in skipscope("diagnose", run, "--data", "digits", "--steps", 2, status=2)
+
+
 def test_refusals(run, shapes, tmp_path):
     out, picture = ("--out", tmp_path / "out"), shapes / "val2017/0.png"
     for words, message in [

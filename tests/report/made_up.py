@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from skipscope import Change, Finding, Layer
+from skipscope.records import Trial
 from skipscope.report import Comparison, Diagnosis, Profile, Repair, SeedRisk
 
 
@@ -80,6 +81,43 @@ def overflowed():
     )
 
 
+def trial(depth=3, losses=(2.3, 1.8, 1.1, 0.5), lr=1e-3, verdict="healthy", **fields):
+    updates = {
+        f"blocks.{i}.linear.{kind}": size
+        for i in range(depth)
+        for kind, size in [("weight", 0.02), ("bias", 1.0)]
+    }
+    angles = {each.name: (each.angle, 1.4) for each in residual_rows(depth) if each.trunk}
+    fields = {
+        "constant_losses": (2.25,) * len(losses),
+        "updates": updates | {"head.weight": 0.3},
+        "angles": angles,
+    } | fields
+    return Trial(verdict=verdict, lr=(lr, lr), losses=tuple(losses), **fields)
+
+
+def tried(depth=3):
+    return replace(
+        diagnosis(depth, findings=[]),
+        trial=trial(depth),
+        checked=("each layer's signal", "the loss", "4 steps of training"),
+        unchecked=("The training loop itself was not seen.",),
+    )
+
+
+def diverged(depth=3):
+    too_high = Finding(
+        code="lr_too_high",
+        severity="failing",
+        layer="head",
+        message="The rate of 30 is too high.",
+        remedy="Lower it.",
+    )
+    own = trial(depth, (2.3, 1e20, math.nan), 30.0, "failing", updates={}, angles={"stem": (1.5, math.nan)})
+    remedies = trial(depth, (2.3, math.inf), 30.0, "failing", new_weights=True), trial(depth, lr=0.03)
+    return replace(tried(depth), verdict="failing", findings=(too_high,), trial=own, remedy_trials=remedies)
+
+
 def repair(depth=3):
     changes = [
         Change(parameter=f"blocks.{i}.weight", action="Scaled", reason="It grew.") for i in range(depth)
@@ -95,4 +133,11 @@ def every_kind(depth=3):
         "comparison": Comparison(diagnoses=(diagnosis(depth), overflowed())),
         "repair": repair(depth),
         "overflow": overflowed(),
+        "trial": tried(depth),
+        "repair with trials": replace(
+            repair(depth),
+            before=replace(diagnosis(depth), trial=trial(depth)),
+            after=diverged(depth),
+            lr=(0.03, 0.03),
+        ),
     }

@@ -56,6 +56,9 @@ def test_a_module_named_script_stays_text():
         verdict="failing",
         findings=(finding(name, name),),
         measured=Profile(layers=rows, model=name, notes=(name,)),
+        trial=made_up.trial(updates={f"{name}.weight": 0.1}, angles={name: (1.0, 1.1)}),
+        checked=(name,),
+        unchecked=(name,),
     )
     change = Change(parameter=name, action=name, reason=name)
     mended = Repair(before=sick, after=sick, changes=(change,), advice=(name,))
@@ -69,7 +72,7 @@ def test_a_module_named_script_stays_text():
         assert "<script" not in html
         assert name in page.text
         assert page.figures()
-    assert name in "".join(Page(sick.to_html()).figures()[0].itertext())
+    assert name in "".join(Page(sick.to_html()).figures()[1].itertext())
 
 
 def test_the_verdict_comes_first_and_rows_are_grouped_by_block():

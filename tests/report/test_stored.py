@@ -14,7 +14,7 @@ from tests.report import made_up
 SAMPLES = Path(__file__).parents[1] / "samples"
 
 
-@pytest.mark.parametrize("kind", ["measured", "predicted", "diagnosis", "repair"])
+@pytest.mark.parametrize("kind", ["measured", "predicted", "diagnosis", "repair", "trial"])
 def test_results_load_back_equal(kind, tmp_path):
     result = made_up.every_kind()[kind]
     result.save(tmp_path / "new" / "report.JSON")
@@ -36,11 +36,22 @@ def test_numpy_numbers_are_stored():
     assert (stored["rms"], stored["shape"]) == ("Infinity", [3])
 
 
+def test_a_stored_trial_loads_and_is_written_back_unchanged():
+    path = SAMPLES / "report-v1-trial.json"
+    result = load_report(path)
+    assert math.isnan(result.trial.losses[-1]) and math.isnan(result.trial.angles["stem"][1])
+    assert result.remedy_trials[0].losses[-1] == math.inf
+    assert result.remedy_trials[1] == made_up.trial(1, lr=0.03)
+    assert json.loads(path.read_text()).items() <= json.loads(result.to_json()).items()
+
+
 def test_version_1_still_loads():
     profile, diagnosis, comparison, repair = (
         load_report(SAMPLES / f"report-v1-{kind}.json")
         for kind in ("profile", "diagnosis", "comparison", "repair")
     )
+    assert (diagnosis.trial, diagnosis.checked, repair.lr) == (None, (), None)
+    assert "No fault was found" in str(repair.after)
     assert profile["stem"].finite_angle == pytest.approx(1.35)
     assert (diagnosis.verdict, diagnosis["b"].rms, diagnosis.seed_risk.causes) == (
         "failing",

@@ -127,7 +127,16 @@ def test_a_process_killed_halfway_through_a_checkpoint_leaves_a_run_that_resumes
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_two_processes_match_one(pictures, tmp_path):
     np.savez(data := tmp_path / "pictures.npz", x=pictures[0], y=pictures[1])
-    settings = {"epochs": 3, "batch_size": 9, "optimizer": "sgd", "flip": True, "shift": 1, **QUIET}
+    settings = {
+        "epochs": 30,
+        "batch_size": 17,
+        "optimizer": "sgd",
+        "lr": 0.005,
+        "flip": True,
+        "shift": 1,
+        **QUIET,
+    }
+    settings["validate_every"] = 15  # the run is long enough for the first process to try the recipe alone
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     launch = [
@@ -155,6 +164,7 @@ def test_two_processes_match_one(pictures, tmp_path):
     one = skipscope.train("highway-3", data, out=tmp_path / "one", **settings)
     torch.testing.assert_close(weights(tmp_path / "two"), weights(one.folder), atol=1e-5, rtol=0)
     printed = json.loads(done.stdout)
+    assert one.diagnosis.trial and "could not" not in str(printed["notes"])
     for metric in ("train_loss", "loss", "top1"):
         assert printed[metric] == pytest.approx(one.metrics[metric], abs=1e-5)
 

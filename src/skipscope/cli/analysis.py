@@ -1,6 +1,6 @@
 """The flags that diagnose, compare, predict and repair share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -21,7 +21,8 @@ class LoadFlags:
         bool | None,
         typer.Option(
             "--train/--eval",
-            help="The mode of BatchNorm and dropout. By default train, or eval for loaded weights.",
+            help="The mode of BatchNorm and dropout. By default train, or eval for loaded weights that "
+            "get no trial.",
             show_default=False,
         ),
     ] = None
@@ -48,6 +49,56 @@ class LoadFlags:
             training=self.training,
             **keywords,
         )
+
+
+@dataclass
+class TrialFlags:
+    optimizer: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Try adamw, adam, sgd or muon for a few steps on --data. With only --lr or --steps, adamw.",
+        ),
+    ] = None
+    lr: Annotated[
+        float | None, typer.Option(metavar="RATE", help="The learning rate to try. By default that of train.")
+    ] = None
+    steps: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="The length of the run that you plan; 1,000 by default."),
+    ] = None
+
+    def __post_init__(self) -> None:
+        given = {"optimizer": self.optimizer, "lr": self.lr}
+        self.settings = {name: value for name, value in given.items() if value is not None}
+        self.wanted = bool(self.settings or self.steps)
+        if self.wanted:
+            from skipscope.runs.recipe import make_recipe
+
+            make_recipe(self.settings)
+
+    def prepare(self, pair: "ModelAndBatch") -> tuple["ModelAndBatch", dict[str, Any]]:
+        """The pair with a note on the defaults that were taken, and the keywords for its trial."""
+        if not self.wanted:
+            return pair, {}
+        from skipscope.models.shape_inference import is_detector
+        from skipscope.runs.recipe import make_recipe
+        from skipscope.training.optimizers import build_optimizers, require_trainable
+        from skipscope.training.preparation import classifier_defaults
+
+        model = pair.loaded.model
+        require_trainable(model)
+        if is_detector(model):
+            from skipscope.detection.trainer import detector_recipe
+
+            recipe = detector_recipe(self.settings)
+        else:
+            defaults = classifier_defaults(pair.loaded, make_recipe(self.settings), examples=0)
+            recipe = make_recipe(defaults | self.settings)
+        default = "" if self.lr else ", the default of train"
+        note = f"The trial uses {recipe.optimizer} at a constant rate of {recipe.lr:g}{default}."
+        keywords = {"optimizer": build_optimizers(model, recipe), "steps": self.steps, "clip": recipe.clip}
+        return replace(pair, notes=(note, *pair.notes)), keywords
 
 
 @dataclass

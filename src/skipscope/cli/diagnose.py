@@ -3,7 +3,7 @@
 import typer
 
 from skipscope.cli import options as opt
-from skipscope.cli.analysis import LoadFlags, ReportFlags
+from skipscope.cli.analysis import LoadFlags, ReportFlags, TrialFlags
 from skipscope.cli.console import progress_bar
 
 
@@ -13,6 +13,7 @@ def diagnose(
     *,
     weights: opt.Weights = None,
     flags: LoadFlags,
+    trial: TrialFlags,
     seeds: opt.Seeds = None,
     memory: opt.Memory = None,
     report: ReportFlags,
@@ -20,12 +21,15 @@ def diagnose(
 ) -> None:
     """Tell whether a network will train, and where and why not.
 
-    Without --data, synthetic inputs take the place of your inputs, and the report says so.
+    Without --data, synthetic inputs take the place of your inputs, and the report says so. With
+    --optimizer or --lr, a few steps of training on --data check the set-up as well.
     """
     budget = opt.parse_memory(memory)
     with progress_bar() as progress:
-        pair = flags.load(model, weights=weights, progress=progress)
-        diagnosis = pair.diagnose(seeds=seeds, memory=budget, progress=progress)
+        pair, keywords = trial.prepare(
+            flags.load(model, weights=weights, for_trial=trial.wanted, progress=progress)
+        )
+        diagnosis = pair.diagnose(seeds=seeds, memory=budget, progress=progress, **keywords)
     report.show(diagnosis)
     if check and diagnosis.verdict == "failing":
         raise typer.Exit(1)

@@ -63,7 +63,7 @@ Seeds = Annotated[
         help="Also initialise the weights N times, and count failures.",
     ),
 ]
-Check = Annotated[bool, typer.Option("--check", help="Exit with status 1 on a failing network.")]
+Check = Annotated[bool, typer.Option("--check", help="Exit with status 1 if the verdict is failing.")]
 SaveScores = Annotated[
     list[Path] | None,
     typer.Option(

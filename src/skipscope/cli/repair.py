@@ -7,10 +7,11 @@ from typing import Annotated
 import typer
 
 from skipscope.cli import options as opt
-from skipscope.cli.analysis import LoadFlags, ReportFlags
+from skipscope.cli.analysis import LoadFlags, ReportFlags, TrialFlags
 from skipscope.cli.console import note, progress_bar
 from skipscope.cli.outputs import check_writable
 from skipscope.errors import InputError
+from skipscope.report.phrases import subject
 
 
 @dataclass
@@ -34,13 +35,15 @@ def repair(
     ] = False,
     weights: opt.Weights = None,
     flags: RepairFlags,
+    trial: TrialFlags,
     report: ReportFlags,
     check: opt.Check = False,
 ) -> None:
     """Write initial weights with which a failing network trains.
 
     Scales are set on one batch, so name the data that you will train on with --data. Load the result with
-    --weights, or with safetensors.torch.load_file and load_state_dict.
+    --weights, or with safetensors.torch.load_file and load_state_dict. With --optimizer or --lr, a few
+    steps of training confirm the weights, and the report advises another rate if yours does not suit them.
     """
     from skipscope.runs.tensor_files import write_tensors
 
@@ -52,14 +55,20 @@ def repair(
         )
     check_writable(out)
     with progress_bar() as progress:
-        pair = flags.load(model, weights=weights, progress=progress)
+        pair, keywords = trial.prepare(
+            flags.load(model, weights=weights, for_trial=trial.wanted, progress=progress)
+        )
         result = pair.repair(
-            seed=flags.seed, dry_run=dry_run, overwrite_trained=overwrite_trained, progress=progress
+            seed=flags.seed,
+            dry_run=dry_run,
+            overwrite_trained=overwrite_trained,
+            progress=progress,
+            **keywords,
         )
     failing = result.after.verdict == "failing"
     if out and not dry_run:
-        if failing:
-            note(f"The network still fails, so {out} was not written.")
+        if failing and not result.lr:  # with another rate, these weights do train
+            note(f"The {subject(result.after)} still fails, so {out} was not written.")
         else:
             write_tensors(out, pair.loaded.model.state_dict(), {"format": "pt"})
             note(f"Wrote {out}")

@@ -1,11 +1,15 @@
 """A small standardised batch for analysing a model, from its data or from synthetic inputs."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
 
 from skipscope.data.builtin import digits, photos
 from skipscope.data.image_scan import range_notes
@@ -20,6 +24,9 @@ MAX_VALUES = 2**30  # 4 GiB of float32
 SEQUENCE_LENGTH = 16
 MIN_IMAGE_SIDE = 8  # that of the digits; smaller inputs are not treated as images
 
+Reader = Callable[[Tensor], Tensor]
+"""From the indices of training examples to a model's inputs."""
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Sample:
@@ -27,6 +34,25 @@ class Sample:
     labels: Tensor | None = field(default=None, repr=False)
     notes: tuple[str, ...] = ()
     """Says whenever the inputs are synthetic, or were changed to fit."""
+    loader: DataLoader[Any] | None = field(default=None, repr=False)
+    """This batch and then the other examples, shuffled, in batches of its size that are prepared in the same
+    way when they are read. None for synthetic inputs."""
+
+
+class _LazyBatches(Dataset[Any]):
+    def __init__(self, read: Callable[[Any], Any], parts: Sequence[Any] | Tensor) -> None:
+        self.read, self.parts = read, parts
+
+    def __len__(self) -> int:
+        return len(self.parts)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.read(self.parts[index])
+
+
+def lazy_loader(read: Callable[[Any], Any], parts: Sequence[Any] | Tensor) -> DataLoader[Any]:
+    """Yields `read(part)` for each part."""
+    return DataLoader(_LazyBatches(read, parts), batch_size=None, collate_fn=lambda batch: batch)
 
 
 def sample_batch(
@@ -64,17 +90,24 @@ def sample_batch(
         data = apply_schema(data, preprocessing.table)
     notes = [*data.notes, *range_notes(preprocessing, pixel_range_of(data.train))]
     if vocabulary is not None:
-        chosen = _stratified_indices(data.train, size, generator)
-        inputs = _token_ids(take(data.train, chosen), vocabulary, data.name)
+        read: Reader = partial(_token_ids, data, vocabulary)
     else:
-        inputs, chosen = _prepared_sample(data, shape, preprocessing, size, generator)
+        read = _reader(data, shape, preprocessing)
         if shape and math.prod(shape) != math.prod(data.shape):
             notes.append(f"The examples of {data.name} were resized from {data.shape} to {shape}.")
-    labels = None if data.train.labels is None else data.train.labels[chosen]
+    labels = data.train.labels
     if labels is not None and outputs is not None and max(outputs, 2) < len(data.classes):
         notes.append(f"Labels are left out: there are {len(data.classes)} classes, and {outputs} outputs.")
         labels = None
-    return Sample(inputs, labels, tuple(notes))
+
+    def batch(indices: Tensor) -> tuple[Tensor, Tensor | None]:
+        return read(indices), None if labels is None else labels[indices]
+
+    chosen = _stratified_indices(data.train, size, generator)
+    order = torch.randperm(len(data.train), generator=generator)
+    order = torch.cat([chosen, order[~torch.isin(order, chosen)]])
+    parts = order[: len(order) - len(order) % len(chosen)].view(-1, len(chosen))
+    return Sample(*batch(chosen), tuple(notes), lazy_loader(batch, parts))
 
 
 def _synthetic_sample(
@@ -119,12 +152,17 @@ def _prepared_sample(
     size: int,
     generator: torch.Generator,
 ) -> tuple[Tensor, Tensor]:
+    chosen = _stratified_indices(data.train, size, generator)
+    return _reader(data, shape, preprocessing)(chosen), chosen
+
+
+def _reader(data: Data, shape: tuple[int, ...] | None, preprocessing: Preprocessing | None) -> Reader:
     if preprocessing is None:
         preprocessing = fit_preprocessing(data, shape)
     elif shape:
         preprocessing = replace(preprocessing, shape=shape)
-    chosen = _stratified_indices(data.train, size, generator)
-    return prepare(take(data.train.fitted(preprocessing), chosen), preprocessing), chosen
+    split = data.train.fitted(preprocessing)
+    return lambda indices: prepare(take(split, indices), preprocessing)
 
 
 def _stratified_indices(split: Split, size: int, generator: torch.Generator) -> Tensor:
@@ -141,11 +179,12 @@ def _stratified_indices(split: Split, size: int, generator: torch.Generator) -> 
     return order[turn.argsort(stable=True)[:size].sort().values]
 
 
-def _token_ids(values: Tensor, vocabulary: int, name: str) -> Tensor:
+def _token_ids(data: Data, vocabulary: int, indices: Tensor) -> Tensor:
+    values = take(data.train, indices)
     ids = values.long()
     if ids.ndim != 2 or (ids != values).any() or ids.min() < 0 or ids.max() >= vocabulary:
         raise InputError(
-            f"The model takes token ids from 0 to {vocabulary - 1:,}, which {name} does not hold. "
+            f"The model takes token ids from 0 to {vocabulary - 1:,}, which {data.name} does not hold. "
             "Save your ids as an integer array of shape (examples, length) in a .npy file."
         )
     return ids

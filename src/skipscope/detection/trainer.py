@@ -28,7 +28,7 @@ from skipscope.training.resuming import Resumed
 from skipscope.training.trainer import Notify, run_training
 
 DEFAULTS = {"epochs": 12, "batch_size": 2, "weight_decay": 0.05, "clip": 10.0, "flip": True}
-LEARNING_RATES = {"adamw": 2e-4, "sgd": 5e-3, "muon": 1e-3}
+LEARNING_RATES = {"adamw": 2e-4, "adam": 2e-4, "sgd": 5e-3, "muon": 1e-3}
 FOR_CLASSIFIERS = (
     *("label_smoothing", "shift", "random_crop", "start_scale", "label", "labels_per_class"),
     *("validation", "repair", "head_only", "snapshots"),
@@ -71,7 +71,7 @@ def train(
     def prepare(asked: dict[str, Any], resumed: Resumed | None, progress: Progress) -> Job:
         splits = _read_splits(expand_user(data), val, images=images, limit=limit, progress=progress)
         progress("Loading the model", 0, 0)
-        recipe = _recipe(asked)
+        recipe = detector_recipe(asked)
         loaded = resumed.rebuild(model, keywords, splits[0].fingerprint()) if resumed else None
         loaded = loaded or _fitted(load_detector(model, weights, keywords, recipe.seed), splits[0])
         preprocessing = resumed.manifest.preprocessing if resumed else _preprocessing(loaded, splits)
@@ -82,9 +82,11 @@ def train(
     )
 
 
-def _recipe(asked: dict[str, Any]) -> Recipe:
+def detector_recipe(asked: dict[str, Any]) -> Recipe:
     given = make_recipe(DEFAULTS | asked)
     derived = {"lr": LEARNING_RATES[given.optimizer], "validate_every": max(1, given.epochs // 4)}
+    if given.optimizer == "adam":  # which would add the decay to the gradient
+        derived["weight_decay"] = 0.0
     return make_recipe(DEFAULTS | derived | asked)
 
 

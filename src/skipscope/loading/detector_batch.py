@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from skipscope.coco.annotations import Coco, read_coco
 from skipscope.coco.scenes import Scene, with_range
 from skipscope.coco.targets import Target, to_example
 from skipscope.data import Data, sample_batch
+from skipscope.data.sampling import lazy_loader
 from skipscope.errors import InputError
 from skipscope.loading.categories import matched_categories
 from skipscope.models.building import Loaded
@@ -22,11 +25,12 @@ MAX_IMAGES, SIDE = 4, 224
 
 
 def sample_for_detector(
-    loaded: Loaded, data: str | Data | None, shape: tuple[int, ...] | None, size: int, seed: int
-) -> tuple[Loaded, Any, list[str]]:
-    """The model, set to keep its images small; its arguments in its present mode; and notes on both.
+    loaded: Loaded, data: str | Data | None, shape: tuple[int, ...] | None, size: int, seed: int, batches: int
+) -> tuple[Loaded, Any, DataLoader[Any] | None, list[str]]:
+    """The model, set to keep its images small; its arguments in its present mode; a loader; and notes.
 
     `data` is the path of a data set in COCO's format, images without boxes, or None for synthetic inputs.
+    Only the first of these has a loader, of at most so many `batches`.
     """
     if shape and (len(shape) != 3 or shape[0] != 3 or min(shape[1:]) < 32):
         raise InputError(f"A detector takes colour images, not {shape}. Give a shape such as 3x320x320.")
@@ -42,8 +46,13 @@ def sample_for_detector(
 
     notes = [f"A detector is analysed on at most {MAX_IMAGES} images, here with a short side of {side}."]
     if isinstance(data, str):
-        images, targets = _annotated(loaded, read_coco(data, split="train", limit=size), sides)
+        coco = read_coco(data, split="train", limit=size * batches)
+        parts = [coco.scenes[start : start + size] for start in range(0, len(coco.scenes), size)]
+        read = partial(_annotated, loaded, coco, sides)
+        images, targets = read(parts[0])
+        loader = lazy_loader(read, [part for part in parts if len(part) == len(images)])
     else:
+        loader = None
         pixel_range = loaded.preprocessing.pixel_range if loaded.preprocessing else None
         pixels = unstandardised(shape, pixel_range=pixel_range)
         sample = sample_batch(data, shape=shape, preprocessing=pixels, size=size, seed=seed)
@@ -52,21 +61,21 @@ def sample_for_detector(
         if model.training:
             notes.append("The losses are for a synthetic box in each image.")
     small = replace(loaded, model=resized(model), factory=lambda: resized(loaded.factory()))
-    return small, (images, targets) if model.training else (images,), notes
+    return small, (images, targets) if model.training else (images,), loader, notes
 
 
 def _transform(model: nn.Module) -> Any:
     return next(part for part in model.modules() if type(part).__module__ == DETECTOR_TRANSFORM)
 
 
-def _annotated(loaded: Loaded, data: Coco, sides: tuple[int, int]) -> tuple[list[Tensor], list[Target]]:
+def _annotated(
+    loaded: Loaded, data: Coco, sides: tuple[int, int], scenes: Sequence[Scene]
+) -> tuple[list[Tensor], list[Target]]:
     """A category that the model has no label for gets the first."""
     known = {id: label for label, (id, _) in matched_categories(loaded, data.categories).items()}
     labels = {id: known.get(id, 1) for id in data.categories}
     with_masks = loaded.model.roi_heads.has_mask()  # type: ignore[union-attr, operator]
-    pairs = [
-        to_example(scene, labels, sides, with_masks=with_masks) for scene in scaled_for(loaded, data.scenes)
-    ]
+    pairs = [to_example(scene, labels, sides, with_masks=with_masks) for scene in scaled_for(loaded, scenes)]
     return [image for image, _ in pairs], [target for _, target in pairs]
 
 

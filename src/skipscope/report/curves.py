@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
 
 from skipscope.graph.layers import WEIGHT_OPS
-from skipscope.records import Finding, Layer, Verdict
+from skipscope.records import Finding, Layer, Trial, Verdict
 from skipscope.report.format import degrees, magnitude
+from skipscope.report.phrases import SETUP_CODES
 from skipscope.report.results import Comparison, Diagnosis, Profile, Repair, Result
 
 INPUT_RESHAPES = ("identity", "flatten", "view", "reshape")
@@ -95,13 +96,16 @@ class Network:
     prediction: Profile | None = None
     verdict: Verdict | None = None
     findings: tuple[Finding, ...] = ()
+    trials: tuple[Trial, ...] = ()
+    """That of the user's own set-up, and then those of the remedies."""
 
     @classmethod
     def of(cls, result: Diagnosis | Profile, label: str = "") -> "Network":
         if isinstance(result, Profile):
             return cls(label or result.model, result, result if result.predicted else None)
         label = label or result.measured.model
-        return cls(label, result.measured, result.predicted, result.verdict, result.findings)
+        trials = tuple(each for each in (result.trial, *result.remedy_trials) if each and each.losses)
+        return cls(label, result.measured, result.predicted, result.verdict, result.findings, trials)
 
     @cached_property
     def ends(self) -> list[int]:
@@ -146,9 +150,38 @@ class Network:
         return [finding for finding in self.findings if finding.severity != "note"]
 
     @property
+    def located_faults(self) -> list[Finding]:
+        """Those that lie at a row, and not in the loss, the data or the optimiser."""
+        return [each for each in self.faults if each.code not in SETUP_CODES and each.layer in self.positions]
+
+    @property
     def first_fault(self) -> int | None:
-        """The position of the row that the leading finding names."""
-        return self.positions.get(self.faults[0].layer) if self.faults else None
+        """The position of the row that the first of them names."""
+        return self.positions[self.located_faults[0].layer] if self.located_faults else None
+
+    @cached_property
+    def updates(self) -> dict[str, float]:
+        """For each layer, the largest relative change of its weights in the trial.
+
+        Biases count only where nothing else was trained, since many start at zero.
+        """
+        changes = self.trials[0].updates if self.trials else {}
+        weights = {name: size for name, size in changes.items() if "bias" not in name.rpartition(".")[2]}
+        layers: dict[str, list[float]] = {}
+        for name, size in (weights or changes).items():
+            layers.setdefault(name.rpartition(".")[0] or name, []).append(size)
+        return {name: float(np.max(sizes)) for name, sizes in layers.items()}
+
+    @cached_property
+    def trial_angles(self) -> np.ndarray:
+        """`[rows, 2]`: the angle before and after the trial. NaN off the trunk and after an overflow."""
+        angles = self.trials[0].angles if self.trials else {}
+        return np.array([angles.get(row.name, (math.nan, math.nan)) for row in self.profile])
+
+    @property
+    def trial_ends(self) -> list[int]:
+        """The ends of stages that the trial followed."""
+        return [i for i in self.ends if self.trials and self.profile[i].name in self.trials[0].angles]
 
     @cached_property
     def first_overflow(self) -> int | None:
@@ -178,6 +211,15 @@ class Network:
         if row is None or reliability is None or math.isnan(quantity.of(row)):
             return ""
         return MARKS[reliability] + quantity.text(row)
+
+
+def tried(result: Result) -> dict[int, Network]:
+    """Those of a result's networks that have a trial, by position. A repair that changed nothing has one."""
+    found = {index: network for index, network in enumerate(networks(result)) if network.trials}
+    if not isinstance(result, Repair) or len(found) < 2:
+        return found
+    before = replace(found[0], trials=found[0].trials[:1])  # its remedy is the repair itself
+    return {0: before, 1: found[1]} if result.changes else {1: found[1]}
 
 
 def networks(result: Result) -> list[Network]:

@@ -67,6 +67,17 @@ def percent(fraction: float | None) -> str:
     return number(fraction) if fraction is None or math.isnan(fraction) else f"{fraction:.0%}"
 
 
+def share(fraction: float) -> str:
+    """A relative size of any magnitude, such as "0.02%", "35%" or "120×"."""
+    if fraction == 0 or not math.isfinite(fraction):
+        return number(fraction)
+    if fraction >= 10:
+        return f"{number(fraction)}×"
+    if fraction >= 0.0995:
+        return percent(fraction)
+    return f"{100 * fraction:.2g}%" if fraction >= 1e-4 else f"{number(100 * fraction)}%"
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

@@ -9,7 +9,7 @@ import matplotlib
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from skipscope.report import curves, format, phrases, plots, style, table
+from skipscope.report import curves, format, phrases, plots, style, table, trial_plots
 from skipscope.report.results import Result
 
 NOTEBOOK_ROWS = 400
@@ -30,6 +30,7 @@ def _render(result: Result, template: str, *, notebook: bool) -> str:
         result=result,
         kind=type(result).__name__.lower(),
         networks=curves.networks(result),
+        tried=list(curves.tried(result).values()),
         colours=plots.colours(result),
         notebook=notebook,
         most_rows=NOTEBOOK_ROWS if notebook else float("inf"),
@@ -46,7 +47,9 @@ def templates() -> jinja2.Environment:
         lstrip_blocks=True,
         finalize=_printable,
     )
-    environment.globals.update(curves=curves, plots=plots, table=table, format=format, phrases=phrases)
+    environment.globals.update(
+        curves=curves, plots=plots, trial_plots=trial_plots, table=table, format=format, phrases=phrases
+    )
     environment.filters["data_uri"] = data_uri
     return environment
 

@@ -2,17 +2,37 @@
 
 import math
 from collections.abc import Sequence
-from statistics import fmean
 
 from skipscope.records import Change, Finding, Trial
-from skipscope.report.format import number, plural
+from skipscope.report.format import humanise, number, plural
 from skipscope.report.results import Comparison, Diagnosis, Profile, Repair
 
-OUTLOOK = {
-    "healthy": "Nothing was found that would stop this network from training.",
-    "at_risk": "This network may train slowly, or only with some seeds and learning rates.",
-    "failing": "This network is not expected to train as it stands.",
-}
+SETUP_CODES = frozenset(
+    {"not_updated", "loss_mismatch", "loss_broadcast", "unbalanced_loss", "target_scale", "bad_data"}
+    | {"label_leak", "lr_too_high", "lr_too_low", "low_precision", "not_learning"}
+)
+"""Findings about the loss, the data or the optimiser. Their `layer` is only nominal."""
+_NAME_AN_OPERATION = {"stuck", "overflow", "exploding_gradients", "batch_mixing", "eval_mismatch"}
+_HIGH_PEAK = 10
+"""A trial's highest loss is worth telling if it is this many times both the first and the last."""
+
+
+def outlook(diagnosis: Diagnosis) -> str:
+    """What the verdict means. A healthy one reaches only as far as the checks do."""
+    if diagnosis.verdict == "healthy":
+        return f"No fault was found by the checks of {listed(diagnosis.checked) or 'the network itself'}."
+    if diagnosis.verdict == "failing":
+        return "This set-up is not expected to learn."
+    return "This set-up is expected to learn much slower or worse than it could."
+
+
+def subject(diagnosis: Diagnosis) -> str:
+    """What the leading finding is about: the "network" or the "set-up"."""
+    return "set-up" if diagnosis.findings and diagnosis.findings[0].code in SETUP_CODES else "network"
+
+
+def listed(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
 def profile_summary(profile: Profile) -> str:
@@ -43,14 +63,20 @@ def shared_notes(comparison: Comparison) -> list[str]:
 
 def repair_summary(repair: Repair) -> str:
     parameters = plural(len({change.parameter for change in repair.changes}), "parameter")
-    if not repair.changes:
-        return "no weights changed"
-    return f"{parameters} changed" if repair.applied else f"{parameters} planned, none changed"
+    done = f"{parameters} changed" if repair.applied else f"{parameters} planned, none changed"
+    rate = f"; train at a rate of {rates(repair.lr)}" if repair.lr else ""
+    return (done if repair.changes else "no weights changed") + rate
+
+
+def own_advice(repair: Repair) -> list[str]:
+    """Without the lines that only quote the remedy of a finding, which is shown with that finding."""
+    quoted = {f"For {humanise(each.code)}: {each.remedy}" for each in repair.after.findings}
+    return [advice for advice in repair.advice if advice not in quoted]
 
 
 def rates(lr: Sequence[float]) -> str:
-    """Those of the parameter groups, such as "0.001" or "0.01 and 0.0003"."""
-    return " and ".join(f"{rate:.3g}" for rate in (lr[:1] if len(set(lr)) == 1 else lr))
+    """Those of the parameter groups, each once, such as "0.001" or "0.01 and 0.0003"."""
+    return " and ".join(f"{rate:.3g}" for rate in dict.fromkeys(lr))
 
 
 def trial_outcome(trial: Trial) -> str:
@@ -58,16 +84,35 @@ def trial_outcome(trial: Trial) -> str:
     first, steps = number(trial.losses[0]), len(trial.losses)
     if not math.isfinite(trial.losses[-1]):
         return f"the loss went from {first} to {number(trial.losses[-1])} at step {steps}"
-    last = slice(-max(steps // 6, 1), None)
-    outcome = f"in {plural(steps, 'step')} the loss went from {first} to {number(fmean(trial.losses[last]))}"
+    outcome = f"in {plural(steps, 'step')} the loss went from {first} to {number(final(trial.losses))}"
+    ends = max(abs(trial.losses[0]), abs(final(trial.losses)))
+    if (peak := max(trial.losses)) > _HIGH_PEAK * ends > 0:
+        outcome += f" after a peak of {number(peak)}"
     if trial.constant_losses:
-        outcome += f", against {number(fmean(trial.constant_losses[last]))} for a constant guess"
+        outcome += f", against {number(final(trial.constant_losses))} for a constant guess"
     return outcome
 
 
+def final(losses: Sequence[float]) -> float:
+    """The mean over the last sixth of a trial, since one batch's loss is noisy."""
+    last = losses[-max(len(losses) // 6, 1) :]
+    return sum(last) / len(last)
+
+
+def trial_label(trial: Trial) -> str:
+    """Such as "rate 0.003"."""
+    return "new weights" if trial.new_weights else f"rate {rates(trial.lr)}"
+
+
+def finding_title(finding: Finding) -> str:
+    return humanise(finding.code).replace("lr ", "learning rate ")
+
+
 def with_layer_name(finding: Finding) -> str:
-    """The finding's message, led by its layer unless it names it."""
-    return finding.message if finding.layer in finding.message else f"{finding.layer}: {finding.message}"
+    """The finding's message, led by its layer unless it names that or another place, or has none."""
+    if finding.code in SETUP_CODES | _NAME_AN_OPERATION or finding.layer in finding.message:
+        return finding.message
+    return f"{finding.layer}: {finding.message}"
 
 
 def sentence(text: str) -> str:

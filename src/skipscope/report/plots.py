@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import FuncFormatter
 
 from skipscope.records import Layer
-from skipscope.report import style
-from skipscope.report.curves import ANGLE, QUANTITIES, Network, Quantity, networks
-from skipscope.report.format import humanise, power_of_ten, shortened
+from skipscope.report import style, trial_plots
+from skipscope.report.axes import MOST_MARKERS, decade_axis, degree_axis, depth_axis, legend, mark_off_scale
+from skipscope.report.curves import ANGLE, QUANTITIES, Network, Quantity, networks, tried
+from skipscope.report.format import humanise, shortened
 from skipscope.report.results import Repair, Result
 
 BLUE, RED = style.COLOURS[:2]
@@ -25,10 +26,6 @@ DASHES = {
     "resumed": ("predicted, resumed from measurement", (0, (2, 2))),
     "unreliable": ("predicted, unreliable", (0, (1, 3))),
 }
-SMALL_ANGLE = 0.1
-"""In degrees. A single network's angle goes on a logarithmic axis if it falls under this."""
-
-MOST_MARKERS = 30  # on one curve; more would hide the line
 MOST_DOTS = 500  # more are drawn small and as a bitmap, to keep the file small
 
 DETAILS = {
@@ -43,13 +40,19 @@ DETAILS = {
 
 
 def overview(result: Result) -> Figure:
-    """The three quantities, one above the other."""
+    """The three quantities, one above the other, and beside them any trial."""
     drawn = networks(result)
-    plot, panels = style.figure(3, size=(8, 8), sharex=True, height_ratios=[3, 2, 2])
+    if tried(result):
+        plot, grid = style.figure(3, 2, size=(14, 8.5), height_ratios=[3, 2, 2])
+        panels = grid[:, 0]
+        for axes, title in zip(grid[:, 1], trial_plots.PANELS, strict=True):
+            trial_plots.draw(axes, title, result, colours(result))
+    else:
+        plot, panels = style.figure(3, size=(8, 8), sharex=True, height_ratios=[3, 2, 2])
     for axes, quantity in zip(panels, QUANTITIES, strict=True):
         draw(axes, quantity, drawn, colours(result))
         axes.label_outer()
-    legend(panels[0])
+    legend(panels[0], columns=6 if tried(result) else 3)
     subject = drawn[0].profile.model if len(drawn) == 1 or isinstance(result, Repair) else ""
     verdicts = " → ".join(humanise(each.verdict) for each in drawn if each.verdict) if subject else ""
     title = ": ".join(filter(None, [style.literal(shortened(subject, 60)), verdicts]))
@@ -80,10 +83,10 @@ def draw(axes: Axes, quantity: Quantity, drawn: Sequence[Network], palette: Sequ
         axes.fill_between([], [], color=style.GRID, label=BAND_LABEL)
     _legend_of_dashes(axes, drawn)
     if quantity is ANGLE:
-        _degree_axis(axes, drawn[0] if alone else None)
+        degree_axis(axes, drawn[0].values(ANGLE)[drawn[0].ends] if alone else None)
     else:
-        _decade_axis(axes)
-    _depth_axis(axes, quantity.title, drawn)
+        decade_axis(axes)
+    depth_axis(axes, quantity.title, drawn)
     if alone:
         _faults(axes, drawn[0], named=quantity is ANGLE)
 
@@ -101,11 +104,7 @@ def _measurement(axes: Axes, quantity: Quantity, network: Network, colour: str, 
         size, many = 5 if len(others) < MOST_DOTS else 2, len(others) > MOST_DOTS
         dots: dict[str, Any] = {"color": style.FAINT, "markersize": size, "markeredgewidth": 0, "zorder": 1.5}
         axes.plot(depths[others], values[others], ".", label="other rows", rasterized=many, **dots)
-    for infinity, edge, sign in ((-np.inf, 0.02, "v"), (np.inf, 0.98, "^")):
-        off = x[y == infinity]  # zero and overflow have no place on a logarithmic axis
-        axes.plot(
-            off, [edge] * len(off), sign, color=colour, markersize=3, transform=axes.get_xaxis_transform()
-        )
+    mark_off_scale(axes, x, y, colour)
 
 
 def _along(network: Network, value: Callable[[Layer], float | None]) -> np.ndarray:
@@ -152,56 +151,10 @@ def _faults(axes: Axes, network: Network, *, named: bool) -> None:
         start = network.depths[network.first_overflow]
         axes.axvspan(start, end, color=RED, alpha=0.1, linewidth=0)
     if network.first_fault is not None:
-        finding = network.faults[0]
+        finding = network.located_faults[0]
         label = style.literal(f"{humanise(finding.code)} at {shortened(finding.layer, 28)}")
         axes.axvline(
             network.depths[network.first_fault], color=RED, linewidth=1, label=label if named else None
-        )
-
-
-def _degree_axis(axes: Axes, network: Network | None) -> None:
-    angles = network.values(ANGLE)[network.ends] if network else np.array([])
-    if ((angles > 0) & (angles < SMALL_ANGLE)).any():
-        axes.set_yscale("log")
-        axes.set_ylim(max(angles[angles > 0].min() / 5, 1e-16), 180)
-        axes.minorticks_off()
-    else:
-        axes.set_ylim(0, max(95, axes.get_ylim()[1]))
-        axes.yaxis.set_major_locator(MaxNLocator(7, steps=[1.5, 3, 10]))
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda angle, _: f"{angle:g}°".replace("e-0", "e-")))
-
-
-def _decade_axis(axes: Axes) -> None:
-    """Logarithms on a linear axis, because predicted scales go past the range of a float."""
-    low, high = axes.get_ylim()
-    margin = max(0, 1.1 - (high - low) / 2)
-    axes.set_ylim(low - margin, high + margin)
-    axes.yaxis.set_major_locator(MaxNLocator(6, integer=True))
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda power, _: power_of_ten(round(power))))
-
-
-def _depth_axis(axes: Axes, title: str, drawn: Sequence[Network]) -> None:
-    axes.set_title(title, loc="left", color=style.INK, fontsize=10.5, fontweight="bold")
-    axes.set_xlim(0, max(len(network.ends) for network in drawn) * 1.01 + 0.05)
-    axes.xaxis.set_major_locator(
-        MaxNLocator(round(axes.figure.bbox.width / axes.figure.dpi * 0.7), integer=True)
-    )
-    if len(drawn) > 1:
-        axes.set_xlabel("Depth, in layers or residual sums", color=style.MUTED, fontsize=9)
-        return
-    axes.set_xlabel("Depth, by module name", color=style.MUTED, fontsize=9)
-    rows = [drawn[0].profile[i] for i in drawn[0].ends]
-    names = dict(enumerate(["input", *(style.literal(shortened(row.block or row.name, 16)) for row in rows)]))
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda depth, _: names.get(round(depth), "")))
-
-
-def legend(axes: Axes, columns: int = 3) -> None:
-    """The legend of one panel, under the whole figure, where it hides no curve."""
-    handles, labels = axes.get_legend_handles_labels()
-    if handles:
-        columns = math.ceil(len(handles) / math.ceil(len(handles) / columns))
-        axes.figure.legend(
-            handles, labels, loc="outside lower center", ncols=columns, frameon=False, fontsize=9
         )
 
 
@@ -211,6 +164,13 @@ def panel(result: Result, quantity: Quantity) -> Figure:
     draw(axes, quantity, networks(result), colours(result))
     if quantity is ANGLE:
         legend(axes, columns=5)
+    return plot
+
+
+def trial_panel(result: Result, title: str) -> Figure:
+    """One of the trial's panels, for the page: the loss at full width, the others at half width."""
+    plot, axes = style.figure(size=(11, 3.4) if title == trial_plots.LOSS else (5.5, 3))
+    trial_plots.draw(axes, title, result, colours(result))
     return plot
 
 
@@ -234,10 +194,10 @@ def detail(network: Network, title: str) -> Figure | None:
         axes.set_ylim(-0.03, 1.03)
         axes.yaxis.set_major_formatter(FuncFormatter(lambda fraction, _: f"{fraction:.0%}"))
     elif "token_angle" in DETAILS[title]:
-        _degree_axis(axes, None)
+        degree_axis(axes)
     else:
         axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
-    _depth_axis(axes, title, [network])
+    depth_axis(axes, title, [network])
     if len(DETAILS[title]) > 1:
         legend(axes)
     return plot

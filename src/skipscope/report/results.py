@@ -44,7 +44,7 @@ class Result:
         return summary(self, width=80, full=full).plain
 
     def plot(self) -> "Figure":
-        """Angle, scale and gradient over depth, as a matplotlib figure."""
+        """Angle, scale and gradient over depth, and any trial, as a matplotlib figure."""
         from skipscope.report.plots import overview
 
         return overview(self)

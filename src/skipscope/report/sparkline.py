@@ -1,7 +1,8 @@
-"""Curves over depth, one line of text each."""
+"""Curves over depth or over a trial's steps, one line of text each."""
 
 import numpy as np
 
+from skipscope.records import Trial
 from skipscope.report.curves import ANGLE, Network, Quantity
 
 BARS = "▁▂▃▄▅▆▇█"
@@ -13,12 +14,31 @@ LEAST_DECADES = 3
 def sparkline(network: Network, quantity: Quantity, width: int) -> str:
     """Angles run from 0° to 90°. Scales are logarithmic, and run over the curve's own range."""
     values = network.values(quantity)[network.ends]
-    finite = values[np.isfinite(values)]
-    if quantity is ANGLE or not finite.size:
-        middle, span = 45.0, 90.0
-    else:
-        middle, span = (finite.max() + finite.min()) / 2, max(np.ptp(finite), LEAST_DECADES)
-        middle += span / len(BARS) / 2 if span == LEAST_DECADES else 0  # off the edge between two bars
+    return angle_bars(values, width) if quantity is ANGLE else decade_bars(values, width)
+
+
+def angle_bars(degrees: np.ndarray, width: int) -> str:
+    return _bars(degrees, 45, 90, width)
+
+
+def decade_bars(logarithms: np.ndarray, width: int) -> str:
+    finite = logarithms[np.isfinite(logarithms)]
+    if not finite.size:
+        return _bars(logarithms, 0, 1, width)
+    middle, span = (finite.max() + finite.min()) / 2, max(np.ptp(finite), LEAST_DECADES)
+    middle += span / len(BARS) / 2 if span == LEAST_DECADES else 0  # off the edge between two bars
+    return _bars(logarithms, middle, span, width)
+
+
+def loss_bars(trial: Trial, width: int) -> str:
+    """From zero to a little over the first loss or the constant guess's, so that noise looks small."""
+    start = [each for each in (trial.losses[0], *trial.constant_losses[:1]) if np.isfinite(each)]
+    low = min([0.0, *filter(np.isfinite, trial.losses), *start])
+    span = (max(start, default=0.0) - low) * len(BARS) / (len(BARS) - 1.5)
+    return _bars(np.array(trial.losses), low + span / 2, span or 1.0, width)
+
+
+def _bars(values: np.ndarray, middle: float, span: float, width: int) -> str:
     shown = values[np.linspace(0.5, len(values) - 0.5, width).round(6).astype(int)]
     return "".join(_bar(0.5 + (value - middle) / span) for value in shown)
 

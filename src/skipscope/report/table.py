@@ -84,8 +84,7 @@ def _at_real_width(row: Layer | None) -> str:
 
 def severities(network: Network) -> dict[int, str]:
     """The severity of the leading fault at each row that has one."""
-    named = [fault for fault in reversed(network.faults) if fault.layer in network.positions]
-    return {network.positions[fault.layer]: fault.severity for fault in named}
+    return {network.positions[fault.layer]: fault.severity for fault in reversed(network.located_faults)}
 
 
 def blocks(network: Network) -> list[RowGroup]:

@@ -1,18 +1,18 @@
 """The summary for a terminal: verdict first, on one screen however deep the network."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from io import StringIO
 
 import numpy as np
 from rich.console import Console
 from rich.text import Text
 
-from skipscope.records import Finding
+from skipscope.records import Finding, Trial
 from skipscope.report import phrases
-from skipscope.report.curves import ANGLE, QUANTITIES, Network, networks
-from skipscope.report.format import humanise, plural, printable, shortened
+from skipscope.report.curves import ANGLE, QUANTITIES, Network, networks, tried
+from skipscope.report.format import degrees, humanise, number, plural, printable, share, shortened
 from skipscope.report.results import Comparison, Diagnosis, Profile, Repair, Result
-from skipscope.report.sparkline import column, sparkline
+from skipscope.report.sparkline import angle_bars, column, decade_bars, loss_bars, sparkline
 
 SCREEN = 23
 """Lines in a summary: a screen of 24, less one for the prompt."""
@@ -45,6 +45,10 @@ def _verdict(verdict: str) -> Text:
     return Text(humanise(verdict).upper(), f"bold {COLOURS[verdict]}")
 
 
+def _curve(name: str, first: str, bars: str, last: str, beside: str = "") -> Text:
+    return Text.assemble(f"{name:{INDENT}}{first:>8} ", (bars, "blue"), f" {last:>9}{beside:>11}")
+
+
 def _paragraphs(*parts: Lines) -> Lines:
     return [line for part in parts if part for line in (*BLANK, *part)][1:]
 
@@ -62,16 +66,24 @@ class Writer:
             _verdict(diagnosis.verdict), network.label, phrases.profile_summary(network.profile)
         )
         if not network.faults:
-            head += self.entry("", phrases.OUTLOOK[diagnosis.verdict])
+            head += self.entry("", phrases.outlook(diagnosis))
+        elif self.full and diagnosis.checked:
+            head += self.entry("checked", phrases.sentence(phrases.listed(diagnosis.checked)))
         if diagnosis.seed_risk:
             head += self.entry("seeds", str(diagnosis.seed_risk))
         sparklines = self.sparklines(network)
-        findings, notes = self.fit_to_screen(
-            len(head) + len(sparklines) + 3,
-            finding=[self.finding(finding) for finding in diagnosis.findings],
-            note=self.notes(phrases.all_notes(diagnosis)),
-        )
-        return _paragraphs(head, findings, sparklines, notes)
+        unchecked = diagnosis.unchecked if self.full or not network.faults else ()
+        entries = {
+            "finding": [self.finding(finding) for finding in diagnosis.findings],
+            "skipped check": [self.entry("skipped", sentence) for sentence in unchecked],
+            "note": self.notes(phrases.all_notes(diagnosis)),
+        }
+
+        def layout(losses: Lines) -> Lines:
+            findings, notes = self.fit_to_screen(len(head) + len(sparklines) + len(losses) + 3, **entries)
+            return _paragraphs(head, findings, sparklines + losses, notes)
+
+        return self.with_losses(layout, {"trial": network})
 
     def profile(self, profile: Profile) -> Lines:
         network = Network.of(profile)
@@ -110,16 +122,33 @@ class Writer:
         head = self.heading(verdicts, repair.before.measured.model, phrases.repair_summary(repair))
         table = self.side_by_side(networks(repair))
         done = "changed" if repair.applied else "planned"
-        changes, rest = self.fit_to_screen(
-            len(head) + len(table) + 3,
-            change=[
+        entries = {
+            "change": [
                 self.changes(done, *group) for group in phrases.changes_by_reason(repair.changes).items()
             ],
-            suggestion=[self.entry("advice", advice) for advice in repair.advice],
-            finding=[self.finding(finding) for finding in Network.of(repair.after).faults],
-            note=self.notes(phrases.all_notes(repair.before)),
-        )
-        return _paragraphs(head, changes, table, rest)
+            "suggestion": [self.entry("advice", advice) for advice in phrases.own_advice(repair)],
+            "finding": [self.finding(finding) for finding in Network.of(repair.after).faults],
+            "note": self.notes(phrases.all_notes(repair.before)),
+        }
+
+        def layout(losses: Lines) -> Lines:
+            changes, rest = self.fit_to_screen(len(head) + len(table) + len(losses) + 3, **entries)
+            return _paragraphs(head, changes, table + losses, rest)
+
+        compared = tried(repair)
+        names = ["before", "after"] if len(compared) > 1 else ["trial"]
+        return self.with_losses(layout, dict(zip(names, compared.values(), strict=False)))
+
+    def with_losses(self, layout: Callable[[Lines], Lines], named: dict[str, Network]) -> Lines:
+        """The layout with as many of the networks' trials as fit. The remedies' are the first to go."""
+        own = [(name, each.trials[0]) for name, each in named.items() if each.trials]
+        if not own:
+            return layout([])
+        remedies = [("tried", each) for each in list(named.values())[-1].trials[1:]]
+        for losses in (BLANK + self.losses(own + remedies), self.losses(own + remedies), self.losses(own)):
+            if len(lines := layout(losses)) <= self.height:
+                return lines
+        return layout([])
 
     def fit_to_screen(self, used: int, **kinds: list[Lines]) -> list[Lines]:
         """As many entries as the screen has room for, and a line that counts the others.
@@ -178,15 +207,39 @@ class Writer:
         titles = f"{'first':>{INDENT + 8}} {'':{width}} {'output':>9}"
         lines = [Text(titles + extra, "dim")]
         for quantity, prediction in zip(QUANTITIES, predictions, strict=True):
-            start = f"{quantity.name:{INDENT}}{network.text(quantity, network.ends[0]):>8} "
-            end = f" {network.text(quantity, len(rows) - 1):>9}{prediction:>11}"
-            lines.append(Text.assemble(start, (sparkline(network, quantity, width), "blue"), end))
+            first, last = (network.text(quantity, at) for at in (network.ends[0], len(rows) - 1))
+            lines.append(_curve(quantity.name, first, sparkline(network, quantity, width), last, prediction))
+        if ends := network.trial_ends:
+            after = network.trial_angles[ends, 1]
+            bars = angle_bars(np.degrees(after), width)
+            lines.insert(2, _curve("  after", degrees(after[0]), bars, degrees(after[-1])))
+        if sizes := list(network.updates.values()):
+            with np.errstate(divide="ignore"):
+                bars = decade_bars(np.log10(sizes), width)
+            lines.append(_curve("update", share(sizes[0]), bars, share(sizes[-1])))
         if network.first_fault is not None:
             at = INDENT + 9 + column(network, network.first_fault, width)
             name = shortened(rows[network.first_fault].name, max(at - 1, self.width - at - 2))
             fits = at + 2 + len(name) <= self.width
             pointer = " " * at + f"^ {name}" if fits else f"{name} ^".rjust(at + 1)
-            lines.append(Text(pointer, COLOURS[network.faults[0].severity]))
+            lines.append(Text(pointer, COLOURS[network.located_faults[0].severity]))
+        return lines
+
+    def losses(self, trials: Sequence[tuple[str, Trial]]) -> Lines:
+        """A line for each named trial. All share one axis of steps, so a shorter trial has fewer bars."""
+        wide = self.width >= 60
+        labels = [shortened(phrases.trial_label(trial), 24 if wide else 11) for _, trial in trials]
+        guess = "   constant" if wide and any(trial.constant_losses for _, trial in trials) else ""
+        margin, steps = (INDENT if wide else 0) + max(map(len, labels)), max(len(t.losses) for _, t in trials)
+        width = self.width - margin - 20 - len(guess)
+        title = f"loss in {plural(steps, 'step')}" if width >= 16 else "loss"
+        lines = [Text(f"{'first':>{margin + 9}} {title:{width}.{width}} {'last':>9}{guess}", "dim")]
+        for (name, trial), label in zip(trials, labels, strict=True):
+            bars = loss_bars(trial, max(round(width * len(trial.losses) / steps), 1)).ljust(width)
+            lead = f"{name:{INDENT}}{label}" if wide else label
+            first, last = number(trial.losses[0]), number(phrases.final(trial.losses))
+            constant = number(phrases.final(trial.constant_losses)) if guess and trial.constant_losses else ""
+            lines.append(_curve(lead.ljust(margin + 1), first, bars, last, constant))
         return lines
 
     def rows(self, network: Network, room: float) -> Lines:

@@ -24,7 +24,7 @@ class Recipe(BaseModel):
     """Examples per step, over all processes together."""
     seed: int = Field(0, ge=0, lt=2**63)
 
-    optimizer: Literal["adamw", "sgd", "muon"] = "adamw"
+    optimizer: Literal["adamw", "adam", "sgd", "muon"] = "adamw"
     lr: float = Field(1e-3, gt=0)
     momentum: Fraction = 0.9
     nesterov: bool = True
@@ -74,7 +74,7 @@ MAY_CHANGE = frozenset(
 )
 """The settings that a resumed run may change."""
 
-LEARNING_RATES = {"adamw": 3e-3, "sgd": 0.05, "muon": 0.02}
+LEARNING_RATES = {"adamw": 3e-3, "adam": 3e-3, "sgd": 0.05, "muon": 0.02}
 """The defaults for a classifier of up to ten layers."""
 
 _PAPER = {
@@ -151,7 +151,7 @@ def default_settings(optimizer: str, *, examples: int, depth: int) -> dict[str, 
     return {
         "batch_size": min(32, max(8, examples // 16)) if examples < 10_000 else 128,
         "lr": float(f"{rate:.1e}"),
-        "weight_decay": 5e-4 if optimizer == "sgd" else 0.01,
+        "weight_decay": {"sgd": 5e-4, "adam": 0.0}.get(optimizer, 0.01),
     }
 
 

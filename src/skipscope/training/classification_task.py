@@ -9,12 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from skipscope.capture import Loss
 from skipscope.data import Data, Tensors, prepare
 from skipscope.data.preparing import take
 from skipscope.data.sets import require_labels
 from skipscope.data.splits import Split
 from skipscope.errors import InputError
 from skipscope.global_state import reseed
+from skipscope.models.shape_inference import find_output
 from skipscope.preprocessing import Preprocessing
 from skipscope.runs.recipe import Recipe
 from skipscope.training.augmentation import augment
@@ -71,8 +73,18 @@ class ClassificationTask:
     def losses(self, model: nn.Module, batch: Any, device: torch.device) -> dict[str, Tensor]:
         labels = batch[1].to(device)
         scores = self.logits(model, batch[0].to(device))
-        loss = F.cross_entropy(scores, labels, label_smoothing=self.recipe.label_smoothing)
-        return {"loss": loss, "top1": (scores.argmax(1) == labels).float().mean()}
+        return {"loss": self._loss(scores, labels), "top1": (scores.argmax(1) == labels).float().mean()}
+
+    def as_loss(self) -> Loss:
+        """The loss as `diagnose` takes it, once `losses` has run in training mode."""
+
+        # Not a method, whose object `diagnose` would save and restore with all of its data.
+        def loss(result: Any, labels: Tensor) -> Tensor:
+            output = find_output(result)
+            assert output is not None
+            return self._loss(self.logits.read(output, training=True), labels)
+
+        return loss
 
     def infer(self, model: nn.Module, shard: slice, device: torch.device) -> list[Predictions]:
         indices = torch.arange(len(self.data.test or ()))[shard]
@@ -92,6 +104,9 @@ class ClassificationTask:
         classes = self.labels.bincount().argsort(descending=True, stable=True)[:count]
         indices = torch.cat([order[self.labels[order] == c][: size // len(classes)] for c in classes])
         return _inputs(self.data.train, indices, self.preprocessing), self.labels[indices]
+
+    def _loss(self, scores: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(scores, labels, label_smoothing=self.recipe.label_smoothing)
 
     def _read(self, index: int, epoch: int) -> Tensor:
         reseed(derive_seed(self.recipe.seed, LOADING, epoch, index))

@@ -1,43 +1,135 @@
-"""Diagnoses, and on request repairs, the network before its first step."""
+"""Checks the recipe by a short trial, and on request repairs the weights, before the first step."""
 
-from torch import Tensor, nn
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
-from skipscope.diagnosis import diagnose
-from skipscope.diagnosis import repair as repair_weights
-from skipscope.errors import SkipscopeError
+from torch import nn
+from torch.optim.lr_scheduler import LambdaLR
+from torch.utils.data import DataLoader, IterableDataset
+
+from skipscope.diagnosis import diagnose, repair
+from skipscope.diagnosis.trial import BUDGET, FIRST_TRIAL
+from skipscope.errors import SkipscopeError, error_text
+from skipscope.loading.flag_wording import advised_rate, for_training
 from skipscope.progress import Progress
 from skipscope.report import Diagnosis
+from skipscope.report.curves import Network
 from skipscope.report.format import humanise, plural
-from skipscope.report.phrases import with_layer_name
+from skipscope.report.phrases import own_advice, subject, with_layer_name
+from skipscope.runs.recipe import Recipe
+from skipscope.training.devices import on_device, training_mode
+from skipscope.training.distributed import Processes
+from skipscope.training.loop import BatchSchedule
+from skipscope.training.optimizers import build_optimizers, lr_factor
+from skipscope.training.preparation import Job
+
+SMALLEST_BATCH = 8
+"""A diagnosis measures the first batch, and a repair sets scales on it. Fewer examples are too noisy."""
 
 
 def diagnose_before_training(
-    model: nn.Module, inputs: Tensor, labels: Tensor, *, repair: bool, progress: Progress
+    job: Job, recipe: Recipe, processes: Processes, progress: Progress
 ) -> tuple[Diagnosis | None, list[str], str | None]:
-    """Diagnose, after a repair if one is asked for. Returns the diagnosis, notes and a warning."""
-    notes = []
-    if repair:
-        result = repair_weights(model, inputs, labels=labels, progress=progress)
-        diagnosis = result.after
-        if result.applied and result.changes:
-            changed = plural(len({change.parameter for change in result.changes}), "parameter")
-            notes.append(
-                f"Repaired {changed}: {humanise(result.before.verdict)} became {humanise(diagnosis.verdict)}."
-            )
-        else:
-            notes.append("The repair changed nothing.")
-        notes += result.advice
-    else:
+    """Diagnose, after a repair if the recipe asks for one. Returns the diagnosis, notes and a warning.
+
+    Only the main process calls this, so it must not wait for the others.
+    """
+    assert job.sample
+    model, batches = job.loaded.model, BatchSchedule(job.task, recipe, processes)
+    inputs, labels = (tensor.to(processes.device) for tensor in job.sample)
+    obstacle, notes = _obstacle_to_trial(model, batches, processes), list[str]()
+    diagnosis, needs_repair = None, recipe.repair
+
+    def examine(*, with_repair: bool, **setup: Any) -> Diagnosis:
+        if with_repair:
+            return _repair(model, notes, progress=progress, **setup)
+        return diagnose(model, predict=False, progress=progress, **setup)
+
+    with on_device(model, processes.device):
+        if needs_repair and recipe.head_only:  # the frozen body would stay as it is
+            diagnosis, needs_repair = examine(with_repair=True, inputs=inputs, labels=labels), False
+        if not obstacle:
+            try:
+                with on_device(model, processes.device), job.frozen_body():  # which restore its modes
+                    setup = _trial_setup(training_mode(model), job, recipe, batches)
+                    diagnosis = examine(with_repair=needs_repair, **setup)
+            except Exception as error:  # the run itself may still work, or else reports its own error
+                obstacle = "the trial failed"
+                cause = error if isinstance(error, SkipscopeError) else f"{error_text(error)}."
+                notes.append(f"The recipe could not be tried, so only the network is diagnosed. {cause}")
         try:
-            diagnosis = diagnose(model, inputs, labels=labels, predict=False)
+            diagnosis = diagnosis or examine(with_repair=needs_repair, inputs=inputs, labels=labels)
         except SkipscopeError as error:
+            if needs_repair:
+                raise
             return None, [f"The network could not be diagnosed, and is trained as it is. {error}"], None
+
+    unchecked = obstacle and f"The recipe was not tried, because {obstacle}."
+    if not obstacle and recipe.precision != "float32":
+        unchecked = f"The trial ran without autocast, so it does not show the effects of {recipe.precision}."
+    diagnosis = for_training(diagnosis, unchecked)
+    return diagnosis, notes, _warning(diagnosis, recipe)
+
+
+def _obstacle_to_trial(model: nn.Module, batches: BatchSchedule, processes: Processes) -> str | None:
+    if len(batches) < BUDGET:
+        return f"that could take longer than the run's {plural(len(batches), 'step')}"
+    if batches.local_size < SMALLEST_BATCH:
+        return f"a process has fewer than {SMALLEST_BATCH} examples in a batch"
+    if processes.count > 1 and any(isinstance(each, nn.SyncBatchNorm) for each in model.modules()):
+        return "SyncBatchNorm would wait for the other processes"
+    return None
+
+
+class _FirstBatches(IterableDataset[Any]):
+    """As many of the run's own batches as a trial trains on."""
+
+    def __init__(self, batches: BatchSchedule) -> None:
+        self.batches = batches
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.batches.read(range(FIRST_TRIAL))
+
+
+def _trial_setup(model: nn.Module, job: Job, recipe: Recipe, batches: BatchSchedule) -> dict[str, Any]:
+    """The recipe as the arguments of `diagnose`. The run builds optimisers of its own."""
+    optimizers, factor = build_optimizers(model, recipe), partial(lr_factor, recipe, steps=len(batches))
+    return {
+        "inputs": DataLoader(_FirstBatches(batches), batch_size=None),
+        "batch_axis": 0,
+        "loss": job.loss,
+        "optimizer": optimizers,
+        "scheduler": [LambdaLR(optimizer, factor) for optimizer in optimizers],
+        "steps": len(batches),
+        "clip": recipe.clip,
+    }
+
+
+def _repair(model: nn.Module, notes: list[str], **setup: Any) -> Diagnosis:
+    """Adds what it did to `notes`, and returns the diagnosis of the weights that it kept."""
+    result = repair(model, **setup)
+    if result.applied and result.changes:
+        changed = plural(len({change.parameter for change in result.changes}), "parameter")
+        verdicts = (humanise(each.verdict) for each in (result.before, result.after))
+        notes.append(f"Repaired {changed}: {' became '.join(verdicts)}.")
+    else:
+        notes.append("The repair changed nothing.")
+    notes += own_advice(result)
+    return result.after
+
+
+def _warning(diagnosis: Diagnosis, recipe: Recipe) -> str | None:
     if diagnosis.verdict == "healthy":
-        return diagnosis, notes, None
-    faults = [finding for finding in diagnosis.findings if finding.severity != "note"]
-    lines = [f"Warning: the network is {humanise(diagnosis.verdict)} before training."]
+        return None
+    faults = Network.of(diagnosis).faults
+    lines = [f"Warning: the {subject(diagnosis)} is {humanise(diagnosis.verdict)} before training."]
     lines += [with_layer_name(fault) for fault in faults[:2]]
-    lines += [f"Fix: {fault.remedy}" for fault in faults[:1]]
-    if not repair and any("repair" in fault.remedy for fault in faults):
+    for fault in faults[:1]:
+        rate = advised_rate(diagnosis) if "--lr" in fault.remedy else None
+        lines.append(
+            f"Fix: start again with --lr {rate:g}, or lr={rate:g}." if rate else f"Fix: {fault.remedy}"
+        )
+    if not recipe.repair and any("repair" in fault.remedy for fault in faults):
         lines.append("--repair, or repair=True, repairs the initial weights before training.")
-    return diagnosis, notes, "\n".join(lines)
+    return "\n".join(lines)

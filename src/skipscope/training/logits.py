@@ -32,8 +32,12 @@ class LogitReader:
             )
         if model.training not in self._activations:
             self._activations[model.training] = _final_activation(model, inputs, output)
-        logits = as_logits(output, self._activations[model.training]).float()
-        if logits.numel() == len(inputs) and self.classes <= 2:
+        return self.read(output, training=model.training)
+
+    def read(self, output: Tensor, *, training: bool) -> Tensor:
+        """From the output of a model that this reader has already called in that mode."""
+        logits = as_logits(output, self._activations[training]).float()
+        if logits.numel() == len(output) and self.classes <= 2:
             return F.pad(logits.reshape(-1, 1), (1, 0))
         shape = tuple(logits.shape[1:])
         if sum(size > 1 for size in shape) > 1:

@@ -64,7 +64,7 @@ class _Loop:
         self, model: nn.Module, task: Task, recipe: Recipe, processes: Processes, resume_from: Path | None
     ) -> None:
         self.model, self.task, self.recipe, self.processes = model, task, recipe, processes
-        self.batches = _BatchSchedule(task, recipe, processes)
+        self.batches = BatchSchedule(task, recipe, processes)
         self.optimizers = build_optimizers(model, recipe)
         self.scaler = torch.amp.GradScaler(processes.device.type, enabled=recipe.precision == "float16")
         self.state, self.resumed = TrainingState(), resume_from is not None
@@ -98,7 +98,7 @@ class _Loop:
                 on_step(state, steps)
         self.save(on_checkpoint)
         saved = last_tick = time.monotonic()
-        for batch in self.batches.starting_at(state.step):
+        for batch in self.batches.read(range(state.step, steps)):
             epoch = state.step // per_epoch + 1
             with self.model_errors(f"take training step {state.step + 1:,}"):
                 losses = self.step(batch)
@@ -187,7 +187,7 @@ class _Loop:
         return error
 
 
-class _BatchSchedule(Dataset):
+class BatchSchedule(Dataset):
     """This process's shard of each step's batch. Each epoch drops the remainder of its own shuffle."""
 
     def __init__(self, task: Task, recipe: Recipe, processes: Processes) -> None:
@@ -209,8 +209,8 @@ class _BatchSchedule(Dataset):
         except SkipscopeError as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
 
-    def starting_at(self, step: int) -> Iterator[Any]:
-        steps, workers = range(step, len(self)), self.recipe.workers
+    def read(self, steps: range) -> Iterator[Any]:
+        workers = self.recipe.workers
         try:
             for batch in DataLoader(self, None, sampler=steps, num_workers=workers, collate_fn=_same):
                 if isinstance(batch, SkipscopeError):

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import SGD, AdamW, Optimizer
+from torch.optim import SGD, Adam, AdamW, Optimizer
 
+from skipscope.errors import ModelError
 from skipscope.runs.recipe import Recipe
 
 ADAMW_LR_RATIO = 0.4
@@ -62,6 +63,11 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     return x
 
 
+def require_trainable(model: nn.Module) -> None:
+    if not any(p.requires_grad for p in model.parameters()):
+        raise ModelError("The model has no trainable parameters. Unfreeze some with requires_grad_(True).")
+
+
 def build_optimizers(model: nn.Module, recipe: Recipe) -> list[Optimizer]:
     """Divide the trainable parameters among optimisers. Each group keeps its `peak_lr`."""
     parameters = [p for p in model.parameters() if p.requires_grad]
@@ -72,6 +78,9 @@ def build_optimizers(model: nn.Module, recipe: Recipe) -> list[Optimizer]:
         optimizers = [SGD(groups, recipe.lr, recipe.momentum, nesterov=nesterov, foreach=True)]
     elif recipe.optimizer == "adamw":
         optimizers = [_adamw(parameters, recipe, recipe.lr)]
+    elif recipe.optimizer == "adam":
+        groups = _decay_groups(parameters, recipe)
+        optimizers = [Adam(groups, recipe.lr, betas=(recipe.momentum, 0.999), fused=True)]
     else:
         embeddings = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
         hidden = dict.fromkeys([p for p in parameters if _is_weight(p) and p not in embeddings][1:-1])

@@ -9,7 +9,6 @@ from skipscope._torch import cpu_has_bfloat16
 from skipscope.capture import preserved
 from skipscope.errors import (
     InputError,
-    ModelError,
     SkipscopeError,
     error_text,
     is_out_of_memory,
@@ -18,6 +17,7 @@ from skipscope.errors import (
 from skipscope.runs.recipe import Recipe
 from skipscope.training.devices import on_device, training_mode
 from skipscope.training.distributed import Processes
+from skipscope.training.optimizers import require_trainable
 from skipscope.training.task_protocol import Task, load_batch
 
 LARGE_MATRIX = 512 * 512
@@ -33,8 +33,7 @@ def resolve_auto_settings(
     recipe: Recipe, model: nn.Module, task: Task, processes: Processes
 ) -> tuple[Recipe, list[str]]:
     """Replace each "auto" by the fastest choice that gets through a test step, and note those that fail."""
-    if not any(p.requires_grad for p in model.parameters()):
-        raise ModelError("The model has no trainable parameters. Unfreeze some with requires_grad_(True).")
+    require_trainable(model)
     device, whole = processes.device, min(recipe.batch_size, len(task))
     if not (size := whole // processes.count):
         raise InputError(f"{processes.count} processes cannot share a batch of {whole}. Raise batch_size.")

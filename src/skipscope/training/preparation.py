@@ -1,12 +1,14 @@
 """Prepares a classifier's run before anything is written: the data, the model and the recipe."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from skipscope.data import Data
+from skipscope.capture import Loss
 from skipscope.loading import dataset
 from skipscope.loading.model import ModelSource, as_loaded
 from skipscope.models.building import Loaded
@@ -31,7 +33,20 @@ class Job:
     notes: tuple[str, ...]
     """On the data. Those on the model are in `loaded`."""
     sample: tuple[Tensor, Tensor] | None = None
-    """Inputs and their classes, on which the network is diagnosed and monitored."""
+    """Inputs and their classes, on which the network is monitored, and diagnosed where there is no trial."""
+    loss: Loss | None = None
+    """The task's, for a trial of the recipe."""
+
+    @contextmanager
+    def frozen_body(self) -> Iterator[None]:
+        """Freeze all but the classifier head, if the recipe trains only that."""
+        model = self.loaded.model
+        trained = model.get_submodule(self.loaded.inferred.head or "") if self.recipe.head_only else model
+        with ExitStack() as stack:
+            for parameter in set(model.parameters()) - set(trained.parameters()):
+                stack.callback(parameter.requires_grad_, parameter.requires_grad)
+                parameter.requires_grad_(False)
+            yield
 
 
 def prepare_classifier(
@@ -60,20 +75,22 @@ def prepare_classifier(
     if resumed:
         loaded = replace(loaded, preprocessing=resumed.manifest.preprocessing)
 
-    recipe = make_recipe(_defaults(original, data, given) | asked)
+    recipe = make_recipe(classifier_defaults(original, given, examples=len(data.train)) | asked)
     assert loaded.preprocessing
     task = ClassificationTask(data, loaded.preprocessing, recipe)
     notes = whole.notes
     if data.test and not whole.test:
         notes += (f"The data has no test split, so {len(data.test):,} examples are held out.",)
-    return Job(loaded, task, recipe, whole.name, fingerprint, notes, task.sample())
+    return Job(loaded, task, recipe, whole.name, fingerprint, notes, task.sample(), task.as_loss())
 
 
-def _defaults(loaded: Loaded, data: Data, given: Recipe) -> dict[str, Any]:
+def classifier_defaults(loaded: Loaded, given: Recipe, *, examples: int) -> dict[str, Any]:
+    """The settings that suit the model's depth, its weights and the size of the data."""
     depth = sum(p.ndim > 1 for p in loaded.model.parameters())
-    settings = default_settings(given.optimizer, examples=len(data.train), depth=depth)
-    if given.optimizer == "adamw" and loaded.preprocessing:
+    settings = default_settings(given.optimizer, examples=examples, depth=depth)
+    is_adam = given.optimizer in ("adamw", "adam")
+    if is_adam and loaded.preprocessing:
         settings |= PRESETS["finetune"] | {"batch_size": min(32, settings["batch_size"])}
-    if given.optimizer == "adamw" and given.head_only:
-        settings["lr"] = LEARNING_RATES["adamw"]
+    if is_adam and given.head_only:
+        settings["lr"] = LEARNING_RATES[given.optimizer]
     return settings

@@ -2,8 +2,8 @@
 
 import uuid
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,6 @@ from skipscope.runs.folder import BACKUP, CHECKPOINT, finish_overwrite, locked, 
 from skipscope.runs.manifest import WEIGHTS, Manifest, find_manifest, is_run
 from skipscope.runs.recipe import Recipe, gather_settings, make_recipe
 from skipscope.runs.tensor_files import require_storable
-from skipscope.training.devices import on_device
 from skipscope.training.distributed import Processes, join_processes
 from skipscope.training.initial_diagnosis import diagnose_before_training
 from skipscope.training.loop import fit
@@ -138,7 +137,7 @@ def run_training(
                 trainer.writer = RunWriter(
                     path, trainer.manifest, resumed=bool(resumed), back_up=trainer.needs_backup
                 )
-        with _frozen_body(job.loaded) if recipe.head_only else nullcontext():
+        with job.frozen_body():
             state = trainer.fit(progress)
 
     return Run(
@@ -178,17 +177,6 @@ def _factory_call(loaded: Loaded) -> tuple[str | None, dict[str, Any]]:
     return (absolute_spec(loaded.name), options) if loaded.name else (None, {})
 
 
-@contextmanager
-def _frozen_body(loaded: Loaded) -> Iterator[None]:
-    """Freeze all but the classifier head."""
-    head = set(loaded.model.get_submodule(loaded.inferred.head or "").parameters())
-    with ExitStack() as stack:
-        for parameter in set(loaded.model.parameters()) - head:
-            stack.callback(parameter.requires_grad_, parameter.requires_grad)
-            parameter.requires_grad_(False)
-        yield
-
-
 class _Trainer:
     """Analyses the network before and during its training, and keeps the run folder up to date."""
 
@@ -204,14 +192,13 @@ class _Trainer:
         self.needs_backup = bool(resumed and not resumed.has_checksum and (resumed.folder / WEIGHTS).exists())
 
     def report_start(self, notes: list[str], progress: Progress, notify: Notify | None) -> None:
-        """Diagnose a new run's network, and give the user the notes and any warning."""
+        """Diagnose a new run's set-up, and give the user the notes and any warning."""
         warning = None
         if self.job.sample and not self.resumed:
             progress("Diagnosing", 0, 0)
-            with on_device(self.model, self.processes.device):
-                self.diagnosis, found, warning = diagnose_before_training(
-                    self.model, self.inputs, self.labels, repair=self.job.recipe.repair, progress=progress
-                )
+            self.diagnosis, found, warning = diagnose_before_training(
+                self.job, self.manifest.recipe, self.processes, progress
+            )
             notes += [*found, warning] if warning else found
             verdict = self.diagnosis and self.diagnosis.verdict
             self.manifest = self.manifest.model_copy(update={"notes": tuple(notes), "verdict": verdict})

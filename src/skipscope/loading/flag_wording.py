@@ -1,0 +1,72 @@
+"""A diagnosis advises Python's keywords. This words its advice for the command line and for `train`."""
+
+import re
+from dataclasses import replace
+
+from skipscope.records import Finding
+from skipscope.report import Diagnosis, Repair
+
+_ASKS_FOR_ARGUMENTS = re.compile(r"\b(loss|optimizer)=|DataLoader")
+_OF_THE_RATE = ("lr_too_high", "lr_too_low")
+
+
+def for_command_line(diagnosis: Diagnosis) -> Diagnosis:
+    """For `diagnose`, `compare` and `repair`."""
+    if "the optimiser" not in diagnosis.checked:
+        how = (
+            "To check the loss, the optimiser and its rate, run diagnose with --optimizer, --lr and labelled "
+            "--data."
+        )
+    elif any("loss=" in sentence for sentence in diagnosis.unchecked):
+        how = "The loss was cross-entropy. To check your own, pass loss= to skipscope.diagnose in Python."
+    else:
+        how = None
+    return _reworded(diagnosis, how)
+
+
+def for_training(diagnosis: Diagnosis, unchecked: str | None) -> Diagnosis:
+    """For `train`, which has a loop of its own. `unchecked` says what it left out."""
+    kept = tuple(sentence for sentence in diagnosis.unchecked if "training loop" not in sentence)
+    return _reworded(replace(diagnosis, unchecked=kept), unchecked)
+
+
+def repair_for_command_line(repair: Repair, before: Diagnosis, after: Diagnosis) -> Repair:
+    """The repair with its reworded diagnoses, and their remedies wherever its advice quotes one."""
+    advice = repair.advice
+    for old, new in zip(repair.after.findings, after.findings, strict=True):
+        advice = tuple(each.replace(old.remedy, new.remedy) for each in advice)
+    rate = advised_rate(after)
+    lr = repair.lr
+    if rate and after.trial:
+        lr = tuple(float(f"{rate * each / max(after.trial.lr):.3g}") for each in after.trial.lr)
+    return replace(repair, before=before, after=after, advice=advice, lr=lr)
+
+
+def advised_rate(diagnosis: Diagnosis) -> float | None:
+    """The `--lr` that goes with the rates at which a remedy worked.
+
+    That flag is the highest of the groups' rates, and scales them all. So it follows the group with that rate
+    or, if the remedy left that one alone, the group that it lowered most.
+    """
+    cures = [each for each in diagnosis.remedy_trials if each.verdict == "healthy" and not each.new_weights]
+    if not (diagnosis.trial and cures):
+        return None
+    own = diagnosis.trial.lr
+    changed = [(old, new / old) for old, new in zip(own, cures[0].lr, strict=True) if old and new != old]
+    if not changed:
+        return None
+    _, factor = min(changed, key=lambda pair: (pair[0] < max(own), pair[1]))
+    return float(f"{factor * max(own):.1g}")
+
+
+def _reworded(diagnosis: Diagnosis, first: str | None) -> Diagnosis:
+    others = [sentence for sentence in diagnosis.unchecked if not _ASKS_FOR_ARGUMENTS.search(sentence)]
+    findings = tuple(replace(each, remedy=_remedy(each, diagnosis)) for each in diagnosis.findings)
+    return replace(diagnosis, findings=findings, unchecked=tuple(filter(None, [first, *others])))
+
+
+def _remedy(finding: Finding, diagnosis: Diagnosis) -> str:
+    if finding.code in _OF_THE_RATE and (rate := advised_rate(diagnosis)):
+        longer = ", or --steps if the run is much longer" if "steps=" in finding.remedy else ""
+        return f"Pass --lr {rate:g}{longer}."
+    return finding.remedy.replace("pass steps=", "pass --steps")
