@@ -1,15 +1,18 @@
 """The check of the recipe before the first step."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
 from torch import nn
 
 import skipscope
+from skipscope.loading.flag_wording import for_training
 from skipscope.runs.recipe import Recipe
 from skipscope.training import initial_diagnosis, trainer
 from skipscope.training.optimizers import build_optimizers
+from tests.report.made_up import diverged
 
 STEPS_66 = {"epochs": 6, "batch_size": 8, "validation": 0.02, "snapshots": 0}
 
@@ -73,6 +76,17 @@ def test_a_short_run_or_a_tiny_batch_gets_no_trial(settings, why, blobs):
     run, _ = train(network(), blobs, **settings)
     assert run.diagnosis.trial is None
     assert why in run.diagnosis.unchecked[0]
+
+
+def test_a_rate_that_no_trial_confirmed_is_still_advised_as_one_flag():
+    for remedy, flag in [
+        ("Lower it to about 0.003, or add a warm-up.", "Lower --lr to about 0.003."),
+        ("Lower it to about 3e-05.", "Lower --lr to about 3e-05."),
+        ("Lower it to about 0.001 and 3.", "Lower --lr at least tenfold."),
+    ]:
+        findings = (replace(diverged().findings[0], remedy=remedy),)
+        diagnosis = replace(diverged(), findings=findings, remedy_trials=())
+        assert for_training(diagnosis, None).findings[0].remedy == flag
 
 
 def test_a_trial_that_fails_does_not_stop_the_run(blobs, monkeypatch):

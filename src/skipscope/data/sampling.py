@@ -52,7 +52,7 @@ class _LazyBatches(Dataset[Any]):
 
 def lazy_loader(read: Callable[[Any], Any], parts: Sequence[Any] | Tensor) -> DataLoader[Any]:
     """Yields `read(part)` for each part."""
-    return DataLoader(_LazyBatches(read, parts), batch_size=None, collate_fn=lambda batch: batch)
+    return DataLoader(_LazyBatches(read, parts), batch_size=None)
 
 
 def sample_batch(
@@ -100,9 +100,7 @@ def sample_batch(
         notes.append(f"Labels are left out: there are {len(data.classes)} classes, and {outputs} outputs.")
         labels = None
 
-    def batch(indices: Tensor) -> tuple[Tensor, Tensor | None]:
-        return read(indices), None if labels is None else labels[indices]
-
+    batch = partial(_batch, read, labels)
     chosen = _stratified_indices(data.train, size, generator)
     order = torch.randperm(len(data.train), generator=generator)
     order = torch.cat([chosen, order[~torch.isin(order, chosen)]])
@@ -161,8 +159,15 @@ def _reader(data: Data, shape: tuple[int, ...] | None, preprocessing: Preprocess
         preprocessing = fit_preprocessing(data, shape)
     elif shape:
         preprocessing = replace(preprocessing, shape=shape)
-    split = data.train.fitted(preprocessing)
-    return lambda indices: prepare(take(split, indices), preprocessing)
+    return partial(_prepared, data.train.fitted(preprocessing), preprocessing)
+
+
+def _prepared(split: Split, preprocessing: Preprocessing, indices: Tensor) -> Tensor:
+    return prepare(take(split, indices), preprocessing)
+
+
+def _batch(read: Reader, labels: Tensor | None, indices: Tensor) -> tuple[Tensor, Tensor | None]:
+    return read(indices), None if labels is None else labels[indices]
 
 
 def _stratified_indices(split: Split, size: int, generator: torch.Generator) -> Tensor:

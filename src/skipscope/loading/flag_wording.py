@@ -7,7 +7,7 @@ from skipscope.records import Finding
 from skipscope.report import Diagnosis, Repair
 
 _ASKS_FOR_ARGUMENTS = re.compile(r"\b(loss|optimizer)=|DataLoader")
-_OF_THE_RATE = ("lr_too_high", "lr_too_low")
+_ONE_LOWER_RATE = re.compile(r"about (\d[\d.e+-]*?)(,|\.$)")
 
 
 def for_command_line(diagnosis: Diagnosis) -> Diagnosis:
@@ -27,7 +27,13 @@ def for_command_line(diagnosis: Diagnosis) -> Diagnosis:
 def for_training(diagnosis: Diagnosis, unchecked: str | None) -> Diagnosis:
     """For `train`, which has a loop of its own. `unchecked` says what it left out."""
     kept = tuple(sentence for sentence in diagnosis.unchecked if "training loop" not in sentence)
-    return _reworded(replace(diagnosis, unchecked=kept), unchecked)
+    findings = tuple(
+        replace(each, remedy="Choose later milestones, or another schedule.")
+        if _is_of_schedule(each)
+        else each
+        for each in diagnosis.findings
+    )
+    return _reworded(replace(diagnosis, findings=findings, unchecked=kept), unchecked)
 
 
 def repair_for_command_line(repair: Repair, before: Diagnosis, after: Diagnosis) -> Repair:
@@ -65,8 +71,17 @@ def _reworded(diagnosis: Diagnosis, first: str | None) -> Diagnosis:
     return replace(diagnosis, findings=findings, unchecked=tuple(filter(None, [first, *others])))
 
 
+def _is_of_schedule(finding: Finding) -> bool:
+    return finding.code == "lr_too_low" and "schedule" in finding.remedy
+
+
 def _remedy(finding: Finding, diagnosis: Diagnosis) -> str:
-    if finding.code in _OF_THE_RATE and (rate := advised_rate(diagnosis)):
+    if finding.code not in ("lr_too_high", "lr_too_low") or _is_of_schedule(finding):
+        return finding.remedy
+    if rate := advised_rate(diagnosis):
         longer = ", or --steps if the run is much longer" if "steps=" in finding.remedy else ""
         return f"Pass --lr {rate:g}{longer}."
-    return finding.remedy.replace("pass steps=", "pass --steps")
+    if finding.code == "lr_too_low":
+        return "Pass a higher --lr."
+    estimate = _ONE_LOWER_RATE.search(finding.remedy)  # which no trial has confirmed
+    return f"Lower --lr to about {estimate[1]}." if estimate else "Lower --lr at least tenfold."

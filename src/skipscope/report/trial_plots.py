@@ -62,7 +62,7 @@ def _losses(axes: Axes, drawn: Coloured) -> None:
     guesses = sorted({trial.constant_losses for trial in trials}, key=len, reverse=True)
     for index, guess in enumerate(guesses):
         if guess and not any(longer[: len(guess)] == guess for longer in guesses[:index]):
-            label = None if index else "constant guess"
+            label = "" if index else "constant guess"
             marker = "_" if len(guess) == 1 else ""
             axes.plot(
                 np.arange(len(guess)) + 1,

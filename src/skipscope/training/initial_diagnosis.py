@@ -8,7 +8,8 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader, IterableDataset
 
-from skipscope.diagnosis import diagnose, repair
+from skipscope.diagnosis.diagnose import diagnose
+from skipscope.diagnosis.repair import repair
 from skipscope.diagnosis.trial import BUDGET, FIRST_TRIAL
 from skipscope.errors import SkipscopeError, error_text
 from skipscope.loading.flag_wording import advised_rate, for_training
@@ -22,6 +23,7 @@ from skipscope.training.devices import on_device, training_mode
 from skipscope.training.distributed import Processes
 from skipscope.training.loop import BatchSchedule
 from skipscope.training.optimizers import build_optimizers, lr_factor
+from skipscope.training.precision_and_layout import autocast
 from skipscope.training.preparation import Job
 
 SMALLEST_BATCH = 8
@@ -40,6 +42,8 @@ def diagnose_before_training(
     inputs, labels = (tensor.to(processes.device) for tensor in job.sample)
     obstacle, notes = _obstacle_to_trial(model, batches, processes), list[str]()
     diagnosis, needs_repair = None, recipe.repair
+    # float16 would need the loop's scaling of the loss, and a repair sets scales in full precision.
+    precision = "bfloat16" if recipe.precision == "bfloat16" and not recipe.repair else "float32"
 
     def examine(*, with_repair: bool, **setup: Any) -> Diagnosis:
         if with_repair:
@@ -53,7 +57,8 @@ def diagnose_before_training(
             try:
                 with on_device(model, processes.device), job.frozen_body():  # which restore its modes
                     setup = _trial_setup(training_mode(model), job, recipe, batches)
-                    diagnosis = examine(with_repair=needs_repair, **setup)
+                    with autocast(processes.device, precision):
+                        diagnosis = examine(with_repair=needs_repair, **setup)
             except Exception as error:  # the run itself may still work, or else reports its own error
                 obstacle = "the trial failed"
                 cause = error if isinstance(error, SkipscopeError) else f"{error_text(error)}."
@@ -66,7 +71,7 @@ def diagnose_before_training(
             return None, [f"The network could not be diagnosed, and is trained as it is. {error}"], None
 
     unchecked = obstacle and f"The recipe was not tried, because {obstacle}."
-    if not obstacle and recipe.precision != "float32":
+    if not obstacle and recipe.precision != precision:
         unchecked = f"The trial ran without autocast, so it does not show the effects of {recipe.precision}."
     diagnosis = for_training(diagnosis, unchecked)
     return diagnosis, notes, _warning(diagnosis, recipe)
