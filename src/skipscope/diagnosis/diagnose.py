@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -18,8 +18,9 @@ from skipscope.diagnosis.coverage import what_was_checked, what_was_not
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.findings import MATTERS_OF_DEGREE, MISTAKES, Findings, verdict_of
 from skipscope.diagnosis.remedies import try_remedies
+from skipscope.diagnosis.trace import Trace
 from skipscope.diagnosis.training_setup import TrainingSetup
-from skipscope.diagnosis.trial import run_trial
+from skipscope.diagnosis.trial import BUDGET, run_trial
 from skipscope.errors import InputError, UnsupportedError
 from skipscope.global_state import synchronized
 from skipscope.graph import Graph
@@ -34,6 +35,19 @@ _FEW_INPUTS = 8
 """With fewer inputs, the mean angle and the probe's variances are noisy."""
 _HARMLESS_IN_TRIAL = {"eval_mismatch", "label_leak"}
 """These spoil a run, but do not keep its training loss from falling."""
+
+
+class Examination(NamedTuple):
+    """A diagnosis, with the graph of its measured pass, its trial, and the remedy that helped most."""
+
+    diagnosis: Diagnosis
+    graph: Graph
+    trace: Trace | None
+    cure: Trace | None
+
+    @property
+    def better_rate(self) -> Trace | None:
+        return self.cure if self.cure and not self.cure.trial.new_weights else None
 
 
 @synchronized
@@ -84,7 +98,7 @@ def diagnose(
         steps=steps,
         clip=clip,
     )
-    diagnosis, graph = examine(setup, progress=progress)
+    diagnosis, graph, *_ = examine(setup, progress=progress)
     if not predict:
         return diagnosis
     try:
@@ -106,11 +120,13 @@ def diagnose(
 @synchronized
 @torch.inference_mode(False)
 def examine(
-    setup: TrainingSetup, *, new_weights: bool = True, progress: Progress = silent
-) -> tuple[Diagnosis, Graph]:
-    """A diagnosis without the prediction, and the graph of the measured pass.
+    setup: TrainingSetup, *, budget: int = BUDGET, new_weights: bool = True, progress: Progress = silent
+) -> Examination:
+    """A diagnosis without the prediction.
 
-    Without `new_weights`, only other rates are tried as remedies.
+    Args:
+        budget: The most steps of all trials together.
+        new_weights: Whether to try them as a remedy, besides other rates.
     """
     measured = Evidence.of(setup)
     notes = []
@@ -121,7 +137,7 @@ def examine(
                 "The rows show eval mode, in which a BatchNorm that has seen no data does not normalise. "
                 "The findings are for the batch statistics that training will use."
             )
-        found = _findings(evidence, new_weights, progress)
+        found = _findings(evidence, budget, new_weights, progress)
         checked, unchecked = what_was_checked(evidence), what_was_not(evidence)
     if evidence.trained and not evidence.trace:
         notes.append("The weights look trained, so only faults that would stop any further learning count.")
@@ -139,10 +155,10 @@ def examine(
         checked=checked,
         unchecked=unchecked,
     )
-    return diagnosis, measured.graph
+    return Examination(diagnosis, measured.graph, evidence.trace, evidence.cure)
 
 
-def _findings(evidence: Evidence, new_weights: bool, progress: Progress) -> tuple[Finding, ...]:
+def _findings(evidence: Evidence, budget: int, new_weights: bool, progress: Progress) -> tuple[Finding, ...]:
     """Run the trial, look for a mistake and, if none explains a failure, try remedies."""
     if evidence.setup.optimizers:
         if not evidence.has_loss:
@@ -156,7 +172,7 @@ def _findings(evidence: Evidence, new_weights: bool, progress: Progress) -> tupl
     findings.run(MISTAKES)
     unexplained = not set(findings.faults) - _HARMLESS_IN_TRIAL
     if evidence.fails and unexplained:
-        evidence.remedies = try_remedies(evidence, new_weights=new_weights, progress=progress)
+        evidence.remedies = try_remedies(evidence, budget, new_weights=new_weights, progress=progress)
     evidence.trust_trial()
     findings.run(MATTERS_OF_DEGREE)
     if not set(findings.faults) - _HARMLESS_IN_TRIAL:

@@ -113,8 +113,9 @@ class Evidence:
 
     @property
     def cure(self) -> Trace | None:
-        """The remedy that worked, if one did."""
-        return next((each for each in self.remedies if each.verdict == "healthy"), None)
+        """The best remedy, if it helped."""
+        helping = [each for each in self.remedies if each.improves_on(self.trace)]
+        return min(helping, key=lambda each: each.score or 0.0, default=None)
 
     def trust_trial(self) -> None:
         """Let the trial, and not the risk score, decide whether the initial weights are at fault."""

@@ -9,6 +9,7 @@ import torch
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.loss_graph import rolled
 from skipscope.diagnosis.scores import FAILING_LOGIT, log_odds
+from skipscope.records import Verdict
 
 _NOISE = 0.02
 """A gain this small is about as large as its own noise, in a trial's last steps."""
@@ -22,7 +23,7 @@ _FEW_PER_CLASS = 20
 """With fewer examples of each class, a sound run need not have beaten a constant guess."""
 LEAST_TRAVEL, _GENTLE_UPDATE, _DESTRUCTIVE_UPDATE = 0.01, 0.1, 0.5
 """Relative to the weights: the least that a whole run must move them, and two sizes of one step."""
-_AT_RISK = FAILING_LOGIT / 2
+_AT_RISK = FAILING_LOGIT / 4
 
 
 @dataclass
@@ -52,9 +53,9 @@ class LossCurve:
 
     @property
     def is_catching_up(self) -> bool:
-        """Whether the loss is near the guess's, and still falls towards it or past it."""
+        """Whether the loss falls fast enough to pass the guess's in two more thirds."""
         gain, pace = self.gain(), self.gain() - self.gain(1)
-        return not self.has_risen and pace > _NOISE / 2 and -2 * pace < gain < _NOISE
+        return not self.has_risen and pace > 2 * _NOISE and 2 * _NOISE - 2 * pace < gain < _NOISE
 
 
 def features(curve: LossCurve, end: Evidence, update: float) -> dict[str, float]:
@@ -72,31 +73,35 @@ def features(curve: LossCurve, end: Evidence, update: float) -> dict[str, float]
     }
 
 
-def score(
-    start: Evidence, end: Evidence, curve: LossCurve | None, found: dict[str, float], first_update: float
-) -> float | None:
-    """None where the trial cannot tell. It is never on the healthy side unless the guess was beaten."""
-    travel = first_update * start.setup.schedule.steps
-    if curve is None:
-        return _AT_RISK if travel < LEAST_TRAVEL or first_update > _DESTRUCTIVE_UPDATE else None
+def score(curve: LossCurve, found: dict[str, float]) -> float:
+    """It is never on the healthy side unless the guess was beaten."""
     odds = log_odds("forecast", found)
-    if odds <= 0 < curve.gain():
-        return odds
-    if start.risk.verdict == "healthy" and travel >= LEAST_TRAVEL and not curve.has_risen:
-        guess = start.constant_guess
-        few_examples = guess is not None and guess.examples_per_class * len(curve.losses) < _FEW_PER_CLASS
-        if few_examples and first_update < _GENTLE_UPDATE and end.risk.verdict == "healthy":
-            return None
-        if start.trained and first_update < _GENTLE_UPDATE / 10:  # it is being fine-tuned
-            return None
-        if _starts_late(end, curve, found):
-            return None
-    return _AT_RISK if odds <= 0 else odds
+    return odds if curve.gain() > 0 else max(odds, _AT_RISK)
+
+
+def verdict_by_steps(start: Evidence, first_update: float) -> Verdict | None:
+    """Where the loss measures no progress, only steps of an absurd size tell anything."""
+    travel = first_update * start.setup.schedule.steps
+    return "at_risk" if travel < LEAST_TRAVEL or first_update > _DESTRUCTIVE_UPDATE else None
+
+
+def is_too_early(
+    start: Evidence, end: Evidence, curve: LossCurve, found: dict[str, float], first_update: float
+) -> bool:
+    """Whether a sound run would have done no better in so few steps."""
+    if start.risk.verdict != "healthy" or curve.has_risen or verdict_by_steps(start, first_update):
+        return False
+    guess = start.constant_guess
+    few_examples = guess is not None and guess.examples_per_class * len(curve.losses) < _FEW_PER_CLASS
+    if few_examples and first_update < _GENTLE_UPDATE and end.risk.verdict == "healthy":
+        return True
+    is_fine_tuning = start.trained and first_update < _GENTLE_UPDATE / 10
+    return is_fine_tuning or _starts_late(end, curve, found)
 
 
 def _starts_late(end: Evidence, curve: LossCurve, found: dict[str, float]) -> bool:
     """Whether the trial was spent on how common each class is, as on text, but began to use the inputs."""
-    is_long = found["length"] > math.log(_LONGEST / 4)
+    is_long = found["length"] > math.log(_LONGEST / 2)
     if not is_long or found["small_update"] or curve.gain() < -_CLEAR_GAIN or end.risk.verdict != "healthy":
         return False
     if (losses := end.losses) is None or curve.room > _UNEVEN * math.log(losses.classes):

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.trace import Trace
-from skipscope.diagnosis.trial import BUDGET, FIRST_TRIAL, STAGE, run_trial
+from skipscope.diagnosis.trial import FIRST_TRIAL, STAGE, run_trial
 from skipscope.graph.trained import trained_parameters
 from skipscope.progress import Progress
 from skipscope.repairing.initialise import initialise
@@ -15,66 +16,88 @@ from skipscope.repairing.residual_graph import ResidualGraph
 
 Rates = tuple[float, ...]
 
-_GOOD_UPDATE, LARGE_UPDATE = 0.01, 0.1
+_GOOD_UPDATE, _BRISK_UPDATE, LARGE_UPDATE = 0.01, 0.05, 0.1
 """Sizes of the first step, relative to the weights. Adam's usual one is about 0.02."""
-_MOST_RAISE = 1e4
+_HALF_DECADE, _MOST_RAISE = math.sqrt(10), 1e4
+_STALLED = 0.01
+"""A loss that fell by less in the trial's last third has stopped falling."""
 
 
-def try_remedies(evidence: Evidence, *, new_weights: bool, progress: Progress) -> tuple[Trace, ...]:
-    """The likeliest first, until one works or the steps are used up. Only the last may have worked."""
+class Remedy(NamedTuple):
+    rates: Rates
+    new_weights: bool = False
+
+
+def try_remedies(
+    evidence: Evidence, budget: int, *, new_weights: bool, progress: Progress
+) -> tuple[Trace, ...]:
+    """The likeliest first, until one works or all trials together have taken `budget` steps."""
     assert evidence.trace
-    setup, left = evidence.setup, BUDGET - len(evidence.trace.trial.losses)
-    remedies = list(dict.fromkeys(_remedies(evidence, new_weights and not evidence.trained)))
+    setup, left = evidence.setup, budget - len(evidence.trace.trial.losses)
+    remedies = dict.fromkeys(_remedies(evidence, new_weights and not evidence.trained))
     tried: list[Trace] = []
-    for index, (rates, reinitialises) in enumerate(remedies):
-        if left < STAGE - 1 or (tried and tried[-1].verdict == "healthy"):
+    for rates, reinitialises in remedies:
+        if left < STAGE or (tried and tried[-1].verdict == "healthy"):
             break
-        steps = min(FIRST_TRIAL, max(left // min(len(remedies) - index, 2), min(left, STAGE)))
         reinitialise = None
         if reinitialises:
-            locked = trained_parameters(evidence.graph, None)
-            reinitialise = partial(
-                initialise, setup.model, setup.batch, plan(ResidualGraph(evidence.graph, locked)), 0
-            )
+            graph = ResidualGraph(evidence.graph, trained_parameters(evidence.graph, None))
+            reinitialise = partial(initialise, setup.model, setup.batch, plan(graph), 0)
+        steps = min(left if tried else max(left // 2, STAGE), FIRST_TRIAL)
         tried.append(run_trial(evidence, steps, rates=rates, reinitialise=reinitialise, progress=progress))
         left -= len(tried[-1].trial.losses)
     return tuple(tried)
 
 
-def _remedies(evidence: Evidence, new_weights: bool) -> Iterator[tuple[Rates, bool]]:
-    """The rates to try, and whether with new weights."""
+def _remedies(evidence: Evidence, new_weights: bool) -> Iterator[Remedy]:
     assert evidence.trace
-    own, trace = evidence.trace.trial.lr, evidence.trace
-    other = lowered(trace) if trace.has_risen or trace.first_update > _GOOD_UPDATE else raised(evidence)
+    own, too_high = evidence.trace.trial.lr, _seems_too_high(evidence.trace)
+    other = lowered(evidence.trace) if too_high else raised(evidence)
     if new_weights and evidence.risk.verdict != "healthy":
-        yield own, True
-    yield other, False
+        yield from (Remedy(own, new_weights=True), Remedy(other))
+        return
+    yield Remedy(other)
     if new_weights:
-        yield own, True
+        yield Remedy(own, new_weights=True)
+    further = 1 / _HALF_DECADE if too_high else _HALF_DECADE
+    for rates, factor in ((other, further), (other, 1 / further), (own, 1 / further), (other, further**2)):
+        if (scaled := _scaled(rates, factor)) != _scaled(own, 1):
+            yield Remedy(scaled)
+
+
+def _seems_too_high(trace: Trace) -> bool:
+    """Whether the loss rose, or the steps were large, or the weights moved far and the loss stalled."""
+    stalled = trace.features.get("fall", 1) < _STALLED and not trace.features.get("small_update")
+    return trace.has_risen or trace.first_update > _BRISK_UPDATE or stalled
 
 
 def lowered(trace: Trace) -> Rates:
-    """Groups whose steps were far smaller than the largest keep their rates."""
+    """Groups whose steps were sound, and far smaller than the largest, keep their rates."""
     largest = trace.first_update
     factor = min(_GOOD_UPDATE / largest, 0.1) if 0 < largest < math.inf else 0.01
-    updates = trace.first_updates or [largest] * len(trace.trial.lr)
-    return tuple(
-        rate if update < largest / 10 and update else _rounded(rate * factor)
-        for rate, update in zip(trace.trial.lr, updates, strict=True)
-    )
+    sound = [0 < update < min(largest / 10, LARGE_UPDATE) for update in trace.first_updates]
+    lower = _scaled(trace.trial.lr, factor)
+    return tuple(old if keeps else new for old, new, keeps in zip(trace.trial.lr, lower, sound, strict=True))
 
 
 def raised(evidence: Evidence) -> Rates:
     """To the rates from before a scheduler lowered them, if one has."""
-    assert evidence.trace
-    rates, largest = evidence.trace.trial.lr, evidence.trace.first_update
+    trace = evidence.trace
+    assert trace
     initial = tuple(float(group.get("initial_lr", 0.0)) for group in evidence.setup.groups)
-    if sum(initial) > 3 * sum(rates):
+    if sum(initial) > _HALF_DECADE * sum(trace.trial.lr):
         return initial
-    factor = min(max(_GOOD_UPDATE / largest, 10), _MOST_RAISE) if largest else 100
-    return tuple(_rounded(rate * factor) if any(rates) else 1e-3 for rate in rates)
+    if not any(trace.trial.lr):
+        return (1e-3,) * len(initial)
+    # Where the gradient vanishes, the typical layer hardly moves at any rate, so the last sets the limit.
+    size = max(
+        trace.first_update / _GOOD_UPDATE, trace.largest_update / len(trace.trial.losses) / _BRISK_UPDATE
+    )
+    return _scaled(trace.trial.lr, min(max(1 / (size or 1 / _MOST_RAISE), _HALF_DECADE), _MOST_RAISE))
 
 
-def _rounded(rate: float) -> float:
-    """To 1 or 3 times a power of ten."""
-    return float(f"{10 ** (round(2 * math.log10(rate)) / 2):.0e}") if rate else 0.0
+def _scaled(rates: Rates, factor: float) -> Rates:
+    """Rounded to 1 or 3 times a power of ten."""
+    return tuple(
+        float(f"{10 ** (round(2 * math.log10(rate * factor)) / 2):.0e}") if rate else 0.0 for rate in rates
+    )

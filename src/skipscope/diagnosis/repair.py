@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from skipscope.capture import Batch, Loss
-from skipscope.diagnosis.diagnose import examine
+from skipscope.diagnosis.diagnose import Examination, examine
 from skipscope.diagnosis.fault import REPAIR
 from skipscope.diagnosis.training_setup import TrainingSetup
 from skipscope.errors import InputError
@@ -27,6 +27,9 @@ from skipscope.repairing.writable_layers import layer_at
 from skipscope.report import Diagnosis, Repair
 from skipscope.report.format import humanise
 
+_BUDGET = 180
+"""The steps of each diagnosis. It is enough to give each remedy a whole trial."""
+_NO_BETTER = "No new weights did better, so the old ones were kept."
 _NOT_OF_WEIGHTS = {
     *(
         "bad_data",
@@ -89,32 +92,29 @@ def repair(
         clip=clip,
     )
     progress("Diagnosing", 0, 3)
-    before, graph = examine(setup)
-    if not _faults_of_weights(before):
+    before = examine(setup, budget=_BUDGET)
+    if not _may_need_weights(before):
         reason = "The weights are not the cause, so they were left as they are."
-        if before.verdict == "healthy":
+        if before.diagnosis.verdict == "healthy":
             reason = "The network is healthy, so it was left as it is."
-        advice = (reason, *_other_remedies(before))
-        return Repair(
-            before=before, after=before, changes=(), applied=False, advice=advice, lr=_better_rates(before)
-        )
+        return _result(before, before, (), (reason,), applied=False)
 
-    batch = setup.batch
-    cross_entropy = before.measured.loss if batch.labels is not None and not graph.loss_values else None
+    batch, graph = setup.batch, before.graph
+    cross_entropy = None if batch.labels is None or graph.loss_values else before.diagnosis.measured.loss
     locked = frozenset() if overwrite_trained else trained_parameters(graph, cross_entropy)
     original = _snapshot(model)
     best, after, kept = before, before, original
     changes: tuple[Change, ...] = ()
     try:
         progress("Setting weights", 1, 3)
-        for actions in _attempts(model, batch, graph, locked, before, seed):
+        for actions in _attempts(model, batch, graph, locked, before.diagnosis, seed):
             progress("Confirming", 2, 3)
             if tried := _changes(model, original, actions):
-                after, _ = examine(setup, new_weights=False)
-                if _severity(after) < _severity(best):
+                after = examine(setup, budget=_BUDGET, new_weights=False)
+                if _is_better(after, best):
                     best, changes = after, tried
                     kept = original if dry_run else _snapshot(model)
-            if not _faults_of_weights(best):
+            if not _may_need_weights(best):
                 break
     except BaseException:
         kept = original
@@ -123,14 +123,27 @@ def repair(
         for name, parameter in model.named_parameters():
             parameter.data.copy_(kept[name])
     progress("Confirming", 3, 3)
-    advice = _advice(model, graph, best if changes else after, bool(changes), locked)
+    advice = _advice(model, graph, (best if changes else after).diagnosis, bool(changes), locked)
+    return _result(before, best, changes, advice, applied=bool(changes) and not dry_run)
+
+
+def _result(
+    before: Examination,
+    after: Examination,
+    changes: tuple[Change, ...],
+    advice: tuple[str, ...],
+    *,
+    applied: bool,
+) -> Repair:
+    of_weights = _faults_of_weights(after.diagnosis)
+    others = [each for each in after.diagnosis.findings if each.severity != "note" and each not in of_weights]
     return Repair(
-        before=before,
-        after=best,
+        before=before.diagnosis,
+        after=after.diagnosis,
         changes=changes,
-        applied=bool(changes) and not dry_run,
-        advice=advice + _other_remedies(best),
-        lr=_better_rates(best),
+        applied=applied,
+        advice=(*advice, *(f"For {humanise(each.code)}: {each.remedy}" for each in others)),
+        lr=after.better_rate.trial.lr if after.better_rate else None,
     )
 
 
@@ -164,28 +177,27 @@ def _faults_of_weights(diagnosis: Diagnosis) -> list[Finding]:
     return [each for each in diagnosis.findings if each.severity != "note" and each.code not in others]
 
 
-def _other_remedies(diagnosis: Diagnosis) -> tuple[str, ...]:
-    faults = [
-        each
-        for each in diagnosis.findings
-        if each.severity != "note" and each not in _faults_of_weights(diagnosis)
-    ]
-    return tuple(f"For {humanise(each.code)}: {each.remedy}" for each in faults)
+def _may_need_weights(examined: Examination) -> bool:
+    """Whether they have a fault, or the trial failed and no rate has made it a success."""
+    cure = examined.better_rate
+    searched_in_vain = examined.diagnosis.remedy_trials and not (cure and cure.verdict == "healthy")
+    return bool(_faults_of_weights(examined.diagnosis) or searched_in_vain)
 
 
-def _better_rates(diagnosis: Diagnosis) -> tuple[float, ...] | None:
-    return next(
-        (each.lr for each in diagnosis.remedy_trials if each.verdict == "healthy" and not each.new_weights),
-        None,
-    )
+def _is_better(new: Examination, old: Examination) -> bool:
+    """By their trials, each at its best rate, or else by their findings."""
+    ours, theirs = (each.better_rate or each.trace for each in (new, old))
+    if ours and ours.improves_on(theirs):
+        return True
+    if theirs and theirs.improves_on(ours) and theirs.verdict != "healthy":
+        return False
+    return _severity(new.diagnosis) < _severity(old.diagnosis)
 
 
 def _severity(diagnosis: Diagnosis) -> tuple[int, int]:
     """Lower is better. One failing network is no better than another."""
     faults = _faults_of_weights(diagnosis)
-    if any(each.severity == "failing" for each in faults):
-        return 1, 0
-    return 0, len(faults) + any(each.code == "not_learning" for each in diagnosis.findings)
+    return (1, 0) if any(each.severity == "failing" for each in faults) else (0, len(faults))
 
 
 def _unsupported_weights(graph: Graph) -> list[tuple[Node, str]]:
@@ -206,10 +218,10 @@ def _advice(
     """What stands between the last weights tried and a healthy network."""
     faults = _faults_of_weights(last)
     if not faults:
-        return ()
+        return () if improved else (_NO_BETTER,)
     if bottlenecks := [finding for finding in faults if finding.code == "bottleneck"]:
         return tuple(f"The architecture has to change at {each.layer}. {each.remedy}" for each in bottlenecks)
-    advice = [] if improved else ["No new weights did better, so the old ones were kept."]
+    advice = [] if improved else [_NO_BETTER]
     if locked:
         advice.append(
             f"{len(locked)} parameters look trained, or feed trained layers, and were kept. To replace them "

@@ -52,7 +52,7 @@ def seed_risk(
     verdicts, causes = [], Counter[str]()
     for seed in range(seeds):
         progress("Trying seeds", seed, seeds)
-        diagnosis, _ = examine(
+        diagnosis, *_ = examine(
             TrainingSetup.of(_built(factory, seed), inputs, labels=labels, loss=loss, batch_axis=batch_axis)
         )
         verdicts.append(diagnosis.verdict)

@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from skipscope.diagnosis.fault import Fault
 from skipscope.records import Trial, Verdict
 
+_CLEARLY_BETTER, _FAIR_CHANCE = 1.5, 3.0
+"""In log-odds of failure. Two trials of one set-up differ by about 1."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Trace:
@@ -15,9 +18,11 @@ class Trace:
     features: dict[str, float] = field(default_factory=dict)
     """What the forecast was made from."""
     score: float | None = None
-    """The log-odds that the whole run fails."""
+    """The log-odds that the whole run fails. None where the loss does not measure progress."""
     first_updates: tuple[float, ...] = ()
     """For each parameter group, the typical change of a weight at the full rate, relative to its size."""
+    largest_update: float = 0.0
+    """The whole change of the weight matrix that changed most, relative to its size."""
     unchanged: float = 0.0
     """The fraction of weights that had a gradient, and that half precision kept from moving."""
     shrinkage: float = 0.0
@@ -34,6 +39,15 @@ class Trace:
         """Whether the loss or its gradient stopped being finite, or the loss doubled."""
         first, *later = self.trial.losses
         return self.score == math.inf or any(loss > first + abs(first) for loss in later)
+
+    def improves_on(self, other: "Trace | None") -> bool:
+        """Whether it learns, or has a fair chance and a clearly better one than the other trial."""
+        if other and other.verdict == "healthy":
+            return False
+        theirs = math.inf if other is None or other.score is None else other.score
+        return self.verdict == "healthy" or (
+            self.score is not None and self.score < min(theirs - _CLEARLY_BETTER, _FAIR_CHANCE)
+        )
 
     @property
     def verdict(self) -> Verdict | None:

@@ -108,10 +108,10 @@ class TrainingSteps:
                 optimizer.step(self._backward) if needs_closure else optimizer.step()
 
     def changes(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each parameter that has a gradient, with the numbers that it held before the trial."""
+        """Each parameter that is trained, with the numbers that it held before the trial."""
         for parameter in self._trained:
             before = saved_copy(parameter) if self._start is None else self._start.get(id(parameter))
-            if parameter.grad is not None and before is not None:
+            if before is not None and (parameter.grad is not None or not self.finite):
                 yield parameter, before.to(parameter.device)
 
     def _backward(self) -> Any:

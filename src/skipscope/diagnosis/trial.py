@@ -11,12 +11,12 @@ from torch import Tensor
 from skipscope.diagnosis.checks.numerics import exploding_gradients, overflow
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.fault import Fault
-from skipscope.diagnosis.forecast import LossCurve, features, score
+from skipscope.diagnosis.forecast import LossCurve, features, is_too_early, score, verdict_by_steps
 from skipscope.diagnosis.scores import verdict_at
 from skipscope.diagnosis.trace import Trace
 from skipscope.diagnosis.training_steps import TrainingSteps, relative_change
 from skipscope.progress import Progress, silent
-from skipscope.records import Trial
+from skipscope.records import Trial, Verdict
 
 BUDGET = 60
 """The most steps that a diagnosis takes, with all its remedies."""
@@ -81,12 +81,26 @@ def _trace(
     end, changes = Evidence.of(run.setup), list(run.changes())
     end.trained = start.trained
     updates = {id(now): relative_change(now, before) for now, before in changes}
-    of_matrices = [updates[id(now)] for now, _ in changes if now.ndim > 1] or [*updates.values()] or [0.0]
-    found = features(curve, end, median(of_matrices)) if curve and run.finite else {}
-    odds = score(start, end, curve, found, max(first_updates)) if run.finite else math.inf
+    of_matrices = (
+        [updates[id(now)] for now, before in changes if now.ndim > 1 and before.any()]
+        or [*updates.values()]
+        or [0.0]
+    )
+    found: dict[str, float] = {}
+    odds: float | None
+    verdict: Verdict | None
+    if not run.finite:
+        odds, verdict = math.inf, verdict_at(math.inf)
+    elif curve is None:
+        odds, verdict = None, verdict_by_steps(start, max(first_updates))
+    else:
+        found = features(curve, end, median(of_matrices))
+        odds = score(curve, found)
+        too_early = odds > 0 and is_too_early(start, end, curve, found, max(first_updates))
+        verdict = None if too_early else verdict_at(odds)
     rows = [row for row in start.profile if row.trunk and row.name in end.profile]
     trial = Trial(
-        verdict=None if odds is None else verdict_at(odds),
+        verdict=verdict,
         lr=run.rates,
         new_weights=new_weights,
         losses=tuple(run.losses),
@@ -104,6 +118,7 @@ def _trace(
         features=found,
         score=odds,
         first_updates=first_updates,
+        largest_update=max(of_matrices),
         unchanged=_unchanged(changes),
         shrinkage=_shrinkage(changes),
         faults=_numerical_faults(start, run) if sound and not run.finite else {},
@@ -125,7 +140,7 @@ def _updates_by_group(run: TrainingSteps) -> tuple[float, ...]:
 def _unchanged(changes: list[tuple[Tensor, Tensor]]) -> float:
     stayed = pushed = 0
     for now, before in changes if any(now.element_size() < 4 for now, _ in changes) else ():
-        has_gradient = now.grad.to_dense() != 0  # type: ignore[union-attr]
+        has_gradient = now != before if now.grad is None else now.grad.to_dense() != 0
         pushed += int(has_gradient.sum())
         stayed += int((has_gradient & (now == before)).sum()) if now.element_size() < 4 else 0
     return stayed / (pushed or 1)

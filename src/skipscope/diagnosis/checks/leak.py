@@ -55,7 +55,7 @@ def label_leak(evidence: Evidence) -> Fault | None:
             continue
         is_autoencoder = tensor.numel() == math.prod(losses.main.shape)
         for match in _matches(source.batch.split(tensor).to(targets.values.device), targets):
-            if match.axis is None and is_autoencoder:
+            if match.axis is None and (is_autoencoder or not tensor.is_floating_point()):
                 continue
             position = _busiest_position(targets.active[:, : targets.active.shape[1] - match.shift])
             altered = _altered(tensor, source.batch, match, position)
@@ -63,7 +63,7 @@ def label_leak(evidence: Evidence) -> Fault | None:
             if change is not None and (
                 found := _explained(match, change, position, tensor.is_floating_point())
             ):
-                return Fault("failing", evidence.last_row, *found)
+                return Fault("at_risk" if match.axis is None else "failing", evidence.last_row, *found)
     return None
 
 
@@ -122,7 +122,7 @@ def _matches(inputs: Tensor, targets: _Targets) -> Iterator[_Match]:
 
 
 def _matching_feature(given: Tensor, wanted: Tensor, is_table: bool) -> int | None:
-    if is_table and given.is_floating_point():  # a column may have been standardised
+    if is_table:  # a column may have been standardised
         columns, target = (each.double() - each.double().mean(0) for each in (given, wanted[:, None]))
         matching = torch.cosine_similarity(columns, target, dim=0).abs() > 1 - 1e-6
     else:

@@ -86,8 +86,7 @@ def _decays_early(evidence: Evidence) -> Fault | None:
 def _confirmation(cure: Trace | None) -> str:
     if cure is None:
         return ""
-    weights = " and with new weights" if cure.trial.new_weights else ""
-    return f" At {rates(cure.trial.lr)}{weights}, {trial_outcome(cure.trial)}."
+    return f" At {rates(cure.trial.lr)}, {trial_outcome(cure.trial)}."
 
 
 def not_learning(evidence: Evidence) -> Fault | None:
