@@ -13,10 +13,9 @@ from torch.optim import Optimizer
 
 from skipscope.capture import Loss, preserved
 from skipscope.capture.modules import members, unwrapped
-from skipscope.diagnosis.checks.rates import not_learning
 from skipscope.diagnosis.coverage import what_was_checked, what_was_not
 from skipscope.diagnosis.evidence import Evidence
-from skipscope.diagnosis.findings import MATTERS_OF_DEGREE, MISTAKES, Findings, verdict_of
+from skipscope.diagnosis.findings import LAST_RESORT, MATTERS_OF_DEGREE, MISTAKES, Findings, verdict_of
 from skipscope.diagnosis.remedies import try_remedies
 from skipscope.diagnosis.trace import Trace
 from skipscope.diagnosis.training_setup import TrainingSetup
@@ -176,7 +175,7 @@ def _findings(evidence: Evidence, budget: int, new_weights: bool, progress: Prog
     evidence.trust_trial()
     findings.run(MATTERS_OF_DEGREE)
     if not set(findings.faults) - _HARMLESS_IN_TRIAL:
-        findings.run({not_learning: ()})
+        findings.run(LAST_RESORT)
     return findings.in_order()
 
 

@@ -68,6 +68,8 @@ MATTERS_OF_DEGREE: Checks = {
 }
 """The risk score, or the trial and its remedies, decide whether these count."""
 
+LAST_RESORT: Checks = {rates.not_learning: ()}
+
 _CAUSES_AT_ANY_SEVERITY = {
     loss_terms.loss_broadcast,
     loss_form.loss_mismatch,
