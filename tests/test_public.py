@@ -11,7 +11,7 @@ import typer
 
 import skipscope
 from skipscope.cli.app import build
-from skipscope.diagnosis.findings import LAST_RESORT, MATTERS_OF_DEGREE, MISTAKES
+from skipscope.diagnosis.findings import BEFORE_TRIAL, LAST_RESORT, MATTERS_OF_DEGREE, MISTAKES
 from skipscope.models.registry import FAMILIES
 from skipscope.runs.recipe import PRESETS
 
@@ -94,7 +94,9 @@ def interface():
         "Commands": commands(typer.main.get_command(build()), "skipscope"),
         "Models": sorted(f"{family.pattern}  {signature(family.factory)}" for family in built_in),
         "Presets": sorted(PRESETS),
-        "Findings": sorted(check.__name__ for check in (*MISTAKES, *MATTERS_OF_DEGREE, *LAST_RESORT)),
+        "Findings": sorted(
+            check.__name__ for check in (*BEFORE_TRIAL, *MISTAKES, *MATTERS_OF_DEGREE, *LAST_RESORT)
+        ),
     }
     return "\n\n".join("\n".join([f"# {title}", *lines]) for title, lines in sections.items()) + "\n"
 

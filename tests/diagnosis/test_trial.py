@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from sklearn.datasets import load_digits
 from torch import nn, optim
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, Subset, TensorDataset
 
 import skipscope
 from benchmarks.pairs.networks import mlp
@@ -183,9 +183,9 @@ def test_an_optimiser_that_needs_a_closure_gets_one():
     assert trial.losses[-1] < trial.losses[0] / 2
 
 
-def test_a_stream_that_can_be_read_only_once_does_not_hang():
+def test_no_more_is_taken_from_a_stream_than_the_trial_needs():
     class Stream(IterableDataset):
-        items = iter(loader())
+        items = iter(list(loader()) * 3)
 
         def __iter__(self):
             return self.items
@@ -195,6 +195,7 @@ def test_a_stream_that_can_be_read_only_once_does_not_hang():
         model, DataLoader(Stream(), batch_size=None), optimizer=optim.Adam(model.parameters(), 3e-3)
     )
     assert diagnosis.verdict == "healthy"
+    assert len(list(Stream.items)) == 3 * 28 - 60
 
 
 def test_a_loss_that_fails_only_once_the_model_is_confident_is_named():
@@ -266,3 +267,90 @@ def test_bad_arguments_get_a_message(options, message):
     model = mlp(64, 10)
     with pytest.raises(skipscope.InputError, match=message):
         diagnose(model, **{"optimizer": optim.Adam(model.parameters()), **options})
+
+
+def test_the_generators_of_a_batch_sampler_and_a_data_set_are_left_alone():
+    class Noisy(TensorDataset):
+        def __getitem__(self, index):
+            return IMAGES[index] + 0.01 * self.noise.normal(), LABELS[index]
+
+    data, order = Noisy(IMAGES), torch.Generator()
+    data.noise = np.random.default_rng(0)
+    sampler = BatchSampler(RandomSampler(range(256), generator=order), 32, drop_last=False)
+    diagnose(mlp(64, 10), DataLoader(Subset(data, range(256)), batch_sampler=sampler))
+    assert torch.equal(order.get_state(), torch.Generator().get_state())
+    assert data.noise.normal() == np.random.default_rng(0).normal()
+
+
+NAMES = [f"digit {each}" for each in LABELS.tolist()]
+
+
+@pytest.mark.parametrize(
+    ("items", "loss"),
+    [
+        (list(zip(IMAGES, NAMES, strict=True)), None),
+        (
+            list(zip(IMAGES, NAMES, strict=True)),
+            lambda output, names: F.cross_entropy(
+                output, torch.tensor([int(name.split()[1]) for name in names])
+            ),
+        ),
+        ([{"input": x, "target": y} for x, y in zip(IMAGES, LABELS, strict=True)], None),
+        (
+            TensorDataset(IMAGES, LABELS, torch.ones(len(LABELS))),
+            lambda output, both: (both[1] * F.cross_entropy(output, both[0], reduction="none")).mean(),
+        ),
+        (TensorDataset(IMAGES, LABELS.to(torch.uint16)), lambda output, y: F.cross_entropy(output, y.long())),
+    ],
+    ids=["names", "names for the loss", "dicts", "weights", "unsigned"],
+)
+def test_targets_come_in_many_forms(items, loss):
+    model = mlp(64, 64, 10)
+    optimizer = optim.Adam(model.parameters(), 1e-2)
+    diagnosis = diagnose(model, DataLoader(items, 16), loss=loss, optimizer=optimizer, steps=np.int64(500))
+    assert diagnosis.trial.verdict == "healthy"
+    assert np.mean(diagnosis.trial.losses[-4:]) < 1.6
+
+
+def test_a_long_run_may_start_far_above_the_constant_guess():
+    model, targets = mlp(64, 32, 1), 5 + IMAGES[:, 20:22].mean(1, keepdim=True)
+    diagnosis = diagnose(model, loader(targets), optimizer=optim.Adam(model.parameters()), steps=3000)
+    assert (diagnosis.verdict, diagnosis.trial.verdict) == ("healthy", None)
+    assert any("cannot tell" in sentence for sentence in diagnosis.unchecked)
+
+
+def spoilt(tensor, value):
+    return tensor.index_fill(0, torch.tensor(1500), value)
+
+
+@pytest.mark.parametrize(
+    ("targets", "outputs", "loss", "options", "code", "words"),
+    [
+        (spoilt(LABELS, -1), 10, F.cross_entropy, {}, "bad_data", "the label -1"),
+        (spoilt(IMAGES[:, 20:22], -99999), 2, F.mse_loss, {}, "bad_data", "far outside"),
+        (LABELS.sort().values, 10, F.cross_entropy, {}, "bad_data", "of one class"),
+        (
+            F.one_hot(LABELS).float(),
+            10,
+            lambda x, y: F.cross_entropy(y, x),
+            {},
+            "loss_mismatch",
+            "targets first",
+        ),
+        (0 * LABELS, 1, F.cross_entropy, {}, "loss_mismatch", "only one class"),
+        (LABELS[:, None] / 9, 1, lambda x, y: (x - y).mean(), {}, "loss_mismatch", "plain difference"),
+        (LABELS, 10, F.cross_entropy, {"maximize": True}, "loss_mismatch", "maximises"),
+        (LABELS, 10, F.cross_entropy, {"momentum": 1.05}, "lr_too_high", "momentum"),
+    ],
+)
+def test_a_slip_is_named(targets, outputs, loss, options, code, words):
+    model = mlp(64, 32, outputs)
+    optimizer = optim.SGD(model.parameters(), 0.01, **options)
+    finding = diagnose(model, loader(targets), loss=loss, optimizer=optimizer).findings[0]
+    assert (finding.code, words in finding.message) == (code, True)
+
+
+def test_a_group_at_rate_zero_is_named():
+    model = mlp(64, 32, 10)
+    groups = [{"params": model[0].parameters(), "lr": 0}, {"params": model[2].parameters()}]
+    assert codes(diagnose(model, optimizer=optim.Adam(groups, 1e-2))) == ["not_updated"]

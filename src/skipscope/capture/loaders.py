@@ -4,9 +4,9 @@ from collections.abc import Generator, Mapping
 from contextlib import closing
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
-from skipscope.capture.snapshot import Snapshot
+from skipscope.capture.snapshot import GENERATORS, Snapshot
 from skipscope.errors import InputError, wrap_user_errors
 from skipscope.global_state import fork_rng
 
@@ -16,9 +16,29 @@ LABEL_KEYS = "labels", "label"
 def items(loader: DataLoader[Any]) -> Generator[Any, None, None]:
     """One epoch. Read it under `fork_rng`, and close it."""
     advice = "Check that iterating over it runs."
-    generators = [getattr(each, "generator", None) for each in (loader, loader.sampler)]
-    with Snapshot(generators), wrap_user_errors("The DataLoader failed", advice, raises=InputError):
+    with (
+        Snapshot(_random_parts(loader)),
+        wrap_user_errors("The DataLoader failed", advice, raises=InputError),
+    ):
         yield from loader
+
+
+def _random_parts(loader: DataLoader[Any]) -> list[Any]:
+    """The samplers, and the generators and transforms of the data set and of any inside it."""
+    parts, pending = (
+        [loader.generator, loader.sampler, loader.batch_sampler, loader.collate_fn],
+        [loader.dataset],
+    )
+    while pending:
+        for each in getattr(pending.pop(), "__dict__", {}).values():
+            inner = each if isinstance(each, list) and each and isinstance(each[0], Dataset) else [each]
+            pending += [
+                dataset
+                for dataset in inner
+                if isinstance(dataset, Dataset) and all(dataset is not part for part in parts)
+            ]
+            parts += [part for part in inner if callable(part) or isinstance(part, (*GENERATORS, Dataset))]
+    return parts
 
 
 def first_item(loader: DataLoader[Any]) -> Any:

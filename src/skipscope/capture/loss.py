@@ -14,7 +14,8 @@ ADVICE = "Pass a function loss(output, labels) that returns one number as a tens
 
 
 def call_loss(loss: Loss, result: Any, targets: Any) -> Tensor:
-    with wrap_user_errors("The loss failed", ADVICE, raises=InputError):
+    advice = f"{ADVICE} Its labels must fit the output, with classes numbered from 0."
+    with wrap_user_errors("The loss failed", advice, raises=InputError):
         value = loss(result, targets)
     if not isinstance(value, Tensor) or value.numel() != 1:
         got = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__

@@ -32,8 +32,8 @@ LARGEST_CONTAINER = 4096
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 _CONTAINERS = (OrderedDict, dict, list, set, deque, bytearray)
 _NOT_THE_MODELS = (type, ModuleType, logging.Filterer, io.IOBase, Dataset, DataLoader)
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-_PART_OF_A_PASS = (nn.Module, Tensor, FunctionType, *_GENERATORS)
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_PART_OF_A_PASS = (nn.Module, Tensor, FunctionType, *GENERATORS)
 _THREADING = (threading.Thread, threading.Condition, threading.Event, queue.Queue, queue.SimpleQueue)
 _MISSING = object()
 

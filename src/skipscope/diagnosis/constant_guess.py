@@ -81,9 +81,17 @@ class ConstantGuess:
         return tensor.mean(axes, keepdim=True) if tensor.ndim else tensor
 
     def _expanded(self, constants: Numbers) -> dict[Value, Tensor]:
-        return {
-            value: each.to(value.dtype).expand(value.shape).contiguous() for value, each in constants.items()
-        }
+        """A layer that is called several times, as a discriminator is, gets one constant for them all."""
+        by_layer: dict[object, Tensor] = {}
+        expanded = {}
+        for value, constant in constants.items():
+            assert value.node
+            weights = frozenset().union(*(each.parameters for each in value.node.inputs))
+            constant = by_layer.setdefault(
+                (weights or value, value.node.outputs.index(value), value.shape), constant
+            )
+            expanded[value] = constant.to(value.dtype).expand(value.shape).contiguous()
+        return expanded
 
     @torch.no_grad()
     def _loss(self, constants: Numbers, data: Numbers) -> float:

@@ -15,7 +15,14 @@ from skipscope.capture import Loss, preserved
 from skipscope.capture.modules import members, unwrapped
 from skipscope.diagnosis.coverage import what_was_checked, what_was_not
 from skipscope.diagnosis.evidence import Evidence
-from skipscope.diagnosis.findings import LAST_RESORT, MATTERS_OF_DEGREE, MISTAKES, Findings, verdict_of
+from skipscope.diagnosis.findings import (
+    BEFORE_TRIAL,
+    LAST_RESORT,
+    MATTERS_OF_DEGREE,
+    MISTAKES,
+    Findings,
+    verdict_of,
+)
 from skipscope.diagnosis.remedies import try_remedies
 from skipscope.diagnosis.trace import Trace
 from skipscope.diagnosis.training_setup import TrainingSetup
@@ -159,15 +166,16 @@ def examine(
 
 def _findings(evidence: Evidence, budget: int, new_weights: bool, progress: Progress) -> tuple[Finding, ...]:
     """Run the trial, look for a mistake and, if none explains a failure, try remedies."""
-    if evidence.setup.optimizers:
-        if not evidence.has_loss:
-            raise InputError(
-                "A trial of the optimiser needs a loss, but the model returns none, and no labels fit its "
-                "output. Pass a function loss(output, labels) as loss=."
-            )
-        if evidence.graph.has_gradient and math.isfinite(evidence.profile.loss or 0.0):
-            evidence.trace = run_trial(evidence, progress=progress)
+    if evidence.setup.optimizers and not evidence.has_loss:
+        raise InputError(
+            "A trial of the optimiser needs a loss, but the model returns none, and no labels fit its "
+            "output. Pass a function loss(output, labels) as loss=."
+        )
     findings = Findings(evidence)
+    findings.run(BEFORE_TRIAL)
+    can_train = evidence.graph.has_gradient and math.isfinite(evidence.profile.loss or 0.0)
+    if evidence.setup.optimizers and can_train and not findings.complete:
+        evidence.trace = run_trial(evidence, progress=progress)
     findings.run(MISTAKES)
     unexplained = not set(findings.faults) - _HARMLESS_IN_TRIAL
     if evidence.fails and unexplained:

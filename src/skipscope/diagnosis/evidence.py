@@ -115,7 +115,7 @@ class Evidence:
     def cure(self) -> Trace | None:
         """The best remedy, if it helped."""
         helping = [each for each in self.remedies if each.improves_on(self.trace)]
-        return min(helping, key=lambda each: each.score or 0.0, default=None)
+        return min(helping, key=lambda each: (each.verdict != "healthy", each.score or 0.0), default=None)
 
     def trust_trial(self) -> None:
         """Let the trial, and not the risk score, decide whether the initial weights are at fault."""

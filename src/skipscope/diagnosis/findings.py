@@ -28,8 +28,9 @@ _FADING = (depth.collapse, depth.vanishing_activations, depth.vanishing_gradient
 _CHAOS = (depth.chaos, depth.rank_collapse)
 _TOO_LARGE = (depth.exploding_activations, depth.saturated_units, layers.oversized_head)
 
+BEFORE_TRIAL: Checks = {data.bad_data: None}
+
 MISTAKES: Checks = {
-    data.bad_data: None,
     updates.low_precision: None,
     layers.bottleneck: None,
     layers.norm_eps: (*_FADING, layers.dead_units),

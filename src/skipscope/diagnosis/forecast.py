@@ -19,6 +19,8 @@ _CLEAR_GAIN = 0.3
 """Hardly any run fails once it has gained this much."""
 _LONGEST = 30
 """Few of the survey's runs are more times a trial's length, so a longer run earns no more credit."""
+_EARLY = 0.1
+"""The fraction of a run that it may spend on reaching a constant guess."""
 _FEW_PER_CLASS = 20
 """With fewer examples of each class, a sound run need not have beaten a constant guess."""
 LEAST_TRAVEL, _GENTLE_UPDATE, _DESTRUCTIVE_UPDATE = 0.01, 0.1, 0.5
@@ -96,13 +98,20 @@ def is_too_early(
     if few_examples and first_update < _GENTLE_UPDATE and end.risk.verdict == "healthy":
         return True
     is_fine_tuning = start.trained and first_update < _GENTLE_UPDATE / 10
-    return is_fine_tuning or _starts_late(end, curve, found)
+    is_long = found["length"] > math.log(_LONGEST / 2) and end.risk.verdict == "healthy"
+    return is_fine_tuning or (is_long and (_will_catch_up(end, curve) or _starts_late(end, curve, found)))
+
+
+def _will_catch_up(end: Evidence, curve: LossCurve) -> bool:
+    """Whether the loss, at its present pace, reaches the guess's early in the run. It may start far above."""
+    pace, steps = (curve.gain() - curve.gain(1)) / (len(curve.losses) / 3), end.setup.schedule.steps
+    falls_steadily = curve.gain(2) < curve.gain(1) < curve.gain() - _NOISE
+    return falls_steadily and -curve.gain() < pace * steps * _EARLY
 
 
 def _starts_late(end: Evidence, curve: LossCurve, found: dict[str, float]) -> bool:
     """Whether the trial was spent on how common each class is, as on text, but began to use the inputs."""
-    is_long = found["length"] > math.log(_LONGEST / 2)
-    if not is_long or found["small_update"] or curve.gain() < -_CLEAR_GAIN or end.risk.verdict != "healthy":
+    if found["small_update"] or curve.gain() < -_CLEAR_GAIN:
         return False
     if (losses := end.losses) is None or curve.room > _UNEVEN * math.log(losses.classes):
         return False

@@ -54,10 +54,16 @@ def _remedies(evidence: Evidence, new_weights: bool) -> Iterator[Remedy]:
     own, too_high = evidence.trace.trial.lr, _seems_too_high(evidence.trace)
     other = lowered(evidence.trace) if too_high else raised(evidence)
     if new_weights and evidence.risk.verdict != "healthy":
-        yield from (Remedy(own, new_weights=True), Remedy(other))
+        # A large step is the rate's doing, unless outputs that are too large have made the gradient so.
+        if evidence.trace.first_update > LARGE_UPDATE and not evidence.risk.dominated_by(
+            "logit_scale", "log_nlc"
+        ):
+            yield from (Remedy(other), Remedy(other, new_weights=True))
+        else:
+            yield from (Remedy(own, new_weights=True), Remedy(other))
         return
     yield Remedy(other)
-    if new_weights:
+    if new_weights and evidence.trace.first_update < LARGE_UPDATE:
         yield Remedy(own, new_weights=True)
     further = 1 / _HALF_DECADE if too_high else _HALF_DECADE
     for rates, factor in ((other, further), (other, 1 / further), (own, 1 / further), (other, further**2)):

@@ -25,7 +25,7 @@ from skipscope.repairing.plan import plan
 from skipscope.repairing.residual_graph import ResidualGraph
 from skipscope.repairing.writable_layers import layer_at
 from skipscope.report import Diagnosis, Repair
-from skipscope.report.format import humanise
+from skipscope.report.phrases import advice_for
 
 _BUDGET = 180
 """The steps of each diagnosis. It is enough to give each remedy a whole trial."""
@@ -142,7 +142,7 @@ def _result(
         after=after.diagnosis,
         changes=changes,
         applied=applied,
-        advice=(*advice, *(f"For {humanise(each.code)}: {each.remedy}" for each in others)),
+        advice=(*advice, *(advice_for(each) for each in others)),
         lr=after.better_rate.trial.lr if after.better_rate else None,
     )
 
@@ -189,7 +189,8 @@ def _is_better(new: Examination, old: Examination) -> bool:
     ours, theirs = (each.better_rate or each.trace for each in (new, old))
     if ours and ours.improves_on(theirs):
         return True
-    if theirs and theirs.improves_on(ours) and theirs.verdict != "healthy":
+    can_tell = ours and theirs and ours.score is not None and ours.verdict not in (None, "healthy")
+    if ours and theirs and can_tell and not ours.is_clearly_better_than(theirs):
         return False
     return _severity(new.diagnosis) < _severity(old.diagnosis)
 

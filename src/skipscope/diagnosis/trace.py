@@ -44,10 +44,12 @@ class Trace:
         """Whether it learns, or has a fair chance and a clearly better one than the other trial."""
         if other and other.verdict == "healthy":
             return False
+        has_chance = self.score is not None and self.score < _FAIR_CHANCE
+        return self.verdict == "healthy" or (has_chance and self.is_clearly_better_than(other))
+
+    def is_clearly_better_than(self, other: "Trace | None") -> bool:
         theirs = math.inf if other is None or other.score is None else other.score
-        return self.verdict == "healthy" or (
-            self.score is not None and self.score < min(theirs - _CLEARLY_BETTER, _FAIR_CHANCE)
-        )
+        return self.score is not None and self.score < theirs - _CLEARLY_BETTER
 
     @property
     def verdict(self) -> Verdict | None:

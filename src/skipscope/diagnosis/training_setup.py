@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
-import inspect
 import warnings
 from collections.abc import Generator, Mapping
 from contextlib import AbstractContextManager, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
+from numbers import Integral
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
-from skipscope.capture import Batch, Loss, preserved, record
-from skipscope.capture.loaders import LABEL_KEYS, first_item, items, split_item
-from skipscope.capture.modules import unwrapped
-from skipscope.errors import InputError, ModelError, wrap_user_errors
+from skipscope._torch import tree_leaves
+from skipscope.capture import Batch, Loss, preserved
+from skipscope.capture.loaders import first_item, items, split_item
+from skipscope.diagnosis.batch_reader import BatchReader
+from skipscope.errors import InputError, wrap_user_errors
+from skipscope.global_state import fork_rng
 
 DEFAULT_STEPS = 1000
 """The length that is assumed for a run whose own is not given."""
 _MOST_SCHEDULED = 20_000
 """A longer schedule is followed this far, by which point warm-ups are over."""
+_STREAMED, _STREAMED_BYTES = 60, 2**28
 
 Item = TypeVar("Item")
 
@@ -46,14 +50,14 @@ class TrainingSetup:
     model: nn.Module
     batch: Batch
     """The first one, with zeros for any inputs that are not finite."""
-    loader: DataLoader[Any] | None = None
+    reader: BatchReader
+    loader: DataLoader[Any] | list[Any] | None = None
+    """The source of further batches, or a stream's first items."""
     loss: Loss | None = None
     optimizers: tuple[Optimizer, ...] = ()
     schedulers: tuple[Any, ...] = ()
     steps: int | None = None
     clip: float | None = None
-    labels_argument: str | int | None = None
-    """The keyword or the position under which the model takes the labels, if it does."""
 
     @classmethod
     def of(
@@ -72,18 +76,16 @@ class TrainingSetup:
         """From the arguments of `diagnose`."""
         optimizers, schedulers = _as_tuple(optimizer), _as_tuple(scheduler)
         _require_valid(optimizers, schedulers, steps, clip)
-        loader = inputs if isinstance(inputs, DataLoader) and labels is None else None
-        if loader is None:
-            batch = Batch.of(inputs, labels, batch_axis)
+        reader = BatchReader(model, loss, batch_axis)
+        loader: DataLoader[Any] | list[Any] | None = None
+        if isinstance(inputs, DataLoader) and labels is None:
+            loader = _source(inputs, _STREAMED if optimizers else 1)
+            inputs, labels = reader.split(loader[0] if isinstance(loader, list) else first_item(loader))
         else:
-            batch = Batch.unchecked(*split_item(first_item(loader)), batch_axis)
-            if (found := batch.non_finite()) and found[0] == "inputs":  # which `bad_data` will report
-                batch = batch.map(lambda tensor: tensor.nan_to_num(0, 0, 0))
-        setup = cls(model, batch, loader, loss, optimizers, schedulers, steps, clip)
-        if batch.targets is None or (loader is None and not optimizers):
-            return setup
-        argument = _labels_argument(model, batch, loss)
-        return replace(setup, batch=_with_labels(batch, argument), labels_argument=argument)
+            inputs = split_item(first_item(inputs))[0] if isinstance(inputs, DataLoader) else inputs
+            Batch.unchecked(inputs, labels, batch_axis).require_finite()
+        batch = reader.first(inputs, labels, offer_labels=loader is not None or bool(optimizers))
+        return cls(model, batch, reader, loader, loss, optimizers, schedulers, steps and int(steps), clip)
 
     @property
     def groups(self) -> list[dict[str, Any]]:
@@ -98,9 +100,11 @@ class TrainingSetup:
         if self.loader is None:
             yield self.batch
             return
+        if isinstance(self.loader, list):
+            yield from map(self.reader.read, self.loader)
+            return
         with closing(items(self.loader)) as epoch:
-            for item in epoch:
-                yield _with_labels(Batch.unchecked(*split_item(item), self.batch.axis), self.labels_argument)
+            yield from map(self.reader.read, epoch)
 
     def preserved(self, *, training: bool = False) -> AbstractContextManager[None]:
         """Undo all changes afterwards. With `training`, the optimisers may be stepped."""
@@ -120,11 +124,12 @@ class TrainingSetup:
         steps, history = self.steps or DEFAULT_STEPS, [self._rates()]
         schedulers = [each for each in self.schedulers if not isinstance(each, ReduceLROnPlateau)]
         if schedulers:
+            left = steps - max(getattr(each, "last_epoch", 0) for each in schedulers)
             with preserved(self.model, *self.optimizers, *schedulers), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # that no optimiser was stepped
                 advice = "Pass one that is stepped after each batch, and steps= for its length."
                 with wrap_user_errors("The scheduler failed", advice, raises=InputError):
-                    for _ in range(min(steps, _MOST_SCHEDULED) - 1):
+                    for _ in range(min(left, _MOST_SCHEDULED) - 1):
                         for scheduler in schedulers:
                             scheduler.step()
                         history.append(self._rates())
@@ -135,6 +140,20 @@ class TrainingSetup:
 
     def _rates(self) -> tuple[float, ...]:
         return tuple(float(group.get("lr") or 0.0) for group in self.groups)
+
+
+def _source(loader: DataLoader[Any], count: int) -> DataLoader[Any] | list[Any]:
+    """A stream may not start again, so only its first items are taken, and only once."""
+    if not isinstance(loader.dataset, IterableDataset):
+        return loader
+    taken, size = [], 0
+    with fork_rng(), closing(items(loader)) as stream:
+        for item in islice(stream, count):
+            taken.append(item)
+            size += sum(each.nbytes for each in tree_leaves(item) if isinstance(each, Tensor))
+            if size > _STREAMED_BYTES:
+                break
+    return taken or loader
 
 
 def _as_tuple(given: Item | list[Item] | tuple[Item, ...] | None) -> tuple[Item, ...]:
@@ -150,45 +169,9 @@ def _require_valid(optimizers: tuple[Any, ...], schedulers: tuple[Any, ...], ste
             )
     if (schedulers or clip is not None) and not optimizers:
         raise InputError("A scheduler and clipping apply to a trial of the optimiser. Pass optimizer= too.")
-    if steps is not None and (isinstance(steps, bool) or not isinstance(steps, int) or steps < 1):
+    if steps is not None and (isinstance(steps, bool) or not isinstance(steps, Integral) or int(steps) < 1):
         raise InputError(f"steps is the length of the planned run, a whole number from 1 up, not {steps!r}.")
     if schedulers and steps is None:
         raise InputError("A scheduler is followed through the planned run. Pass its length as steps=.")
     if clip is not None and not (isinstance(clip, int | float) and clip > 0):
         raise InputError(f"clip is the largest norm of the gradient, a number above 0, not {clip!r}.")
-
-
-def _labels_argument(model: nn.Module, batch: Batch, loss: Loss | None) -> str | int | None:
-    """Where `forward` takes the labels, if it must have them or makes a loss of them."""
-    try:
-        signature = inspect.signature(unwrapped(model).forward)
-    except (AttributeError, TypeError, ValueError):  # no module, or one in TorchScript
-        return None
-    parameters = [
-        each
-        for each in signature.parameters.values()
-        if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-    ]
-    if batch.args:
-        following = parameters[len(batch.args) : len(batch.args) + 1]
-        if following and following[0].default is inspect.Parameter.empty:
-            return len(batch.args)
-    keyword = next(
-        (key for key in LABEL_KEYS if key in signature.parameters and key not in batch.kwargs), None
-    )
-    argument = keyword or (len(batch.args) if 0 < len(batch.args) < len(parameters) else None)
-    if argument is None or loss is not None:
-        return None
-    with preserved(model, batch.objects):
-        try:
-            return argument if record(model, _with_labels(batch, argument)).loss_values else None
-        except ModelError:  # that argument is for something else
-            return None
-
-
-def _with_labels(batch: Batch, argument: str | int | None) -> Batch:
-    if argument is None:
-        return batch
-    if isinstance(argument, str):
-        return replace(batch, kwargs={**batch.kwargs, argument: batch.targets})
-    return replace(batch, args=(*batch.args, batch.targets))

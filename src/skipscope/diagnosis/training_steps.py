@@ -37,7 +37,10 @@ def loss_on(setup: TrainingSetup, graph: Graph, loss: Loss | None, batch: Batch)
     if source.dtype != setup.batch.tensors[0].dtype:
         batch = batch.cast(source.dtype)
     batch = batch.map(copied)
-    with wrap_user_errors("The model failed on a later batch", "Check that it runs on every batch."):
+    with wrap_user_errors(
+        "The model failed on a later batch",
+        "Check that it runs on every batch. If the last one is too small, pass drop_last=True.",
+    ):
         result = unwrapped(setup.model)(*batch.args, **batch.kwargs)
     if loss:
         return call_loss(loss, result, tree_map_only(Tensor, copied, batch.targets))
@@ -148,7 +151,7 @@ def _sample(parameters: list[Tensor]) -> list[Tensor]:
 
 
 def _repeated(setup: TrainingSetup) -> Generator[Batch, None, None]:
-    """Epoch after epoch. A stream that has run dry gives way to the first batch."""
+    """Epoch after epoch. A loader that has run dry gives way to the first batch."""
     while True:
         batch = None
         with closing(setup.batches()) as epoch:

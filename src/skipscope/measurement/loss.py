@@ -14,7 +14,7 @@ from skipscope.errors import InputError
 from skipscope.graph import Graph
 from skipscope.graph.layers import weight_layer
 
-_IGNORED = -100
+IGNORED = -100
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def _cross_entropy(graph: Graph, output: Tensor, labels: Tensor) -> Tensor | Non
             return F.cross_entropy(logits.flatten(0, -2), targets.flatten(0, -2))
         return F.binary_cross_entropy_with_logits(logits, targets)
     classes = labels.long()
-    kept = classes[classes != _IGNORED]
+    kept = classes[classes != IGNORED]
     if logits.ndim < 2 or not len(kept) or kept.min() < 0 or (classes != labels).any():
         return None
     if classes.shape == (len(logits), 1) and logits.ndim == 2:
@@ -102,5 +102,5 @@ def _cross_entropy(graph: Graph, output: Tensor, labels: Tensor) -> Tensor | Non
     layouts = [logits, logits.movedim(1, -1)]
     for scores in reversed(layouts) if layer and layer.is_convolution else layouts:
         if scores.shape[:-1] == classes.shape and kept.max() < scores.shape[-1]:
-            return F.cross_entropy(scores.flatten(0, -2), classes.flatten(), ignore_index=_IGNORED)
+            return F.cross_entropy(scores.flatten(0, -2), classes.flatten(), ignore_index=IGNORED)
     return None

@@ -70,7 +70,7 @@ def repair_summary(repair: Repair) -> str:
 
 def own_advice(repair: Repair) -> list[str]:
     """Without the lines that only quote the remedy of a finding, which is shown with that finding."""
-    quoted = {f"For {humanise(each.code)}: {each.remedy}" for each in repair.after.findings}
+    quoted = {advice_for(each) for each in repair.after.findings}
     return [advice for advice in repair.advice if advice not in quoted]
 
 
@@ -106,6 +106,10 @@ def trial_label(trial: Trial) -> str:
 
 def finding_title(finding: Finding) -> str:
     return humanise(finding.code).replace("lr ", "learning rate ")
+
+
+def advice_for(finding: Finding) -> str:
+    return f"{finding.remedy.rstrip('.')} ({finding.code})."
 
 
 def with_layer_name(finding: Finding) -> str:

@@ -1,6 +1,7 @@
 """What the analyses return. The code that draws a result is imported when it is first needed."""
 
 import os
+import random
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -39,8 +40,10 @@ class Result:
 
     def summary(self, *, full: bool = False) -> str:
         """One screen of text, or with `full` as many lines as all the findings and notes take."""
+        state = random.getstate()  # importing rich draws a number
         from skipscope.report.text import summary
 
+        random.setstate(state)
         return summary(self, width=80, full=full).plain
 
     def plot(self) -> "Figure":

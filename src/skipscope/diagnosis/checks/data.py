@@ -1,7 +1,10 @@
 """Checks of the batches: values that spoil the loss, and inputs or targets of the wrong scale."""
 
 import math
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import closing
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,12 +19,17 @@ from skipscope.global_state import fork_rng
 from skipscope.graph import Node, Value
 from skipscope.graph.layers import learned_weight, recurrent_cells
 from skipscope.measurement.angles import root_mean_square as rms
+from skipscope.measurement.loss import IGNORED
 from skipscope.report.format import number, percent
 
-MOST_BATCHES, MOST_NUMBERS = 500, 2**25
+_MOST_BATCHES, _MOST_NUMBERS = 500, 2**25
 """The search for bad batches ends after this many batches, or numbers in them."""
 _MOST_SUSPECTS = 3
 """If the loss copes with this many batches that look bad in one way, it was written for them."""
+_FEWEST_ALIKE = 8
+"""Fewer examples may be of one class by chance."""
+_OUTLIER = 1000
+"""A value, or a loss, so many times the first batch's largest is an outlier."""
 _LARGE_INPUTS, _HUGE_INPUTS = 5, 50
 _SMALL_INPUTS, _TINY_INPUTS = 0.02, 1e-3
 """Past the first of each pair, the inputs' scale explains a failure. Past the second, it foretells one."""
@@ -38,72 +46,112 @@ _PROBABILITY_TARGETS = {
 _SIGN_TARGETS = {"soft_margin_loss", "hinge_embedding_loss", "margin_ranking_loss", "cosine_embedding_loss"}
 
 
+class _Flaw(NamedTuple):
+    description: str
+    remedy: str
+
+
 def bad_data(evidence: Evidence) -> Fault | None:
-    """A batch holds NaN, or no valid target."""
-    numbers, harmless = 0, dict[str, int]()
+    """A batch holds NaN, an outlier, or no valid target; or the batches are sorted by class."""
+    numbers, harmless, classes = 0, Counter[str](), []
     with fork_rng(), closing(evidence.setup.batches()) as batches:
         for index, batch in enumerate(batches):
-            if index == MOST_BATCHES or numbers > MOST_NUMBERS:
+            if index == _MOST_BATCHES or numbers > _MOST_NUMBERS:
                 break
             evidence.batches_read = index + 1
             numbers += sum(each.numel() for each in (*batch.tensors, *batch.target_tensors))
-            if (flaw := _flaw(evidence, batch)) is None or harmless.get(flaw[1]) == _MOST_SUSPECTS:
+            classes.append(_only_class(batch))
+            flaw = next(_flaws(evidence, batch), None)
+            if flaw is None or harmless[flaw.remedy] == _MOST_SUSPECTS:
                 continue
             if _spoils_loss(evidence, batch):
-                return Fault(
-                    "failing", evidence.first_row, f"In batch {index} (counted from 0), {flaw[0]}.", flaw[1]
-                )
-            harmless[flaw[1]] = harmless.get(flaw[1], 0) + 1
-    return None
+                message = f"In batch {index} (counted from 0), {flaw.description}."
+                return Fault("failing", evidence.first_row, message, flaw.remedy)
+            harmless[flaw.remedy] += 1
+    return _sorted_by_class(evidence, classes)
 
 
-def _flaw(evidence: Evidence, batch: Batch) -> tuple[str, str] | None:
-    """What may be wrong with a batch, and the remedy."""
+def _only_class(batch: Batch) -> int | None:
+    labels = batch.labels
+    if labels is None or labels.is_floating_point() or not _FEWEST_ALIKE <= labels.numel() == batch.count:
+        return None
+    return int(labels.min()) if labels.min() == labels.max() else None
+
+
+def _sorted_by_class(evidence: Evidence, classes: list[int | None]) -> Fault | None:
+    """`classes` holds, for each batch, the class of all its examples or None."""
+    pure = [each for each in classes if each is not None]
+    if len(set(pure)) < 2 or len(pure) < max(len(classes) / 2, 4):
+        return None
+    return Fault(
+        "at_risk",
+        evidence.first_row,
+        f"In {len(pure):,} of {len(classes):,} batches, all examples are of one class, so each stretch of "
+        "training undoes the one before.",
+        "Shuffle the data, as DataLoader(..., shuffle=True) does.",
+    )
+
+
+def _flaws(evidence: Evidence, batch: Batch) -> Iterator[_Flaw]:
+    """What may be wrong with a batch."""
     if found := batch.non_finite():
-        kind, entries = found
-        axis = batch.axis_in(entries)
-        place = (
-            f"example {int((axis.split(entries) if axis else entries).nonzero()[0, 0])} has"
-            if entries.ndim
-            else "there are"
-        )
-        kind = "targets" if kind == "labels" else kind
-        return (
-            f"{place} NaN or infinite {kind}, which would spoil every weight",
+        kind = "targets" if found[0] == "labels" else "inputs"
+        yield _Flaw(
+            f"{_example(batch, found[1])} has NaN or infinite {kind}, which would spoil every weight",
             f"Drop or fill the missing {kind}. If they were standardised, look for a column that never "
             "varies.",
         )
-    for targets in batch.target_tensors or ([] if evidence.losses is None else batch.tensors[1:]):
+    if not evidence.has_loss:
+        return
+    first, labels, classes = (
+        evidence.setup.batch,
+        batch.labels,
+        evidence.losses.classes if evidence.losses else 0,
+    )
+    for targets in _dense(batch.target_tensors or batch.tensors[1:]):
         if not targets.numel() or (targets.numel() > 1 and (targets == targets.flatten()[0]).all()):
             alike = (
                 f"every target is {targets.flatten()[0].item():g}"
                 if targets.numel()
                 else "there is no target"
             )
-            return (
+            yield _Flaw(
                 f"{alike}, which leaves the loss nothing to average, and makes it NaN",
                 "Skip such batches, or divide by a count that is clamped to at least 1.",
             )
-    labels, losses = batch.labels, evidence.losses
-    if (
-        labels is not None
-        and losses
-        and not labels.is_floating_point()
-        and labels.ndim
-        and 1 < losses.classes <= labels.max()
-    ):
-        return (
-            f"example {int((labels >= losses.classes).nonzero()[0, 0])} has a label of {losses.classes} or "
-            f"more, and the output has only {losses.classes} classes",
-            "Number the classes from 0, or widen the last layer.",
-        )
-    return None
+    if labels is not None and not labels.is_floating_point() and classes > 1:
+        invalid = (labels.long() >= classes) | ((labels < 0) & (labels != IGNORED))
+        if invalid.any():
+            yield _Flaw(
+                f"{_example(batch, invalid)} has the label {int(labels[invalid][0])}, but the output's "
+                f"classes run from 0 to {classes - 1}",
+                "Number the classes from 0, widen the last layer, or name this label as ignore_index.",
+            )
+    tensors = (_dense([*each.tensors, *each.target_tensors]) for each in (batch, first))
+    for tensor, usual in zip(*tensors, strict=False):
+        if tensor.is_floating_point() and usual.numel():
+            outliers = tensor.abs() > _OUTLIER * max(float(usual.abs().max()), 1)
+            if outliers.any():
+                yield _Flaw(
+                    f"{_example(batch, outliers)} holds {number(float(tensor[outliers][0]))}, which is far "
+                    "outside the other values, and swamps the loss",
+                    "If it stands for a missing value, drop or fill it. Otherwise clip it.",
+                )
+
+
+def _dense(tensors: list[Tensor]) -> list[Tensor]:
+    return [each for each in tensors if each.layout == torch.strided]
+
+
+def _example(batch: Batch, marked: Tensor) -> str:
+    axis = batch.axis_in(marked)
+    return f"example {int(axis.split(marked).nonzero()[0, 0])}" if axis else "an example"
 
 
 def _spoils_loss(evidence: Evidence, batch: Batch) -> bool:
-    """Whether the loss or its gradient is not finite on this batch. Without a loss, whether the batch is."""
+    """Whether the loss is huge, or it or its gradient is not finite. Without a loss, any flaw does."""
     if not evidence.has_loss:
-        return bool(batch.non_finite())
+        return True
     weights = [each for each in evidence.setup.model.parameters() if each.requires_grad]
     with evidence.setup.preserved(), torch.enable_grad():
         try:
@@ -111,7 +159,8 @@ def _spoils_loss(evidence: Evidence, batch: Batch) -> bool:
         except SkipscopeError:
             return True
         if not (loss.isfinite() and loss.requires_grad and weights and batch.non_finite()):
-            return not loss.isfinite()
+            usual = abs(evidence.profile.loss or 0.0)
+            return not loss.isfinite() or abs(float(loss.detach())) > _OUTLIER * usual > 0
         gradients = torch.autograd.grad(loss, weights, allow_unused=True)
         return not all(each.to_dense().isfinite().all() for each in gradients if each is not None)
 

@@ -51,20 +51,30 @@ def label_leak(evidence: Evidence) -> Fault | None:
         return None
     behind = ancestors([losses.main])
     for source, tensor in zip(losses.graph.sources, evidence.passes.batch.tensors, strict=True):
-        if source not in behind or source.batch is None:
+        if (
+            source not in behind
+            or source.batch is None
+            or tensor.layout != torch.strided
+            or tensor.is_complex()
+        ):
             continue
         is_autoencoder = tensor.numel() == math.prod(losses.main.shape)
-        for match in _matches(source.batch.split(tensor).to(targets.values.device), targets):
+        for match in _matches(source.batch.split(_widened(tensor)).to(targets.values.device), targets):
             if match.axis is None and (is_autoencoder or not tensor.is_floating_point()):
                 continue
             position = _busiest_position(targets.active[:, : targets.active.shape[1] - match.shift])
-            altered = _altered(tensor, source.batch, match, position)
+            altered = _altered(_widened(tensor), source.batch, match, position).to(tensor.dtype)
             change = _change(evidence, losses, tensor, altered, targets.active[:, position], position)
             if change is not None and (
                 found := _explained(match, change, position, tensor.is_floating_point())
             ):
                 return Fault("at_risk" if match.axis is None else "failing", evidence.last_row, *found)
     return None
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    """Few operators take the unsigned types in which tokens are often stored."""
+    return tensor if tensor.is_floating_point() else tensor.long()
 
 
 def _by_position(losses: LossGraph, prediction: Tensor) -> Tensor:

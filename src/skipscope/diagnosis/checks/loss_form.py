@@ -9,6 +9,7 @@ from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.fault import Fault
 from skipscope.diagnosis.loss_graph import REPLAY_ERRORS, LossGraph, compares_examples, is_prediction
 from skipscope.graph import Value, ops
+from skipscope.graph.layers import NORMS, dropout
 from skipscope.measurement.angles import root_mean_square as rms
 from skipscope.report.format import number
 
@@ -22,7 +23,7 @@ _TAKE_LOGITS = _NORMALISING | {
 }
 _TAKE_LOG_PROBABILITIES = {"nll_loss", "kl_div", "ctc_loss"}
 _TAKE_PROBABILITIES = {"log", "binary_cross_entropy"}
-_LINEAR = ops.MOVES | {"mul", "neg", "mean", "sum", "div", "take_along_dim"}
+_LINEAR = ops.MOVES | {"add", "sub", "rsub", "mul", "neg", "mean", "sum", "div", "take_along_dim"}
 
 _LARGE_LOGITS, _SMALL_LOGITS = 20.0, 0.1
 _MARGIN = 0.01
@@ -39,7 +40,7 @@ def loss_mismatch(evidence: Evidence) -> Fault | None:
     """The output's form does not suit the loss."""
     if (losses := evidence.losses) is None or not evidence.graph.loss_values:
         return None
-    for test in (_not_log_probabilities, _squashed_twice, _wrong_axis, _maximised, _clamped, _not_normalised):
+    for test in _TESTS:
         try:
             found = test(evidence, losses)
         except REPLAY_ERRORS:  # the loss refuses the made-up predictions, as a distribution may
@@ -68,9 +69,13 @@ def _squashed_twice(evidence: Evidence, losses: LossGraph) -> Mismatch:
     """Numbers that can never be far apart are taken for logits, so the loss can never be small."""
     for node in losses.nodes if losses.data else ():
         value = node.inputs[0] if node.op in _TAKE_LOGITS else None
+        while value and value.node and dropout(value.node):
+            value = value.node.inputs[0]
         if value is None or not (value.weighted and value.requires_grad) or _is_raw(value):
             continue
         kind = _squashed_kind(losses.run(losses.random_predictions(_LARGE_LOGITS))[value])
+        if node.op == "exp" and kind != "probabilities":  # a logarithm of a variance is often bounded
+            continue
         uniform = min(float(losses()), math.log(losses.classes + 1)) if kind else 0.0
         if uniform > 0 and (floor := losses.floor()) > _HIGH_FLOOR * uniform:
             return (
@@ -102,7 +107,8 @@ def _wrong_axis(evidence: Evidence, losses: LossGraph) -> Mismatch:
     main, classes = losses.main, losses.classes
     node = next((node for node in losses.nodes if node.op in _NORMALISING and node.inputs[0].weighted), None)
     contrastive = any(compares_examples(each, losses.graph.inputs) for each in losses.nodes)
-    if node is None or classes < 2 or not losses.data or contrastive:
+    centred = any(each.op in (*NORMS, "var", "std") for each in losses.nodes)
+    if node is None or classes < 2 or not losses.data or contrastive or centred:
         return None
     gradient = losses.gradients(losses.random_predictions()).get(main, torch.zeros(main.shape)).float()
     right = gradient.ndim + losses.class_axis
@@ -126,11 +132,15 @@ def _wrong_axis(evidence: Evidence, losses: LossGraph) -> Mismatch:
 
 
 def _maximised(evidence: Evidence, losses: LossGraph) -> Mismatch:
-    if any(group.get("maximize") for group in evidence.setup.groups):
-        return None
     pull = _pull_to_classes(evidence, losses) or _pull_to_values(evidence, losses)
-    if not pull < _OPPOSED:
+    maximises = any(group.get("maximize") for group in evidence.setup.groups)
+    if not (-pull if maximises else pull) < _OPPOSED:
         return None
+    if maximises:
+        return (
+            "The optimiser maximises a loss that is largest for wrong predictions.",
+            "Remove maximize=True.",
+        )
     return (
         "The loss is smallest for wrong predictions: its gradient pushes the outputs away from their "
         "targets.",
@@ -167,8 +177,11 @@ def _pull_to_values(evidence: Evidence, losses: LossGraph) -> float:
     labels, output = evidence.setup.batch.labels, losses.graph.output
     if labels is None or labels.numel() != math.prod(output.shape):
         return 0.0
-    # One number for each example may be a distance, which rightly falls where the target says "same".
-    if labels.numel() <= losses.graph.inputs and losses() >= 0:
+    # The output may be a distance, which rightly falls where the target says "same".
+    may_be_distance = labels.numel() <= losses.graph.inputs or len(losses.predictions) > 1
+    if losses() >= 0 and (
+        may_be_distance or losses(losses.random_predictions(_LARGE_LOGITS)) > _LARGE_LOGITS / 4
+    ):
         return 0.0
     if (gradient := losses.gradients(losses.random_predictions(_SMALL_LOGITS)).get(output)) is None:
         return 0.0
@@ -192,16 +205,51 @@ def _clamped(evidence: Evidence, losses: LossGraph) -> Mismatch:
     return None
 
 
-def _not_normalised(evidence: Evidence, losses: LossGraph) -> Mismatch:
-    is_linear = all(node.op in _LINEAR for node in losses.nodes if node.outputs[0].weighted)
+def _linear(evidence: Evidence, losses: LossGraph) -> Mismatch:
+    """Such a loss falls for ever. That suits a critic, whose targets are signs, but no fit to the data."""
+    if not losses.data or not all(node.op in _LINEAR for node in losses.nodes if node.outputs[0].weighted):
+        return None
+    if _pull_to_classes(evidence, losses) > _ALIGNED * math.sqrt(1 - 1 / losses.classes):
+        return (
+            "The loss is the logit of each right class, with nothing to normalise it, so it falls for ever "
+            "without telling the classes apart.",
+            "Apply log_softmax to the logits first, or use cross_entropy.",
+        )
+    gradient = losses.gradients().get(losses.main)
     if (
-        not is_linear
-        or _pull_to_classes(evidence, losses) < _ALIGNED * math.sqrt(1 - 1 / losses.classes)
-        or losses.classes < 2
+        gradient is None
+        or gradient.numel() < 2
+        or not gradient.any()
+        or (gradient != gradient.flatten()[0]).any()
     ):
         return None
     return (
-        "The loss is the logit of each right class, with nothing to normalise it, so it falls for ever "
-        "without telling the classes apart.",
-        "Apply log_softmax to the logits first, or use cross_entropy.",
+        "The loss is a plain difference, so it pushes every output the same way for ever, whatever its "
+        "target.",
+        "Square the difference, or take its absolute value.",
     )
+
+
+def _misused(evidence: Evidence, losses: LossGraph) -> Mismatch:
+    """A cross-entropy has its arguments swapped, or only one class."""
+    for node in losses.nodes:
+        if (
+            "cross_entropy" in node.op
+            and len(node.inputs) > 1
+            and node.inputs[0].varies
+            and not node.inputs[0].weighted
+            and node.inputs[1].weighted
+        ):
+            return (
+                f"{evidence.operation(node)} is given the targets first, and the predictions second.",
+                "Swap its arguments.",
+            )
+        if node.op == "cross_entropy" and node.inputs[0].shape[1:2] == (1,):
+            return (
+                f"{evidence.operation(node)} has only one class, so it is always zero.",
+                "Use binary_cross_entropy_with_logits, or give the model two outputs.",
+            )
+    return None
+
+
+_TESTS = _misused, _not_log_probabilities, _squashed_twice, _wrong_axis, _maximised, _clamped, _linear

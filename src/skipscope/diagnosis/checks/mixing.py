@@ -36,7 +36,11 @@ class _Reordering:
     def of(self, batch: Batch) -> Batch:
         def reordered(tensor: Tensor) -> Tensor:
             own = batch.axis_in(tensor)
-            return tensor.index_select(own.axis, self.order.to(tensor.device)) if own else tensor
+            return (
+                tensor.index_select(own.axis, self.order.to(tensor.device))
+                if own and not tensor.is_sparse
+                else tensor
+            )
 
         return batch.map(reordered)
 

@@ -11,6 +11,7 @@ from skipscope.report.phrases import rates, trial_outcome
 
 _HUGE_UPDATE, _EXPLODED_UPDATE = 0.3, 30
 """Sizes of the first step, relative to the weights."""
+_TIGHT_CLIP, _LARGE_EPS = 0.01, 0.1
 _DECAYED = 0.05
 """A schedule whose mean is under this fraction of its peak has ended long before the run does."""
 
@@ -18,6 +19,13 @@ _DECAYED = 0.05
 def lr_too_high(evidence: Evidence) -> Fault | None:
     """The set-up learns at a lower rate, or its steps are plainly too large."""
     trace, cure = evidence.trace, evidence.cure
+    momentum = max((group.get("momentum") or 0.0 for group in evidence.setup.groups), default=0.0)
+    if momentum >= 1:
+        message = (
+            f"The optimiser's momentum is {momentum:g}, so old gradients never fade and its steps keep "
+            "growing."
+        )
+        return Fault("failing", evidence.last_row, message, "Use a momentum under 1, such as 0.9.")
     if trace is None or not evidence.remedies:
         return None
     update = trace.first_update
@@ -63,10 +71,18 @@ def lr_too_low(evidence: Evidence) -> Fault | None:
             "If that is the start of a warm-up, step the scheduler after each batch, and pass it as "
             "scheduler= to have it checked.",
         )
-    remedy = f"Raise it to about {rates(better)}" + (
-        "." if setup.steps else ", or pass steps= if the run is much longer."
-    )
+    remedy = _throttle(evidence) or f"Raise it to about {rates(better)}"
+    remedy += "." if setup.steps else ", or pass steps= if the run is much longer."
     return _decays_early(evidence) or Fault(evidence.severity_of_cause, evidence.last_row, message, remedy)
+
+
+def _throttle(evidence: Evidence) -> str | None:
+    """The remedy, where another setting is what makes the steps small."""
+    clip, given = evidence.setup.clip, [group.get("eps") for group in evidence.setup.groups]
+    eps = max((each for each in given if isinstance(each, int | float)), default=0.0)
+    if clip and clip < _TIGHT_CLIP:
+        return f"Gradients are clipped to {clip:g}, which shrinks each step. Clip them to about 1"
+    return f"An eps of {eps:g} shrinks each step. Leave it at 1e-8" if eps > _LARGE_EPS else None
 
 
 def _decays_early(evidence: Evidence) -> Fault | None:
@@ -86,25 +102,25 @@ def _decays_early(evidence: Evidence) -> Fault | None:
 def _confirmation(cure: Trace | None) -> str:
     if cure is None:
         return ""
-    return f" At {rates(cure.trial.lr)}, {trial_outcome(cure.trial)}."
+    weights = ", with new weights" if cure.trial.new_weights else ""
+    return f" At {rates(cure.trial.lr)}{weights}, {trial_outcome(cure.trial)}."
 
 
 def not_learning(evidence: Evidence) -> Fault | None:
-    """The loss does not beat a constant guess, and no other check has found out why."""
+    """The loss does not beat a constant guess, or hardly, and no other check has found out why."""
     if evidence.trace is None or not evidence.fails:
         return None
-    tried = [
-        "new weights" if each.trial.new_weights else f"a rate of {rates(each.trial.lr)}"
-        for each in evidence.remedies
-    ]
-    ruled_out = f" It did no better with {' or '.join(tried)}." if tried else ""
+    tried = [each.trial for each in evidence.remedies]
+    other_rates = ", ".join(rates(each.lr) for each in tried if not each.new_weights)
+    others = [f"other rates ({other_rates})"] if other_rates else []
+    others += ["new weights" for each in tried if each.new_weights]
     return Fault(
         "at_risk",
         evidence.last_row,
-        f"The set-up does not learn in the trial: {trial_outcome(evidence.trace.trial)}. The gradient "
-        "reaches the weights, the optimiser "
-        f"updates them, and nothing was found in the data's scale, the loss or the layers.{ruled_out}",
+        f"The set-up learns little or nothing in the trial: {trial_outcome(evidence.trace.trial)}. The "
+        "gradient reaches the weights, the optimiser updates them, and nothing was found in the data's "
+        "scale, the loss or the layers."
+        + (f" It did no better with {' or '.join(others)}." if tried else ""),
         "Check that each target belongs to its input, that the batches are shuffled, and that the output can "
-        "see what it has to predict. "
-        "A hard task may just need more steps to start.",
+        "see what it has to predict. A hard task may just need more steps to start.",
     )

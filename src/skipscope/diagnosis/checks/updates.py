@@ -18,6 +18,7 @@ from skipscope.report.format import percent, plural
 
 _FLAT = {"round", "floor", "ceil", "trunc", "fix", "sign", "sgn", "heaviside", "floor_divide", "floordiv"}
 """Autograd follows these, but their slope is zero."""
+_FEW_WEIGHTS = 2
 _ORDINARY_GRADIENT = 1e-12
 """A zero gradient just before one of this size was cut off, and did not underflow."""
 _MOSTLY_UNCHANGED, _NEARLY_ALL_UNCHANGED = 0.5, 0.8
@@ -41,39 +42,72 @@ def not_updated(evidence: Evidence) -> Fault | None:
         value for value in _weights(_reached(evidence)) if value.parameter or _has_no_source(value, held)
     ]
     missing = _in_order(evidence, [value for value in wanting if id(value.tensor) not in held])
-    if not missing:
-        return None
-    everything = len(missing) == len(wanting)
-    severity: Severity = "failing" if everything else evidence.severity_of_cause
-    row, share = (
-        evidence.row_near(missing[0]),
-        f"{len(missing):,} of the {plural(len(wanting), 'weight tensor')}",
-    )
-    if unregistered := [value for value in missing if value.parameter is None]:
-        row = evidence.row_near(unregistered[0])
+    in_model = {value for node in evidence.graph.recorded if node.module != LOSS for value in node.inputs}
+    own = [value for value in missing if value.parameter or value in in_model]
+    if not own:
+        return _left_out_of_loss(evidence, missing) or _at_rate_zero(evidence, wanting)
+    row, share = evidence.row_near(own[0]), f"{len(own):,} of the {plural(len(wanting), 'weight tensor')}"
+    severity: Severity = "failing" if len(missing) == len(wanting) else evidence.severity_of_cause
+    if any(value.parameter is None for value in own):
         return Fault(
             severity,
             row,
-            f"{len(unregistered):,} of the {plural(len(wanting), 'weight tensor')} that the model uses are "
-            "not among its parameters, "
-            f"so no optimiser updates them. The first, of shape {unregistered[0].shape}, is used at "
-            f"{evidence.location(row)}.",
+            f"{share} that the model uses never change, since they are not among its parameters. The first, "
+            f"of shape {own[0].shape}, is used at {evidence.location(row)}.",
             "Keep layers in an nn.ModuleList or nn.ModuleDict, not a list or dict; build them in __init__, "
-            "not in forward; "
-            "and make nn.Parameter(...) the last step in making a weight.",
+            "not in forward; and make nn.Parameter(...) the last step in making a weight.",
         )
-    names = [str(value.parameter) for value in missing]
     foreign = held - set(map(id, setup.model.parameters()))
-    if not everything and not foreign and set(names) <= trained_parameters(evidence.graph, None):
-        severity = "note"  # a trained backbone that is left out on purpose
     cause = " It holds parameters of another model, or of layers that were since replaced." if foreign else ""
+    is_backbone = len(own) < len(wanting) and not foreign and _look_trained(evidence, own)
     return Fault(
-        severity,
+        "note" if is_backbone else severity,
         row,
-        f"The optimiser does not hold {'any of the weights' if everything else share} that get a gradient: "
-        f"{first_few(names, 3)}.{cause}",
-        "Build the optimiser last, from list(model.parameters()), and freeze any weights that are to stay.",
+        f"The optimiser lacks {share} that get a gradient: {_names(own)}.{cause}",
+        "Build the optimiser last, from list(model.parameters()). Freeze the weights that are to stay, or "
+        "that another optimiser trains.",
     )
+
+
+def _left_out_of_loss(evidence: Evidence, missing: list[Value]) -> Fault | None:
+    """A few weights in the loss are a head or a scale. More are a network of their own, such as a critic."""
+    if not evidence.setup.optimizers or not 0 < len(missing) <= _FEW_WEIGHTS:
+        return None
+    return Fault(
+        evidence.severity_of_suspect(strong=True) or "note",
+        evidence.last_row,
+        f"The loss has a weight of its own, of shape {missing[0].shape}, that the optimiser does not hold.",
+        "Give the optimiser the loss's parameters too, or freeze them.",
+    )
+
+
+def _at_rate_zero(evidence: Evidence, wanting: list[Value]) -> Fault | None:
+    """If all rates are zero, or a scheduler has set them, that is a matter for `lr_too_low`."""
+    groups = evidence.setup.groups
+    idle = {
+        id(each)
+        for group in groups
+        if group.get("lr") == 0 and not group.get("initial_lr")
+        for each in group["params"]
+    }
+    still = _in_order(evidence, [value for value in wanting if value.parameter and id(value.tensor) in idle])
+    if not 0 < len(still) < len(wanting):
+        return None
+    return Fault(
+        "note" if _look_trained(evidence, still) else evidence.severity_of_cause,
+        evidence.row_near(still[0]),
+        f"A parameter group has a learning rate of 0, so {_names(still)} never change.",
+        "Give it a rate, or freeze these weights, which also saves time.",
+    )
+
+
+def _look_trained(evidence: Evidence, weights: list[Value]) -> bool:
+    """Whether they are a trained backbone, which is probably left alone on purpose."""
+    return {value.parameter for value in weights} <= trained_parameters(evidence.graph, None)
+
+
+def _names(weights: list[Value]) -> str:
+    return first_few([str(value.parameter) for value in weights], 3)
 
 
 def _weights(values: Iterable[Value]) -> list[Value]:
@@ -98,10 +132,11 @@ def _has_no_source(value: Value, held: set[int]) -> bool:
 
 
 def _in_order(evidence: Evidence, values: list[Value]) -> list[Value]:
-    """By first use. Those that only the loss reads, such as a critic's, are no part of this model."""
+    """By first use."""
     wanted = set(values)
-    read = ((node, value) for node in evidence.graph.recorded for value in node.inputs if value in wanted)
-    return list(dict.fromkeys(value for node, value in read if value.parameter or node.module != LOSS))
+    return list(
+        dict.fromkeys(each for node in evidence.graph.recorded for each in node.inputs if each in wanted)
+    )
 
 
 def _passes_gradient(value: Value) -> bool:
@@ -142,7 +177,6 @@ def _cut_off(evidence: Evidence) -> Fault | None:
     if not cut or _is_copy(cut, learning):
         return _cut_inside_function(evidence)
     cut = _in_order(evidence, cut)
-    names = [str(value.parameter) for value in cut]
     stops = (
         value
         for node in reversed(graph.recorded)
@@ -151,13 +185,13 @@ def _cut_off(evidence: Evidence) -> Fault | None:
     )
     stop = next((value for value in stops if not ancestors([value]).isdisjoint(cut)), None)
     severity = evidence.severity_of_cause if learning else "failing"
-    if learning and not held and set(names) <= trained_parameters(graph, None):
+    if learning and not held and _look_trained(evidence, cut):
         severity = "note"
     return Fault(
         severity,
         evidence.row_near(stop) if stop else evidence.last_row,
         f"No gradient goes back through {_describe_stop(evidence, stop)}, so {plural(len(cut), 'parameter')} "
-        f"cannot learn: {first_few(names, 3)}.",
+        f"cannot learn: {_names(cut)}.",
         "Remove it, or use a smooth function or a straight-through estimator, x + (f(x) - x).detach(). "
         "If these weights are to stay, freeze them with requires_grad_(False).",
     )
