@@ -8,7 +8,7 @@ import pkgutil
 
 from benchmarks.pairs.registry import Case
 
-GROUPS = ("reported", "tuning", "unseen")
+GROUPS = ("reported", "tuning", "development", "unseen")
 
 
 def cases(group):

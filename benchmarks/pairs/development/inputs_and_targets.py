@@ -8,7 +8,7 @@ from torch.optim import SGD, Adam, AdamW, NAdam, RMSprop
 from benchmarks.pairs.data import digits, rows, split, standard
 from benchmarks.pairs.networks import Net, NetWithLoss, convolutions, mlp
 from benchmarks.pairs.registry import Setup, accuracy, case, continues_text, f_score, first, r_squared
-from benchmarks.pairs.unseen.common import (
+from benchmarks.pairs.development.common import (
     chains,
     friedman,
     pendulum,

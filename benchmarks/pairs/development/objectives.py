@@ -9,7 +9,7 @@ from torch.optim import SGD, Adam, Adamax, AdamW, NAdam, RMSprop
 from benchmarks.pairs.data import bandit, digits, split, squares, standard, waves
 from benchmarks.pairs.networks import Net, NetWithLoss, convolutions, mlp, segmenter
 from benchmarks.pairs.registry import Setup, accuracy, case, continues_text, f_score, first, r_squared
-from benchmarks.pairs.unseen.common import (
+from benchmarks.pairs.development.common import (
     VOCABULARY,
     chains,
     friedman,

@@ -8,7 +8,7 @@ from torch.optim import SGD, Adadelta, Adagrad, Adam, AdamW, NAdam
 from benchmarks.pairs.data import digits, split, standard, waves
 from benchmarks.pairs.networks import Net, NetWithLoss, mlp
 from benchmarks.pairs.registry import Setup, accuracy, case, first, r_squared
-from benchmarks.pairs.unseen.common import (
+from benchmarks.pairs.development.common import (
     VOCABULARY,
     entities,
     friedman,

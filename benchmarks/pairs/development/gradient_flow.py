@@ -10,7 +10,7 @@ from torch.optim import SGD, Adam, AdamW, NAdam, RAdam
 from benchmarks.pairs.data import digits, split, standard
 from benchmarks.pairs.networks import Net, NetWithLoss, convolutions, mlp
 from benchmarks.pairs.registry import Setup, accuracy, case, continues_text, first, r_squared
-from benchmarks.pairs.unseen.common import (
+from benchmarks.pairs.development.common import (
     chains,
     pretrained,
     residual,

@@ -7,7 +7,7 @@ from torch.optim import SGD, Adam, AdamW
 from benchmarks.pairs.data import digits, split, squares
 from benchmarks.pairs.networks import mlp
 from benchmarks.pairs.registry import Setup, accuracy, case, continues_text, f_score, r_squared
-from benchmarks.pairs.unseen.common import (
+from benchmarks.pairs.development.common import (
     VOCABULARY,
     chains,
     friedman,

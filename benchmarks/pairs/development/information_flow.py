@@ -9,7 +9,7 @@ from torch.optim import SGD, Adam, AdamW, NAdam, RMSprop
 from benchmarks.pairs.data import split, squares, standard
 from benchmarks.pairs.networks import Net, NetWithLoss, mlp
 from benchmarks.pairs.registry import Reaches, Setup, accuracy, case, continues_text, first, r_squared
-from benchmarks.pairs.unseen.common import (
+from benchmarks.pairs.development.common import (
     VOCABULARY,
     entities,
     friedman,

@@ -1,0 +1,1 @@
+"""More pairs on which the checks were developed. No weights are fitted to them."""
