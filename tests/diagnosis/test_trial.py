@@ -16,7 +16,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, Subset, TensorDataset
 
 import skipscope
-from benchmarks.pairs.networks import mlp
+from benchmarks.pairs.networks import Net, mlp
 
 IMAGES, LABELS = map(torch.tensor, load_digits(return_X_y=True))
 IMAGES = ((IMAGES - IMAGES.mean()) / IMAGES.std()).float()
@@ -354,3 +354,26 @@ def test_a_group_at_rate_zero_is_named():
     model = mlp(64, 32, 10)
     groups = [{"params": model[0].parameters(), "lr": 0}, {"params": model[2].parameters()}]
     assert codes(diagnose(model, optimizer=optim.Adam(groups, 1e-2))) == ["not_updated"]
+
+
+def test_a_term_that_is_read_as_a_number_is_named():
+    def loss(output, labels):
+        return F.cross_entropy(output, labels).item() + 0.01 * output.square().mean()
+
+    assert codes(diagnose(mlp(64, 32, 10), loss=loss)) == ["stuck"]
+
+
+def test_a_softmax_does_not_suit_several_labels():
+    several = torch.stack([LABELS > 2, LABELS % 2 == 0, LABELS < 7], 1).float()
+    for activation, expected in ((nn.Softmax(1), ["loss_mismatch"]), (nn.Sigmoid(), [])):
+        assert (
+            codes(diagnose(mlp(64, 32, 3).append(activation), loader(several), loss=nn.BCELoss())) == expected
+        )
+
+
+def test_a_step_that_runs_only_in_training_is_named():
+    scaled = Net(lambda net, x: net.body(x / 8 if net.training else x), body=mlp(64, 32, 10))
+    softened = Net(
+        lambda net, x: net.body(x) if net.training else net.body(x).softmax(1), body=mlp(64, 32, 10)
+    )
+    assert (codes(diagnose(scaled)), codes(diagnose(softened))) == (["eval_mismatch"], [])

@@ -5,8 +5,6 @@ from torch.nn import functional as F
 from torch.optim import SGD, Adam, AdamW
 
 from benchmarks.pairs.data import digits, split, squares
-from benchmarks.pairs.networks import mlp
-from benchmarks.pairs.registry import Setup, accuracy, case, continues_text, f_score, r_squared
 from benchmarks.pairs.development.common import (
     VOCABULARY,
     chains,
@@ -17,6 +15,8 @@ from benchmarks.pairs.development.common import (
     token_loss,
     tones,
 )
+from benchmarks.pairs.networks import mlp
+from benchmarks.pairs.registry import Setup, accuracy, case, continues_text, f_score, r_squared
 
 
 @case("bottleneck")

@@ -8,8 +8,6 @@ from torch.nn import functional as F
 from torch.optim import SGD, Adam, AdamW, NAdam, RAdam
 
 from benchmarks.pairs.data import digits, split, standard
-from benchmarks.pairs.networks import Net, NetWithLoss, convolutions, mlp
-from benchmarks.pairs.registry import Setup, accuracy, case, continues_text, first, r_squared
 from benchmarks.pairs.development.common import (
     chains,
     pretrained,
@@ -22,6 +20,8 @@ from benchmarks.pairs.development.common import (
     token_loss,
     tones,
 )
+from benchmarks.pairs.networks import Net, NetWithLoss, convolutions, mlp
+from benchmarks.pairs.registry import Setup, accuracy, case, continues_text, first, r_squared
 
 
 @case("not_updated")

@@ -7,8 +7,6 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.optim import SGD, Adam, AdamW, NAdam, RMSprop
 
 from benchmarks.pairs.data import split, squares, standard
-from benchmarks.pairs.networks import Net, NetWithLoss, mlp
-from benchmarks.pairs.registry import Reaches, Setup, accuracy, case, continues_text, first, r_squared
 from benchmarks.pairs.development.common import (
     VOCABULARY,
     entities,
@@ -19,6 +17,8 @@ from benchmarks.pairs.development.common import (
     tones,
     transformer_layer,
 )
+from benchmarks.pairs.networks import Net, NetWithLoss, mlp
+from benchmarks.pairs.registry import Reaches, Setup, accuracy, case, continues_text, first, r_squared
 
 
 @case("batch_mixing")

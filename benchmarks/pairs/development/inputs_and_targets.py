@@ -6,8 +6,6 @@ from torch.nn import functional as F
 from torch.optim import SGD, Adam, AdamW, NAdam, RMSprop
 
 from benchmarks.pairs.data import digits, rows, split, standard
-from benchmarks.pairs.networks import Net, NetWithLoss, convolutions, mlp
-from benchmarks.pairs.registry import Setup, accuracy, case, continues_text, f_score, first, r_squared
 from benchmarks.pairs.development.common import (
     chains,
     friedman,
@@ -20,6 +18,8 @@ from benchmarks.pairs.development.common import (
     tones,
     tumors,
 )
+from benchmarks.pairs.networks import Net, NetWithLoss, convolutions, mlp
+from benchmarks.pairs.registry import Setup, accuracy, case, continues_text, f_score, first, r_squared
 
 
 @case("input_scale")

@@ -7,8 +7,6 @@ from torch.nn import functional as F
 from torch.optim import SGD, Adam, Adamax, AdamW, NAdam, RMSprop
 
 from benchmarks.pairs.data import bandit, digits, split, squares, standard, waves
-from benchmarks.pairs.networks import Net, NetWithLoss, convolutions, mlp, segmenter
-from benchmarks.pairs.registry import Setup, accuracy, case, continues_text, f_score, first, r_squared
 from benchmarks.pairs.development.common import (
     VOCABULARY,
     chains,
@@ -20,6 +18,8 @@ from benchmarks.pairs.development.common import (
     tone_net,
     tones,
 )
+from benchmarks.pairs.networks import Net, NetWithLoss, convolutions, mlp, segmenter
+from benchmarks.pairs.registry import Setup, accuracy, case, continues_text, f_score, first, r_squared
 
 
 @case("loss_mismatch")

@@ -6,8 +6,6 @@ from torch.nn import functional as F
 from torch.optim import SGD, Adadelta, Adagrad, Adam, AdamW, NAdam
 
 from benchmarks.pairs.data import digits, split, standard, waves
-from benchmarks.pairs.networks import Net, NetWithLoss, mlp
-from benchmarks.pairs.registry import Setup, accuracy, case, first, r_squared
 from benchmarks.pairs.development.common import (
     VOCABULARY,
     entities,
@@ -21,6 +19,8 @@ from benchmarks.pairs.development.common import (
     tones,
     transformer_layer,
 )
+from benchmarks.pairs.networks import Net, NetWithLoss, mlp
+from benchmarks.pairs.registry import Setup, accuracy, case, first, r_squared
 
 
 @case("lr_too_high")

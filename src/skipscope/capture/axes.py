@@ -10,6 +10,9 @@ from skipscope.graph import BatchAxis, Graph, Node, Value, ops
 from skipscope.graph.layers import weight_layer
 from skipscope.graph.rerun import rerun
 
+_FEWEST_STEPS, _RELATED = 8, 0.75
+"""With so many steps, chance alone seldom makes one axis look this much more ordered than the other."""
+
 
 def follow(node: Node, shape: tuple[int, ...], count: int) -> BatchAxis | None:
     """Where the batch lies in an output of `node` that has this shape, or None if it is lost."""
@@ -61,7 +64,31 @@ def batch_is_first(graph: Graph, labels: Tensor | None) -> bool:
             return True
     if graph.output.batch is None and graph.output.shape[:1] == source.shape[:1]:
         return True
-    return any(map(_adds_positions_to_batch, graph.nodes))
+    sequences = (
+        each for each in (source.tensor, labels) if each is not None and each.shape[:2] == source.shape[:2]
+    )
+    return any(map(_is_ordered_along_axis_1, sequences)) or any(map(_adds_positions_to_batch, graph.nodes))
+
+
+def _is_ordered_along_axis_1(data: Tensor) -> bool:
+    """Whether neighbours on axis 1 are clearly more related than those on axis 0, as steps in time are."""
+    size = min(data.shape[:2])
+    if size < _FEWEST_STEPS:
+        return False
+    square = data[:size, :size].double()
+    if data.is_floating_point():
+        along_0, along_1 = (square.diff(dim=axis).square().mean() for axis in (0, 1))
+    else:
+        along_0, along_1 = (_entropy_of_pairs(each) for each in (square.transpose(0, 1), square))
+    return bool(along_1 < _RELATED * along_0)
+
+
+def _entropy_of_pairs(tokens: Tensor) -> Tensor:
+    """As the number of equally likely pairs of neighbours on axis 1."""
+    counts = torch.stack([tokens[:, :-1].flatten(), tokens[:, 1:].flatten()]).unique(
+        dim=1, return_counts=True
+    )[1]
+    return torch.special.entr(counts / counts.sum()).sum().exp()
 
 
 def _adds_positions_to_batch(node: Node) -> bool:

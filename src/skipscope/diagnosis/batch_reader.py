@@ -24,6 +24,8 @@ class BatchReader:
     model: nn.Module
     loss: Loss | None
     batch_axis: int | None
+    stacked: int | None = None
+    """The batch size of a DataLoader that stacks its examples, and so puts them along axis 0."""
     labels_argument: str | int | None = None
     """The keyword or the position under which the model takes the labels, if it does."""
     keeps_names: bool = False
@@ -40,6 +42,8 @@ class BatchReader:
     def first(self, inputs: Any, labels: Any, *, offer_labels: bool) -> Batch:
         """With `offer_labels`, the model is given them if it has a use for them."""
         batch = self._batch(inputs, labels)
+        if self.batch_axis is None and not batch.listed and batch.count == self.stacked:
+            self.batch_axis, batch = 0, replace(batch, axis=0)
         if (found := batch.non_finite()) and found[0] == "inputs":  # which `bad_data` will report
             batch = batch.map(lambda tensor: tensor.nan_to_num(0, 0, 0))
         if offer_labels and batch.targets is not None:

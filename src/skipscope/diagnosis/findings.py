@@ -61,7 +61,7 @@ MATTERS_OF_DEGREE: Checks = {
     depth.vanishing_activations: (*_FADING, depth.rank_collapse),
     depth.token_collapse: (*_CHAOS, depth.collapse),
     depth.collapse: (*_CHAOS, depth.vanishing_gradients),
-    depth.dropout_noise: (depth.vanishing_gradients,),
+    depth.dropout_noise: (depth.vanishing_gradients, depth.rank_collapse),
     depth.chaos: (depth.rank_collapse,),
     depth.rank_collapse: (depth.vanishing_gradients,),
     depth.vanishing_gradients: (depth.slow_learning,),

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from skipscope._torch import tree_leaves
 from skipscope.capture import Batch, Loss, preserved
@@ -79,6 +79,7 @@ class TrainingSetup:
         reader = BatchReader(model, loss, batch_axis)
         loader: DataLoader[Any] | list[Any] | None = None
         if isinstance(inputs, DataLoader) and labels is None:
+            reader.stacked = inputs.batch_size if inputs.collate_fn is default_collate else None
             loader = _source(inputs, _STREAMED if optimizers else 1)
             inputs, labels = reader.split(loader[0] if isinstance(loader, list) else first_item(loader))
         else:

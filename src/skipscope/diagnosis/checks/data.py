@@ -137,6 +137,27 @@ def _flaws(evidence: Evidence, batch: Batch) -> Iterator[_Flaw]:
                     "outside the other values, and swamps the loss",
                     "If it stands for a missing value, drop or fill it. Otherwise clip it.",
                 )
+    if (marked := _not_finite_in_loss(evidence, batch)) is not None:
+        yield _Flaw(
+            f"the targets of {_example(batch, marked)} make the loss NaN or infinite, as when none of them "
+            "is valid",
+            "Leave such examples out, or divide by a count that is clamped to at least 1.",
+        )
+
+
+@torch.no_grad()
+def _not_finite_in_loss(evidence: Evidence, batch: Batch) -> Tensor | None:
+    """Where the loss first gives NaN, on this batch's targets and the first batch's predictions."""
+    losses = evidence.losses
+    if not (losses and losses.data and losses.is_small and math.isfinite(evidence.profile.loss or 0.0)):
+        return None
+    try:
+        known = losses.run(losses.data_of(batch))
+    except REPLAY_ERRORS:  # such as a mask that selects another number of entries
+        return None
+    if losses.total(known).isfinite():
+        return None
+    return next((each.isnan() for each in known.values() if each.isnan().any()), torch.tensor(True))
 
 
 def _dense(tensors: list[Tensor]) -> list[Tensor]:
@@ -245,7 +266,10 @@ def _invalid_for_loss(evidence: Evidence, node: Node, value: Value) -> Fault | N
     if not value.tensor.numel():
         return None
     low, high = map(float, value.tensor.float().aminmax())
-    if node.op in _PROBABILITY_TARGETS and (low < -0.01 or high > 1.01):
+    outside = low < -0.01 or high > 1.01
+    if outside and (
+        node.op in _PROBABILITY_TARGETS or (node.op == "mul" and _is_logistic(evidence, value.tensor))
+    ):
         message = (
             f"The targets run from {low:g} to {high:g}, but {evidence.operation(node)} takes them for "
             "probabilities."
@@ -258,6 +282,20 @@ def _invalid_for_loss(evidence: Evidence, node: Node, value: Value) -> Fault | N
         )
         return Fault(evidence.severity_of_cause, evidence.last_row, message, "Pass 2 * targets - 1.")
     return None
+
+
+def _is_logistic(evidence: Evidence, targets: Tensor) -> bool:
+    """Whether two-valued targets make a logistic loss, written by hand, fall without bound."""
+    losses = evidence.losses
+    if losses is None or not losses.is_small or len(targets.unique()) != 2:
+        return False
+    squashes = any(node.op in ("sigmoid", "log_sigmoid", "softplus") for node in losses.nodes)
+    return (
+        squashes
+        and targets.numel() == math.prod(losses.main.shape)
+        and len(losses.data) == 1
+        and losses.floor() < -1
+    )
 
 
 @torch.no_grad()

@@ -232,11 +232,7 @@ def collapse(evidence: Evidence) -> Fault | None:
 def dropout_noise(evidence: Evidence) -> Fault | None:
     """The features depend more on the dropout masks than on the inputs."""
     response = evidence.response
-    if (
-        response is None
-        or response.signal_fraction > _DROWNED
-        or not evidence.risk.dominated_by(*_WEAK_SIGNAL)
-    ):
+    if response is None or response.signal_fraction > _DROWNED or evidence.risk.verdict == "healthy":
         return None
     rows = [row for node, row in evidence.rows.items() if dropout_rate(node)] or evidence.body
     return Fault(

@@ -1,5 +1,6 @@
 """Checks that eval mode computes what training has trained."""
 
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -12,10 +13,15 @@ from skipscope.capture.outputs import tensors_in
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.fault import Fault
 from skipscope.graph import Node, ops
-from skipscope.graph.layers import dropout_rate, norm
+from skipscope.graph.layers import dropout_rate, learned_weight, norm, uses_batch_statistics
 from skipscope.measurement.angles import root_mean_square as rms
 from skipscope.report.format import percent
 
+_MASKS = {"gt", "ge", "lt", "le", "bernoulli"}
+"""The operations that draw the mask of a dropout that is written by hand."""
+_RANDOM = "rand", "normal", "uniform", "bernoulli", "multinomial", "gumbel", "exponential", "dirichlet"
+_MANY_DRAWS, _RESCALED = 1000, 0.15
+"""With so many draws, chance does not change a mask's mean by this much."""
 _SETTLED = 0.05
 """Running statistics have settled once this fraction of their first values is left."""
 _DIFFERENT, _DIFFERENT_AND_FIXED = 0.3, 0.05
@@ -25,8 +31,9 @@ _LONG_RUN = 10**6
 
 
 def eval_mismatch(evidence: Evidence) -> Fault | None:
-    """Dropout stays on in eval mode, or running statistics do not follow the batch's."""
-    return _stays_random(evidence) or _statistics_differ(evidence) or _forgets_statistics(evidence)
+    """Dropout stays on or changes the scale, or running statistics do not follow the batch's."""
+    tests = _stays_random, _changes_scale, _takes_another_path, _statistics_differ, _forgets_statistics
+    return next(filter(None, (test(evidence) for test in tests)), None)
 
 
 def _stays_random(evidence: Evidence) -> Fault | None:
@@ -47,7 +54,7 @@ def _stays_random(evidence: Evidence) -> Fault | None:
 def _drops_at_random(node: Node) -> bool:
     if node.op == "scaled_dot_product_attention":
         return bool(node.arg(4, "dropout_p", 0.0))
-    if node.op in ("gt", "ge", "lt", "le", "bernoulli"):  # a mask that is written by hand
+    if node.op in _MASKS:
         source = node.inputs[0].node if node.inputs else None
         drawn = node.op == "bernoulli" or (
             source is not None and source.op in ("rand", "rand_like", "uniform")
@@ -68,12 +75,81 @@ def _multiplies_features(node: Node) -> bool:
     return node.op in ops.ELEMENTWISE and node.outputs[0].weighted
 
 
+def _changes_scale(evidence: Evidence) -> Fault | None:
+    """A dropout that is written by hand passes on, on average, more or less than eval mode does."""
+    nodes, in_eval = evidence.graph.nodes, evidence.eval_graph
+    mask = next((node for node in nodes if node.op in _MASKS and _drops_at_random(node)), None)
+    if mask is None or in_eval is None or any(map(uses_batch_statistics, nodes[: nodes.index(mask)])):
+        return None
+    value = mask.outputs[0]
+    while len(value.users) == 1 and value.users[0].op in ops.MOVES | {
+        "mul",
+        "div",
+        "rsub",
+        "masked_fill",
+        "where",
+    }:
+        value = value.users[0].outputs[0]
+    twin = next((node for node in in_eval.nodes if value.users and node.key == value.users[0].key), None)
+    if twin is None or not learned_weight(twin):
+        return None
+    passes = evidence.passes
+    trained = passes.numbers([value], passes.batch, eval_mode=False).get(value)
+    evaluated = passes.numbers(twin.inputs[:1], passes.batch).get(twin.inputs[0])
+    if (
+        trained is None
+        or evaluated is None
+        or trained.shape != evaluated.shape
+        or math.prod(mask.outputs[0].shape) < _MANY_DRAWS
+    ):
+        return None
+    factor = float((trained.float() * evaluated).sum() / evaluated.float().square().sum())
+    if not abs(factor - 1) > _RESCALED:
+        return None
+    return Fault(
+        "at_risk",
+        evidence.row_near(value),
+        f"The dropout {evidence.place(mask)} passes on {percent(factor)} as much in training as in eval "
+        "mode, so predictions will be off.",
+        "In training, divide by the fraction that is kept, or use nn.Dropout.",
+    )
+
+
+def _takes_another_path(evidence: Evidence) -> Fault | None:
+    """With nothing random and no running statistics, the two modes should give the head the same features."""
+    head, nodes, in_eval = evidence.head, evidence.graph.nodes, evidence.eval_graph
+    if (
+        head is None
+        or in_eval is None
+        or any(each.is_floating_point() for each in evidence.setup.model.buffers())
+    ):
+        return None
+    nodes, keys = nodes[: nodes.index(head.node)], {node.key for node in in_eval.nodes}
+    only_in_training = next((node for node in nodes if node.key not in keys and node.outputs[0].signal), None)
+    is_random = any(_drops_at_random(node) or any(word in node.op for word in _RANDOM) for node in nodes)
+    if only_in_training is None or is_random:
+        return None
+    passes, value = evidence.passes, head.node.outputs[0]
+    trained, evaluated = (
+        passes.numbers([value], passes.batch, eval_mode=mode).get(value) for mode in (False, True)
+    )
+    if trained is None or evaluated is None or not rms(trained - evaluated) > _DIFFERENT * rms(trained):
+        return None
+    return Fault(
+        "at_risk",
+        evidence.row_near(only_in_training.outputs[0]),
+        f"{evidence.operation(only_in_training)} runs only in training, so eval mode gives the last layer "
+        "other features than it has learned to read.",
+        "Apply it in both modes.",
+    )
+
+
 def _statistics_differ(evidence: Evidence) -> Fault | None:
     """Let each module's buffers settle on one batch, and compare its two modes on that batch."""
     steps, model = evidence.setup.steps or _LONG_RUN, unwrapped(evidence.setup.model)
     momenta = defaultdict(list)
     for node in evidence.graph.nodes:
-        if (layer := norm(node)) and layer.running_mean:
+        if (layer := norm(node)) and layer.running_mean and layer.batch_statistics:
             momenta[node.module].append(node.arg(6, "momentum", 0.1))
     sound = {path for path, each in momenta.items() if len(each) == 1 and (1 - each[0]) ** steps < _SETTLED}
     rows = {node.module: row for node, row in evidence.rows.items()}

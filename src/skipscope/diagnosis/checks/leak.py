@@ -107,6 +107,11 @@ def _targets(losses: LossGraph) -> _Targets | None:
     return None
 
 
+def _in_raster_order(inputs: Tensor) -> Tensor:
+    """The pixels of an image as one sequence."""
+    return inputs.flatten(2) if inputs.ndim > 3 else inputs
+
+
 def _as_sequences(inputs: Tensor, axis: int | None) -> Tensor:
     """As (examples, positions, features). With no axis, there is one position."""
     inputs = inputs[:, None] if axis is None else inputs.movedim(axis, 1)
@@ -115,8 +120,9 @@ def _as_sequences(inputs: Tensor, axis: int | None) -> Tensor:
 
 def _matches(inputs: Tensor, targets: _Targets) -> Iterator[_Match]:
     length = targets.values.shape[1]
-    if inputs.ndim not in (2, 3):
+    if inputs.ndim < 2 or (inputs.ndim > 3 and length == 1):
         return
+    inputs = _in_raster_order(inputs)
     axes = [axis for axis in range(1, inputs.ndim) if abs(inputs.shape[axis] - length) <= _LONGEST_SHIFT]
     for axis in axes if length > 1 else [None]:
         sequences = _as_sequences(inputs, axis)
@@ -151,7 +157,7 @@ def _busiest_position(active: Tensor) -> int:
 def _altered(tensor: Tensor, batch_axis: BatchAxis, match: _Match, position: int) -> Tensor:
     """Each example gets its neighbour's number, in the one place that matches this position's target."""
     indices = batch_axis.split(torch.arange(tensor.numel(), device=tensor.device).view(tensor.shape))
-    sequences = _as_sequences(indices, match.axis)
+    sequences = _as_sequences(_in_raster_order(indices), match.axis)
     places = sequences[:, min(position + match.shift, sequences.shape[1] - 1), match.feature]
     return tensor.flatten().index_copy(0, places, tensor.flatten()[places].roll(1)).view(tensor.shape)
 

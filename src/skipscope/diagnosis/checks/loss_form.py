@@ -5,13 +5,20 @@ import math
 import torch
 from torch import Tensor
 
+from skipscope.capture.outputs import output_activation
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.fault import Fault
-from skipscope.diagnosis.loss_graph import REPLAY_ERRORS, LossGraph, compares_examples, is_prediction
+from skipscope.diagnosis.loss_graph import (
+    REPLAY_ERRORS,
+    LossGraph,
+    compares_examples,
+    is_prediction,
+    predictions_behind,
+)
 from skipscope.graph import Value, ops
 from skipscope.graph.layers import NORMS, dropout
 from skipscope.measurement.angles import root_mean_square as rms
-from skipscope.report.format import number
+from skipscope.report.format import number, percent
 
 Mismatch = tuple[str, str] | None
 """A message and a remedy."""
@@ -28,6 +35,7 @@ _LINEAR = ops.MOVES | {"add", "sub", "rsub", "mul", "neg", "mean", "sum", "div",
 _LARGE_LOGITS, _SMALL_LOGITS = 20.0, 0.1
 _MARGIN = 0.01
 """How near to 0 or 1 a number must be to count as that."""
+_OFTEN = 0.1
 _HIGH_FLOOR = 0.25
 """With perfect logits, a sound loss falls well below this fraction of a uniform guess's."""
 _CANCELLED = 1e-3
@@ -110,6 +118,8 @@ def _wrong_axis(evidence: Evidence, losses: LossGraph) -> Mismatch:
     centred = any(each.op in (*NORMS, "var", "std") for each in losses.nodes)
     if node is None or classes < 2 or not losses.data or contrastive or centred:
         return None
+    if predictions_behind(node.inputs) != {main}:  # its logits are scores of pairs, say
+        return None
     gradient = losses.gradients(losses.random_predictions()).get(main, torch.zeros(main.shape)).float()
     right = gradient.ndim + losses.class_axis
     cancelling = (
@@ -149,9 +159,13 @@ def _maximised(evidence: Evidence, losses: LossGraph) -> Mismatch:
 
 
 def _class_labels(evidence: Evidence, losses: LossGraph) -> Tensor | None:
-    """The labels, if there is one for each set of logits."""
+    """The classes, if the labels give one for each set of logits, as a number or one-hot."""
     labels, classes = evidence.setup.batch.labels, losses.classes
-    if labels is None or labels.is_floating_point() or classes < 2:
+    if labels is None or classes < 2:
+        return None
+    if labels.shape == losses.main.shape and ((labels.sum(losses.class_axis) - 1).abs() < _MARGIN).all():
+        return labels.argmax(losses.class_axis)
+    if labels.is_floating_point():
         return None
     return (
         labels
@@ -230,6 +244,26 @@ def _linear(evidence: Evidence, losses: LossGraph) -> Mismatch:
     )
 
 
+def _one_class_of_many(evidence: Evidence, losses: LossGraph) -> Mismatch:
+    """A softmax meets targets in which an example has several classes."""
+    labels, output = evidence.setup.batch.labels, losses.graph.output
+    if (
+        labels is None
+        or labels.shape != output.shape
+        or output_activation(output) != "softmax"
+        or losses.main.shape != output.shape
+    ):
+        return None
+    several = (labels.sum(losses.class_axis) > 1).float().mean()
+    if ((labels != 0) & (labels != 1)).any() or several < _OFTEN:
+        return None
+    return (
+        f"The model ends in a softmax, which picks one class, but {percent(float(several))} of the examples "
+        "have several.",
+        "Use a sigmoid for each class, or binary_cross_entropy_with_logits on the logits.",
+    )
+
+
 def _misused(evidence: Evidence, losses: LossGraph) -> Mismatch:
     """A cross-entropy has its arguments swapped, or only one class."""
     for node in losses.nodes:
@@ -252,4 +286,13 @@ def _misused(evidence: Evidence, losses: LossGraph) -> Mismatch:
     return None
 
 
-_TESTS = _misused, _not_log_probabilities, _squashed_twice, _wrong_axis, _maximised, _clamped, _linear
+_TESTS = (
+    _misused,
+    _not_log_probabilities,
+    _squashed_twice,
+    _wrong_axis,
+    _one_class_of_many,
+    _maximised,
+    _clamped,
+    _linear,
+)

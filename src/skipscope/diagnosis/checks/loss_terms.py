@@ -50,7 +50,12 @@ def loss_broadcast(evidence: Evidence) -> Fault | None:
         between_sets = any(
             compares_examples(each, count) and not losses.data_behind(each.inputs) for each in nodes
         )
-        if node and losses.data_behind([term]) and not between_sets and _ignores_pairing(losses, term):
+        if (
+            node
+            and losses.data_behind([term])
+            and not between_sets
+            and _ignores_pairing(losses, term, crossed_operands(node, count))
+        ):
             first, second = (value.shape for value in crossed_operands(node, count))
             return Fault(
                 "failing" if len(losses.terms) == 1 else evidence.severity_of_cause,
@@ -64,13 +69,21 @@ def loss_broadcast(evidence: Evidence) -> Fault | None:
 
 
 @torch.no_grad()
-def _ignores_pairing(losses: LossGraph, term: Value) -> bool:
+def _ignores_pairing(losses: LossGraph, term: Value, operands: list[Value]) -> bool:
+    """Whether the term stays the same when the predictions, or an operand made of targets, change places."""
     given = losses.random_predictions()
+    targets = {value: value.tensor for value in operands if not value.weighted and value.tensor is not None}
+    moved = rolled(targets) if len(targets) == 1 else {}
+    changes = [
+        rolled(given),
+        *[given | {value: each} for value, each in moved.items() if not torch.equal(each, targets[value])],
+    ]
     try:
-        paired, unpaired = (float(losses.run(each)[term].sum()) for each in (given, rolled(given)))
+        paired, *unpaired = (float(losses.run(each)[term].sum()) for each in (given, *changes))
     except REPLAY_ERRORS:  # the loss refuses the made-up predictions
         return False
-    return math.isclose(paired, unpaired, rel_tol=min(_ROUNDING * torch.finfo(term.dtype).eps, 0.01))
+    tolerance = min(_ROUNDING * torch.finfo(term.dtype).eps, 0.01)
+    return any(math.isclose(paired, each, rel_tol=tolerance) for each in unpaired)
 
 
 def unbalanced_loss(evidence: Evidence) -> Fault | None:
@@ -104,7 +117,11 @@ def _ratios(evidence: Evidence, losses: LossGraph) -> Iterator[tuple[float, Term
     norms = _gradient_norms(evidence, [tuple(terms) for terms in by_sources.values()], factors)
     for (predictions, fitted), weak in zip(by_sources, norms, strict=True):
         factor = sum(float(factors[term].abs().sum()) for term in weak if term in factors)
-        if not fitted or (factor < _SMALL_FACTOR and losses.main not in predictions):
+        is_main = (
+            losses.main in predictions
+            and sum(losses.main in each and bool(data) for each, data in by_sources) == 1
+        )
+        if not fitted or (factor < _SMALL_FACTOR and not is_main):
             continue
         for strong in norms:
             if shared := norms[strong].keys() & norms[weak].keys():

@@ -151,7 +151,7 @@ def _reached(evidence: Evidence) -> set[Value]:
 
 def stuck(evidence: Evidence) -> Fault | None:
     """Weights want a gradient, and will never get one."""
-    return stuck_at_zero(evidence) or _cut_off(evidence)
+    return stuck_at_zero(evidence) or _cut_off(evidence) or _cut_term(evidence)
 
 
 def _cut_off(evidence: Evidence) -> Fault | None:
@@ -195,6 +195,26 @@ def _cut_off(evidence: Evidence) -> Fault | None:
         "Remove it, or use a smooth function or a straight-through estimator, x + (f(x) - x).detach(). "
         "If these weights are to stay, freeze them with requires_grad_(False).",
     )
+
+
+def _cut_term(evidence: Evidence) -> Fault | None:
+    """A term without a gradient is added to the loss, and no other term fits its targets."""
+    if (losses := evidence.losses) is None:
+        return None
+    fitted = set(losses.data_behind(losses.terms))
+    sums = [node for node in losses.nodes if node.op in ("add", "sub") and not node.outputs[0].shape]
+    cut = [term for node in sums for term in node.inputs if not term.requires_grad]
+    for term in (*cut, *(() if fitted else losses.graph.read_as_numbers)):
+        if term.weighted and set(losses.data_behind([term])) - fitted and _weights(ancestors([term])):
+            return Fault(
+                evidence.severity_of_cause,
+                evidence.last_row,
+                f"No gradient goes back through {_describe_stop(evidence, term if term in cut else None)}, "
+                "so a term of the loss teaches the model nothing.",
+                "Remove the cut. To keep a network in the loss as it is, freeze it with "
+                "requires_grad_(False).",
+            )
+    return None
 
 
 def _is_copy(cut: list[Value], learning: list[Value]) -> bool:
