@@ -8,7 +8,7 @@ import pkgutil
 
 from benchmarks.pairs.registry import Case
 
-GROUPS = ("reported", "tuning", "development", "unseen")
+GROUPS = ("reported", "tuning", "development", "rare", "unseen")
 
 
 def cases(group):

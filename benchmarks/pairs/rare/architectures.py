@@ -16,7 +16,7 @@ from benchmarks.pairs.registry import (
     f_score,
     r_squared,
 )
-from benchmarks.pairs.unseen.common import (
+from benchmarks.pairs.rare.common import (
     arm,
     clouds,
     motif_net,

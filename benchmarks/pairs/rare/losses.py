@@ -18,7 +18,7 @@ from benchmarks.pairs.registry import (
     first,
     r_squared,
 )
-from benchmarks.pairs.unseen.common import (
+from benchmarks.pairs.rare.common import (
     clouds,
     counting,
     gated_mlp,
