@@ -9,13 +9,6 @@ from torch.optim import SGD, Adam, AdamW
 
 from benchmarks.pairs.data import digits, split
 from benchmarks.pairs.networks import Net, mlp
-from benchmarks.pairs.registry import (
-    Setup,
-    accuracy,
-    case,
-    f_score,
-    r_squared,
-)
 from benchmarks.pairs.rare.common import (
     arm,
     clouds,
@@ -23,6 +16,13 @@ from benchmarks.pairs.rare.common import (
     motifs,
     rings,
     stripes,
+)
+from benchmarks.pairs.registry import (
+    Setup,
+    accuracy,
+    case,
+    f_score,
+    r_squared,
 )
 
 

@@ -7,13 +7,6 @@ from torch.optim import SGD, Adam, Adamax, AdamW, NAdam, RMSprop
 
 from benchmarks.pairs.data import split, squares, standard, table, waves
 from benchmarks.pairs.networks import Net, convolutions, mlp
-from benchmarks.pairs.registry import (
-    Setup,
-    accuracy,
-    case,
-    f_score,
-    r_squared,
-)
 from benchmarks.pairs.rare.common import (
     arm,
     cloud_net,
@@ -24,6 +17,13 @@ from benchmarks.pairs.rare.common import (
     rings,
     stripe_net,
     stripes,
+)
+from benchmarks.pairs.registry import (
+    Setup,
+    accuracy,
+    case,
+    f_score,
+    r_squared,
 )
 
 

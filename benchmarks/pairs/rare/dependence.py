@@ -7,14 +7,6 @@ from torch.optim import SGD, Adam, AdamW
 
 from benchmarks.pairs.data import split, standard
 from benchmarks.pairs.networks import Net, NetWithLoss, mlp
-from benchmarks.pairs.registry import (
-    Setup,
-    accuracy,
-    case,
-    continues_text,
-    first,
-    r_squared,
-)
 from benchmarks.pairs.rare.common import (
     SYMBOLS,
     arm,
@@ -24,6 +16,14 @@ from benchmarks.pairs.rare.common import (
     stripe_net,
     stripes,
     symbol_lstm,
+)
+from benchmarks.pairs.registry import (
+    Setup,
+    accuracy,
+    case,
+    continues_text,
+    first,
+    r_squared,
 )
 
 

@@ -9,15 +9,6 @@ from torch.optim import Adam, AdamW, RMSprop
 
 from benchmarks.pairs.data import bandit, digits, split, squares, table, waves
 from benchmarks.pairs.networks import Net, NetWithLoss, mlp
-from benchmarks.pairs.registry import (
-    Setup,
-    accuracy,
-    case,
-    continues_text,
-    f_score,
-    first,
-    r_squared,
-)
 from benchmarks.pairs.rare.common import (
     clouds,
     counting,
@@ -26,6 +17,15 @@ from benchmarks.pairs.rare.common import (
     rings,
     sequence_loss,
     symbol_lstm,
+)
+from benchmarks.pairs.registry import (
+    Setup,
+    accuracy,
+    case,
+    continues_text,
+    f_score,
+    first,
+    r_squared,
 )
 
 

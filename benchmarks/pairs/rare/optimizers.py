@@ -7,13 +7,6 @@ from torch.optim import SGD, Adam, Adamax, AdamW, NAdam, RMSprop
 
 from benchmarks.pairs.data import digits, split, table
 from benchmarks.pairs.networks import Net, mlp
-from benchmarks.pairs.registry import (
-    Setup,
-    accuracy,
-    case,
-    continues_text,
-    r_squared,
-)
 from benchmarks.pairs.rare.common import (
     arm,
     clouds,
@@ -24,6 +17,13 @@ from benchmarks.pairs.rare.common import (
     rings,
     symbol_lstm,
     train_briefly,
+)
+from benchmarks.pairs.registry import (
+    Setup,
+    accuracy,
+    case,
+    continues_text,
+    r_squared,
 )
 
 

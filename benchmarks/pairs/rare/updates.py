@@ -7,14 +7,6 @@ from torch.optim import SGD, Adam, AdamW, NAdam
 
 from benchmarks.pairs.data import digits, split, squares, standard, table, waves
 from benchmarks.pairs.networks import Net, NetWithLoss, convolutions, mlp
-from benchmarks.pairs.registry import (
-    Setup,
-    accuracy,
-    case,
-    f_score,
-    first,
-    r_squared,
-)
 from benchmarks.pairs.rare.common import (
     arm,
     cloud_net,
@@ -25,6 +17,14 @@ from benchmarks.pairs.rare.common import (
     neighbors_agree,
     stripes,
     train_briefly,
+)
+from benchmarks.pairs.registry import (
+    Setup,
+    accuracy,
+    case,
+    f_score,
+    first,
+    r_squared,
 )
 
 

@@ -179,6 +179,7 @@ def _findings(evidence: Evidence, budget: int, new_weights: bool, progress: Prog
     findings.run(MISTAKES)
     unexplained = not set(findings.faults) - _HARMLESS_IN_TRIAL
     if evidence.fails and unexplained:
+        evidence.suspect_large_outputs()
         evidence.remedies = try_remedies(evidence, budget, new_weights=new_weights, progress=progress)
     evidence.trust_trial()
     findings.run(MATTERS_OF_DEGREE)

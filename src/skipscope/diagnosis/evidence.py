@@ -29,6 +29,7 @@ from skipscope.report import Profile
 _WIDE_RESNET, _CHAOS_MARGIN = 1024, 4
 """ResNet-101 and -152 start out chaotic, and are known to train given a warm-up. So chaos alone does not fail
 a residual network this wide, if its score without `log_nlc` is this far on the healthy side."""
+_HUGE_OUTPUTS = 20
 _OPERATION_NAMES = {
     **dict.fromkeys(["gt", "ge", "lt", "le", "eq", "ne"], "comparison"),
     **dict.fromkeys(["div", "rdiv"], "division"),
@@ -117,10 +118,23 @@ class Evidence:
         helping = [each for each in self.remedies if each.improves_on(self.trace)]
         return min(helping, key=lambda each: (each.verdict != "healthy", each.score or 0.0), default=None)
 
+    def suspect_large_outputs(self) -> None:
+        """Once a trial has failed, huge outputs are a fault even where the risk score let them pass."""
+        if self.head and not self.trained and self.rows[self.head.logits].rms > _HUGE_OUTPUTS:
+            self.risk = replace(self.risk, overruled=True)
+
     def trust_trial(self) -> None:
         """Let the trial, and not the risk score, decide whether the initial weights are at fault."""
-        if self.cure or self.fails is False:
-            self.risk = replace(self.risk, overruled=bool(self.cure and self.cure.trial.new_weights))
+        if self.cure and self.cure.trial.new_weights:
+            self.risk = replace(self.risk, overruled=True)
+            return
+        # Outputs that are far too large remain a fault, even where a lower rate gets round them.
+        rate_is_enough = self.cure and not self.risk.dominated_by("logit_scale")
+        tried_in_vain = self.risk.verdict == "at_risk" and any(
+            each.trial.new_weights for each in self.remedies
+        )
+        if self.fails is False or rate_is_enough or (tried_in_vain and not self.cure):
+            self.risk = replace(self.risk, overruled=False)
 
     @property
     def severity_of_cause(self) -> Severity:

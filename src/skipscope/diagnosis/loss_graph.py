@@ -44,7 +44,9 @@ def is_prediction(value: Value) -> bool:
     node = value.node
     if node is None or not value.weighted:
         return False
-    return node.op == "unknown" or any(each.parameters and math.prod(each.shape) > 1 for each in node.inputs)
+    return node.op in ("unknown", "grad") or any(
+        each.parameters and math.prod(each.shape) > 1 for each in node.inputs
+    )
 
 
 def predictions_behind(values: Iterable[Value]) -> set[Value]:
@@ -105,7 +107,7 @@ class LossGraph:
         wants_grad = torch.is_grad_enabled()
         with fork_rng(0):
             for node in self.nodes:
-                if any(value in known for value in node.inputs):
+                if node.outputs[0] not in known and any(value in known for value in node.inputs):
                     with torch.set_grad_enabled(wants_grad and (node.grad_enabled or node.opaque)):
                         known.update(zip(node.outputs, rerun(node, known.get), strict=False))
         return known

@@ -19,8 +19,8 @@ _ROUNDING, _MOST_ROUNDING = 100, 0.05
 class Passes:
     """Each pass draws the same random numbers. The values to `keep` are those of the measured graph."""
 
-    def __init__(self, setup: TrainingSetup, graph: Graph) -> None:
-        self.setup, self.batch = setup, replace(setup.batch, axis=graph.batch_axis)
+    def __init__(self, setup: TrainingSetup, graph: Graph, seed: int = 0) -> None:
+        self.setup, self.batch, self.seed = setup, replace(setup.batch, axis=graph.batch_axis), seed
 
     def record(
         self,
@@ -31,7 +31,7 @@ class Passes:
         loss: Loss | None = None,
     ) -> Graph:
         """Preserve the set-up first."""
-        reseed(0)
+        reseed(self.seed)
         keys = {value.node.key for value in keep if value.node}
         return record(self.setup.model, batch or self.batch, grad=grad, varied=False, loss=loss, keep=keys)
 

@@ -33,6 +33,7 @@ _OUTLIER = 1000
 _LARGE_INPUTS, _HUGE_INPUTS = 5, 50
 _SMALL_INPUTS, _TINY_INPUTS = 0.02, 1e-3
 """Past the first of each pair, the inputs' scale explains a failure. Past the second, it foretells one."""
+_EXTREME_INPUTS = 500
 _FAR_TARGETS, _VERY_FAR_TARGETS = 10, 100
 """The same for the targets, relative to the outputs."""
 _OUT_OF_RANGE = 0.1
@@ -206,7 +207,7 @@ def input_scale(evidence: Evidence) -> Fault | None:
 def _input_scale(evidence: Evidence, node: Node, inputs: Tensor) -> Fault | None:
     size, std = rms(inputs), rms(inputs - inputs.mean(0))
     features, row = evidence.body[-1].rms, evidence.rows[node]
-    saturated = any((each.saturated or 0) > 0.5 for each in evidence.body)
+    saturated = any((each.saturated or 0) > 0.5 for each in evidence.body) or bool(recurrent_cells(node))
     if size > _LARGE_INPUTS:
         strong = size > _HUGE_INPUTS and (features > _LARGE_INPUTS or saturated or std < size / _LARGE_INPUTS)
         if evidence.risk.verdict != "healthy" and (
@@ -235,6 +236,8 @@ def _input_scale(evidence: Evidence, node: Node, inputs: Tensor) -> Fault | None
     else:
         return None
     severity = None if evidence.trained and not evidence.fails else evidence.severity_of_suspect(strong)
+    if severity == "note" and size > _EXTREME_INPUTS:  # it learns, but far less than it could
+        severity = "at_risk"
     return severity and Fault(
         severity,
         row,

@@ -12,6 +12,7 @@ from skipscope.capture.modules import members, unwrapped
 from skipscope.capture.outputs import tensors_in
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.fault import Fault
+from skipscope.diagnosis.passes import Passes
 from skipscope.graph import Node, ops
 from skipscope.graph.layers import dropout_rate, learned_weight, norm, uses_batch_statistics
 from skipscope.measurement.angles import root_mean_square as rms
@@ -19,7 +20,7 @@ from skipscope.report.format import percent
 
 _MASKS = {"gt", "ge", "lt", "le", "bernoulli"}
 """The operations that draw the mask of a dropout that is written by hand."""
-_RANDOM = "rand", "normal", "uniform", "bernoulli", "multinomial", "gumbel", "exponential", "dirichlet"
+_ABOVE_NOISE = 3
 _MANY_DRAWS, _RESCALED = 1000, 0.15
 """With so many draws, chance does not change a mask's mean by this much."""
 _SETTLED = 0.05
@@ -116,7 +117,7 @@ def _changes_scale(evidence: Evidence) -> Fault | None:
 
 
 def _takes_another_path(evidence: Evidence) -> Fault | None:
-    """With nothing random and no running statistics, the two modes should give the head the same features."""
+    """Without running statistics, the modes should differ by no more than training's own noise."""
     head, nodes, in_eval = evidence.head, evidence.graph.nodes, evidence.eval_graph
     if (
         head is None
@@ -125,16 +126,20 @@ def _takes_another_path(evidence: Evidence) -> Fault | None:
     ):
         return None
     nodes, keys = nodes[: nodes.index(head.node)], {node.key for node in in_eval.nodes}
-    only_in_training = next((node for node in nodes if node.key not in keys and node.outputs[0].signal), None)
-    is_random = any(_drops_at_random(node) or any(word in node.op for word in _RANDOM) for node in nodes)
-    if only_in_training is None or is_random:
+    extra = [node for node in nodes if node.key not in keys and node.outputs[0].signal]
+    if not extra:
         return None
-    passes, value = evidence.passes, head.node.outputs[0]
-    trained, evaluated = (
-        passes.numbers([value], passes.batch, eval_mode=mode).get(value) for mode in (False, True)
-    )
-    if trained is None or evaluated is None or not rms(trained - evaluated) > _DIFFERENT * rms(trained):
+    value, others = head.node.outputs[0], Passes(evidence.setup, evidence.graph, seed=1)
+    runs = (evidence.passes, False), (others, False), (others, True)
+    found = [passes.numbers([value], passes.batch, eval_mode=mode) for passes, mode in runs]
+    if not all(found):
         return None
+    trained, again, evaluated = (each[value] for each in found)
+    if not rms(trained - evaluated) > max(
+        _DIFFERENT * rms(trained - trained.mean(0)), _ABOVE_NOISE * rms(trained - again)
+    ):
+        return None
+    only_in_training = extra[-1]
     return Fault(
         "at_risk",
         evidence.row_near(only_in_training.outputs[0]),

@@ -126,10 +126,12 @@ def _matches(inputs: Tensor, targets: _Targets) -> Iterator[_Match]:
     axes = [axis for axis in range(1, inputs.ndim) if abs(inputs.shape[axis] - length) <= _LONGEST_SHIFT]
     for axis in axes if length > 1 else [None]:
         sequences = _as_sequences(inputs, axis)
-        for shift in range(min(_LONGEST_SHIFT + 1, length, sequences.shape[1] - length // 2)):
-            shared = min(length, sequences.shape[1] - shift)
-            active = targets.active[:, :shared]
-            wanted, given = targets.values[:, :shared][active], sequences[:, shift : shift + shared][active]
+        latest = min(_LONGEST_SHIFT + 1, length, sequences.shape[1] - length // 2)
+        for shift in (*range(latest), *([] if axis is None or inputs.is_floating_point() else [-1])):
+            first, last = max(-shift, 0), min(length, sequences.shape[1] - shift)
+            active = targets.active[:, first:last]
+            wanted = targets.values[:, first:last][active]
+            given = sequences[:, first + shift : last + shift][active]
             if (
                 len(wanted) >= _FEWEST_MATCHES
                 and (feature := _matching_feature(given, wanted, axis is None)) is not None
@@ -182,6 +184,11 @@ def _explained(match: _Match, change: Tensor, position: int, is_real: bool) -> t
         return (
             f"Feature {match.feature} of the inputs is the target itself, so the model need only copy it.",
             "Leave it out of the inputs.",
+        )
+    if match.shift < 0:
+        return (
+            "The target of each position is the input before it, so the model only learns to repeat.",
+            "Shift the other way: the output at each position is to predict the next input.",
         )
     if match.shift:
         return (

@@ -35,7 +35,7 @@ _LINEAR = ops.MOVES | {"add", "sub", "rsub", "mul", "neg", "mean", "sum", "div",
 _LARGE_LOGITS, _SMALL_LOGITS = 20.0, 0.1
 _MARGIN = 0.01
 """How near to 0 or 1 a number must be to count as that."""
-_OFTEN = 0.1
+_OFTEN, _FAR_LOWER = 0.1, 5
 _HIGH_FLOOR = 0.25
 """With perfect logits, a sound loss falls well below this fraction of a uniform guess's."""
 _CANCELLED = 1e-3
@@ -144,7 +144,7 @@ def _wrong_axis(evidence: Evidence, losses: LossGraph) -> Mismatch:
 def _maximised(evidence: Evidence, losses: LossGraph) -> Mismatch:
     pull = _pull_to_classes(evidence, losses) or _pull_to_values(evidence, losses)
     maximises = any(group.get("maximize") for group in evidence.setup.groups)
-    if not (-pull if maximises else pull) < _OPPOSED:
+    if not ((-pull if maximises else pull) < _OPPOSED or (not maximises and _rewards_nonsense(losses))):
         return None
     if maximises:
         return (
@@ -156,6 +156,19 @@ def _maximised(evidence: Evidence, losses: LossGraph) -> Mismatch:
         "targets.",
         "Change its sign. An optimiser minimises, so a likelihood, a similarity or a reward needs a minus.",
     )
+
+
+@torch.no_grad()
+def _rewards_nonsense(losses: LossGraph) -> bool:
+    """Whether huge random predictions, of either sign, get a far lower loss than small ones."""
+    if not losses.data or losses.is_random or not losses.is_small:
+        return False
+    usual, huge = (
+        float(losses(losses.random_predictions(_SMALL_LOGITS))),
+        losses.random_predictions(_LARGE_LOGITS),
+    )
+    limit = usual - _FAR_LOWER * max(abs(usual), 1)
+    return all(losses({value: sign * each for value, each in huge.items()}) < limit for sign in (1, -1))
 
 
 def _class_labels(evidence: Evidence, losses: LossGraph) -> Tensor | None:
@@ -244,6 +257,34 @@ def _linear(evidence: Evidence, losses: LossGraph) -> Mismatch:
     )
 
 
+def _overlap_of_logits(evidence: Evidence, losses: LossGraph) -> Mismatch:
+    """An overlap such as Dice's multiplies raw scores by a mask, and divides by their sum."""
+    nodes = [node for node in losses.nodes if node.outputs[0].weighted]
+    ratio = next(
+        (node for node in nodes if node.op == "div" and len(node.inputs) == 2 and node.inputs[1].weighted),
+        None,
+    )
+    if ratio is None or not all(node.op in _LINEAR for node in nodes):
+        return None
+    for node in nodes:
+        masks = [
+            each.tensor
+            for each in node.inputs
+            if each.varies and not each.weighted and each.tensor is not None
+        ]
+        if (
+            node.op == "mul"
+            and any(map(_is_raw, node.inputs))
+            and any(((each == 0) | (each == 1)).all() for each in masks)
+        ):
+            return (
+                f"{evidence.operation(ratio)} measures an overlap, which takes probabilities, but is given "
+                "logits.",
+                "Apply a sigmoid or a softmax first.",
+            )
+    return None
+
+
 def _one_class_of_many(evidence: Evidence, losses: LossGraph) -> Mismatch:
     """A softmax meets targets in which an example has several classes."""
     labels, output = evidence.setup.batch.labels, losses.graph.output
@@ -265,7 +306,7 @@ def _one_class_of_many(evidence: Evidence, losses: LossGraph) -> Mismatch:
 
 
 def _misused(evidence: Evidence, losses: LossGraph) -> Mismatch:
-    """A cross-entropy has its arguments swapped, or only one class."""
+    """One of PyTorch's losses has its arguments swapped, a wrong option, or only one class."""
     for node in losses.nodes:
         if (
             "cross_entropy" in node.op
@@ -277,6 +318,14 @@ def _misused(evidence: Evidence, losses: LossGraph) -> Mismatch:
             return (
                 f"{evidence.operation(node)} is given the targets first, and the predictions second.",
                 "Swap its arguments.",
+            )
+        takes_logarithms = (
+            node.op == "poisson_nll_loss" and node.arg(2, "log_input", True) and node.inputs[0].weighted
+        )
+        if takes_logarithms and losses.run(losses.random_predictions())[node.inputs[0]].min() >= 0:
+            return (
+                f"{evidence.operation(node)} takes the logarithms of rates, but is given the rates.",
+                "Pass log_input=False, or remove the model's last activation.",
             )
         if node.op == "cross_entropy" and node.inputs[0].shape[1:2] == (1,):
             return (
@@ -292,6 +341,7 @@ _TESTS = (
     _squashed_twice,
     _wrong_axis,
     _one_class_of_many,
+    _overlap_of_logits,
     _maximised,
     _clamped,
     _linear,

@@ -72,13 +72,13 @@ def loss_broadcast(evidence: Evidence) -> Fault | None:
 def _ignores_pairing(losses: LossGraph, term: Value, operands: list[Value]) -> bool:
     """Whether the term stays the same when the predictions, or an operand made of targets, change places."""
     given = losses.random_predictions()
-    targets = {value: value.tensor for value in operands if not value.weighted and value.tensor is not None}
-    moved = rolled(targets) if len(targets) == 1 else {}
-    changes = [
-        rolled(given),
-        *[given | {value: each} for value, each in moved.items() if not torch.equal(each, targets[value])],
-    ]
     try:
+        known = losses.run(given)
+        changes = [rolled(given)]
+        fixed = [value for value in operands if not value.requires_grad]
+        if len(fixed) == 1 and (targets := known.get(fixed[0], fixed[0].tensor)) is not None:
+            moved = rolled({fixed[0]: targets})
+            changes += [] if torch.equal(moved[fixed[0]], targets) else [given | moved]
         paired, *unpaired = (float(losses.run(each)[term].sum()) for each in (given, *changes))
     except REPLAY_ERRORS:  # the loss refuses the made-up predictions
         return False
@@ -93,7 +93,7 @@ def unbalanced_loss(evidence: Evidence) -> Fault | None:
     limit = _DROWNED if evidence.fails and evidence.risk.verdict == "healthy" else _CLEARLY_DROWNED
     worst = max(_ratios(evidence, losses), key=lambda each: each[0], default=None)
     if worst is None or not worst[0] > limit:
-        return _weight_decay(evidence)
+        return _stiff_penalty(evidence, losses) or _weight_decay(evidence)
     ratio, strong, weak = worst
     return Fault(
         evidence.severity_of_cause,
@@ -159,6 +159,45 @@ def _name(term: Value) -> str:
         return "the penalty on the weights"
     layers = {value.node.name or value.node.module for value in predictions_behind([term]) if value.node}
     return f"the {term.node.op} after {' and '.join(sorted(layers))}"
+
+
+def _stiff_penalty(evidence: Evidence, losses: LossGraph) -> Fault | None:
+    """A divergence or an entropy has no gradient at the start, but drowns the rest once the output moves."""
+    main = losses.main
+    terms = [term for term in losses.terms if main in predictions_behind([term])]
+    fitting = [term for term in terms if losses.data_behind([term])]
+    if (
+        evidence.trace is None
+        or evidence.fails is False
+        or not 0 < len(fitting) < len(terms)
+        or not main.requires_grad
+    ):
+        return None
+    with torch.enable_grad():
+        moved = (losses.predictions[main] + losses.random_predictions()[main]).requires_grad_()
+        known = losses.run({main: moved})
+        if not all(known[term].requires_grad for term in terms):
+            return None
+        factors = torch.autograd.grad(losses.total(known), [known[term] for term in terms], retain_graph=True)
+        sizes = {
+            term: float(
+                torch.autograd.grad(known[term], moved, factor, retain_graph=True, materialize_grads=True)[
+                    0
+                ].norm()
+            )
+            for term, factor in zip(terms, factors, strict=True)
+        }
+    strong = max(sizes, key=sizes.__getitem__)
+    ratio = sizes[strong] / (sum(sizes.get(term, 0.0) for term in fitting) or math.inf)
+    if not ratio > _DROWNED:
+        return None
+    return Fault(
+        evidence.severity_of_cause,
+        evidence.last_row,
+        f"One term of the loss, {_name(strong)}, holds the output where it is: once that moves, the term's "
+        f"gradient is {number(ratio)} times that of the fit to the data.",
+        "Give it a far smaller weight, and check that both terms are means or both are sums.",
+    )
 
 
 def _weight_decay(evidence: Evidence) -> Fault | None:

@@ -31,7 +31,10 @@ class _Reordering:
 
     @classmethod
     def replace_half(cls, count: int) -> "_Reordering":
-        return cls(torch.arange(count) // 2 * 2, torch.arange(0, count, 2))
+        """The first and the last example are replaced too, since a wrong index most often points at them."""
+        order, kept = torch.ones(count, dtype=torch.long), torch.arange(1, max(count - 1, 2), 2)
+        order[kept] = kept
+        return cls(order, kept)
 
     def of(self, batch: Batch) -> Batch:
         def reordered(tensor: Tensor) -> Tensor:

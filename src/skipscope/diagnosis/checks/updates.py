@@ -21,8 +21,8 @@ _FLAT = {"round", "floor", "ceil", "trunc", "fix", "sign", "sgn", "heaviside", "
 _FEW_WEIGHTS = 2
 _ORDINARY_GRADIENT = 1e-12
 """A zero gradient just before one of this size was cut off, and did not underflow."""
-_MOSTLY_UNCHANGED, _NEARLY_ALL_UNCHANGED = 0.5, 0.8
-"""Fractions of the weights. Up to the first, bfloat16 trains about as well as float32."""
+_MOSTLY_UNCHANGED = 0.5
+"""A fraction of the weights. Below it, bfloat16 trains about as well as float32."""
 
 
 def not_updated(evidence: Evidence) -> Fault | None:
@@ -59,7 +59,11 @@ def not_updated(evidence: Evidence) -> Fault | None:
         )
     foreign = held - set(map(id, setup.model.parameters()))
     cause = " It holds parameters of another model, or of layers that were since replaced." if foreign else ""
-    is_backbone = len(own) < len(wanting) and not foreign and _look_trained(evidence, own)
+    # Someone who has frozen other weights would have frozen these too, if they were to stay.
+    by_omission = not (foreign or evidence.fails) and all(
+        each.requires_grad for each in setup.model.parameters()
+    )
+    is_backbone = len(own) < len(wanting) and by_omission and _look_trained(evidence, own)
     return Fault(
         "note" if is_backbone else severity,
         row,
@@ -295,7 +299,7 @@ def low_precision(evidence: Evidence) -> Fault | None:
                 f"{remedy} Or raise eps to 1e-4.",
             )
     unchanged = evidence.trace.unchanged if evidence.trace else 0.0
-    if unchanged < (_MOSTLY_UNCHANGED if evidence.fails else _NEARLY_ALL_UNCHANGED):
+    if unchanged < _MOSTLY_UNCHANGED:
         return None
     return Fault(
         evidence.severity_of_cause,
