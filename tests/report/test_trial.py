@@ -61,7 +61,7 @@ def test_only_a_message_without_a_place_is_led_by_its_layer(code, led):
 
 
 def test_a_repair_gives_the_rate_and_each_remedy_once():
-    advice = ("Lower it (lr_too_high).",)
+    advice = ("lr_too_high: Lower it.",)
     result = Repair(
         before=diverged(), after=diverged(), changes=(), applied=False, advice=advice, lr=(0.03, 0.03)
     )

@@ -119,8 +119,8 @@ class Evidence:
         return min(helping, key=lambda each: (each.verdict != "healthy", each.score or 0.0), default=None)
 
     def suspect_large_outputs(self) -> None:
-        """Once a trial has failed, huge outputs are a fault even where the risk score let them pass."""
-        if self.head and not self.trained and self.rows[self.head.logits].rms > _HUGE_OUTPUTS:
+        """Once a trial has failed, huge features are a fault even where the risk score let them pass."""
+        if not self.trained and max(self.body[-1].rms, self.last_row.rms) > _HUGE_OUTPUTS:
             self.risk = replace(self.risk, overruled=True)
 
     def trust_trial(self) -> None:

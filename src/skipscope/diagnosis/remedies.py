@@ -55,9 +55,8 @@ def _remedies(evidence: Evidence, new_weights: bool) -> Iterator[Remedy]:
     other = lowered(evidence.trace) if too_high else raised(evidence)
     if new_weights and evidence.risk.verdict != "healthy":
         # A large step is the rate's doing, unless outputs that are too large have made the gradient so.
-        if evidence.trace.first_update > LARGE_UPDATE and not evidence.risk.dominated_by(
-            "logit_scale", "log_nlc"
-        ):
+        due_to_weights = evidence.risk.overruled or evidence.risk.dominated_by("logit_scale", "log_nlc")
+        if evidence.trace.first_update > LARGE_UPDATE and not due_to_weights:
             yield from (Remedy(other), Remedy(other, new_weights=True))
         else:
             yield from (Remedy(own, new_weights=True), Remedy(other))

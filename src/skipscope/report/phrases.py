@@ -109,7 +109,7 @@ def finding_title(finding: Finding) -> str:
 
 
 def advice_for(finding: Finding) -> str:
-    return f"{finding.remedy.rstrip('.')} ({finding.code})."
+    return f"{finding.code}: {finding.remedy}"
 
 
 def with_layer_name(finding: Finding) -> str:
