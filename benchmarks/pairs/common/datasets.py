@@ -14,7 +14,7 @@ from benchmarks.pairs.registry import (
     f_score,
     r_squared,
 )
-from benchmarks.pairs.unseen.common import (
+from benchmarks.pairs.common.common import (
     WORDS,
     fields,
     glyph_net,

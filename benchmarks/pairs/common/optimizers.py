@@ -13,7 +13,7 @@ from benchmarks.pairs.registry import (
     case,
     r_squared,
 )
-from benchmarks.pairs.unseen.common import (
+from benchmarks.pairs.common.common import (
     WORDS,
     factors,
     fields,

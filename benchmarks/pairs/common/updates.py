@@ -15,7 +15,7 @@ from benchmarks.pairs.registry import (
     first,
     r_squared,
 )
-from benchmarks.pairs.unseen.common import (
+from benchmarks.pairs.common.common import (
     WORDS,
     glyph_net,
     glyphs,

@@ -1,0 +1,1 @@
+"""More pairs with common mistakes, on which the checks were developed too."""
