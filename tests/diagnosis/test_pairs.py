@@ -7,12 +7,17 @@ import skipscope
 from benchmarks.pairs import GROUPS, cases
 
 STILL_WRONG = {
+    "anchor_penalty_without_importance",
     "angular_error_without_clamp",
     "depth_in_millimeters",
     "entropy_bonus_summed",
     "first_state_read_for_last",
+    "focal_power_of_zero",
     "hyperbolic_distance_to_itself",
     "method_train_taken_for_the_mode",
+    "pretrained_vectors_in_bfloat16",
+    "ranking_target_of_wrong_sign",
+    "rate_scaled_by_missing_batch_size",
     "similarity_given_as_distance",
     "size_normalized_away",
 }

@@ -5,14 +5,6 @@ from torch import nn
 from torch.nn import functional as F
 from torch.optim import SGD, Adam, AdamW
 
-from benchmarks.pairs.data import split
-from benchmarks.pairs.networks import Net, convolutions, mlp
-from benchmarks.pairs.registry import (
-    Setup,
-    accuracy,
-    case,
-    r_squared,
-)
 from benchmarks.pairs.common.common import (
     WORDS,
     factors,
@@ -24,6 +16,14 @@ from benchmarks.pairs.common.common import (
     scalar,
     tones,
     yields,
+)
+from benchmarks.pairs.data import split
+from benchmarks.pairs.networks import Net, convolutions, mlp
+from benchmarks.pairs.registry import (
+    Setup,
+    accuracy,
+    case,
+    r_squared,
 )
 
 

@@ -5,15 +5,6 @@ from torch import nn
 from torch.nn import functional as F
 from torch.optim import SGD, Adam, AdamW
 
-from benchmarks.pairs.data import split, standard, waves
-from benchmarks.pairs.networks import Net, convolutions, mlp
-from benchmarks.pairs.registry import (
-    Setup,
-    accuracy,
-    case,
-    f_score,
-    r_squared,
-)
 from benchmarks.pairs.common.common import (
     WORDS,
     fields,
@@ -28,6 +19,15 @@ from benchmarks.pairs.common.common import (
     tone_net,
     tones,
     yields,
+)
+from benchmarks.pairs.data import split, standard, waves
+from benchmarks.pairs.networks import Net, convolutions, mlp
+from benchmarks.pairs.registry import (
+    Setup,
+    accuracy,
+    case,
+    f_score,
+    r_squared,
 )
 
 

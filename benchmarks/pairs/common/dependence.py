@@ -5,15 +5,6 @@ from torch import nn
 from torch.nn import functional as F
 from torch.optim import Adam, AdamW
 
-from benchmarks.pairs.data import LETTERS, prose, split, standard, waves
-from benchmarks.pairs.networks import Net, mlp
-from benchmarks.pairs.registry import (
-    Setup,
-    accuracy,
-    case,
-    continues_text,
-    r_squared,
-)
 from benchmarks.pairs.common.common import (
     WORDS,
     glyphs,
@@ -22,6 +13,15 @@ from benchmarks.pairs.common.common import (
     request_net,
     requests,
     token_loss,
+)
+from benchmarks.pairs.data import LETTERS, prose, split, standard, waves
+from benchmarks.pairs.networks import Net, mlp
+from benchmarks.pairs.registry import (
+    Setup,
+    accuracy,
+    case,
+    continues_text,
+    r_squared,
 )
 
 

@@ -6,16 +6,6 @@ from torch.distributions import Categorical
 from torch.nn import functional as F
 from torch.optim import SGD, Adam, AdamW
 
-from benchmarks.pairs.data import split, standard
-from benchmarks.pairs.networks import Net, NetWithLoss, mlp
-from benchmarks.pairs.registry import (
-    Setup,
-    accuracy,
-    case,
-    f_score,
-    first,
-    r_squared,
-)
 from benchmarks.pairs.common.common import (
     WORDS,
     mixture,
@@ -25,6 +15,16 @@ from benchmarks.pairs.common.common import (
     requests,
     residual_mlp,
     yields,
+)
+from benchmarks.pairs.data import split, standard
+from benchmarks.pairs.networks import Net, NetWithLoss, mlp
+from benchmarks.pairs.registry import (
+    Setup,
+    accuracy,
+    case,
+    f_score,
+    first,
+    r_squared,
 )
 
 

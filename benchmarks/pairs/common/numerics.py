@@ -5,14 +5,6 @@ from torch import nn
 from torch.nn import functional as F
 from torch.optim import Adam, AdamW
 
-from benchmarks.pairs.data import split, standard
-from benchmarks.pairs.networks import Net, convolutions, mlp
-from benchmarks.pairs.registry import (
-    Setup,
-    accuracy,
-    case,
-    r_squared,
-)
 from benchmarks.pairs.common.common import (
     WORDS,
     fields,
@@ -23,6 +15,14 @@ from benchmarks.pairs.common.common import (
     residual_mlp,
     scalar,
     yields,
+)
+from benchmarks.pairs.data import split, standard
+from benchmarks.pairs.networks import Net, convolutions, mlp
+from benchmarks.pairs.registry import (
+    Setup,
+    accuracy,
+    case,
+    r_squared,
 )
 
 

@@ -5,14 +5,6 @@ from torch import nn
 from torch.nn import functional as F
 from torch.optim import SGD, Adam, AdamW
 
-from benchmarks.pairs.data import bandit, split
-from benchmarks.pairs.networks import Net, convolutions, mlp, play
-from benchmarks.pairs.registry import (
-    Setup,
-    accuracy,
-    case,
-    r_squared,
-)
 from benchmarks.pairs.common.common import (
     WORDS,
     factors,
@@ -28,6 +20,14 @@ from benchmarks.pairs.common.common import (
     scalar,
     token_loss,
     yields,
+)
+from benchmarks.pairs.data import bandit, split
+from benchmarks.pairs.networks import Net, convolutions, mlp, play
+from benchmarks.pairs.registry import (
+    Setup,
+    accuracy,
+    case,
+    r_squared,
 )
 
 

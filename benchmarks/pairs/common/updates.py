@@ -6,15 +6,6 @@ from torch.distributions import Normal, kl_divergence
 from torch.nn import functional as F
 from torch.optim import Adam, AdamW
 
-from benchmarks.pairs.data import split
-from benchmarks.pairs.networks import Net, NetWithLoss, mlp
-from benchmarks.pairs.registry import (
-    Setup,
-    accuracy,
-    case,
-    first,
-    r_squared,
-)
 from benchmarks.pairs.common.common import (
     WORDS,
     glyph_net,
@@ -27,6 +18,15 @@ from benchmarks.pairs.common.common import (
     requests,
     token_loss,
     tones,
+)
+from benchmarks.pairs.data import split
+from benchmarks.pairs.networks import Net, NetWithLoss, mlp
+from benchmarks.pairs.registry import (
+    Setup,
+    accuracy,
+    case,
+    first,
+    r_squared,
 )
 
 

@@ -77,13 +77,16 @@ def as_logits(output: Tensor, activation: str | None) -> Tensor:
     return logs if activation == "softmax" else logs - (1 - output).clamp_min(least).log()
 
 
-def own_losses(returned: list[Returned], output: Value) -> list[Returned]:
-    """The returned scalars, unless none depends on the output. One that is a term of another is left out."""
+def own_losses(returned: list[Returned], output: Value, numbers: list[Value]) -> list[Returned]:
+    """The returned scalars, unless none depends on the output. One that is a term of another is left out.
+
+    They may depend on it through values that were read as Python `numbers`.
+    """
     scalars = {each.value: each for each in reversed(returned) if not each.value.shape}
     while output.shape and output.node and output.node.op in ops.MOVES:  # it may be a transpose of the scores
         output = output.node.inputs[0]
     behind = {value: ancestors([value]) - {value} for value in scalars}
-    if output not in scalars and not any(output in each for each in behind.values()):
+    if output not in scalars and not any(output in each for each in (*behind.values(), ancestors(numbers))):
         return []
     losses = [
         each for each in reversed(scalars.values()) if not any(each.value in b for b in behind.values())

@@ -94,6 +94,7 @@ class _Recorder(TorchFunctionMode):
         self.sources: list[Value] = []
         self.result: Any = None
         self.read_as_numbers: list[Value] = []
+        self.numbers: dict[int, tuple[float, Value]] = {}
         self.axis_settled = batch.axis is not None
         self.last_layer: tuple[str, Tensor] | None = None  # with two or more slices, which have an angle
 
@@ -149,8 +150,10 @@ class _Recorder(TorchFunctionMode):
         if op == "multi_head_attention_forward":
             with self:
                 return _torch.decomposed_attention(*args, **kwargs)
-        if tracker.module == LOSS and (op == "item" or func is Tensor.__float__):
-            self.read_as_numbers += inputs
+        if op == "item" or func is Tensor.__float__:
+            return self._as_number(func, args[0], inputs[0])
+        if self.numbers:
+            self.read_as_numbers += [self.numbers[id(each)][1] for each in args if id(each) in self.numbers]
         if op in ops.TO_PYTHON:
             tracker.escaped += [value for value in inputs if value.signal and value.shape]
             back_up_now(args[0])
@@ -173,6 +176,15 @@ class _Recorder(TorchFunctionMode):
             if outputs[0] is target:
                 tracker.after_write(target, node.outputs[0])
         return result
+
+    def _as_number(self, func: Any, tensor: Tensor, value: Value) -> Any:
+        """A model may only log the number, so there it counts once an operator is given it."""
+        number = func(tensor.detach())
+        if self.tracker.module == LOSS:
+            self.read_as_numbers.append(value)
+        elif value.weighted and isinstance(number, float):
+            self.numbers[id(number)] = number, value
+        return number
 
     def _compute(self, node: Node, args: Any, kwargs: Any) -> Any:
         """Run an operator so that its result has a gradient, even where nothing before it is trained."""
@@ -296,9 +308,10 @@ class _Recorder(TorchFunctionMode):
         name_rows(nodes)
         graph = Graph(nodes, output, name, self.batch.count, self.sources, self.batch.axis or 0)
         graph.notes = _notes_on_hidden_code(nodes, self.tracker.unseen)
-        graph.recorded, losses = self.tracker.nodes, own_losses(returned, chosen.value)
+        graph.recorded, losses = self.tracker.nodes, own_losses(returned, chosen.value, self.read_as_numbers)
         graph.loss_values = tuple(each.value for each in losses)
         graph.loss_names = tuple(each.name for each in losses)
+        graph.read_as_numbers = tuple(self.read_as_numbers) if losses else ()
         if grad:
             graph.result, graph.output_tensor = result, chosen.tensor if whole else None
             graph.losses = tuple(each.tensor for each in losses)

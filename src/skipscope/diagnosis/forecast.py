@@ -9,6 +9,7 @@ import torch
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.loss_graph import rolled
 from skipscope.diagnosis.scores import FAILING_LOGIT, log_odds
+from skipscope.diagnosis.training_setup import DEFAULT_STEPS
 from skipscope.records import Verdict
 
 _NOISE = 0.02
@@ -105,7 +106,8 @@ def is_too_early(
 def _will_catch_up(end: Evidence, curve: LossCurve) -> bool:
     """Whether the loss, at its present pace, reaches the guess's early in the run. It may start far above."""
     pace, steps = (curve.gain() - curve.gain(1)) / (len(curve.losses) / 3), end.setup.schedule.steps
-    falls_steadily = curve.gain(2) < curve.gain(1) < curve.gain() - _NOISE
+    least = _NOISE if steps < DEFAULT_STEPS else _NOISE / 4
+    falls_steadily = curve.gain(2) < curve.gain(1) < curve.gain() - least
     return falls_steadily and -curve.gain() < pace * steps * _EARLY
 
 

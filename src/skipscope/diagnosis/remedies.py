@@ -19,6 +19,8 @@ Rates = tuple[float, ...]
 _GOOD_UPDATE, _BRISK_UPDATE, LARGE_UPDATE = 0.01, 0.05, 0.1
 """Sizes of the first step, relative to the weights. Adam's usual one is about 0.02."""
 _HALF_DECADE, _MOST_RAISE = math.sqrt(10), 1e4
+_UNEVEN_RATES = 1000
+"""Parameter groups whose rates differ by more than this are tried at one rate."""
 _STALLED = 0.01
 """A loss that fell by less in the trial's last third has stopped falling."""
 
@@ -98,7 +100,10 @@ def raised(evidence: Evidence) -> Rates:
     size = max(
         trace.first_update / _GOOD_UPDATE, trace.largest_update / len(trace.trial.losses) / _BRISK_UPDATE
     )
-    return _scaled(trace.trial.lr, min(max(1 / (size or 1 / _MOST_RAISE), _HALF_DECADE), _MOST_RAISE))
+    rates = trace.trial.lr
+    if min(rates) < max(rates) / _UNEVEN_RATES:
+        rates = (max(rates),) * len(rates)
+    return _scaled(rates, min(max(1 / (size or 1 / _MOST_RAISE), _HALF_DECADE), _MOST_RAISE))
 
 
 def _scaled(rates: Rates, factor: float) -> Rates:

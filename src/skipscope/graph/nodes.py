@@ -122,7 +122,7 @@ class Graph:
     recorded: list[Node] = field(default_factory=list, repr=False)
     """All operations, also those of the loss, and those on which nothing depends."""
     read_as_numbers: tuple[Value, ...] = ()
-    """The signals that the user's loss turned into Python numbers, as with `item`."""
+    """The signals that the loss turned into Python numbers, as with `item`."""
 
     def release(self) -> None:
         """Let go of the tensors that keep autograd's record of the pass alive."""

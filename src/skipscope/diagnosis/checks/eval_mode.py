@@ -33,13 +33,27 @@ _LONG_RUN = 10**6
 
 def eval_mismatch(evidence: Evidence) -> Fault | None:
     """Dropout stays on or changes the scale, or running statistics do not follow the batch's."""
-    tests = _stays_random, _changes_scale, _takes_another_path, _statistics_differ, _forgets_statistics
+    tests = (
+        _stays_random,
+        _changes_scale,
+        _takes_another_path,
+        _updates_copies,
+        _statistics_differ,
+        _forgets_statistics,
+    )
     return next(filter(None, (test(evidence) for test in tests)), None)
 
 
 def _stays_random(evidence: Evidence) -> Fault | None:
     graph = evidence.eval_graph
-    node = next(filter(_drops_at_random, graph.nodes), None) if graph else None
+    batch = evidence.setup.batch
+    # A model that restores its input, as a masked-token model does, is meant to hide parts of it.
+    classifies = batch.labels is not None and batch.labels.numel() == batch.count
+    node = (
+        next((each for each in graph.nodes if _drops_at_random(each, on_inputs=classifies)), None)
+        if graph
+        else None
+    )
     if node is None:
         return None
     twin = next((each for each in evidence.graph.nodes if each.key == node.key), None)
@@ -52,7 +66,7 @@ def _stays_random(evidence: Evidence) -> Fault | None:
     )
 
 
-def _drops_at_random(node: Node) -> bool:
+def _drops_at_random(node: Node, *, on_inputs: bool = False) -> bool:
     if node.op == "scaled_dot_product_attention":
         return bool(node.arg(4, "dropout_p", 0.0))
     if node.op in _MASKS:
@@ -64,7 +78,7 @@ def _drops_at_random(node: Node) -> bool:
             drawn
             and not node.outputs[0].varies
             and len(node.outputs[0].shape) > 1
-            and _multiplies_features(node)
+            and (on_inputs or _multiplies_features(node))
         )
     return bool(dropout_rate(node))
 
@@ -147,6 +161,20 @@ def _takes_another_path(evidence: Evidence) -> Fault | None:
         "other features than it has learned to read.",
         "Apply it in both modes.",
     )
+
+
+def _updates_copies(evidence: Evidence) -> Fault | None:
+    written = {node.overwrites for node in evidence.graph.recorded}
+    for node, row in evidence.rows.items():
+        layer = norm(node)
+        copying = layer.running_mean.node if layer and layer.batch_statistics and layer.running_mean else None
+        if copying and copying.op == "clone" and copying.inputs[0] not in written:
+            message = (
+                f"The running statistics of {evidence.location(row)} never change, since it updates copies "
+                "of them."
+            )
+            return Fault("at_risk", row, message, "Pass the buffers themselves to batch_norm.")
+    return None
 
 
 def _statistics_differ(evidence: Evidence) -> Fault | None:

@@ -16,6 +16,7 @@ from skipscope.records import Layer
 from skipscope.report.format import number, percent, plural
 
 _HARD_RELUS = {"relu", "relu6", "hardtanh", "clamp", "clamp_min"}
+_THRESHOLDS = {"threshold", "hardshrink", "softshrink"}
 _KEEP_ZERO = {*NORMS, "tanh", "gelu", "silu", "elu", "selu", "leaky_relu", "mish", "mean"}
 _ARCHITECTURE = "No initialisation can help."
 
@@ -171,21 +172,24 @@ def dead_units(evidence: Evidence) -> Fault | None:
     """A ReLU is off for every input, or has so few units that it often is."""
     unlucky_seed = None
     for node, row in evidence.rows.items():
-        before = evidence.before(node.inputs[0]) if row.dead is not None else None
-        if before is None or row.dead is None or not node.trunk or not before.rms:
+        is_off = row.rms == 0 and node.op in _THRESHOLDS and len(node.inputs) == 1
+        dead = 1.0 if is_off else row.dead
+        before = evidence.before(node.inputs[0]) if dead is not None else None
+        if before is None or dead is None or not node.trunk or not before.rms:
             continue
         units = numbers_per_input(node.outputs[0]) or math.inf
-        silenced = row.dead == 1 and row.op in _HARD_RELUS
+        silenced = is_off or (dead == 1 and row.op in _HARD_RELUS)
         if silenced or (
-            row.dead >= _MOSTLY_DEAD and evidence.risk.verdict != "healthy" and evidence.fails is not False
+            dead >= _MOSTLY_DEAD and evidence.risk.verdict != "healthy" and evidence.fails is not False
         ):
             if units > _NARROW and _collapsed_before(evidence, before):
                 return None
             return Fault(
                 "failing" if silenced else evidence.severity,
                 row,
-                f"{percent(row.dead)} of the units of {evidence.location(row)} are off for every input, "
-                f"because {row_label(before)} keeps them below zero. {'No' if silenced else 'Hardly any'} "
+                f"{percent(dead)} of the units of {evidence.location(row)} are off for every input, "
+                f"because {row_label(before)} keeps them below {'its threshold' if is_off else 'zero'}. "
+                f"{'No' if silenced else 'Hardly any'} "
                 "gradient passes.",
                 f"{REPAIR}, or "
                 + ("remove this activation." if units <= _FEW_UNITS else "set that layer's bias to 0."),

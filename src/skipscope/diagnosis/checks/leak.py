@@ -6,6 +6,7 @@ them, and sees whether the output that is to predict it moves.
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -79,9 +80,13 @@ def _widened(tensor: Tensor) -> Tensor:
 
 def _by_position(losses: LossGraph, prediction: Tensor) -> Tensor:
     """A tensor of the main prediction's shape, as (examples, positions, classes)."""
-    assert losses.main.batch
-    prediction = losses.main.batch.split(prediction)
-    prediction = prediction.movedim(losses.class_axis, -1) if prediction.ndim > 1 else prediction[:, None]
+    batch, classes = losses.main.batch, prediction.ndim + losses.class_axis
+    assert batch
+    if classes == batch.axis:  # there is one number for each example
+        return batch.split(prediction).reshape(batch.count, -1, 1)
+    prediction = replace(batch, axis=batch.axis - (batch.axis > classes)).split(
+        prediction.movedim(classes, -1)
+    )
     return prediction.reshape(len(prediction), -1, prediction.shape[-1])
 
 

@@ -114,7 +114,7 @@ def _examples_are_nodes(graph: Graph, batch: Batch) -> bool:
             return matrix.shape == (count, count) and not matrix.weighted and features.varies
         return node.op in ops.SCATTERS or "sparse" in node.op
 
-    return any(map(passes_messages, graph.nodes))
+    return batch.tensors[0].ndim < 3 and any(map(passes_messages, graph.nodes))
 
 
 def _is_batch_statistic(node: Node) -> bool:

@@ -53,6 +53,9 @@ def lr_too_low(evidence: Evidence) -> Fault | None:
     trace, cure, setup = evidence.trace, evidence.cure, evidence.setup
     if trace is None or not evidence.remedies:
         return _decays_early(evidence)
+    if cure is None and trace.features.get("small_update") and evidence.risk.verdict == "healthy":
+        faster = (each for each in evidence.remedies if sum(each.trial.lr) > sum(trace.trial.lr))
+        cure = next((each for each in faster if each.is_clearly_better_than(trace)), None)
     if cure is None:
         if trace.first_update * setup.schedule.steps > LEAST_TRAVEL or evidence.risk.verdict != "healthy":
             return _decays_early(evidence)
