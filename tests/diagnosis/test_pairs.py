@@ -4,31 +4,57 @@ import pytest
 from torch.utils.data import DataLoader
 
 import skipscope
-from benchmarks.pairs import GROUPS, cases
+from benchmarks.pairs import cases
 
-STILL_WRONG = {
-    "anchor_penalty_without_importance",
-    "angular_error_without_clamp",
-    "depth_in_millimeters",
-    "entropy_bonus_summed",
-    "first_state_read_for_last",
-    "focal_power_of_zero",
-    "hyperbolic_distance_to_itself",
-    "method_train_taken_for_the_mode",
-    "pretrained_vectors_in_bfloat16",
-    "ranking_target_of_wrong_sign",
-    "rate_scaled_by_missing_batch_size",
-    "similarity_given_as_distance",
-    "size_normalized_away",
+STILL_WRONG = {"entropy_bonus_summed", "first_state_read_for_last"}
+"""The benchmark counts these as misses."""
+HARDEST = {
+    "development": [
+        "advantages_as_column",
+        "answers_cut_off_by_truncation",
+        "binary_labels_counted_from_one",
+        "classes_on_last_axis",
+        "dropout_without_rescaling",
+        "entropy_of_forbidden_actions",
+        "first_mask_keeps_center_pixel",
+        "instance_norm_with_running_statistics",
+        "keep_probability_as_drop_rate",
+        "perceptual_loss_under_no_grad",
+        "query_tiled_over_candidates",
+        "tagger_runs_along_the_batch",
+    ],
+    "rare": [
+        "audio_left_as_integers",
+        "classes_numbered_within_each_batch",
+        "divergence_from_reference_too_strong",
+        "edges_without_graph_offsets",
+        "forces_without_create_graph",
+        "gathered_values_keep_their_axis",
+        "labels_shifted_the_wrong_way",
+        "landmarks_refined_in_bfloat16",
+        "mixture_likelihood_minimized",
+        "normalization_inside_augmentation",
+        "poisson_rate_taken_for_logarithm",
+        "residual_branches_at_full_scale",
+        "student_detached_for_teacher",
+        "tversky_loss_of_logits",
+        "unfrozen_after_optimizer",
+    ],
+    "common": [
+        "flattened_to_wrong_shape",
+        "layer_decay_too_steep",
+        "node_pooling_with_tiled_index",
+        "running_statistics_cloned",
+        "terms_summed_as_numbers",
+        "threshold_in_place_of_clip",
+        "word_dropout_ignores_mode",
+    ],
 }
-"""The benchmark counts these as misses or false alarms."""
+"""Each needs a part of a check that no other case does. The benchmark runs the rest of these groups."""
 CASES = {
-    name: case
-    for group in GROUPS
-    if group != "unseen"
-    for name, case in cases(group).items()
-    if name not in STILL_WRONG
+    name: case for name, case in (cases("reported") | cases("tuning")).items() if name not in STILL_WRONG
 }
+CASES |= {name: cases(group)[name] for group, names in HARDEST.items() for name in names}
 
 
 def diagnose(setup):
