@@ -1,0 +1,1 @@
+"""The models that may be studied while thresholds and rules are chosen."""

@@ -1,0 +1,117 @@
+"""Denoisers of images, latents and sequences."""
+
+import torch
+
+from benchmarks.stock.factories import diffusers, monai
+from benchmarks.stock.inputs import (
+    captions,
+    classes,
+    gray,
+    grid_positions,
+    latents,
+    named,
+    noisy,
+    padding_mask,
+    pixels,
+    positional,
+    series,
+    timesteps,
+)
+
+HEADS = {"num_attention_heads": 4, "attention_head_dim": 32}
+
+CASES = {
+    "ddpm_unet": (
+        diffusers(
+            "UNet2DModel",
+            block_out_channels=(32, 32, 64),
+            norm_num_groups=8,
+            down_block_types=("DownBlock2D", "AttnDownBlock2D", "DownBlock2D"),
+            up_block_types=("UpBlock2D", "AttnUpBlock2D", "UpBlock2D"),
+        ),
+        positional(noisy(pixels(16, low=-1.0)), timesteps()),
+    ),
+    "stable_diffusion_unet": (
+        diffusers(
+            "UNet2DConditionModel",
+            block_out_channels=(32, 32, 64, 64),
+            layers_per_block=1,
+            norm_num_groups=8,
+            attention_head_dim=2,
+            cross_attention_dim=64,
+        ),
+        positional(noisy(latents()), timesteps(), captions()),
+    ),
+    "dit": (
+        diffusers("DiTTransformer2DModel", **HEADS, num_layers=6, sample_size=16),
+        named(hidden_states=noisy(latents()), timestep=timesteps(), class_labels=classes(1000)),
+    ),
+    "pixart": (
+        diffusers(
+            "PixArtTransformer2DModel",
+            **HEADS,
+            num_layers=6,
+            sample_size=16,
+            cross_attention_dim=128,
+            caption_channels=64,
+            use_additional_conditions=False,
+        ),
+        named(
+            hidden_states=noisy(latents()),
+            encoder_hidden_states=captions(),
+            timestep=timesteps(),
+            encoder_attention_mask=padding_mask(12),
+        ),
+    ),
+    "flux": (
+        diffusers(
+            "FluxTransformer2DModel",
+            **HEADS,
+            in_channels=16,
+            num_layers=2,
+            num_single_layers=4,
+            joint_attention_dim=64,
+            pooled_projection_dim=64,
+            axes_dims_rope=(8, 12, 12),
+        ),
+        named(
+            hidden_states=noisy(latents(8, 16, as_tokens=True)),
+            encoder_hidden_states=captions(),
+            pooled_projections=captions(pooled=True),
+            timestep=timesteps(1.0),
+            img_ids=grid_positions(8),
+            txt_ids=lambda: torch.zeros(12, 3),
+        ),
+    ),
+    "trajectory_unet": (
+        diffusers(
+            "UNet1DModel",
+            in_channels=14,
+            out_channels=14,
+            block_out_channels=(32, 64, 128, 256),
+            down_block_types=("DownResnetBlock1D",) * 4,
+            up_block_types=("UpResnetBlock1D",) * 3,
+            mid_block_type="MidResTemporalBlock1D",
+            out_block_type="OutConv1DBlock",
+            time_embedding_type="positional",
+            use_timestep_embedding=True,
+            flip_sin_to_cos=False,
+            freq_shift=1.0,
+            act_fn="mish",
+        ),
+        positional(noisy(series(32, 14, count=8, time_axis=2)), timesteps()),
+    ),
+    "monai_diffusion_unet": (
+        monai(
+            "DiffusionModelUNet",
+            spatial_dims=2,
+            in_channels=1,
+            out_channels=1,
+            channels=(32, 32, 64),
+            num_res_blocks=1,
+            attention_levels=(False, False, True),
+            norm_num_groups=8,
+        ),
+        positional(noisy(gray(16)), timesteps()),
+    ),
+}

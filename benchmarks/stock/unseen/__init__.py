@@ -1,0 +1,1 @@
+"""Models of other architectures, held out to measure the rate of false alarms."""
