@@ -11,6 +11,7 @@ from importlib.metadata import version
 RUNS = {
     "measure": ["measure"],
     "prediction": ["prediction"],
+    "stock": ["stock --quiet"],
     "pairs": ["pairs --quiet", "pairs --quiet --peer"],
     "survey": ["survey", "survey --cure"],
     "repair": ["repair cures", "repair deep", "repair cost"],

@@ -122,3 +122,19 @@ def test_a_stack_of_recurrent_layers_is_diagnosed_and_cured(kind):
     assert "collapse" in [finding.code for finding in result.before.findings]
     assert result.applied
     assert train(model) > 0.6
+
+
+@pytest.mark.parametrize("depths", [(8,), (1, 3, 4)])
+def test_a_repaired_stack_of_recurrent_layers_still_passes_the_latest_input_on(depths):
+    def read(sequences, *layers):
+        for layer in layers:
+            sequences = layer(sequences)[0]
+        return sequences
+
+    torch.manual_seed(0)
+    model = networks.Block(read, *(nn.LSTM(32, 32, depth, batch_first=True) for depth in depths))
+    inputs = torch.randn(32, 12, 32)
+    assert skipscope.repair(model, inputs).applied
+    changed = torch.cat([inputs[:, :-1], torch.randn(32, 1, 32)], 1)
+    before, after = model(inputs)[:, -1], model(changed)[:, -1]
+    assert (after - before).norm() > 0.5 * before.norm()

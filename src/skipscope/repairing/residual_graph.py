@@ -15,7 +15,7 @@ from skipscope.graph.elementwise import carries_signal
 from skipscope.graph.merges import FusedGraph, Merge
 from skipscope.graph.rerun import rerun_move
 from skipscope.repairing.operating_point import is_linear
-from skipscope.repairing.recurrent_init import recurrences_at
+from skipscope.repairing.recurrent_init import recurrences_in
 from skipscope.repairing.writable_layers import WritableLayer, layer_at, offset_at
 
 _WEAK_SKIP = 0.95
@@ -48,7 +48,7 @@ class ResidualGraph:
         self.offsets = [
             offset for node in nodes if node not in biases and (offset := offset_at(node, locked))
         ]
-        self.recurrences = [each for node in nodes for each in recurrences_at(node, locked)]
+        self.recurrences = recurrences_in(nodes, locked)
         self._fused = FusedGraph(graph, left_out=biases)
         self.steps: dict[Value, WritableLayer | Merge | Node] = {}
         for part in self._fused.parts:
