@@ -1,10 +1,8 @@
 """From a model and a batch to a verdict."""
 
 import math
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -23,11 +21,12 @@ from skipscope.diagnosis.findings import (
     Findings,
     verdict_of,
 )
+from skipscope.diagnosis.prediction import with_prediction
 from skipscope.diagnosis.remedies import try_remedies
 from skipscope.diagnosis.trace import Trace
 from skipscope.diagnosis.training_setup import TrainingSetup
 from skipscope.diagnosis.trial import BUDGET, run_trial
-from skipscope.errors import InputError, UnsupportedError
+from skipscope.errors import InputError
 from skipscope.global_state import synchronized
 from skipscope.graph import Graph
 from skipscope.graph.layers import uses_batch_statistics
@@ -35,7 +34,7 @@ from skipscope.graph.trained import is_unused_batch_norm
 from skipscope.progress import Progress, silent
 from skipscope.records import Finding
 from skipscope.report import Diagnosis
-from skipscope.theory.prediction import MEMORY, predict_graph
+from skipscope.theory.prediction import MEMORY
 
 _FEW_INPUTS = 8
 """With fewer inputs, the mean angle and the probe's variances are noisy."""
@@ -107,20 +106,14 @@ def diagnose(
     diagnosis, graph, *_ = examine(setup, progress=progress)
     if not predict:
         return diagnosis
-    try:
-        predicted = predict_graph(graph, labels=setup.batch.labels, memory=memory, progress=progress)
-    except InputError:
-        raise
-    except Exception as error:
-        note = f"There is no prediction. {error}"
-        if not isinstance(error, UnsupportedError):  # the verdict stands, but our fault must not go unseen
-            note = f"There is no prediction, because of a bug in the theory: {type(error).__name__}: {error}"
-            warnings.warn(f"{note}. skipscope.predict gives its traceback.", RuntimeWarning, stacklevel=3)
-        return replace(diagnosis, notes=(*diagnosis.notes, note))
-    notes = predicted.notes
-    if loss is not None:
-        notes += ("The predicted gradient is not that of your loss, so compare only the slopes.",)
-    return replace(diagnosis, predicted=replace(predicted, model=diagnosis.measured.model, notes=notes))
+    return with_prediction(
+        diagnosis,
+        graph,
+        labels=setup.batch.labels,
+        custom_loss=loss is not None,
+        memory=memory,
+        progress=progress,
+    )
 
 
 @synchronized
