@@ -123,6 +123,8 @@ class Graph:
     """All operations, also those of the loss, and those on which nothing depends."""
     read_as_numbers: tuple[Value, ...] = ()
     """The signals that the loss turned into Python numbers, as with `item`."""
+    pair_angles: dict[Node, Tensor] = field(default_factory=dict, repr=False)
+    """If the pass was measured: for each row, the angles between the first inputs, (inputs, inputs)."""
 
     def release(self) -> None:
         """Let go of the tensors that keep autograd's record of the pass alive."""

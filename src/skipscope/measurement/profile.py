@@ -68,6 +68,9 @@ def measure_graph(
         graph.has_gradient = target.tensor.requires_grad
         _backward(gradients, target)
         graph.release()
+    for node in graph.rows:
+        if (angles := observer.fields[node.outputs[0]].pop("pair_angles", None)) is not None:
+            graph.pair_angles[node] = angles
     profile = Profile(
         layers=tuple(observer.row(node) for node in graph.rows),
         model=type(model).__name__,

@@ -19,6 +19,8 @@ from skipscope.measurement.angles import (
 MOST_SEQUENCES = 32
 MOST_TOKENS = 128
 """The angle between tokens comes from a sample of this size, since its pairs grow with the square."""
+_MOST_KEPT = 32
+"""The angles between so many inputs are kept, so that the theory can choose typical inputs among them."""
 _HUGE_RMS = 1e25
 """Above this scale, a sum in float32 could overflow."""
 
@@ -41,7 +43,7 @@ def other_axes(signal: Tensor, axis: int | None) -> list[int]:
     return [other for other in range(signal.ndim) if other != axis]
 
 
-def _geometry(vectors: Tensor, lengths: Tensor, same_class: Tensor | None) -> dict[str, float | None]:
+def _geometry(vectors: Tensor, lengths: Tensor, same_class: Tensor | None) -> dict[str, Any]:
     if len(vectors) < 2:
         return {"angle": math.nan}
     matrix = angles_between(vectors, lengths)
@@ -50,6 +52,7 @@ def _geometry(vectors: Tensor, lengths: Tensor, same_class: Tensor | None) -> di
     within, between = (None, None) if same_class is None else by_class(angles, same_class)
     return {
         "angle": float(mean),
+        "pair_angles": matrix[:_MOST_KEPT, :_MOST_KEPT].clone(),
         "angle_std": float(std),
         "angle_within": within,
         "angle_between": between,
