@@ -1,5 +1,6 @@
 """The state that all threads share: the random generators, and the lock that makes calls take turns."""
 
+import gc
 import os
 import random
 import threading
@@ -50,6 +51,18 @@ def fork_rng(seed: int | None = None) -> Iterator[None]:
         finally:
             random.setstate(python)
             np.random.set_state(numpy)
+
+
+@contextmanager
+def paused_gc() -> Iterator[None]:
+    """A graph is thousands of new objects, and no garbage. Each full collection would cost several passes."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def reseed(seed: int) -> None:

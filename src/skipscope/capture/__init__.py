@@ -3,7 +3,7 @@
 from skipscope.capture.batch import Batch
 from skipscope.capture.lazy_init import LazyTensor, without_weights
 from skipscope.capture.loss import Loss
-from skipscope.capture.preserve import preserved
+from skipscope.capture.preserve import SavedState, preserved
 from skipscope.capture.recorder import record
 from skipscope.capture.tracker import Observer
 
@@ -12,6 +12,7 @@ __all__ = [
     "LazyTensor",
     "Loss",
     "Observer",
+    "SavedState",
     "preserved",
     "record",
     "without_weights",

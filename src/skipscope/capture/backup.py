@@ -16,19 +16,16 @@ COPIED_AT_ONCE = 2**25
 _active: ContextVar[tuple["_CopyBeforeWrite", ...]] = ContextVar("backups", default=())
 
 
-@contextmanager
-def backed_up(
-    tensors: list[Tensor], changing: Iterable[Tensor] = (), updated: Iterable[Tensor] = ()
-) -> Iterator[None]:
-    """Undo whatever happens to these tensors, except to the numbers of those that are `changing`."""
-    tensors = [tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)]
-    storages = {_storage(tensor) for tensor in tensors} - {_storage(tensor) for tensor in changing}
-    with ExitStack() as stack:
-        for tensor in tensors:
-            stack.callback(_TensorState(tensor).restore)
-        guard = _CopyBeforeWrite({each for each in storages if each is not None and each.nbytes()})
-        stack.callback(guard.restore)
-        stack.callback(_active.reset, _active.set((*_active.get(), guard)))
+class Backup:
+    """Undoes whatever happens to some tensors, except to the numbers of those that are `changing`."""
+
+    def __init__(
+        self, tensors: list[Tensor], changing: Iterable[Tensor] = (), updated: Iterable[Tensor] = ()
+    ) -> None:
+        tensors = [tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)]
+        storages = {_storage(tensor) for tensor in tensors} - {_storage(tensor) for tensor in changing}
+        self._states = list(map(_TensorState, tensors))
+        self._guard = guard = _CopyBeforeWrite({each for each in storages if each is not None and each.nbytes()})
         room = COPIED_AT_ONCE
         for tensor in updated:
             guard.copy(_storage(tensor))
@@ -37,9 +34,18 @@ def backed_up(
             # Other processes may be training the weights in shared memory, and must not be undone.
             if room >= 0 and not (storage.device.type == "cpu" and storage.is_shared()):
                 guard.copy(storage)
-        if guard.watched:
-            stack.enter_context(guard)
-        yield
+
+    @contextmanager
+    def guarding(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for state in self._states:
+                stack.callback(state.restore)
+                state.set_gradient_aside()
+            stack.callback(self._guard.restore)
+            stack.callback(_active.reset, _active.set((*_active.get(), self._guard)))
+            if self._guard.watched:
+                stack.enter_context(self._guard)
+            yield
 
 
 def back_up_now(tensor: Tensor) -> None:
@@ -86,7 +92,7 @@ class _CopyBeforeWrite(_torch.DispatchMode):
 
 
 class _TensorState:
-    """All that a tensor has apart from its numbers. Its gradient is set aside, since a pass may add to it."""
+    """All that a tensor has apart from its numbers."""
 
     def __init__(self, tensor: Tensor) -> None:
         # A view's history is its base's, and autograd refuses to read it once the base has been updated.
@@ -98,18 +104,23 @@ class _TensorState:
             self.data = tensor.detach().clone()
         self.hooks = [dict(table or {}) for table in _torch.tensor_hooks(tensor)]
         self.grad = tensor.grad if self.leaf else None
+
+    def set_gradient_aside(self) -> None:
+        """A pass may add to it."""
         if self.grad is not None:
-            tensor.grad = None
+            self.tensor.grad = None
 
     def restore(self) -> None:
         tensor, written = self.tensor, _torch.version(self.tensor) != self.version
         if self.leaf and not tensor.is_leaf:
             tensor.detach_()  # a signal was added to it in place
-        with torch.inference_mode(tensor.is_inference()):
-            if self.data is not None and (written if tensor.is_sparse else _moved(tensor, self.data)):
-                tensor.data = self.data
-            if self.leaf:
-                tensor.requires_grad, tensor.grad = self.requires_grad, self.grad
+        moved = self.data is not None and (written if tensor.is_sparse else _moved(tensor, self.data))
+        if moved or (self.leaf and (tensor.requires_grad != self.requires_grad or tensor.grad is not self.grad)):
+            with torch.inference_mode(tensor.is_inference()):
+                if moved and self.data is not None:
+                    tensor.data = self.data.clone() if tensor.is_sparse else self.data
+                if self.leaf:
+                    tensor.requires_grad, tensor.grad = self.requires_grad, self.grad
         if written:  # or a backward pass that the user has yet to run would refuse the tensor
             _torch.set_version(tensor, self.version)
         for table, saved in zip(_torch.tensor_hooks(tensor), self.hooks, strict=True):
@@ -135,5 +146,4 @@ def _bits(storage: UntypedStorage) -> Tensor:
 
 
 def _moved(tensor: Tensor, data: Tensor) -> bool:
-    now, then = ((each.data_ptr(), each.shape, each.stride(), each.dtype) for each in (tensor, data))
-    return now != then
+    return (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) != (data.data_ptr(), data.shape, data.stride(), data.dtype)

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from skipscope.capture.backup import backed_up
+from skipscope.capture.backup import Backup
 from skipscope.capture.snapshot import Snapshot
 from skipscope.errors import ModelError
-from skipscope.global_state import fork_rng
+from skipscope.global_state import fork_rng, paused_gc
 
 
 @contextmanager
@@ -22,13 +22,24 @@ def preserved(
     Only the new numbers of the tensors that are `changing` are kept. Those that are about to be `updated` are
     copied at the start, which is faster than watching for writes. Other threads' calls wait.
     """
-    with fork_rng():
+    with fork_rng(), SavedState(model, *others, changing=changing, updated=updated).restored():
+        yield
+
+
+class SavedState:
+    """`preserved`, for several blocks. Between them, nothing else may change the model."""
+
+    def __init__(
+        self, model: nn.Module, *others: Any, changing: Iterable[Tensor] = (), updated: Iterable[Tensor] = ()
+    ) -> None:
         _require_weights(model)
-        with (
-            Snapshot([*model.modules(), *others]) as snapshot,
-            backed_up(snapshot.tensors, changing, updated),
-            _no_cast_cache(),
-        ):
+        with paused_gc():
+            self._snapshot = Snapshot([*model.modules(), *others])
+            self._backup = Backup(self._snapshot.tensors, changing, updated)
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        with fork_rng(), self._snapshot, self._backup.guarding(), _no_cast_cache():
             yield
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Hashable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from skipscope.capture.outputs import Returned, own_losses, per_input, scored_by
 from skipscope.capture.rows import leading_to, name_rows
 from skipscope.capture.tracker import Observer, Tracker
 from skipscope.errors import InputError, ModelError, SkipscopeError, is_out_of_memory
+from skipscope.global_state import paused_gc
 from skipscope.graph import Graph, Node, Value, ops
 from skipscope.graph.nodes import LOSS, substitute
 from skipscope.graph.rerun import outputs_of
@@ -26,6 +28,7 @@ from skipscope.graph.rerun import outputs_of
 SEQUENCE_FIRST = "The model reads its input sequence-first, so axis 1 was taken as the batch."
 
 
+@paused_gc()
 def record(
     model: nn.Module,
     batch: Batch,
@@ -68,7 +71,9 @@ def record(
         batch.require_variety()
     batch.require_labels_fit()
     if loss:
-        recorder.continue_through(loss, graph, grad)
+        graph = recorder.continue_through(graph, grad, loss)
+    elif grad:
+        graph.through_loss = partial(recorder.continue_through, graph, grad)
     graph.notes = (*notes, *graph.notes)
     return graph
 
@@ -114,9 +119,10 @@ class _Recorder(TorchFunctionMode):
             self.result = result
             return self._graph(result, grad)
 
-    def continue_through(self, loss: Loss, graph: Graph, grad: bool) -> None:
-        """Record the user's loss on what the model returned."""
+    def continue_through(self, graph: Graph, grad: bool, loss: Loss) -> Graph:
+        """A copy of the graph that goes on through a loss, which is recorded on what the model returned."""
         tracker, entered = self.tracker, []
+        tracker.nodes = list(tracker.nodes)
 
         def enter(target: Tensor) -> Tensor:
             target = target.detach().to(device_of(self.model), copy=True)
@@ -130,8 +136,16 @@ class _Recorder(TorchFunctionMode):
             targets = _torch.tree_map_only(Tensor, enter, self.batch.targets)
             with _torch.eagerly(), self:
                 total = call_loss(loss, self.result, targets)
-            graph.loss_values, graph.loss_names, graph.targets = (tracker.value(total),), (), tuple(entered)
-        graph.losses, graph.read_as_numbers = (total,) if grad else (), tuple(self.read_as_numbers)
+            return replace(
+                graph,
+                loss_values=(tracker.value(total),),
+                loss_names=(),
+                losses=(total,) if grad else (),
+                targets=tuple(entered),
+                recorded=tracker.nodes,
+                read_as_numbers=tuple(self.read_as_numbers),
+                through_loss=None,
+            )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -38,11 +38,11 @@ _THREADING = (threading.Thread, threading.Condition, threading.Event, queue.Queu
 _MISSING = object()
 
 
-class Snapshot(ExitStack):
-    """Leaving it restores the Python objects. The tensors among them are listed for the caller to save."""
+class Snapshot:
+    """Each time that it is left, it restores the Python objects. It lists the tensors among them."""
 
     def __init__(self, roots: Iterable[Any]) -> None:
-        super().__init__()
+        self._undo: list[Callable[[], Any]] = []
         self.tensors: list[Tensor] = []
         self._containers: list[tuple[Any, list[Any]]] = []
         self._empty: list[Any] = []
@@ -63,7 +63,7 @@ class Snapshot(ExitStack):
             elif isinstance(item, nn.Module) or not _is_shared(item):
                 pending += self._save_attributes(item)
                 pending += save(item)
-        self.callback(self._restore)
+        self._on_exit(self._restore)
 
     def __enter__(self) -> "Snapshot":
         """An iterator cannot be rewound, so its holders are given a copy to use."""
@@ -76,6 +76,14 @@ class Snapshot(ExitStack):
         for container, items in self._containers if copies else ():
             _refill(container, [copies.get(id(item), item) for item in items])
         return self
+
+    def __exit__(self, *_: object) -> None:
+        with ExitStack() as stack:  # which goes on after an error
+            for undo in self._undo:
+                stack.callback(undo)
+
+    def _on_exit(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._undo.append(partial(function, *arguments))
 
     def _restore(self) -> None:
         for container in filter(None, self._empty):
@@ -95,7 +103,7 @@ class Snapshot(ExitStack):
             for slot in vars(kind).values() if "__slots__" in vars(kind) else ():
                 if isinstance(slot, MemberDescriptorType):
                     held.append(_read_slot(item, slot))
-                    self.callback(_write_slot, item, slot, held[-1])
+                    self._on_exit(_write_slot, item, slot, held[-1])
         return held
 
     @singledispatchmethod
@@ -125,7 +133,7 @@ class Snapshot(ExitStack):
         cells = [cell for cell in function.__closure__ or () if cell != CellType()]
         for cell in cells:
             if isinstance(cell.cell_contents, bool | None):  # a flag, which may guard a part of the model
-                self.callback(setattr, cell, "cell_contents", cell.cell_contents)
+                self._on_exit(setattr, cell, "cell_contents", cell.cell_contents)
         return [cell.cell_contents for cell in cells if isinstance(cell.cell_contents, _PART_OF_A_PASS)]
 
     @_save.register
@@ -138,7 +146,9 @@ class Snapshot(ExitStack):
 
     @_save.register
     def _(self, module: nn.Module) -> Iterable[Any]:
-        return *module.parameters(recurse=False), *module.buffers(recurse=False)  # TorchScript hides them
+        if not isinstance(module, torch.jit.ScriptModule):  # which hides its tensors
+            return ()
+        return *module.parameters(recurse=False), *module.buffers(recurse=False)
 
     @_save.register
     def _(self, tensor: Tensor) -> Iterable[Any]:
@@ -148,23 +158,23 @@ class Snapshot(ExitStack):
     @_save.register
     def _(self, array: np.ndarray) -> Iterable[Any]:
         if array.flags.writeable and array.nbytes <= LARGEST_ARRAY and not isinstance(array, np.memmap):
-            self.callback(np.copyto, array, array.copy())
+            self._on_exit(np.copyto, array, array.copy())
         return array.flat if array.dtype == object and array.size <= LARGEST_CONTAINER else ()
 
     @_save.register
     def _(self, generator: torch.Generator | np.random.RandomState) -> Iterable[Any]:
         restore: Callable[[Any], Any] = generator.set_state
-        self.callback(restore, generator.get_state())
+        self._on_exit(restore, generator.get_state())
         return ()
 
     @_save.register
     def _(self, generator: np.random.Generator) -> Iterable[Any]:
-        self.callback(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+        self._on_exit(setattr, generator.bit_generator, "state", generator.bit_generator.state)
         return ()
 
     @_save.register
     def _(self, generator: random.Random) -> Iterable[Any]:
-        self.callback(random.Random.setstate, generator, random.Random.getstate(generator))
+        self._on_exit(random.Random.setstate, generator, random.Random.getstate(generator))
         return ()
 
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 LOSS = "the loss"
 """The `module` of the operations in a user's loss function."""
+_PLAIN = frozenset({int, float, bool, str, type(None)})
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,9 +127,12 @@ class Graph:
     pair_angles: dict[Node, Tensor] = field(default_factory=dict, repr=False)
     """If the pass was measured: for each row, the angles between the first inputs, (inputs, inputs)."""
 
+    through_loss: Callable[[Callable[[Any, Any], Tensor]], Graph] | None = field(default=None, repr=False)
+    """If the pass kept its gradients and was given no loss: a copy of the graph that goes on through one."""
+
     def release(self) -> None:
         """Let go of the tensors that keep autograd's record of the pass alive."""
-        self.result, self.output_tensor, self.losses = None, None, ()
+        self.result, self.output_tensor, self.losses, self.through_loss = None, None, (), None
 
     @property
     def rows(self) -> list[Node]:
@@ -149,11 +153,9 @@ def ancestors(values: Iterable[Value], stop: Callable[[Value], bool] = lambda _:
 
 def substitute(tree: Any, kind: type | UnionType, replace: Callable[[Any], Any]) -> Any:
     """An operator's arguments, with each instance of `kind` replaced."""
-    if isinstance(tree, kind):
-        return replace(tree)
     container = type(tree)
     if container is tuple or container is list:
-        return container([substitute(item, kind, replace) for item in tree])
+        return container([item if type(item) in _PLAIN else substitute(item, kind, replace) for item in tree])
     if container is dict:
         return {key: substitute(item, kind, replace) for key, item in tree.items()}
-    return tree
+    return replace(tree) if isinstance(tree, kind) else tree

@@ -1,45 +1,80 @@
 """Norms and angles that stay accurate when vectors are huge, tiny or nearly parallel."""
 
 import math
+from functools import lru_cache
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.linalg import vector_norm
+
+Array = NDArray[np.float64]
 
 MOST_INPUTS = 1024
 """Pairs grow with the square of a batch, so the mean angles of a larger one come from this many inputs."""
 
 _RUN = 512
 """So many float32 squares can be summed without a rounding error that shows in an angle."""
+_SAFE_SQUARES = 1e-20, 1e20
+"""Between these, a sum of float32 squares has lost nothing to overflow or underflow."""
+_SAFE_COSINE = 0.99
+"""Under it, an angle can be read from plain products without losing digits."""
+_LONGEST_SUM = 2**18
+"""So many float32 squares can be summed without a rounding error that shows in a scale."""
 
 
-def mean_angle(features: Tensor) -> float:
+class Geometry(NamedTuple):
+    """Of vectors shaped (..., count, size)."""
+
+    angles: Array
+    """(..., count, count). Zero vectors are at angle 0 to each other, and at a right angle to any other."""
+    lengths: Array
+    """(..., count), in units of `scale`."""
+    scale: float
+    """It is not finite if any entry is not."""
+
+    @classmethod
+    def of(cls, vectors: Tensor) -> "Geometry":
+        vectors = _at_least_float32(vectors)
+        gram = (vectors @ vectors.mT).cpu().numpy().astype(np.float64)
+        squares = gram.diagonal(axis1=-2, axis2=-1).copy()
+        if _SAFE_SQUARES[0] < squares.min() and squares.max() < _SAFE_SQUARES[1]:
+            lengths, diagonal = np.sqrt(squares), np.arange(squares.shape[-1])
+            gram /= lengths[..., None] * lengths[..., None, :]
+            gram[..., diagonal, diagonal] = 0
+            if np.abs(gram).max() < _SAFE_COSINE:
+                gram[..., diagonal, diagonal] = 1
+                return cls(np.arccos(gram), lengths, 1.0)
+        vectors, norms, scale = rescaled(vectors)
+        return cls(_angles_from_chords(vectors, norms).numpy(), norms.numpy(), scale)
+
+
+def mean_angle(features: Tensor, most: int = MOST_INPUTS) -> float:
     """The mean angle, in radians, over pairs of distinct rows of `features`, shaped (inputs, ...)."""
-    return float(pairs(pair_angles(subsample(features))).mean())
+    angles = pairs(Geometry.of(as_vectors(subsample(features, most))).angles)
+    return float(angles.mean()) if len(angles) else math.nan
 
 
 def class_angles(features: Tensor, labels: Tensor) -> tuple[float | None, float | None]:
     """The mean angles within and between classes; None where the labels give no such pair."""
-    return by_class(pairs(pair_angles(subsample(features))), same_class(labels))
+    return by_class(pairs(Geometry.of(as_vectors(subsample(features))).angles), same_class(labels))
 
 
 def pair_angles(features: Tensor) -> Tensor:
-    """The float64 angles between all rows of `features`: (inputs, ...) to (inputs, inputs).
-
-    Two zero vectors are at angle 0, and a zero vector is at a right angle to any other.
-    """
-    vectors, lengths, _ = rescaled(as_vectors(features))
-    return angles_between(vectors, lengths)
+    """The float64 angles between all rows of `features`: (inputs, ...) to (inputs, inputs)."""
+    return torch.from_numpy(Geometry.of(as_vectors(features)).angles)
 
 
-def angles_between(vectors: Tensor, lengths: Tensor) -> Tensor:
-    """θ = 2 arcsin(‖u − v‖ / 2) for rescaled vectors: (..., count, size) to (..., count, count).
+def _angles_from_chords(vectors: Tensor, lengths: Tensor) -> Tensor:
+    """θ = 2 arcsin(‖u − v‖ / 2) for rescaled vectors.
 
     The mean direction is subtracted before the Gram matrix is formed, so small chords keep their digits.
     """
     zero = lengths == 0
     inverse = lengths.reciprocal().masked_fill(zero, 0).to(vectors).unsqueeze(-1)
-    gram = torch.zeros(*lengths.shape, lengths.shape[-1], dtype=torch.float64)
+    gram = torch.zeros(*lengths.shape, lengths.shape[-1], dtype=torch.float64, device="cpu")
     for block in _blocks(vectors):
         offsets = block * inverse
         offsets -= offsets.mean(-2, keepdim=True)
@@ -50,13 +85,16 @@ def angles_between(vectors: Tensor, lengths: Tensor) -> Tensor:
     return angles.masked_fill_(zero.unsqueeze(-1) != zero.unsqueeze(-2), math.pi / 2)
 
 
+def _at_least_float32(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
+
+
 def rescaled(vectors: Tensor) -> tuple[Tensor, Tensor, float]:
     """The vectors, in a type and at a scale whose squares fit; their float64 lengths; the scale taken out.
 
     The scale is not finite if any entry is not.
     """
-    if vectors.dtype not in (torch.float32, torch.float64):
-        vectors = vectors.float()
+    vectors = _at_least_float32(vectors)
     lengths = _lengths(vectors)
     limit = torch.finfo(vectors.dtype).max ** 0.35
     shortest, longest = map(float, lengths.aminmax())
@@ -72,16 +110,21 @@ def rescaled(vectors: Tensor) -> tuple[Tensor, Tensor, float]:
 
 def root_mean_square(tensor: Tensor) -> float:
     """The root mean square, without overflow. That of no entries is 0."""
-    if not tensor.numel():
+    if not (count := tensor.numel()):
         return 0.0
+    if count <= _LONGEST_SUM and tensor.dtype == torch.float32:
+        square = float(vector_norm(tensor.detach())) ** 2
+        if _SAFE_SQUARES[0] < square < _SAFE_SQUARES[1]:
+            return math.sqrt(square / count)
     _, length, scale = rescaled(as_vectors(tensor.unsqueeze(0)))
     return scale * (float(length) / math.sqrt(tensor.numel())) if math.isfinite(scale) else scale
 
 
 def as_vectors(features: Tensor) -> Tensor:
     """(inputs, ...) to (inputs, size), with the features in the order of memory, which spares a copy."""
-    axes = sorted(range(1, features.ndim), key=features.stride, reverse=True)
-    return features.detach().permute(0, *axes).reshape(len(features), -1)
+    if not features.is_contiguous():
+        features = features.permute(0, *sorted(range(1, features.ndim), key=features.stride, reverse=True))
+    return features.detach().reshape(features.shape[0], -1)
 
 
 def subsample(tensor: Tensor, most: int = MOST_INPUTS, axis: int = 0) -> Tensor:
@@ -89,23 +132,32 @@ def subsample(tensor: Tensor, most: int = MOST_INPUTS, axis: int = 0) -> Tensor:
     count = tensor.shape[axis]
     if count <= most:
         return tensor
-    chosen = torch.randperm(count, generator=torch.Generator().manual_seed(0))[:most]
-    return tensor.index_select(axis, chosen.to(tensor.device))
+    return tensor.index_select(axis, _chosen(count, most).to(tensor.device))
 
 
-def pairs(matrix: Tensor) -> Tensor:
+@lru_cache(maxsize=32)
+@torch.inference_mode(False)
+def _chosen(count: int, most: int) -> Tensor:
+    return torch.randperm(count, generator=torch.Generator().manual_seed(0), device="cpu")[:most].clone()
+
+
+def pairs(matrix: NDArray[Any]) -> NDArray[Any]:
     """One entry for each pair of distinct rows."""
-    rows, columns = torch.triu_indices(matrix.shape[-1], matrix.shape[-1], offset=1)
-    return matrix[..., rows, columns]
+    return matrix[..., _above_diagonal(matrix.shape[-1])]
 
 
-def same_class(labels: Tensor) -> Tensor:
+@lru_cache(maxsize=8)
+def _above_diagonal(count: int) -> NDArray[np.bool_]:
+    return ~np.tri(count, dtype=bool)
+
+
+def same_class(labels: Tensor, most: int = MOST_INPUTS) -> NDArray[np.bool_]:
     """For each pair of inputs, whether their labels agree."""
-    labels = subsample(labels).cpu()
-    return pairs(labels[:, None] == labels)
+    labels = subsample(labels, most).cpu()
+    return pairs((labels[:, None] == labels).numpy())
 
 
-def by_class(angles: Tensor, same: Tensor) -> tuple[float | None, float | None]:
+def by_class(angles: Array, same: NDArray[np.bool_]) -> tuple[float | None, float | None]:
     within, between = (float(part.mean()) if len(part) else None for part in (angles[same], angles[~same]))
     return within, between
 

@@ -16,7 +16,8 @@ from skipscope.measurement.angles import root_mean_square
 class Gradients:
     """Hooks that reduce each gradient to one number as it passes."""
 
-    def __init__(self) -> None:
+    def __init__(self, retain_graph: bool) -> None:
+        self._retain_graph = retain_graph
         self._rms: dict[Value, float] = {}
         self._edges: list[GradientEdge] = []
         self._hooks: list[RemovableHandle] = []
@@ -38,7 +39,7 @@ class Gradients:
         """Run the backward pass as far as the watched signals. It computes no weight's gradient."""
         self._rms.clear()  # the model may have run a backward pass of its own
         if output.requires_grad and self._edges:
-            torch.autograd.backward(output, direction, inputs=self._edges)
+            torch.autograd.backward(output, direction, self._retain_graph, inputs=self._edges)
 
     def rms(self, value: Value) -> float:
         """Zero where no gradient arrived."""

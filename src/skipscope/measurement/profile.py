@@ -1,15 +1,16 @@
 """One real forward and backward pass, reduced to a row for each layer."""
 
-from contextlib import closing
+from contextlib import closing, nullcontext
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from skipscope.capture import Batch, LazyTensor, Loss, preserved, record
+from skipscope.capture import Batch, LazyTensor, Loss, Observer, preserved, record
 from skipscope.capture.loss import ADVICE
 from skipscope.errors import InputError, ModelError, is_out_of_memory
+from skipscope.global_state import paused_gc
 from skipscope.graph import Graph, Node, Value
 from skipscope.graph.nodes import LOSS
 from skipscope.graph.topology import is_gate
@@ -45,49 +46,60 @@ def measure(
         batch_axis: The axis of the first input that runs over the batch, where it is not found unaided.
         seed: Seeds the random direction, whose entries are independent and standard normal.
     """
-    profile, graph = measure_graph(model, Batch.of(inputs, labels, batch_axis), loss, seed)
+    batch = Batch.of(inputs, labels, batch_axis)
+    with preserved(model, batch.objects, loss):
+        profile, graph = measure_graph(model, batch, loss, seed)
+        graph.release()
     if loss and not graph.has_gradient:
         raise InputError(f"The loss has no gradient: it is detached from the model's output. {ADVICE}")
     return profile
 
 
+@paused_gc()
+@torch.inference_mode(False)
+@torch.enable_grad()
 def measure_graph(
-    model: nn.Module, batch: Batch, loss: Loss | None = None, seed: int = 0
+    model: nn.Module,
+    batch: Batch,
+    loss: Loss | None = None,
+    seed: int = 0,
+    *,
+    observer: Observer | None = None,
+    most_inputs: int = MOST_INPUTS,
 ) -> tuple[Profile, Graph]:
-    """`measure`, and the graph of its pass, whose rows are the profile's. The graph holds no activation."""
-    with (
-        preserved(model, batch.objects, loss),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        closing(Gradients()) as gradients,
-    ):
-        _require_weights(model)
-        observer = _Observer(batch.labels, gradients)
-        graph = record(model, batch, observer=observer, grad=True, every_output=True, loss=loss)
+    """`measure`, and the graph of its pass, whose rows are the profile's. Call it inside `preserved(model)`.
+
+    An `observer` sees each signal too, and may take further gradients until the graph is released.
+    """
+    _require_weights(model)
+    with closing(Gradients(retain_graph=observer is not None)) as gradients:
+        statistics = _Statistics(batch.labels, gradients, most_inputs, observer)
+        graph = record(model, batch, observer=statistics, grad=True, every_output=True, loss=loss)
         target = backward_target(graph, batch, seed)
         graph.has_gradient = target.tensor.requires_grad
         _backward(gradients, target)
-        graph.release()
     for node in graph.rows:
-        if (angles := observer.fields[node.outputs[0]].pop("pair_angles", None)) is not None:
+        if (angles := statistics.fields[node.outputs[0]].pop("pair_angles", None)) is not None:
             graph.pair_angles[node] = angles
     profile = Profile(
-        layers=tuple(observer.row(node) for node in graph.rows),
+        layers=tuple(statistics.row(node) for node in graph.rows),
         model=type(model).__name__,
         inputs=graph.inputs,
-        input_angle=_input_angle(graph),
+        input_angle=_input_angle(graph, most_inputs),
         output=graph.output_name,
         loss=target.loss,
-        notes=(*graph.notes, *filter(None, [target.note]), *_notes(graph)),
+        notes=(*graph.notes, *filter(None, [target.note]), *_notes(graph, most_inputs)),
     )
     return profile, graph
 
 
-class _Observer:
+class _Statistics:
     """Reduces each signal to a few numbers as soon as it is made."""
 
-    def __init__(self, labels: Tensor | None, gradients: Gradients) -> None:
-        self.gradients = gradients
+    def __init__(
+        self, labels: Tensor | None, gradients: Gradients, most_inputs: int, observer: Observer | None
+    ) -> None:
+        self.gradients, self.most_inputs, self.observer = gradients, most_inputs, observer
         self.channels_and_masks = ChannelTracker()
         self.fields: dict[Value, dict[str, Any]] = {}
         self.labelled, self.same_class = 0, None
@@ -97,9 +109,11 @@ class _Observer:
             and labels.numel() == len(labels)
             and not (labels != labels.long()).any()
         ):
-            self.labelled, self.same_class = len(labels), same_class(labels.flatten())
+            self.labelled, self.same_class = len(labels), same_class(labels.flatten(), most_inputs)
 
     def __call__(self, value: Value, tensor: Tensor) -> None:
+        if self.observer:
+            self.observer(value, tensor)
         if value.node and value.node.module == LOSS:
             return
         if not tensor.numel():
@@ -108,19 +122,20 @@ class _Observer:
         self.gradients.watch(value, tensor)
         if value.node and value is not value.node.outputs[0]:
             return
-        with torch.autocast(tensor.device.type, enabled=False):
+        device = tensor.device.type
+        with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
             self.fields[value] = self._describe(value, tensor.detach())
 
     def _describe(self, value: Value, tensor: Tensor) -> dict[str, Any]:
         assert value.node
-        signal = torch.atleast_1d(self.channels_and_masks.unmasked(value, tensor))
+        signal = self.channels_and_masks.unmasked(value, tensor if tensor.ndim else tensor[None])
         channels = self.channels_and_masks.channel_axis(value)
         if value.batch:
             signal = value.batch.split(signal)
             if channels is not None:  # splitting moves the batch to the front, and may add an axis after it
                 channels += (channels < value.batch.axis) + signal.ndim - tensor.ndim
         labelled = value.batch is not None and len(signal) == self.labelled
-        fields = describe(signal, channels, self.same_class if labelled else None)
+        fields = describe(signal, channels, self.same_class if labelled else None, self.most_inputs)
         if fields.get("finite", True):
             fields |= describe_units(value.node, signal, channels)
         return fields
@@ -161,17 +176,17 @@ def _backward(gradients: Gradients, target: BackwardTarget) -> None:
         ) from error
 
 
-def _input_angle(graph: Graph) -> float | None:
+def _input_angle(graph: Graph, most_inputs: int) -> float | None:
     source = graph.sources[0]
     if not (source.signal and source.batch) or source.tensor is None:
         return None
-    return mean_angle(source.batch.split(source.tensor))
+    return mean_angle(source.batch.split(source.tensor), most_inputs)
 
 
-def _notes(graph: Graph) -> list[str]:
+def _notes(graph: Graph, most_inputs: int) -> list[str]:
     notes = []
-    if graph.inputs > MOST_INPUTS:
-        notes.append(f"Angles come from {MOST_INPUTS:,} of the {graph.inputs:,} inputs, chosen at random.")
+    if graph.inputs > most_inputs:
+        notes.append(f"Angles come from {most_inputs:,} of the {graph.inputs:,} inputs, chosen at random.")
     if 0 in graph.output.shape:
         notes.append(
             "The output is empty, so no gradient flows. A detector that finds nothing gives gradients in "

@@ -3,35 +3,36 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from skipscope.measurement.angles import (
-    angles_between,
-    as_vectors,
-    by_class,
-    pairs,
-    rescaled,
-    root_mean_square,
-    subsample,
-)
+from skipscope.measurement.angles import Geometry, as_vectors, by_class, pairs, root_mean_square, subsample
 
-MOST_SEQUENCES = 32
-MOST_TOKENS = 128
-"""The angle between tokens comes from a sample of this size, since its pairs grow with the square."""
+_MOST_SEQUENCES, _FEWEST_TOKENS, _MOST_TOKENS = 32, 16, 128
+_TOKEN_PRODUCTS = 2**19
+"""The angle between tokens comes from a sample that takes about so many multiplications."""
 _MOST_KEPT = 32
 """The angles between so many inputs are kept, so that the theory can choose typical inputs among them."""
 _HUGE_RMS = 1e25
 """Above this scale, a sum in float32 could overflow."""
 
 
-def describe(signal: Tensor, channel_axis: int | None, same_class: Tensor | None) -> dict[str, Any]:
-    """Angles, scales and channel moments of a signal shaped (inputs, ...)."""
-    vectors, lengths, scale = rescaled(as_vectors(signal))
-    if not math.isfinite(scale):
-        return {"angle": math.nan, "rms": scale, "finite": False}
-    rms = scale * (float(torch.linalg.vector_norm(lengths)) / math.sqrt(signal.numel()))
-    fields = {"rms": rms, **_geometry(subsample(vectors), subsample(lengths), same_class)}
+def describe(
+    signal: Tensor, channel_axis: int | None, same_class: NDArray[np.bool_] | None, most: int
+) -> dict[str, Any]:
+    """Angles, scales and channel moments of a signal shaped (inputs, ...). `most` inputs give the angles."""
+    vectors = as_vectors(signal)
+    geometry = Geometry.of(subsample(vectors, most))
+    rms = geometry.scale
+    if len(vectors) > most:
+        rms = root_mean_square(vectors)
+    elif math.isfinite(rms):
+        rms *= math.sqrt(geometry.lengths @ geometry.lengths / signal.numel())
+    if not math.isfinite(rms):
+        return {"angle": math.nan, "rms": rms, "finite": False}
+    fields = {"rms": rms, **_angles(geometry, same_class)}
     if channel_axis is not None:
         fields |= _channel_moments(signal, channel_axis, rms)
     if signal.ndim == 3 and channel_axis == 2 and signal.shape[1] > 1:
@@ -43,30 +44,27 @@ def other_axes(signal: Tensor, axis: int | None) -> list[int]:
     return [other for other in range(signal.ndim) if other != axis]
 
 
-def _geometry(vectors: Tensor, lengths: Tensor, same_class: Tensor | None) -> dict[str, Any]:
-    if len(vectors) < 2:
+def _angles(geometry: Geometry, same_class: NDArray[np.bool_] | None) -> dict[str, Any]:
+    if not len(angles := pairs(geometry.angles)):
         return {"angle": math.nan}
-    matrix = angles_between(vectors, lengths)
-    angles = pairs(matrix)
-    std, mean = torch.std_mean(angles, correction=0)
+    mean = float(angles.sum()) / len(angles)
     within, between = (None, None) if same_class is None else by_class(angles, same_class)
     return {
-        "angle": float(mean),
-        "pair_angles": matrix[:_MOST_KEPT, :_MOST_KEPT].clone(),
-        "angle_std": float(std),
+        "angle": mean,
+        "angle_std": math.sqrt((angles - mean) @ (angles - mean) / len(angles)),
+        "pair_angles": torch.from_numpy(geometry.angles[:_MOST_KEPT, :_MOST_KEPT].copy()),
         "angle_within": within,
         "angle_between": between,
-        "effective_rank": _effective_rank(matrix, lengths),
+        "effective_rank": _effective_rank(geometry),
     }
 
 
-def _effective_rank(angles: Tensor, lengths: Tensor) -> float:
+def _effective_rank(geometry: Geometry) -> float:
     """(Σλ)² / Σλ² over the eigenvalues of the batch's Gram matrix, which is tr(K)² / ‖K‖²."""
-    longest = float(lengths.max())
-    if longest == 0:
+    if (longest := geometry.lengths.max()) == 0:
         return 0.0
-    squares = (lengths / longest).square()
-    return float(squares.sum() ** 2 / (squares @ angles.cos().square_() @ squares))
+    squares = (geometry.lengths / longest) ** 2
+    return float(squares.sum() ** 2 / (squares @ np.cos(geometry.angles) ** 2 @ squares))
 
 
 def _channel_moments(signal: Tensor, axis: int, rms: float) -> dict[str, float]:
@@ -82,5 +80,7 @@ def _channel_moments(signal: Tensor, axis: int, rms: float) -> dict[str, float]:
 
 
 def _token_angle(sequences: Tensor) -> float:
-    tokens, lengths, _ = rescaled(subsample(subsample(sequences, MOST_SEQUENCES), MOST_TOKENS, axis=1))
-    return float(pairs(angles_between(tokens, lengths)).mean())
+    sequences = subsample(sequences, _MOST_SEQUENCES)
+    count, _, width = sequences.shape
+    most = min(max(math.isqrt(_TOKEN_PRODUCTS // (count * width)), _FEWEST_TOKENS), _MOST_TOKENS)
+    return float(pairs(Geometry.of(subsample(sequences, most, axis=1)).angles).mean())
