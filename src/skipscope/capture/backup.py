@@ -25,7 +25,9 @@ class Backup:
         tensors = [tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)]
         storages = {_storage(tensor) for tensor in tensors} - {_storage(tensor) for tensor in changing}
         self._states = list(map(_TensorState, tensors))
-        self._guard = guard = _CopyBeforeWrite({each for each in storages if each is not None and each.nbytes()})
+        self._guard = guard = _CopyBeforeWrite(
+            {each for each in storages if each is not None and each.nbytes()}
+        )
         room = COPIED_AT_ONCE
         for tensor in updated:
             guard.copy(_storage(tensor))
@@ -115,7 +117,9 @@ class _TensorState:
         if self.leaf and not tensor.is_leaf:
             tensor.detach_()  # a signal was added to it in place
         moved = self.data is not None and (written if tensor.is_sparse else _moved(tensor, self.data))
-        if moved or (self.leaf and (tensor.requires_grad != self.requires_grad or tensor.grad is not self.grad)):
+        if moved or (
+            self.leaf and (tensor.requires_grad != self.requires_grad or tensor.grad is not self.grad)
+        ):
             with torch.inference_mode(tensor.is_inference()):
                 if moved and self.data is not None:
                     tensor.data = self.data.clone() if tensor.is_sparse else self.data
@@ -146,4 +150,9 @@ def _bits(storage: UntypedStorage) -> Tensor:
 
 
 def _moved(tensor: Tensor, data: Tensor) -> bool:
-    return (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) != (data.data_ptr(), data.shape, data.stride(), data.dtype)
+    return (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) != (
+        data.data_ptr(),
+        data.shape,
+        data.stride(),
+        data.dtype,
+    )

@@ -124,6 +124,15 @@ class Batch:
         args, kwargs = tree_map_only(Tensor, once, (self.args, self.kwargs))
         return replace(self, args=args, kwargs=kwargs)
 
+    def select(self, examples: Tensor) -> Batch:
+        """A batch of these examples' inputs, in this order."""
+
+        def selected(tensor: Tensor) -> Tensor:
+            own = None if tensor.is_sparse else self.axis_in(tensor)
+            return tensor.index_select(own.axis, examples.to(tensor.device)) if own else tensor
+
+        return replace(self.map(selected), labels=None, targets=None)
+
     def cast(self, dtype: torch.dtype) -> Batch:
         """The batch with floating-point tensors of this type: itself, if they already are."""
         if all(each.dtype == dtype for each in self.tensors if each.is_floating_point()):

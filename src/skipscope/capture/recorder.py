@@ -324,6 +324,7 @@ class _Recorder(TorchFunctionMode):
         graph.notes = _notes_on_hidden_code(nodes, self.tracker.unseen)
         graph.recorded, losses = self.tracker.nodes, own_losses(returned, chosen.value, self.read_as_numbers)
         graph.loss_values = tuple(each.value for each in losses)
+        graph.returned = tuple(each.value for each in returned)
         graph.loss_names = tuple(each.name for each in losses)
         graph.read_as_numbers = tuple(self.read_as_numbers) if losses else ()
         if grad:

@@ -88,7 +88,9 @@ class Tracker:
         node.key = kind, self._calls[kind]
         for tensor in tensors:
             value = Value(tuple(tensor.shape), tensor.dtype, node, varies=varies, weighted=weighted)
-            value.signal = (carries or weighted) and tensor.is_floating_point()
+            value.signal = (
+                (carries or weighted) and tensor.is_floating_point() and tensor.layout == torch.strided
+            )
             if varies:
                 value.batch = follow(node, value.shape, self.count)
             else:

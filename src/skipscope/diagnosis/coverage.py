@@ -10,7 +10,7 @@ def what_was_checked(evidence: Evidence) -> tuple[str, ...]:
         "each layer's signal": True,
         "the gradient's path": True,
         "the first batch" if evidence.batches_read < 2 else f"{evidence.batches_read:,} batches": True,
-        "eval mode": evidence.eval_graph is not None,
+        "eval mode": evidence.runs_in_eval_mode,
         "the loss": evidence.losses is not None and bool(evidence.graph.loss_values),
         "the optimiser": bool(setup.optimizers),
         f"{plural(len(trace.trial.losses) if trace else 0, 'step')} of training": trace is not None,
@@ -32,7 +32,12 @@ def what_was_not(evidence: Evidence) -> tuple[str, ...]:
             "The form of the loss was not checked, since its operations cannot be run again on other "
             "predictions."
         )
-    if evidence.eval_graph is None:
+    if evidence.response is None and all(row.finite for row in evidence.profile.layers):
+        sentences.append(
+            "The faults that build up over depth were not scored, since no layer before the head both has "
+            "weights and keeps the inputs apart along an axis."
+        )
+    if not evidence.runs_in_eval_mode:
         sentences.append(
             "The model does not run in eval mode on these inputs, so neither that mode nor the mixing of "
             "examples was checked."

@@ -29,7 +29,7 @@ from skipscope.diagnosis.trial import BUDGET, run_trial
 from skipscope.errors import InputError
 from skipscope.global_state import synchronized
 from skipscope.graph import Graph
-from skipscope.graph.layers import uses_batch_statistics
+from skipscope.graph.layers import norm, uses_batch_statistics
 from skipscope.graph.trained import is_unused_batch_norm
 from skipscope.progress import Progress, silent
 from skipscope.records import Finding
@@ -38,6 +38,8 @@ from skipscope.theory.prediction import MEMORY
 
 _FEW_INPUTS = 8
 """With fewer inputs, the mean angle and the probe's variances are noisy."""
+_FAINT_ANGLE, _OPEN_GAIN = math.radians(0.5), 0.03
+"""Adam brings a gain to about this size within a hundred steps."""
 _HARMLESS_IN_TRIAL = {"eval_mismatch", "label_leak"}
 """These spoil a run, but do not keep its training loss from falling."""
 
@@ -175,10 +177,34 @@ def _findings(evidence: Evidence, budget: int, new_weights: bool, progress: Prog
         evidence.suspect_large_outputs()
         evidence.remedies = try_remedies(evidence, budget, new_weights=new_weights, progress=progress)
     evidence.trust_trial()
+    if evidence.trace is None and not findings.complete and _opens_in_training(evidence):
+        evidence.risk = replace(evidence.risk, overruled=False)
     findings.run(MATTERS_OF_DEGREE)
     if not set(findings.faults) - _HARMLESS_IN_TRIAL:
         findings.run(LAST_RESORT)
     return findings.in_order()
+
+
+def _opens_in_training(evidence: Evidence) -> bool:
+    """Whether a faint output is sound once its branches' tiny gains have grown, as in a few steps they do."""
+    if evidence.risk.verdict == "healthy" and evidence.body[-1].angle > _FAINT_ANGLE:
+        return False
+    gains = {
+        value.tensor
+        for node in evidence.graph.nodes
+        if not node.trunk and node.outputs[0].signal and (node.op == "mul" or norm(node))
+        for value in [each for each in node.inputs if each.parameter][:1]
+        if value.tensor is not None
+        and value.tensor.requires_grad
+        and value.tensor.abs().max() < _OPEN_GAIN / 3
+    }
+    if not gains:
+        return False
+    with preserved(evidence.setup.model):
+        for gain in gains:
+            gain.data = torch.full_like(gain, _OPEN_GAIN)
+        opened = Evidence.of(evidence.setup)
+        return opened.risk.verdict == "healthy" and opened.body[-1].angle > _FAINT_ANGLE
 
 
 @contextmanager

@@ -1,25 +1,39 @@
 """What the checks look at."""
 
+import math
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from statistics import median
+
+import torch
+from torch import Tensor
 
 from skipscope.capture import Loss
 from skipscope.diagnosis.constant_guess import ConstantGuess
+from skipscope.diagnosis.eval_screen import EvalScreen
 from skipscope.diagnosis.fault import Severity
+from skipscope.diagnosis.held_signals import HeldSignals
 from skipscope.diagnosis.loss_graph import LossGraph, predictions_behind
 from skipscope.diagnosis.passes import Passes
-from skipscope.diagnosis.probe import Response, probe
-from skipscope.diagnosis.risk import Risk, risk_score
+from skipscope.diagnosis.probe import Probe, Response, held_features
+from skipscope.diagnosis.risk import Design, Risk, risk_score
 from skipscope.diagnosis.trace import Trace
 from skipscope.diagnosis.training_setup import TrainingSetup
 from skipscope.errors import ModelError
-from skipscope.global_state import fork_rng
+from skipscope.global_state import fork_rng, paused_gc
 from skipscope.graph import Graph, Node, Value, ops
-from skipscope.graph.layers import learned_weight, recurrent_depth
+from skipscope.graph.layers import (
+    dropout_rate,
+    learned_weight,
+    norm,
+    recurrent_cells,
+    recurrent_depth,
+    weight_layer,
+)
 from skipscope.graph.merges import FusedGraph, Merge
 from skipscope.graph.nodes import LOSS
-from skipscope.graph.topology import Head, numbers_per_input, source_row
+from skipscope.graph.topology import Head, codebook_input, numbers_per_input, source_row
 from skipscope.graph.trained import is_trained
 from skipscope.measurement import measure_graph
 from skipscope.measurement.loss import implied_loss, total_of
@@ -29,7 +43,15 @@ from skipscope.report import Profile
 _WIDE_RESNET, _CHAOS_MARGIN = 1024, 4
 """ResNet-101 and -152 start out chaotic, and are known to train given a warm-up. So chaos alone does not fail
 a residual network this wide, if its score without `log_nlc` is this far on the healthy side."""
+_TOLERATED_CHAOS = 2000
+"""Normalised convolutional networks, from MobileNet to Inception, start with a nonlinearity coefficient of up
+to about 1,000. Noise on single pixels, which it measures, is not how images differ."""
+_WIDE_ANGLE = math.radians(10)
 _HUGE_OUTPUTS = 20
+_LAST_WEIGHTS = 0.2
+"""More weights only make an update larger. If this fraction's is enough, the others' need not be found."""
+_MOST_INPUTS = 256
+"""The angles of so many inputs are far more exact than a verdict needs."""
 _OPERATION_NAMES = {
     **dict.fromkeys(["gt", "ge", "lt", "le", "eq", "ne"], "comparison"),
     **dict.fromkeys(["div", "rdiv"], "division"),
@@ -51,15 +73,59 @@ class Evidence:
     setup: TrainingSetup
     profile: Profile
     graph: Graph
+    passes: Passes
+    response: Response | None = None
+    """None after an overflow, and where no weights come before the head."""
+    numbers: dict[Value, Tensor] = field(default_factory=dict)
+    """Those of the output and the features, where the measured pass has kept them."""
     trace: Trace | None = None
     """The trial of the user's optimiser, once it has run."""
     remedies: tuple[Trace, ...] = ()
     """The trials with other rates or weights, once they have."""
     batches_read: int = 0
+    _recorded_loss: tuple[LossGraph, float] | None = None
 
     @classmethod
     def of(cls, setup: TrainingSetup) -> "Evidence":
-        return cls(setup, *measure_graph(setup.model, setup.batch, setup.loss))
+        """The probe and the loss's checks read the measured pass, unless it has let go of what they need."""
+        state, held, probed, share = setup.saved_state(), HeldSignals(), None, 1.0
+        with paused_gc(), state.restored(), torch.inference_mode(False), torch.enable_grad():
+            profile, graph = measure_graph(
+                setup.model, setup.batch, setup.loss, observer=held, most_inputs=_MOST_INPUTS
+            )
+            evidence = cls(setup, profile, graph, Passes(setup, graph, state))
+            evidence._keep_numbers(held)
+            probe = evidence._probe()
+            if probe and probe.can_read(held):
+                for share in (1.0,) if setup.optimizers else (_LAST_WEIGHTS, 1.0):
+                    probed = probe.response(held, share)
+                    if probed is None or evidence._risk_of(probed[0]).verdict == "healthy":
+                        break
+            graph.release()
+            del held
+        if probe and probed:
+            evidence.response = probe.with_noise(*probed)
+        is_open = evidence.response is None or (share < 1 and evidence._risk_of(evidence.response).score > 0)
+        if probe and is_open and (probed := probe.in_new_pass()):
+            evidence.response = probe.with_noise(*probed)
+        return evidence
+
+    def _keep_numbers(self, held: HeldSignals) -> None:
+        output, features = held.tensors([self.graph.output]) or {}, held_features(held, self.features)
+        found = output | ({} if features is None else {self.features: features})
+        self.numbers = {value: tensor.detach() for value, tensor in found.items()}
+        if self.loss and self.graph.through_loss:
+            self._recorded_loss = _with_predictions(self.graph.through_loss(self.loss), held)
+        elif self.has_loss:
+            self._recorded_loss = _with_predictions(self.graph, held)
+
+    def _probe(self) -> Probe | None:
+        if not all(row.finite for row in self.profile.layers):
+            return None
+        gain = 1.0
+        if self.head and (raw := self.rows[self.head.node].rms):
+            gain = self.rows[self.head.logits].rms / raw
+        return Probe.of(self.passes, self.features, self.head, gain)
 
     @cached_property
     def loss(self) -> Loss | None:
@@ -78,19 +144,20 @@ class Evidence:
         return self.graph.loss_values or (self.graph.output,)
 
     @cached_property
-    def passes(self) -> Passes:
-        return Passes(self.setup, self.graph)
-
-    @cached_property
     def losses(self) -> LossGraph | None:
         """None without a loss, and for one that cannot be run again."""
         if not self.has_loss:
             return None
-        with self.setup.preserved():
-            graph = self.passes.record(predictions_behind(self.objectives), grad=True, loss=self.loss)
-            loss, losses = float(total_of(graph.losses).detach()), LossGraph(graph)
-            graph.release()
-            return losses if losses.reproduces(loss) else None
+        if self._recorded_loss is None:
+            held = HeldSignals(
+                {value.node.key for value in predictions_behind(self.objectives) if value.node}
+            )
+            with self.passes.preserved():
+                graph = self.passes.record(grad=True, loss=self.loss, observer=held)
+                self._recorded_loss = _with_predictions(graph, held)
+                graph.release()
+        losses, loss = self._recorded_loss or (None, math.nan)
+        return losses if losses and losses.reproduces(loss) else None
 
     @cached_property
     def constant_guess(self) -> ConstantGuess | None:
@@ -103,9 +170,18 @@ class Evidence:
     def eval_graph(self) -> Graph | None:
         """Its output keeps its numbers. None if the model does not run in eval mode."""
         try:
-            return self.passes.probe([self.graph.output])
+            with self.passes.probing(eval_mode=True):
+                return self.passes.record([self.graph.output])
         except ModelError:
             return None
+
+    @cached_property
+    def eval_screen(self) -> EvalScreen | None:
+        return EvalScreen.of(self.passes, self.features, self.numbers)
+
+    @property
+    def runs_in_eval_mode(self) -> bool:
+        return bool(self.eval_screen or self.eval_graph)
 
     @property
     def fails(self) -> bool | None:
@@ -153,15 +229,22 @@ class Evidence:
 
     @cached_property
     def head(self) -> Head | None:
-        return Head.of(self.graph)
+        head = None if codebook_input(self.graph) else Head.of(self.graph)
+        return head if head and head.features.batch else None
 
     @cached_property
     def features(self) -> Value:
-        """What the head reads. Without one, the output or, if that is a mere score, what it is made from."""
+        """What the head reads. Without one, the last row that is more than a score for each input.
+
+        A codebook only learns to follow the signal that it replaces, so that signal is judged in its place.
+        """
         if self.head:
             return self.head.features
-        values = (node.outputs[0] for node in reversed(self.graph.rows))
-        return next((value for value in values if numbers_per_input(value) != 1), self.graph.output)
+        values = (
+            node.outputs[0] for node in reversed(self.graph.rows) if node.trunk or self.graph.output.batch
+        )
+        wide = (value for value in values if (numbers_per_input(value) or 1) > 1)
+        return codebook_input(self.graph) or next(wide, self.graph.output)
 
     @cached_property
     def body(self) -> list[Layer]:
@@ -186,6 +269,15 @@ class Evidence:
         return self.depths[self.profile.layers[-1].name]
 
     @cached_property
+    def distinct_layers(self) -> int:
+        """As `depth`, but a layer that runs at every step of a sequence counts once."""
+        nodes = self.graph.rows
+        cells = (cell for node in nodes if not recurrent_depth(node) for cell in recurrent_cells(node))
+        weights = [*filter(None, map(learned_weight, nodes)), *(each for cell in cells for each in cell[:2])]
+        distinct = {(each.parameters, each.shape) for each in weights}
+        return len(distinct) + sum(map(recurrent_depth, nodes))
+
+    @cached_property
     def merges(self) -> list[Merge]:
         """The places where signals merge into the trunk."""
         merges = (part for part in FusedGraph(self.graph).parts if isinstance(part, Merge))
@@ -202,34 +294,44 @@ class Evidence:
         return is_trained(self.graph)
 
     @cached_property
-    def response(self) -> Response | None:
-        """None after an overflow, and where no weights come before the head."""
-        if not all(row.finite for row in self.profile.layers):
-            return None
-        gain = 1.0
-        if self.head and (raw := self.rows[self.head.node].rms):
-            gain = self.rows[self.head.logits].rms / raw
-        return probe(self.setup.model, self.setup.batch, self.graph, self.features, self.head, gain)
-
-    @cached_property
     def risk(self) -> Risk:
-        if self.response is None:
-            return Risk({})
+        return self._risk_of(self.response) if self.response else Risk({})
+
+    def _risk_of(self, response: Response) -> Risk:
         size, std = self._input_statistics()
-        return risk_score(
-            self.response,
-            logit_rms=self.rows[self.head.logits].rms if self.head else 1.0,
-            depth=self.depth,
+        layers = filter(None, map(weight_layer, self.graph.rows))
+        design = Design(
+            depth=self.distinct_layers,
+            width=round(median([each.fan_in for each in layers] or [0])),
             input_size=size,
             input_std=std,
             trained=self.trained,
+            kept_by_dropout=self.kept_by_dropout,
+            keeps_inputs_apart=self.has_skips and self.is_normalised and self.body[-1].angle > _WIDE_ANGLE,
         )
+        return risk_score(response, design, logit_rms=self.rows[self.head.logits].rms if self.head else 1.0)
+
+    @cached_property
+    def kept_by_dropout(self) -> float:
+        """The fraction of the trunk's values that gets through all its dropouts."""
+        return math.prod(1 - dropout_rate(node) for node in self.graph.nodes if node.trunk)
+
+    @cached_property
+    def is_normalised(self) -> bool:
+        return sum(norm(node) is not None for node in self.graph.rows) > 1
 
     @cached_property
     def severity(self) -> Severity:
         """That of a fault which is a matter of degree."""
         if self.fails:
             return self.severity_of_cause
+        if self.response and self.is_normalised and self.risk.overruled is None:
+            layers = filter(None, map(weight_layer, self.graph.rows))
+            convolutional, rest = sum(each.is_convolution for each in layers) > 1, self.risk.without_chaos
+            if convolutional and rest < 0 and (self.response.nlc or 0) < _TOLERATED_CHAOS:
+                return "note"
+            if convolutional and rest < 0 and self.has_skips:
+                return "at_risk"
         wide = self.response is not None and self.response.width >= _WIDE_RESNET
         only_chaos = self.risk.score < self.risk.contributions.get("log_nlc", 0) - _CHAOS_MARGIN
         failing = self.risk.verdict == "failing" and not (wide and only_chaos and self.has_skips)
@@ -286,6 +388,15 @@ class Evidence:
 
     def layers_between(self, first: Layer, last: Layer) -> int:
         return max(self.depths[last.name] - self.depths[first.name], 1)
+
+
+def _with_predictions(graph: Graph, held: HeldSignals) -> tuple[LossGraph, float] | None:
+    """The operations of a pass's loss, and its value. None if the predictions have not been kept."""
+    if (numbers := held.tensors(predictions_behind(graph.loss_values))) is None or not graph.losses:
+        return None
+    released = replace(graph)
+    released.release()
+    return LossGraph(released, numbers), float(total_of(graph.losses).detach())
 
 
 def row_label(row: Layer) -> str:

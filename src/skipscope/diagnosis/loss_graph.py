@@ -80,23 +80,18 @@ def compares_examples(node: Node, count: int) -> bool:
 
 
 class LossGraph:
-    """Needs a graph in which the predictions have kept their numbers."""
+    """Needs the numbers of the predictions behind the graph's loss."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, numbers: Numbers) -> None:
         self.graph = graph
         self.values = ancestors(graph.loss_values, is_prediction)
         made = [value for node in graph.recorded for value in node.outputs if value in self.values]
-        self.predictions = {
-            value: value.tensor.detach()
-            for value in made
-            if value.tensor is not None and is_prediction(value)
-        }
+        self.predictions = {value: numbers[value].detach() for value in made if value in numbers}
         """The outputs of the last layers with weights, such as logits, in execution order."""
         self.nodes = list(
             dict.fromkeys(value.node for value in made if value.node and not is_prediction(value))
         )
-        for value, tensor in self.predictions.items():
-            value.tensor = tensor
+        self._random: dict[Value, Tensor] = {}
 
     def run(self, given: Numbers | None = None) -> dict[Value, Tensor]:
         """All that follows from the predictions and the present weights, with some values replaced."""
@@ -119,10 +114,15 @@ class LossGraph:
     def total(self, known: Numbers) -> Tensor:
         return total_of(known[value] for value in self.graph.loss_values if value in known)
 
+    @cached_property
+    def real_gradients(self) -> dict[Value, Tensor]:
+        """Those for the model's own predictions."""
+        return self.gradients({})
+
     @torch.enable_grad()
-    def gradients(self, given: Numbers | None = None) -> dict[Value, Tensor]:
+    def gradients(self, given: Numbers) -> dict[Value, Tensor]:
         """The loss's gradient at each value that has one."""
-        start = {**self.predictions, **(given or {})}
+        start = {**self.predictions, **given}
         known = self.run(
             {value: _trainable(tensor) if value.requires_grad else tensor for value, tensor in start.items()}
         )
@@ -138,8 +138,7 @@ class LossGraph:
         if not self.predictions or not any(value.weighted for value in self.graph.loss_values):
             return False
         try:
-            self.gradients()
-            again = float(self().detach())
+            _, again = self.real_gradients, float(self().detach())
         except REPLAY_ERRORS:
             return False
         return (
@@ -231,11 +230,11 @@ class LossGraph:
         return lowest
 
     def random_predictions(self, std: float = 1.0) -> dict[Value, Tensor]:
-        generator = torch.Generator().manual_seed(0)
-        return {
-            value: (std * torch.randn(value.shape, generator=generator, device="cpu")).to(tensor)
-            for value, tensor in self.predictions.items()
-        }
+        if not self._random:
+            generator = torch.Generator().manual_seed(0)
+            for value in self.predictions:
+                self._random[value] = torch.randn(value.shape, generator=generator, device="cpu")
+        return {value: (std * self._random[value]).to(tensor) for value, tensor in self.predictions.items()}
 
 
 def _is_linear(node: Node) -> bool:

@@ -1,13 +1,21 @@
 """Further passes of a model, on changed inputs or in another mode, that show what depends on what."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from skipscope.capture import Batch, Loss, record
+from skipscope._torch import eagerly
+from skipscope.capture import Batch, Loss, Observer, SavedState, record
+from skipscope.capture.modules import members, unwrapped
+from skipscope.capture.outputs import tensors_in
 from skipscope.diagnosis.training_setup import TrainingSetup
+from skipscope.errors import wrap_user_errors
 from skipscope.global_state import reseed
 from skipscope.graph import Graph, Value
 from skipscope.measurement.angles import root_mean_square as rms
@@ -17,10 +25,15 @@ _ROUNDING, _MOST_ROUNDING = 100, 0.05
 
 
 class Passes:
-    """Each pass draws the same random numbers. The values to `keep` are those of the measured graph."""
+    """Each pass draws the random numbers of the measured one, whose graph holds the values to keep."""
 
-    def __init__(self, setup: TrainingSetup, graph: Graph, seed: int = 0) -> None:
-        self.setup, self.batch, self.seed = setup, replace(setup.batch, axis=graph.batch_axis), seed
+    def __init__(self, setup: TrainingSetup, graph: Graph, state: SavedState) -> None:
+        self.setup, self.graph, self._state = setup, graph, state
+        self.batch = replace(setup.batch, axis=graph.batch_axis)
+
+    def preserved(self) -> AbstractContextManager[None]:
+        """Put the model back as it was at the measured pass. These blocks do not nest."""
+        return self._state.restored()
 
     def record(
         self,
@@ -29,38 +42,116 @@ class Passes:
         *,
         grad: bool = False,
         loss: Loss | None = None,
+        observer: Observer | None = None,
     ) -> Graph:
-        """Preserve the set-up first."""
-        reseed(self.seed)
+        """Call it inside `preserved`."""
         keys = {value.node.key for value in keep if value.node}
-        return record(self.setup.model, batch or self.batch, grad=grad, varied=False, loss=loss, keep=keys)
+        options: dict[str, Any] = {"grad": grad, "loss": loss, "observer": observer, "keep": keys}
+        return record(self.setup.model, batch or self.batch, varied=False, every_output=True, **options)
 
-    def probe(self, keep: Iterable[Value], batch: Batch | None = None, *, eval_mode: bool = True) -> Graph:
+    @contextmanager
+    def probing(self, *, eval_mode: bool) -> Iterator[None]:
         """With random weights in place of any zeros, which would hide all that comes before them."""
-        model, generator = self.setup.model, torch.Generator().manual_seed(0)
-        with self.setup.preserved():
+        generator = torch.Generator().manual_seed(0)
+        with self.preserved():
             if eval_mode:
-                model.eval()
-            for weight in model.parameters():
-                if weight.is_floating_point() and weight.ndim > 1 and weight.numel() and not weight.any():
-                    drawn = torch.randn(weight.shape, generator=generator, device="cpu")
-                    weight.data = drawn.to(weight) / weight[0].numel() ** 0.5
-            return self.record(keep, batch)
+                self.setup.model.eval()
+            for weight in self.zero_weights:
+                drawn = torch.randn(weight.shape, generator=generator, device="cpu")
+                weight.data = drawn.to(weight) / weight[0].numel() ** 0.5
+            yield
 
-    def numbers(self, values: list[Value], batch: Batch, *, eval_mode: bool = True) -> dict[Value, Tensor]:
-        """What these values hold in a probe. Those that it does not make alike are left out."""
-        nodes = {node.key: node for node in self.probe(values, batch, eval_mode=eval_mode).recorded}
+    @cached_property
+    def zero_weights(self) -> list[Tensor]:
+        matrices = (
+            each for each in self.setup.model.parameters() if each.is_floating_point() and each.ndim > 1
+        )
+        return [each for each in matrices if each.numel() and not each[-1].any() and not each.any()]
+
+    def numbers(
+        self, values: list[Value], batch: Batch, *, eval_mode: bool = True, other_noise: bool = False
+    ) -> dict[Value, Tensor]:
+        """What these values hold while `probing`. Those that the pass does not make alike are left out."""
+        with self.probing(eval_mode=eval_mode):
+            return self.run(values, batch, other_noise=other_noise)
+
+    def run(self, values: list[Value], batch: Batch, *, other_noise: bool = False) -> dict[Value, Tensor]:
+        """As `numbers`, inside `preserved` or `probing`."""
+        if other_noise:
+            reseed(int(torch.randint(2**31, (), device="cpu")))
+        visible = all(value in self._visible or self._is_returned(value) for value in values)
+        found = self._run_with_hooks(values, batch) if visible else self._run_recorded(values, batch)
+        resized = batch.count != self.graph.inputs
+        return {
+            value: tensor
+            for value, tensor in found.items()
+            if tensor.shape == value.shape or (resized and _has_shape_for(tensor, value, batch.count))
+        }
+
+    def _run_recorded(self, values: list[Value], batch: Batch) -> dict[Value, Tensor]:
+        nodes = {node.key: node for node in self.record(values, batch).recorded}
         found = {}
         for value in values:
-            if (
-                value.node
-                and (twin := nodes.get(value.node.key))
-                and len(twin.outputs) == len(value.node.outputs)
-            ):
-                tensor = twin.outputs[value.node.outputs.index(value)].tensor
-                if tensor is not None and tensor.shape == value.shape:
-                    found[value] = tensor
+            twin = nodes.get(value.node.key) if value.node else None
+            if value.node and twin and len(twin.outputs) == len(value.node.outputs):
+                found[value] = twin.outputs[value.node.outputs.index(value)].tensor
+        return {value: tensor for value, tensor in found.items() if tensor is not None}
+
+    @torch.no_grad()
+    def _run_with_hooks(self, values: list[Value], batch: Batch) -> dict[Value, Tensor]:
+        """Several times as fast as a record, for a small model."""
+        model, found = unwrapped(self.setup.model), dict[Value, Tensor]()
+
+        def keep(value: Value, tensor: Any) -> None:
+            if isinstance(tensor, Tensor):
+                found[value] = tensor.clone()
+
+        for value in values:
+            if value in self._visible:
+                module, is_input = self._visible[value]
+                if is_input:
+                    module.register_forward_pre_hook(
+                        partial(lambda of, _, args: keep(of, (*args, None)[0]), value)
+                    )
+                else:
+                    module.register_forward_hook(partial(lambda of, _, __, result: keep(of, result), value))
+        batch = self.setup.prepared(batch, self.graph)
+        with wrap_user_errors("The model failed", "Check that it runs more than once."), eagerly():
+            returned = dict(tensors_in(model(*batch.args, **batch.kwargs)))
+        for value in filter(self._is_returned, values):
+            keep(value, returned.get(self.graph.output_name))
         return found
+
+    def _is_returned(self, value: Value) -> bool:
+        return value is self.graph.output and self.graph.output_name.startswith("output")
+
+    @cached_property
+    def _visible(self) -> dict[Value, tuple[nn.Module, bool]]:
+        """The input (True) and the result (False) of each module that runs a single operation, once."""
+        nodes = [node for node in self.graph.recorded if node.outputs[0].varies]
+        counts = Counter(node.module for node in nodes)
+        modules = {each.path: each.module for each in members(unwrapped(self.setup.model))}
+        visible = {}
+        for node in nodes:
+            module = modules.get(node.module)
+            if (
+                module is not None
+                and node.ends_leaf
+                and counts[node.module] == 1
+                and not isinstance(module, torch.jit.ScriptModule)
+            ):
+                if len(inputs := [each for each in node.inputs if each.varies]) == 1:
+                    visible[inputs[0]] = module, True
+                visible[node.outputs[0]] = module, False
+        return visible
+
+
+def _has_shape_for(tensor: Tensor, value: Value, count: int) -> bool:
+    if value.batch is None:
+        return False
+    shape = list(value.shape)
+    shape[value.batch.axis] = shape[value.batch.axis] // value.batch.count * count
+    return list(tensor.shape) == shape
 
 
 def has_changed(before: Tensor, after: Tensor, least: float = 0.0) -> bool:

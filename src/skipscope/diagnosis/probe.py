@@ -5,17 +5,18 @@ single output or a saturated softmax hides nothing.
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from skipscope._torch import view_base
-from skipscope.capture import Batch, preserved, record
+from skipscope.diagnosis.held_signals import HeldSignals
+from skipscope.diagnosis.padding import real_positions
+from skipscope.diagnosis.passes import Passes
 from skipscope.errors import ModelError
-from skipscope.global_state import reseed
-from skipscope.graph import Graph, Node, Value
+from skipscope.graph import Value
 from skipscope.graph.layers import dropout_rate
 from skipscope.graph.rerun import rerun_move
 from skipscope.graph.topology import Head, source_row
@@ -30,6 +31,8 @@ _MIN_SIGNAL_FRACTION = 0.003
 """Two passes cannot tell a smaller fraction of signal from none."""
 _MIN_RELATIVE_NORM = 0.01
 """An input with no gradient at all counts as one with this fraction of the mean."""
+_SAMPLED = 2**15
+"""About so many entries of a larger parameter stand for all."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,117 +55,171 @@ class Response:
 
 
 @dataclass(frozen=True)
-class _Captured:
-    """The tensors of one pass that the probe needs."""
+class Probe:
+    """From the first signal that comes after weights to the features."""
 
-    entry: Tensor
-    """A copy of the first weighted signal."""
-    edge: GradientEdge | None
-    """Where its gradient arrives, even if it was overwritten since."""
-    features: Tensor
+    passes: Passes
+    entry: Value
+    features: Value
+    head: Head | None
+    gain: float
+    """The factor between the head's result and the output."""
 
-
-def probe(
-    model: nn.Module, batch: Batch, graph: Graph, target: Value, head: Head | None, gain: float
-) -> Response | None:
-    """One forward and two backward passes; with dropout, one more forward pass.
-
-    `target` holds the features, and `gain` is the factor between the head's result and the output.
-    None if no weights come before the features.
-    """
-    entry = next((node for node in graph.rows if node.outputs[0].weighted and node.outputs[0].batch), None)
-    if entry is None or not target.weighted or target.batch is None or source_row(target)[0] is None:
-        return None
-    with preserved(model, batch.objects), torch.inference_mode(False), torch.enable_grad():
-        reseed(0)
-        # Frozen parameters get gradients too: the verdict is about the network.
-        parameters = [
-            each.requires_grad_()
-            for each in model.parameters()
-            if each.is_floating_point() and not each.is_inference()
-        ]
-        captured = _capture(model, batch, entry, target)
-        if not captured.features.requires_grad or captured.edge is None:
+    @classmethod
+    def of(cls, passes: Passes, features: Value, head: Head | None, gain: float) -> "Probe | None":
+        """None if no weights come before the features."""
+        values = (node.outputs[0] for node in passes.graph.rows)
+        entry = next((value for value in values if value.weighted and value.batch), None)
+        if (
+            entry is None
+            or not features.weighted
+            or features.batch is None
+            or source_row(features)[0] is None
+        ):
             return None
-        wanted = [captured.edge, *map(get_gradient_edge, parameters)]
-        signs = torch.randint(2, captured.features.shape, device="cpu").mul(2).sub(1).to(captured.features)
-        centred_grads, shared_grads = (
-            torch.autograd.grad(captured.features, wanted, direction, retain_graph=True, allow_unused=True)
-            for direction in (_centred(signs), signs[:1].expand_as(signs))
+        return cls(passes, entry, features, head, gain)
+
+    def can_read(self, held: HeldSignals) -> bool:
+        """Frozen parameters need gradients too, since the verdict is about the network."""
+        frozen = any(not each.requires_grad for each in self._parameters)
+        return (
+            not frozen
+            and held.edge(self.entry) is not None
+            and held_features(held, self.features) is not None
         )
-        first, features = captured.entry, _at_least_float32(captured.features)
-        del captured
-        noisy = any(map(dropout_rate, graph.nodes))
-        again = _at_least_float32(_capture(model, batch, entry, target).features) if noisy else features
 
-    count, width = len(features), head.fan_in if head else target.shape[-1]
-    weight = gain * math.hypot(rms(head.weight), SMALLEST_HEAD) if head else width**-0.5
-    std = _std(features)
-    body_update = sum(
-        _adam_update_size(
-            _at_least_float32(centred) * (weight / count**0.5), _at_least_float32(shared) * (weight / count)
+    def in_new_pass(self) -> tuple[Response, Tensor] | None:
+        """As `response`, where the measured pass has not kept what it needs."""
+        row = source_row(self.features)[0]
+        assert row and self.entry.node
+        held = HeldSignals({row.key, self.entry.node.key})
+        with self.passes.preserved(), torch.inference_mode(False), torch.enable_grad():
+            for parameter in self._parameters:
+                parameter.requires_grad_()
+            self.passes.record(grad=True, observer=held).release()
+            if held.tensors([self.entry, row.outputs[0]]) is None:
+                raise ModelError(
+                    f"The model ran {row.name} in one forward pass and not in the next. Switch off the "
+                    "random skipping of layers, as with model.eval(), and try again."
+                )
+            return self.response(held)
+
+    @torch.enable_grad()
+    def response(self, held: HeldSignals, share: float = 1.0) -> tuple[Response, Tensor] | None:
+        """As if dropout added no noise, and the features. The pass must still have its gradients.
+
+        Only the last `share` of the weights counts towards the size of an update.
+        """
+        outputs, first, edge = (
+            held_features(held, self.features),
+            held.tensors([self.entry]),
+            held.edge(self.entry),
         )
-        for centred, shared in zip(centred_grads[1:], shared_grads[1:], strict=True)
-        if centred is not None
-    )
-    head_update = gain * width * std * std / (rms(features) + _ADAM_EPS)
-    noise = (_std(features - again) / std) ** 2 / 2 if std else 0.0
-    nlc, log_grad_norm_std = None, 0.0
-    if centred_grads[0] is not None and centred_grads[0].any() and std and (axis := entry.outputs[0].batch):
-        gradient = axis.split(_at_least_float32(centred_grads[0]).reshape(first.shape))
-        entry_std = _std(axis.split(_at_least_float32(first)))
-        nlc = math.sqrt(gradient.numel() / features.numel()) * rms(gradient) * entry_std / std
-        norms = (gradient / gradient.abs().max()).reshape(count, -1).norm(dim=1)
-        log_grad_norm_std = float(norms.clamp_min(norms.mean() * _MIN_RELATIVE_NORM).log().std())
-    return Response(
-        output_std=std * weight * math.sqrt(width),
-        update_size=LEARNING_RATE * (body_update + head_update),
-        nlc=nlc,
-        log_grad_norm_std=log_grad_norm_std,
-        signal_fraction=max(1 - noise, _MIN_SIGNAL_FRACTION),
-        width=width,
+        if outputs is None or first is None or edge is None or not outputs.requires_grad:
+            return None
+        assert self.features.batch and self.entry.batch
+        outputs, head = self.features.batch.split(outputs), self.head
+        features = _at_least_float32(outputs)
+        real, count = real_positions(self.passes.batch, features), len(features)
+        signs = torch.randint(2, features.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+        signs = signs.to(features).mul_(2).sub_(1)
+        direction = _centred(signs) * real / rms(real)
+        weights = [get_gradient_edge(each) for each in self._last_parameters(share)]
+        gradient, *centred = _gradients(outputs, [edge, *weights], direction)
+        shared = _gradients(outputs, weights, signs[:1] * real / rms(real))
+
+        width = head.fan_in if head else self.features.shape[-1]
+        weight = self.gain * math.hypot(rms(head.weight), SMALLEST_HEAD) if head else width**-0.5
+        std = _std(features, real)
+        body_update = sum(
+            _adam_update_size(ours, theirs, weight / count**0.5, weight / count)
+            for ours, theirs in zip(centred, shared, strict=True)
+            if ours is not None and theirs is not None
+        )
+        head_update = self.gain * width * std * std / (rms(features * real) / rms(real) + _ADAM_EPS)
+        nlc, log_grad_norm_std = None, 0.0
+        if gradient is not None and std:
+            entry = self.entry.batch.split(_at_least_float32(first[self.entry]))
+            real = real_positions(self.passes.batch, entry)
+            gradient = self.entry.batch.split(_at_least_float32(gradient).reshape(self.entry.shape)) * real
+            if size := rms(gradient):
+                nlc = math.sqrt(gradient.numel() / features.numel()) * size * _std(entry, real) / std
+                norms = (gradient / size).reshape(count, -1).norm(dim=1) / real.reshape(count, -1).mean(
+                    1
+                ).sqrt()
+                log_grad_norm_std = float(norms.clamp_min(norms.mean() * _MIN_RELATIVE_NORM).log().std())
+        response = Response(
+            output_std=std * weight * math.sqrt(width),
+            update_size=LEARNING_RATE * (body_update + head_update),
+            nlc=nlc,
+            log_grad_norm_std=log_grad_norm_std,
+            signal_fraction=1.0,
+            width=width,
+        )
+        return response, features
+
+    def with_noise(self, response: Response, features: Tensor) -> Response:
+        """With dropout, one more forward pass shows how much of the features it decides."""
+        passes, real = self.passes, real_positions(self.passes.batch, features)
+        if not any(map(dropout_rate, passes.graph.nodes)) or not (std := _std(features, real)):
+            return response
+        with passes.preserved():
+            again = passes.run([self.features], passes.batch, other_noise=True).get(self.features)
+        if again is None or self.features.batch is None:
+            return response
+        noise = (_std(features - _at_least_float32(self.features.batch.split(again)), real) / std) ** 2 / 2
+        return replace(response, signal_fraction=max(1 - noise, _MIN_SIGNAL_FRACTION))
+
+    @property
+    def _parameters(self) -> list[Tensor]:
+        parameters = self.passes.setup.model.parameters()
+        return [each for each in parameters if each.is_floating_point() and not each.is_inference()]
+
+    def _last_parameters(self, share: float) -> list[Tensor]:
+        """In the order of their first use."""
+        used = (value for node in self.passes.graph.nodes for value in node.inputs if value.parameter)
+        tensors = [value.tensor for value in dict.fromkeys(used) if value.tensor is not None]
+        tensors = [each for each in tensors if each.requires_grad]
+        return tensors[len(tensors) - round(share * len(tensors)) :]
+
+
+def held_features(held: HeldSignals, features: Value) -> Tensor | None:
+    """From the row whose numbers they are."""
+    row, moves = source_row(features)
+    if row is None or (found := held.tensors(row.outputs[:1])) is None:
+        return None
+    tensor = found[row.outputs[0]]
+    for move in moves:
+        tensor = rerun_move(move.node, tensor, move) if move.node else tensor
+    return tensor
+
+
+def _gradients(outputs: Tensor, edges: list[GradientEdge], direction: Tensor) -> Sequence[Tensor | None]:
+    direction = direction.to(outputs).expand_as(outputs)
+    return (
+        torch.autograd.grad(outputs, edges, direction, retain_graph=True, allow_unused=True) if edges else ()
     )
 
 
-def _adam_update_size(centred: Tensor, shared: Tensor) -> float:
+def _adam_update_size(centred: Tensor, shared: Tensor, centred_scale: float, shared_scale: float) -> float:
     """How far one step of unit length moves the differences between inputs.
 
     Adam divides each weight's gradient by its typical size. Only the `centred` part of it tells inputs apart,
     and the part that is `shared` by all of them slows it down.
     """
-    return float((centred * (centred / (torch.hypot(centred, shared) + _ADAM_EPS))).sum())
+    total, centred, shared = centred.numel(), _sample(centred) * centred_scale, _sample(shared) * shared_scale
+    return (
+        float(centred @ (centred / (torch.hypot(centred, shared) + _ADAM_EPS))) * total / (len(centred) or 1)
+    )
 
 
-def _capture(model: nn.Module, batch: Batch, entry: Node, target: Value) -> _Captured:
-    """Run the model again, and keep what the first pass showed to be its entry and its features."""
-    row, moves = source_row(target)
-    assert row and target.batch
-    entries, exits = [], []
-
-    def observe(value: Value, tensor: Tensor) -> None:
-        if value.node and value.node.key == entry.key:
-            entries.append((tensor.detach().clone(), _edge(tensor)))
-        if value.node and value.node.key == row.key:
-            exits.append(tensor)
-
-    record(model, batch, observer=observe, grad=True)
-    if not (entries and exits):
-        raise ModelError(
-            f"The model ran {row.name if entries else entry.name} in one forward pass and not in the next. "
-            "Switch off the random skipping of layers, as with model.eval(), and try again."
-        )
-    features = exits[-1]
-    for move in moves:
-        features = rerun_move(move.node, features, move) if move.node else features
-    return _Captured(*entries[-1], target.batch.split(features))
-
-
-def _edge(tensor: Tensor) -> GradientEdge | None:
-    """A write in place drops a view's own history, so a view of a whole tensor is watched at its base."""
-    base = view_base(tensor)
-    if base.numel() == tensor.numel() and tensor.is_contiguous():
-        tensor = base
-    return get_gradient_edge(tensor) if tensor.requires_grad else None
+def _sample(gradient: Tensor) -> Tensor:
+    """The stride is prime to the size, so that it meets every row and column."""
+    entries = gradient.to_dense().reshape(-1)
+    stride = max(len(entries) // _SAMPLED, 1)
+    while math.gcd(stride, len(entries) or 1) > 1:
+        stride += 1
+    return _at_least_float32(entries[::stride])
 
 
 def _centred(signs: Tensor) -> Tensor:
@@ -170,9 +227,11 @@ def _centred(signs: Tensor) -> Tensor:
     return (signs - signs.mean(0)) * math.sqrt(len(signs) / (len(signs) - 1))
 
 
-def _std(tensor: Tensor) -> float:
-    """The standard deviation over inputs, as a root mean square over features."""
-    return rms(_centred(tensor - tensor[:1]))
+def _std(tensor: Tensor, real: Tensor) -> float:
+    """The standard deviation over inputs, as a root mean square over features, without padding."""
+    offsets, counts = (tensor - tensor[:1]) * real, real.sum(0)
+    deviations = (offsets - offsets.sum(0) / counts.clamp_min(1)) * real
+    return rms(deviations) * math.sqrt(len(real) / (float((counts - 1).clamp_min(0).mean()) or math.inf))
 
 
 def _at_least_float32(tensor: Tensor) -> Tensor:

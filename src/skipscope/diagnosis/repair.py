@@ -14,7 +14,7 @@ from skipscope.diagnosis.diagnose import Examination, examine
 from skipscope.diagnosis.fault import REPAIR
 from skipscope.diagnosis.training_setup import TrainingSetup
 from skipscope.errors import InputError
-from skipscope.global_state import synchronized
+from skipscope.global_state import fork_rng, synchronized
 from skipscope.graph import Graph, Node, ops
 from skipscope.graph.layers import recurrent_cells
 from skipscope.graph.trained import trained_parameters
@@ -92,7 +92,8 @@ def repair(
         clip=clip,
     )
     progress("Diagnosing", 0, 3)
-    before = examine(setup, budget=_BUDGET)
+    with fork_rng(seed):
+        before = examine(setup, budget=_BUDGET)
     if not _may_need_weights(before):
         reason = "The weights are not the cause, so they were left as they are."
         if before.diagnosis.verdict == "healthy":
@@ -110,7 +111,8 @@ def repair(
         for actions in _attempts(model, batch, graph, locked, before.diagnosis, seed):
             progress("Confirming", 2, 3)
             if tried := _changes(model, original, actions):
-                after = examine(setup, budget=_BUDGET, new_weights=False)
+                with fork_rng(seed):
+                    after = examine(setup, budget=_BUDGET, new_weights=False)
                 if _is_better(after, best):
                     best, changes = after, tried
                     kept = original if dry_run else _snapshot(model)

@@ -14,8 +14,12 @@ from skipscope.records import Verdict
 HIGH_DISPERSION = 0.4
 """At this standard deviation of their logarithms, the gradients of two inputs often differ twofold."""
 
+MILD_DROPOUT = 0.5
+"""Dropouts that together keep more of the trunk's values than this cannot drown a signal for long."""
+
 _CERTAIN = 5.0
 """The size of the score where a trial has decided."""
+_OF_CHAOS = ("nlc_clipped", "log_nlc", "grad_norm_dispersion")
 _AFTER_TRAINING = ("steps_to_fit", "tiny_update")
 """Training itself makes a network sensitive, uneven and confident, so only these features count after it."""
 _USUAL_INPUT_SIZE, _USUAL_INPUT_STD = 784, 0.83
@@ -43,6 +47,11 @@ class Risk:
     def verdict(self) -> Verdict:
         return verdict_at(self.score)
 
+    @property
+    def without_chaos(self) -> float:
+        """The score of a network that is as sensitive to one input as to another, and nearly linear."""
+        return self.score - sum(self.contributions.get(name, 0.0) for name in _OF_CHAOS)
+
     def dominated_by(self, *features: str) -> bool:
         """Whether there is a risk, and these features give a fifth of the sum or half the intercept."""
         part, whole = (
@@ -52,18 +61,37 @@ class Risk:
         return self.score > 0 and part >= min(-WEIGHTS["risk"]["intercept"] / 2, whole / 5)
 
 
-def risk_score(
-    response: Response, *, logit_rms: float, depth: int, input_size: int, input_std: float, trained: bool
-) -> Risk:
+@dataclass(frozen=True, kw_only=True)
+class Design:
+    """What the score needs to know of a network and its inputs, besides their response."""
+
+    depth: int
+    width: int
+    """How many numbers a typical unit reads."""
+    input_size: int
+    input_std: float
+    trained: bool
+    kept_by_dropout: float
+    keeps_inputs_apart: bool
+    """Skip connections and norms bring the inputs to the head at a wide angle."""
+
+
+def risk_score(response: Response, design: Design, *, logit_rms: float) -> Risk:
     """Each feature is zero for a network that trains easily, and most grow by one with each factor of ten.
 
     The offsets and clamps here are part of the fitted model, as the weights are.
     """
-    if trained:  # it has learned to read its signal through the dropout
+    if design.trained:  # it has learned to read its signal through the dropout
         response = replace(response, signal_fraction=1.0)
+    elif (
+        design.kept_by_dropout > MILD_DROPOUT
+    ):  # its noise is that of constant offsets, which training outgrows
+        response = replace(
+            response, signal_fraction=max(response.signal_fraction, design.kept_by_dropout / 4)
+        )
     # Few or small input features slow any network down. That is due to the data, so it is corrected for.
-    scale_correction = min(max(_USUAL_INPUT_STD / (input_std or 1), 1), 4)
-    size_correction = max(_USUAL_INPUT_SIZE / input_size, 1)
+    scale_correction = min(max(_USUAL_INPUT_STD / (design.input_std or 1), 1), 4)
+    size_correction = max(_USUAL_INPUT_SIZE / design.input_size, 1)
     update = _log(response.update_size * response.signal_fraction * size_correction * scale_correction)
     std = _log(response.output_std * scale_correction)
     signal_std = std + _log(response.signal_fraction) / 2
@@ -71,17 +99,17 @@ def risk_score(
     dispersion = response.log_grad_norm_std if math.isfinite(response.log_grad_norm_std) else 1.0
     features = {
         "steps_to_fit": max(std - update + 0.5, 0),
-        "low_snr": min(max(-signal_std - 1, 0), 1),
+        "low_snr": 0 if design.keeps_inputs_apart else min(max(-signal_std - 1, 0), 1),
         "low_output_std": min(max(-std - 2, 0), 2) * min(dispersion / HIGH_DISPERSION, 1) ** 2,
         "tiny_update": max(-update - 3, 0) + max(-nlc - 2, 0) + (max(-std - 8, 0) if update < -3 else 0),
         "logit_scale": max(_log(logit_rms) - 0.3, 0),
         "nlc_clipped": min(max(nlc, 0), 0.5),
         "log_nlc": max(nlc, 0),
         "grad_norm_dispersion": dispersion**2,
-        "low_width": max(3 - math.log10(response.width), 0),
-        "depth": min(max(depth / 3 - 1, 0), 1),
+        "low_width": max(3 - math.log10(max(response.width, design.width)), 0),
+        "depth": min(max(design.depth / 3 - 1, 0), 1),
     }
-    return Risk({name: features[name] for name in _AFTER_TRAINING} if trained else features)
+    return Risk({name: features[name] for name in _AFTER_TRAINING} if design.trained else features)
 
 
 def _log(value: float) -> float:

@@ -17,11 +17,13 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from skipscope._torch import tree_leaves
-from skipscope.capture import Batch, Loss, preserved
+from skipscope.capture import Batch, Loss, SavedState, preserved
 from skipscope.capture.loaders import first_item, items, split_item
+from skipscope.capture.modules import device_of
 from skipscope.diagnosis.batch_reader import BatchReader
 from skipscope.errors import InputError, wrap_user_errors
 from skipscope.global_state import fork_rng
+from skipscope.graph import Graph
 
 DEFAULT_STEPS = 1000
 """The length that is assumed for a run whose own is not given."""
@@ -107,11 +109,19 @@ class TrainingSetup:
         with closing(items(self.loader)) as epoch:
             yield from map(self.reader.read, epoch)
 
-    def preserved(self, *, training: bool = False) -> AbstractContextManager[None]:
-        """Undo all changes afterwards. With `training`, the optimisers may be stepped."""
+    def prepared(self, batch: Batch, graph: Graph) -> Batch:
+        """A copy on the model's device, in the number type that the model took in `graph`."""
+        if graph.sources[0].dtype != self.batch.tensors[0].dtype:
+            batch = batch.cast(graph.sources[0].dtype)
+        device = device_of(self.model)
+        return batch.map(lambda tensor: tensor.detach().to(device, copy=True))
+
+    def saved_state(self) -> SavedState:
+        return SavedState(self.model, self.batch.objects, self.loss)
+
+    def preserved(self) -> AbstractContextManager[None]:
+        """Undo all changes afterwards, also the optimisers' steps."""
         others: list[Any] = [self.batch.objects, self.loss]
-        if not training:
-            return preserved(self.model, *others)
         states = [state for optimizer in self.optimizers for state in optimizer.state.values()]
         moments = [each for state in states if isinstance(state, Mapping) for each in state.values()]
         updated = [each for each in self.optimised if each.requires_grad]

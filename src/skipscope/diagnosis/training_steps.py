@@ -29,21 +29,15 @@ _LONGEST_WARMUP = 10
 
 def loss_on(setup: TrainingSetup, graph: Graph, loss: Loss | None, batch: Batch) -> Tensor:
     """One plain pass on copies of a batch. Without `loss`, the model returns it, as in `graph`."""
-    device, source = device_of(setup.model), graph.sources[0]
-
-    def copied(tensor: Tensor) -> Tensor:
-        return tensor.detach().to(device, copy=True)
-
-    if source.dtype != setup.batch.tensors[0].dtype:
-        batch = batch.cast(source.dtype)
-    batch = batch.map(copied)
+    batch, device = setup.prepared(batch, graph), device_of(setup.model)
     with wrap_user_errors(
         "The model failed on a later batch",
         "Check that it runs on every batch. If the last one is too small, pass drop_last=True.",
     ):
         result = unwrapped(setup.model)(*batch.args, **batch.kwargs)
     if loss:
-        return call_loss(loss, result, tree_map_only(Tensor, copied, batch.targets))
+        targets = tree_map_only(Tensor, lambda tensor: tensor.detach().to(device, copy=True), batch.targets)
+        return call_loss(loss, result, targets)
     return total_of(tensor for name, tensor in tensors_in(result) if name in graph.loss_names)
 
 
@@ -79,7 +73,7 @@ class TrainingSteps:
         cls, setup: TrainingSetup, graph: Graph, loss: Loss | None, rates: Sequence[float]
     ) -> Iterator[TrainingSteps]:
         with (
-            setup.preserved(training=True),
+            setup.preserved(),
             torch.inference_mode(False),
             torch.enable_grad(),
             closing(_repeated(setup)) as batches,

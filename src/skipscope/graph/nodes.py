@@ -116,6 +116,8 @@ class Graph:
     """Those losses in the graph, whether or not it did."""
     loss_names: tuple[str, ...] = ()
     """Where the model's own losses lie in what it returned."""
+    returned: tuple[Value, ...] = ()
+    """All signals that the model returned."""
     has_gradient: bool = True
     """False where the loss was found to be detached from all that came before it."""
     targets: tuple[Value, ...] = ()

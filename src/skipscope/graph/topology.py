@@ -7,14 +7,14 @@ from torch import Tensor
 
 from skipscope.graph import ops
 from skipscope.graph.layers import learned_weight, weight_layer
-from skipscope.graph.nodes import Graph, Node, Value
+from skipscope.graph.nodes import Graph, Node, Value, ancestors
 
 _OUTPUT_ACTIVATIONS = {"softmax", "log_softmax", "sigmoid", "log_sigmoid", "tanh"}
 
 
 @dataclass(frozen=True)
 class Head:
-    """The last weight layer, where the whole signal passes through it."""
+    """The last weight layer, unless a skip connection goes around it."""
 
     node: Node
     weight: Tensor
@@ -28,15 +28,38 @@ class Head:
     def of(cls, graph: Graph) -> "Head | None":
         rows = graph.rows
         node = next(filter(learned_weight, reversed(rows)), None)
-        layer = weight_layer(node) if node and node.trunk else None
+        layer = weight_layer(node) if node else None
         if node is None or layer is None or layer.weight.tensor is None or not layer.input.signal:
             return None
+        if not node.trunk:
+            is_head = graph.output.batch and _is_one_of_several_heads(graph, node, layer.input)
+            return cls(node, layer.weight.tensor, layer.fan_in, layer.input, node) if is_head else None
         logits = node
         for later in rows[rows.index(node) + 1 :]:
             if later.op in _OUTPUT_ACTIVATIONS:
                 break
             logits = later
         return cls(node, layer.weight.tensor, layer.fan_in, layer.input, logits)
+
+
+def _is_one_of_several_heads(graph: Graph, node: Node, features: Value) -> bool:
+    """Whether all that joins its result later is other heads, or statistics of the inputs."""
+    later = graph.nodes[graph.nodes.index(node) + 1 :]
+    read = {value for each in later for value in each.inputs}
+    learns = any(value.parameters for value in read)
+    return not learns and not any(value.weighted and value in read for value in ancestors([features]))
+
+
+def codebook_input(graph: Graph) -> Value | None:
+    """The last signal on the trunk before a table is looked up at entries that the signal itself chose."""
+    trunk = None
+    for node in graph.nodes:
+        chosen = any(each.weighted and not each.dtype.is_floating_point for each in node.inputs)
+        if node.op == "embedding" and chosen and node.outputs[0].weighted:
+            return trunk
+        if node.name and node.trunk and node.outputs[0].weighted and node.outputs[0].batch:
+            trunk = node.outputs[0]
+    return None
 
 
 def is_gate(node: Node) -> bool:

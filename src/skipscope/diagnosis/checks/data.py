@@ -175,7 +175,7 @@ def _spoils_loss(evidence: Evidence, batch: Batch) -> bool:
     if not evidence.has_loss:
         return True
     weights = [each for each in evidence.setup.model.parameters() if each.requires_grad]
-    with evidence.setup.preserved(), torch.enable_grad():
+    with evidence.passes.preserved(), torch.enable_grad():
         try:
             loss = loss_on(evidence.setup, evidence.graph, evidence.loss, batch)
         except SkipscopeError:

@@ -8,9 +8,10 @@ import torch
 from skipscope.diagnosis.evidence import Evidence, row_label
 from skipscope.diagnosis.fault import REPAIR, Fault
 from skipscope.diagnosis.probe import LEARNING_RATE
-from skipscope.diagnosis.risk import HIGH_DISPERSION
+from skipscope.diagnosis.risk import HIGH_DISPERSION, MILD_DROPOUT
 from skipscope.graph import ops
 from skipscope.graph.layers import dropout_rate, norm
+from skipscope.graph.topology import source_row
 from skipscope.records import Layer
 from skipscope.report.format import degrees, number, percent, plural
 
@@ -145,7 +146,7 @@ def vanishing_activations(evidence: Evidence) -> Fault | None:
 
 def token_collapse(evidence: Evidence) -> Fault | None:
     """The tokens of one sequence become alike."""
-    angles = {row: row.token_angle for row in evidence.body if row.token_angle is not None}
+    angles = _token_angles(evidence)
     attentions = sum(node.op == "softmax" or "attention" in node.op for node in evidence.graph.nodes[:-1])
     if len(angles) < 2 or not attentions or evidence.risk.overruled is False:
         return None
@@ -165,6 +166,20 @@ def token_collapse(evidence: Evidence) -> Fault | None:
         "keeps them apart.",
         f"{REPAIR}, or put a skip connection around each layer, with the norm inside the branch.",
     )
+
+
+def _token_angles(evidence: Evidence) -> dict[Layer, float]:
+    """Along the trunk, until the model picks out some tokens, such as learned queries that start alike."""
+    angles: dict[Layer, float] = {}
+    body = set(evidence.body)
+    for node, row in evidence.rows.items():
+        moves = source_row(node.inputs[0])[1] if node.inputs else []
+        picks = any(move.node and move.node.op == "getitem" for move in moves)
+        if angles and node.trunk and picks and row.shape[:2] != list(angles)[-1].shape[:2]:
+            break
+        if row.token_angle is not None and row in body:
+            angles[row] = row.token_angle
+    return angles
 
 
 def _deep_post_norm(evidence: Evidence, attentions: int) -> Fault | None:
@@ -234,6 +249,8 @@ def dropout_noise(evidence: Evidence) -> Fault | None:
     response = evidence.response
     if response is None or response.signal_fraction > _DROWNED or evidence.risk.verdict == "healthy":
         return None
+    if evidence.kept_by_dropout > MILD_DROPOUT and not evidence.fails and evidence.has_skips:
+        return None
     rows = [row for node, row in evidence.rows.items() if dropout_rate(node)] or evidence.body
     return Fault(
         evidence.severity,
@@ -253,6 +270,11 @@ def chaos(evidence: Evidence) -> Fault | None:
     first, last = evidence.body[0], evidence.body[-1]
     limit = _sensitivity(first) / min(_STEEP_FALL, math.sqrt(nlc))
     row = _first(evidence, lambda row: _sensitivity(row) <= limit)
+    outlook = "what it learns of one input says little about the next"
+    if evidence.severity == "note":
+        outlook = (
+            "it will start slowly. Normalised convolutional networks like it do train, given enough steps"
+        )
     return Fault(
         evidence.severity,
         row,
@@ -260,7 +282,7 @@ def chaos(evidence: Evidence) -> Fault | None:
         "between inputs "
         f"{number(nlc)} times more than large ones, by "
         f"{number(_factor_per_layer(evidence, first, last, nlc))} "
-        "a layer, so what it learns of one input says little about the next.",
+        f"a layer, so {outlook}.",
         f"{REPAIR}, or start each branch near zero." if evidence.has_skips else _SKIPS,
     )
 
@@ -312,7 +334,7 @@ def vanishing_gradients(evidence: Evidence) -> Fault | None:
 def slow_learning(evidence: Evidence) -> Fault | None:
     """No single layer is at fault, but several small risks add up."""
     response, risk = evidence.response, evidence.risk
-    if response is None or risk.score <= (_SHALLOW_MARGIN if evidence.depth < _SHALLOW else 0):
+    if response is None or risk.score <= (_SHALLOW_MARGIN if evidence.distinct_layers < _SHALLOW else 0):
         return None
     steps = max(response.output_std, 1) / (response.update_size * response.signal_fraction or math.inf)
     causes = {
@@ -333,7 +355,7 @@ def slow_learning(evidence: Evidence) -> Fault | None:
     )
     row = evidence.body[-1]
     return Fault(
-        evidence.severity if evidence.depth >= _SHALLOW else "at_risk",
+        evidence.severity if evidence.distinct_layers >= _SHALLOW else "at_risk",
         row,
         f"The network will learn slowly, as seen at {evidence.location(row)}: "
         f"{', and '.join(dict.fromkeys(causes[feature] for feature in worst))}."

@@ -12,7 +12,6 @@ from skipscope.capture.modules import members, unwrapped
 from skipscope.capture.outputs import tensors_in
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.fault import Fault
-from skipscope.diagnosis.passes import Passes
 from skipscope.graph import Node, ops
 from skipscope.graph.layers import dropout_rate, learned_weight, norm, uses_batch_statistics
 from skipscope.measurement.angles import root_mean_square as rms
@@ -45,7 +44,7 @@ def eval_mismatch(evidence: Evidence) -> Fault | None:
 
 
 def _stays_random(evidence: Evidence) -> Fault | None:
-    graph = evidence.eval_graph
+    graph = None if evidence.eval_screen else evidence.eval_graph
     batch = evidence.setup.batch
     # A model that restores its input, as a masked-token model does, is meant to hide parts of it.
     classifies = batch.labels is not None and batch.labels.numel() == batch.count
@@ -92,9 +91,9 @@ def _multiplies_features(node: Node) -> bool:
 
 def _changes_scale(evidence: Evidence) -> Fault | None:
     """A dropout that is written by hand passes on, on average, more or less than eval mode does."""
-    nodes, in_eval = evidence.graph.nodes, evidence.eval_graph
+    nodes = evidence.graph.nodes
     mask = next((node for node in nodes if node.op in _MASKS and _drops_at_random(node)), None)
-    if mask is None or in_eval is None or any(map(uses_batch_statistics, nodes[: nodes.index(mask)])):
+    if mask is None or any(map(uses_batch_statistics, nodes[: nodes.index(mask)])):
         return None
     value = mask.outputs[0]
     while len(value.users) == 1 and value.users[0].op in ops.MOVES | {
@@ -105,6 +104,8 @@ def _changes_scale(evidence: Evidence) -> Fault | None:
         "where",
     }:
         value = value.users[0].outputs[0]
+    if (in_eval := evidence.eval_graph) is None:
+        return None
     twin = next((node for node in in_eval.nodes if value.users and node.key == value.users[0].key), None)
     if twin is None or not learned_weight(twin):
         return None
@@ -132,20 +133,20 @@ def _changes_scale(evidence: Evidence) -> Fault | None:
 
 def _takes_another_path(evidence: Evidence) -> Fault | None:
     """Without running statistics, the modes should differ by no more than training's own noise."""
-    head, nodes, in_eval = evidence.head, evidence.graph.nodes, evidence.eval_graph
-    if (
-        head is None
-        or in_eval is None
-        or any(each.is_floating_point() for each in evidence.setup.model.buffers())
-    ):
+    head, nodes = evidence.head, evidence.graph.nodes
+    if head is None or _has_running_statistics(evidence) or _is_within_noise(evidence):
+        return None
+    if (in_eval := evidence.eval_graph) is None:
         return None
     nodes, keys = nodes[: nodes.index(head.node)], {node.key for node in in_eval.nodes}
     extra = [node for node in nodes if node.key not in keys and node.outputs[0].signal]
     if not extra:
         return None
-    value, others = head.node.outputs[0], Passes(evidence.setup, evidence.graph, seed=1)
-    runs = (evidence.passes, False), (others, False), (others, True)
-    found = [passes.numbers([value], passes.batch, eval_mode=mode) for passes, mode in runs]
+    value, passes = head.node.outputs[0], evidence.passes
+    modes = (False, False), (False, True), (True, False)
+    found = [
+        passes.numbers([value], passes.batch, eval_mode=mode, other_noise=other) for mode, other in modes
+    ]
     if not all(found):
         return None
     trained, again, evaluated = (each[value] for each in found)
@@ -161,6 +162,19 @@ def _takes_another_path(evidence: Evidence) -> Fault | None:
         "other features than it has learned to read.",
         "Apply it in both modes.",
     )
+
+
+def _has_running_statistics(evidence: Evidence) -> bool:
+    return any(each.is_floating_point() for each in evidence.setup.model.buffers())
+
+
+def _is_within_noise(evidence: Evidence) -> bool:
+    """Whether one example's features in eval mode are clearly as near to training's as dropout explains."""
+    screen, response = evidence.eval_screen, evidence.response
+    if screen is None or screen.difference is None or response is None:
+        return False
+    noise = math.sqrt(2 * (1 - response.signal_fraction))
+    return screen.difference < max(_DIFFERENT, _ABOVE_NOISE * noise) / 2
 
 
 def _updates_copies(evidence: Evidence) -> Fault | None:
@@ -194,13 +208,13 @@ def _statistics_differ(evidence: Evidence) -> Fault | None:
     if not suspects:
         return None
     calls: dict[nn.Module, list[Any]] = defaultdict(list)
-    with evidence.setup.preserved(), torch.no_grad():
-        with evidence.setup.preserved():
-            for module in suspects:
-                module.register_forward_pre_hook(
-                    lambda module, *given: calls[module].append(_copied(given)), with_kwargs=True
-                )
-            evidence.passes.record()
+    with evidence.passes.preserved():
+        for module in suspects:
+            module.register_forward_pre_hook(
+                lambda module, *given: calls[module].append(_copied(given)), with_kwargs=True
+            )
+        evidence.passes.run([], evidence.passes.batch)
+    with evidence.passes.preserved(), torch.no_grad():
         for module, arguments in calls.items():
             difference, moved = _difference_of_modes(module, arguments, steps)
             if difference > (_DIFFERENT if moved else _DIFFERENT_AND_FIXED):

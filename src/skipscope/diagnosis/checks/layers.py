@@ -36,6 +36,7 @@ _COLLAPSED_ANGLE = 1e-3
 """At this angle in radians every input switches the same units off."""
 _LARGE_LOGITS = 4
 """Logits this large, from a head with this gain, put nearly all probability on one class."""
+_HUGE_GAIN = 8
 _HIGH_LOSS = 1.5
 """A first loss so many times a uniform guess's is worth quoting."""
 
@@ -64,6 +65,11 @@ def bottleneck(evidence: Evidence) -> Fault | None:
     if narrowest is None:
         return None
     kept, row = narrowest
+    is_code = wanted == given or any(
+        node.op in ("randn", "randn_like", "normal") for node in evidence.graph.nodes
+    )
+    if kept > 1 and is_code and not evidence.fails:  # an autoencoder's narrow code is its purpose
+        return None
     return Fault(
         "failing" if kept == 1 else "at_risk",
         row,
@@ -249,8 +255,9 @@ def oversized_head(evidence: Evidence) -> Fault | None:
             f" The first loss is {number(loss)}, where a guess among {classes:,} gives "
             f"{math.log(classes):.1f}."
         )
+    harmless = evidence.risk.overruled is False or (gain < _HUGE_GAIN and evidence.severity == "note")
     return Fault(
-        "note" if evidence.risk.overruled is False else evidence.severity_of_cause,
+        "note" if harmless else evidence.severity_of_cause,
         row,
         f"The last layer, {row_label(row)}, magnifies its features {number(gain)}-fold, so the outputs "
         f"start at ±{number(logits.rms)}.{first_loss} Training will first have to undo that.",

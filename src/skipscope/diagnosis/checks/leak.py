@@ -175,8 +175,12 @@ def _change(
     """How these examples' predictions change with the altered input. None if those at `position` do not."""
     batch, main = evidence.passes.batch, losses.main
     eval_mode = any(map(uses_batch_statistics, evidence.graph.nodes))
-    batches = batch, batch.map(lambda each: altered if each is tensor else each)
-    passes = [evidence.passes.numbers([main], each, eval_mode=eval_mode) for each in batches]
+    changed = batch.map(lambda each: altered if each is tensor else each)
+    is_measured = not (eval_mode or evidence.passes.zero_weights)
+    passes = [
+        losses.predictions if is_measured else evidence.passes.numbers([main], batch, eval_mode=eval_mode),
+        evidence.passes.numbers([main], changed, eval_mode=eval_mode),
+    ]
     if not all(passes):
         return None
     before, after = (_by_position(losses, each[main])[examples] for each in passes)

@@ -242,7 +242,7 @@ def _linear(evidence: Evidence, losses: LossGraph) -> Mismatch:
             "without telling the classes apart.",
             "Apply log_softmax to the logits first, or use cross_entropy.",
         )
-    gradient = losses.gradients().get(losses.main)
+    gradient = losses.real_gradients.get(losses.main)
     if (
         gradient is None
         or gradient.numel() < 2

@@ -113,7 +113,7 @@ def _ratios(evidence: Evidence, losses: LossGraph) -> Iterator[tuple[float, Term
         by_sources[frozenset(predictions_behind([term])), tuple(data)].append(term)
     if len(by_sources) < 2:
         return
-    factors = losses.gradients()
+    factors = losses.real_gradients
     norms = _gradient_norms(evidence, [tuple(terms) for terms in by_sources.values()], factors)
     for (predictions, fitted), weak in zip(by_sources, norms, strict=True):
         factor = sum(float(factors[term].abs().sum()) for term in weak if term in factors)
@@ -136,7 +136,7 @@ def _gradient_norms(
     """The norm of each group's gradient, at each weight where it is not zero."""
     weights = [each for each in evidence.setup.model.parameters() if each.requires_grad]
     norms = {}
-    with evidence.setup.preserved():
+    with evidence.passes.preserved():
         graph = evidence.passes.record(sum(groups, ()), grad=True, loss=evidence.loss)
         kept = {node.key: node.outputs[0].tensor for node in graph.recorded}
         for terms in groups:

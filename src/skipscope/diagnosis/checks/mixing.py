@@ -6,15 +6,13 @@ import torch
 from torch import Tensor
 
 from skipscope.capture import Batch
+from skipscope.diagnosis.eval_screen import CHANGED
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.fault import Fault
 from skipscope.diagnosis.passes import has_changed
 from skipscope.graph import BatchAxis, Graph, Node, Value, ops
 from skipscope.graph.layers import uses_batch_statistics
 from skipscope.measurement.angles import root_mean_square as rms
-
-_CHANGED = 1e-3
-"""An output has changed if it moves by this fraction of its spread over the examples."""
 
 
 @dataclass(frozen=True)
@@ -36,22 +34,11 @@ class _Reordering:
         order[kept] = kept
         return cls(order, kept)
 
-    def of(self, batch: Batch) -> Batch:
-        def reordered(tensor: Tensor) -> Tensor:
-            own = batch.axis_in(tensor)
-            return (
-                tensor.index_select(own.axis, self.order.to(tensor.device))
-                if own and not tensor.is_sparse
-                else tensor
-            )
-
-        return batch.map(reordered)
-
     def changes(self, axis: BatchAxis | None, before: Tensor | None, after: Tensor | None) -> bool:
         if axis is None or before is None or after is None or before.shape != after.shape:
             return False
         before, after = axis.split(before), axis.split(after)
-        least = _CHANGED * rms(before - before.mean(0))
+        least = CHANGED * rms(before - before.mean(0))
         return has_changed(before[self.order[self.compared]], after[self.compared], least)
 
 
@@ -60,14 +47,14 @@ def batch_mixing(evidence: Evidence) -> Fault | None:
     graph, batch = evidence.graph, evidence.passes.batch
     if batch.listed or _output_compares_examples(graph) or _examples_are_nodes(graph, batch):
         return None
-    if (in_eval := evidence.eval_graph) is None:
+    if evidence.eval_screen or (in_eval := evidence.eval_graph) is None:
         return None
     reordering = _Reordering.replace_half(graph.inputs)
     if any(map(_is_batch_statistic, in_eval.nodes)):
         if any("rand" in node.op or node.op == "normal" for node in in_eval.nodes):
             return None  # noise would stay in its place as the examples move
         reordering = _Reordering.shift(graph.inputs)
-    after = evidence.passes.numbers([graph.output], reordering.of(batch)).get(graph.output)
+    after = evidence.passes.numbers([graph.output], batch.select(reordering.order)).get(graph.output)
     if not reordering.changes(_output_axis(graph), in_eval.output.tensor, after):
         return None
     node = _first_mixing(evidence, reordering)
@@ -126,7 +113,9 @@ def _first_mixing(evidence: Evidence, reordering: _Reordering) -> Node:
     """The first operation that changes an example, or the one before it that lost the batch's axis."""
     passes = evidence.passes
     values: list[Value] = [node.outputs[0] for node in evidence.graph.nodes if node.outputs[0].signal]
-    before, after = (passes.numbers(values, each) for each in (passes.batch, reordering.of(passes.batch)))
+    before, after = (
+        passes.numbers(values, each) for each in (passes.batch, passes.batch.select(reordering.order))
+    )
     changed = [reordering.changes(value.batch, before.get(value), after.get(value)) for value in values]
     index = changed.index(True) if any(changed) else len(values) - 1
     while index and values[index - 1].batch is None:

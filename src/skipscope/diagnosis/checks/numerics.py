@@ -64,7 +64,7 @@ def overflow(evidence: Evidence) -> Fault | None:
             f"{REPAIR}, or normalise the signal in each block.",
         )
     steps = ancestors(node.inputs, lambda value: bool(value.node and value.node.name)) | set(node.outputs)
-    with evidence.setup.preserved():
+    with evidence.passes.preserved():
         again = evidence.passes.record(steps)
     keys = {value.node.key for value in steps if value.node}
     nodes = [each for each in again.recorded if each.key in keys]
@@ -154,7 +154,7 @@ def _culprit_in_loss(evidence: Evidence) -> Node | None:
     """The last operation that is given a finite gradient, and passes back one that is not."""
     if evidence.losses is None:
         return None
-    gradients = evidence.losses.gradients()
+    gradients = evidence.losses.real_gradients
     for node in reversed(evidence.losses.nodes):
         if not all(_is_finite(gradients.get(value)) for value in node.inputs):
             return node

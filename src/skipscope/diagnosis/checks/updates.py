@@ -30,7 +30,7 @@ def not_updated(evidence: Evidence) -> Fault | None:
     setup, used = evidence.setup, _weights(ancestors(evidence.objectives))
     if not used:
         if not any(value.parameter for value in ancestors(evidence.objectives)):
-            return None
+            return _no_weights_seen(evidence)
         return Fault(
             "failing",
             evidence.last_row,
@@ -70,6 +70,19 @@ def not_updated(evidence: Evidence) -> Fault | None:
         f"The optimiser lacks {share} that get a gradient: {_names(own)}.{cause}",
         "Build the optimiser last, from list(model.parameters()). Freeze the weights that are to stay, or "
         "that another optimiser trains.",
+    )
+
+
+def _no_weights_seen(evidence: Evidence) -> Fault | None:
+    """No check of the weights can run then, so the verdict must not be healthy."""
+    if evidence.graph.output.weighted or next(evidence.setup.model.parameters(), None) is None:
+        return None
+    return Fault(
+        "at_risk",
+        evidence.last_row,
+        "None of the model's parameters was seen to act on the inputs, so its layers could not be checked.",
+        "Check that forward() uses the layers that the model holds. If a wrapper replaces their weights during "
+        "a pass, diagnose the model before you wrap it.",
     )
 
 
@@ -164,10 +177,17 @@ def _cut_off(evidence: Evidence) -> Fault | None:
     used = _weights(ancestors([*evidence.objectives, *graph.read_as_numbers]))
     learning = [value for value in used if value in reached]
     held = set(map(id, setup.optimised))
+    # While the loss is unknown, it may be taken of anything that the model returns.
+    elsewhere = (
+        set() if graph.loss_values else ancestors(graph.returned, lambda each: not _passes_gradient(each))
+    )
     cut = [
         value
         for value in used
-        if value.parameter and value not in reached and (not held or id(value.tensor) in held)
+        if value.parameter
+        and value not in reached
+        and value not in elsewhere
+        and (not held or id(value.tensor) in held)
     ]
     if not graph.has_gradient and not used and any(each.requires_grad for each in setup.model.parameters()):
         return Fault(

@@ -1,0 +1,82 @@
+"""A cheap look at eval mode, on a few inputs. Where it is plainly sound, the checks need no whole pass."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from skipscope.diagnosis.passes import Passes, has_changed
+from skipscope.errors import ModelError
+from skipscope.global_state import torch_rng_states
+from skipscope.graph import Value, ops
+from skipscope.measurement.angles import root_mean_square as rms
+
+_BATCHES = [0, 1, 2], [3, 1, 4]
+"""Two batches that share their middle example."""
+_SHARED = 1
+CHANGED = 1e-3
+"""An output has changed if it moves by this fraction of its spread over the examples."""
+
+
+@dataclass(frozen=True)
+class EvalScreen:
+    """It exists only if eval mode runs, draws no random numbers, and keeps an example apart from others."""
+
+    difference: float | None
+    """How far one example's features lie from those in training, relative to the spread between examples."""
+
+    @classmethod
+    def of(cls, passes: Passes, features: Value, measured: dict[Value, Tensor]) -> "EvalScreen | None":
+        """`measured` holds what is known of the numbers of the measured pass."""
+        output = passes.graph.output
+        if not (output.batch and features.batch and _can_be_cut(passes)):
+            return None
+        trained = {
+            value: value.batch.split(measured[value])
+            for value in (output, features)
+            if value.batch and value in measured
+        }
+        runs = [trained[output]] if output in trained else []
+        for examples in _BATCHES:
+            if (found := _run(passes, [output, features], examples)) is None:
+                return None
+            if any(_agree(earlier, found[output]) for earlier in runs):
+                if features not in trained:
+                    return cls(None)
+                spread = rms(trained[features] - trained[features].mean(0))
+                return cls(rms(trained[features][_SHARED] - found[features][_SHARED]) / (spread or 1))
+            runs.append(found[output])
+        return None
+
+
+def _agree(first: Tensor, second: Tensor) -> bool:
+    spread = rms(second - second.mean(0))
+    return spread > 0 and not has_changed(first[_SHARED], second[_SHARED], CHANGED * spread)
+
+
+def _can_be_cut(passes: Passes) -> bool:
+    """Indices of examples, such as a graph's edges, would point outside a smaller batch."""
+    batch = passes.batch
+    if batch.listed or batch.count <= max(map(max, _BATCHES)):
+        return False
+    indices = [each for each in batch.tensors if not each.is_floating_point() and each.dtype != torch.bool]
+    is_graph = any(batch.axis_in(each) is None or each.shape == (2, batch.count) for each in indices)
+    scatters = batch.tensors[0].ndim < 3 and batch.tensors[0].is_floating_point()
+    return not (is_graph or (scatters and any(node.op in ops.SCATTERS for node in passes.graph.nodes)))
+
+
+def _run(passes: Passes, values: list[Value], examples: list[int]) -> dict[Value, Tensor] | None:
+    """Each value with the examples first."""
+    with passes.probing(eval_mode=True):
+        before = torch_rng_states()
+        try:
+            found = passes.run(values, passes.batch.select(torch.tensor(examples, device="cpu")))
+        except ModelError:
+            return None
+        if not found.keys() >= set(values) or not all(map(torch.equal, before, torch_rng_states())):
+            return None
+    return {
+        value: replace(value.batch, count=len(examples)).split(tensor)
+        for value, tensor in found.items()
+        if value.batch
+    }
