@@ -75,12 +75,6 @@ def reseed(seed: int) -> None:
         torch.default_generator.manual_seed(seed % 2**64)
 
 
-def torch_rng_states() -> list[torch.Tensor]:
-    """The CPU's and each accelerator's. They change whenever PyTorch draws a random number."""
-    devices = _started_devices()
-    return [torch.get_rng_state(), *(torch.get_device_module().get_rng_state(each) for each in devices)]
-
-
 def _started_devices() -> range:
     """Reading an accelerator's generator would start it, which takes seconds and some of its memory."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)

@@ -40,14 +40,22 @@ class Backup:
     @contextmanager
     def guarding(self) -> Iterator[None]:
         with ExitStack() as stack:
+            stack.callback(_restore_all, self._states)
             for state in self._states:
-                stack.callback(state.restore)
                 state.set_gradient_aside()
             stack.callback(self._guard.restore)
             stack.callback(_active.reset, _active.set((*_active.get(), self._guard)))
             if self._guard.watched:
                 stack.enter_context(self._guard)
             yield
+
+
+def _restore_all(states: list["_TensorState"]) -> None:
+    """An error in one does not keep the others from being restored."""
+    with ExitStack() as stack:
+        for state in states:
+            if state.has_changed():
+                stack.callback(state.restore)
 
 
 def back_up_now(tensor: Tensor) -> None:
@@ -112,19 +120,26 @@ class _TensorState:
         if self.grad is not None:
             self.tensor.grad = None
 
+    def has_changed(self) -> bool:
+        tensor = self.tensor
+        return (
+            _torch.version(tensor) != self.version
+            or any(self.hooks)
+            or any(_torch.tensor_hooks(tensor))
+            or (self.leaf and (not tensor.is_leaf or tensor.grad is not self.grad))
+            or tensor.requires_grad != self.requires_grad
+            or (self.data is not None and not tensor.is_sparse and _moved(tensor, self.data))
+        )
+
     def restore(self) -> None:
         tensor, written = self.tensor, _torch.version(self.tensor) != self.version
         if self.leaf and not tensor.is_leaf:
             tensor.detach_()  # a signal was added to it in place
-        moved = self.data is not None and (written if tensor.is_sparse else _moved(tensor, self.data))
-        if moved or (
-            self.leaf and (tensor.requires_grad != self.requires_grad or tensor.grad is not self.grad)
-        ):
-            with torch.inference_mode(tensor.is_inference()):
-                if moved and self.data is not None:
-                    tensor.data = self.data.clone() if tensor.is_sparse else self.data
-                if self.leaf:
-                    tensor.requires_grad, tensor.grad = self.requires_grad, self.grad
+        with torch.inference_mode(tensor.is_inference()):
+            if self.data is not None and (written if tensor.is_sparse else _moved(tensor, self.data)):
+                tensor.data = self.data.clone() if tensor.is_sparse else self.data
+            if self.leaf:
+                tensor.requires_grad, tensor.grad = self.requires_grad, self.grad
         if written:  # or a backward pass that the user has yet to run would refuse the tensor
             _torch.set_version(tensor, self.version)
         for table, saved in zip(_torch.tensor_hooks(tensor), self.hooks, strict=True):

@@ -188,6 +188,8 @@ def _is_shared(item: Any) -> bool:
 
 def _items(container: Any) -> list[Any]:
     """A container's contents. A dict's are its keys and then its values."""
+    if type(container) is dict:  # by far the commonest
+        return [*container, *container.values()]
     if isinstance(container, dict):
         kind = _builtin_class(container)
         return [*kind.keys(container), *kind.values(container)]

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from skipscope.diagnosis.passes import Passes, has_changed
 from skipscope.errors import ModelError
-from skipscope.global_state import torch_rng_states
 from skipscope.graph import Value, ops
 from skipscope.measurement.angles import root_mean_square as rms
 
@@ -20,7 +19,7 @@ CHANGED = 1e-3
 
 @dataclass(frozen=True)
 class EvalScreen:
-    """It exists only if eval mode runs, draws no random numbers, and keeps an example apart from others."""
+    """It exists only if eval mode runs, and gives an example the same output twice, beside different others."""
 
     difference: float | None
     """How far one example's features lie from those in training, relative to the spread between examples."""
@@ -37,16 +36,20 @@ class EvalScreen:
             if value.batch and value in measured
         }
         runs = [trained[output]] if output in trained else []
-        for examples in _BATCHES:
-            if (found := _run(passes, [output, features], examples)) is None:
-                return None
-            if any(_agree(earlier, found[output]) for earlier in runs):
-                if features not in trained:
-                    return cls(None)
-                spread = rms(trained[features] - trained[features].mean(0))
-                return cls(rms(trained[features][_SHARED] - found[features][_SHARED]) / (spread or 1))
-            runs.append(found[output])
+        with passes.probing(eval_mode=True):
+            for examples in _BATCHES:
+                if (found := _run(passes, [output, features], examples)) is None:
+                    break
+                if any(_agree(earlier, found[output]) for earlier in runs):
+                    return cls(
+                        _difference(trained[features], found[features]) if features in trained else None
+                    )
+                runs.append(found[output])
         return None
+
+
+def _difference(trained: Tensor, evaluated: Tensor) -> float:
+    return rms(trained[_SHARED] - evaluated[_SHARED]) / (rms(trained - trained.mean(0)) or 1)
 
 
 def _agree(first: Tensor, second: Tensor) -> bool:
@@ -67,14 +70,12 @@ def _can_be_cut(passes: Passes) -> bool:
 
 def _run(passes: Passes, values: list[Value], examples: list[int]) -> dict[Value, Tensor] | None:
     """Each value with the examples first."""
-    with passes.probing(eval_mode=True):
-        before = torch_rng_states()
-        try:
-            found = passes.run(values, passes.batch.select(torch.tensor(examples, device="cpu")))
-        except ModelError:
-            return None
-        if not found.keys() >= set(values) or not all(map(torch.equal, before, torch_rng_states())):
-            return None
+    try:
+        found = passes.run(values, passes.batch.select(torch.tensor(examples, device="cpu")))
+    except ModelError:
+        return None
+    if not found.keys() >= set(values):
+        return None
     return {
         value: replace(value.batch, count=len(examples)).split(tensor)
         for value, tensor in found.items()

@@ -43,7 +43,7 @@ from skipscope.report import Profile
 _WIDE_RESNET, _CHAOS_MARGIN = 1024, 4
 """ResNet-101 and -152 start out chaotic, and are known to train given a warm-up. So chaos alone does not fail
 a residual network this wide, if its score without `log_nlc` is this far on the healthy side."""
-_TOLERATED_CHAOS = 2000
+_MANY_CONVOLUTIONS, _TOLERATED_CHAOS = 16, 2000
 """Normalised convolutional networks, from MobileNet to Inception, start with a nonlinearity coefficient of up
 to about 1,000. Noise on single pixels, which it measures, is not how images differ."""
 _WIDE_ANGLE = math.radians(10)
@@ -88,7 +88,7 @@ class Evidence:
     @classmethod
     def of(cls, setup: TrainingSetup) -> "Evidence":
         """The probe and the loss's checks read the measured pass, unless it has let go of what they need."""
-        state, held, probed, share = setup.saved_state(), HeldSignals(), None, 1.0
+        state, held = setup.saved_state(), HeldSignals()
         with paused_gc(), state.restored(), torch.inference_mode(False), torch.enable_grad():
             profile, graph = measure_graph(
                 setup.model, setup.batch, setup.loss, observer=held, most_inputs=_MOST_INPUTS
@@ -96,19 +96,24 @@ class Evidence:
             evidence = cls(setup, profile, graph, Passes(setup, graph, state))
             evidence._keep_numbers(held)
             probe = evidence._probe()
-            if probe and probe.can_read(held):
-                for share in (1.0,) if setup.optimizers else (_LAST_WEIGHTS, 1.0):
-                    probed = probe.response(held, share)
-                    if probed is None or evidence._risk_of(probed[0]).verdict == "healthy":
-                        break
+            first = probe and probe.response(held, 1.0 if setup.optimizers else _LAST_WEIGHTS)
             graph.release()
             del held
-        if probe and probed:
-            evidence.response = probe.with_noise(*probed)
-        is_open = evidence.response is None or (share < 1 and evidence._risk_of(evidence.response).score > 0)
-        if probe and is_open and (probed := probe.in_new_pass()):
-            evidence.response = probe.with_noise(*probed)
+        if probe:
+            evidence.response = evidence._whole_response(probe, first)
         return evidence
+
+    def _whole_response(self, probe: Probe, first: tuple[Response, Tensor] | None) -> Response | None:
+        """`first` is from the measured pass, in which not all weights may have counted."""
+        response = first and probe.with_noise(*first)
+        if response and self.setup.optimizers and not probe.has_frozen_weights:
+            return response
+        if response and not self.setup.optimizers and self._risk_of(response).score <= 0:
+            return response
+        whole = probe.in_new_pass()
+        if whole and response:
+            return replace(whole[0], signal_fraction=response.signal_fraction)
+        return whole and probe.with_noise(*whole)
 
     def _keep_numbers(self, held: HeldSignals) -> None:
         output, features = held.tensors([self.graph.output]) or {}, held_features(held, self.features)
@@ -298,18 +303,22 @@ class Evidence:
         return self._risk_of(self.response) if self.response else Risk({})
 
     def _risk_of(self, response: Response) -> Risk:
+        logit_rms = self.rows[self.head.logits].rms if self.head else 1.0
+        return risk_score(response, self.design, logit_rms=logit_rms)
+
+    @cached_property
+    def design(self) -> Design:
         size, std = self._input_statistics()
         layers = filter(None, map(weight_layer, self.graph.rows))
-        design = Design(
+        return Design(
             depth=self.distinct_layers,
             width=round(median([each.fan_in for each in layers] or [0])),
             input_size=size,
             input_std=std,
             trained=self.trained,
             kept_by_dropout=self.kept_by_dropout,
-            keeps_inputs_apart=self.has_skips and self.is_normalised and self.body[-1].angle > _WIDE_ANGLE,
+            keeps_inputs_apart=self.is_normalised and self.body[-1].angle > _WIDE_ANGLE and self.has_skips,
         )
-        return risk_score(response, design, logit_rms=self.rows[self.head.logits].rms if self.head else 1.0)
 
     @cached_property
     def kept_by_dropout(self) -> float:
@@ -325,17 +334,25 @@ class Evidence:
         """That of a fault which is a matter of degree."""
         if self.fails:
             return self.severity_of_cause
-        if self.response and self.is_normalised and self.risk.overruled is None:
-            layers = filter(None, map(weight_layer, self.graph.rows))
-            convolutional, rest = sum(each.is_convolution for each in layers) > 1, self.risk.without_chaos
-            if convolutional and rest < 0 and (self.response.nlc or 0) < _TOLERATED_CHAOS:
-                return "note"
-            if convolutional and rest < 0 and self.has_skips:
-                return "at_risk"
+        if self._tolerates_chaos:
+            return "at_risk" if self.risk.verdict == "failing" else "note"
         wide = self.response is not None and self.response.width >= _WIDE_RESNET
         only_chaos = self.risk.score < self.risk.contributions.get("log_nlc", 0) - _CHAOS_MARGIN
         failing = self.risk.verdict == "failing" and not (wide and only_chaos and self.has_skips)
         return "failing" if failing else "at_risk"
+
+    @property
+    def _tolerates_chaos(self) -> bool:
+        """Whether it is a normalised convolutional network, with nothing else against it."""
+        if not (self.response and self.is_normalised and self.risk.overruled is None and self.risk.score > 0):
+            return False
+        convolutions = sum(each.is_convolution for each in filter(None, map(weight_layer, self.graph.rows)))
+        is_moderate = (self.response.nlc or 0) < _TOLERATED_CHAOS
+        return (
+            convolutions >= _MANY_CONVOLUTIONS
+            and is_moderate
+            and self.risk.without_chaos < -_CHAOS_MARGIN / 2
+        )
 
     @cached_property
     def input_std(self) -> float | None:

@@ -25,8 +25,8 @@ class _Signal(NamedTuple):
 class HeldSignals:
     """An observer. Which signals matter is known only once the pass is over, so it holds the likely ones.
 
-    Those are the ones around the last layers, and those of the nodes whose keys are `wanted`, or else the first
-    that comes after weights. A value of any pass that took the same path finds its tensor here.
+    Those are the ones around the last layers, and those of the nodes whose keys are `wanted`, or else the
+    first after weights. A value of any pass that took the same path finds its tensor here.
     """
 
     def __init__(self, wanted: Collection[Hashable] = ()) -> None:

@@ -2,17 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from skipscope._torch import eagerly
 from skipscope.capture import Batch, Loss, Observer, SavedState, record
-from skipscope.capture.modules import members, unwrapped
+from skipscope.capture.modules import Member, members, unwrapped
 from skipscope.capture.outputs import tensors_in
 from skipscope.diagnosis.training_setup import TrainingSetup
 from skipscope.errors import wrap_user_errors
@@ -62,6 +63,10 @@ class Passes:
             yield
 
     @cached_property
+    def members(self) -> list[Member]:
+        return members(unwrapped(self.setup.model))
+
+    @cached_property
     def zero_weights(self) -> list[Tensor]:
         matrices = (
             each for each in self.setup.model.parameters() if each.is_floating_point() and each.ndim > 1
@@ -106,17 +111,22 @@ class Passes:
             if isinstance(tensor, Tensor):
                 found[value] = tensor.clone()
 
-        for value in values:
-            if value in self._visible:
-                module, is_input = self._visible[value]
-                if is_input:
-                    module.register_forward_pre_hook(
-                        partial(lambda of, _, args: keep(of, (*args, None)[0]), value)
-                    )
-                else:
-                    module.register_forward_hook(partial(lambda of, _, __, result: keep(of, result), value))
+        def hook(value: Value) -> RemovableHandle:
+            module, is_input = self._visible[value]
+            if is_input:
+                return module.register_forward_pre_hook(
+                    lambda _, args: keep(value, args[0] if args else None)
+                )
+            return module.register_forward_hook(lambda _, __, result: keep(value, result))
+
         batch = self.setup.prepared(batch, self.graph)
-        with wrap_user_errors("The model failed", "Check that it runs more than once."), eagerly():
+        with (
+            ExitStack() as hooks,
+            wrap_user_errors("The model failed", "Check that it runs twice."),
+            eagerly(),
+        ):
+            for value in self._visible.keys() & values:
+                hooks.enter_context(hook(value))
             returned = dict(tensors_in(model(*batch.args, **batch.kwargs)))
         for value in filter(self._is_returned, values):
             keep(value, returned.get(self.graph.output_name))
@@ -130,7 +140,7 @@ class Passes:
         """The input (True) and the result (False) of each module that runs a single operation, once."""
         nodes = [node for node in self.graph.recorded if node.outputs[0].varies]
         counts = Counter(node.module for node in nodes)
-        modules = {each.path: each.module for each in members(unwrapped(self.setup.model))}
+        modules = {each.path: each.module for each in self.members}
         visible = {}
         for node in nodes:
             module = modules.get(node.module)

@@ -79,14 +79,10 @@ class Probe:
             return None
         return cls(passes, entry, features, head, gain)
 
-    def can_read(self, held: HeldSignals) -> bool:
-        """Frozen parameters need gradients too, since the verdict is about the network."""
-        frozen = any(not each.requires_grad for each in self._parameters)
-        return (
-            not frozen
-            and held.edge(self.entry) is not None
-            and held_features(held, self.features) is not None
-        )
+    @property
+    def has_frozen_weights(self) -> bool:
+        """Their updates count too, since the verdict is about the network."""
+        return any(not each.requires_grad for each in self._parameters)
 
     def in_new_pass(self) -> tuple[Response, Tensor] | None:
         """As `response`, where the measured pass has not kept what it needs."""

@@ -174,9 +174,13 @@ def _changes(model: nn.Module, original: dict[str, Tensor], actions: Actions) ->
 
 
 def _faults_of_weights(diagnosis: Diagnosis) -> list[Finding]:
-    """Those that other weights might cure. Without a trial, these may make up for the inputs' scale."""
+    """Those that other weights might cure. Without a trial, these may make up for the inputs' scale.
+
+    Chaos counts even as a note, since the network starts much faster without it.
+    """
     others = _NOT_OF_WEIGHTS | ({"input_scale"} if diagnosis.trial else set())
-    return [each for each in diagnosis.findings if each.severity != "note" and each.code not in others]
+    counted = (each for each in diagnosis.findings if each.severity != "note" or each.code == "chaos")
+    return [each for each in counted if each.code not in others]
 
 
 def _may_need_weights(examined: Examination) -> bool:
@@ -200,7 +204,9 @@ def _is_better(new: Examination, old: Examination) -> bool:
 def _severity(diagnosis: Diagnosis) -> tuple[int, int]:
     """Lower is better. One failing network is no better than another."""
     faults = _faults_of_weights(diagnosis)
-    return (1, 0) if any(each.severity == "failing" for each in faults) else (0, len(faults))
+    if any(each.severity == "failing" for each in faults):
+        return 2, 0
+    return any(each.severity == "at_risk" for each in faults), len(faults)
 
 
 def _unsupported_weights(graph: Graph) -> list[tuple[Node, str]]:

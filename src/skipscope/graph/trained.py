@@ -4,8 +4,10 @@
 side: a network counts as trained only if many of its layers do, and a repair keeps any layer that does.
 """
 
-from math import ceil, inf, log, sqrt
+from itertools import islice
+from math import ceil, floor, inf, log, sqrt
 
+import torch
 from torch import Tensor
 
 from skipscope.graph.layers import learned_weight, norm
@@ -28,7 +30,9 @@ def is_trained(graph: Graph) -> bool:
         value.tensor for value in map(learned_weight, graph.rows) if value and value.tensor is not None
     ]
     sample = weights[:: ceil(len(weights) / _LAYERS_SAMPLED) or 1]
-    return sum(structure(weight) == "trained" for weight in sample) > _TRAINED_FRACTION * len(sample)
+    fresh = (weight for weight in sample if structure(weight) != "trained")
+    enough = len(sample) - floor(_TRAINED_FRACTION * len(sample))
+    return len(list(islice(fresh, enough))) < enough
 
 
 def is_unused_batch_norm(node: Node) -> bool:
@@ -90,7 +94,8 @@ def structure(weight: Tensor) -> str | None:
     if weight.ndim < 2 or weight.numel() < 16:
         return None
     matrix = weight.detach().flatten(1)
-    block = matrix[:: -(-len(matrix) // _ROWS), :_COLUMNS].cpu().double()
+    block = matrix[:: -(-len(matrix) // _ROWS), :_COLUMNS].cpu()
+    block = block.to(torch.promote_types(block.dtype, torch.float32))
     largest = block.abs().max()
     if not 0 < largest < inf:
         return None

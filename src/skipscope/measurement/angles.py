@@ -21,6 +21,7 @@ _SAFE_SQUARES = 1e-20, 1e20
 """Between these, a sum of float32 squares has lost nothing to overflow or underflow."""
 _SAFE_COSINE = 0.99
 """Under it, an angle can be read from plain products without losing digits."""
+_FEW_NUMBERS = 2**15
 _LONGEST_SUM = 2**18
 """So many float32 squares can be summed without a rounding error that shows in a scale."""
 
@@ -37,16 +38,16 @@ class Geometry(NamedTuple):
 
     @classmethod
     def of(cls, vectors: Tensor) -> "Geometry":
-        vectors = _at_least_float32(vectors)
-        gram = (vectors @ vectors.mT).cpu().numpy().astype(np.float64)
-        squares = gram.diagonal(axis1=-2, axis2=-1).copy()
+        # In float64, the products of float32 numbers lose nothing. For few numbers that costs least.
+        widened = vectors.is_cpu and vectors.numel() <= _FEW_NUMBERS and vectors.dtype != torch.float64
+        vectors = vectors.double() if widened else _at_least_float32(vectors)
+        gram = (vectors @ vectors.mT).cpu().numpy().astype(np.float64, copy=False)
+        squares = gram.diagonal(axis1=-2, axis2=-1)
         if _SAFE_SQUARES[0] < squares.min() and squares.max() < _SAFE_SQUARES[1]:
-            lengths, diagonal = np.sqrt(squares), np.arange(squares.shape[-1])
-            gram /= lengths[..., None] * lengths[..., None, :]
-            gram[..., diagonal, diagonal] = 0
-            if np.abs(gram).max() < _SAFE_COSINE:
-                gram[..., diagonal, diagonal] = 1
-                return cls(np.arccos(gram), lengths, 1.0)
+            lengths = np.sqrt(squares)
+            cosines = gram / np.sqrt(squares[..., None] * squares[..., None, :])
+            if widened or np.count_nonzero(np.abs(cosines) > _SAFE_COSINE) == lengths.size:
+                return cls(np.arccos(cosines.clip(-1, 1, out=cosines)), lengths, 1.0)
         vectors, norms, scale = rescaled(vectors)
         return cls(_angles_from_chords(vectors, norms).numpy(), norms.numpy(), scale)
 

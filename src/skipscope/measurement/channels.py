@@ -30,6 +30,9 @@ class ChannelTracker:
         self._channels[value] = axis
         return axis
 
+    def is_masked(self, value: Value) -> bool:
+        return value in self._masked
+
     def unmasked(self, value: Value, tensor: Tensor) -> Tensor:
         """The tensor with zeros where the model has masked it, so that no mask is taken for an overflow."""
         node = value.node

@@ -1,5 +1,6 @@
 """One real forward and backward pass, reduced to a row for each layer."""
 
+import weakref
 from contextlib import closing, nullcontext
 from math import prod
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from skipscope._torch import version
 from skipscope.capture import Batch, LazyTensor, Loss, Observer, preserved, record
 from skipscope.capture.loss import ADVICE
 from skipscope.errors import InputError, ModelError, is_out_of_memory
@@ -19,7 +21,7 @@ from skipscope.measurement.channels import ChannelTracker
 from skipscope.measurement.gradients import Gradients
 from skipscope.measurement.loss import BackwardTarget, backward_target
 from skipscope.measurement.statistics import describe
-from skipscope.measurement.units import describe_units
+from skipscope.measurement.units import UNIT_FIELDS, describe_units
 from skipscope.records import Layer
 from skipscope.report import Profile
 
@@ -102,6 +104,7 @@ class _Statistics:
         self.gradients, self.most_inputs, self.observer = gradients, most_inputs, observer
         self.channels_and_masks = ChannelTracker()
         self.fields: dict[Value, dict[str, Any]] = {}
+        self._latest: tuple[Value, weakref.ref[Tensor], int] | None = None
         self.labelled, self.same_class = 0, None
         if (
             labels is not None
@@ -122,9 +125,21 @@ class _Statistics:
         self.gradients.watch(value, tensor)
         if value.node and value is not value.node.outputs[0]:
             return
+        if (same := self._same_numbers(value, tensor)) is not None:
+            self.fields[value] = {name: each for name, each in same.items() if name not in UNIT_FIELDS}
+            return
+        self._latest = value, weakref.ref(tensor), version(tensor)
         device = tensor.device.type
         with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
             self.fields[value] = self._describe(value, tensor.detach())
+
+    def _same_numbers(self, value: Value, tensor: Tensor) -> dict[str, Any] | None:
+        """The last signal's fields, if an operation has passed it on as it is, as an idle dropout does."""
+        if self._latest is None:
+            return None
+        last, reference, count = self._latest
+        is_same = reference() is tensor and count == version(tensor) and last.batch == value.batch
+        return self.fields[last] if is_same and not self.channels_and_masks.is_masked(last) else None
 
     def _describe(self, value: Value, tensor: Tensor) -> dict[str, Any]:
         assert value.node

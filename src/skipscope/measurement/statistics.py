@@ -10,9 +10,8 @@ from torch import Tensor
 
 from skipscope.measurement.angles import Geometry, as_vectors, by_class, pairs, root_mean_square, subsample
 
-_MOST_SEQUENCES, _FEWEST_TOKENS, _MOST_TOKENS = 32, 16, 128
-_TOKEN_PRODUCTS = 2**19
-"""The angle between tokens comes from a sample that takes about so many multiplications."""
+_TOKEN_PRODUCTS, _SEQUENCES, _TOKENS = 2**19, 8, 16
+"""If the angles between all tokens would take more multiplications, they come from a sample of this size."""
 _MOST_KEPT = 32
 """The angles between so many inputs are kept, so that the theory can choose typical inputs among them."""
 _HUGE_RMS = 1e25
@@ -80,7 +79,7 @@ def _channel_moments(signal: Tensor, axis: int, rms: float) -> dict[str, float]:
 
 
 def _token_angle(sequences: Tensor) -> float:
-    sequences = subsample(sequences, _MOST_SEQUENCES)
-    count, _, width = sequences.shape
-    most = min(max(math.isqrt(_TOKEN_PRODUCTS // (count * width)), _FEWEST_TOKENS), _MOST_TOKENS)
-    return float(pairs(Geometry.of(subsample(sequences, most, axis=1)).angles).mean())
+    if sequences.numel() * sequences.shape[1] > _TOKEN_PRODUCTS:
+        sequences = subsample(subsample(sequences, _SEQUENCES), _TOKENS, axis=1)
+    angles, count = Geometry.of(sequences).angles, sequences.shape[1]
+    return float(angles.sum()) / (len(angles) * count * (count - 1))

@@ -6,6 +6,8 @@ from torch import Tensor
 from skipscope.graph import Node
 from skipscope.measurement.statistics import other_axes
 
+UNIT_FIELDS = {"dead", "saturated", "gate"}
+
 _RELUS = {
     "relu",
     "relu6",

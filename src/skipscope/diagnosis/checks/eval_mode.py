@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from skipscope._torch import tree_map_only
-from skipscope.capture.modules import members, unwrapped
 from skipscope.capture.outputs import tensors_in
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.fault import Fault
@@ -92,7 +91,8 @@ def _multiplies_features(node: Node) -> bool:
 def _changes_scale(evidence: Evidence) -> Fault | None:
     """A dropout that is written by hand passes on, on average, more or less than eval mode does."""
     nodes = evidence.graph.nodes
-    mask = next((node for node in nodes if node.op in _MASKS and _drops_at_random(node)), None)
+    masks = (node for node in nodes if node.op in _MASKS and math.prod(node.outputs[0].shape) >= _MANY_DRAWS)
+    mask = next(filter(_drops_at_random, masks), None)
     if mask is None or any(map(uses_batch_statistics, nodes[: nodes.index(mask)])):
         return None
     value = mask.outputs[0]
@@ -112,12 +112,7 @@ def _changes_scale(evidence: Evidence) -> Fault | None:
     passes = evidence.passes
     trained = passes.numbers([value], passes.batch, eval_mode=False).get(value)
     evaluated = passes.numbers(twin.inputs[:1], passes.batch).get(twin.inputs[0])
-    if (
-        trained is None
-        or evaluated is None
-        or trained.shape != evaluated.shape
-        or math.prod(mask.outputs[0].shape) < _MANY_DRAWS
-    ):
+    if trained is None or evaluated is None or trained.shape != evaluated.shape:
         return None
     factor = float((trained.float() * evaluated).sum() / evaluated.float().square().sum())
     if not abs(factor - 1) > _RESCALED:
@@ -193,7 +188,7 @@ def _updates_copies(evidence: Evidence) -> Fault | None:
 
 def _statistics_differ(evidence: Evidence) -> Fault | None:
     """Let each module's buffers settle on one batch, and compare its two modes on that batch."""
-    steps, model = evidence.setup.steps or _LONG_RUN, unwrapped(evidence.setup.model)
+    steps = evidence.setup.steps or _LONG_RUN
     momenta = defaultdict(list)
     for node in evidence.graph.nodes:
         if (layer := norm(node)) and layer.running_mean and layer.batch_statistics:
@@ -202,8 +197,8 @@ def _statistics_differ(evidence: Evidence) -> Fault | None:
     rows = {node.module: row for node, row in evidence.rows.items()}
     suspects = {
         each.module: each.path
-        for each in members(model)
-        if each.module.training and _statistics(each.module) and each.path not in sound and each.path in rows
+        for each in evidence.passes.members
+        if each.path in rows and each.path not in sound and each.module.training and _statistics(each.module)
     }
     if not suspects:
         return None

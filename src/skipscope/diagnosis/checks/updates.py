@@ -81,8 +81,8 @@ def _no_weights_seen(evidence: Evidence) -> Fault | None:
         "at_risk",
         evidence.last_row,
         "None of the model's parameters was seen to act on the inputs, so its layers could not be checked.",
-        "Check that forward() uses the layers that the model holds. If a wrapper replaces their weights during "
-        "a pass, diagnose the model before you wrap it.",
+        "Check that forward() uses the layers that the model holds. If a wrapper replaces their weights "
+        "during a pass, diagnose the model before you wrap it.",
     )
 
 
