@@ -34,7 +34,7 @@ class Result:
     costs: tuple = ()
     """Without the theory, and with it."""
     errors: tuple = ()
-    """In degrees, of the rows that are not marked as unreliable."""
+    """In degrees, of the rows that are not marked as unreliable or measured."""
     marked: float = 0.0
     """The fraction of rows that are."""
 
@@ -65,12 +65,13 @@ def timed(work, *arguments, **keywords):
 
 
 def angle_errors(diagnosis):
-    """Of all rows, and how many of these come before the first that is marked."""
+    """Of the rows that are neither marked as unreliable nor copied from the measurement."""
     if (predicted := diagnosis.predicted) is None:
-        return [], 0
+        return []
     names = [row.name for row in predicted]
-    errors = [math.degrees(abs(row.angle - diagnosis.measured[row.name].angle)) for row in predicted]
-    return errors, names.index(predicted.unreliable_from) if predicted.unreliable_from else len(names)
+    rows = predicted.layers[: names.index(predicted.unreliable_from) if predicted.unreliable_from else None]
+    rows = [row for row in rows if row.source != "measured"]
+    return [math.degrees(abs(row.angle - diagnosis.measured[row.name].angle)) for row in rows]
 
 
 def run(case, seed, theory):
@@ -80,14 +81,14 @@ def run(case, seed, theory):
     model.load_state_dict(weights)
     runs = [timed(skipscope.diagnose, model, inputs, predict=each) for each in (False, True)[: 1 + theory]]
     diagnosis = runs[-1][0]
-    errors, reliable = angle_errors(diagnosis)
+    errors = angle_errors(diagnosis)
     return Result(
         diagnosis.verdict,
         [finding.code for finding in diagnosis.findings if finding.severity != "note"],
         bare,
         tuple(seconds / bare for _, seconds in runs),
-        tuple(each for each in errors[:reliable] if not math.isnan(each)),
-        1 - reliable / len(diagnosis.measured.layers) if theory else 0.0,
+        tuple(each for each in errors if not math.isnan(each)),
+        1 - len(errors) / len(diagnosis.measured.layers) if theory else 0.0,
     )
 
 

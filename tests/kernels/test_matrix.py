@@ -60,6 +60,7 @@ def test_with_batch_norm_a_column_depends_on_no_other_column(kind, first):
     torch.testing.assert_close(together[:, 9:], kernel(model, known, kind=kind)[:, :2])
 
 
+@pytest.mark.filterwarnings("ignore:This kernel is approximate")
 def test_with_max_pooling_a_column_depends_on_no_other_column():
     pools = nn.MaxPool1d(2), conv(4, 4, 2, axes=1), nn.ReLU(), nn.MaxPool1d(3)
     model, x = (

@@ -101,7 +101,7 @@ def test_predictions_are_marked_and_no_measurement_passes_for_one():
         predicted=Profile(layers=theory, predicted=True, unreliable_from="4"),
     )
     cells = {column.title: column.cells for column in table.columns(Network.of(result))}
-    assert cells["Predicted angle"] == ["60.0°", "≈60.0°", "no rule", "↻60.0°", "?60.0°"]
+    assert cells["Predicted angle"] == ["60.0°", "≈60.0°", "measured", "↻60.0°", "?60.0°"]
     assert cells["Predicted gradient"][:2] == ["?0.0100"] * 2
     axes = result.plot().axes[0]
     assert set(axes.get_legend_handles_labels()[1]) == {

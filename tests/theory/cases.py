@@ -104,6 +104,23 @@ def rotary(x):
     return x * angles.cos() + torch.cat([-x[..., 16:], x[..., :16]], -1) * angles.sin()
 
 
+def interleaved_rotary(x):
+    angles = torch.outer(torch.arange(6.0), 100 ** -(torch.arange(16) / 16)).repeat_interleave(2, 1)
+    even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
+    return x * angles.cos() + torch.stack([-odd, even], -1).flatten(-2) * angles.sin()
+
+
+def between_channels(q, k, v):
+    q, k = (F.normalize(each.mT, dim=-1) for each in (q, k))
+    return ((3 * q @ k.mT).softmax(-1) @ v.mT).mT
+
+
+def standardised(layer):
+    weight = layer.weight.data
+    weight -= weight.mean(list(range(1, weight.ndim)), keepdim=True)
+    return layer
+
+
 def by_hand(q, k, v):
     scores = (q @ k.mT / 32**0.5).masked_fill(~CAUSAL, -torch.inf) + torch.arange(6.0) / 4
     return F.dropout(scores.softmax(-1), 0.2) @ v
@@ -264,6 +281,12 @@ CASES = {
     "conv3d": on_grid(
         lambda x, conv: conv(x.relu()), lambda: nn.Conv3d(96, 96, 2, padding=1), size=(3, 2, 3)
     ),
+    "standardised conv": on_grid(
+        lambda x, conv: conv(x.relu()), lambda: standardised(nn.Conv2d(96, 96, 3, padding=1))
+    ),
+    "standardised linear": on_tokens(lambda x, layer: layer(x.relu()), lambda: standardised(dense())),
+    "norm over positions": on_grid(lambda x: x / x.norm(dim=(2, 3), keepdim=True), degrees=2, factor=1.25),
+    "softmax with no axis": on_grid(lambda x: 96 * F.softmax(x / 2), degrees=1, factor=1.15),
     "reflecting conv": on_grid(
         lambda x, conv: conv(x), lambda: nn.Conv2d(96, 96, 3, padding=1, padding_mode="reflect")
     ),
@@ -381,6 +404,11 @@ CASES = {
     ),
     "masked attention": attending(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, PADDING)),
     "rotary attention": attending(lambda q, k, v: F.scaled_dot_product_attention(rotary(q), rotary(k), v)),
+    "interleaved rotary attention": attending(
+        lambda q, k, v: by_einsum(interleaved_rotary(q), interleaved_rotary(k), v)
+    ),
+    "capped attention": attending(lambda q, k, v: (2 * (q @ k.mT / 8).tanh()).softmax(-1) @ v),
+    "attention between channels": attending(between_channels, degrees=3, factor=1.5),
     "attention by hand": attending(by_hand),
     "attention by bmm": attending(by_bmm),
     "attention by einsum": attending(by_einsum),

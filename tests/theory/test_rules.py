@@ -13,7 +13,7 @@ from skipscope.theory.registry import RULES
 from tests.theory.cases import CASES
 
 SEEDS = 8
-pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:Implicit dimension choice")
 
 
 def table(profile):

@@ -28,6 +28,10 @@ def follow(node: Node, shape: tuple[int, ...], count: int) -> BatchAxis | None:
     assert batch
     if node.op in ops.RESHAPES:
         return _reshaped(batch, source.shape, shape)
+    if node.op == "cat" and batch.axis == node.arg(1, "dim", node.kwargs.get("axis", 0)) % len(shape):
+        whole_batches = all(value.batch == batch for value in node.inputs)  # such as two views of each input
+        if whole_batches and len(shape) == len(source.shape):
+            return batch
     axis = _axis(node, source, batch.axis, len(shape))
     if axis is None:
         return None

@@ -5,7 +5,7 @@ from collections import Counter
 from skipscope.graph import Node, Value, ops
 from skipscope.graph.elementwise import inner_steps
 
-_MOST_SCORE_STEPS = 24
+MOST_SCORE_STEPS = 24
 """Scaling, masks, softmax and dropout take fewer operations than this, however they are written."""
 
 
@@ -70,7 +70,7 @@ def _attention_scores(nodes: list[Node]) -> set[Node]:
                 scores.update(carried[0])
             elif sum(value.signal for value in node.inputs) >= 2:
                 steps[node.outputs[0]] = [node]
-        elif carried and len(carried[0]) < _MOST_SCORE_STEPS and not node.trunk:
+        elif carried and len(carried[0]) < MOST_SCORE_STEPS and not node.trunk:
             steps[node.outputs[0]] = [*carried[0], node]
     return scores
 

@@ -23,7 +23,9 @@ def with_prediction(
 ) -> Diagnosis:
     """`graph` is that of the measured pass. Where the theory fails, the diagnosis gets a note instead."""
     try:
-        predicted = predict_graph(graph, labels=labels, memory=memory, progress=progress)
+        predicted = predict_graph(
+            graph, labels=labels, memory=memory, progress=progress, measured=diagnosis.measured
+        )
     except InputError:
         raise
     except Exception as error:

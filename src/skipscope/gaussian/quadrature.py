@@ -16,6 +16,9 @@ from skipscope.graph.elementwise import Function
 _CUTOFF = 10.0  # in standard deviations: under 1e-22 of a Gaussian lies beyond
 _KNOTS = torch.tensor([0.0, 1, -1, 2, -2, 3, -3, 6, -6, 12, -12, 24, -24], dtype=torch.float64, device="cpu")
 _POINTS, _WEIGHTS = map(torch.from_numpy, np.polynomial.legendre.leggauss(8))
+EVEN_NODES = torch.linspace(-6.5, 6.5, 96, dtype=torch.float64, device="cpu")
+EVEN_WEIGHTS = (-EVEN_NODES.square() / 2).softmax(0)
+MOST_EVEN_STD = 3.0
 
 
 def at_nodes(
@@ -34,6 +37,14 @@ def at_nodes(
     weights = (radius * _WEIGHTS).flatten(-2) * (-z.square() / 2).exp() / sqrt(2 * pi)
     inputs = mean[..., None] + std[..., None] * (marginal(z) if marginal else z)
     return z, weights / weights.sum(-1, keepdim=True), *with_slopes(function, inputs)
+
+
+def at_even_nodes(
+    function: Function, mean: Tensor, std: Tensor, marginal: Marginal | None = None
+) -> tuple[Tensor, Tensor]:
+    """f and f′ at `EVEN_NODES`. All variables share these, which is quick, and enough at a moderate scale."""
+    z = marginal(EVEN_NODES) if marginal else EVEN_NODES
+    return with_slopes(function, torch.addcmul(mean[..., None], std[..., None], z))
 
 
 def with_slopes(function: Function, z: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,7 @@ Terms are added until the remainder is within the tolerance. The remainder is no
 closed form as the n^(−5/2) tail of a piecewise linear function, with its true variance and slope at c = 1.
 """
 
+from collections.abc import Iterator
 from math import pi, sqrt
 
 import numpy as np
@@ -12,11 +13,24 @@ from torch import Tensor
 
 from skipscope.gaussian.marginal import Marginal
 from skipscope.gaussian.pairs import Pairing, all_pairs, correlation_distance, neighbour_pairs
-from skipscope.gaussian.quadrature import at_nodes
+from skipscope.gaussian.quadrature import EVEN_NODES, EVEN_WEIGHTS, MOST_EVEN_STD, at_even_nodes, at_nodes
 from skipscope.graph.elementwise import Function
 
-_MOST_TERMS = 4096
+_FIRST_TERMS, _MOST_TERMS = 12, 4096
+_ROUGH = 1e-3  # a tolerance above this lets all variables share their nodes
 _TABLE_SIZE = 8192
+
+
+def _hermite(z: Tensor, weights: Tensor, degree: int) -> Iterator[Tensor]:
+    """The normalised Hermite polynomials up to `degree`, each times the weights."""
+    previous, hermite = torch.zeros_like(weights), weights
+    yield hermite
+    for n in range(1, degree + 1):
+        previous, hermite = hermite, (z * hermite).sub_(previous, alpha=sqrt(n - 1)).div_(sqrt(n))
+        yield hermite
+
+
+_EVEN_HERMITE = torch.stack(list(_hermite(EVEN_NODES, EVEN_WEIGHTS, _FIRST_TERMS)), -1)
 
 
 class SeriesMoments:
@@ -42,7 +56,7 @@ class SeriesMoments:
         correlation = (1 - correlation_distance(variogram, self.std, all_pairs)).abs_()
         correlation.diagonal(dim1=-2, dim2=-1).zero_()
         self.largest_correlation = correlation.max().item()
-        terms = 12
+        terms = _FIRST_TERMS
         while not self._expand(function, mean, terms, tolerance) and terms < _MOST_TERMS:
             terms *= 3
             if terms * (variogram.numel() + 8 * sqrt(terms) * var.numel()) > effort:
@@ -50,31 +64,35 @@ class SeriesMoments:
 
     def _expand(self, function: Function, mean: Tensor, terms: int, tolerance: float) -> bool:
         """Find up to `terms` coefficients of f and of f′, and say whether those are enough."""
-        z, weights, values, slopes = at_nodes(function, mean, self.std, terms, self.marginal)
+        shared = terms == _FIRST_TERMS and tolerance > _ROUGH and float(self.std.max()) < MOST_EVEN_STD
+        if shared:
+            weights, (values, slopes) = EVEN_WEIGHTS, at_even_nodes(function, mean, self.std, self.marginal)
+        else:
+            z, weights, values, slopes = at_nodes(function, mean, self.std, terms, self.marginal)
         self.mean = (weights * values).sum(-1)
         values = values - self.mean[..., None]
-        self.var = (weights * values.square()).sum(-1)
-        slope_power = (weights * slopes.square()).sum(-1)
+        both = torch.stack([values, slopes])
+        powers = (weights * both.square()).sum(-1)
+        self.var = powers[0]
+        if shared:
+            found = both @ _EVEN_HERMITE
+        else:
+            found = torch.stack([torch.linalg.vecdot(each, both) for each in _hermite(z, weights, terms)], -1)
+        found = torch.stack([found[0, ..., 1:], found[1, ..., :-1]])  # of f from n = 1, and of f′ from n = 0
 
-        self.values: list[Tensor] = []  # aₙ of f from n = 1
-        self.slopes: list[Tensor] = []  # aₙ of f′ from n = 0
-        rest, slope_rest = self.var * (1 - 1e-12), slope_power * (1 - 1e-12)
-        previous, hermite = torch.zeros_like(weights), weights  # each times the weights
-        enough = False
-        for n in range(1, terms + 1):
-            self.slopes.append(torch.linalg.vecdot(hermite, slopes))
-            previous, hermite = hermite, (z * hermite).sub_(previous, alpha=sqrt(n - 1)).div_(sqrt(n))
-            self.values.append(torch.linalg.vecdot(hermite, values))
-            rest, slope_rest = rest - self.values[-1].square(), slope_rest - self.slopes[-1].square()
-            if n % 2 == 0:
-                fraction = torch.maximum(rest / self.var, slope_rest / slope_power).nan_to_num(0).max().item()
-                if enough := fraction * self.largest_correlation**n < tolerance:
-                    break
+        rests = powers[..., None] * (1 - 1e-12) - found.square().cumsum(-1)
+        fractions = (rests / powers[..., None]).nan_to_num(0).flatten(0, -2).amax(0).tolist()
+        within = (
+            n for n in range(2, terms + 1, 2) if fractions[n - 1] * self.largest_correlation**n < tolerance
+        )
+        needed = next(within, None)
+        self.values, self.slopes = (each.unbind() for each in found[..., :needed].movedim(-1, 1).contiguous())
+        rest, slope_rest = rests[..., len(self.values) - 1]
         rest, slope_rest = rest.clamp_min(0), slope_rest.clamp_min(0)
         self.tail, self.slope_tail = rest.sqrt(), slope_rest.sqrt()
         order = (slope_rest * self.std.square() / rest).nan_to_num(0, posinf=0)
         self.rate = (order.clamp_min(len(self.values) + 1) / 3).sqrt()
-        return enough
+        return needed is not None
 
     def variogram(self, variogram: Tensor, pairing: Pairing) -> tuple[Tensor, Tensor]:
         """The variogram of f(u) and f(v), and E[f′(u)·f′(v)].

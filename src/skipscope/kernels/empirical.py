@@ -12,7 +12,7 @@ from skipscope.capture.outputs import tensors_in
 from skipscope.errors import InputError, ModelError
 from skipscope.global_state import synchronized
 from skipscope.graph import ops
-from skipscope.kernels.inputs import inputs_of, join, select_inputs, subsample_inputs
+from skipscope.kernels.inputs import float64_device, inputs_of, join, select_inputs, subsample_inputs
 from skipscope.kernels.recording import norm_by_reference
 from skipscope.kernels.storage import allocate
 from skipscope.kernels.tile_plan import MEMORY, reference_of, require_choice
@@ -44,7 +44,7 @@ def empirical_ntk(
         raise InputError(f"`outputs` is a number of units, not {outputs!r}. Pass 1 or more, or None for all.")
     first = inputs_of(x1, "x1")
     second = first if x2 is None else inputs_of(x2, "x2", first)
-    matrix = allocate((first.count, second.count), first.tensors[0].device).zero_()
+    matrix = allocate((first.count, second.count), float64_device(first.tensors[0].device)).zero_()
     with preserved(model), torch.inference_mode(False), torch.enable_grad():
         gradients = _ParameterGradients(unwrapped(model), first, reference, parameterization)
         units = min(outputs or gradients.units, gradients.units)
@@ -93,7 +93,7 @@ class _ParameterGradients(TorchFunctionMode):
     def of(self, inputs: Batch, unit: int) -> Tensor:
         """(inputs, parameters)"""
         device = self.weights[0].device
-        rows = torch.empty(inputs.count, self.bytes // 8, dtype=torch.float64, device=device)
+        rows = torch.empty(inputs.count, self.bytes // 8, dtype=torch.float64, device=float64_device(device))
         for index, row in enumerate(rows):
             # A batch of one would lose its batch axis in a model that calls `squeeze()`.
             own = select_inputs(inputs, torch.tensor([index] if self.reference else [index, index]))
@@ -105,7 +105,7 @@ class _ParameterGradients(TorchFunctionMode):
             found = torch.autograd.grad(value, self.weights, materialize_grads=True)
             parts = row.split([each.numel() for each in self.weights])
             for part, gradient, scale in zip(parts, found, self.scales, strict=True):
-                part.copy_(gradient.to_dense().flatten()).mul_(scale)
+                part.copy_(gradient.to_dense().flatten().to(rows.device)).mul_(scale)
         return rows
 
 

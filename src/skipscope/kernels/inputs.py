@@ -41,6 +41,15 @@ def inputs_of(given: Any, name: str, like: Batch | None = None) -> Batch:
     return batch.map(lambda each: each.to(like.tensors[0].device))
 
 
+def float64_device(device: torch.device) -> torch.device:
+    """The device itself if it has float64, and otherwise the CPU."""
+    try:
+        torch.zeros(1, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return torch.device("cpu")
+    return device
+
+
 def leaves(batch: Batch) -> list[Tensor]:
     """The tensors that run over inputs, in an order that does not depend on their values."""
     return [each for each in tree_leaves((batch.args, batch.kwargs)) if _has_rows(each)]
@@ -52,7 +61,7 @@ def select_inputs(batch: Batch, index: slice | Tensor) -> Batch:
 
 def subsample_inputs(batch: Batch, count: int) -> Batch:
     """`count` evenly spaced inputs, with repeats if there are fewer."""
-    return select_inputs(batch, torch.arange(count) * batch.count // count)
+    return select_inputs(batch, torch.arange(count, device="cpu") * batch.count // count)
 
 
 def join(batches: list[Batch]) -> Batch:

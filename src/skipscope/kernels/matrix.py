@@ -2,6 +2,7 @@
 
 import os
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
@@ -69,6 +70,12 @@ def kernel(
         group: A `torch.distributed` group that shares the tiles. All its processes make the same call.
     """
     plan = TilePlan(model, x1, x2, kind, parameterization, reference, memory)
+    if maxima := plan.recording.approximations:
+        warnings.warn(
+            f"This kernel is approximate at any width, since the result of {maxima[0]} is taken to be "
+            "Gaussian. Average pooling gives an exact kernel.",
+            stacklevel=3,
+        )
     processes = _ProcessGroup(group)
     if group is not None and len(set(processes.gather(lambda: fingerprint(plan)))) > 1:
         raise InputError(

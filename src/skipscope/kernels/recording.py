@@ -16,7 +16,7 @@ from skipscope.global_state import fork_rng
 from skipscope.graph import Graph, Node, Value, ops
 from skipscope.graph.layers import uses_batch_statistics
 from skipscope.graph.rerun import rerun
-from skipscope.kernels.inputs import leaves, select_inputs
+from skipscope.kernels.inputs import float64_device, leaves, select_inputs
 from skipscope.theory.context import count_positions
 from skipscope.theory.propagate import makes_features, op_in_module
 
@@ -29,7 +29,7 @@ class Recording:
     def __init__(self, model: nn.Module, sample: Batch, reference: int = 0):
         with preserved(model):
             self.graph = graph = record(model, sample, varied=False)
-        self.reference, self.device = reference, sample.tensors[0].device
+        self.reference, self.device = reference, float64_device(sample.tensors[0].device)
         self.order = [[id(leaf) for leaf in leaves(sample)].index(id(each)) for each in sample.tensors]
         self.prefix = _before_weights(graph)
         self.known = {*graph.sources, *(value for node in self.prefix for value in node.outputs)}
@@ -46,6 +46,11 @@ class Recording:
         _require_kernel(graph, self.nodes)
         if not self._only_reshapes and (reference or not has_batch_statistics(graph)):
             self._require_separate(sample)
+
+    @property
+    def approximations(self) -> list[str]:
+        """The maxima, whose rule stays approximate however wide the layers are."""
+        return [op_in_module(node) for node in self.nodes if _takes_maximum(node)]
 
     def load(self, batch: Batch) -> None:
         """Make the graph hold these inputs, which may be fewer than were recorded."""
@@ -72,10 +77,14 @@ class Recording:
         return {value: self._precise(tensors[index]) for value, index in pairs}
 
     def _precise(self, tensor: Tensor) -> Tensor:
-        return tensor.detach().to(self.device, torch.float64 if tensor.is_floating_point() else None)
+        return (
+            tensor.detach().to(self.device).to(torch.float64 if tensor.is_floating_point() else tensor.dtype)
+        )
 
     def _replay(self, batch: Batch) -> dict[Value, Tensor]:
-        held = self._sources(select_inputs(batch, torch.arange(self.graph.inputs) % batch.count))
+        held = self._sources(
+            select_inputs(batch, torch.arange(self.graph.inputs, device="cpu") % batch.count)
+        )
 
         def operand(value: Value) -> Tensor | None:
             tensor = held.get(value, value.tensor)
@@ -102,6 +111,10 @@ class Recording:
                         f"{op_in_module(node)} is random, or mixes the inputs of a batch, so the kernel of "
                         "two inputs would not depend on them alone. Call model.eval(), or apply it first."
                     )
+
+
+def _takes_maximum(node: Node) -> bool:
+    return "max_pool" in node.op or node.op in ("max", "amax")
 
 
 def most_positions(graph: Graph) -> int:

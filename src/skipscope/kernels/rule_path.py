@@ -12,7 +12,7 @@ from skipscope.graph import Graph, Node
 from skipscope.kernels.recording import Recording
 from skipscope.theory import Signal
 from skipscope.theory.attention_scores import AttentionScores
-from skipscope.theory.context import MOST_CHANNEL_GROUPS, Context
+from skipscope.theory.context import MOST_CHANNEL_GROUPS, Context, on_cpu
 from skipscope.theory.propagate import propagate
 from skipscope.theory.state import ZERO_BELOW
 
@@ -28,6 +28,11 @@ _LEAST_DECADES, _MOST_DECADES = -300, 308  # what float64 holds, with room for t
 def by_rules(recording: Recording, batch: Batch, tangents: Tangents) -> Tensor:
     """The kernel of all pairs of `batch`, which holds no more inputs than were recorded."""
     recording.load(batch)
+    with on_cpu():
+        return _loaded_kernel(recording, batch, tangents)
+
+
+def _loaded_kernel(recording: Recording, batch: Batch, tangents: Tangents) -> Tensor:
     points = batch.count * recording.positions
     context = Context(
         inputs=batch.count,

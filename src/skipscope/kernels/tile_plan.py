@@ -19,7 +19,7 @@ from skipscope.kernels.fused.moments import SMALLEST
 from skipscope.kernels.fused.program import Program
 from skipscope.kernels.inputs import inputs_of, join, select_inputs, subsample_inputs
 from skipscope.kernels.recording import Recording, has_batch_statistics, most_positions
-from skipscope.theory.context import require_budget
+from skipscope.theory.context import on_cpu, require_budget
 
 MEMORY = 2 << 30
 Tile = tuple[slice, slice]
@@ -90,7 +90,7 @@ class TilePlan:
                 return self._by_program(self.lowering, rows, columns)
             except NotFusedError:
                 pass  # these inputs saturate an activation, or leave the range of a float
-        block = torch.empty(_length(rows), _length(columns), dtype=torch.float64)
+        block = torch.empty(_length(rows), _length(columns), dtype=torch.float64, device="cpu")
         for top, start in self._split(rows, columns, self._require_rule_side()):
             block[_within(top, rows), _within(start, columns)] = self._by_rules(top, start)
         if self.symmetric and rows == columns:
@@ -137,10 +137,13 @@ class TilePlan:
 
     def _by_program(self, lowering: Lowering, rows: slice, columns: slice) -> Tensor:
         batch, first, second = self._joint_batch(rows, columns)
-        program = tabulated(Program(lowering.expr(self.recording.features(batch))), self.pairs(rows, columns))
+        with on_cpu():
+            expr = lowering.expr(self.recording.features(batch))
+            program = tabulated(Program(expr), self.pairs(rows, columns))
         most = self.memory // 2 // program.scratch
         threads = max(1, min(most, torch.get_num_threads()) if self.device.type == "cpu" else most)
-        block = program.tile(first, second, self.device, threads)
+        with on_cpu():
+            block = program.tile(first, second, self.device, threads)
         if not SMALLEST < block.sum().abs() + block[0, 0].abs() < torch.inf:
             raise NotFusedError
         return block
@@ -151,7 +154,8 @@ class TilePlan:
             return 0
         lowering, features = Lowering(self.recording.nodes, self.tangents), self.recording.features(sample)
         try:
-            program = Program(lowering.expr(features))
+            with on_cpu():
+                program = Program(lowering.expr(features))
         except (NotFusedError, UnsupportedError):  # the rules then compute it, or say which layer they cannot
             return 0
         if program.scratch > self.memory // 2:

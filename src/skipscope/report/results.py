@@ -105,7 +105,8 @@ class Profile(Result):
     notes: tuple[str, ...] = ()
     """What a reader must know to trust the rows: synthetic inputs, reduced work, operators with no rule."""
     unreliable_from: str | None = None
-    """The first row at which the weights are not the independent draws that theory assumes."""
+    """The first row at which the weights are not the independent draws that theory assumes or, in a
+    diagnosis, from which theory parts from the measurement. Later rows may hold NaN."""
 
     def __post_init__(self) -> None:
         if not self.layers:

@@ -14,7 +14,7 @@ OPEN_UP_TO = 60
 KEY = {
     "approximate": "follows an approximate rule.",
     "resumed": "was resumed from measurement, after an operator with no rule.",
-    "unreliable": "is unreliable, because the weights are not independent draws.",
+    "unreliable": "is unreliable, because the weights are not independent draws or the measurement differs.",
 }
 
 FIELDS: dict[str, tuple[str, str, Callable[[float | None], str]]] = {
@@ -70,7 +70,7 @@ def columns(network: Network) -> list[ReportColumn]:
 def _predicted(network: Network, quantity: Quantity) -> ReportColumn:
     cells = [network.predicted_text(quantity, i) for i in range(len(network.profile))]
     if any(cells) or network.profile.predicted:
-        cells = [cell if row else "no rule" for cell, row in zip(cells, network.predicted, strict=True)]
+        cells = [cell if row else "measured" for cell, row in zip(cells, network.predicted, strict=True)]
     meaning = f"{quantity.title}, predicted at infinite width"
     return ReportColumn(f"Predicted {quantity.name}", meaning, cells, predicted=True)
 

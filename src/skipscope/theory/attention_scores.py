@@ -8,13 +8,16 @@ Gaussian queries and keys with the predicted covariances.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from math import exp, log
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from skipscope.errors import UnsupportedError
 from skipscope.theory import covariance_maps
+from skipscope.theory.channel_attention import attend_channels, channel_scores, compares_channels
 from skipscope.theory.signal import Signal
 from skipscope.theory.signal_layout import Shape, SignalLayout, constant_map
 from skipscope.theory.state import SATURATED_LOG_SCALE, GaussianState
@@ -22,7 +25,9 @@ from skipscope.theory.tangent import Link, derive
 from skipscope.theory.tensor_like import TensorLike
 
 _EFFORT = 4e8  # multiplications to spend on one Monte Carlo average
-_FEWEST_DRAWS, _MOST_DRAWS = 8, 128
+_FEWEST_DRAWS, _MOST_DRAWS = 8, 64
+_SOFT = 0.1  # with scores of less variance, the weights differ little between draws
+_MOST_FEATURES = 32  # of a query: with more, a score is as good as Gaussian
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +43,8 @@ class AttentionScores(TensorLike):
     normalised: bool = False
     """Whether the softmax has been taken."""
     dropout: float = 0.0
+    cap: float | None = None
+    """If set, the product x is replaced by cap·tanh(x / cap) before the bias is added."""
 
     @property
     def natural_shape(self) -> Shape:
@@ -50,35 +57,60 @@ class AttentionScores(TensorLike):
             return self
         return replace(self, shape=shape, bias=self.bias.expand(self.shape).reshape(shape))
 
+    @cached_property
     def draws(self) -> tuple[Tensor, Tensor]:
-        """Samples of the scores, (draws, inputs, queries, keys), and how many keys each grid cell holds."""
+        """Samples of the scores, (draws, inputs, queries, keys), and how many keys each grid cell holds.
+
+        The second half of the draws mirrors the keys of the first, which cancels the error of first order.
+        """
         query, key = self.query, self.key
-        inputs, size = query.context.inputs, query.shape[-1]
-        cost = inputs**2 * query.layout.positions * key.layout.positions**2
-        count = int(min(_MOST_DRAWS, max(_FEWEST_DRAWS, _EFFORT / cost)))
-        generator = torch.Generator().manual_seed(0)
-        q, k = (
-            _sample(each.pooled(), count * size, generator).view(inputs, -1, count, size)
-            for each in (query, key)
+        last = len(query.shape) - 1
+        if (
+            query.layout.batch != key.layout.batch
+            or query.layout.batch.axis >= last - 1
+            or any(each.layout.position.shape[last] > 1 for each in (query, key))
+        ):
+            raise UnsupportedError("it is not attention between the positions of each input")
+        inputs, size = query.context.inputs, min(query.shape[-1], _MOST_FEATURES)
+        q, k = query.pooled(), key.pooled()
+        gain = exp(min(SATURATED_LOG_SCALE, q.log_scale + k.log_scale)) * self.scale
+        half = self._count(gain**2 * query.shape[-1] * float(q.power.mean() * k.var.mean())) // 2
+        queries, keys = (
+            _deviations(each, half * size, seed).view(inputs, -1, half, size).permute(2, 0, 1, 3)
+            for seed, each in enumerate((q, k))
         )
-        gain = exp(min(SATURATED_LOG_SCALE, query.state.log_scale + key.state.log_scale)) * self.scale
-        prior, members = self._prior(count)
-        return torch.einsum("bird,bjrd->rbij", q, k) * gain + prior, members
+        random = (queries + q.mean.view(inputs, -1, 1)) @ keys.mT * (gain * (query.shape[-1] / size) ** 0.5)
+        totals = (
+            queries.sum(-1, True) * (query.shape[-1] / size) ** 0.5
+            + q.mean.view(inputs, -1, 1) * query.shape[-1]
+        )
+        shared = totals * k.mean.view(inputs, 1, -1) * gain
+        prior, members = self._prior(2 * half)
+        scores = torch.stack([shared + random, shared - random], 1).flatten(0, 1)
+        return (scores if self.cap is None else (scores / self.cap).tanh() * self.cap) + prior, members
+
+    def _count(self, score_var: float) -> int:
+        context, keys = self.query.context, self.key.layout.positions
+        if context.quick:
+            alike = self.bias.ndim < 3 or self.bias.shape[-3] == 1  # the heads
+            return 2 if score_var < _SOFT and alike and keys == self.key.shape[-2] else _FEWEST_DRAWS
+        cost = context.inputs**2 * self.query.layout.positions * keys**2
+        return int(min(_MOST_DRAWS, max(_FEWEST_DRAWS, _EFFORT / cost)))
 
     def _prior(self, count: int) -> tuple[Tensor, Tensor]:
         """The bias between grid cells. Successive draws take it from different heads and real positions."""
-        layout, inputs = self.query.layout, self.query.context.inputs
-        bias = layout.per_input(self.reshaped(self.natural_shape).bias.cpu())[:inputs]
+        layout, context = self.query.layout, self.query.context
+        bias = context.followed(layout.per_input(self.reshaped(self.natural_shape).bias.cpu()))
         positions = layout.per_input(layout.position)[0, ..., 0]
         keys = layout.per_input(self.key.layout.position)[0, ..., 0]
-        rows = torch.broadcast_shapes(positions.shape, bias.shape[1:-1], (*keys.shape[:-1], 1))
+        rows = np.broadcast_shapes(positions.shape, bias.shape[1:-1], (*keys.shape[:-1], 1))
         positions = positions.expand(rows).flatten()
         order, counts = positions.argsort(stable=True), positions.bincount()
         repeats = min(count, int(counts.max()))
         picked = order[
             counts.cumsum(0) - counts + ((torch.arange(repeats)[:, None] + 0.5) / repeats * counts).long()
         ]
-        index = torch.unravel_index(picked, rows)
+        index = tuple(map(torch.from_numpy, np.unravel_index(picked.numpy(), rows)))
         total = self.key.shape[-2]
         bias = bias.expand(-1, *rows, total)[:, *index].double()  # type: ignore[index]
         keys = keys[..., None, :].expand(*rows, total)[index].expand_as(bias)
@@ -90,7 +122,10 @@ class AttentionScores(TensorLike):
 
     def features(self) -> Tensor:
         """A draw for each input, at the scale of the real tensor."""
-        scores, members = self.draws()
+        if compares_channels(self.query, self.key):
+            scores = channel_scores(self.query, self.key, self.scale)
+            return (scores.softmax(-1) if self.normalised else scores).flatten(1)
+        scores, members = self.draws
         if self.normalised:
             scores = scores.softmax(-1) / (members * (1 - self.dropout)).sqrt()
             scores *= (scores.shape[-1] / self.key.shape[-2]) ** 0.5
@@ -100,33 +135,28 @@ class AttentionScores(TensorLike):
 def attend(scores: AttentionScores, value: Signal, shape: Shape) -> Signal:
     """softmax(scores)·value"""
     query, key = scores.query, scores.key
-    last = len(shape) - 1
-    batches = {each.layout.batch for each in (query, key, value)}
-    if (
-        len(batches) > 1
-        or query.layout.batch.axis >= last - 1
-        or any(each.layout.position.shape[last] > 1 for each in (query, key, value))
-    ):
+    if compares_channels(query, key) and not scores.dropout and scores.bias.numel() == 1:
+        return attend_channels(query, key, value, scores.scale)
+    drawn, members = scores.draws
+    if value.layout.batch != key.layout.batch or value.layout.position.shape[-1] > 1:
         raise UnsupportedError("it is not attention between the positions of each input")
     at_keys = SignalLayout(
         value.shape, key.layout.batch, key.layout.position, value.layout.unit, constant_map(shape)
     )
     value = value.reindex(at_keys)
 
-    drawn, members = scores.draws()
     weights = drawn.softmax(-1).nan_to_num(0)
-    steps = [covariance_maps.sandwich(each) for each in weights]
+    mix = covariance_maps.mean_sandwich(weights)
     squares = weights.square().mean(0)
     noise = squares / members * scores.dropout / (1 - scores.dropout)
-
-    def mix(matrix: Tensor, transpose: bool) -> Tensor:
-        return sum((step(matrix, transpose) for step in steps[1:]), steps[0](matrix, transpose)) / len(steps)
 
     def per_input(values: Tensor, by: Tensor) -> Tensor:
         return (by @ values.view(len(by), -1, 1)).view(1, -1)
 
     def mix_with_dropout(matrix: Tensor, transpose: bool) -> Tensor:
         result = mix(matrix, transpose)
+        if not scores.dropout:
+            return result
         added = per_input(matrix.diagonal(dim1=1, dim2=2), noise.mT if transpose else noise)
         result.diagonal(dim1=1, dim2=2).add_(added)
         return result
@@ -149,13 +179,14 @@ def attend(scores: AttentionScores, value: Signal, shape: Shape) -> Signal:
         sensitivity = (1 - squares.sum(-1)).view(-1).clamp_min(0)  # a saturated softmax no longer responds
         damp = covariance_maps.scaled_both(sensitivity[None].sqrt())
         gain = log(query.shape[-1] * scores.scale**2 or 1e-300) + 2 * values.log_scale
-        by_query = damp(mix(centred_values * centre(k.covariance(), False), False), False)
+        rough = covariance_maps.mean_sandwich(weights[:2]) if query.context.quick else mix
+        by_query = damp(rough(centred_values * centre(k.covariance(), False), False), False)
         queries = damp(q.second_moments(), False)
 
         def by_key(matrix: Tensor, transpose: bool) -> Tensor:
             if transpose:
-                return centre(mix(matrix * queries, True) * centred_values, True)
-            return mix(centre(matrix, False) * centred_values, False) * queries
+                return centre(rough(matrix * queries, True) * centred_values, True)
+            return rough(centre(matrix, False) * centred_values, False) * queries
 
         links += [(q.tangent, by_query, gain + 2 * k.log_scale), (k.tangent, by_key, gain + 2 * q.log_scale)]
 
@@ -163,12 +194,17 @@ def attend(scores: AttentionScores, value: Signal, shape: Shape) -> Signal:
     return query.with_state(replace(state, tangent=derive(state.shape, *links)).normalised(), layout)
 
 
-def _sample(state: GaussianState, units: int, generator: torch.Generator) -> Tensor:
-    """(points, units), at the state's stored scale."""
+def _deviations(state: GaussianState, units: int, seed: int) -> Tensor:
+    """Draws of the state less its mean: (points, units), at the state's stored scale."""
     covariance = state.covariance()[0]
     covariance.diagonal().add_(1e-10 * state.var.mean() + 1e-300)
     factor, failed = torch.linalg.cholesky_ex(covariance)
     if failed and covariance.isfinite().all():
         values, vectors = torch.linalg.eigh(covariance)
         factor = vectors * values.clamp_min(0).sqrt()
-    return state.mean.T + factor @ torch.randn(len(factor), units, generator=generator).double()
+    return factor @ _noise(len(factor), units, seed)
+
+
+@lru_cache(maxsize=4)
+def _noise(points: int, units: int, seed: int) -> Tensor:
+    return torch.randn(points, units, generator=torch.Generator().manual_seed(seed)).double()

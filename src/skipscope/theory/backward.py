@@ -76,10 +76,10 @@ def _seed(output: Signal, labels: Tensor | None, activation: str | None) -> Tens
         rows = targets.reshape(layout.shape).sum(-1)
         exclusive = rows.ndim > 0 and torch.allclose(rows.float(), torch.ones(()))
         errors = (1 / classes - targets) * classes / size if exclusive else (0.5 - targets) / size
-        first = errors.reshape(count, -1)[:inputs]
+        first = output.context.followed(errors.reshape(count, -1))
         between, total = first @ first.T, errors.square().sum().item()
     elif targets.numel() * classes == size and kept.max() < classes and kept.equal(kept.round()):
-        first = targets.flatten()[:inputs]
+        first = output.context.followed(targets.flatten())
         between, total = ((first[:, None] == first).double() - 1 / classes) / count**2, 1 / len(kept)
     else:
         return independent * size / count

@@ -15,20 +15,28 @@ from torch import Tensor
 
 from skipscope.gaussian.pairs import all_pairs
 from skipscope.gaussian.quadrature import fixed_normal
-from skipscope.theory.state import GaussianState
+from skipscope.theory.state import GaussianState, by_input
 from skipscope.theory.tangent import CovarianceMap, Scaled, derive
 
 _FULL_SPECTRUM_UP_TO = 160  # points; past it, a randomised method finds only the leading eigenvectors
+_QUICK_SPECTRUM_UP_TO = 40
 _LEADING = 12
 _STEP = 0.4  # of the trapezoid rule in log t
 _TIMES = torch.arange(-16, 26, _STEP, dtype=torch.float64, device="cpu").exp()
 
 
-def standardise(state: GaussianState, weights: Tensor, eps: float) -> GaussianState:
-    """`weights` is each point's weight in the statistics. Points of weight 0 are normalised too."""
+def standardise(
+    state: GaussianState, weights: Tensor, eps: float, inputs: int, batch_size: int, quick: bool
+) -> GaussianState:
+    """`weights` is each point's weight in the statistics. Points of weight 0 are normalised too.
+
+    The state holds `inputs` of the batch's `batch_size`.
+    """
     average = state.variogram @ weights
     var = (2 * average - (average @ weights)[:, None]).clamp_min(0)
     mean = state.mean - (state.mean @ weights)[:, None]
+    if inputs < batch_size:
+        var = var + _variance_of_mean(state, weights, inputs) * (1 - inputs / batch_size)
     total, top = plus_eps((var + mean**2) @ weights, state.log_scale, eps)
     inverse = 1 / total.clamp_min(1e-200)[:, None]
 
@@ -36,12 +44,14 @@ def standardise(state: GaussianState, weights: Tensor, eps: float) -> GaussianSt
     unit = inverse * exp(2 * state.log_scale - top)
     plain = GaussianState(mean * unit.sqrt(), var * unit, state.variogram * unit[..., None])
     covariance = plain.covariance()
-    values, directions = _spectrum(covariance, weights)
-    stretch = 1 + 2 * _TIMES[:, None] * values[:, None]
+    full = int(weights.count_nonzero()) <= (_QUICK_SPECTRUM_UP_TO if quick else _FULL_SPECTRUM_UP_TO)
+    values, directions = _spectrum(covariance, weights, full)
+    copies = batch_size / inputs  # in the whole batch, each direction is that many weaker ones
+    stretch = 1 + 2 / copies * _TIMES[:, None] * values[:, None]
     rest = (1 - values.sum(1, keepdim=True)).clamp_min(1e-12)
-    density = (-_TIMES * rest - stretch.log().sum(2) / 2).exp() * _TIMES * _STEP
+    density = (-_TIMES * rest - stretch.log().sum(2) * (copies / 2)).exp() * _TIMES * _STEP
     gain = density.sum(1, keepdim=True) + _TIMES[0] * _STEP / (exp(_STEP) - 1)
-    loss = ((density * 2 * _TIMES)[..., None] / stretch).sum(1)
+    loss = ((density * (2 / copies) * _TIMES)[..., None] / stretch).sum(1)
     factors = directions * loss.sqrt()[:, None]
     offsets = factors - factors[:, :1]
     lost = GaussianState.of_covariance(mean, offsets @ offsets.mT).variogram
@@ -55,11 +65,19 @@ def standardise(state: GaussianState, weights: Tensor, eps: float) -> GaussianSt
     lag1 = state.map_lag1(lambda values: (values * unit * gain.sqrt()).minimum(2 * result.var))
     result = replace(result, lag1_variogram=lag1)
     if state.tangent is not None:
-        projected = result.covariance() if weights.count_nonzero() <= _FULL_SPECTRUM_UP_TO else None
+        projected = result.covariance() if full and copies == 1 else None
         size = (gain * inverse).mean().item()
         linear_map = _derivative(weights, (gain * inverse / size)[..., None], projected)
         result = replace(result, tangent=derive(state.shape, (state.tangent, linear_map, log(size) - top)))
     return result.normalised()
+
+
+def _variance_of_mean(state: GaussianState, weights: Tensor, inputs: int) -> Tensor:
+    """How far the mean of these inputs lies from that of all possible ones, estimated from their spread."""
+    within = weights.view(inputs, -1)[0] * inputs
+    between = (by_input(state.variogram, len(within)) @ within).transpose(2, 3) @ within
+    own = between.diagonal(dim1=1, dim2=2).mean(1)
+    return ((between.mean((1, 2)) - own).clamp_min(0) / (inputs - 1))[:, None]
 
 
 def plus_eps(var: Tensor, log_scale: float, eps: float) -> Scaled:
@@ -69,12 +87,12 @@ def plus_eps(var: Tensor, log_scale: float, eps: float) -> Scaled:
     return var * exp(2 * log_scale - top) + exp(log_eps - top), top
 
 
-def _spectrum(covariance: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+def _spectrum(covariance: Tensor, weights: Tensor, full: bool) -> tuple[Tensor, Tensor]:
     """The eigenvalues λ of √W·K·√W, and K·√W times the eigenvectors."""
     counted = int(weights.count_nonzero())
     root = weights[:counted].sqrt()[:, None]
     columns = covariance[..., :counted]
-    if counted <= _FULL_SPECTRUM_UP_TO:
+    if full:
         values, vectors = torch.linalg.eigh(root * columns[:, :counted] * root.T)
         return values.clamp_min(0), columns @ (root * vectors)
     basis = fixed_normal(counted, _LEADING)

@@ -20,6 +20,7 @@ class Caveats:
         self.unreliable_from: str | None = None
         self._ranks: dict[Node | None, int] = {}
         self._unsupported: dict[str, list[tuple[str, str]]] = {}
+        self._unbatched: list[str] = []
         self._warning: str | None = None
         self._weights: set[Hashable] = set()
 
@@ -34,13 +35,20 @@ class Caveats:
         if result.unsupported is None:
             return _FROM_BEST_TO_WORST[self._ranks[node]]
         name = node.name or node.module or "the model"
-        self._unsupported.setdefault(result.unsupported, []).append((node.op, name))
+        if all(value.batch is None for value in node.outputs):
+            self._unbatched.append(f"{node.op} in {node.module or 'the model'}")
+        else:
+            self._unsupported.setdefault(result.unsupported, []).append((node.op, name))
         return "measured"
 
     def notes(self) -> list[str]:
-        notes, budget = [], "To stay within the memory budget, theory follows"
-        if self.context.inputs < self.graph.inputs:
-            notes.append(f"{budget} the first {self.context.inputs} of the {self.graph.inputs} inputs.")
+        notes, count = [], self.context.inputs
+        budget = (
+            f"To {'save time' if self.context.quick else 'stay within the memory budget'}, theory follows"
+        )
+        if count < self.graph.inputs:
+            which = f"{count} typical ones" if self.context.chosen else f"the first {count}"
+            notes.append(f"{budget} {which} of the {self.graph.inputs} inputs.")
         if self.context.coarsened:
             notes.append(
                 f"{budget} a grid of at most {self.context.positions} positions in each input, "
@@ -57,6 +65,11 @@ class Caveats:
         others = list(self._unsupported.values())[_MOST_NOTES:]
         if rest := {op: None for refused in others for op, _ in refused}:
             notes.append(f"These operators are measured in the same way: {', '.join(rest)}.")
+        if self._unbatched:
+            notes.append(
+                f"No axis runs over the inputs after {self._unbatched[0]}, as among routed tokens or a "
+                "graph's edges. Such results are measured, and theory resumes where the inputs have an axis."
+            )
         if self.graph.loss_values and own_labels(self.graph) is None:
             notes.append(
                 "Predicted gradients follow a random direction, not the loss that the model returns. "

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from skipscope.capture import LazyTensor
 from skipscope.theory.context import Context
-from skipscope.theory.signal_layout import SignalLayout
+from skipscope.theory.signal_layout import SignalLayout, neighbours
 from skipscope.theory.state import GaussianState
 
 _SIGNIFICANT_MEAN = 4.5  # standard errors: a zero-mean sample exceeds this about 7 times in a million
@@ -17,19 +17,23 @@ _FEWEST_FOR_VARIANCE = 5  # with fewer values, the mean cannot be separated from
 
 def numbers(tensor: Tensor) -> Tensor:
     """A tensor's numbers in float64. For one that was never allocated, a draw from its distribution."""
-    tensor = tensor.materialise() if isinstance(tensor, LazyTensor) else tensor
-    return tensor.detach().to("cpu", torch.float64)
+    return _allocated(tensor).cpu().double()  # in this order, since a device may have no float64
+
+
+def _allocated(tensor: Tensor) -> Tensor:
+    return (tensor.materialise() if isinstance(tensor, LazyTensor) else tensor).detach()
 
 
 def single_number(tensor: Tensor) -> float | None:
     """The number that fills a tensor, if one does."""
-    low, high = (tensor.sample if isinstance(tensor, LazyTensor) else tensor).detach().double().aminmax()
-    return low.item() if low == high else None
+    values = (tensor.sample if isinstance(tensor, LazyTensor) else tensor).detach()
+    low, high = map(float, (values if values.is_floating_point() else values.long()).aminmax())
+    return low if low == high else None
 
 
 def mean_and_variance(values: Tensor) -> tuple[float, float]:
     """Estimates for the distribution behind the values. A mean that is not significant counts as zero."""
-    var, mean = (each.item() for each in torch.var_mean(values, correction=0))
+    var, mean = map(float, torch.var_mean(values, correction=0))
     significant = abs(mean) * sqrt(values.numel()) > _SIGNIFICANT_MEAN * sqrt(var)
     return (mean, var) if significant else (0.0, var + mean**2)
 
@@ -67,7 +71,7 @@ def per_unit(
 
 def per_point(tensor: Tensor, layout: SignalLayout, context: Context) -> GaussianState:
     """A constant that differs between points."""
-    values = layout.per_input(numbers(tensor))[: context.inputs]
+    values = numbers(context.followed(layout.per_input(_allocated(tensor))))
     # `per_input` puts the inputs first, and the rest of the batch axis second.
     order = [layout.batch.axis, *(axis for axis in range(len(layout.shape)) if axis != layout.batch.axis)]
     units = [index + 1 for index, axis in enumerate(order) if axis in layout.unit_axes]
@@ -82,12 +86,13 @@ def per_point(tensor: Tensor, layout: SignalLayout, context: Context) -> Gaussia
         chosen = chosen.reshape(*chosen.shape[:2], -1)
         return chosen.expand(context.inputs, layout.positions, -1).flatten(0, 1)
 
-    neighbours = None
+    features = prod(values.shape[1 + len(position_axes) :])
+    samples, adjacent = layout.samples(features) if features > 1 else layout.centres[..., None], None
     if position_axes and prod(values.shape[1 : 1 + len(position_axes)]) > layout.positions:
-        neighbours = at(layout.neighbours(position_axes[-1] - 1))
-    found = at(layout.centres)
+        adjacent = at(neighbours(samples, position_axes[-1] - 1))
+    found = at(samples)
     one_unit = found.shape[1] == 1
-    state = GaussianState.uniform(found.T) if one_unit else GaussianState.of_units(found, neighbours)
+    state = GaussianState.uniform(found.T) if one_unit else GaussianState.of_units(found, adjacent)
     if context.trains(tensor):
         element = layout.read(torch.arange(tensor.numel()).view(tensor.shape)).repeat(context.inputs)
         shared = (element[:, None] == element).double()[None]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from math import inf, isqrt, prod
+from math import inf, prod
 from numbers import Real
 from typing import Any, Literal
 
@@ -12,14 +13,12 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from skipscope.errors import InputError
-from skipscope.graph import Graph, Node, ops
+from skipscope.graph import Node
 from skipscope.graph.layers import channel_axis, weight_layer
 from skipscope.theory.state import GaussianState
 from skipscope.theory.tangent import Tangent
 
 MOST_CHANNEL_GROUPS = 3  # after a concatenation; each costs a covariance matrix
-_WORKING_MATRICES = 64  # the budget for the rules' temporary matrices, beside those kept for gradients
-_FEWEST_POSITIONS = 25  # rather than use a grid coarser than 5 × 5, use fewer inputs
 
 
 @dataclass(eq=False)
@@ -27,7 +26,7 @@ class Context:
     """The settings of one run through a graph."""
 
     inputs: int
-    """How many inputs are used, from the start of the batch."""
+    """How many inputs are followed."""
     positions: int
     """The most positions for each input. A tensor with more is represented on a coarser grid."""
     tangents: Literal["none", "backward", "standard", "ntk"] = "backward"
@@ -40,25 +39,23 @@ class Context:
     tolerance: float = 1e-6
     effort: float = 4e6
     """With `tolerance`, how far to take the series of an activation that has no closed form."""
+    batch_size: int | None = None
+    """How many inputs the real batch holds, if that can be more than are followed."""
+    chosen: list[int] | None = None
+    """Which of them are followed. None means the first ones."""
+    quick: bool = False
+    """Whether to take smaller samples everywhere, because a measurement will check the result."""
 
     parameters: WeakTensorKeyDictionary = field(default_factory=WeakTensorKeyDictionary, repr=False)
     """For each tensor that is made from parameters, the set of the graph's values that it is made from."""
     input_probes: dict[int, list[Tangent]] = field(default_factory=dict, repr=False)
     """By the id of a tensor of known inputs, the probes at which it enters the theory."""
     coarsened: bool = False
+    weights_seen: int = 0
 
-    @classmethod
-    def within(cls, graph: Graph, memory: int) -> Context:
-        """The largest limits that keep a prediction of `graph` within `memory` bytes."""
-        require_budget(memory)
-        weighted = [node for node in graph.nodes if node.outputs[0].weighted]
-        joins = any(node.op in ("cat", "pad") and _feeds_layer(node) for node in weighted)
-        groups = MOST_CHANNEL_GROUPS if joins else 1
-        kept = sum(node.op not in ops.MOVES for node in weighted) // 2
-        points = max(8, isqrt(int(memory) // (8 * (_WORKING_MATRICES + kept) * (groups + 1) // 2)))
-        real_positions = max((count_positions(node, graph.inputs) for node in weighted), default=1)
-        inputs = min(graph.inputs, max(min(4, points // 4), points // min(real_positions, _FEWEST_POSITIONS)))
-        return cls(inputs, max(1, points // inputs), marginals=any(map(_stays_non_gaussian, weighted)))
+    def followed(self, tensor: Tensor) -> Tensor:
+        """The followed inputs of a tensor whose first axis runs over the batch, or has size 1."""
+        return tensor[: self.inputs] if self.chosen is None or len(tensor) == 1 else tensor[self.chosen]
 
     @property
     def computes_ntk(self) -> bool:
@@ -93,6 +90,11 @@ class Context:
         return GaussianState.uniform(ones * mean, None if var is None else ones * var)
 
 
+def on_cpu() -> AbstractContextManager[Any]:
+    """The theory's own tensors are on the CPU, whatever the default device is."""
+    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+
+
 def require_budget(memory: Any) -> None:
     if not isinstance(memory, Real) or not 1 << 20 <= float(memory) < inf:
         raise InputError(f"The memory budget is in bytes, from 1 MiB up, and not {memory!r}. Try 2 * 2**30.")
@@ -103,18 +105,3 @@ def count_positions(node: Node, inputs: int) -> int:
     shape = node.outputs[0].shape
     axis = channel_axis(node) if weight_layer(node) or node.op == "embedding" else None
     return 1 if axis is None else max(1, prod(shape) // (inputs * shape[axis]))
-
-
-def _stays_non_gaussian(node: Node) -> bool:
-    """Whether an activation's result goes on without meeting weights, which make it Gaussian again."""
-    linear = node.op in ("add", "sub", "rsub", "mul", "div", "neg")
-    skips_weights = any(user.op in ("add", "sub") or "norm" in user.op for user in node.outputs[0].users)
-    return node.op in ops.ELEMENTWISE and not linear and skips_weights
-
-
-def _feeds_layer(node: Node) -> bool:
-    """Whether a concatenation reaches later layers, and is not just a step inside attention."""
-    return not all(
-        user.op in ops.MOVES | ops.PRODUCTS | {"mul"} or "attention" in user.op
-        for user in node.outputs[0].users
-    )

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from skipscope.theory.tangent import CovarianceMap
 
+_MOST_ENTRIES = 2**17  # of a temporary tensor, so that it stays in the cache
+
 
 def sandwich(matrix: Tensor) -> CovarianceMap:
     """K → A·K·Aᵀ, where A mixes the positions of each input. A is (new, old), or (inputs, new, old)."""
@@ -16,6 +18,24 @@ def sandwich(matrix: Tensor) -> CovarianceMap:
         for _ in range(2):
             covariance = (mixing @ covariance.unflatten(1, (-1, mixing.shape[-1]))).flatten(1, 2).mT
         return covariance
+
+    return apply
+
+
+def mean_sandwich(matrices: Tensor) -> CovarianceMap:
+    """The mean of `sandwich` over draws of A, which are (draws, inputs, new, old)."""
+
+    def apply(covariance: Tensor, transpose: bool) -> Tensor:
+        mixing = matrices.mT if transpose else matrices
+        draws, inputs, new, old = mixing.shape
+        groups, points = len(covariance), inputs * new
+        blocks = covariance.reshape(groups, inputs, old, inputs * old)
+        total = covariance.new_zeros(groups, inputs, new, points)
+        for chunk in mixing.split(max(1, _MOST_ENTRIES // covariance.numel())):
+            left = chunk.transpose(0, 1).flatten(1, 2) @ blocks  # (groups, inputs, draws · new, inputs · old)
+            left = left.view(groups, inputs, len(chunk), new, inputs, old).permute(0, 4, 2, 5, 1, 3)
+            total += chunk.permute(1, 2, 0, 3).flatten(2) @ left.reshape(groups, inputs, -1, points)
+        return total.view(groups, points, points).div_(draws).mT
 
     return apply
 

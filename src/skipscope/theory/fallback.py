@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from skipscope.capture import LazyTensor
+from skipscope.capture.rows import MOST_SCORE_STEPS
 from skipscope.errors import UnsupportedError
-from skipscope.graph import BatchAxis, Graph, Node, Value
+from skipscope.graph import BatchAxis, Graph, Node, Value, ops
+from skipscope.theory.attention_scores import AttentionScores
 from skipscope.theory.propagate import AbstractValue, op_in_module, real_outputs, release_inputs
 from skipscope.theory.registry import RuleCall
 from skipscope.theory.row_statistics import log_rms
@@ -24,10 +26,27 @@ class Fallback:
     def __init__(self, graph: Graph):
         self._pending = (node for node in graph.nodes if node.outputs[0].weighted)
         self._held: dict[Value, Tensor] = {}
+        self._scores: set[Value] = set()
+        """Measured attention scores. They are no wide layer, so theory resumes only once they are applied."""
 
     def __call__(self, call: RuleCall) -> list[AbstractValue]:
-        outputs = zip(call.node.outputs, self._real_outputs(call.node), strict=False)
+        node = call.node
+        outputs = zip(node.outputs, self._real_outputs(node), strict=False)
+        scores = [
+            value
+            for value, held in call.operands.items()
+            if isinstance(held, AttentionScores) or value in self._scores
+        ]
+        applied = node.op in ops.PRODUCTS and any(
+            value.signal and value not in scores for value in node.inputs
+        )
+        if scores and not applied and _before_product(node):
+            self._scores.update(node.outputs)
         return [_measured_value(value, tensor, call) for value, tensor in outputs]
+
+    def require_resumed(self, node: Node) -> None:
+        if not self._scores.isdisjoint(node.inputs):
+            raise UnsupportedError("it continues from attention scores that were measured")
 
     def _real_outputs(self, wanted: Node) -> list[Tensor]:
         no_rule = f"Theory has no rule for {op_in_module(wanted)}"
@@ -49,6 +68,19 @@ class Fallback:
             if node is wanted:
                 return tensors
         raise AssertionError("nodes are asked for in order")
+
+
+def _before_product(node: Node) -> bool:
+    """Whether a product with another signal follows, as it does within attention."""
+    reached = {node}
+    for _ in range(MOST_SCORE_STEPS):
+        reached = {user for each in reached for value in each.outputs for user in value.users}
+        if any(
+            user.op in ops.PRODUCTS and sum(value.signal for value in user.inputs) > 1 for user in reached
+        ):
+            return True
+        reached = {user for user in reached if not user.trunk}
+    return False
 
 
 def _measured_value(value: Value, tensor: Tensor, call: RuleCall) -> AbstractValue:
@@ -80,7 +112,7 @@ def _unit_axes(shape: Shape, batch: BatchAxis, operands: list[Signal]) -> Shape:
 
 def _gradient_link(operand: GaussianState, result: GaussianState) -> Link:
     """Sends the gradient back scaled as the signal was, and divided equally between points."""
-    before, after = (log_rms(state.power, state.log_scale) for state in (operand, result))
+    before, after = (log_rms(state.power.numpy(), state.log_scale) for state in (operand, result))
     groups, points, _ = operand.shape
 
     def distribute(matrix: Tensor, transpose: bool) -> Tensor:

@@ -11,6 +11,7 @@ This file simulates that random walk of two numbers through the graph, for a fix
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from math import acos, exp, log, pi, sqrt
 
@@ -21,11 +22,13 @@ from skipscope.gaussian.marginal import Array
 from skipscope.gaussian.piecewise import PiecewiseLinear
 from skipscope.gaussian.quadrature import at_nodes
 from skipscope.graph import Value, ops
+from skipscope.graph.elementwise import Function
 from skipscope.graph.layers import WEIGHT_OPS, uses_batch_statistics
 from skipscope.theory.propagate import NodeResult, release_inputs
 from skipscope.theory.signal import Signal
 
-_SEEDS = 1000
+_SEEDS, _QUICK_SEEDS = 1000, 400
+_FINGERPRINT = torch.tensor([-7.3, -1.1, -0.2, 0.4, 1.7, 9.1], dtype=torch.float64, device="cpu")
 _TINY = 1e-200  # keeps logarithms and quotients finite
 _MOST_INVERSE_WIDTH = 0.3  # the expansion in 1/n does not hold for narrower layers
 _LEAST_ACTIVE = 0.1  # the fraction of units that count, lest a saturated activation give unbounded noise
@@ -50,10 +53,13 @@ class _Walk:
 
 
 class FiniteWidth:
-    def __init__(self) -> None:
+    def __init__(self, quick: bool) -> None:
+        self.seeds = _QUICK_SEEDS if quick else _SEEDS
+        self.ones = np.ones(self.seeds)
+        self.integrals: dict[Hashable, tuple[float, float, float]] = {}
         self.walks: dict[Value, _Walk] = {}
         self.random = np.random.default_rng(0)
-        self.noise = self.random.standard_normal(64 * _SEEDS)
+        self.noise = self.random.standard_normal(64 * self.seeds)
 
     def pass_through(self, result: NodeResult) -> None:
         """For an operation with no row: its outputs deviate as its first signal does."""
@@ -73,9 +79,8 @@ class FiniteWidth:
             self.pass_through(result)
             return angle, angle, angle
         pair_distances = 2 * np.sin(angles / 2) ** 2
-        distance = min(1 - 1e-9, max(_TINY, pair_distances.sum() / pairs))
-        ones = np.ones(_SEEDS)
-        ideal = _Walk(2 * log_rms, distance, ones, ones)
+        distance = min(1 - 1e-9, max(_TINY, float(pair_distances.sum()) / pairs))
+        ideal = _Walk(2 * log_rms, distance, self.ones, self.ones)
         parents = [self.walks[value] for value in result.node.inputs if value in self.walks]
         walk = self._advance(result, signal, parents or [ideal], ideal, _inverse_rank(pair_distances, signal))
         self._store(result, walk)
@@ -83,7 +88,7 @@ class FiniteWidth:
         distances = np.sort(distance * walk.distinct / walk.power)
         # At a low rank the pairs' angles are unequal, so their mean is below their root mean square.
         mean_angle = angle * exp(-walk.inverse_rank / 4)
-        percentiles = distances[[_SEEDS // 20, _SEEDS // 2, -_SEEDS // 20]]
+        percentiles = distances[[self.seeds // 20, self.seeds // 2, -self.seeds // 20]].tolist()
         low, median, high = (min(pi, mean_angle * _angle(each) / _angle(distance)) for each in percentiles)
         return low, median, high
 
@@ -95,7 +100,9 @@ class FiniteWidth:
         ideal = replace(ideal, radial_loss=first.radial_loss)
         same_rank = replace(ideal, inverse_rank=first.inverse_rank)
         if uses_batch_statistics(result.node):
-            return self._add_width_noise(same_rank, 1 / units / signal.context.inputs, inverse_rank)
+            return self._add_width_noise(
+                same_rank, 1 / units / (signal.context.batch_size or signal.context.inputs), inverse_rank
+            )
         if "norm" in op:
             return replace(
                 same_rank, shared=first.shared / first.power, distinct=first.distinct / first.power
@@ -122,14 +129,12 @@ class FiniteWidth:
             active = piecewise.gain**2 / max(_TINY, fourth)
         else:
             state = root.state
-            mean = state.mean.mean().expand(2) * state.scale
-            std = state.var.mean().sqrt() * state.scale * torch.tensor([1, 1.01])  # for a finite difference
-            _, weights, values, slopes = at_nodes(function, mean, std)
-            (out, out_if_wider), (slope_power, _), (fourth, _) = (
-                ((weights * each).sum(1) + _TINY).tolist() for each in (values**2, slopes**2, slopes**4)
-            )
-            limit = log(slope_power / out) + log((mean[0] ** 2 + std[0] ** 2).item() + _TINY)
-            order, growth, active = 1.0, log(out_if_wider / out) / (2 * log(1.01)), slope_power**2 / fourth
+            moments = float(state.mean.mean()), sqrt(max(0.0, float(state.var.mean())))
+            mean, std = (float(f"{each * state.scale:.2g}") for each in moments)  # so that layers share them
+            key = mean, std, *function(_FINGERPRINT.clone()).tolist()
+            if key not in self.integrals:
+                self.integrals[key] = _smooth_response(function, mean, std)
+            order, (limit, growth, active) = 1.0, self.integrals[key]
         contraction = min(0.0, log(ideal.distance / parent.distance) - limit)
         before = parent.distinct / parent.power
         after = before * np.exp(contraction * (np.minimum(before, 1 / parent.distance) ** order - 1))
@@ -149,17 +154,33 @@ class FiniteWidth:
         return _Walk(
             walk.log_power,
             walk.distance,
-            np.clip(walk.shared * self._factor(2 * size), 1e-100, 1e100),
-            np.clip(walk.distinct * self._factor(2 * size * inverse_rank) * along, 1e-100, 1e100),
+            _bounded(walk.shared * self._factor(2 * size)),
+            _bounded(walk.distinct * self._factor(2 * size * inverse_rank) * along),
             walk.inverse_rank + size * max(0.0, growth),
             walk.radial_loss - log(along),
         )
 
     def _factor(self, var: float) -> Array:
         """Noise of mean 1."""
-        start = self.random.integers(len(self.noise) - _SEEDS)
-        half = self.noise[start : start + _SEEDS // 2] * sqrt(var)
+        start = self.random.integers(len(self.noise) - self.seeds)
+        half = self.noise[start : start + self.seeds // 2] * sqrt(var)
         return np.exp(np.concatenate([half, -half]) - var / 2)
+
+
+def _bounded(values: Array) -> Array:
+    return np.minimum(np.maximum(values, 1e-100), 1e100)
+
+
+def _smooth_response(function: Function, mean: float, std: float) -> tuple[float, float, float]:
+    """Of an activation: the logarithm of its contraction of a tiny 1 − cos θ, the exponent with which its
+    power follows its input's, and the fraction of units that count."""
+    stds = std * torch.tensor([1, 1.01], dtype=torch.float64)  # for a finite difference
+    _, weights, values, slopes = at_nodes(function, torch.full_like(stds, mean), stds)
+    (out, out_if_wider), (slope_power, _), (fourth, _) = (
+        ((weights * each).sum(1) + _TINY).tolist() for each in (values**2, slopes**2, slopes**4)
+    )
+    limit = log(slope_power / out) + log(mean**2 + std**2 + _TINY)
+    return limit, log(out_if_wider / out) / (2 * log(1.01)), slope_power**2 / fourth
 
 
 def _mix_in_constant_or_noise(parent: _Walk, ideal: _Walk) -> _Walk:
@@ -201,8 +222,8 @@ def _product(first: _Walk, second: _Walk, *, ideal: _Walk) -> _Walk:
 def _inverse_rank(pair_distances: Array, signal: Signal) -> float:
     """tr(K²) / tr(K)² of the differences between inputs. The rank is taken to grow as √positions."""
     pair_distances = pair_distances / (pair_distances.max() + _TINY)
-    rows = pair_distances.mean(0)
-    centred = rows[:, None] + rows - rows.mean() - pair_distances
+    rows = pair_distances.sum(0) / len(pair_distances)
+    centred = rows[:, None] + rows - rows.sum() / len(rows) - pair_distances
     return float(np.vdot(centred, centred) / (centred.trace() ** 2 + _TINY)) / sqrt(signal.layout.positions)
 
 

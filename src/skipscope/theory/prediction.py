@@ -1,7 +1,6 @@
 """`predict`: each layer's signal, from the graph and the statistics of the weights."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import replace
 from math import exp, inf, log, nan
 from typing import Any
@@ -16,14 +15,17 @@ from skipscope.progress import Progress, silent
 from skipscope.records import Layer, Source
 from skipscope.report import Profile
 from skipscope.theory import row_statistics
+from skipscope.theory.agreement import Agreement
 from skipscope.theory.backward import Backward
+from skipscope.theory.budget import most_steps, within_memory, within_time
 from skipscope.theory.caveats import Caveats
-from skipscope.theory.context import Context
+from skipscope.theory.context import on_cpu
 from skipscope.theory.fallback import Fallback
 from skipscope.theory.finite_width import FiniteWidth
 from skipscope.theory.propagate import NodeResult, propagate
 
 MEMORY = 1 << 29
+_WORTH_SKIPPING = 24  # rows. Fewer are worked through, which gives the gradients
 
 
 @synchronized
@@ -52,41 +54,70 @@ def predict(
 
 
 def predict_graph(
-    graph: Graph, *, labels: Tensor | None = None, memory: int = MEMORY, progress: Progress = silent
+    graph: Graph,
+    *,
+    labels: Tensor | None = None,
+    memory: int = MEMORY,
+    progress: Progress = silent,
+    measured: Profile | None = None,
 ) -> Profile:
-    """`predict`, on a forward pass that is already recorded."""
-    context = Context.within(graph, memory)
-    caveats, backward, finite_width = Caveats(graph, context), Backward(graph, context), FiniteWidth()
+    """`predict`, on a forward pass that is already recorded.
+
+    Given that pass's `measured` profile, it takes a few passes' time, marks the rows on which the two
+    disagree, and stops where it no longer holds.
+    """
+    context = (within_time if measured else within_memory)(graph, memory)
+    agreement = Agreement(graph, context, measured) if measured else None
+    caveats, backward, finite_width = (
+        Caveats(graph, context),
+        Backward(graph, context),
+        FiniteWidth(context.quick),
+    )
     layers: dict[Node, Layer] = {}
-    total = len(graph.rows)
-    on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
-    with torch.inference_mode(False), torch.no_grad(), fork_rng(), on_cpu:
-        for result in propagate(graph, context, Fallback(graph)):
-            source = caveats.source(result)
+    total, limit = len(graph.rows), most_steps(graph)
+    with torch.inference_mode(False), torch.no_grad(), fork_rng(), on_cpu():
+        for step, result in enumerate(propagate(graph, context, Fallback(graph))):
+            node, source = result.node, caveats.source(result)
             backward.watch(result)
-            if result.node.name:
-                layers[result.node] = _layer(result, source, finite_width)
-                progress("Predicting", len(layers), total)
-            else:
+            if not node.name:
                 finite_width.pass_through(result)
-        gradients = backward.log_rms(result.output, labels)
-    return Profile(
-        layers=tuple(
-            replace(layer, grad_rms=_exp(gradients[node]), log10_grad_rms=gradients[node] / log(10))
-            for node, layer in layers.items()
-        ),
+                continue
+            layers[node] = _layer(result, source, finite_width, agreement)
+            progress("Predicting", len(layers), total)
+            if agreement:
+                agreement.watch(node, layers[node])
+                given_up = agreement.parted or caveats.unreliable_from or step > limit
+                if given_up and total - len(layers) > _WORTH_SKIPPING:
+                    progress("Predicting", total, total)
+                    break
+        else:
+            gradients = backward.log_rms(result.output, labels)
+            for node, layer in layers.items():
+                layers[node] = replace(
+                    layer, grad_rms=_exp(gradients[node]), log10_grad_rms=gradients[node] / log(10)
+                )
+    profile = Profile(
+        layers=tuple(layers.values()),
         predicted=True,
         inputs=graph.inputs,
-        input_angle=_input_angle(graph.sources[0]),
+        input_angle=measured.input_angle if measured else _input_angle(graph.sources[0]),
         output=graph.output_name,
         notes=(*graph.notes, *caveats.notes()),
         unreliable_from=caveats.unreliable_from,
     )
+    return agreement.marked(profile) if agreement else profile
 
 
-def _layer(result: NodeResult, source: Source, finite_width: FiniteWidth) -> Layer:
+def _layer(
+    result: NodeResult, source: Source, finite_width: FiniteWidth, agreement: Agreement | None
+) -> Layer:
     """A row, still without its gradient."""
     node = result.node
+    if (
+        agreement and node.name and isinstance(result.output, Tensor)
+    ):  # real numbers, which are measured already
+        finite_width.pass_through(result)
+        return replace(agreement.measured_row(node.name), source=source, grad_rms=nan)
     power, variogram, log_scale = row_statistics.between_inputs(result.output, node.outputs[0])
     log_rms = row_statistics.log_rms(power, log_scale)
     angles = row_statistics.angles_from_variogram(power * (log_rms > -inf), variogram)

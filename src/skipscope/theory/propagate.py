@@ -1,9 +1,11 @@
 """Takes the rules through a graph, one operation after another."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -12,6 +14,7 @@ from skipscope.graph import Graph, Node, Value, ops
 from skipscope.graph.rerun import arguments, rerun
 from skipscope.theory import polynomial, rules
 from skipscope.theory.attention_scores import AttentionScores
+from skipscope.theory.channel_attention import compares_channels
 from skipscope.theory.context import Context
 from skipscope.theory.decomposition import Decomposition
 from skipscope.theory.registry import RULES, RuleCall, batch_of
@@ -22,9 +25,16 @@ from skipscope.theory.tangent import Tangent
 AbstractValue = Signal | AttentionScores | Tensor
 """What stands for a tensor during propagation. Before the first weight layer, that is the real tensor."""
 
-FallbackRule = Callable[[RuleCall], list[AbstractValue]]
 _MOST_TERMS = 12  # each probe adds a term, so a longer polynomial is collapsed to one state
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}  # PyTorch takes both spellings
+
+
+class FallbackRule(Protocol):
+    def __call__(self, call: RuleCall) -> list[AbstractValue]:
+        """The outputs of an operation to which no rule applies."""
+
+    def require_resumed(self, node: Node) -> None:
+        """Raise an UnsupportedError if no rule may be applied yet to what `node` reads."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +62,8 @@ def propagate(graph: Graph, context: Context, fallback: FallbackRule | None = No
         release_inputs(node, live)
         unsupported = None
         try:
+            if fallback:
+                fallback.require_resumed(node)
             outputs = _apply(call)
             outputs[0], probe = _collapse(outputs[0], node, live, context)  # which integrates an activation
         except UnsupportedError as error:
@@ -113,14 +125,19 @@ def _apply(call: RuleCall) -> list[AbstractValue]:
     else:
         if "call" in rule.signature.parameters:
             kwargs["call"] = call
-        try:
-            rule.signature.bind(*args, **kwargs)
-        except TypeError as error:
-            raise UnsupportedError(f"its rule does not cover these arguments ({error})") from error
+        _require_arguments(rule.function, len(args), tuple(kwargs))
         with nullcontext() if rule.built_in else Decomposition(call, _apply):
             result = rule.function(*args, **kwargs)
     call.exact &= rule.exact
     return list(result) if isinstance(result, (list, tuple)) else [result]
+
+
+@lru_cache(maxsize=512)
+def _require_arguments(function: Callable[..., Any], count: int, keywords: tuple[str, ...]) -> None:
+    try:
+        inspect.signature(function).bind(*[None] * count, **dict.fromkeys(keywords))
+    except TypeError as error:
+        raise UnsupportedError(f"its rule does not cover these arguments ({error})") from error
 
 
 def _as_signal(value: Value, operand: AbstractValue, call: RuleCall) -> AbstractValue:
@@ -132,7 +149,14 @@ def _as_signal(value: Value, operand: AbstractValue, call: RuleCall) -> Abstract
 
 def real_outputs(node: Node, operands: dict[Value, Any]) -> list[Tensor]:
     """The recorded numbers where the graph holds them, and otherwise those of running the node again."""
-    return [value.tensor for value in node.outputs if value.tensor is not None] or rerun(node, operands.get)
+
+    def operand(value: Value) -> Tensor | None:
+        if value in node.inputs or value.tensor is not None:
+            return operands.get(value)
+        like: Any = operands.get(node.inputs[0], node.inputs[0].tensor)
+        return like.new_zeros((), dtype=value.dtype).expand(value.shape)  # for `type_as`, on the same device
+
+    return [value.tensor for value in node.outputs if value.tensor is not None] or rerun(node, operand)
 
 
 def makes_features(node: Node) -> bool:
@@ -149,6 +173,8 @@ def _collapse(
 ) -> tuple[AbstractValue, Tangent | None]:
     """Reduce a signal to one state unless it shares a part with a signal still to come, and probe its row."""
     probing = node.name is not None and context.tangents == "backward"
+    if isinstance(signal, AttentionScores) and node.name and not compares_channels(signal.query, signal.key):
+        _ = signal.draws  # which its row needs, and which may be refused
     if not isinstance(signal, Signal) or (signal.pending and not probing):
         return signal, None
     others = (other for other in live.values() if isinstance(other, Signal) and other is not signal)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from math import prod
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,7 @@ from skipscope.errors import UnsupportedError
 from skipscope.graph import BatchAxis
 
 Shape = tuple[int, ...]
+_MOST_SAMPLES, _SAMPLED_FEATURES = 16, 4096
 Dims = int | Sequence[int] | None
 
 
@@ -36,6 +38,8 @@ class SignalLayout:
     @lru_cache(maxsize=128)
     def regular(shape: Shape, batch: BatchAxis, unit_axes: Shape, most: int) -> SignalLayout:
         """A grid of all real positions or, if there are more than `most`, a coarser grid of cells."""
+        if batch.axis in unit_axes:
+            raise UnsupportedError("its units share an axis with the inputs")
         sizes = {axis: size for axis, size in enumerate(shape) if axis not in unit_axes}
         sizes[batch.axis] //= batch.count
         cells = {}
@@ -61,9 +65,9 @@ class SignalLayout:
     def group_fractions(self) -> Tensor:
         return _fractions(self.group)
 
-    @property
+    @cached_property
     def positions(self) -> int:
-        return len(self.position_fractions)
+        return self.position_fractions.shape[0]
 
     @property
     def unit_axes(self) -> Shape:
@@ -99,11 +103,21 @@ class SignalLayout:
         first.scatter_reduce_(0, position[order], torch.arange(len(order)), "amin", include_self=False)
         return coordinates[:, order[first]]
 
-    def neighbours(self, axis: int) -> Tensor:
-        """`centres`, moved to the adjacent real position along one of its axes."""
-        moved = self.centres.clone()
-        moved[axis] += torch.where(moved[axis] > 0, -1, 1)
-        return moved
+    def samples(self, features: int) -> Tensor:
+        """(axes, positions, samples): real positions of each cell, which all lie alike within their cells.
+
+        Moments that are averaged over them stand for the whole cell. There are fewer where each has many
+        `features`, and only the centre unless this is a coarse, regular grid.
+        """
+        count = min(_MOST_SAMPLES, _SAMPLED_FEATURES // max(1, features))
+        if not (self.grid and self.coarse and count > 1):
+            return self.centres[..., None]
+        position = self.per_input(self.position)[0]
+        last = torch.tensor(position.shape)[:, None, None] - 1
+        cells = torch.tensor([len(each.unique()) for each in self.centres])[:, None, None]
+        offsets = torch.quasirandom.SobolEngine(len(last)).draw(count).T[:, None] + 0.5 / count
+        within = (self.centres[..., None] * cells // (last + 1) + offsets) * (last + 1) / cells
+        return within.long().minimum(last)
 
     def read(self, tensor: Tensor) -> Tensor:
         """A map's entries at `centres`."""
@@ -154,6 +168,13 @@ class SignalLayout:
         return SignalLayout(shape, batch, self.position[lead], self.unit[lead], self.group[lead])
 
 
+def neighbours(coordinates: Tensor, axis: int) -> Tensor:
+    """Coordinates, moved to the adjacent real position along one of their axes."""
+    moved = coordinates.clone()
+    moved[axis] += torch.where(moved[axis] > 0, -1, 1)
+    return moved
+
+
 def axes_within_inputs(shape: Shape, batch: BatchAxis, dim: Dims) -> Shape:
     """The axes that an operator's `dim` names, in order. The batch axis is refused."""
     dims = range(len(shape)) if dim is None else [dim] if isinstance(dim, int) else dim
@@ -193,11 +214,13 @@ def refined(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _fractions(indices: Tensor) -> Tensor:
-    return indices.flatten().bincount().double() / indices.numel()
+    return torch.from_numpy(np.bincount(indices.numpy().ravel()) / indices.numel())
 
 
 def _reshaped(indices: Tensor, before: Shape, after: Shape) -> Tensor:
     """Reshapes a map, expanding it only within the runs of axes that are merged or split."""
+    if indices.numel() == 1:
+        return indices.view([1] * len(after))
     expanded, target = list(indices.shape), [1] * len(after)
     start = new_start = 0
     for end in range(1, len(before) + 1):

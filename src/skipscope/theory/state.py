@@ -111,6 +111,8 @@ class GaussianState:
 
     def uncentred(self) -> GaussianState:
         """A state of mean zero with the same second moments: what zero-mean weights see."""
+        if not self.mean.any():
+            return replace(self, fixed=False, marginal=None)
         difference = torch.sub(*all_pairs(self.mean))
         variogram = self.variogram.addcmul(difference, difference, value=0.5)
         return replace(self.centred(), var=self.power, variogram=variogram, fixed=False, marginal=None)
@@ -213,11 +215,20 @@ class GaussianState:
         lag1 = self.map_lag1(lambda values: _each_input(values, matrix.abs()))
         return self.mapped(covariance_maps.sandwich(matrix), _each_input(self.mean, matrix), lag1)
 
-    def conv_average(self, axes: list[covariance_maps.ConvAverage]) -> GaussianState:
-        """The average of this zero-mean state's covariance over the kernel positions of a convolution."""
+    def conv_average(
+        self, axes: list[covariance_maps.ConvAverage], unseen: Tensor | None = None
+    ) -> GaussianState:
+        """The average of this zero-mean state's covariance over the kernel positions of a convolution.
+
+        `unseen` is a mean within it, whose average under the kernel the weights cancel.
+        """
         linear_map = covariance_maps.conv_average(axes)
         single = reduce(torch.kron, [axis.single for axis in axes])
         var, lag1 = _each_input(self.var, single), self.map_lag1(lambda values: _each_input(values, single))
+        if unseen is not None:
+            state, lost = self.conv_average(axes), _each_input(unseen, single)
+            variogram = (state.variogram - torch.sub(*all_pairs(lost)).square() / 2).clamp_min_(0)
+            return replace(state, var=(state.var - lost.square()).clamp_min(0), variogram=variogram)
         if any(axis.padded for axis in axes):
             return self.mapped(linear_map, torch.zeros_like(var), lag1)
         variogram = linear_map(self.variogram, False)
@@ -261,7 +272,9 @@ class GaussianState:
         here, following = blocks.diagonal(dim1=2, dim2=4), blocks.roll(-1, 4).diagonal(dim1=2, dim2=4)
         increments = following + following.transpose(1, 2) - here - here.roll(-1, 3)
         ratio = amount.view(len(amount), -1, positions) / increments.diagonal(dim1=1, dim2=2).mT
-        root = ratio.nan_to_num(0, 0).sqrt()
+        root = (
+            ratio.nan_to_num(0, 0).clamp_min(0).sqrt()
+        )  # rounding can make an increment's variance negative
         shared = increments * root[:, None] * root[:, :, None]  # (groups, inputs, inputs, positions)
         by_input(removed, positions).diagonal(dim1=2, dim2=4).sub_(shared)
         variogram = self.variogram - removed.clamp_(-self.variogram, _MOST_SMOOTHED * self.variogram)

@@ -3,6 +3,9 @@
 A few hundred pairs go through all layers before the next are touched, so the work stays in the cache.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 from numba import njit
 from numpy.typing import NDArray
@@ -20,11 +23,18 @@ Integers = NDArray[np.int64]
 _GRAM, _SUM, _PRODUCT, _SCALED, _ARC_COSINE, _SERIES, _LOOKUP, _CONV, _POOL = map(int, Op)
 # Nothing here allocates, and without `_nrt` no slice costs an atomic count that threads would contend for.
 _OPTIONS = {"_nrt": False, "nogil": True, "error_model": "numpy", "fastmath": {"contract", "nnan", "nsz"}}
-_compiled, _inlined = njit(cache=True, **_OPTIONS), njit(forceinline=True, **_OPTIONS)
+_inlined = njit(forceinline=True, **_OPTIONS)
 
 # θ / sin θ as a polynomial in 2·cos θ − 1, to 1e-14 for θ up to π/2.
 _ANGLES = np.arccos((np.polynomial.chebyshev.chebpts1(18) + 1) / 2)
 _ARC = tuple(np.polyfit(2 * np.cos(_ANGLES) - 1, _ANGLES / np.sin(_ANGLES), 17).tolist())
+
+
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    try:
+        return njit(cache=True, **_OPTIONS)(function)
+    except RuntimeError:  # no folder for the cache is writable, so each process compiles for itself
+        return njit(**_OPTIONS)(function)
 
 
 @_compiled

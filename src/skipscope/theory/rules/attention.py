@@ -65,16 +65,16 @@ def on_scores(*args: Any, call: RuleCall, **kwargs: Any) -> AttentionScores:
         if op == "dropout":
             kept = 1 - dropout_rate(call.node)
             return replace(scores, dropout=1 - (1 - scores.dropout) * max(kept, 1e-9))
-    elif op == "softmax" and call.node.arg(1, "dim", call.node.kwargs.get("axis", -1)) in (
-        -1,
-        len(call.shape) - 1,
-    ):
+    elif op == "softmax" and call.node.arg(1, "dim", kwargs.get("dim")) in (-1, len(call.shape) - 1):
         return replace(scores, normalised=True)
     elif op == "mul" or (op == "div" and args[0] is scores):
         factor = constants.single_number(others[0]) if isinstance(others[0], Tensor) else others[0]
         if factor:
             factor = factor if op == "mul" else 1 / factor
-            return replace(scores, scale=scores.scale * factor, bias=scores.bias * factor)
+            cap = scores.cap and scores.cap * factor
+            return replace(scores, scale=scores.scale * factor, bias=scores.bias * factor, cap=cap)
+    elif op == "tanh" and scores.cap is None and not scores.bias.any():
+        return replace(scores, cap=1.0)
     elif op == "add":
         return replace(scores, bias=scores.bias + others[0])
     elif op == "masked_fill":

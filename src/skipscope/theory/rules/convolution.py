@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
+from math import prod
 from typing import Any
 
 import torch
@@ -15,9 +16,9 @@ from skipscope.graph.layers import WEIGHT_OPS
 from skipscope.theory import subgrid
 from skipscope.theory.covariance_maps import ConvAverage
 from skipscope.theory.registry import RuleCall, builtin
-from skipscope.theory.rules.linear import project
+from skipscope.theory.rules.linear import is_centred, project, seen_by_weights
 from skipscope.theory.signal import Signal
-from skipscope.theory.signal_layout import SignalLayout
+from skipscope.theory.signal_layout import SignalLayout, neighbours
 from skipscope.theory.state import GaussianState
 
 Sizes = int | Sequence[int]
@@ -56,20 +57,22 @@ def convolution(
     geometry, layout = conv_geometry(call.node), call.regular(1)
     if isinstance(input, Tensor) and layer.transposed:
         input = Signal.of_inputs(input, call.batch, (1,), call.context)
+    centred = not layer.transposed and is_centred(weight)
     if isinstance(input, Tensor):
-        moments = call.context.probe_input(input, _patches(input, geometry, layout, call))
+        moments = call.context.probe_input(input, _patches(input, geometry, layout, call, centred))
     else:
-        moments = _filtered(input, geometry, layout, layer.transposed)
+        moments = _filtered(input, geometry, layout, layer.transposed, centred)
     return project(moments, layout, weight, bias, call, layer.fan_in, int(layer.transposed), unit_axis=1)
 
 
 def _filtered(
-    signal: Signal, geometry: list[Geometry], layout: SignalLayout, transposed: bool
+    signal: Signal, geometry: list[Geometry], layout: SignalLayout, transposed: bool, centred: bool
 ) -> GaussianState:
     signal = signal.on_regular_grid((1,))
-    own, moments = signal.layout, signal.pooled().uncentred()
+    own, pooled = signal.layout, signal.pooled()
     if own.shape[2:] == layout.shape[2:] and all(axis[:3] == (1, 1, 0) for axis in geometry):
-        return moments
+        return seen_by_weights(pooled, centred)
+    moments = pooled.uncentred()
     assert own.grid and layout.grid
     stride, lag1 = geometry[-1][1], None
     if layout.coarse and transposed and stride > 1:
@@ -84,7 +87,7 @@ def _filtered(
         _conv_average(*size, axis, transposed)
         for size, axis in zip(sizes, [(1, 1, 0, 1), *geometry], strict=True)
     ]
-    return replace(moments, lag1_variogram=lag1).conv_average(axes)
+    return replace(moments, lag1_variogram=lag1).conv_average(axes, pooled.mean if centred else None)
 
 
 @lru_cache(maxsize=64)
@@ -106,24 +109,30 @@ def _conv_average(
     )
 
 
-def _patches(images: Tensor, geometry: list[Geometry], layout: SignalLayout, call: RuleCall) -> GaussianState:
+def _patches(
+    images: Tensor, geometry: list[Geometry], layout: SignalLayout, call: RuleCall, centred: bool
+) -> GaussianState:
     """The second moments of the real patches under each position."""
-    images = layout.per_input(images.detach().cpu())[: call.context.inputs].movedim(2, -1)
+    images = call.context.followed(layout.per_input(images.detach())).cpu().movedim(2, -1)
     images = F.pad(images, [0, 0] + [0, 1] * len(geometry))  # index -1 reads this zero
 
-    def under(centres: Tensor) -> Tensor:
+    def under(samples: Tensor) -> Tensor:
+        centres = samples.flatten(1)
         index = [centres[0].view(-1, *[1] * len(geometry))]
         for axis, (kernel, stride, padding, dilation) in enumerate(geometry):
             source = centres[2 + axis, :, None] * stride - padding + torch.arange(kernel) * dilation
             shape = [len(source)] + [kernel if each == axis else 1 for each in range(len(geometry))]
             index.append(source.clamp(-1, images.shape[2 + axis] - 1).view(shape))
-        return images[:, *index].flatten(0, 1).flatten(1).double()  # type: ignore[index]
+        patches = images[:, *index].flatten(2).double()  # type: ignore[index]
+        patches = patches - patches.mean(2, keepdim=True) if centred else patches
+        return patches.reshape(len(patches) * layout.positions, -1)
 
-    patches = under(layout.centres)
+    samples = layout.samples(images.shape[-1] * prod(axis[0] for axis in geometry))
+    patches = under(samples)
     # With their negatives, the patches have a mean of zero and the same second moments.
     state = GaussianState.of_units(torch.cat([patches, -patches], 1))
     if layout.coarse:  # neighbours differ more along some axes than along others
-        neighbours = (under(layout.neighbours(axis)) for axis in range(2, len(layout.centres)))
-        variograms = [GaussianState.lag1_of_units(patches, each) for each in neighbours]
+        adjacent = (under(neighbours(samples, axis)) for axis in range(2, len(layout.centres)))
+        variograms = [GaussianState.lag1_of_units(patches, each) for each in adjacent]
         state = replace(state, lag1_variogram=torch.stack(variograms).mean(0))
     return state.normalised()

@@ -87,7 +87,7 @@ def where(condition: Any, input: Any, other: Any, *, call: RuleCall) -> Signal:
         return activation(call=call)
     if call.value_of(condition).dtype != torch.bool:  # x.where(condition, y)
         condition, input = input, condition
-    chosen = condition.double()
+    chosen = constants.numbers(condition)
     return _sum(mul(input, chosen), mul(other, 1 - chosen), 1)
 
 
@@ -129,7 +129,9 @@ def dropout(input: Signal, *_: Any, call: RuleCall, **__: Any) -> Signal:
 @builtin("softmax", "log_softmax", exact=False)
 def softmax(input: Signal, dim: int | None = None, *_: Any, call: RuleCall, **__: Any) -> Signal:
     """x − log Σ exp(x), with the sum replaced by its expectation over independent entries."""
-    size = input.shape[-1 if dim is None else dim]
+    implicit = 0 if len(input.shape) in (1, 3) else 1  # PyTorch's choice
+    (axis,) = input.axes(implicit if dim is None else dim)
+    size = input.shape[axis]
     state = input.pooled()
     noise = fixed_normal(_DRAWS, min(size, _MOST_ENTRIES))
     stds = (state.var[0].sqrt() * state.scale).split(64)

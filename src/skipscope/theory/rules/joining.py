@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
+from math import prod
 from operator import add
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from skipscope.errors import UnsupportedError
+from skipscope.graph import ops
 from skipscope.theory.context import MOST_CHANNEL_GROUPS
 from skipscope.theory.registry import RuleCall, builtin
 from skipscope.theory.signal import Signal, joint_layout
@@ -62,10 +64,24 @@ def _join(tensors: Sequence[Signal | Tensor], axis: int, call: RuleCall) -> Sign
         raise UnsupportedError("it joins tensors along the batch")
     parts = [part if isinstance(part, Signal) else template.from_tensor(part) for part in tensors]
     shape = _resized(template.shape, axis, sum(part.shape[axis] for part in parts))
-    along_units = any(part.layout.unit.shape[axis] > 1 for part in parts)
+    along_units = any(part.layout.unit.shape[axis] > 1 for part in parts) or (
+        _interleaves(axis, call) and template.layout.unit.shape[axis - 1] > 1
+    )
     if along_units and all(part.layout.position.shape[axis] == 1 for part in parts):
         return _join_channels(parts, axis, shape, call)
     return _join_positions(parts, axis, shape, call)
+
+
+def _interleaves(axis: int, call: RuleCall) -> bool:
+    """Whether a stack on a new last axis is at once merged with the axis before it, as in a rotation."""
+    merged = (*call.shape[:-2], prod(call.shape[-2:]))
+    users = call.node.outputs[0].users
+    last = call.node.op == "stack" and axis == len(call.shape) - 1
+    return (
+        last
+        and bool(users)
+        and all(user.op in ops.RESHAPES and user.outputs[0].shape == merged for user in users)
+    )
 
 
 def _join_channels(parts: list[Signal], axis: int, shape: Shape, call: RuleCall) -> Signal:

@@ -34,7 +34,14 @@ def batch_norm(input: Signal, *_: Any, call: RuleCall, **__: Any) -> Signal:
     counted = (torch.arange(context.inputs) < (context.reference or context.inputs)).double()
     counted /= counted.sum()
     if len(fractions) == 1:
-        state = standardise(input.state, torch.kron(counted, fractions[0]), eps)
+        state = standardise(
+            input.state,
+            torch.kron(counted, fractions[0]),
+            eps,
+            context.inputs,
+            context.batch_size or context.inputs,
+            context.quick,
+        )
     else:  # after flattening, each position is a channel of its own
         averaging = torch.kron(counted.repeat(context.inputs, 1), fractions[layout.read(member)])
         state = _centred(input.state, torch.eye(len(averaging)) - averaging)
@@ -68,7 +75,8 @@ def norm_and_eps(node: Node) -> tuple[Norm, float]:
         raise UnsupportedError("only its form in torch.nn.functional has a rule")
     layer = norm(node)
     assert layer
-    return layer, torch.finfo(node.outputs[0].dtype).eps if layer.eps is None else layer.eps
+    computed_in = torch.promote_types(node.outputs[0].dtype, torch.float32)
+    return layer, torch.finfo(computed_in).eps if layer.eps is None else layer.eps
 
 
 def _within_inputs(

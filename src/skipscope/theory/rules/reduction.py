@@ -57,9 +57,9 @@ def mean(input: Signal, dim: Dims = None, keepdim: bool = False, *, call: RuleCa
     return result * (prod(input.shape[each] for each in axes) if call.node.op == "sum" else 1)
 
 
-def _mean_square(signal: Signal, axes: tuple[int, ...]) -> Signal:
-    if not any(signal.layout.unit.shape[axis] > 1 for axis in axes):
-        raise UnsupportedError("it takes a variance or norm over positions alone")
+def _mean_square(signal: Signal, axes: tuple[int, ...], call: RuleCall) -> Signal:
+    """Its expectation. Over positions alone that is approximate, since each unit then has its own."""
+    call.exact &= any(signal.layout.unit.shape[axis] > 1 for axis in axes)
     power = GaussianState.uniform(signal.state.power).scale_log(2 * signal.state.log_scale)
     return average(signal.with_state(power), axes)
 
@@ -69,7 +69,7 @@ def variance(input: Signal, dim: Dims = None, *_: object, call: RuleCall, **opti
     axes, correction = input.axes(dim), options.get("correction")
     correction = call.node.arg(2, "unbiased", True) if correction is None else correction
     count = prod(input.shape[each] for each in axes)
-    var = _mean_square(input - average(input, axes), axes)
+    var = _mean_square(input - average(input, axes), axes, call)
     var *= count / max(1, count - correction)
     return drop_reduced_axes(var if call.node.op == "var" else var.apply(torch.sqrt), call)
 
@@ -80,15 +80,20 @@ def vector_norm(
 ) -> Signal:
     if p not in (2, "fro", None) or options.get("ord", 2) not in (2, None):
         raise UnsupportedError("only the Euclidean norm has a rule")
-    return drop_reduced_axes(_length(input, input.axes(dim)), call)
+    axes, order = input.axes(dim), call.node.arg(1, "ord")
+    if call.node.func is torch.linalg.norm and len(axes) == 2 and order == 2:
+        raise UnsupportedError("it is the largest singular value, and only the Euclidean norm has a rule")
+    return drop_reduced_axes(_length(input, axes, call), call)
 
 
 @builtin("normalize", exact=True)
-def normalize(input: Signal, p: float = 2, dim: Dims = 1, eps: float = 1e-12, out: None = None) -> Signal:
+def normalize(
+    input: Signal, p: float = 2, dim: Dims = 1, eps: float = 1e-12, out: None = None, *, call: RuleCall
+) -> Signal:
     if p != 2:
         raise UnsupportedError("only the Euclidean norm has a rule")
-    return input * _length(input, input.axes(dim)).apply(lambda length: 1 / length.clamp_min(eps))
+    return input * _length(input, input.axes(dim), call).apply(lambda length: 1 / length.clamp_min(eps))
 
 
-def _length(signal: Signal, axes: tuple[int, ...]) -> Signal:
-    return (_mean_square(signal, axes) * prod(signal.shape[axis] for axis in axes)).apply(torch.sqrt)
+def _length(signal: Signal, axes: tuple[int, ...], call: RuleCall) -> Signal:
+    return (_mean_square(signal, axes, call) * prod(signal.shape[axis] for axis in axes)).apply(torch.sqrt)
