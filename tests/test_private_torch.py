@@ -76,6 +76,15 @@ def test_the_tables_of_hooks_and_tensors_are_the_live_ones():
     assert norm.bias.grad == 1
 
 
+def test_the_tables_of_forward_hooks_are_the_live_ones():
+    layer = nn.Identity()
+    layer.register_forward_pre_hook(lambda *_: 1 / 0)
+    layer.register_forward_hook(lambda *_: 1 / 0)
+    for table in _torch.forward_hooks(layer):
+        table.clear()
+    assert layer(1) == 1
+
+
 def test_attention_is_seen_operator_by_operator():
     x, weight = torch.randn(3, 2, 4), torch.randn(12, 4)
     args = x, x, x, 4, 2, weight, None, None, None, False, 0.0, weight[:4], None

@@ -106,6 +106,11 @@ def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._buffers
 
 
+def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The tables of the hooks that run before and after a module's forward."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
 def in_custom_function() -> bool:
     """Autograd switches off forward-mode gradients inside a custom Function's forward, and nowhere else."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

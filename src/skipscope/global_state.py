@@ -1,13 +1,14 @@
-"""The state that all threads share: the random generators, and the lock that makes calls take turns."""
+"""The state that all threads share: random generators, the default device, and the lock for taking turns."""
 
 import gc
 import os
 import random
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import wraps
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _LOCK = threading.RLock()
+_CALLERS_DEVICE: ContextVar[torch.device | None] = ContextVar("device", default=None)
 
 
 def _renew_lock() -> None:
@@ -29,21 +31,48 @@ if hasattr(os, "register_at_fork"):  # Windows cannot fork
 
 
 def synchronized(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Make a function wait until no other thread is using a model or the generators through skipscope."""
+    """Make a function wait until no other thread is using a model or the generators through skipscope.
+
+    It runs under `on_cpu`.
+    """
 
     @wraps(function)
     def locked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        with _LOCK:
+        with _LOCK, on_cpu():
             return function(*args, **kwargs)
 
     return locked
 
 
 @contextmanager
+def on_cpu() -> Iterator[None]:
+    """Make our own tensors on the CPU, whatever the default device is. See also `on_callers_device`."""
+    default = torch.empty(0).device
+    if default.type == "cpu":
+        yield
+        return
+    token = _CALLERS_DEVICE.set(default)
+    try:
+        with torch.device("cpu"):
+            yield
+    finally:
+        _CALLERS_DEVICE.reset(token)
+
+
+def on_callers_device(weights: torch.device | None = None) -> AbstractContextManager[Any]:
+    """For the user's code, which may rely on the default device that `on_cpu` has put aside.
+
+    Where that code is a model's, the device of its `weights` takes the default's place.
+    """
+    default = _CALLERS_DEVICE.get()
+    return nullcontext() if default is None else weights or default
+
+
+@contextmanager
 def fork_rng(seed: int | None = None) -> Iterator[None]:
     """Restore the generators of Python, NumPy and PyTorch afterwards. Other threads' calls wait till then."""
-    with _LOCK, torch.random.fork_rng(devices=_started_devices()):
-        python, numpy = random.getstate(), np.random.get_state()
+    with _LOCK:
+        python, numpy, rewind = random.getstate(), np.random.get_state(), save_torch_rng()
         try:
             if seed is not None:
                 reseed(seed)
@@ -51,6 +80,20 @@ def fork_rng(seed: int | None = None) -> Iterator[None]:
         finally:
             random.setstate(python)
             np.random.set_state(numpy)
+            rewind()
+
+
+def save_torch_rng() -> Callable[[], None]:
+    """A function that puts PyTorch's generators back as they are now, on the CPU and on accelerators."""
+    cpu, devices = torch.get_rng_state(), _started_devices()
+    states = [torch.get_device_module(device).get_rng_state(device) for device in devices]
+
+    def rewind() -> None:
+        torch.set_rng_state(cpu)
+        for device, state in zip(devices, states, strict=True):
+            torch.get_device_module(device).set_rng_state(state, device)
+
+    return rewind
 
 
 @contextmanager
@@ -75,8 +118,9 @@ def reseed(seed: int) -> None:
         torch.default_generator.manual_seed(seed % 2**64)
 
 
-def _started_devices() -> range:
+def _started_devices() -> list[torch.device]:
     """Reading an accelerator's generator would start it, which takes seconds and some of its memory."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    started = accelerator and getattr(torch.get_device_module(accelerator), "is_initialized", lambda: True)()
-    return range(torch.accelerator.device_count() if started else 0)
+    if not (accelerator and getattr(torch.get_device_module(accelerator), "is_initialized", lambda: True)()):
+        return []
+    return [torch.device(accelerator.type, index) for index in range(torch.accelerator.device_count())]

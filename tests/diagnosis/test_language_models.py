@@ -1,7 +1,9 @@
 """Faults of a small GPT, most of which one pass shows with no optimiser."""
 
 import math
+import os
 from pydoc_data.topics import topics
+from unittest import mock
 
 import pytest
 import torch
@@ -140,3 +142,70 @@ def test_a_library_model_is_given_its_labels_and_may_have_batches_of_any_length(
     counts = torch.cat([each["labels"].flatten() for each in items]).bincount()
     entropy = torch.special.entr(counts / counts.sum()).sum().item()
     assert torch.tensor(diagnosis.trial.constant_losses).mean().item() == pytest.approx(entropy, rel=0.03)
+
+
+def library_model(kind="Llama", **options):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = getattr(transformers, f"{kind}Config")(
+        vocab_size=LETTERS, num_key_value_heads=2, **sizes, **options
+    )
+    return getattr(transformers, f"{kind}ForCausalLM")(config)
+
+
+class PassesOn(nn.Module):
+    """As the wrappers for adapters do."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, *args, **kwargs):
+        return self.model(*args, **kwargs)
+
+
+def after_mixed_precision(folder):
+    pytest.importorskip("accelerate")
+    from accelerate.state import AcceleratorState
+    from transformers import Trainer, TrainingArguments
+
+    model, tokens = library_model(use_cache=False), torch.arange(16).view(2, 8)
+    quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True}
+    with mock.patch.dict(os.environ):
+        try:
+            arguments = TrainingArguments(folder, max_steps=1, use_cpu=True, bf16=True, **quiet)
+            Trainer(model, arguments, train_dataset=[{"input_ids": x, "labels": x} for x in tokens]).train()
+        finally:
+            AcceleratorState._reset_state(True)
+    return model
+
+
+MODELS = {
+    "plain": lambda folder: library_model(pad_token_id=0),
+    "wrapped": lambda folder: PassesOn(library_model()),
+    "experts": lambda folder: library_model("Mixtral", num_local_experts=4, output_router_logits=True),
+    "after Trainer": after_mixed_precision,
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_library_models_own_loss_is_used_on_a_padded_batch_in_any_form(name, batches, tmp_path):
+    model, tokens = MODELS[name](tmp_path), batches[0][0][:8, :16] + 1
+    mask = (torch.arange(16) >= torch.arange(8)[:, None]).long()
+    inputs, labels = {"input_ids": tokens * mask, "attention_mask": mask}, tokens.masked_fill(mask == 0, -100)
+    batch = inputs | {"labels": labels}
+    loader = DataLoader([{key: each[row] for key, each in batch.items()} for row in range(8)], 8)
+    own = pytest.approx(model(**batch).loss.item(), rel=1e-5)
+    assert skipscope.measure(model, batch).loss == own
+    assert skipscope.measure(model, loader).loss == own
+    assert skipscope.measure(model, inputs, labels=labels).loss == own
+    diagnosis = skipscope.diagnose(model, inputs, labels=labels, predict=False)
+    assert (diagnosis.verdict, diagnosis.measured.loss) == ("healthy", own)
+    repair = skipscope.repair(model, loader)
+    assert (repair.before.verdict, repair.before.measured.loss) == ("healthy", own)
+
+
+def test_labels_that_are_shifted_already_are_not_shifted_again(batches):
+    model, (tokens, targets) = library_model(), batches[0]
+    expected = F.cross_entropy(model(tokens).logits.mT, targets).item()
+    assert skipscope.measure(model, tokens, labels=targets).loss == pytest.approx(expected)

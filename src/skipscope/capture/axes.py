@@ -79,7 +79,7 @@ def _is_ordered_along_axis_1(data: Tensor) -> bool:
     size = min(data.shape[:2])
     if size < _FEWEST_STEPS:
         return False
-    square = data[:size, :size].double()
+    square = data[:size, :size].cpu().double()
     if data.is_floating_point():
         along_0, along_1 = (square.diff(dim=axis).square().mean() for axis in (0, 1))
     else:

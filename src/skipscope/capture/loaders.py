@@ -2,13 +2,14 @@
 
 from collections.abc import Generator, Mapping
 from contextlib import closing
+from itertools import islice
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
 from skipscope.capture.snapshot import GENERATORS, Snapshot
 from skipscope.errors import InputError, wrap_user_errors
-from skipscope.global_state import fork_rng
+from skipscope.global_state import fork_rng, on_callers_device
 
 LABEL_KEYS = "labels", "label"
 
@@ -20,7 +21,14 @@ def items(loader: DataLoader[Any]) -> Generator[Any, None, None]:
         Snapshot(_random_parts(loader)),
         wrap_user_errors("The DataLoader failed", advice, raises=InputError),
     ):
-        yield from loader
+        with on_callers_device():
+            epoch = iter(loader)
+        while True:
+            with on_callers_device():  # the default must not reach the code that reads the item
+                taken = list(islice(epoch, 1))
+            if not taken:
+                return
+            yield taken.pop()
 
 
 def _random_parts(loader: DataLoader[Any]) -> list[Any]:

@@ -1,7 +1,7 @@
 """Leaves a model, and the random state, as they were found."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from skipscope.capture.backup import Backup
 from skipscope.capture.snapshot import Snapshot
+from skipscope.capture.whole_weights import whole_weights
 from skipscope.errors import ModelError
 from skipscope.global_state import fork_rng, paused_gc
 
@@ -22,7 +23,11 @@ def preserved(
     Only the new numbers of the tensors that are `changing` are kept. Those that are about to be `updated` are
     copied at the start, which is faster than watching for writes. Other threads' calls wait.
     """
-    with fork_rng(), SavedState(model, *others, changing=changing, updated=updated).restored():
+    with (
+        fork_rng(),
+        whole_weights(model),
+        SavedState(model, *others, changing=changing, updated=updated).restored(),
+    ):
         yield
 
 
@@ -34,12 +39,15 @@ class SavedState:
     ) -> None:
         _require_weights(model)
         with paused_gc():
-            self._snapshot = Snapshot([*model.modules(), *others])
+            modules = list(model.modules())
+            self._snapshot = Snapshot([*modules, *others])
             self._backup = Backup(self._snapshot.tensors, changing, updated)
+        self._has_eval_rnn = any(isinstance(each, nn.RNNBase) and not each.training for each in modules)
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        with fork_rng(), self._snapshot, self._backup.guarding(), _no_cast_cache():
+        backend = _without_cudnn() if self._has_eval_rnn else nullcontext()
+        with fork_rng(), self._snapshot, self._backup.guarding(), _no_cast_cache(), backend:
             yield
 
 
@@ -57,6 +65,17 @@ def _require_weights(model: nn.Module) -> None:
             "The model's weights are on the meta device, and hold no numbers. "
             "Build it on a real device, or pass its factory to skipscope.predict."
         )
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """cuDNN refuses the backward pass of a recurrent layer in eval mode."""
+    enabled = torch.backends.cudnn.enabled
+    torch.backends.cudnn.enabled = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = enabled
 
 
 @contextmanager

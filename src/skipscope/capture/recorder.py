@@ -20,7 +20,7 @@ from skipscope.capture.outputs import Returned, own_losses, per_input, scored_by
 from skipscope.capture.rows import leading_to, name_rows
 from skipscope.capture.tracker import Observer, Tracker
 from skipscope.errors import InputError, ModelError, SkipscopeError, is_out_of_memory
-from skipscope.global_state import paused_gc
+from skipscope.global_state import on_callers_device, paused_gc, save_torch_rng
 from skipscope.graph import Graph, Node, Value, ops
 from skipscope.graph.nodes import LOSS, substitute
 from skipscope.graph.rerun import outputs_of
@@ -48,7 +48,7 @@ def record(
     keep a copy of their outputs, through which gradients can be taken.
     """
     model, notes = unwrapped(model), list[str]()
-    random_state = torch.get_rng_state()
+    rewind = save_torch_rng()
     while True:
         try:
             recorder = _Recorder(model, batch, Tracker(batch.count, observer, every_output, keep), varied)
@@ -66,7 +66,7 @@ def record(
                 raise
             batch = cast
             notes.append(f"The inputs were converted to {types.pop()}, the type of the model's weights.")
-        torch.set_rng_state(random_state)
+        rewind()
     if varied:
         batch.require_variety()
     batch.require_labels_fit()
@@ -95,6 +95,7 @@ class _Recorder(TorchFunctionMode):
         super().__init__()
         self.model, self.batch, self.tracker, self.varied = model, batch, tracker, varied
         self.members = {id(member.module): member for member in members(model)}
+        self.device = device_of(model)
         self.calls = [_ModuleCall(model, "", "")]
         self.sources: list[Value] = []
         self.result: Any = None
@@ -109,7 +110,12 @@ class _Recorder(TorchFunctionMode):
             self._enter_constants()
             args, kwargs = self._enter_inputs()
             try:
-                with _torch.eagerly(), hooked(modules, self._enter, self._leave), self:
+                with (
+                    _torch.eagerly(),
+                    on_callers_device(self.device),
+                    hooked(modules, self._enter, self._leave),
+                    self,
+                ):
                     result = self.model(*args, **kwargs)
             except (SkipscopeError, _SequenceFirstError):
                 raise
@@ -125,7 +131,7 @@ class _Recorder(TorchFunctionMode):
         tracker.nodes = list(tracker.nodes)
 
         def enter(target: Tensor) -> Tensor:
-            target = target.detach().to(device_of(self.model), copy=True)
+            target = target.detach().to(self.device, copy=True)
             value = Value(tuple(target.shape), target.dtype, varies=True, tensor=target.clone())
             value.batch = self.batch.axis_in(target)
             entered.append(tracker.bind(target, value))
@@ -134,7 +140,7 @@ class _Recorder(TorchFunctionMode):
         tracker.module, tracker.block, self.axis_settled, self.varied = LOSS, "", True, False
         with torch.inference_mode(False), torch.set_grad_enabled(grad):
             targets = _torch.tree_map_only(Tensor, enter, self.batch.targets)
-            with _torch.eagerly(), self:
+            with _torch.eagerly(), on_callers_device(self.device), self:
                 total = call_loss(loss, self.result, targets)
             return replace(
                 graph,
@@ -249,8 +255,7 @@ class _Recorder(TorchFunctionMode):
             )
 
     def _enter_inputs(self) -> tuple[Any, Any]:
-        device = device_of(self.model)
-        batch = self.batch.map(lambda tensor: tensor.detach().to(device, copy=True))
+        batch = self.batch.map(lambda tensor: tensor.detach().to(self.device, copy=True))
         for tensor in batch.tensors:
             value = Value(tuple(tensor.shape), tensor.dtype, varies=True, tensor=tensor.clone())
             value.signal = tensor.is_floating_point() and not batch.is_mask(tensor)
@@ -338,7 +343,9 @@ class _Recorder(TorchFunctionMode):
         advice = "Check that model(inputs) runs, and that the inputs have the shape and type it expects."
         if is_out_of_memory(error):
             return ModelError(f"Memory ran out{place} on inputs of {given}. Use fewer or smaller inputs.")
-        if isinstance(error, (TypeError, AttributeError)) and (
+        if "same device" in str(error):
+            advice = "Have the model make its tensors on the device of its inputs, or use the device cpu."
+        elif isinstance(error, (TypeError, AttributeError)) and (
             len(self.batch.tensors) > 1 or self.batch.kwargs
         ):
             advice = (

@@ -11,6 +11,7 @@ from skipscope.data.images import covering_size, fit_image, image_shape
 from skipscope.data.sets import Data
 from skipscope.data.splits import ImageFiles, Split, Tensors, pixel_range_of
 from skipscope.errors import InputError
+from skipscope.global_state import on_cpu
 from skipscope.preprocessing import Preprocessing, unstandardised
 from skipscope.processors import flips_channels
 
@@ -19,6 +20,7 @@ MAX_SAMPLED_VALUES = 2**23  # 32 MB of float32, to estimate the mean and standar
 MAX_SAMPLED_FILES = 512  # each must be decoded
 
 
+@on_cpu()
 def fit_preprocessing(
     data: Data, shape: tuple[int, ...] | None = None, *, tokens: bool = False
 ) -> Preprocessing:

@@ -18,6 +18,7 @@ from skipscope.data.preparing import fit_preprocessing, prepare, take
 from skipscope.data.sets import Data
 from skipscope.data.splits import Split, pixel_range_of
 from skipscope.errors import InputError
+from skipscope.global_state import on_cpu
 from skipscope.preprocessing import Preprocessing
 
 MAX_VALUES = 2**30  # 4 GiB of float32
@@ -55,6 +56,7 @@ def lazy_loader(read: Callable[[Any], Any], parts: Sequence[Any] | Tensor) -> Da
     return DataLoader(_LazyBatches(read, parts), batch_size=None)
 
 
+@on_cpu()
 def sample_batch(
     data: Data | None = None,
     *,

@@ -85,7 +85,7 @@ class DatasetSplit(Dataset[tuple[Tensor, int]]):
         return len(self.indices)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        return torch.as_tensor(self.dataset[int(self.indices[index])][0]), int(self.labels[index])
+        return torch.as_tensor(self.dataset[int(self.indices[index])][0]).cpu(), int(self.labels[index])
 
     def subset(self, indices: Tensor) -> Self:
         return replace(self, indices=self.indices[indices], labels=self.labels[indices])

@@ -14,6 +14,7 @@ from skipscope.coco.masks import encode
 from skipscope.coco.scenes import Scene
 from skipscope.detection.metrics import CocoResult
 from skipscope.errors import ModelError
+from skipscope.global_state import on_callers_device
 from skipscope.loading.model import ModelSource, as_loaded
 from skipscope.models.building import Loaded
 
@@ -32,7 +33,9 @@ class Detector:
     def detect(self, scene: Scene, device: torch.device) -> list[CocoResult]:
         """One image at a time, since the padding of a batch would make results depend on its other images."""
         with self.model.roi_heads.register_forward_hook(_keep_masks_small):
-            found = {name: value.cpu() for name, value in self.model([scene.pixels().to(device)])[0].items()}
+            pixels = scene.pixels().to(device)
+            with on_callers_device(device):
+                found = {name: value.cpu() for name, value in self.model([pixels])[0].items()}
         results = []
         for i, label in enumerate(found["labels"].tolist()):
             if label not in self.categories:

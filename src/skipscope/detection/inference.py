@@ -16,25 +16,29 @@ from skipscope.data.image_scan import range_notes, scan_images
 from skipscope.detection.detector import Detector, load_detector
 from skipscope.detection.drawing import draw_detections
 from skipscope.detection.metrics import CocoResult, Scores, require_objects, score_detections
+from skipscope.devices import Device, resolve_device
 from skipscope.errors import InputError, ModelError, OutputError, first_few
 from skipscope.files import atomic, expand_user, write_text
+from skipscope.global_state import on_cpu
 from skipscope.loading.categories import count_labels, matched_categories, own_categories
 from skipscope.loading.detector_batch import scaled_for
 from skipscope.loading.model import ModelSource
 from skipscope.models.building import Loaded
 from skipscope.progress import Progress, silent
-from skipscope.training.devices import best_device, on_device
+from skipscope.training.devices import on_device
 from skipscope.training.result import Run, trained_model
 
 RESULTS = "results.json"
 
 
+@on_cpu()
 def evaluate(
     model: ModelSource | Run,
     data: str | Path | Coco,
     *,
     weights: str | Path | None = None,
     options: Mapping[str, Any] | None = None,
+    device: Device = "auto",
     progress: Progress = silent,
 ) -> Scores:
     """Score a detector's boxes, and its masks if both it and the data have them.
@@ -42,20 +46,23 @@ def evaluate(
     Args:
         model: A name or run folder as for `load_model`, what that or `train` returns, or a torchvision R-CNN.
         data: A COCO JSON file, a data set's folder, or what `read_coco` returns.
+        device: As for `skipscope.evaluate`.
     """
     coco_tools()
+    resolve_device(device)  # before anything slow
     data = data if isinstance(data, Coco) else read_coco(data, progress=progress)
     require_objects(data)
     loaded = _load_trained(model, weights, options, progress)
     detector = _for_data(loaded, data)
     scenes = scaled_for(loaded, data.scenes)
-    results = [result for _, found in _detections(detector, scenes, progress) for result in found]
+    results = [result for _, found in _detections(detector, scenes, device, progress) for result in found]
     progress("Scoring", 0, 0)
     scores = score_detections(data, results, masks=detector.draws_masks and data.has_masks)
     unsuited = range_notes(loaded.preprocessing, data.scenes[0].pixel_range)
     return replace(scores, notes=(*data.notes, *unsuited, *loaded.notes, *_scoring_notes(detector, data)))
 
 
+@on_cpu()
 def predict(
     model: ModelSource | Run,
     images: str | Path | Sequence[str | Path] | Coco,
@@ -64,6 +71,7 @@ def predict(
     threshold: float = 0.5,
     weights: str | Path | None = None,
     options: Mapping[str, Any] | None = None,
+    device: Device = "auto",
     progress: Progress = silent,
 ) -> list[CocoResult]:
     """Detect objects, as a list in COCO's results format with "file_name" and "category_name" added.
@@ -72,8 +80,10 @@ def predict(
         images: Image files or folders, which get ids from 1, or what `read_coco` returns.
         out: A folder for the list, as results.json, and for a labelled picture of each image.
         threshold: The lowest score that is drawn. The list has all that the model returns.
+        device: As for `skipscope.evaluate`.
     """
     coco_tools()
+    resolve_device(device)  # before anything slow
     if not 0 <= threshold <= 1:
         raise InputError(f"A threshold of {threshold} is no score. Choose one from 0 to 1.")
     scenes = images.scenes if isinstance(images, Coco) else _unannotated_scenes(images, progress)
@@ -87,7 +97,7 @@ def predict(
     )
     names = dict(detector.categories.values())
     results: list[CocoResult] = []
-    for scene, found in _detections(detector, scaled_for(loaded, scenes), progress):
+    for scene, found in _detections(detector, scaled_for(loaded, scenes), device, progress):
         named: list[CocoResult] = [
             r | {"file_name": str(scene.path), "category_name": names[r["category_id"]]} for r in found
         ]
@@ -133,9 +143,9 @@ def _for_data(loaded: Loaded, data: Coco) -> Detector:
 
 
 def _detections(
-    detector: Detector, scenes: Sequence[Scene], progress: Progress
+    detector: Detector, scenes: Sequence[Scene], choice: Device, progress: Progress
 ) -> Iterator[tuple[Scene, list[CocoResult]]]:
-    device = best_device()
+    device = resolve_device(choice, detector.model)
     with on_device(detector.model, device):
         detector.model.eval()
         for done, scene in enumerate(scenes):

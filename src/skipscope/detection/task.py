@@ -13,6 +13,7 @@ from skipscope.coco.annotations import Coco
 from skipscope.coco.targets import Target, mirrored, to_example
 from skipscope.detection.detector import Detector
 from skipscope.detection.metrics import CocoResult, score_detections
+from skipscope.global_state import on_callers_device
 from skipscope.runs.recipe import Recipe
 from skipscope.training.seeding import uniform_per_example
 
@@ -46,7 +47,7 @@ class DetectionTask:
         return images, targets
 
     def losses(self, model: nn.Module, batch: DetectionBatch, device: torch.device) -> dict[str, Tensor]:
-        with _exact_boxes(model):
+        with _exact_boxes(model), on_callers_device(device):
             parts = model(*tree_map_only(Tensor, lambda tensor: tensor.to(device), batch))
         return {"loss": sum(parts.values()), **parts}
 

@@ -78,7 +78,14 @@ def train(
         return _job(replace(loaded, preprocessing=preprocessing), recipe, *splits)
 
     return run_training(
-        prepare, asked, out=out, resume=resume, overwrite=overwrite, progress=progress, notify=notify
+        prepare,
+        asked,
+        out=out,
+        resume=resume,
+        overwrite=overwrite,
+        progress=progress,
+        notify=notify,
+        model=model,
     )
 
 

@@ -13,11 +13,11 @@ from torch.utils.hooks import RemovableHandle
 
 from skipscope._torch import eagerly
 from skipscope.capture import Batch, Loss, Observer, SavedState, record
-from skipscope.capture.modules import Member, members, unwrapped
+from skipscope.capture.modules import Member, device_of, members, unwrapped
 from skipscope.capture.outputs import tensors_in
 from skipscope.diagnosis.training_setup import TrainingSetup
 from skipscope.errors import wrap_user_errors
-from skipscope.global_state import reseed
+from skipscope.global_state import on_callers_device, reseed
 from skipscope.graph import Graph, Value
 from skipscope.measurement.angles import root_mean_square as rms
 
@@ -124,6 +124,7 @@ class Passes:
             ExitStack() as hooks,
             wrap_user_errors("The model failed", "Check that it runs twice."),
             eagerly(),
+            on_callers_device(device_of(model)),
         ):
             for value in self._visible.keys() & values:
                 hooks.enter_context(hook(value))

@@ -9,6 +9,7 @@ from scipy.stats import binomtest
 from torch import nn
 
 from skipscope.capture import Loss
+from skipscope.capture.whole_weights import whole_weights
 from skipscope.diagnosis.diagnose import examine
 from skipscope.diagnosis.training_setup import TrainingSetup
 from skipscope.errors import InputError, ModelError, SkipscopeError
@@ -52,9 +53,11 @@ def seed_risk(
     verdicts, causes = [], Counter[str]()
     for seed in range(seeds):
         progress("Trying seeds", seed, seeds)
-        diagnosis, *_ = examine(
-            TrainingSetup.of(_built(factory, seed), inputs, labels=labels, loss=loss, batch_axis=batch_axis)
-        )
+        with whole_weights(model := _built(factory, seed)):
+            diagnosis, *_ = examine(
+                TrainingSetup.of(model, inputs, labels=labels, loss=loss, batch_axis=batch_axis)
+            )
+        del model  # before the next is built
         verdicts.append(diagnosis.verdict)
         causes.update(finding.code for finding in diagnosis.findings if finding.severity == "failing")
     progress("Trying seeds", seeds, seeds)

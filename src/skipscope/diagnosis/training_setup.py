@@ -18,9 +18,9 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from skipscope._torch import tree_leaves
 from skipscope.capture import Batch, Loss, SavedState, preserved
+from skipscope.capture.batch_reader import BatchReader
 from skipscope.capture.loaders import first_item, items, split_item
 from skipscope.capture.modules import device_of
-from skipscope.diagnosis.batch_reader import BatchReader
 from skipscope.errors import InputError, wrap_user_errors
 from skipscope.global_state import fork_rng
 from skipscope.graph import Graph

@@ -19,6 +19,7 @@ from skipscope.capture.modules import device_of, unwrapped
 from skipscope.capture.outputs import tensors_in
 from skipscope.diagnosis.training_setup import TrainingSetup
 from skipscope.errors import wrap_user_errors
+from skipscope.global_state import on_callers_device
 from skipscope.graph import Graph
 from skipscope.measurement.angles import root_mean_square
 from skipscope.measurement.loss import total_of
@@ -30,14 +31,13 @@ _LONGEST_WARMUP = 10
 def loss_on(setup: TrainingSetup, graph: Graph, loss: Loss | None, batch: Batch) -> Tensor:
     """One plain pass on copies of a batch. Without `loss`, the model returns it, as in `graph`."""
     batch, device = setup.prepared(batch, graph), device_of(setup.model)
-    with wrap_user_errors(
-        "The model failed on a later batch",
-        "Check that it runs on every batch. If the last one is too small, pass drop_last=True.",
-    ):
+    advice = "Check that it runs on every batch. If the last one is too small, pass drop_last=True."
+    with wrap_user_errors("The model failed on a later batch", advice), on_callers_device(device):
         result = unwrapped(setup.model)(*batch.args, **batch.kwargs)
     if loss:
         targets = tree_map_only(Tensor, lambda tensor: tensor.detach().to(device, copy=True), batch.targets)
-        return call_loss(loss, result, targets)
+        with on_callers_device(device):
+            return call_loss(loss, result, targets)
     return total_of(tensor for name, tensor in tensors_in(result) if name in graph.loss_names)
 
 
@@ -101,7 +101,11 @@ class TrainingSteps:
         for optimizer in self.setup.optimizers if self.finite else ():
             closure = inspect.signature(type(optimizer).step).parameters.get("closure")
             needs_closure = closure is not None and closure.default is inspect.Parameter.empty
-            with wrap_user_errors("The optimiser failed", "Check that optimizer.step() runs."), eagerly():
+            with (
+                wrap_user_errors("The optimiser failed", "Check that optimizer.step() runs."),
+                eagerly(),
+                on_callers_device(device_of(self.setup.model)),
+            ):
                 optimizer.step(self._backward) if needs_closure else optimizer.step()
 
     def changes(self) -> Iterator[tuple[Tensor, Tensor]]:

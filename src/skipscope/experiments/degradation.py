@@ -56,6 +56,7 @@ def run(harness: Harness, setup: Setup) -> Outcome:
             data,
             out=harness.folder / name,
             resume=True,
+            device=harness.device,
             preset="cifar-paper",
             epochs=setup.epochs,
             batch_size=setup.batch_size,

@@ -46,7 +46,7 @@ def run(harness: Harness, setup: Setup) -> Outcome:
         model = harness.network(family, depth, width=setup.width, seed=draw)
         predictions = skipscope.KernelClassifier(model).fit(inputs, labels).predict(test[0])
         epochs = math.ceil(setup.steps / max(1, len(labels) // BATCH))
-        train_quietly(model, examples, batch_size=BATCH, epochs=epochs, seed=draw)
+        train_quietly(model, examples, device=harness.device, batch_size=BATCH, epochs=epochs, seed=draw)
         return {
             "trained": loss_and_accuracy(model, test)[1],
             "kernel": (predictions == test[1].numpy()).mean(),

@@ -32,6 +32,8 @@ class Harness:
     folder: Path
     """Holds the finished steps of one experiment, at one size, on one data set."""
     progress: Progress
+    device: str = "auto"
+    """Where networks are trained."""
     measurements: dict[str, Any] = field(default_factory=dict)
 
     def sweep(self, task: str, step: Callable[..., Mapping[str, Any]], **axes: Sequence[Any]) -> Measured:

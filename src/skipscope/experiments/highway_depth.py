@@ -72,7 +72,9 @@ def run(harness: Harness, setup: Setup) -> Outcome:
         model = harness.network(family, depth, width=WIDTHS[family], activation=activation, seed=seed)
         changed = kind == "repaired" and skipscope.repair(model, examples[0][:64], seed=seed).applied
         settings = {"batch_size": setup.batch_size, "epochs": epochs, "seed": seed}
-        train_quietly(model, examples, optimizer="sgd", lr=rate, weight_decay=0, **settings)
+        train_quietly(
+            model, examples, device=harness.device, optimizer="sgd", lr=rate, weight_decay=0, **settings
+        )
         (loss, _), (_, accuracy) = loss_and_accuracy(model, examples), loss_and_accuracy(model, test)
         return {"loss": loss, "test_accuracy": accuracy, "repaired": changed}
 

@@ -48,7 +48,7 @@ def run(harness: Harness, setup: Setup) -> Outcome:
 
     def biases(seed: int, bias: float) -> dict[str, Any]:
         model = harness.network("highway", setup.depth, width=50, gate_bias=bias, seed=seed)
-        train_quietly(model, few, epochs=1, seed=seed, **settings)
+        train_quietly(model, few, device=harness.device, epochs=1, seed=seed, **settings)
         return {"loss": loss_and_accuracy(model, few)[0]}
 
     def openings(model: nn.Module) -> list[float]:
@@ -58,7 +58,7 @@ def run(harness: Harness, setup: Setup) -> Outcome:
     def gates(seed: int) -> dict[str, Any]:
         model = harness.network("highway", setup.depth, width=50, gate_bias=BIAS, seed=seed)
         before = openings(model)
-        train_quietly(model, train, epochs=setup.epochs, seed=seed, **settings)
+        train_quietly(model, train, device=harness.device, epochs=setup.epochs, seed=seed, **settings)
         losses, accuracies = zip(
             *(loss_and_accuracy(closed(model, i), probe) for i in range(1, setup.depth)), strict=True
         )

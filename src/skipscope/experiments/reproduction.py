@@ -37,7 +37,13 @@ class Reproduction:
 
 
 def reproduce(
-    name: str, out: Path, *, size: Size = "full", data: str | None = None, progress: Progress = silent
+    name: str,
+    out: Path,
+    *,
+    size: Size = "full",
+    data: str | None = None,
+    device: str = "auto",
+    progress: Progress = silent,
 ) -> Reproduction:
     """Finished steps are kept in `out/steps`, by setup and data set, so a rerun resumes."""
     name = name.lower().replace("_", "-")
@@ -50,7 +56,7 @@ def reproduce(
 
     setting = {"experiment": name, "plan": asdict(setup), "skipscope": metadata.version("skipscope")}
     key = hashlib.sha256(strict_json([setting, fingerprint(source)]).encode()).hexdigest()[:8]
-    harness = Harness(source, out / "steps" / f"{name}-{key}", progress)
+    harness = Harness(source, out / "steps" / f"{name}-{key}", progress, device)
     write_text(harness.folder / "setting.json", strict_json(setting))  # fails now if `out` cannot be written
     outcome = experiment.run(harness, setup)
 

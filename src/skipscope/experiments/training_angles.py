@@ -50,7 +50,7 @@ def run(harness: Harness, setup: Setup) -> Outcome:
             return skipscope.measure(model.train(), inputs, labels=labels).layers[-2]
 
         before = features()
-        train_quietly(model, examples, seed=seed, **settings)
+        train_quietly(model, examples, device=harness.device, seed=seed, **settings)
         after = features()
         return {
             "within": [before.angle_within, after.angle_within],

@@ -10,7 +10,7 @@ from skipscope.capture import Batch, preserved, record
 from skipscope.capture.modules import unwrapped
 from skipscope.capture.outputs import tensors_in
 from skipscope.errors import InputError, ModelError
-from skipscope.global_state import synchronized
+from skipscope.global_state import on_callers_device, synchronized
 from skipscope.graph import ops
 from skipscope.kernels.inputs import float64_device, inputs_of, join, select_inputs, subsample_inputs
 from skipscope.kernels.recording import norm_by_reference
@@ -99,7 +99,7 @@ class _ParameterGradients(TorchFunctionMode):
             own = select_inputs(inputs, torch.tensor([index] if self.reference else [index, index]))
             batch = join([self.reference, own] if self.reference else [own]).map(lambda each: each.to(device))
             batch = batch.cast(self.dtype) if self.dtype.is_floating_point else batch
-            with self:
+            with on_callers_device(device), self:
                 result = dict(tensors_in(self.model(*batch.args, **batch.kwargs)))[self.output]
             value = result.select(self.axis, -1).reshape(-1)[unit]
             found = torch.autograd.grad(value, self.weights, materialize_grads=True)

@@ -17,7 +17,10 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor, nn
 
 from skipscope.capture import Batch, preserved, record
+from skipscope.devices import CPU, resolve_device
 from skipscope.errors import InputError, ModelError, UnsupportedError
+from skipscope.global_state import on_cpu
+from skipscope.kernels.inputs import float64_device
 from skipscope.kernels.matrix import kernel
 from skipscope.kernels.ridge import RIDGES, Array, LeftOut, Solution, leave_one_out, solve
 from skipscope.kernels.tile_plan import MEMORY, TilePlan
@@ -27,6 +30,7 @@ _ENTRIES = 1 << 25
 """The kernel between training and test inputs is held this many entries at a time."""
 
 
+@on_cpu()
 def default_network(features: int) -> nn.Module:
     """A ReLU stack. The kernel reads only these variances, so the layers are narrow and not random."""
     depth, weight_var, bias_var = 3, 2.0, 0.1
@@ -96,7 +100,8 @@ class _KernelRidge(BaseEstimator):
             )
         if self.model is None:
             X = (X - self._offset) / self._std
-        inputs = torch.tensor(np.ascontiguousarray(X, self._dtype), device=self.device)
+        device = float64_device(resolve_device(self.device or CPU))
+        inputs = torch.tensor(np.ascontiguousarray(X, self._dtype), device=device)
         return inputs.view(-1, *self.input_shape or X.shape[1:])
 
     def _reads_ids(self, X: Any) -> bool:

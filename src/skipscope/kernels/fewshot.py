@@ -116,6 +116,7 @@ def compare_kernels(
     test_size: int = 1000,
     seed: int = 0,
     memory: int = MEMORY,
+    device: str | None = None,
     progress: Progress = silent,
 ) -> FewShot:
     """Draws labelled sets, and scores each model's kernel and the baselines on one held-out set."""
@@ -150,7 +151,11 @@ def compare_kernels(
         unseen, accuracies = _inputs(test, preprocessing, flat=not loaded), {}
         for done, (key, subset) in enumerate(subsets.items(), index * len(subsets)):
             progress(f"Scoring {name}", done, len(names) * len(subsets))
-            method = KernelClassifier(loaded.model, kind=kind, memory=memory) if loaded else BASELINES[name]()
+            method = (
+                KernelClassifier(loaded.model, kind=kind, device=device, memory=memory)
+                if loaded
+                else BASELINES[name]()
+            )
             try:
                 seen = _inputs(subset, preprocessing, flat=not loaded)
                 method.fit(seen, require_labels(data, subset).numpy())

@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from skipscope._torch import version
 from skipscope.capture import Batch, LazyTensor, Loss, Observer, preserved, record
+from skipscope.capture.batch_reader import BatchReader
 from skipscope.capture.loss import ADVICE
+from skipscope.capture.whole_weights import whole_weights
 from skipscope.errors import InputError, ModelError, is_out_of_memory
-from skipscope.global_state import paused_gc
+from skipscope.global_state import paused_gc, synchronized
 from skipscope.graph import Graph, Node, Value
 from skipscope.graph.nodes import LOSS
 from skipscope.graph.topology import is_gate
@@ -26,6 +28,7 @@ from skipscope.records import Layer
 from skipscope.report import Profile
 
 
+@synchronized
 def measure(
     model: nn.Module,
     inputs: Any,
@@ -48,10 +51,11 @@ def measure(
         batch_axis: The axis of the first input that runs over the batch, where it is not found unaided.
         seed: Seeds the random direction, whose entries are independent and standard normal.
     """
-    batch = Batch.of(inputs, labels, batch_axis)
-    with preserved(model, batch.objects, loss):
-        profile, graph = measure_graph(model, batch, loss, seed)
-        graph.release()
+    with whole_weights(model):
+        batch = BatchReader(model, loss, batch_axis).only(inputs, labels)
+        with preserved(model, batch.objects, loss):
+            profile, graph = measure_graph(model, batch, loss, seed)
+            graph.release()
     if loss and not graph.has_gradient:
         raise InputError(f"The loss has no gradient: it is detached from the model's output. {ADVICE}")
     return profile

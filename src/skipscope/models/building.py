@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from skipscope.errors import ModelError, wrap_user_errors
-from skipscope.global_state import fork_rng
+from skipscope.global_state import fork_rng, on_callers_device
 from skipscope.models.architecture import SCRIPT_ERRORS, Architecture, Restored
 from skipscope.models.detector_weights import COCO_LABELS, coco_classes, read_initial_weights
 from skipscope.models.detectors import names_detector
@@ -108,7 +108,7 @@ def build_model(
         metadata = _with_default_preprocessing(metadata, architecture, named=not weights)
 
     def build(make: Callable[..., Built], keywords: Mapping[str, Any]) -> Built:
-        with wrap_user_errors(f"Cannot build {spec}", catches=SCRIPT_ERRORS):
+        with wrap_user_errors(f"Cannot build {spec}", catches=SCRIPT_ERRORS), on_callers_device():
             return make(**keywords)
 
     sizes = {} if restore else _sizes_of_data(input_shape, num_classes)

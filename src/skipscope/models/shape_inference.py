@@ -16,7 +16,7 @@ from skipscope.capture import preserved
 from skipscope.capture.outputs import tensors_in
 from skipscope.capture.snapshot import Snapshot
 from skipscope.errors import ModelError, error_text
-from skipscope.global_state import fork_rng, synchronized
+from skipscope.global_state import fork_rng, on_callers_device, synchronized
 
 Shape = tuple[int, ...]
 
@@ -118,7 +118,8 @@ def _forward(model: nn.Module, inputs: Tensor) -> Any:
     with ExitStack() as modes, eagerly(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
         for module in model.modules():
             modes.callback(setattr, module, "training", module.training)
-        return model.eval()(inputs)
+        with on_callers_device(inputs.device):
+            return model.eval()(inputs)
 
 
 def find_output(result: object) -> Tensor | None:

@@ -17,8 +17,10 @@ BRANCH_VARIANCE = 0.25
 _GATE_LEAK = 0.5  # the fraction of the signal that all gates together replace
 _GATE_STD = 0.5  # small beside a closed gate's bias, so that it is closed for every input
 # The candidates that are searched, and a grid of skips and branch outputs on which each is tried.
-_BIASES = torch.tensor(sorted(torch.arange(-16, 16.1, 0.25).tolist(), key=abs), dtype=torch.float64)
-_STDS = 2 ** -(torch.arange(64, dtype=torch.float64) / 4)
+_BIASES = torch.tensor(
+    sorted((each / 4 for each in range(-64, 65)), key=abs), dtype=torch.float64, device="cpu"
+)
+_STDS = 2 ** -(torch.arange(64, dtype=torch.float64, device="cpu") / 4)
 _SKIP, _NOISE = torch.cartesian_prod(NORMAL[4::8] / 2 - NORMAL[4::8].flip(0) / 2, NORMAL[4::8]).T
 _NOISE = _NOISE - _NOISE.mean()
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from skipscope.graph.elementwise import Function
 
-NORMAL = torch.special.ndtri((torch.arange(128, dtype=torch.float64) + 0.5) / 128)
+NORMAL = torch.special.ndtri((torch.arange(128, dtype=torch.float64, device="cpu") + 0.5) / 128)
 """Equally likely values of a standard normal variable, in rising order."""
 
 STEM_STD = 2**-1.5
@@ -24,8 +24,10 @@ HEAD_STD = 0.4
 TOTAL_NONLINEARITY = 1.5
 """That of a whole stack, which may be as much as that of three ReLUs."""
 _MAX_NONLINEARITY = 0.55  # of one activation: just over a ReLU's
-_STDS = 2 ** (torch.arange(-16, 9, dtype=torch.float64) / 2)
-_MEANS = torch.tensor([0, 0.25, 0.5, 1, 1.5, 2, 3, 4, 6, 8, -0.5, -1, -2, -3], dtype=torch.float64)
+_STDS = 2 ** (torch.arange(-16, 9, dtype=torch.float64, device="cpu") / 2)
+_MEANS = torch.tensor(
+    [0, 0.25, 0.5, 1, 1.5, 2, 3, 4, 6, 8, -0.5, -1, -2, -3], dtype=torch.float64, device="cpu"
+)
 _MIRRORED_QUALITY = 0.6  # a mirrored layer carries half as many features
 _MAX_USEFUL_GAIN = 0.5  # about a ReLU's: an activation with more is no better
 _STEP = 1.1  # the factor between two scales at which growth is compared

@@ -7,6 +7,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import torch
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from skipscope.errors import InputError
@@ -54,7 +55,7 @@ class Recipe(BaseModel):
 
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     layout: Literal["auto", "channels_last", "contiguous"] = "auto"
-    device: Literal["auto", "cpu"] = "auto"
+    device: str = "auto"
     workers: int = Field(0, ge=0, le=256)
     validate_every: int = Field(1, ge=1)
     checkpoint_seconds: float = Field(60.0, ge=0)
@@ -65,7 +66,7 @@ class Recipe(BaseModel):
     @field_validator("optimizer", "decay_on", "schedule", "precision", "layout", "device", mode="before")
     @classmethod
     def _any_case(cls, choice: object) -> object:
-        return choice.lower() if isinstance(choice, str) else choice
+        return str(choice).lower() if isinstance(choice, str | torch.device) else choice
 
 
 MAY_CHANGE = frozenset(

@@ -9,11 +9,12 @@ import torch
 from skipscope.data import prepare
 from skipscope.data.image_scan import range_notes, scan_images
 from skipscope.data.images import read_image
+from skipscope.devices import Device, resolve_device
 from skipscope.errors import ModelError, wrap_user_errors
 from skipscope.models.building import Loaded
 from skipscope.preprocessing import IMAGENET, Preprocessing, unstandardised
 from skipscope.progress import Progress, silent
-from skipscope.training.devices import best_device, on_device
+from skipscope.training.devices import on_device
 from skipscope.training.evaluation import model_notes
 from skipscope.training.logits import LogitReader
 from skipscope.training.model_and_data import require_classifier
@@ -29,19 +30,24 @@ class Candidate:
 
 
 def classify_images(
-    loaded: Loaded, images: Sequence[Path], *, top: int = 5, progress: Progress = silent
+    loaded: Loaded,
+    images: Sequence[Path],
+    *,
+    top: int = 5,
+    device: Device = "auto",
+    progress: Progress = silent,
 ) -> tuple[list[list[Candidate]], list[str]]:
     """For each image, the `top` classes from the likeliest down; and notes on the model and the images."""
     preprocessing, notes = choose_preprocessing(loaded, images, progress)
     names = loaded.classes or ()
-    device, logits, results = best_device(), LogitReader(len(names)), []
+    device, logits, results = resolve_device(device, loaded.model), LogitReader(len(names)), []
     with on_device(loaded.model, device), torch.no_grad():
         for start in range(0, len(images), BATCH_SIZE):
             pixels = torch.stack(
                 [read_image(path, preprocessing) for path in images[start : start + BATCH_SIZE]]
             )
             with wrap_user_errors("The model cannot run on these images"):
-                scores = logits(loaded.model.eval(), prepare(pixels.to(device), preprocessing))
+                scores = logits(loaded.model.eval(), prepare(pixels, preprocessing).to(device))
             best = scores.softmax(1).topk(min(top, scores.shape[1]))
             for indices, probabilities in zip(best.indices.tolist(), best.values.tolist(), strict=True):
                 results.append(

@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-
-def best_device() -> torch.device:
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+from skipscope.devices import move
 
 
 @contextmanager
@@ -17,7 +15,7 @@ def on_device(model: nn.Module, device: torch.device, layout: str = "contiguous"
     """Move the model to a device for the block. Its device, layout and modes are restored afterwards."""
     original = next(model.parameters(), torch.empty(0)).device
     modes = [(module, module.training) for module in model.modules()]
-    model.to(device)
+    move(model, device)
     filters = [p for p in model.parameters() if layout == "channels_last" and p.ndim == 4 and _row_major(p)]
     try:
         for weight in filters:

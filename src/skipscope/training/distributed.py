@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from skipscope.errors import InputError, SkipscopeError
-from skipscope.training.devices import best_device
 
 _group_numbers = itertools.count()
 
@@ -65,14 +64,20 @@ class Processes:
 
 
 @contextmanager
-def join_processes(device_setting: str) -> Iterator[Processes]:
-    """Use the user's process group. Without one, start a group for the block if a launcher asks for it."""
-    device = torch.device("cpu") if device_setting == "cpu" else best_device()
+def join_processes(device: torch.device) -> Iterator[Processes]:
+    """Use the user's process group. Without one, start a group for the block if a launcher asks for it.
+
+    Where `device` is only a kind of accelerator, each of a launcher's processes takes one of its own.
+    """
     with ExitStack() as stack:
         if device.type != "cpu":
-            index = int(os.environ.get("LOCAL_RANK", torch.accelerator.current_device_index()))
-            device = torch.device(device.type, index % torch.accelerator.device_count())
-            stack.enter_context(torch.accelerator.device_index(device.index))
+            current, index = torch.accelerator.current_device_index(), device.index
+            if index is None:
+                index = int(os.environ.get("LOCAL_RANK", current)) % torch.accelerator.device_count()
+            device = torch.device(device.type, index)
+            if index != current:
+                torch.accelerator.set_device_index(index)
+                stack.callback(torch.accelerator.set_device_index, current)
         if os.environ.get("WORLD_SIZE", "1") != "1" and not _in_group():
             _start_group(device)
             stack.callback(dist.destroy_process_group)

@@ -15,8 +15,9 @@ from skipscope.data import Data
 from skipscope.data.image_scan import range_notes
 from skipscope.data.sets import match_classes, with_notes, with_numbered_classes
 from skipscope.data.splits import Split, pixel_range_of
+from skipscope.devices import Device, resolve_device
 from skipscope.errors import InputError, ModelError, wrap_user_errors
-from skipscope.global_state import fork_rng
+from skipscope.global_state import fork_rng, on_cpu
 from skipscope.loading import dataset
 from skipscope.loading.dataset import DataSource
 from skipscope.loading.model import ModelSource, as_loaded
@@ -25,7 +26,7 @@ from skipscope.models.names import names_code
 from skipscope.progress import Progress, silent
 from skipscope.runs.manifest import Manifest
 from skipscope.training.classification_task import Predictions, predict_batches
-from skipscope.training.devices import best_device, on_device
+from skipscope.training.devices import on_device
 from skipscope.training.logits import LogitReader
 from skipscope.training.model_and_data import hold_out, preprocessing_for
 from skipscope.training.result import Run, trained_model
@@ -63,6 +64,7 @@ class Evaluation:
         return confusion_plot(self.labels.numpy(), self.predictions.numpy(), self.classes)
 
 
+@on_cpu()
 def evaluate(
     model: ModelSource | Run,
     data: DataSource,
@@ -72,6 +74,7 @@ def evaluate(
     split: SplitName | None = None,
     label: str | None = None,
     batch_size: int | None = None,
+    device: Device = "auto",
     progress: Progress = silent,
 ) -> Evaluation:
     """Top-1 and top-5 accuracy, in eval mode and without augmentation or mixed precision.
@@ -84,9 +87,11 @@ def evaluate(
         split: By default the test split, else what the run held out of this data, else all of it.
         label: The column of a table that holds the classes.
         batch_size: By default it follows the size of an input.
+        device: Such as "cpu" or "cuda:1". By default the model's accelerator, or else any, or else the CPU.
     """
     if (batch_size is not None and batch_size < 1) or split not in (None, "test", "train", "all"):
         raise InputError("Choose a batch size of at least 1, and the split test, train or all.")
+    resolve_device(device)  # before anything slow
     record = model.manifest if isinstance(model, Run) else dataset.training_record(model, weights)
     source, prepared = dataset.as_data(data, label, progress, record), dataset.is_prepared(data)
     if isinstance(record, Manifest) and dataset.is_training_data(record, source):
@@ -100,7 +105,7 @@ def evaluate(
         source = _match_outputs(source, loaded.inferred.outputs, prepared)
 
     name = split or ("test" if source.test else "all")
-    device = best_device()
+    device = resolve_device(device, loaded.model)
     if batch_size is None:  # a CPU is fastest while the activations stay in its cache
         batch_size = (
             min(256, max(8, 2**19 // math.prod(preprocessing.shape))) if device.type == "cpu" else 128

@@ -9,6 +9,7 @@ from skipscope.capture import Batch, preserved, record
 from skipscope.capture.outputs import as_logits, output_activation
 from skipscope.data.sets import OWN_LOOP
 from skipscope.errors import ModelError
+from skipscope.global_state import on_callers_device
 from skipscope.models.shape_inference import find_output
 
 
@@ -25,7 +26,8 @@ class LogitReader:
     def __call__(self, model: nn.Module, inputs: Tensor) -> Tensor:
         like = next((p for p in model.parameters() if p.is_floating_point()), inputs)
         inputs = inputs.to(like.dtype) if inputs.is_floating_point() else inputs
-        output = find_output(model(inputs))
+        with on_callers_device(inputs.device):
+            output = find_output(model(inputs))
         if output is None or output.shape[:1] != inputs.shape[:1]:
             raise ModelError(
                 "The model does not return a row of scores for each input. Make it return logits."

@@ -118,7 +118,9 @@ def _chosen_rows(model: nn.Module, batch: Batch, layers: int | Sequence[str]) ->
         rows = [row for row in record(model, batch).rows if row.outputs[0].batch]
     if isinstance(layers, int):
         trunk = [row for row in rows if row.trunk] or rows
-        picks = torch.linspace(len(trunk) - 1, 0, min(layers, len(trunk))).round().long().flip(0)
+        picks = (
+            torch.linspace(len(trunk) - 1, 0, min(layers, len(trunk)), device="cpu").round().long().flip(0)
+        )
         return [trunk[index] for index in picks]
     names = {layers} if isinstance(layers, str) else set(layers)
     if missing := names - {row.name for row in rows}:

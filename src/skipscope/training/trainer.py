@@ -11,6 +11,8 @@ from typing import Any
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from skipscope.capture import Batch
+from skipscope.capture.whole_weights import require_plain
+from skipscope.devices import resolve_device
 from skipscope.errors import (
     DivergedError,
     InputError,
@@ -19,7 +21,7 @@ from skipscope.errors import (
     wrap_user_errors,
 )
 from skipscope.files import expand_user
-from skipscope.global_state import fork_rng, reseed
+from skipscope.global_state import fork_rng, on_cpu, reseed
 from skipscope.loading.dataset import DataSource
 from skipscope.loading.model import ModelSource, spec_of
 from skipscope.models.building import Loaded
@@ -85,6 +87,7 @@ def train(
         overwrite=overwrite,
         progress=progress,
         notify=notify,
+        model=model,
     )
 
 
@@ -97,8 +100,11 @@ def run_training(
     overwrite: bool,
     progress: Progress,
     notify: Notify | None,
+    model: ModelSource,
 ) -> Run:
     """Start or resume a run of any task. `asked` holds the settings that the user chose."""
+    module = model.model if isinstance(model, Loaded) else model
+    require_plain(module, "train")
     if resume and (overwrite or out is None):
         raise InputError("To resume, give the run's folder as `out`, and do not also ask to overwrite it.")
     path = None if out is None else expand_user(out)
@@ -111,8 +117,9 @@ def run_training(
     elif path and not overwrite:
         require_free(path)
     given = make_recipe(asked)
+    device = resolve_device(given.device, module)
 
-    with join_processes(given.device) as processes, fork_rng(), ExitStack() as stack:
+    with on_cpu(), join_processes(device) as processes, fork_rng(), ExitStack() as stack:
         with processes.barrier():  # all have looked at the folder before one writes to it
             reseed(derive_seed(given.seed, FORWARD))
             job = prepare(asked, resumed, progress)

@@ -304,7 +304,7 @@ def _is_logistic(evidence: Evidence, targets: Tensor) -> bool:
 @torch.no_grad()
 def _out_of_reach(evidence: Evidence, losses: LossGraph, prediction: Value, target: Value) -> Fault | None:
     assert target.tensor is not None
-    targets = target.tensor[target.tensor.isfinite()].double()
+    targets = target.tensor[target.tensor.isfinite()].cpu().double()
     if len(targets) < 2 or not (std := float(targets.std())) or not target.dtype.is_floating_point:
         return None
     row, span = (

@@ -146,10 +146,11 @@ def _matches(inputs: Tensor, targets: _Targets) -> Iterator[_Match]:
 
 def _matching_feature(given: Tensor, wanted: Tensor, is_table: bool) -> int | None:
     if is_table:  # a column may have been standardised
-        columns, target = (each.double() - each.double().mean(0) for each in (given, wanted[:, None]))
+        given, wanted = given.cpu().double(), wanted.cpu().double()
+        columns, target = (each - each.mean(0) for each in (given, wanted[:, None]))
         matching = torch.cosine_similarity(columns, target, dim=0).abs() > 1 - 1e-6
     else:
-        telling = wanted != wanted.mode().values  # the commonest may be padding
+        telling = wanted != wanted.cpu().mode().values  # the commonest may be padding
         equal = given[telling] == wanted[telling, None]
         matching = (equal.float().mean(0) >= _MATCHING) & (len(equal) >= _FEWEST_MATCHES)
     return int(matching.nonzero()[0]) if matching.any() else None

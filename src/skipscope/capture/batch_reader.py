@@ -10,10 +10,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
-from skipscope.capture import Batch, Loss, preserved, record
-from skipscope.capture.loaders import LABEL_KEYS, split_item
+from skipscope.capture.batch import Batch
+from skipscope.capture.loaders import LABEL_KEYS, first_item, split_item
+from skipscope.capture.loss import Loss
 from skipscope.capture.modules import unwrapped
+from skipscope.capture.preserve import preserved
+from skipscope.capture.recorder import record
 from skipscope.errors import InputError, ModelError
 
 
@@ -39,14 +43,28 @@ class BatchReader:
         except (AttributeError, TypeError, ValueError):  # no module, or one in TorchScript
             self.parameters = inspect.signature(lambda *args, **kwargs: None).parameters
 
+    def only(self, inputs: Any, labels: Any) -> Batch:
+        """As `Batch.of`, but the model is given the labels in the same cases as in a diagnosis."""
+        is_loaded = isinstance(inputs, DataLoader) and labels is None
+        if isinstance(inputs, DataLoader):
+            inputs, loaded = self.split(first_item(inputs))
+            labels = loaded if is_loaded else labels
+        batch = Batch.of(inputs, labels, self.batch_axis)
+        if batch.targets is not None and (is_loaded or (not self.loss and _labels_repeat_tokens(batch))):
+            self.labels_argument = self._labels_argument(batch)
+        return self._with_labels(batch)
+
     def first(self, inputs: Any, labels: Any, *, offer_labels: bool) -> Batch:
-        """With `offer_labels`, the model is given them if it has a use for them."""
+        """With `offer_labels`, the model is given them if it has a use for them.
+
+        So it is where they repeat its tokens, since those are meant for a model that shifts them itself.
+        """
         batch = self._batch(inputs, labels)
         if self.batch_axis is None and not batch.listed and batch.count == self.stacked:
             self.batch_axis, batch = 0, replace(batch, axis=0)
         if (found := batch.non_finite()) and found[0] == "inputs":  # which `bad_data` will report
             batch = batch.map(lambda tensor: tensor.nan_to_num(0, 0, 0))
-        if offer_labels and batch.targets is not None:
+        if batch.targets is not None and (offer_labels or (not self.loss and _labels_repeat_tokens(batch))):
             self.labels_argument = self._labels_argument(batch)
         if self.loss and _are_names(labels) and not self._runs(self._with_labels(batch), InputError):
             self.keeps_names = True
@@ -91,7 +109,11 @@ class BatchReader:
         if position and free[0].default is Parameter.empty:
             return position
         keywords = (key for key in LABEL_KEYS if key in self.parameters and key not in batch.kwargs)
-        self.labels_argument = next(keywords, position)
+        passes_on = batch.kwargs and any(
+            each.kind == Parameter.VAR_KEYWORD for each in self.parameters.values()
+        )
+        unnamed = LABEL_KEYS[0] if passes_on and LABEL_KEYS[0] not in batch.kwargs else position
+        self.labels_argument = next(keywords, unnamed)
         if self.labels_argument is None or self.loss:
             return None
         return self.labels_argument if self._runs(self._with_labels(batch), ModelError) else None
@@ -110,6 +132,14 @@ class BatchReader:
         if isinstance(self.labels_argument, str):
             return replace(batch, kwargs={**batch.kwargs, self.labels_argument: batch.targets})
         return replace(batch, args=(*batch.args, batch.targets))
+
+
+def _labels_repeat_tokens(batch: Batch) -> bool:
+    """Negative labels mark the positions that do not count."""
+    tokens, labels = batch.tensors[0], batch.labels
+    if labels is None or labels.shape != tokens.shape or tokens.ndim < 2 or tokens.is_floating_point():
+        return False
+    return bool(((labels.to(tokens.device) == tokens) | (labels.to(tokens.device) < 0)).all())
 
 
 def _are_names(labels: Any) -> bool:
