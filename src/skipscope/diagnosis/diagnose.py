@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from skipscope.capture import Loss, preserved
 from skipscope.capture.modules import members, unwrapped
+from skipscope.capture.whole_weights import whole_weights
 from skipscope.diagnosis.coverage import what_was_checked, what_was_not
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.findings import (
@@ -95,18 +96,19 @@ def diagnose(
         memory: The theory's budget in bytes.
         progress: Called at each step of the trial, and as the theory works through the layers.
     """
-    setup = TrainingSetup.of(
-        model,
-        inputs,
-        labels=labels,
-        loss=loss,
-        batch_axis=batch_axis,
-        optimizer=optimizer,
-        scheduler=scheduler,
-        steps=steps,
-        clip=clip,
-    )
-    diagnosis, graph, *_ = examine(setup, progress=progress)
+    with whole_weights(model, optimizer):
+        setup = TrainingSetup.of(
+            model,
+            inputs,
+            labels=labels,
+            loss=loss,
+            batch_axis=batch_axis,
+            optimizer=optimizer,
+            scheduler=scheduler,
+            steps=steps,
+            clip=clip,
+        )
+        diagnosis, graph, *_ = examine(setup, progress=progress)
     if not predict:
         return diagnosis
     return with_prediction(

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from skipscope.capture import Batch, Loss
+from skipscope.capture.whole_weights import require_plain
 from skipscope.diagnosis.diagnose import Examination, examine
 from skipscope.diagnosis.fault import REPAIR
 from skipscope.diagnosis.training_setup import TrainingSetup
@@ -80,6 +81,7 @@ def repair(
     """
     if not isinstance(seed, int) or not 0 <= seed < 2**63:
         raise InputError(f"The seed must be a whole number from 0 to 2**63 - 1, not {seed!r}.")
+    require_plain(model, "repair")
     setup = TrainingSetup.of(
         model,
         inputs,
@@ -124,6 +126,7 @@ def repair(
     finally:
         for name, parameter in model.named_parameters():
             parameter.data.copy_(kept[name])
+        torch.clear_autocast_cache()  # it may hold copies of the old weights
     progress("Confirming", 3, 3)
     advice = _advice(model, graph, (best if changes else after).diagnosis, bool(changes), locked)
     return _result(before, best, changes, advice, applied=bool(changes) and not dry_run)
