@@ -118,6 +118,15 @@ def test_compare_shows_the_models_in_order_on_one_batch():
     assert first["input_angle"] == second["input_angle"]
 
 
+def test_no_predict_leaves_out_the_theory_and_nothing_else():
+    whole, measured = (report(f"diagnose nets.py:stack -o depth=20 {flag}") for flag in ("", "--no-predict"))
+    assert whole["predicted"]
+    assert measured == whole | {"predicted": None}
+    assert [each["predicted"] for each in report("compare mlp-2 mlp-3 --no-predict")["diagnoses"]] == [
+        None
+    ] * 2
+
+
 def test_predict_without_weights_agrees_with_predict_with_them():
     real, absent = (report(f"predict mlp-10 -o width=512 {flag}") for flag in ("", "--no-weights"))
     assert real["predicted"] and absent["predicted"]

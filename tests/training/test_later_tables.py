@@ -12,7 +12,7 @@ import torch
 
 import skipscope
 from skipscope.data import Tensors, load_data, sample_batch
-from skipscope.loading.model_and_batch import load_with_batch
+from skipscope.loading.batch_for_model import load_with_batch
 from skipscope.training.run_writer import RunWriter
 
 QUICK = {"tensorboard": False, "snapshots": 0, "epochs": 2}

@@ -8,6 +8,7 @@ import typer
 
 from skipscope.cli import options as opt
 from skipscope.cli.outputs import check_writable, output_check, print_and_save
+from skipscope.errors import InputError
 from skipscope.report.results import SUFFIXES, Result
 
 if TYPE_CHECKING:
@@ -30,13 +31,14 @@ class LoadFlags:
     input_shape: opt.InputShape = None
     batch_size: opt.BatchSize = 32
     seed: opt.Seed = 0
+    device: opt.Device = "auto"
 
     def __post_init__(self) -> None:
         self.options, self.shape = opt.parse_options(self.option), opt.parse_shape(self.input_shape)
 
     def load(self, model: str, **keywords: Any) -> "ModelAndBatch":
         from skipscope.global_state import reseed
-        from skipscope.loading.model_and_batch import load_with_batch
+        from skipscope.loading.batch_for_model import load_with_batch
 
         reseed(self.seed)
         keywords.setdefault("data", self.data)
@@ -47,6 +49,7 @@ class LoadFlags:
             input_shape=self.shape,
             seed=self.seed,
             training=self.training,
+            device=self.device,
             **keywords,
         )
 
@@ -99,6 +102,12 @@ class TrialFlags:
         note = f"The trial uses {recipe.optimizer} at a constant rate of {recipe.lr:g}{default}."
         keywords = {"optimizer": build_optimizers(model, recipe), "steps": self.steps, "clip": recipe.clip}
         return replace(pair, notes=(note, *pair.notes)), keywords
+
+
+def refuse_without_weights(flags: dict[str, object]) -> None:
+    """Refuse the first of these flags that was given together with --no-weights."""
+    if given := next((flag for flag, value in flags.items() if value not in (None, False)), None):
+        raise InputError(f"{given} needs weights, and --no-weights does without them. Give one of the two.")
 
 
 @dataclass

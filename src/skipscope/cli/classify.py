@@ -16,6 +16,7 @@ def classify(
     weights: opt.Weights = None,
     option: opt.ModelOptions = None,
     top: Annotated[int, typer.Option(min=1, metavar="K", help="How many classes to list.")] = 5,
+    device: opt.Device = "auto",
     json: opt.Json = False,
 ) -> None:
     """Name the likeliest classes of each image.
@@ -27,7 +28,7 @@ def classify(
     with progress_bar() as progress:
         progress("Loading the model", 0, 0)
         loaded = skipscope.load_model(model, weights=weights, options=opt.parse_options(option))
-        results, notes = classify_images(loaded, images, top=top, progress=progress)
+        results, notes = classify_images(loaded, images, top=top, device=device, progress=progress)
     note(*notes)
     pairs = list(zip(images, results, strict=True))
     if json:

@@ -16,6 +16,7 @@ def compare(
     models: Annotated[list[str], typer.Argument(metavar="MODEL", help=opt.MODEL_FORMS, show_default=False)],
     *,
     flags: LoadFlags,
+    no_predict: opt.NoPredict = False,
     seeds: opt.Seeds = None,
     memory: opt.Memory = None,
     report: ReportFlags,
@@ -34,7 +35,9 @@ def compare(
             step = with_prefix(f"{model} ({done + 1} of {len(models)})", progress)
             try:
                 pair = flags.load(model, data=data, progress=step)
-                diagnoses.append(pair.diagnose(seeds=seeds, memory=budget, progress=step))
+                diagnoses.append(
+                    pair.diagnose(seeds=seeds, memory=budget, predict=not no_predict, progress=step)
+                )
             except SkipscopeError as error:
                 if model in str(error):
                     raise

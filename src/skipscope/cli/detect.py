@@ -80,13 +80,14 @@ def evaluate(
     split: Split = None,
     images: Images = None,
     limit: Limit = None,
+    device: opt.Device = "auto",
     json: opt.Json = False,
 ) -> None:
     """Measure box and mask mAP, and the top-5 localisation error."""
     with progress_bar() as progress:
         coco = skipscope.detection.read_coco(data, split=split, images=images, limit=limit, progress=progress)
         scores = skipscope.detection.evaluate(
-            model, coco, weights=weights, options=opt.parse_options(option), progress=progress
+            model, coco, weights=weights, options=opt.parse_options(option), device=device, progress=progress
         )
     note(*scores.notes)
     if json:
@@ -110,6 +111,7 @@ def predict(
     images: Images = None,
     limit: Limit = None,
     threshold: Annotated[float, typer.Option(metavar="SCORE", help="The lowest score to draw.")] = 0.5,
+    device: opt.Device = "auto",
     json: opt.Json = False,
 ) -> None:
     """Draw labelled boxes and masks, and write COCO results."""
@@ -135,6 +137,7 @@ def predict(
             threshold=threshold,
             weights=weights,
             options=opt.parse_options(option),
+            device=device,
             progress=progress,
         )
     drawn = Counter(result["category_name"] for result in results if result["score"] >= threshold)

@@ -14,6 +14,7 @@ def diagnose(
     weights: opt.Weights = None,
     flags: LoadFlags,
     trial: TrialFlags,
+    no_predict: opt.NoPredict = False,
     seeds: opt.Seeds = None,
     memory: opt.Memory = None,
     report: ReportFlags,
@@ -29,7 +30,9 @@ def diagnose(
         pair, keywords = trial.prepare(
             flags.load(model, weights=weights, for_trial=trial.wanted, progress=progress)
         )
-        diagnosis = pair.diagnose(seeds=seeds, memory=budget, progress=progress, **keywords)
+        diagnosis = pair.diagnose(
+            seeds=seeds, memory=budget, predict=not no_predict, progress=progress, **keywords
+        )
     report.show(diagnosis)
     if check and diagnosis.verdict == "failing":
         raise typer.Exit(1)

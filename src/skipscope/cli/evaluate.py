@@ -23,6 +23,7 @@ def evaluate(
     split: Split = None,
     label: opt.Label = None,
     batch_size: Annotated[int | None, opt.BATCH_SIZE] = None,
+    device: opt.Device = "auto",
     save: opt.SaveScores = None,
     json: opt.Json = False,
 ) -> None:
@@ -39,6 +40,7 @@ def evaluate(
             split=split,
             label=label,
             batch_size=batch_size,
+            device=device,
             progress=progress,
         )
     note(*result.notes)

@@ -31,6 +31,7 @@ def fewshot(
     input_shape: opt.InputShape = None,
     seed: opt.Seed = 0,
     memory: opt.Memory = None,
+    device: opt.Device = "auto",
     save: opt.SaveScores = None,
     json: opt.Json = False,
 ) -> None:
@@ -65,6 +66,7 @@ def fewshot(
             test_size=test_size,
             seed=seed,
             memory=budget or MEMORY,
+            device=device,
             progress=progress,
         )
     title = f"{result.kind.upper()} kernels on {result.data}\n{result.caption}\n"

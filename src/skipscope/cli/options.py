@@ -36,7 +36,9 @@ ModelOptions = Annotated[
     ),
 ]
 _DATA = typer.Option(
-    "--data", metavar="D", help="A data set's name, or the path of arrays, a table or a folder of images."
+    "--data",
+    metavar="D",
+    help="A data set's name, or the path of arrays, a table, a folder of images, a text or token ids.",
 )
 Data = Annotated[str, _DATA]
 OptionalData = Annotated[str | None, _DATA]
@@ -48,7 +50,11 @@ Seed = Annotated[
 ]
 InputShape = Annotated[
     str | None,
-    typer.Option("--input-shape", metavar="SHAPE", help="The shape of one input, such as 3x224x224."),
+    typer.Option(
+        "--input-shape",
+        metavar="SHAPE",
+        help="The shape of one input, such as 3x224x224, or its number of tokens.",
+    ),
 ]
 Memory = Annotated[
     str | None, typer.Option("--memory", metavar="SIZE", help="The theory's memory budget, such as 2GB.")
@@ -62,6 +68,29 @@ Seeds = Annotated[
         metavar="N",
         help="Also initialise the weights N times, and count failures.",
     ),
+]
+
+
+def _present_device(name: str | None) -> str | None:
+    if name not in (None, "auto", "cpu"):
+        from skipscope.devices import resolve_device  # torch is slow to import
+
+        resolve_device(name or "")
+    return name
+
+
+DEVICE = typer.Option(
+    "--device",
+    callback=_present_device,
+    metavar="NAME",
+    help="Such as cpu, cuda:1 or mps. auto is an accelerator, if there is one.",
+)
+Device = Annotated[str, DEVICE]
+NoPredict = Annotated[
+    bool, typer.Option("--no-predict", help="Leave out the theory's rows. The verdict stays the same.")
+]
+NoWeights = Annotated[
+    bool, typer.Option("--no-weights", help="Never allocate the weights: for a model too large for memory.")
 ]
 Check = Annotated[bool, typer.Option("--check", help="Exit with status 1 if the verdict is failing.")]
 SaveScores = Annotated[

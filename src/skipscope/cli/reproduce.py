@@ -25,6 +25,7 @@ def reproduce(
         bool, typer.Option("--paper", help="A run of the paper's size. It can take days.")
     ] = False,
     data: opt.OptionalData = None,
+    device: opt.Device = "auto",
     json: opt.Json = False,
 ) -> None:
     """Rerun an experiment from the papers, and set its claims beside the results.
@@ -39,7 +40,9 @@ def reproduce(
         from skipscope.experiments import reproduction
 
         size: reproduction.Size = "quick" if quick else "paper" if paper else "full"
-        result = reproduction.reproduce(experiment, expand_user(out), size=size, data=data, progress=progress)
+        result = reproduction.reproduce(
+            experiment, expand_user(out), size=size, data=data, device=device, progress=progress
+        )
     if json:
         say_json(result.document)
     else:

@@ -24,6 +24,7 @@ class RunFlags:
     ] = None
     lr: Annotated[float | None, typer.Option(metavar="RATE", help="The peak learning rate.")] = None
     seed: Annotated[int | None, typer.Option(metavar="N", help="Seeds the weights and the batches.")] = None
+    device: Annotated[str | None, opt.DEVICE] = None
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="Settings in TOML.")] = None
     settings: Annotated[
         list[str] | None,
@@ -42,6 +43,7 @@ class RunFlags:
         from skipscope.runs.recipe import make_recipe
 
         flags |= {"epochs": self.epochs, "batch_size": self.batch_size, "lr": self.lr, "seed": self.seed}
+        flags["device"] = self.device
         settings = opt.parse_options(self.settings) | {k: v for k, v in flags.items() if v is not None}
         make_recipe(settings)  # so that a key such as `out` is refused as a setting
         with progress_bar() as progress:

@@ -2,7 +2,8 @@
 
 import re
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -27,16 +28,33 @@ RARE_FRACTION = 0.2  # of a measured quantity's values, at least this fraction o
 
 def read_numpy(path: Path) -> Data:
     """A .npy file of inputs, or a .npz file of inputs and labels, split or not."""
+    with numpy_errors(path):
+        check_size(path.stat().st_size, path)
+        content = np.load(path, allow_pickle=False)
+        if isinstance(content, np.ndarray):
+            return from_arrays(path, (content, None))
+        with content:
+            _check_unpacked_size(path)
+            keys = _choose_arrays(content.files, path)
+            data = from_arrays(path, *((content[x], content[y] if y else None) for x, y in keys))
+    if unused := [key for key in content.files if not any(key in pair for pair in keys)]:
+        return with_notes(data, f"Arrays of {path.name} that are left out: {', '.join(unused)}.")
+    return data
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """All the arrays of a .npz file."""
+    with numpy_errors(path), np.load(path, allow_pickle=False) as content:
+        _check_unpacked_size(path)
+        return dict(content)
+
+
+@contextmanager
+def numpy_errors(path: Path) -> Iterator[None]:
+    """Turn NumPy's failure to read `path` into a message that names it."""
     try:
         with reading(path):
-            check_size(path.stat().st_size, path)
-            content = np.load(path, allow_pickle=False)
-            if isinstance(content, np.ndarray):
-                return from_arrays(path, (content, None))
-            with content, zipfile.ZipFile(path) as archive:
-                check_size(sum(entry.file_size for entry in archive.infolist()), path)
-                keys = _choose_arrays(content.files, path)
-                data = from_arrays(path, *((content[x], content[y] if y else None) for x, y in keys))
+            yield
     except InputError:
         raise
     except (ValueError, MemoryError) as error:
@@ -44,9 +62,11 @@ def read_numpy(path: Path) -> Data:
         raise InputError(
             f"Cannot read {path}: {cause}. Save arrays of numbers with numpy.save or numpy.savez."
         ) from error
-    if unused := [key for key in content.files if not any(key in pair for pair in keys)]:
-        return with_notes(data, f"Arrays of {path.name} that are left out: {', '.join(unused)}.")
-    return data
+
+
+def _check_unpacked_size(path: Path) -> None:
+    with zipfile.ZipFile(path) as archive:
+        check_size(sum(entry.file_size for entry in archive.infolist()), path)
 
 
 def _choose_arrays(keys: list[str], path: Path) -> list[tuple[str, str | None]]:

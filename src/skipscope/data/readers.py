@@ -14,11 +14,13 @@ from skipscope.data.mnist_cifar import find_data_sets, read_idx_file, read_offic
 from skipscope.data.sets import Data
 from skipscope.errors import InputError
 from skipscope.files import expand_user
+from skipscope.global_state import on_cpu
 from skipscope.progress import Progress, silent
 
 TABLES = (".csv", ".tsv", ".txt")
 
 
+@on_cpu()
 def load_data(
     source: str | os.PathLike[str], *, label: str | None = None, progress: Progress = silent
 ) -> Data:
@@ -60,6 +62,11 @@ def load_data(
         return read_numpy(path)
     if path.suffix.lower() in SUFFIXES:
         return read_single(path)
+    if path.suffix.lower() == ".bin":
+        raise InputError(
+            f"{path} can only be read as token ids, by diagnose, compare, predict or repair, and for a model "
+            "that starts with an embedding. For CIFAR's files, pass their folder."
+        )
     raise InputError(
         f"Cannot tell what kind of data {path} is. Pass a .npy, .npz, .csv or IDX file, "
         "a folder of images, or the folder that holds MNIST's or CIFAR's files."

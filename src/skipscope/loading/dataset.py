@@ -15,7 +15,9 @@ from skipscope.data.preparing import take
 from skipscope.data.readers import find_table
 from skipscope.data.sets import require_labels, with_numbered_classes
 from skipscope.data.tables.for_model import read_for_model
+from skipscope.data.tokens import may_hold_tokens
 from skipscope.errors import InputError
+from skipscope.files import expand_user
 from skipscope.global_state import fork_rng
 from skipscope.models.building import Loaded
 from skipscope.progress import Progress
@@ -61,8 +63,10 @@ def as_data(
 
 
 def shared_data(source: str | None, progress: Progress) -> str | Data | None:
-    """Data for several models, read once. A table stays a path: each run reads it by its own columns."""
-    return load_data(source, progress=progress) if source and not find_table(source, None) else source
+    """Data for several models, read once. Tables and tokens stay paths: each model reads them its way."""
+    if not source or find_table(source, None) or may_hold_tokens(expand_user(source)):
+        return source
+    return load_data(source, progress=progress)
 
 
 def _read(source: DataSource, label: str | None, progress: Progress) -> Data:
