@@ -11,7 +11,6 @@ from torch import nn
 
 import skipscope
 from benchmarks.cases import HEALTHY, SICK, he, plain
-from skipscope.theory.context import Context
 
 CAUSES = {
     "relu_100": "collapse",
@@ -136,7 +135,7 @@ def test_the_prediction_has_the_measured_rows(images):
 
 
 def test_a_bug_in_the_theory_is_a_warning_and_a_note(images, monkeypatch):
-    monkeypatch.setattr(Context, "within", lambda *args, **options: 1 / 0)
+    monkeypatch.setattr("skipscope.theory.prediction.within_time", lambda *args, **options: 1 / 0)
     with pytest.warns(RuntimeWarning, match="ZeroDivisionError"):
         diagnosis = skipscope.diagnose(plain(20), images)
     assert (diagnosis.verdict, diagnosis.predicted) == ("failing", None)

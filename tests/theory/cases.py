@@ -408,7 +408,8 @@ CASES = {
         lambda q, k, v: by_einsum(interleaved_rotary(q), interleaved_rotary(k), v)
     ),
     "capped attention": attending(lambda q, k, v: (2 * (q @ k.mT / 8).tanh()).softmax(-1) @ v),
-    "attention between channels": attending(between_channels, degrees=3, factor=1.5),
+    # A sum over only six positions has lighter tails than a Gaussian, so the gradient is overstated.
+    "attention between channels": attending(between_channels, degrees=3, factor=1.8),
     "attention by hand": attending(by_hand),
     "attention by bmm": attending(by_bmm),
     "attention by einsum": attending(by_einsum),

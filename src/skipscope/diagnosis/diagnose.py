@@ -1,7 +1,7 @@
 """From a model and a batch to a verdict."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -27,6 +27,7 @@ from skipscope.diagnosis.remedies import try_remedies
 from skipscope.diagnosis.trace import Trace
 from skipscope.diagnosis.training_setup import TrainingSetup
 from skipscope.diagnosis.trial import BUDGET, run_trial
+from skipscope.diagnosis.without_weights import predicted_diagnosis
 from skipscope.errors import InputError
 from skipscope.global_state import synchronized
 from skipscope.graph import Graph
@@ -60,7 +61,7 @@ class Examination(NamedTuple):
 
 @synchronized
 def diagnose(
-    model: nn.Module,
+    model: nn.Module | Callable[[], nn.Module],
     inputs: Any,
     *,
     labels: Any = None,
@@ -80,7 +81,8 @@ def diagnose(
     random state are left exactly as they were.
 
     Args:
-        model: Any module, in the mode in which it will be trained.
+        model: Any module, in the mode in which it will be trained. Or a function that builds one, whose
+            weights are then not allocated, and whose verdict is predicted by theory alone.
         inputs: A tensor, a tuple of positional arguments, a mapping of keyword arguments or a DataLoader.
             Best is the DataLoader of the training data, or else 32 to 64 real inputs.
         labels: The inputs' targets, unless a DataLoader gives them.
@@ -91,10 +93,17 @@ def diagnose(
         steps: The length of the planned run. Without it, 1,000 steps are assumed.
         clip: The largest norm of the gradient, if training clips it.
         batch_axis: The axis of the first input that runs over the batch, where it is not found unaided.
-        predict: Whether to add the theory's profile. The verdict rests on measurement alone.
+        predict: Whether to add the theory's profile. A built model's verdict rests on measurement alone.
         memory: The theory's budget in bytes.
         progress: Called at each step of the trial, and as the theory works through the layers.
     """
+    if callable(model) and not isinstance(model, nn.Module):
+        if not predict or any(each is not None for each in (loss, optimizer, scheduler, clip)):
+            raise InputError(
+                "A function that builds a model is judged by theory alone, which takes no loss, optimiser or "
+                "predict=False. Call the function, and pass the model that it returns."
+            )
+        return predicted_diagnosis(model, inputs, labels, batch_axis, memory, progress)
     setup = TrainingSetup.of(
         model,
         inputs,

@@ -10,8 +10,8 @@ from skipscope.errors import ModelError
 from skipscope.graph import Value, ops
 from skipscope.measurement.angles import root_mean_square as rms
 
-_BATCHES = [0, 1, 2], [3, 1, 4]
-"""Two batches that share their middle example."""
+_BATCHES = [2, 1, 3], [3, 1, 4]
+"""They share their second example with the measured batch, but neither its neighbours nor the two ends."""
 _SHARED = 1
 CHANGED = 1e-3
 """An output has changed if it moves by this fraction of its spread over the examples."""
@@ -71,7 +71,9 @@ def _can_be_cut(passes: Passes) -> bool:
 def _run(passes: Passes, values: list[Value], examples: list[int]) -> dict[Value, Tensor] | None:
     """Each value with the examples first."""
     try:
-        found = passes.run(values, passes.batch.select(torch.tensor(examples, device="cpu")))
+        found = passes.run(
+            values, passes.batch.select(torch.tensor(examples, device="cpu")), other_noise=True
+        )
     except ModelError:
         return None
     if not found.keys() >= set(values):

@@ -51,6 +51,23 @@ MISTAKES: Checks = {
 }
 """These lie in one place, and need no remedy to be tried."""
 
+_READ_NUMBERS = {
+    updates.low_precision,
+    loss_terms.loss_broadcast,
+    loss_form.loss_mismatch,
+    mixing.batch_mixing,
+    leak.label_leak,
+    data.input_scale,
+    data.target_scale,
+    loss_terms.unbalanced_loss,
+    numerics.exploding_gradients,
+    eval_mode.eval_mismatch,
+}
+WITHOUT_NUMBERS: Checks = {
+    check: effects for check, effects in MISTAKES.items() if check not in _READ_NUMBERS
+}
+"""The mistakes that the graph and the predicted rows show."""
+
 MATTERS_OF_DEGREE: Checks = {
     rates.lr_too_high: (),
     rates.lr_too_low: (),

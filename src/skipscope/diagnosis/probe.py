@@ -12,22 +12,23 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from skipscope.capture.lazy_init.tensor import entries
 from skipscope.diagnosis.held_signals import HeldSignals
 from skipscope.diagnosis.padding import real_positions
 from skipscope.diagnosis.passes import Passes
 from skipscope.errors import ModelError
-from skipscope.graph import Value
+from skipscope.graph import Graph, Value
 from skipscope.graph.layers import dropout_rate
 from skipscope.graph.rerun import rerun_move
 from skipscope.graph.topology import Head, source_row
 from skipscope.measurement.angles import root_mean_square as rms
 
 LEARNING_RATE = 3e-4
-SMALLEST_HEAD = 0.02
+_SMALLEST_HEAD = 0.02
 """Adam brings a head's weights to about this size within a hundred steps, even from zero."""
-_ADAM_EPS = 1e-7
+ADAM_EPS = 1e-7
 """Adam's 1e-8, in units of one input's gradient rather than a batch's mean."""
-_MIN_SIGNAL_FRACTION = 0.003
+MIN_SIGNAL_FRACTION = 0.003
 """Two passes cannot tell a smaller fraction of signal from none."""
 _MIN_RELATIVE_NORM = 0.01
 """An input with no gradient at all counts as one with this fraction of the mean."""
@@ -68,16 +69,8 @@ class Probe:
     @classmethod
     def of(cls, passes: Passes, features: Value, head: Head | None, gain: float) -> "Probe | None":
         """None if no weights come before the features."""
-        values = (node.outputs[0] for node in passes.graph.rows)
-        entry = next((value for value in values if value.weighted and value.batch), None)
-        if (
-            entry is None
-            or not features.weighted
-            or features.batch is None
-            or source_row(features)[0] is None
-        ):
-            return None
-        return cls(passes, entry, features, head, gain)
+        entry = entry_to(features, passes.graph)
+        return entry and cls(passes, entry, features, head, gain)
 
     @property
     def has_frozen_weights(self) -> bool:
@@ -114,7 +107,7 @@ class Probe:
         if outputs is None or first is None or edge is None or not outputs.requires_grad:
             return None
         assert self.features.batch and self.entry.batch
-        outputs, head = self.features.batch.split(outputs), self.head
+        outputs = self.features.batch.split(outputs)
         features = _at_least_float32(outputs)
         real, count = real_positions(self.passes.batch, features), len(features)
         signs = torch.randint(2, features.shape, generator=torch.Generator().manual_seed(0), device="cpu")
@@ -124,15 +117,14 @@ class Probe:
         gradient, *centred = _gradients(outputs, [edge, *weights], direction)
         shared = _gradients(outputs, weights, signs[:1] * real / rms(real))
 
-        width = head.fan_in if head else self.features.shape[-1]
-        weight = self.gain * math.hypot(rms(head.weight), SMALLEST_HEAD) if head else width**-0.5
+        width, weight = head_size(self.head, self.features, self.gain)
         std = _std(features, real)
         body_update = sum(
             _adam_update_size(ours, theirs, weight / count**0.5, weight / count)
             for ours, theirs in zip(centred, shared, strict=True)
             if ours is not None and theirs is not None
         )
-        head_update = self.gain * width * std * std / (rms(features * real) / rms(real) + _ADAM_EPS)
+        head_update = head_update_size(std, rms(features * real) / rms(real), width, self.gain)
         nlc, log_grad_norm_std = None, 0.0
         if gradient is not None and std:
             entry = self.entry.batch.split(_at_least_float32(first[self.entry]))
@@ -164,7 +156,7 @@ class Probe:
         if again is None or self.features.batch is None:
             return response
         noise = (_std(features - _at_least_float32(self.features.batch.split(again)), real) / std) ** 2 / 2
-        return replace(response, signal_fraction=max(1 - noise, _MIN_SIGNAL_FRACTION))
+        return replace(response, signal_fraction=max(1 - noise, MIN_SIGNAL_FRACTION))
 
     @property
     def _parameters(self) -> list[Tensor]:
@@ -177,6 +169,25 @@ class Probe:
         tensors = [value.tensor for value in dict.fromkeys(used) if value.tensor is not None]
         tensors = [each for each in tensors if each.requires_grad]
         return tensors[len(tensors) - round(share * len(tensors)) :]
+
+
+def entry_to(features: Value, graph: Graph) -> Value | None:
+    """The first signal that comes after weights. None if there is no way from it to the features."""
+    values = (node.outputs[0] for node in graph.rows)
+    is_reached = features.weighted and features.batch and source_row(features)[0]
+    return next((value for value in values if value.weighted and value.batch), None) if is_reached else None
+
+
+def head_size(head: Head | None, features: Value, gain: float) -> tuple[int, float]:
+    """How many features the head reads, and the size that its weights will soon have."""
+    if head is None:
+        return features.shape[-1], features.shape[-1] ** -0.5
+    return head.fan_in, gain * math.hypot(rms(entries(head.weight)), _SMALLEST_HEAD)
+
+
+def head_update_size(std: float, size: float, width: int, gain: float) -> float:
+    """As `_adam_update_size`, for the head's weights. `size` is the features' root mean square."""
+    return gain * width * std * std / (size + ADAM_EPS)
 
 
 def held_features(held: HeldSignals, features: Value) -> Tensor | None:
@@ -205,7 +216,7 @@ def _adam_update_size(centred: Tensor, shared: Tensor, centred_scale: float, sha
     """
     total, centred, shared = centred.numel(), _sample(centred) * centred_scale, _sample(shared) * shared_scale
     return (
-        float(centred @ (centred / (torch.hypot(centred, shared) + _ADAM_EPS))) * total / (len(centred) or 1)
+        float(centred @ (centred / (torch.hypot(centred, shared) + ADAM_EPS))) * total / (len(centred) or 1)
     )
 
 

@@ -36,6 +36,11 @@ _FLAT_ENDS = {
 """The outputs beyond which the slope is under 2% of its greatest. A ReLU's zero counts as dead."""
 
 
+def has_units(node: Node) -> bool:
+    """Whether `describe_units` may have something to say."""
+    return node.op in {*_RELUS, *_FLAT_ENDS, "hardtanh", "clamp", "clamp_min"}
+
+
 def describe_units(node: Node, signal: Tensor, channel_axis: int | None) -> dict[str, float]:
     """How an activation's units are doing, from its output, shaped (inputs, ...)."""
     op, ends = node.op, _FLAT_ENDS.get(node.op)

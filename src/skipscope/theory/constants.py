@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from skipscope.capture import LazyTensor
+from skipscope.capture.lazy_init.tensor import entries
 from skipscope.theory.context import Context
 from skipscope.theory.signal_layout import SignalLayout, neighbours
 from skipscope.theory.state import GaussianState
@@ -26,7 +27,7 @@ def _allocated(tensor: Tensor) -> Tensor:
 
 def single_number(tensor: Tensor) -> float | None:
     """The number that fills a tensor, if one does."""
-    values = (tensor.sample if isinstance(tensor, LazyTensor) else tensor).detach()
+    values = entries(tensor).detach()
     low, high = map(float, (values if values.is_floating_point() else values.long()).aminmax())
     return low if low == high else None
 

@@ -60,11 +60,12 @@ def predict_graph(
     memory: int = MEMORY,
     progress: Progress = silent,
     measured: Profile | None = None,
+    observer: Callable[[NodeResult], None] | None = None,
 ) -> Profile:
     """`predict`, on a forward pass that is already recorded.
 
     Given that pass's `measured` profile, it takes a few passes' time, marks the rows on which the two
-    disagree, and stops where it no longer holds.
+    disagree, and stops where it no longer holds. `observer` is shown the result at each row.
     """
     context = (within_time if measured else within_memory)(graph, memory)
     agreement = Agreement(graph, context, measured) if measured else None
@@ -84,6 +85,8 @@ def predict_graph(
                 continue
             layers[node] = _layer(result, source, finite_width, agreement)
             progress("Predicting", len(layers), total)
+            if observer:
+                observer(result)
             if agreement:
                 agreement.watch(node, layers[node])
                 given_up = agreement.parted or caveats.unreliable_from or step > limit

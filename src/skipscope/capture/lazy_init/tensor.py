@@ -100,3 +100,8 @@ class LazyTensor(WrapperTensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyTensor(shape={self.geometry.shape}, dtype={self.dtype})"
+
+
+def entries(tensor: Tensor) -> Tensor:
+    """The tensor, or a sample of its entries if it was never allocated."""
+    return tensor.sample if isinstance(tensor, LazyTensor) else tensor

@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 import torch
 
-from skipscope.diagnosis.evidence import Evidence, row_label
+from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.fault import REPAIR, Fault
 from skipscope.diagnosis.probe import LEARNING_RATE
+from skipscope.diagnosis.profiled_graph import row_label, std_between_inputs
 from skipscope.diagnosis.risk import HIGH_DISPERSION, MILD_DROPOUT
 from skipscope.graph import ops
 from skipscope.graph.layers import dropout_rate, norm
@@ -223,7 +224,7 @@ def collapse(evidence: Evidence) -> Fault | None:
         chaotic or "pool" in row.op or row.op == "mean"
     ):
         return None
-    ratio = (_std_between_inputs(row) / (_std_between_inputs(first) or 1)) ** 2
+    ratio = (std_between_inputs(row) / (std_between_inputs(first) or 1)) ** 2
     kept = _factor_per_layer(evidence, first, row, ratio)
     if row.op in ops.RECURRENT:
         cause = "Each recurrent layer passes on only a part of its input, and adds the same biases to all."
@@ -289,7 +290,7 @@ def chaos(evidence: Evidence) -> Fault | None:
 
 def _sensitivity(row: Layer) -> float:
     """How much the loss changes when a row is disturbed by as much as it differs between inputs."""
-    return row.grad_rms * _std_between_inputs(row) * math.sqrt(math.prod(row.shape))
+    return row.grad_rms * std_between_inputs(row) * math.sqrt(math.prod(row.shape))
 
 
 def rank_collapse(evidence: Evidence) -> Fault | None:
@@ -371,8 +372,3 @@ def _first(evidence: Evidence, faulty: Callable[[Layer], bool]) -> Layer:
 def _factor_per_layer(evidence: Evidence, first: Layer, last: Layer, factor: float) -> float:
     """The factor for each layer that makes `factor` from `first` to `last`."""
     return float(factor ** (1 / evidence.layers_between(first, last)))
-
-
-def _std_between_inputs(row: Layer) -> float:
-    """The size of the part of a signal that differs between inputs."""
-    return row.rms * math.sqrt(2) * math.sin(row.angle / 2)

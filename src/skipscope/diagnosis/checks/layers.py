@@ -5,8 +5,10 @@ from itertools import pairwise
 
 from torch import Tensor
 
-from skipscope.diagnosis.evidence import Evidence, row_label
+from skipscope.capture.lazy_init.tensor import LazyTensor, entries
+from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.fault import REPAIR, Fault
+from skipscope.diagnosis.profiled_graph import row_label
 from skipscope.graph import Node, ops
 from skipscope.graph.layers import NORMS, dropout, learned_weight, norm
 from skipscope.graph.topology import numbers_per_input
@@ -152,7 +154,7 @@ def has_zero_weight(node: Node) -> bool:
         factor = next((each.tensor for each in node.inputs if each.parameters), None)
     else:
         factor = _weight(node)
-    return factor is not None and not factor.any()
+    return factor is not None and not entries(factor).any()
 
 
 def _why_no_gradient(node: Node) -> str | None:
@@ -226,7 +228,7 @@ def identical_units(evidence: Evidence) -> Fault | None:
             return Fault(
                 "failing",
                 row,
-                f"All weights of {evidence.location(row)} are {weight.flatten()[0].item():g}, and the next "
+                f"All weights of {evidence.location(row)} are {entries(weight).flatten()[0].item():g}, and the next "
                 "layer's are all alike too. Its units get the same gradient, and act as one.",
                 f"{REPAIR}, or initialise the weights at random.",
             )
@@ -234,7 +236,8 @@ def identical_units(evidence: Evidence) -> Fault | None:
 
 
 def _is_constant(weight: Tensor) -> bool:
-    return bool(weight.flatten()[0] == weight.flatten()[-1] and (weight == weight.flatten()[0]).all())
+    values = entries(weight).flatten()
+    return bool(values[0] == values[-1] and (values == values[0]).all())
 
 
 def oversized_head(evidence: Evidence) -> Fault | None:
@@ -243,10 +246,13 @@ def oversized_head(evidence: Evidence) -> Fault | None:
     if head is None or (features := evidence.before(head.features)) is None:
         return None
     row, logits = evidence.rows[head.node], evidence.rows[head.logits]
-    gain = root_mean_square(head.weight) * math.sqrt(head.fan_in) * logits.rms / (row.rms or math.inf)
-    if min(gain, logits.rms) < _LARGE_LOGITS or features.rms > gain or structure(head.weight) == "trained":
+    gain = (
+        root_mean_square(entries(head.weight)) * math.sqrt(head.fan_in) * logits.rms / (row.rms or math.inf)
+    )
+    if min(gain, logits.rms) < _LARGE_LOGITS or features.rms > gain:
         return None
-    if evidence.trained and structure(head.weight) is not None:
+    found = None if isinstance(head.weight, LazyTensor) else structure(head.weight)
+    if found == "trained" or (evidence.trained and found):
         return None
     loss, classes = evidence.profile.loss, logits.shape[-1]
     first_loss = ""

@@ -4,8 +4,9 @@ import math
 
 from torch import Tensor
 
-from skipscope.diagnosis.evidence import Evidence, row_label
+from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.fault import REPAIR, Fault
+from skipscope.diagnosis.profiled_graph import row_label
 from skipscope.graph import Node, Value, ops
 from skipscope.graph.nodes import ancestors
 from skipscope.report.format import number
@@ -63,6 +64,8 @@ def overflow(evidence: Evidence) -> Fault | None:
             f"{number(peak.rms)}, and was ten times too large as early as {row_label(start)}.",
             f"{REPAIR}, or normalise the signal in each block.",
         )
+    if evidence.profile.predicted:
+        return Fault("failing", row, f"The signal overflows {_type_name(node)} at {location}.", f"{REPAIR}.")
     steps = ancestors(node.inputs, lambda value: bool(value.node and value.node.name)) | set(node.outputs)
     with evidence.passes.preserved():
         again = evidence.passes.record(steps)

@@ -7,9 +7,11 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from skipscope.capture import LazyTensor
 from skipscope.diagnosis.checks.layers import has_zero_weight, stuck_at_zero
-from skipscope.diagnosis.evidence import Evidence, row_label
+from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.fault import Fault, Severity
+from skipscope.diagnosis.profiled_graph import row_label
 from skipscope.errors import first_few
 from skipscope.graph import Node, Value
 from skipscope.graph.nodes import LOSS, ancestors
@@ -246,6 +248,8 @@ def _is_copy(cut: list[Value], learning: list[Value]) -> bool:
     shapes = Counter(value.shape for value in cut)
     if len(cut) < 2 or not shapes <= Counter(value.shape for value in learning):
         return False
+    if any(isinstance(value.tensor, LazyTensor) for value in cut):
+        return True
     largest = max(cut, key=lambda value: _numbers(value).numel())
     twins = (_numbers(value) for value in learning if value.shape == largest.shape)
     return any(
