@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from skipscope.capture import Batch, LazyTensor, preserved, record, without_weights
-from skipscope.diagnosis.batch_reader import BatchReader
+from skipscope.capture.batch_reader import BatchReader
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.findings import MATTERS_OF_DEGREE, WITHOUT_NUMBERS, Findings, verdict_of
 from skipscope.diagnosis.passes import Passes
