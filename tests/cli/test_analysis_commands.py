@@ -140,6 +140,26 @@ def test_predict_takes_a_model_of_ten_billion_weights():
     assert rows[-2]["rms"] == pytest.approx(rows[0]["rms"], rel=0.1)
 
 
+def test_diagnose_without_weights_judges_a_model_of_ten_billion():
+    options = "-o width=32768 --no-weights --batch-size 8 --check"
+    sound, collapsed = (
+        run(f"diagnose {model} {options}") for model in ("mlp-3", "nets.py:stack -o depth=40")
+    )
+    assert (sound.exit_code, collapsed.exit_code) == (0, 1)
+    assert "nets.py:stack" in collapsed.stdout
+    assert "predicted" in collapsed.stdout.lower()
+    assert "--optimizer" not in collapsed.stdout
+
+
+@pytest.mark.parametrize(
+    "flag", ["--weights w.pt", "--optimizer sgd", "--lr 0.1", "--no-predict", "--seeds 2"]
+)
+def test_no_weights_is_refused_with_a_flag_that_needs_them(flag):
+    result = run(f"diagnose mlp-2 --no-weights {flag}")
+    assert result.exit_code == 2
+    assert f"{flag.split()[0]} needs weights, and --no-weights does without them" in result.stderr
+
+
 def test_models_counts_as_the_paper_does():
     (entry,) = report("models cifar-resnet20")["models"]
     assert (entry["depth"], entry["parameters"]) == (20, 269_722)

@@ -257,6 +257,7 @@ def test_a_text_is_the_same_however_it_was_saved(name, content, tmp_path):
             "ids from 0 to 127, but those of other.bin go up to 25,185",
         ),
         ("nets.py:Scores", "other.npy", np.arange(-1, 64), "gives the id -1"),
+        ("mlp-2", "corpus.txt", None, "read as a table, since the model does not start with an embedding"),
         ("mlp-2", "train.bin", None, "for a model that starts with an embedding"),
     ],
     ids=lambda each: each if isinstance(each, str) and "." in each[-4:] else "",

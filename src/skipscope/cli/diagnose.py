@@ -3,7 +3,7 @@
 import typer
 
 from skipscope.cli import options as opt
-from skipscope.cli.analysis import LoadFlags, ReportFlags, TrialFlags
+from skipscope.cli.analysis import LoadFlags, ReportFlags, TrialFlags, refuse_without_weights
 from skipscope.cli.console import progress_bar
 
 
@@ -12,6 +12,7 @@ def diagnose(
     model: opt.Model,
     *,
     weights: opt.Weights = None,
+    no_weights: opt.NoWeights = False,
     flags: LoadFlags,
     trial: TrialFlags,
     no_predict: opt.NoPredict = False,
@@ -23,16 +24,26 @@ def diagnose(
     """Tell whether a network will train, and where and why not.
 
     Without --data, synthetic inputs take the place of your inputs, and the report says so. With
-    --optimizer or --lr, a few steps of training on --data check the set-up as well.
+    --optimizer or --lr, a few steps of training on --data check the set-up as well. With
+    --no-weights, theory alone predicts the verdict.
     """
+    if no_weights:
+        of_trial = {"--optimizer": trial.optimizer, "--lr": trial.lr, "--steps": trial.steps}
+        refuse_without_weights(
+            {"--weights": weights, **of_trial, "--no-predict": no_predict, "--seeds": seeds}
+        )
     budget = opt.parse_memory(memory)
     with progress_bar() as progress:
-        pair, keywords = trial.prepare(
-            flags.load(model, weights=weights, for_trial=trial.wanted, progress=progress)
+        pair = flags.load(
+            model, weights=weights, allocate=not no_weights, for_trial=trial.wanted, progress=progress
         )
-        diagnosis = pair.diagnose(
-            seeds=seeds, memory=budget, predict=not no_predict, progress=progress, **keywords
-        )
+        if no_weights:
+            diagnosis = pair.diagnose_without_weights(memory=budget, progress=progress)
+        else:
+            pair, keywords = trial.prepare(pair)
+            diagnosis = pair.diagnose(
+                seeds=seeds, memory=budget, predict=not no_predict, progress=progress, **keywords
+            )
     report.show(diagnosis)
     if check and diagnosis.verdict == "failing":
         raise typer.Exit(1)

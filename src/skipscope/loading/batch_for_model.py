@@ -30,6 +30,7 @@ from skipscope.models.building import Loaded
 from skipscope.models.detectors import names_detector
 from skipscope.models.shape_inference import Shape, is_detector
 from skipscope.progress import Progress, silent
+from skipscope.runs.manifest import Manifest
 
 
 def load_with_batch(
@@ -84,11 +85,26 @@ def load_with_batch(
     if pair is None:
         source = None
         if data is not None and not coco:
-            source = as_data(data, None, progress, training_record(name, weights), needs_labels=False)
+            source = _read(data, training_record(name, weights), progress)
         classes = len(source.classes) if source and source.classes else None
         loaded = load(input_shape or (source.shape if source else None), classes)
         pair = _with_examples(name, loaded, coco or source, input_shape, batch_size, seed, for_trial)
     return _on_device(pair, device) if allocate else pair
+
+
+def _read(data: str | Data, record: Manifest | Loaded | None, progress: Progress) -> Data:
+    try:
+        return as_data(data, None, progress, record, needs_labels=False)
+    except InputError as error:
+        if isinstance(data, str) and _is_prose(expand_user(data)):
+            error.add_note(
+                "It is read as a table, since the model does not start with an embedding of tokens."
+            )
+        raise
+
+
+def _is_prose(path: Path) -> bool:
+    return is_text(path) and may_hold_tokens(path) and not is_mostly_numbers(path)
 
 
 def _with_tokens(
@@ -98,7 +114,7 @@ def _with_tokens(
     try:
         loaded = load(shape or (LENGTH,))
     except ModelError:
-        if path.suffix.lower() == ".bin" or (is_text(path) and not is_mostly_numbers(path)):
+        if path.suffix.lower() == ".bin" or _is_prose(path):
             raise
         return None  # it may need the data's classes to take its weights
     is_from_table = loaded.preprocessing and loaded.preprocessing.table

@@ -12,7 +12,9 @@ _ONE_LOWER_RATE = re.compile(r"about (\d[\d.e+-]*?)(,|\.$)")
 
 def for_command_line(diagnosis: Diagnosis) -> Diagnosis:
     """For `diagnose`, `compare` and `repair`."""
-    if "the optimiser" not in diagnosis.checked:
+    if diagnosis.measured.predicted:  # without weights there can be no trial
+        how = None
+    elif "the optimiser" not in diagnosis.checked:
         how = (
             "To check the loss, the optimiser and its rate, run diagnose with --optimizer, --lr and labelled "
             "--data."

@@ -64,6 +64,12 @@ class ModelAndBatch:
             result = replace(result, seed_risk=risk)
         return self._named(result)
 
+    def diagnose_without_weights(self, *, memory: int | None, progress: Progress) -> Diagnosis:
+        """For a model that was loaded without allocating them."""
+        progress("Recording a forward pass", 0, 0)
+        options: dict[str, Any] = {"labels": self.labels, "memory": memory or MEMORY, "progress": progress}
+        return self._named(diagnose(lambda: self.loaded.model, self.inputs, **options))
+
     def predict(self, *, memory: int | None, progress: Progress) -> Profile:
         progress("Recording a forward pass", 0, 0)
         model = self.loaded.model
