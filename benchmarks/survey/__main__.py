@@ -66,6 +66,26 @@ def verdicts(half):
     print(f"Steps in a diagnosis: {sum(steps) / len(steps):.0f} on average, and {max(steps)} at most")
 
 
+def without_weights(half):
+    """How often the verdict from theory alone agrees with the measured one, both without the optimiser."""
+    counts, right = Counter(), 0
+    for recipe in population(half):
+        if (result := outcome(share(recipe))) != "between":
+            inputs = recipe.task.batches[0][0]
+            predicted = skipscope.diagnose(recipe.model, inputs).verdict
+            counts[skipscope.diagnose(recipe.model(), inputs, predict=False).verdict, predicted] += 1
+            right += (predicted == "healthy") == (result == "trains")
+    names, total = ("healthy", "at_risk", "failing"), counts.total()
+    print_table(
+        ["Measured", *(f"Predicted {name}" for name in names)],
+        [[name, *(str(counts[name, each]) for each in names)] for name in names],
+    )
+    same_side = sum(count for pair, count in counts.items() if pair.count("healthy") != 1)
+    print(f"The same verdict: {fraction(sum(counts[name, name] for name in names), total)}")
+    print(f"Both healthy, or neither: {fraction(same_side, total)}")
+    print(f"Right about the run: {fraction(right, total)}")
+
+
 def repaired(recipe):
     """The losses with the new weights at the old rate, and at the rate that the repair advises."""
     model = recipe.model()
@@ -146,7 +166,11 @@ if __name__ == "__main__":
     parser.add_argument("--half", choices=HALVES, default="unseen")
     parser.add_argument("--cure", action="store_true", help="repair the runs that fail, and train them again")
     parser.add_argument("--no-peers", action="store_true", help="leave out He, LSUV and AnyInit")
+    parser.add_argument("--no-weights", action="store_true", help="judge the verdict from theory alone")
     options = parser.parse_args()
     use_one_thread()
     warnings.simplefilter("ignore")
-    cures(options.half, not options.no_peers) if options.cure else verdicts(options.half)
+    if options.cure:
+        cures(options.half, not options.no_peers)
+    else:
+        (without_weights if options.no_weights else verdicts)(options.half)

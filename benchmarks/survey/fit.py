@@ -16,9 +16,11 @@ from benchmarks.pairs import cases
 from benchmarks.survey.outcomes import outcome, share, use_one_thread
 from benchmarks.survey.population import population
 from skipscope.diagnosis.evidence import Evidence
+from skipscope.diagnosis.predicted_response import variance_from_width
 from skipscope.diagnosis.scores import FILE, WEIGHTS
 from skipscope.diagnosis.training_setup import TrainingSetup
 from skipscope.diagnosis.trial import FIRST_TRIAL, STAGE, run_trial
+from skipscope.diagnosis.without_weights import predicted_evidence
 from skipscope.files import write_text
 
 RISK_PRIOR = {
@@ -66,6 +68,19 @@ def risk_examples():
                 yield features, failed
 
 
+def attention_weight():
+    """The median excess of the measured variance over that due to width, for each unit of ln(nlc)."""
+    ratios = []
+    for recipe, _ in scored_recipes():
+        if recipe.family == "transformer":
+            setup = TrainingSetup.of(recipe.model(), recipe.task.loader())
+            measured, (predicted, _) = Evidence.of(setup), predicted_evidence(recipe.model, setup.batch)
+            if measured.response and predicted.response and (predicted.response.nlc or 0) > 1.5:
+                excess = measured.response.log_grad_norm_std**2 - variance_from_width(predicted)
+                ratios.append(excess / np.log(predicted.response.nlc))
+    return {"log_nlc": round(float(np.nanmedian(ratios)), 2)}
+
+
 def setups():
     for recipe, failed in scored_recipes():
         model = recipe.model()
@@ -96,6 +111,7 @@ if __name__ == "__main__":
     use_one_thread()
     warnings.simplefilter("ignore")
     WEIGHTS["risk"] = fitted(list(risk_examples()), RISK_PRIOR, RISK_STD)  # which the forecast reads
+    WEIGHTS["attention"] = attention_weight()
     examples = list(forecast_examples())
     WEIGHTS["forecast"] = fitted(examples, dict.fromkeys(["intercept", *examples[0][0]], 0.0), FORECAST_STD)
     write_text(FILE, json.dumps(WEIGHTS, indent=1) + "\n")

@@ -19,7 +19,7 @@ CHANGED = 1e-3
 
 @dataclass(frozen=True)
 class EvalScreen:
-    """It exists only if eval mode runs, and gives an example the same output twice, beside different others."""
+    """It exists only if eval mode gives an example the same output twice, beside different others."""
 
     difference: float | None
     """How far one example's features lie from those in training, relative to the spread between examples."""

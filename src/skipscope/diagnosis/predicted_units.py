@@ -8,6 +8,7 @@ from torch import Tensor
 from skipscope.gaussian.quadrature import fixed_normal
 from skipscope.graph import Node
 from skipscope.graph.layers import channel_axis
+from skipscope.graph.topology import is_gate
 from skipscope.measurement.units import describe_units, has_units
 from skipscope.theory import row_statistics
 from skipscope.theory.propagate import NodeResult
@@ -33,6 +34,8 @@ class PredictedUnits:
             root, function = signal.chain
             if root is argument.chain[0]:
                 fields |= describe_units(node, function(_sample(root.pooled())), 1)
+            if "gate" in fields and not is_gate(node):
+                del fields["gate"]
         is_sequence = len(signal.shape) == 3 and signal.layout.unit_axes == (2,)
         if is_sequence and node.trunk and signal.layout.positions > 1 and channel_axis(node) != 1:
             fields["token_angle"] = _token_angle(signal.pooled().uncentred(), signal.layout.positions)

@@ -104,6 +104,10 @@ class ProfiledGraph:
         distinct = {(each.parameters, each.shape) for each in weights}
         return len(distinct) + sum(map(recurrent_depth, nodes))
 
+    @property
+    def attentions(self) -> int:
+        return sum(node.op == "softmax" or "attention" in node.op for node in self.graph.nodes[:-1])
+
     @cached_property
     def merges(self) -> list[Merge]:
         """The places where signals merge into the trunk."""
@@ -204,3 +208,8 @@ def row_label(row: Layer) -> str:
 def std_between_inputs(row: Layer) -> float:
     """The size of the part of a signal that differs between inputs."""
     return row.rms * math.sqrt(2) * math.sin(row.angle / 2)
+
+
+def sensitivity(row: Layer) -> float:
+    """How much the loss changes when a row is disturbed by as much as it differs between inputs."""
+    return row.grad_rms * std_between_inputs(row) * math.sqrt(math.prod(row.shape))

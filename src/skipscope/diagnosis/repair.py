@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from skipscope.capture import Batch, Loss
 from skipscope.diagnosis.diagnose import Examination, examine
 from skipscope.diagnosis.fault import REPAIR
+from skipscope.diagnosis.profiled_graph import ProfiledGraph
 from skipscope.diagnosis.training_setup import TrainingSetup
 from skipscope.errors import InputError
 from skipscope.global_state import fork_rng, synchronized
@@ -250,12 +251,14 @@ def _advice(
     elif REPAIR not in faults[0].remedy and faults[0].code not in ("norm_eps", "input_scale"):
         advice.append(f"What remains at {faults[0].layer} needs a change of code. {faults[0].remedy}")
     elif not locked:
-        change = _ARCHITECTURE.get(faults[0].code, _SKIPS)
+        has_skips = ProfiledGraph(last.measured, graph).has_skips
+        change = _ARCHITECTURE.get(faults[0].code, _WITH_SKIPS if has_skips else _SKIPS)
         advice.append(f"What remains at {faults[0].layer} needs a change of architecture: {change}.")
     return tuple(advice)
 
 
 _SKIPS = "add skip connections, x + f(x), around the layers up to there, or use fewer layers or less dropout"
+_WITH_SKIPS = "keep the norms and activations inside the branches, or use fewer blocks or less dropout"
 _ARCHITECTURE = {
     "norm_eps": "give the normalisation a small eps, such as 1e-5",
     "open_gates": "give each gate a bias, so that it can start closed",
@@ -263,5 +266,4 @@ _ARCHITECTURE = {
     "stuck": "let a gradient through, by a smooth activation",
     "input_scale": "standardise the inputs",
     "oversized_head": "end the network with a linear layer of its own, and do not scale its output up",
-    "token_collapse": "put a skip connection around each attention layer, with the norm inside the branch",
 }

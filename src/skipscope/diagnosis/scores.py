@@ -7,7 +7,8 @@ from skipscope.records import Verdict
 
 FILE = Path(__file__).with_name("weights.json")
 WEIGHTS: dict[str, dict[str, float]] = json.loads(FILE.read_text(encoding="utf-8"))
-"""For "risk" and "forecast", the intercept and the weight of each feature."""
+"""For "risk" and "forecast", the intercept and the weight of each feature. "attention" says how much
+uneven attention spreads the gradients of different inputs, for a verdict without weights."""
 FAILING_LOGIT = 2.0
 """From these log-odds on, about nine in ten fail."""
 

@@ -20,10 +20,10 @@ from skipscope.errors import InputError
 from skipscope.graph import Graph, Node
 from skipscope.graph.layers import learned_weight
 from skipscope.graph.topology import Head
-from skipscope.progress import Progress
+from skipscope.progress import Progress, silent
 from skipscope.records import Layer
 from skipscope.report import Diagnosis, Profile
-from skipscope.theory.prediction import predict_graph
+from skipscope.theory.prediction import MEMORY, predict_graph
 
 _NOTE = "The verdict and all numbers are predicted by theory, for a typical seed. No weights were allocated."
 _UNCHECKED = (
@@ -49,6 +49,8 @@ def predicted_diagnosis(
         unchecked.append(
             f"The verdict is uncertain, since theory does not hold from {profile.unreliable_from} on."
         )
+    if row := next((row for row in profile if row.source == "measured"), None):
+        unchecked.append(f"The gradient through {row.name} was not checked, since theory has no rule for it.")
     return Diagnosis(
         verdict=verdict_of(found),
         findings=found,
@@ -62,7 +64,7 @@ def predicted_diagnosis(
 
 @torch.inference_mode(False)
 def predicted_evidence(
-    factory: Callable[[], nn.Module], batch: Batch, memory: int, progress: Progress
+    factory: Callable[[], nn.Module], batch: Batch, memory: int = MEMORY, progress: Progress = silent
 ) -> tuple[Evidence, Profile]:
     """The evidence holds the angles at the real widths, and the profile those at infinite width too."""
     model, units = without_weights(factory), PredictedUnits()
@@ -88,7 +90,7 @@ def predicted_evidence(
 
 
 def _with_gradients(graph: Graph, rows: list[Layer], memory: int, progress: Progress) -> list[Layer]:
-    """A head of zeros passes no gradient back, so there it starts at the head's input, as the probe's does."""
+    """A head of zeros passes no gradient back, so it then starts at the head's input, as in the probe."""
     head = Head.of(graph)
     if head is None or rows[0].grad_rms or not (head.features.weighted and head.features.node):
         return rows

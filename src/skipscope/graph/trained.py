@@ -114,7 +114,10 @@ def structure(weight: Tensor) -> str | None:
     if rows < 4 or columns < 4:
         return None
     overlap = ((block @ block.T).square().sum() / columns - rows * columns) / (rows * (rows - 1))
-    kurtosis = block.square().square().mean()
+    fourth = block.square().square()
+    kurtosis = (
+        fourth.sum() - fourth.max()
+    ) / block.numel()  # `trunc_normal_` leaves a rare entry at its bound
     correlated = overlap > 1 + 16 / rows + 40 / rows**2
     heavy = kurtosis > 3.1 + 12 * sqrt(24 / block.numel())
     return "trained" if correlated or heavy else None

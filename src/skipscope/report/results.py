@@ -164,6 +164,7 @@ class Diagnosis(Result):
     verdict: Verdict
     findings: tuple[Finding, ...]
     measured: Profile
+    """For a model without weights, the predicted profile stands here too, with `predicted=True`."""
     predicted: Profile | None = None
     notes: tuple[str, ...] = ()
     seed_risk: SeedRisk | None = None

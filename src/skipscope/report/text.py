@@ -62,9 +62,8 @@ class Writer:
 
     def diagnosis(self, diagnosis: Diagnosis) -> Lines:
         network = Network.of(diagnosis)
-        head = self.heading(
-            _verdict(diagnosis.verdict), network.label, phrases.profile_summary(network.profile)
-        )
+        verdict = _verdict(diagnosis.verdict) + (" (predicted)" if network.profile.predicted else "")
+        head = self.heading(verdict, network.label, phrases.profile_summary(network.profile))
         if not network.faults:
             head += self.entry("", phrases.outlook(diagnosis))
         elif self.full and diagnosis.checked:

@@ -88,7 +88,8 @@ def per_point(tensor: Tensor, layout: SignalLayout, context: Context) -> Gaussia
         return chosen.expand(context.inputs, layout.positions, -1).flatten(0, 1)
 
     features = prod(values.shape[1 + len(position_axes) :])
-    samples, adjacent = layout.samples(features) if features > 1 else layout.centres[..., None], None
+    cost = 4 * features if context.quick else features
+    samples, adjacent = layout.samples(cost) if features > 1 else layout.centres[..., None], None
     if position_axes and prod(values.shape[1 : 1 + len(position_axes)]) > layout.positions:
         adjacent = at(neighbours(samples, position_axes[-1] - 1))
     found = at(samples)

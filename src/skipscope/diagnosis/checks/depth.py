@@ -8,7 +8,7 @@ import torch
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.fault import REPAIR, Fault
 from skipscope.diagnosis.probe import LEARNING_RATE
-from skipscope.diagnosis.profiled_graph import row_label, std_between_inputs
+from skipscope.diagnosis.profiled_graph import row_label, sensitivity, std_between_inputs
 from skipscope.diagnosis.risk import HIGH_DISPERSION, MILD_DROPOUT
 from skipscope.graph import ops
 from skipscope.graph.layers import dropout_rate, norm
@@ -43,8 +43,8 @@ _NEAR_THE_END = 1.5
 """A collapse is placed no later than where the angle is within this factor of its last value."""
 _LOSSY_LAYER = 0.8
 """If each layer keeps less of the variance, that explains a collapse better than the activations do."""
-_DROWNED = 0.25
-"""The fraction of the variance that is signal, below which dropout is the cause."""
+_DROWNED, _ALL_NOISE = 0.25, 0.03
+"""The fractions of the variance that is signal, below which dropout is the cause, and always a fault."""
 _NONLINEAR, _CHAOTIC = 2, 20
 """Nonlinearity coefficients. A linear network has 1, and networks that generalise well have up to about 3."""
 _VANISHED = 1e-3
@@ -147,8 +147,7 @@ def vanishing_activations(evidence: Evidence) -> Fault | None:
 
 def token_collapse(evidence: Evidence) -> Fault | None:
     """The tokens of one sequence become alike."""
-    angles = _token_angles(evidence)
-    attentions = sum(node.op == "softmax" or "attention" in node.op for node in evidence.graph.nodes[:-1])
+    angles, attentions = _token_angles(evidence), evidence.attentions
     if len(angles) < 2 or not attentions or evidence.risk.overruled is False:
         return None
     start, end = max(list(angles.values())[:_FIRST_ROWS]), list(angles.values())[-1]
@@ -165,7 +164,9 @@ def token_collapse(evidence: Evidence) -> Fault | None:
         f"The tokens of a sequence become alike at {evidence.location(row)}: the angle between them falls "
         f"from {degrees(start)} to {degrees(end)}. Attention averages them faster than the trunk "
         "keeps them apart.",
-        f"{REPAIR}, or put a skip connection around each layer, with the norm inside the branch.",
+        f"{REPAIR}, or put each norm inside its branch, and start the branches small."
+        if evidence.has_skips
+        else f"{REPAIR}, or put a skip connection around each layer, with the norm inside the branch.",
     )
 
 
@@ -248,7 +249,10 @@ def collapse(evidence: Evidence) -> Fault | None:
 def dropout_noise(evidence: Evidence) -> Fault | None:
     """The features depend more on the dropout masks than on the inputs."""
     response = evidence.response
-    if response is None or response.signal_fraction > _DROWNED or evidence.risk.verdict == "healthy":
+    if response is None or response.signal_fraction > _DROWNED:
+        return None
+    complete = max(response.signal_fraction, evidence.kept_by_dropout) < _ALL_NOISE and not evidence.trained
+    if evidence.risk.verdict == "healthy" and not (complete and evidence.risk.overruled is None):
         return None
     if evidence.kept_by_dropout > MILD_DROPOUT and not evidence.fails and evidence.has_skips:
         return None
@@ -269,8 +273,8 @@ def chaos(evidence: Evidence) -> Fault | None:
     if nlc is None or not nlc > _NONLINEAR or not evidence.risk.dominated_by("nlc_clipped", "log_nlc"):
         return None
     first, last = evidence.body[0], evidence.body[-1]
-    limit = _sensitivity(first) / min(_STEEP_FALL, math.sqrt(nlc))
-    row = _first(evidence, lambda row: _sensitivity(row) <= limit)
+    limit = sensitivity(first) / min(_STEEP_FALL, math.sqrt(nlc))
+    row = _first(evidence, lambda row: sensitivity(row) <= limit)
     outlook = "what it learns of one input says little about the next"
     if evidence.severity == "note":
         outlook = (
@@ -288,11 +292,6 @@ def chaos(evidence: Evidence) -> Fault | None:
     )
 
 
-def _sensitivity(row: Layer) -> float:
-    """How much the loss changes when a row is disturbed by as much as it differs between inputs."""
-    return row.grad_rms * std_between_inputs(row) * math.sqrt(math.prod(row.shape))
-
-
 def rank_collapse(evidence: Evidence) -> Fault | None:
     """A long product of random matrices squeezes all inputs into a few directions, and some far more."""
     response = evidence.response
@@ -306,12 +305,13 @@ def rank_collapse(evidence: Evidence) -> Fault | None:
     start, end = first.effective_rank or 1, last.effective_rank or 1
     row = _first(evidence, lambda row: (row.effective_rank or 1) <= max(end, math.sqrt(start * end)))
     deep = evidence.depth >= _SHALLOW
+    ranks = f" (effective rank {number(start)} to {number(end)})" if last.effective_rank else ""
     return Fault(
         evidence.severity,
         row,
         f"The network is too {'deep for its width' if deep else 'narrow'}. "
         f"From {evidence.location(row)} on, inputs crowd into few "
-        f"directions (effective rank {number(start)} to {number(end)}), and their gradients differ "
+        f"directions{ranks}, and their gradients differ "
         f"{number(math.exp(2 * response.log_grad_norm_std))}-fold in size, so that a few steer each step.",
         f"{REPAIR}, or use wider{' or fewer' if deep else ''} layers.",
     )
@@ -320,15 +320,15 @@ def rank_collapse(evidence: Evidence) -> Fault | None:
 def vanishing_gradients(evidence: Evidence) -> Fault | None:
     """The gradient dies on its way back, although the signal arrives."""
     first, last = evidence.body[0], evidence.body[-1]
-    if evidence.risk.verdict == "healthy" or not 0 < _sensitivity(first) < _VANISHED * _sensitivity(last):
+    if evidence.risk.verdict == "healthy" or not 0 < sensitivity(first) < _VANISHED * sensitivity(last):
         return None
-    row = next(row for row in reversed(evidence.body) if _sensitivity(row) < _VANISHED * _sensitivity(last))
+    row = next(row for row in reversed(evidence.body) if sensitivity(row) < _VANISHED * sensitivity(last))
     return Fault(
         evidence.severity,
         row,
         f"The gradient fades on its way back, from {number(last.grad_rms)} at {row_label(last)} to "
         f"{number(row.grad_rms)} at {evidence.location(row)}. The layers up to there will hardly learn.",
-        _SKIPS,
+        f"{REPAIR}, or keep norms and activations off the trunk." if evidence.has_skips else _SKIPS,
     )
 
 

@@ -228,8 +228,8 @@ def identical_units(evidence: Evidence) -> Fault | None:
             return Fault(
                 "failing",
                 row,
-                f"All weights of {evidence.location(row)} are {entries(weight).flatten()[0].item():g}, and the next "
-                "layer's are all alike too. Its units get the same gradient, and act as one.",
+                f"All weights of {evidence.location(row)} are {entries(weight).flatten()[0]:g}, and the "
+                "next layer's are all alike too. Its units get the same gradient, and act as one.",
                 f"{REPAIR}, or initialise the weights at random.",
             )
     return None
