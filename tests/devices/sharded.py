@@ -23,6 +23,7 @@ def sharded(depth, *, each_layer=True):
 def step(model, optimizer):
     optimizer.zero_grad()
     F.cross_entropy(model(INPUTS), LABELS).backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 0.01)  # older releases add gloo's gradients up
     optimizer.step()
 
 
@@ -57,7 +58,7 @@ def check_a_trial_in_the_middle_of_training():
         options = {"labels": LABELS[own], "optimizer": optimizer, "steps": 3 + dist.get_rank()}
         losses.append(skipscope.diagnose(model, INPUTS[own], predict=False, **options).trial.losses)
         step(model, optimizer)
-    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5), losses
     require_same_weights(*models)
 
 

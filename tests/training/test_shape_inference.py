@@ -92,7 +92,7 @@ def test_train_infers_shapes_once_before_its_first_step(epochs, most, capsys):
 
 
 def test_the_analysis_commands_do_not_import_the_trainer():
-    script = "import sys, skipscope.cli.app as app, skipscope.loading.model_and_batch\n"
+    script = "import sys, skipscope.cli.app as app, skipscope.loading.batch_for_model\n"
     script += "app.build(); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.split()
     assert "skipscope.loading.model" in modules

@@ -71,6 +71,7 @@ def test_the_loop_serves_a_task_with_lists_and_several_losses():
 
 
 @pytest.mark.parametrize("shape", [(6, 20), (20, 6)])
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this PyTorch has no Muon to compare with")
 def test_muon_follows_pytorchs_on_matrices(shape):
     ours, theirs = (nn.Parameter(torch.ones(shape)) for _ in range(2))
     settings = {"lr": 0.1, "momentum": 0.9, "nesterov": True, "weight_decay": 0.1}
