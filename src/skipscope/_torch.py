@@ -19,6 +19,8 @@ from torch.utils.checkpoint import CheckpointFunction
 
 __all__ = ["DisableTorchDispatch", "DisableTorchFunction", "tree_leaves", "tree_map", "tree_map_only"]
 
+_TAKES_MANY_VERSIONS = torch.__version__ >= "2.7"
+
 WRAPPED_MODULE_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 """Where `torch.compile` and the wrapper for activation checkpointing keep the module that they wrap."""
 
@@ -88,7 +90,8 @@ def version(tensor: Tensor) -> int:
 
 
 def set_version(tensor: Tensor, count: int) -> None:
-    torch._C._autograd._unsafe_set_version_counter((tensor,), (count,))
+    arguments: Any = ((tensor,), (count,)) if _TAKES_MANY_VERSIONS else (tensor, count)
+    torch._C._autograd._unsafe_set_version_counter(*arguments)
 
 
 def view_base(tensor: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ def resolve_device(choice: Device = "auto", model: object = None) -> torch.devic
     name = str(choice).strip().lower()
     if name == "cpu":
         return CPU
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     if name == "auto":
         return accelerator_of(model) or accelerator or CPU
     present = [CPU]

@@ -120,7 +120,7 @@ def reseed(seed: int) -> None:
 
 def _started_devices() -> list[torch.device]:
     """Reading an accelerator's generator would start it, which takes seconds and some of its memory."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     if not (accelerator and getattr(torch.get_device_module(accelerator), "is_initialized", lambda: True)()):
         return []
     return [torch.device(accelerator.type, index) for index in range(torch.accelerator.device_count())]

@@ -21,7 +21,8 @@ from tests.devices.networks import INPUTS, LABELS, codes, mlp
 def two_gpus(monkeypatch):
     """Only what PyTorch says of them. It gives the indices that were made current."""
     current = [0]
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 2)
     monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: current[-1])
     monkeypatch.setattr(torch.accelerator, "set_device_index", current.append)

@@ -36,6 +36,7 @@ def test_on_a_stand_in_accelerator():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="this PyTorch cannot run fully_shard on a CPU")
 def test_two_processes_with_shards_get_the_plain_models_verdict():
     launcher = [
         "torch.distributed.run",
