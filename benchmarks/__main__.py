@@ -13,7 +13,7 @@ RUNS = {
     "prediction": ["prediction"],
     "stock": ["stock --quiet"],
     "pairs": ["pairs --quiet", "pairs --quiet --peer"],
-    "survey": ["survey", "survey --cure"],
+    "survey": ["survey", "survey --no-weights", "survey --cure"],
     "repair": ["repair cures", "repair deep", "repair cost"],
     "training": ["training"],
     "tables": ["tables"],

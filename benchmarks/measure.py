@@ -1,4 +1,4 @@
-"""What `measure` and `without_weights` cost: `python -m benchmarks.measure [--batch N] [--only WORD]`.
+"""What `measure`, `diagnose` and `without_weights` cost: `python -m benchmarks.measure [--only WORD]`.
 
 Each case runs in a fresh interpreter, so that its peak memory is its own. torchlens refuses a worker process.
 """
@@ -18,7 +18,7 @@ from rich.console import Console
 from rich.table import Table
 from torch import nn
 
-from skipscope import create_model, measure
+from skipscope import create_model, diagnose, measure
 from skipscope.capture import Batch, preserved, record, without_weights
 
 
@@ -30,18 +30,40 @@ def measured(model, images, labels):
     measure(model, images, labels=labels)
 
 
+def diagnosed(model, images, labels):
+    diagnose(model, images, labels=labels)
+
+
 def traced(model, images, labels):
     import torchlens
 
     torchlens.trace(model, images)
 
 
-def resnet(run, batch):
+def resnet(run, batch, size=224, repeats=1):
     from torchvision.models import resnet50
 
     model = resnet50()
     run(model, torch.randn(2, 3, 32, 32), torch.arange(2))
-    return partial(run, model, torch.randn(batch, 3, 224, 224), torch.arange(batch))
+    images, labels = torch.randn(batch, 3, size, size), torch.arange(batch)
+    return lambda: [run(model, images, labels) for _ in range(repeats)]
+
+
+def with_adam(tried):
+    """The weights and Adam's state take 0.75 GiB together. A step has already been taken."""
+    model = nn.Sequential(*(each for _ in range(16) for each in (nn.Linear(2048, 2048), nn.ReLU())))
+    inputs, labels, optimizer = torch.randn(64, 2048), torch.arange(64), torch.optim.Adam(model.parameters())
+
+    def step():
+        optimizer.zero_grad()
+        bare(model, inputs, labels)
+        optimizer.step()
+
+    diagnose(nn.Linear(2048, 64), inputs, labels=labels, predict=False)
+    step()
+    return (
+        partial(diagnose, model, inputs, labels=labels, optimizer=optimizer, predict=False) if tried else step
+    )
 
 
 def deep(blocks):
@@ -92,12 +114,21 @@ def cost(prepare):
 def groups(batch):
     """Each group's cases. Ratios are to the first case of a group that has a baseline."""
     passes = {"forward and backward": bare, "measure": measured}
+    yield (
+        True,
+        {
+            f"16 small images, 5 times: {name}": partial(resnet, run, 16, 128, 5)
+            for name, run in passes.items()
+        },
+    )
+    passes["diagnose"] = diagnosed
     if importlib.util.find_spec("torchlens"):
         passes["torchlens, forward only"] = traced
     yield (
         True,
         {f"ResNet-50, batch {batch}: {name}": partial(resnet, run, batch) for name, run in passes.items()},
     )
+    yield True, {"Adam: one step": partial(with_adam, False), "Adam: diagnose": partial(with_adam, True)}
     yield True, {f"{blocks:,} residual blocks: measure": partial(deep, blocks) for blocks in (100, 300, 1000)}
     yield (
         False,

@@ -14,6 +14,7 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks.cases import SICK
 from benchmarks.measure import cost
 from benchmarks.trial import mnist
 from skipscope import create_model, diagnose, measure, predict
@@ -80,6 +81,14 @@ def ten_billion():
     return partial(predict, factory, torch.randint(30_000, (8, 128)))
 
 
+def seventy_billion():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"vocab_size": 128_256, "hidden_size": 8192, "intermediate_size": 28_672, "num_hidden_layers": 80}
+    config = LlamaConfig(**sizes, num_attention_heads=64, num_key_value_heads=8)
+    return partial(diagnose, partial(LlamaForCausalLM, config), torch.randint(30_000, (8, 128)))
+
+
 def dense(analyse):
     def factory(depth):
         return create_model(f"mlp-{depth}", width=1024)
@@ -93,8 +102,8 @@ def build_and_measure(factory, inputs):
     measure(factory(), inputs)
 
 
-def resnet50(batch):
-    return partial(diagnose, create_model("resnet50"), torch.randn(batch, 3, 224, 224))
+def post_norm():
+    return partial(diagnose, SICK["post_norm_32_he"](), mnist("t10k")[0][:64])
 
 
 def alone(prepare):
@@ -111,11 +120,8 @@ def costs():
         "mlp-1000, width 1,024",
         f"predicted in {fast:.1f} s, built and measured in {slow:.1f} s: {slow / fast:.1f}×",
     )
-    for batch in (8, 32):
-        yield (
-            f"ResNet-50, {batch} images of 224",
-            "diagnosed in {:.0f} s and {:.2f} GiB".format(*alone(partial(resnet50, batch))),
-        )
+    yield "Llama, 70 billion weights", "diagnosed in {:.0f} s and {:.2f} GiB".format(*alone(seventy_billion))
+    yield "Post-norm transformer, 32 blocks", "diagnosed in {:.1f} s and {:.2f} GiB".format(*alone(post_norm))
 
 
 PARTS = {"architectures": architectures, "families": families, "band": band, "cost": costs}

@@ -70,7 +70,7 @@ class Evidence(ProfiledGraph):
             evidence = cls(profile, graph, setup, Passes(setup, graph, state))
             evidence._keep_numbers(held)
             probe = evidence._probe()
-            first = probe and probe.response(held, 1.0 if setup.optimizers else _LAST_WEIGHTS)
+            first = probe.response(held, 1.0 if setup.optimizers else _LAST_WEIGHTS) if probe else None
             graph.release()
             del held
         if probe:

@@ -1,6 +1,7 @@
 """What the theory says of dead and saturated units, gates and tokens, which `measure` reads from numbers."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ class PredictedUnits:
     """An observer of a prediction."""
 
     def __init__(self) -> None:
-        self.fields: dict[Node, dict[str, float]] = {}
+        self.fields: dict[Node, dict[str, Any]] = {}
 
     def __call__(self, result: NodeResult) -> None:
         node, signal = result.node, result.output

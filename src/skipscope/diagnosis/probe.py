@@ -70,7 +70,7 @@ class Probe:
     def of(cls, passes: Passes, features: Value, head: Head | None, gain: float) -> "Probe | None":
         """None if no weights come before the features."""
         entry = entry_to(features, passes.graph)
-        return entry and cls(passes, entry, features, head, gain)
+        return cls(passes, entry, features, head, gain) if entry else None
 
     @property
     def has_frozen_weights(self) -> bool:
