@@ -118,6 +118,15 @@ def test_compare_shows_the_models_in_order_on_one_batch():
     assert first["input_angle"] == second["input_angle"]
 
 
+def test_no_predict_leaves_out_the_theory_and_nothing_else():
+    whole, measured = (report(f"diagnose nets.py:stack -o depth=20 {flag}") for flag in ("", "--no-predict"))
+    assert whole["predicted"]
+    assert measured == whole | {"predicted": None}
+    assert [each["predicted"] for each in report("compare mlp-2 mlp-3 --no-predict")["diagnoses"]] == [
+        None
+    ] * 2
+
+
 def test_predict_without_weights_agrees_with_predict_with_them():
     real, absent = (report(f"predict mlp-10 -o width=512 {flag}") for flag in ("", "--no-weights"))
     assert real["predicted"] and absent["predicted"]
@@ -129,6 +138,26 @@ def test_predict_takes_a_model_of_ten_billion_weights():
     rows = report("predict mlp-10 -o width=32768 --no-weights --batch-size 4")["layers"]
     assert rows[-2]["shape"] == [4, 32768]
     assert rows[-2]["rms"] == pytest.approx(rows[0]["rms"], rel=0.1)
+
+
+def test_diagnose_without_weights_judges_a_model_of_ten_billion():
+    options = "-o width=32768 --no-weights --batch-size 8 --check"
+    sound, collapsed = (
+        run(f"diagnose {model} {options}") for model in ("mlp-3", "nets.py:stack -o depth=40")
+    )
+    assert (sound.exit_code, collapsed.exit_code) == (0, 1)
+    assert "nets.py:stack" in collapsed.stdout
+    assert "predicted" in collapsed.stdout.lower()
+    assert "--optimizer" not in collapsed.stdout
+
+
+@pytest.mark.parametrize(
+    "flag", ["--weights w.pt", "--optimizer sgd", "--lr 0.1", "--no-predict", "--seeds 2"]
+)
+def test_no_weights_is_refused_with_a_flag_that_needs_them(flag):
+    result = run(f"diagnose mlp-2 --no-weights {flag}")
+    assert result.exit_code == 2
+    assert f"{flag.split()[0]} needs weights, and --no-weights does without them" in result.stderr
 
 
 def test_models_counts_as_the_paper_does():

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from skipscope.capture import Loss, preserved
 from skipscope.capture.modules import members, unwrapped
+from skipscope.capture.whole_weights import whole_weights
 from skipscope.diagnosis.coverage import what_was_checked, what_was_not
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.findings import (
@@ -104,18 +105,19 @@ def diagnose(
                 "predict=False. Call the function, and pass the model that it returns."
             )
         return predicted_diagnosis(model, inputs, labels, batch_axis, memory, progress)
-    setup = TrainingSetup.of(
-        model,
-        inputs,
-        labels=labels,
-        loss=loss,
-        batch_axis=batch_axis,
-        optimizer=optimizer,
-        scheduler=scheduler,
-        steps=steps,
-        clip=clip,
-    )
-    diagnosis, graph, *_ = examine(setup, progress=progress)
+    with whole_weights(model, optimizer):
+        setup = TrainingSetup.of(
+            model,
+            inputs,
+            labels=labels,
+            loss=loss,
+            batch_axis=batch_axis,
+            optimizer=optimizer,
+            scheduler=scheduler,
+            steps=steps,
+            clip=clip,
+        )
+        diagnosis, graph, *_ = examine(setup, progress=progress)
     if not predict:
         return diagnosis
     return with_prediction(
