@@ -55,9 +55,9 @@ def with_adam(tried):
     inputs, labels, optimizer = torch.randn(64, 2048), torch.arange(64), torch.optim.Adam(model.parameters())
 
     def step():
-        optimizer.zero_grad()
         bare(model, inputs, labels)
         optimizer.step()
+        optimizer.zero_grad()
 
     diagnose(nn.Linear(2048, 64), inputs, labels=labels, predict=False)
     step()

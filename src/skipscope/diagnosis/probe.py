@@ -5,8 +5,8 @@ single output or a saturated softmax hides nothing.
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -114,15 +114,14 @@ class Probe:
         signs = signs.to(features).mul_(2).sub_(1)
         direction = _centred(signs) * real / rms(real)
         weights = [get_gradient_edge(each) for each in self._last_parameters(share)]
-        gradient, *centred = _gradients(outputs, [edge, *weights], direction)
-        shared = _gradients(outputs, weights, signs[:1] * real / rms(real))
+        gradient, centred = _gradients(outputs, edge, weights, direction)
+        _, shared = _gradients(outputs, None, weights, signs[:1] * real / rms(real))
 
         width, weight = head_size(self.head, self.features, self.gain)
         std = _std(features, real)
         body_update = sum(
             _adam_update_size(ours, theirs, weight / count**0.5, weight / count)
             for ours, theirs in zip(centred, shared, strict=True)
-            if ours is not None and theirs is not None
         )
         head_update = head_update_size(std, rms(features * real) / rms(real), width, self.gain)
         nlc, log_grad_norm_std = None, 0.0
@@ -201,32 +200,42 @@ def held_features(held: HeldSignals, features: Value) -> Tensor | None:
     return tensor
 
 
-def _gradients(outputs: Tensor, edges: list[GradientEdge], direction: Tensor) -> Sequence[Tensor | None]:
+class _Sample(NamedTuple):
+    entries: Tensor
+    total: int
+    """The number of entries that they stand for."""
+
+
+def _gradients(
+    outputs: Tensor, signal: GradientEdge | None, weights: list[GradientEdge], direction: Tensor
+) -> tuple[Tensor | None, list[_Sample]]:
+    """The gradient of the signal, and a sample of that of each weight that has one."""
+    if not (edges := [*weights, *filter(None, [signal])]):
+        return None, []
     direction = direction.to(outputs).expand_as(outputs)
-    return (
-        torch.autograd.grad(outputs, edges, direction, retain_graph=True, allow_unused=True) if edges else ()
-    )
+    found = torch.autograd.grad(outputs, edges, direction, retain_graph=True, allow_unused=True)
+    return found[-1] if signal else None, [
+        _sample(each) for each in found[: len(weights)] if each is not None
+    ]
 
 
-def _adam_update_size(centred: Tensor, shared: Tensor, centred_scale: float, shared_scale: float) -> float:
+def _adam_update_size(centred: _Sample, shared: _Sample, centred_scale: float, shared_scale: float) -> float:
     """How far one step of unit length moves the differences between inputs.
 
     Adam divides each weight's gradient by its typical size. Only the `centred` part of it tells inputs apart,
     and the part that is `shared` by all of them slows it down.
     """
-    total, centred, shared = centred.numel(), _sample(centred) * centred_scale, _sample(shared) * shared_scale
-    return (
-        float(centred @ (centred / (torch.hypot(centred, shared) + ADAM_EPS))) * total / (len(centred) or 1)
-    )
+    ours, theirs = centred.entries * centred_scale, shared.entries * shared_scale
+    return float(ours @ (ours / (torch.hypot(ours, theirs) + ADAM_EPS))) * centred.total / (len(ours) or 1)
 
 
-def _sample(gradient: Tensor) -> Tensor:
+def _sample(gradient: Tensor) -> _Sample:
     """The stride is prime to the size, so that it meets every row and column."""
     entries = gradient.to_dense().reshape(-1)
     stride = max(len(entries) // _SAMPLED, 1)
     while math.gcd(stride, len(entries) or 1) > 1:
         stride += 1
-    return _at_least_float32(entries[::stride])
+    return _Sample(_at_least_float32(entries[::stride]).contiguous(), len(entries))
 
 
 def _centred(signs: Tensor) -> Tensor:

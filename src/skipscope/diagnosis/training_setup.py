@@ -119,13 +119,16 @@ class TrainingSetup:
     def saved_state(self) -> SavedState:
         return SavedState(self.model, self.batch.objects, self.loss)
 
-    def preserved(self) -> AbstractContextManager[None]:
-        """Undo all changes afterwards, also the optimisers' steps."""
+    def preserved(self, *, with_state: bool = True) -> AbstractContextManager[None]:
+        """Undo all changes afterwards, also the optimisers' steps.
+
+        Without `with_state`, the optimisers' state is copied only if it is written to.
+        """
         others: list[Any] = [self.batch.objects, self.loss]
         states = [state for optimizer in self.optimizers for state in optimizer.state.values()]
         moments = [each for state in states if isinstance(state, Mapping) for each in state.values()]
         updated = [each for each in self.optimised if each.requires_grad]
-        updated += [each for each in moments if isinstance(each, Tensor)]
+        updated += [each for each in moments if isinstance(each, Tensor) and with_state]
         others += [*self.optimizers, *self.schedulers, *states, *self.optimised]
         return preserved(self.model, *others, updated=updated)
 

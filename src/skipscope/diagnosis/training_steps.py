@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -70,18 +70,27 @@ class TrainingSteps:
     @classmethod
     @contextmanager
     def start(
-        cls, setup: TrainingSetup, graph: Graph, loss: Loss | None, rates: Sequence[float]
+        cls,
+        setup: TrainingSetup,
+        graph: Graph,
+        loss: Loss | None,
+        rates: Sequence[float],
+        reinitialise: Callable[[], object] | None = None,
     ) -> Iterator[TrainingSteps]:
+        """With `reinitialise`, it starts from the weights that this gives, without the optimiser's memory."""
         with (
-            setup.preserved(),
+            setup.preserved(with_state=reinitialise is None),
             torch.inference_mode(False),
             torch.enable_grad(),
             closing(_repeated(setup)) as batches,
         ):
-            yield cls(setup, graph, loss, rates, batches)
+            run = cls(setup, graph, loss, rates, batches)
+            if reinitialise:
+                reinitialise()
+                run._restart()
+            yield run
 
-    def restart(self) -> None:
-        """Go on from the model's present weights as from new ones, without the optimiser's memory."""
+    def _restart(self) -> None:
         self._start = {id(each): each.detach().to("cpu", copy=True) for each in _sample(self._trained)}
         for optimizer in self.setup.optimizers:
             if any(state.get("step", 1) for state in optimizer.state.values()):  # Adagrad starts with a state
@@ -115,9 +124,12 @@ class TrainingSteps:
             if before is not None and (parameter.grad is not None or not self.finite):
                 yield parameter, before.to(parameter.device)
 
-    def _backward(self) -> Any:
+    def clear_gradients(self) -> None:
         for parameter in self._trained:
             parameter.grad = None
+
+    def _backward(self) -> Any:
+        self.clear_gradients()
         with eagerly():
             loss = loss_on(self.setup, self.graph, self.loss, self.batch)
         self.finite = bool(loss.isfinite())

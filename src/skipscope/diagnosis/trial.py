@@ -45,10 +45,9 @@ def run_trial(
     """
     setup, guess = evidence.setup, evidence.constant_guess
     task = "Trying the optimiser" if rates is None else "Trying a remedy"
-    with TrainingSteps.start(setup, evidence.graph, evidence.loss, rates or setup.schedule.peaks) as run:
-        if reinitialise:
-            reinitialise()
-            run.restart()
+    with TrainingSteps.start(
+        setup, evidence.graph, evidence.loss, rates or setup.schedule.peaks, reinitialise
+    ) as run:
         start = Evidence.of(setup) if reinitialise else evidence
         start.constant_guess, may_go_on = guess, start.risk.verdict == "healthy" and rates is None
         curve = LossCurve(guess.room, run.losses) if guess and guess.room else None
@@ -78,7 +77,10 @@ def _trace(
     new_weights: bool,
 ) -> Trace:
     """Call it while the model still has the trained weights."""
-    end, changes = Evidence.of(run.setup), list(run.changes())
+    changes = list(run.changes())
+    unchanged = _unchanged(changes)
+    run.clear_gradients()
+    end = Evidence.of(run.setup)
     end.trained = start.trained
     updates = {id(now): relative_change(now, before) for now, before in changes}
     of_matrices = (
@@ -119,7 +121,7 @@ def _trace(
         score=odds,
         first_updates=first_updates,
         largest_update=max(of_matrices),
-        unchanged=_unchanged(changes),
+        unchanged=unchanged,
         shrinkage=_shrinkage(changes),
         faults=_numerical_faults(start, run) if sound and not run.finite else {},
     )
