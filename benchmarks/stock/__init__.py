@@ -1,7 +1,7 @@
 """Stock models that are known to train, each with a batch of inputs. Run `python -m benchmarks.stock`.
 
-Every model is small, in training mode, and initialised as its library does by default. No architecture of
-the unseen half occurs in the tuning half.
+Every model is small, in training mode, and initialised as its library does by default. No architecture
+occurs in two groups. The checks were built on the first two, and have not been changed for the unseen one.
 """
 
 import importlib
@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-HALVES = ("tuning", "unseen")
+GROUPS = ("tuning", "development", "unseen")
 FIELDS = ("vision", "language", "audio", "diffusion", "graphs", "reinforcement", "time_series", "multimodal")
 
 
@@ -33,14 +33,14 @@ class Case:
     inputs: Callable[[], Any]
 
 
-def cases(half: str) -> dict[str, Case]:
-    """The cases of one half, by name."""
-    if half not in HALVES:
-        raise ValueError(f"There is no half {half!r}. Choose one of {', '.join(HALVES)}.")
+def cases(group: str) -> dict[str, Case]:
+    """The cases of one group, by name."""
+    if group not in GROUPS:
+        raise ValueError(f"There is no group {group!r}. Choose one of {', '.join(GROUPS)}.")
     found = {}
     for field in FIELDS:
-        for name, (factory, inputs) in importlib.import_module(f"{__name__}.{half}.{field}").CASES.items():
+        for name, (factory, inputs) in importlib.import_module(f"{__name__}.{group}.{field}").CASES.items():
             if name in found:
-                raise ValueError(f"Two cases of the half {half!r} are named {name!r}.")
+                raise ValueError(f"Two cases of the group {group!r} are named {name!r}.")
             found[name] = Case(field, factory.library, factory, inputs)
     return found

@@ -4,6 +4,7 @@ A cost is CPU time on one thread, in bare forward and backward passes of the sam
 """
 
 import argparse
+import copy
 import importlib
 import math
 import sys
@@ -18,7 +19,7 @@ import torch
 
 import skipscope
 from benchmarks.repair import print_table
-from benchmarks.stock import cases
+from benchmarks.stock import GROUPS, cases
 from skipscope.capture import Batch
 from skipscope.capture.outputs import tensors_in
 
@@ -55,7 +56,7 @@ def built(case, seed=0):
 def bare_pass(model, batch):
     outputs = [each for _, each in tensors_in(model(*batch.args, **batch.kwargs)) if each.requires_grad]
     losses = [each for each in outputs if not each.ndim]
-    sum(losses or [outputs[0].square().mean()]).backward()
+    sum(losses or [outputs[0].square().mean()]).backward(retain_graph=True)  # for noise drawn in advance
     model.zero_grad()
 
 
@@ -76,7 +77,7 @@ def angle_errors(diagnosis):
 
 def run(case, seed, theory):
     model, inputs = built(case, seed)
-    weights = {name: each.clone() for name, each in model.state_dict().items()}
+    weights = copy.deepcopy(model.state_dict())
     bare = min(timed(bare_pass, model, Batch.of(inputs))[1] for _ in range(3))
     model.load_state_dict(weights)
     runs = [timed(skipscope.diagnose, model, inputs, predict=each) for each in (False, True)[: 1 + theory]]
@@ -110,7 +111,7 @@ def summary(results):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.stock", description=__doc__)
-    parser.add_argument("--half", choices=("tuning", "unseen"), default="unseen")
+    parser.add_argument("--group", choices=GROUPS, default="unseen")
     parser.add_argument("--only", nargs="+", help="the names of some models, or of fields")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--no-predict", action="store_true", help="leave out the theory")
@@ -121,7 +122,7 @@ def main():
     warm_up = torch.nn.TransformerEncoderLayer(8, 2, 8, activation="gelu", batch_first=True)
     skipscope.diagnose(warm_up, torch.randn(8, 4, 8), labels=torch.randint(8, (8, 4)))
     results = []
-    for name, case in cases(options.half).items():
+    for name, case in cases(options.group).items():
         if options.only and not {name, case.field} & set(options.only):
             continue
         try:

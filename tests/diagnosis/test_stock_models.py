@@ -85,6 +85,36 @@ def test_a_recurrent_cell_and_the_same_by_hand_get_one_verdict():
         assert skipscope.diagnose(model, inputs, predict=False).verdict == "healthy"
 
 
+class FilledInHalves(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right, self.head = nn.Linear(16, 16), nn.Linear(16, 16), nn.Linear(32, 4)
+
+    def forward(self, x):
+        joined = x.new_empty(len(x), 32)
+        joined.data.untyped_storage().fill_(255)  # what old memory may hold: here NaN
+        joined[:, :16].copy_(self.left(x))
+        joined[:, 16:] = self.right(x)
+        return self.head(joined.relu())
+
+
+def test_a_buffer_that_is_filled_in_parts_is_no_overflow():
+    torch.manual_seed(0)
+    diagnosis = skipscope.diagnose(FilledInHalves(), torch.randn(32, 16))
+    assert diagnosis.verdict == "healthy" and all(row.finite for row in diagnosis.measured)
+
+
+def test_the_examples_that_autoformer_mixes_in_eval_mode_are_found():
+    """It tiles its delays over the heads with `repeat`, where `repeat_interleave` is due."""
+    model, inputs = built(cases("development")["autoformer"])
+    found = skipscope.diagnose(model, inputs, predict=False).findings
+    changed = {name: torch.cat([each[:1], each[1:].flip(0)]) for name, each in inputs.items()}
+    with torch.no_grad():
+        first, second = (model.eval()(**each).params[1][0] for each in (inputs, changed))
+    mixes = not torch.allclose(first, second, atol=1e-6)
+    assert [each.code for each in found if each.severity != "note"] == ["batch_mixing"] * mixes
+
+
 class Masked(nn.Module):
     """Its mask hides every key from the first query."""
 

@@ -181,7 +181,7 @@ class _Recorder(TorchFunctionMode):
         target = written(func, args, kwargs)
         if target is not None:
             node.overwrites = tracker.value(target)
-            tracker.before_write(target)
+            tracker.before_write(target, accumulates=op in ops.SUMS | ops.SCATTERS)
         result = self._compute(node, args, kwargs)
         outputs = outputs_of(op, args, result)
         if op in ops.FROM_PYTHON and tracker.escaped and not inputs and _is_array(result):

@@ -123,12 +123,22 @@ class Tracker:
         self.escaped = []
         return value
 
-    def before_write(self, tensor: Tensor) -> None:
-        """Copy the numbers of a constant that is about to be overwritten, as an accumulator's zeros are."""
-        for each in (tensor, view_base(tensor)):
+    def before_write(self, tensor: Tensor, *, accumulates: bool) -> None:
+        """Copy the numbers of a constant that is about to be overwritten, as an accumulator's zeros are.
+
+        Uninitialised memory is cleared first, so that a row of a half-filled buffer holds no garbage.
+        """
+        base = view_base(tensor)
+        if not accumulates and self._is_uninitialised(base):
+            base.data.zero_()
+        for each in (tensor, base):
             value = self._bindings[id(each)].value if self.knows(each) else None
             if value and value.tensor is not None and not value.varies and not value.parameters:
                 value.tensor = value.tensor.clone()
+
+    def _is_uninitialised(self, tensor: Tensor) -> bool:
+        node = self._bindings[id(tensor)].value.node if self.knows(tensor) else None
+        return node is not None and node.op in ops.UNINITIALISED and not version(tensor)
 
     def after_write(self, tensor: Tensor, value: Value) -> None:
         base = view_base(tensor)

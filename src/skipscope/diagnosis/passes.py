@@ -90,6 +90,7 @@ class Passes:
         return {
             value: tensor
             for value, tensor in found.items()
+            if tensor.is_floating_point() == value.dtype.is_floating_point
             if tensor.shape == value.shape or (resized and _has_shape_for(tensor, value, batch.count))
         }
 

@@ -46,6 +46,7 @@ READS_NOTHING = _names(
     "new new_zeros new_ones new_empty new_full new_tensor"
 )
 """Use a tensor's shape, type or device, but not its numbers."""
+UNINITIALISED = _names("empty empty_like empty_strided new_empty new_empty_strided")
 READS_FIRST = _names("to type_as expand_as view_as reshape_as")
 QUERIES = _names("shape size dim ndim dtype device numel stride is_contiguous is_floating_point")
 TO_PYTHON = _names("numpy tolist array")

@@ -1,0 +1,1 @@
+"""The second group on which faults were found and fixed."""

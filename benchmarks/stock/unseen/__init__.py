@@ -1,1 +1,0 @@
-"""Models of other architectures, held out to measure the rate of false alarms."""
