@@ -1,0 +1,1 @@
+"""The models that are kept out of sight while thresholds and rules are chosen."""
