@@ -4,6 +4,7 @@ from . import data as data
 from . import detection as detection
 from . import models as models
 from .diagnosis import diagnose as diagnose
+from .diagnosis import find_lr as find_lr
 from .diagnosis import repair as repair
 from .diagnosis import seed_risk as seed_risk
 from .errors import DivergedError as DivergedError
@@ -29,6 +30,7 @@ from .records import Layer as Layer
 from .records import Trial as Trial
 from .report import Comparison as Comparison
 from .report import Diagnosis as Diagnosis
+from .report import LearningRate as LearningRate
 from .report import Profile as Profile
 from .report import Repair as Repair
 from .report import SeedRisk as SeedRisk

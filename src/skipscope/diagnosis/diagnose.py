@@ -133,13 +133,19 @@ def diagnose(
 @synchronized
 @torch.inference_mode(False)
 def examine(
-    setup: TrainingSetup, *, budget: int = BUDGET, new_weights: bool = True, progress: Progress = silent
+    setup: TrainingSetup,
+    *,
+    budget: int = BUDGET,
+    new_weights: bool = True,
+    trace: Trace | None = None,
+    progress: Progress = silent,
 ) -> Examination:
     """A diagnosis without the prediction.
 
     Args:
         budget: The most steps of all trials together.
         new_weights: Whether to try them as a remedy, besides other rates.
+        trace: A trial that has already run, and takes the place of the first.
     """
     measured = Evidence.of(setup)
     notes = []
@@ -150,6 +156,7 @@ def examine(
                 "The rows show eval mode, in which a BatchNorm that has seen no data does not normalise. "
                 "The findings are for the batch statistics that training will use."
             )
+        evidence.trace = trace
         found = _findings(evidence, budget, new_weights, progress)
         checked, unchecked = what_was_checked(evidence), what_was_not(evidence)
     if evidence.trained and not evidence.trace:
@@ -171,17 +178,20 @@ def examine(
     return Examination(diagnosis, measured.graph, evidence.trace, evidence.cure)
 
 
-def _findings(evidence: Evidence, budget: int, new_weights: bool, progress: Progress) -> tuple[Finding, ...]:
-    """Run the trial, look for a mistake and, if none explains a failure, try remedies."""
+def require_loss(evidence: Evidence) -> None:
     if evidence.setup.optimizers and not evidence.has_loss:
         raise InputError(
             "A trial of the optimiser needs a loss, but the model returns none, and no labels fit its "
             "output. Pass a function loss(output, labels) as loss=."
         )
+
+
+def _findings(evidence: Evidence, budget: int, new_weights: bool, progress: Progress) -> tuple[Finding, ...]:
+    """Run the trial, look for a mistake and, if none explains a failure, try remedies."""
+    require_loss(evidence)
     findings = Findings(evidence)
     findings.run(BEFORE_TRIAL)
-    can_train = evidence.graph.has_gradient and math.isfinite(evidence.profile.loss or 0.0)
-    if evidence.setup.optimizers and can_train and not findings.complete:
+    if evidence.setup.optimizers and evidence.can_train and not (findings.complete or evidence.trace):
         evidence.trace = run_trial(evidence, progress=progress)
     findings.run(MISTAKES)
     unexplained = not set(findings.faults) - _HARMLESS_IN_TRIAL

@@ -115,6 +115,10 @@ class Evidence(ProfiledGraph):
         return bool(self.loss or self.graph.loss_values)
 
     @property
+    def can_train(self) -> bool:
+        return self.graph.has_gradient and math.isfinite(self.profile.loss or 0.0)
+
+    @property
     def objectives(self) -> tuple[Value, ...]:
         """Where the gradient starts."""
         return self.graph.loss_values or (self.graph.output,)

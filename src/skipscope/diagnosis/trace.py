@@ -19,6 +19,8 @@ class Trace:
     """What the forecast was made from."""
     score: float | None = None
     """The log-odds that the whole run fails. None where the loss does not measure progress."""
+    gain: float | None = None
+    """The fraction of the possible fall by which the last steps beat a constant guess."""
     first_updates: tuple[float, ...] = ()
     """For each parameter group, the typical change of a weight at the full rate, relative to its size."""
     largest_update: float = 0.0

@@ -91,6 +91,10 @@ class TrainingSetup:
         return cls(model, batch, reader, loader, loss, optimizers, schedulers, steps and int(steps), clip)
 
     @property
+    def planned_steps(self) -> int:
+        return self.steps or DEFAULT_STEPS
+
+    @property
     def groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
@@ -135,7 +139,7 @@ class TrainingSetup:
     @cached_property
     def schedule(self) -> Schedule:
         """Found by stepping the schedulers through the run, with no training."""
-        steps, history = self.steps or DEFAULT_STEPS, [self._rates()]
+        steps, history = self.planned_steps, [self._rates()]
         schedulers = [each for each in self.schedulers if not isinstance(each, ReduceLROnPlateau)]
         if schedulers:
             left = steps - max(getattr(each, "last_epoch", 0) for each in schedulers)

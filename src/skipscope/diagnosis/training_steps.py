@@ -100,12 +100,16 @@ class TrainingSteps:
         self.batch = next(self._batches)
         return self.batch
 
-    def step(self) -> None:
-        """Train on the batch. The weights stay as they are unless its loss and gradient are finite."""
-        warmup = min(self.setup.schedule.warmup, _LONGEST_WARMUP)
+    def step(self, factor: float | None = None) -> None:
+        """Train on the batch, at `factor` times the rates or else after the set-up's own warm-up.
+
+        The weights stay as they are unless its loss and gradient are finite.
+        """
+        if factor is None:
+            factor = min((len(self.losses) + 1) / (min(self.setup.schedule.warmup, _LONGEST_WARMUP) + 1), 1)
         for group, rate in zip(self.setup.groups, self.rates, strict=True):
             if rate:
-                group["lr"] = rate * min((len(self.losses) + 1) / (warmup + 1), 1)
+                group["lr"] = rate * factor
         self.losses.append(float(self._backward()))
         for optimizer in self.setup.optimizers if self.finite else ():
             closure = inspect.signature(type(optimizer).step).parameters.get("closure")

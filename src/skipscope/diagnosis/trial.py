@@ -34,6 +34,7 @@ def run_trial(
     rates: Sequence[float] | None = None,
     reinitialise: Callable[[], object] | None = None,
     adaptive: bool = True,
+    schedule: Callable[[int], float] | None = None,
     progress: Progress = silent,
 ) -> Trace:
     """Train for about `steps`, and put everything back.
@@ -42,6 +43,7 @@ def run_trial(
         rates: One for each parameter group, in place of the optimiser's. A trial with them is a remedy's.
         reinitialise: Gives the model other weights to start from.
         adaptive: Stop once the run clearly learns. A first trial also goes on if it is about to.
+        schedule: The fraction of the rates at each step, in place of the set-up's own.
     """
     setup, guess = evidence.setup, evidence.constant_guess
     task = "Trying the optimiser" if rates is None else "Trying a remedy"
@@ -56,9 +58,9 @@ def run_trial(
             batch = run.next_batch()
             if guess and curve:
                 curve.constants.append(guess.loss(batch))
-            run.step()
+            run.step(schedule(len(run.losses)) if schedule else None)
             if len(run.losses) == 1:
-                first_updates = _updates_by_group(run)
+                first_updates = updates_by_group(run)
             if adaptive and curve and len(run.losses) % STAGE == 0:
                 if curve.is_clear:
                     break
@@ -119,6 +121,7 @@ def _trace(
         trial=trial,
         features=found,
         score=odds,
+        gain=curve.gain() if curve and run.finite else None,
         first_updates=first_updates,
         largest_update=max(of_matrices),
         unchanged=unchanged,
@@ -127,7 +130,8 @@ def _trace(
     )
 
 
-def _updates_by_group(run: TrainingSteps) -> tuple[float, ...]:
+def updates_by_group(run: TrainingSteps) -> tuple[float, ...]:
+    """After the first step: the typical change of a weight matrix at the full rate, relative to its size."""
     changes = {
         id(now): (now.ndim > 1, relative_change(now, before)) for now, before in run.changes() if before.any()
     }

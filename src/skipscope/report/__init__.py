@@ -1,6 +1,6 @@
 """Results, drawn as text, plots and HTML."""
 
-from skipscope.report.results import Comparison, Diagnosis, Profile, Repair, SeedRisk
+from skipscope.report.results import Comparison, Diagnosis, LearningRate, Profile, Repair, SeedRisk
 from skipscope.report.serialization import load_report
 
-__all__ = ["Comparison", "Diagnosis", "Profile", "Repair", "SeedRisk", "load_report"]
+__all__ = ["Comparison", "Diagnosis", "LearningRate", "Profile", "Repair", "SeedRisk", "load_report"]

@@ -10,28 +10,32 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 
 from skipscope.report import curves, format, phrases, plots, style, table, trial_plots
-from skipscope.report.results import Result
+from skipscope.report.results import LearningRate, Result
 
 NOTEBOOK_ROWS = 400
 """A notebook shows the table up to this many rows. It would otherwise keep megabytes for each cell."""
 
 
 def page(result: Result) -> str:
-    return _render(result, "page.html.jinja", notebook=False)
+    return _render(result, notebook=False)
 
 
 def notebook_view(result: Result) -> str:
-    return _render(result, "report.html.jinja", notebook=True)
+    return _render(result, notebook=True)
 
 
-def _render(result: Result, template: str, *, notebook: bool) -> str:
-    loaded = templates().get_template(template)
+def _render(result: Result, *, notebook: bool) -> str:
+    is_rate = isinstance(result, LearningRate)
+    body = "learning_rate.html.jinja" if is_rate else "report.html.jinja"
+    analysis = result.diagnosis if isinstance(result, LearningRate) else result
+    loaded = templates().get_template(body if notebook else "page.html.jinja")
     return loaded.render(
         result=result,
-        kind=type(result).__name__.lower(),
-        networks=curves.networks(result),
-        tried=list(curves.tried(result).values()),
-        colours=plots.colours(result),
+        body=body,
+        kind="learning rate" if is_rate else type(result).__name__.lower(),
+        networks=curves.networks(analysis) if analysis else [],
+        tried=list(curves.tried(analysis).values()) if analysis else [],
+        colours=plots.colours(analysis) if analysis else [],
         notebook=notebook,
         most_rows=NOTEBOOK_ROWS if notebook else float("inf"),
     )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from skipscope.records import Change, Finding, Trial
 from skipscope.report.format import humanise, number, plural
-from skipscope.report.results import Comparison, Diagnosis, Profile, Repair
+from skipscope.report.results import Comparison, Diagnosis, LearningRate, Profile, Repair
 
 SETUP_CODES = frozenset(
     {"not_updated", "loss_mismatch", "loss_broadcast", "unbalanced_loss", "target_scale", "bad_data"}
@@ -77,6 +77,18 @@ def own_advice(repair: Repair) -> list[str]:
 def rates(lr: Sequence[float]) -> str:
     """Those of the parameter groups, each once, such as "0.001" or "0.01 and 0.0003"."""
     return " and ".join(f"{rate:.3g}" for rate in dict.fromkeys(lr))
+
+
+def rate_advice(result: LearningRate) -> str:
+    """Such as "a peak rate of 0.003, with a warm-up over 40 of 400 steps"."""
+    if result.lr is None:
+        return "no rate learns"
+    warmup = f"{result.warmup:,} of {plural(result.steps, 'step')}"
+    return f"a peak rate of {rates(result.group_lrs)}, with a warm-up over {warmup}"
+
+
+def rate_range(result: LearningRate) -> str:
+    return f"{result.low:.3g} to {result.high:.3g}"
 
 
 def trial_outcome(trial: Trial) -> str:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from skipscope.errors import InputError
 from skipscope.files import write_text
 from skipscope.records import Change, Finding, Layer, Trial, Verdict
+from skipscope.schedule import warmup_then_decay
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -209,3 +210,39 @@ class Repair(Result):
     """Why nothing was changed, or what new weights cannot fix."""
     lr: tuple[float, ...] | None = None
     """A rate for each parameter group, where the optimiser's own do not suit the weights that were kept."""
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class LearningRate(Result):
+    """The advice for a run that warms up linearly to a peak rate, and then falls linearly to zero."""
+
+    lr: float | None
+    """The peak rate of the first parameter group that has a rate. None where no rate learns."""
+    low: float | None
+    """With `high`, the range of peak rates that should do about as well."""
+    high: float | None
+    warmup: int
+    """The number of steps before the peak."""
+    steps: int
+    """The length of the planned run."""
+    group_lrs: tuple[float, ...]
+    """The peak rate of each parameter group, in the ratios that the optimiser had."""
+    reason: str
+    range_test: tuple[tuple[float, float], ...] = ()
+    """The rate and the loss at each step of a run in which the rate kept rising."""
+    trials: tuple[Trial, ...] = ()
+    """The short runs that were compared, from the lowest rate up."""
+    diagnosis: Diagnosis | None = None
+    """It is there if the set-up learns little or nothing at any rate."""
+    model: str = ""
+    notes: tuple[str, ...] = ()
+
+    def schedule(self, step: int) -> float:
+        """The fraction of the peak rate at a step, counted from 0, as `LambdaLR` takes it."""
+        return warmup_then_decay(step, self.warmup, self.steps)
+
+    def plot(self) -> "Figure":
+        """The range test and the short runs, as a matplotlib figure."""
+        from skipscope.report.rate_plots import overview
+
+        return overview(self)

@@ -8,11 +8,17 @@ from typing import Any
 
 from skipscope.errors import InputError
 from skipscope.files import expand_user
-from skipscope.report.results import Comparison, Diagnosis, Profile, Repair, Result
+from skipscope.report.results import Comparison, Diagnosis, LearningRate, Profile, Repair, Result
 
 FORMAT = "skipscope-report"
 VERSION = 1
-KINDS = {"profile": Profile, "diagnosis": Diagnosis, "comparison": Comparison, "repair": Repair}
+KINDS = {
+    "profile": Profile,
+    "diagnosis": Diagnosis,
+    "comparison": Comparison,
+    "repair": Repair,
+    "learning_rate": LearningRate,
+}
 MAX_BYTES = 2**30
 
 
@@ -33,7 +39,7 @@ def dumps(result: Result) -> str:
     return strict_json({"format": FORMAT, "version": VERSION, "kind": kind, **_plain(result)})
 
 
-def load_report(path: str | os.PathLike[str]) -> Profile | Diagnosis | Comparison | Repair:
+def load_report(path: str | os.PathLike[str]) -> Profile | Diagnosis | Comparison | Repair | LearningRate:
     """Read what `.save("report.json")` or `--json` wrote."""
     from pydantic import TypeAdapter, ValidationError
 

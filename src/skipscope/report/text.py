@@ -11,7 +11,7 @@ from skipscope.records import Finding, Trial
 from skipscope.report import phrases
 from skipscope.report.curves import ANGLE, QUANTITIES, Network, networks, tried
 from skipscope.report.format import degrees, humanise, number, plural, printable, share, shortened
-from skipscope.report.results import Comparison, Diagnosis, Profile, Repair, Result
+from skipscope.report.results import Comparison, Diagnosis, LearningRate, Profile, Repair, Result
 from skipscope.report.sparkline import angle_bars, column, decade_bars, loss_bars, sparkline
 
 SCREEN = 23
@@ -36,6 +36,8 @@ def summary(result: Result, *, width: int, full: bool = False) -> Text:
             lines = writer.comparison(result)
         case Repair():
             lines = writer.repair(result)
+        case LearningRate():
+            lines = writer.learning_rate(result)
     for line in lines:
         line.rstrip()
     return Text("\n").join(lines)
@@ -137,6 +139,21 @@ class Writer:
         compared = tried(repair)
         names = ["before", "after"] if len(compared) > 1 else ["trial"]
         return self.with_losses(layout, dict(zip(names, compared.values(), strict=False)))
+
+    def learning_rate(self, result: LearningRate) -> Lines:
+        lead = Text("LEARNING RATE", "bold" if result.lr else "bold red")
+        head = self.heading(lead, result.model, phrases.rate_advice(result))
+        if result.lr:
+            head += self.entry("range", f"{phrases.rate_range(result)}. Let the rate fall linearly to zero.")
+        head += self.entry("why", result.reason)
+        trials = [("advised" if each.lr == result.group_lrs else "tried", each) for each in result.trials]
+        losses = self.losses(trials) if trials else []
+        findings, notes = self.fit_to_screen(
+            len(head) + len(losses) + 3,
+            finding=[self.finding(each) for each in (result.diagnosis.findings if result.diagnosis else ())],
+            note=self.notes(result.notes),
+        )
+        return _paragraphs(head, findings, losses, notes)
 
     def with_losses(self, layout: Callable[[Lines], Lines], named: dict[str, Network]) -> Lines:
         """The layout with as many of the networks' trials as fit. The remedies' are the first to go."""

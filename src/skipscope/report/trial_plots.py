@@ -47,17 +47,23 @@ def _losses(axes: Axes, drawn: Coloured) -> None:
     taken = {colour for _, colour in drawn}
     spare = cycle([each for each in style.COLOURS[2:] if each not in taken] or [style.MUTED])
     curves = [
-        (_name(each, drawn, trial_label(each.trials[0])), each.trials[0], colour) for each, colour in drawn
+        (_name(each, drawn, trial_label(each.trials[0])), each.trials[0], colour, 2.4)
+        for each, colour in drawn
     ]
     for network, _ in drawn:
         curves += [
-            (_name(network, drawn, f"tried: {trial_label(each)}"), each, next(spare))
+            (_name(network, drawn, f"tried: {trial_label(each)}"), each, next(spare), 1.5)
             for each in network.trials[1:]
         ]
-    trials = [trial for _, trial, _ in curves]
+    draw_losses(axes, curves, LOSS)
+
+
+def draw_losses(axes: Axes, curves: Sequence[tuple[str, Trial, str, float]], title: str) -> None:
+    """Each curve is a label, a trial, a colour and a line width."""
+    trials = [trial for _, trial, _, _ in curves]
     top = _loss_axis(axes, trials)
-    for index, (label, trial, colour) in enumerate(curves):
-        _loss_curve(axes, trial, label, colour, top, linewidth=2.4 if index < len(drawn) else 1.5)
+    for label, trial, colour, linewidth in curves:
+        _loss_curve(axes, trial, label, colour, top, linewidth=linewidth)
 
     guesses = sorted({trial.constant_losses for trial in trials}, key=len, reverse=True)
     for index, guess in enumerate(guesses):
@@ -80,7 +86,7 @@ def _losses(axes: Axes, drawn: Coloured) -> None:
         axes.set_ylim(bottom, high + 0.08 * (high - bottom))
     steps = max(len(trial.losses) for trial in trials)
     axes.set_xlim(0.5, steps + 0.5)
-    set_title(axes, LOSS, "Step")
+    set_title(axes, title, "Step")
     whole_ticks(axes)
 
 

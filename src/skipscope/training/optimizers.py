@@ -11,6 +11,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from skipscope.errors import ModelError
 from skipscope.runs.recipe import Recipe
+from skipscope.schedule import warmup_then_decay
 
 ADAMW_LR_RATIO = 0.4
 """Beside Muon, AdamW steps at this fraction of the learning rate."""
@@ -97,12 +98,10 @@ def build_optimizers(model: nn.Module, recipe: Recipe) -> list[Optimizer]:
 def lr_factor(recipe: Recipe, step: int, steps: int) -> float:
     """The fraction of the peak learning rate at `step`, counted from 0, of `steps`."""
     warmup = int(recipe.warmup * steps)
-    if step < warmup:
-        return (step + 1) / (warmup + 1)
+    if step < warmup or recipe.schedule == "linear":
+        return warmup_then_decay(step, warmup, steps)
     elapsed = (step - warmup) / (steps - warmup)
     match recipe.schedule:
-        case "linear":
-            return 1 - elapsed
         case "cosine":
             return (1 + math.cos(math.pi * elapsed)) / 2
         case "steps":

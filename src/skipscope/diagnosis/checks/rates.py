@@ -5,7 +5,6 @@ from skipscope.diagnosis.fault import Fault
 from skipscope.diagnosis.forecast import LEAST_TRAVEL
 from skipscope.diagnosis.remedies import LARGE_UPDATE, lowered, raised
 from skipscope.diagnosis.trace import Trace
-from skipscope.diagnosis.training_setup import DEFAULT_STEPS
 from skipscope.report.format import percent, plural
 from skipscope.report.phrases import rates, trial_outcome
 
@@ -64,7 +63,7 @@ def lr_too_low(evidence: Evidence) -> Fault | None:
     better = cure.trial.lr if cure else raised(evidence)
     message = (
         f"The learning rate of {rates(trace.trial.lr)} is too low for a run of "
-        f"{plural(setup.steps or DEFAULT_STEPS, 'step')}: {trial_outcome(trace.trial)}.{_confirmation(cure)}"
+        f"{plural(setup.planned_steps, 'step')}: {trial_outcome(trace.trial)}.{_confirmation(cure)}"
     )
     if better == tuple(group.get("initial_lr") for group in setup.groups) and not setup.schedulers:
         return Fault(

@@ -1,0 +1,149 @@
+"""Advice on the learning rate and the warm-up."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from skipscope.capture import Loss
+from skipscope.capture.whole_weights import whole_weights
+from skipscope.diagnosis.diagnose import examine, require_loss
+from skipscope.diagnosis.evidence import Evidence
+from skipscope.diagnosis.rate_search import WARMUP, RateSearch, rate_at
+from skipscope.diagnosis.training_setup import DEFAULT_STEPS, TrainingSetup
+from skipscope.errors import InputError
+from skipscope.global_state import fork_rng, synchronized
+from skipscope.progress import Progress, silent
+from skipscope.report import LearningRate
+from skipscope.report.format import plural
+from skipscope.report.phrases import listed, trial_outcome
+
+_LONGEST_WARMUP = 2000
+"""By then an adaptive optimiser's statistics have settled, and longer warm-ups are rare in practice."""
+
+
+@synchronized
+@torch.inference_mode(False)
+def find_lr(
+    model: nn.Module,
+    inputs: Any,
+    *,
+    labels: Any = None,
+    loss: Loss | None = None,
+    optimizer: Optimizer | Sequence[Optimizer],
+    steps: int | None = None,
+    clip: float | None = None,
+    batch_axis: int | None = None,
+    progress: Progress = silent,
+) -> LearningRate:
+    """Find the peak learning rate and the warm-up for a run whose rate then falls linearly to zero.
+
+    It trains for under 200 steps in all. The model, the optimiser and the random state are left exactly as
+    they were.
+
+    Args:
+        model: Any module, in the mode in which it will be trained.
+        inputs: Best is the DataLoader of the training data. One batch, as for `diagnose`, also works.
+        labels: As for `diagnose`, like `loss`, `clip` and `batch_axis`.
+        optimizer: As built for training, or a list of several. Only the ratios of its rates matter.
+        steps: The length of the planned run. Without it, 1,000 steps are assumed.
+        progress: Called at each step.
+    """
+    if not optimizer:
+        raise InputError(
+            "find_lr needs the optimiser, such as optimizer=torch.optim.AdamW(model.parameters())."
+        )
+    with whole_weights(model, optimizer), fork_rng(0):
+        setup = TrainingSetup.of(
+            model,
+            inputs,
+            labels=labels,
+            loss=loss,
+            batch_axis=batch_axis,
+            optimizer=optimizer,
+            steps=steps,
+            clip=clip,
+        )
+        evidence = Evidence.of(setup)
+        require_loss(evidence)
+        if evidence.can_train:
+            return _advice(RateSearch(evidence, progress).run())
+        return LearningRate(
+            **_no_rate(setup),
+            reason="No rate was tried, because the loss is not finite or has no gradient.",
+            diagnosis=examine(setup, budget=0).diagnosis,
+        )
+
+
+def _advice(search: RateSearch) -> LearningRate:
+    setup, best = search.evidence.setup, search.traces[search.best]
+    found: dict[str, Any] = {
+        "range_test": tuple(search.range_test),
+        "trials": tuple(trace.trial for _, trace in sorted(search.traces.items())),
+        "notes": _notes(search),
+    }
+    if best.verdict in ("at_risk", "failing"):
+        found["diagnosis"] = examine(setup, budget=0, trace=best).diagnosis
+    if not search.learns:
+        return LearningRate(**_no_rate(setup), reason=_comparison(search), **found)
+    low, lr, high = search.advice()
+    return LearningRate(
+        lr=lr,
+        low=low,
+        high=high,
+        warmup=min(int(WARMUP * setup.planned_steps), _LONGEST_WARMUP),
+        steps=setup.planned_steps,
+        group_lrs=search.rates(lr),
+        reason=" ".join([_comparison(search), *_adjustments(search)]),
+        **found,
+    )
+
+
+def _no_rate(setup: TrainingSetup) -> dict[str, Any]:
+    return {"lr": None, "low": None, "high": None, "warmup": 0, "steps": setup.planned_steps, "group_lrs": ()}
+
+
+def _comparison(search: RateSearch) -> str:
+    tried = listed([f"{rate_at(index):g}" for index in sorted(search.traces)])
+    outcome = trial_outcome(search.traces[search.best].trial)
+    if not search.learns:
+        return f"Short runs at {tried} all failed. At {rate_at(search.best):g}, {outcome}."
+    return f"Of short runs at {tried}, that at {rate_at(search.best):g} did best: {outcome}."
+
+
+def _adjustments(search: RateSearch) -> list[str]:
+    lower, higher = (f"{rate_at(search.best + side):g}" for side in (-1, 1))
+    shifted, sentences = rate_at(search.best + search.shift), []
+    if search.is_near_cliff:
+        margin = ", so the advice keeps a margin" if shifted < rate_at(search.best) else ""
+        sentences.append(f"The run at {higher} did far worse{margin}.")
+    elif shifted != rate_at(search.best):
+        sentences.append(
+            f"The advice leans towards {lower if search.shift < 0 else higher}, which came next."
+        )
+    if shifted != search.advice()[1]:
+        factor, steps = 10 ** (search.length_shift / 2), plural(search.evidence.setup.planned_steps, "step")
+        sentences.append(f"For a run of {steps}, the rate is multiplied by {factor:.2g}.")
+    return sentences
+
+
+def _notes(search: RateSearch) -> tuple[str, ...]:
+    setup, best = search.evidence.setup, search.traces[search.best]
+    notes = []
+    if search.learns and best.verdict in ("at_risk", "failing"):
+        notes.append("Even the best run learned little, so a rate may not be all that this set-up needs.")
+    if search.learns and (
+        side := {min(search.traces): "lower", max(search.traces): "higher"}.get(search.best)
+    ):
+        notes.append(f"No {side} rate was tried, for lack of steps, and one may do better.")
+    if best.score is None:
+        notes.append("This loss may not measure progress, but the runs were ranked by it all the same.")
+    if setup.loader is None:
+        notes.append("The runs repeated one batch, which favours high rates. Pass the DataLoader.")
+    if setup.steps is None:
+        notes.append(
+            f"The run was assumed to have {plural(DEFAULT_STEPS, 'step')}. Pass its length as steps."
+        )
+    return tuple(notes)

@@ -1,0 +1,199 @@
+"""Finds the best learning rate: a range test brackets it, and a few short runs compare rates.
+
+Rates lie on a grid of half decades, and are given by their index on it: -6 is 0.001, and -5 is 0.003.
+docs/learning-rate.md gives the method.
+"""
+
+import math
+from dataclasses import dataclass, field
+from functools import partial
+
+from torch.optim import Adagrad
+
+from skipscope.diagnosis.evidence import Evidence
+from skipscope.diagnosis.trace import Trace
+from skipscope.diagnosis.training_steps import TrainingSteps
+from skipscope.diagnosis.trial import run_trial, updates_by_group
+from skipscope.progress import Progress
+from skipscope.report.phrases import final
+from skipscope.schedule import warmup_then_decay
+
+WARMUP = 0.2
+"""The fraction of a run that warms up. A long warm-up costs no distance, and makes a high rate safer."""
+_RANGE_STEPS, _RUNS, _RUN_STEPS = 20, 4, 42
+BUDGET = 1 + _RANGE_STEPS + _RUNS * _RUN_STEPS
+
+_CENTRAL_UPDATE = 0.1
+"""The range test is centred on the rate whose first step changes a typical weight matrix by this much."""
+_BELOW_BLOW_UP = 2
+"""The best rate typically lies so many half decades under the last that the range test survives."""
+_ALIKE, _CLIFF = 0.1, 0.3
+"""Regrets of a short run: one that did about as well as the best, and one that did far worse."""
+_UNSHIFTED_STEPS, _LENGTH_POWER = 400, 0.25
+"""A longer run gets a lower rate, by this power of its length."""
+_FAINT_GAIN, _FAR_GAIN = 0.02, 0.3
+"""Gains over a constant guess: one that is within the noise, and one that is far from a plateau."""
+
+
+def rate_at(index: float) -> float:
+    """Rounded to one digit, or to two where the first is a 1."""
+    rate = 10 ** (index / 2)
+    return float(f"{rate:.1e}" if f"{rate:e}".startswith("1") else f"{rate:.0e}")
+
+
+@dataclass
+class RateSearch:
+    """`run` fills it. Without `decays`, the short runs keep the set-up's own schedule."""
+
+    evidence: Evidence
+    progress: Progress
+    decays: bool = True
+    range_test: list[tuple[float, float]] = field(default_factory=list)
+    traces: dict[int, Trace] = field(default_factory=dict)
+    """The short runs, by the index of their rate."""
+    _steps_done: int = 0
+
+    def run(self) -> "RateSearch":
+        index: int | None = math.ceil(self._last_stable(self._central()) - _BELOW_BLOW_UP)
+        while index is not None and self._steps_done + self._length <= BUDGET:
+            self.traces[index] = self._short_run(index)
+            index = self._next_index()
+        self._report(BUDGET)
+        return self
+
+    def rates(self, first: float) -> tuple[float, ...]:
+        """One for each parameter group, in the optimiser's ratios."""
+        groups = self.evidence.setup.groups
+        own = [float(group.get("initial_lr", group.get("lr")) or 0.0) for group in groups]
+        unit = next(filter(None, own), None)
+        return tuple(float(f"{first * (each / unit if unit else 1):.6g}") for each in own)
+
+    @property
+    def best(self) -> int:
+        """Of equals, the lowest rate."""
+        return min(sorted(self.traces), key=self._final_loss)
+
+    def regret(self, index: int) -> float:
+        """0 for the best short run, and 1 for one that ends no lower than it began."""
+        start, best = self.traces[self.best].trial.losses[0], self._final_loss(self.best)
+        loss = self._final_loss(index)
+        if not loss < start:
+            return float(index != self.best)
+        return math.log(loss / best) / math.log(start / best) if best > 0 else (loss - best) / (start - best)
+
+    @property
+    def is_near_cliff(self) -> bool:
+        return self.best + 1 in self.traces and self.regret(self.best + 1) > _CLIFF
+
+    @property
+    def starts_late(self) -> bool:
+        """Whether the best run gained most in its second half, so that its loss is still getting sharper."""
+        trial = self.traces[self.best].trial
+        excess = [
+            loss - constant for loss, constant in zip(trial.losses, trial.constant_losses, strict=False)
+        ]
+        if len(excess) < _RUN_STEPS:
+            return False
+        first, middle, last = (final(excess[: int(len(excess) * part)]) for part in (0.2, 0.55, 1))
+        return middle - last > first - middle
+
+    @property
+    def shift(self) -> float:
+        """From the best run's index to the lowest point of a parabola through it and its neighbours."""
+        if self.is_near_cliff and self.starts_late:
+            return -0.5
+        if not {self.best - 1, self.best + 1} <= self.traces.keys():
+            return 0.0
+        lower, higher = self.regret(self.best - 1), self.regret(self.best + 1)
+        vertex = (lower - higher) / (lower + higher or 1) / 2
+        return vertex if vertex < 0 else vertex / 2  # too high a rate does the greater harm
+
+    @property
+    def length_shift(self) -> float:
+        """Adagrad's steps shrink by themselves, so a longer run needs a higher rate and not a lower one."""
+        setup = self.evidence.setup
+        if all(isinstance(each, Adagrad) for each in setup.optimizers):
+            return 2 * _LENGTH_POWER * math.log10(min(setup.planned_steps, _UNSHIFTED_STEPS) / self._length)
+        return -2 * _LENGTH_POWER * math.log10(max(setup.planned_steps / _UNSHIFTED_STEPS, 1))
+
+    def advice(self) -> tuple[float, float, float]:
+        """The lowest rate that should do well in the planned run, the best, and the highest."""
+        middle = self.best + self.shift
+        highest = max(self._alike) - (0.5 if self.is_near_cliff else 0)
+        low, best, high = min(middle - 1, *self._alike), middle, max(middle, highest)
+        return (
+            rate_at(low + self.length_shift),
+            rate_at(best + self.length_shift),
+            rate_at(high + self.length_shift),
+        )
+
+    @property
+    def learns(self) -> bool:
+        """Whether the best run is not forecast to fail, beat a constant guess, or is well on its way to."""
+        trace = self.traces[self.best]
+        gain, losses = trace.gain or 0.0, trace.trial.losses
+        on_its_way = gain < -_FAR_GAIN and final(losses) < losses[0] / 2
+        return trace.verdict != "failing" or gain > _FAINT_GAIN or on_its_way
+
+    @property
+    def _alike(self) -> list[int]:
+        return [index for index in self.traces if self.regret(index) < _ALIKE]
+
+    @property
+    def _length(self) -> int:
+        return min(_RUN_STEPS, self.evidence.setup.planned_steps)
+
+    def _final_loss(self, index: int) -> float:
+        trace = self.traces[index]
+        return math.inf if trace.score == math.inf else final(trace.trial.losses)
+
+    def _next_index(self) -> int | None:
+        """A neighbour of the best run. Rates that are too high can all end on one plateau, so leave that."""
+        lowest, gain = min(self.traces), self.traces[self.best].gain
+        on_plateau = gain is not None and abs(gain) < _FAINT_GAIN and self.regret(lowest) < _ALIKE
+        if on_plateau or not self._final_loss(self.best) < self.traces[self.best].trial.losses[0]:
+            return lowest - 2
+        return next((each for each in (self.best - 1, self.best + 1) if each not in self.traces), None)
+
+    def _central(self) -> float:
+        """One step tells it, since the size of an optimiser's first step is proportional to its rate."""
+        setup = self.evidence.setup
+        with TrainingSteps.start(setup, self.evidence.graph, self.evidence.loss, self.rates(1.0)) as run:
+            run.next_batch()
+            run.step(1.0)
+            update = max(updates_by_group(run))
+        self._report(1)
+        return round(2 * math.log10(_CENTRAL_UPDATE / update)) if 0 < update < math.inf else -6
+
+    def _last_stable(self, central: float) -> float:
+        """Raise the rate by a quarter decade at each step, until the loss doubles."""
+        setup, index = self.evidence.setup, central - _RANGE_STEPS / 4
+        with TrainingSteps.start(setup, self.evidence.graph, self.evidence.loss, self.rates(1.0)) as run:
+            for _ in range(_RANGE_STEPS):
+                run.next_batch()
+                run.step(10 ** (index / 2))
+                self.range_test.append((10 ** ((index - 0.5) / 2), run.losses[-1]))  # the previous step's
+                self._report(self._steps_done + 1)
+                if not run.finite or run.losses[-1] > min(run.losses) + abs(run.losses[0]):
+                    break
+                index += 0.5
+        return index - 0.5
+
+    def _short_run(self, index: int) -> Trace:
+        done, steps = self._steps_done, self._length
+        trace = run_trial(
+            self.evidence,
+            steps,
+            rates=self.rates(rate_at(index)),
+            adaptive=False,
+            schedule=partial(warmup_then_decay, warmup=int(WARMUP * steps), steps=steps)
+            if self.decays
+            else None,
+            progress=lambda _, step, __: self._report(done + step) if step < steps else None,
+        )
+        self._steps_done = done + len(trace.trial.losses)
+        return trace
+
+    def _report(self, steps_done: int) -> None:
+        self._steps_done = steps_done
+        self.progress("Trying learning rates", steps_done, BUDGET)
