@@ -1,4 +1,4 @@
-"""The flags that diagnose, compare, predict and repair share."""
+"""The flags that diagnose, compare, predict, repair and find-lr share."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +13,7 @@ from skipscope.report.results import SUFFIXES, Result
 
 if TYPE_CHECKING:
     from skipscope.loading.model_and_batch import ModelAndBatch
+    from skipscope.runs.recipe import Recipe
 
 
 @dataclass
@@ -66,10 +67,7 @@ class TrialFlags:
     lr: Annotated[
         float | None, typer.Option(metavar="RATE", help="The learning rate to try. By default that of train.")
     ] = None
-    steps: Annotated[
-        int | None,
-        typer.Option(min=1, metavar="N", help="The length of the run that you plan; 1,000 by default."),
-    ] = None
+    steps: opt.PlannedSteps = None
 
     def __post_init__(self) -> None:
         given = {"optimizer": self.optimizer, "lr": self.lr}
@@ -84,24 +82,30 @@ class TrialFlags:
         """The pair with a note on the defaults that were taken, and the keywords for its trial."""
         if not self.wanted:
             return pair, {}
-        from skipscope.models.shape_inference import is_detector
-        from skipscope.runs.recipe import make_recipe
-        from skipscope.training.optimizers import build_optimizers, require_trainable
-        from skipscope.training.preparation import classifier_defaults
-
-        model = pair.loaded.model
-        require_trainable(model)
-        if is_detector(model):
-            from skipscope.detection.trainer import detector_recipe
-
-            recipe = detector_recipe(self.settings)
-        else:
-            defaults = classifier_defaults(pair.loaded, make_recipe(self.settings), examples=0)
-            recipe = make_recipe(defaults | self.settings)
+        recipe, keywords = trial_keywords(pair, self.settings, self.steps)
         default = "" if self.lr else ", the default of train"
         note = f"The trial uses {recipe.optimizer} at a constant rate of {recipe.lr:g}{default}."
-        keywords = {"optimizer": build_optimizers(model, recipe), "steps": self.steps, "clip": recipe.clip}
         return replace(pair, notes=(note, *pair.notes)), keywords
+
+
+def trial_keywords(
+    pair: "ModelAndBatch", settings: dict[str, Any], steps: int | None
+) -> tuple["Recipe", dict[str, Any]]:
+    """The recipe that train would use with these settings, and the keywords for a trial of it."""
+    from skipscope.models.shape_inference import is_detector
+    from skipscope.runs.recipe import make_recipe
+    from skipscope.training.optimizers import build_optimizers, require_trainable
+    from skipscope.training.preparation import classifier_defaults
+
+    model = pair.loaded.model
+    require_trainable(model)
+    if is_detector(model):
+        from skipscope.detection.trainer import detector_recipe
+
+        recipe = detector_recipe(settings)
+    else:
+        recipe = make_recipe(classifier_defaults(pair.loaded, make_recipe(settings), examples=0) | settings)
+    return recipe, {"optimizer": build_optimizers(model, recipe), "steps": steps, "clip": recipe.clip}
 
 
 def refuse_without_weights(flags: dict[str, object]) -> None:

@@ -19,6 +19,7 @@ COMMANDS = [
     "compare",
     "predict",
     "repair",
+    "find-lr",
     "models",
     "train",
     "evaluate",
@@ -111,7 +112,8 @@ def build() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for name in COMMANDS:
-        command = getattr(import_module(f"skipscope.cli.{name}"), name)
+        identifier = name.replace("-", "_")
+        command = getattr(import_module(f"skipscope.cli.{identifier}"), identifier)
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:

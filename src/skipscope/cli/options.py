@@ -86,6 +86,10 @@ DEVICE = typer.Option(
     help="Such as cpu, cuda:1 or mps. auto is an accelerator, if there is one.",
 )
 Device = Annotated[str, DEVICE]
+PlannedSteps = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="N", help="The length of the run that you plan; 1,000 by default."),
+]
 NoPredict = Annotated[
     bool, typer.Option("--no-predict", help="Leave out the theory's rows. The verdict stays the same.")
 ]

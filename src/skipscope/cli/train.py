@@ -22,7 +22,9 @@ class RunFlags:
     batch_size: Annotated[
         int | None, typer.Option(metavar="N", help="Examples a step, over all processes.")
     ] = None
-    lr: Annotated[float | None, typer.Option(metavar="RATE", help="The peak learning rate.")] = None
+    lr: Annotated[
+        str | None, typer.Option(metavar="RATE", help="The peak learning rate, or auto to search for it.")
+    ] = None
     seed: Annotated[int | None, typer.Option(metavar="N", help="Seeds the weights and the batches.")] = None
     device: Annotated[str | None, opt.DEVICE] = None
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="Settings in TOML.")] = None

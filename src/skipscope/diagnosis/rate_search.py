@@ -20,8 +20,8 @@ from skipscope.schedule import warmup_then_decay
 
 WARMUP = 0.2
 """The fraction of a run that warms up. A long warm-up costs no distance, and makes a high rate safer."""
-_RANGE_STEPS, _RUNS, _RUN_STEPS = 20, 4, 42
-BUDGET = 1 + _RANGE_STEPS + _RUNS * _RUN_STEPS
+_RANGE_STEPS, _RUNS, RUN_STEPS = 20, 4, 42
+BUDGET = 1 + _RANGE_STEPS + _RUNS * RUN_STEPS
 
 _CENTRAL_UPDATE = 0.1
 """The range test is centred on the rate whose first step changes a typical weight matrix by this much."""
@@ -92,7 +92,7 @@ class RateSearch:
         excess = [
             loss - constant for loss, constant in zip(trial.losses, trial.constant_losses, strict=False)
         ]
-        if len(excess) < _RUN_STEPS:
+        if len(excess) < RUN_STEPS:
             return False
         first, middle, last = (final(excess[: int(len(excess) * part)]) for part in (0.2, 0.55, 1))
         return middle - last > first - middle
@@ -141,7 +141,7 @@ class RateSearch:
 
     @property
     def _length(self) -> int:
-        return min(_RUN_STEPS, self.evidence.setup.planned_steps)
+        return min(RUN_STEPS, self.evidence.setup.planned_steps)
 
     def _final_loss(self, index: int) -> float:
         trace = self.traces[index]

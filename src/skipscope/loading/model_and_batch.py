@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 from skipscope.capture import preserved, record
 from skipscope.capture.modules import device_of
 from skipscope.devices import move
-from skipscope.diagnosis import diagnose, repair, seed_risk
+from skipscope.diagnosis import diagnose, find_lr, repair, seed_risk
 from skipscope.diagnosis.training_setup import TrainingSetup
 from skipscope.errors import InputError
 from skipscope.loading.flag_wording import for_command_line, repair_for_command_line
@@ -17,7 +17,7 @@ from skipscope.measurement.loss import implied_loss
 from skipscope.models.building import Loaded
 from skipscope.models.shape_inference import is_detector
 from skipscope.progress import Progress
-from skipscope.report import Diagnosis, Profile, Repair
+from skipscope.report import Diagnosis, LearningRate, Profile, Repair
 from skipscope.theory.prediction import MEMORY, predict
 
 Analysis = TypeVar("Analysis", Diagnosis, Profile)
@@ -81,21 +81,30 @@ class ModelAndBatch:
         result = repair(self.loaded.model, **self.arguments(trial="optimizer" in keywords), **keywords)
         return repair_for_command_line(result, self._named(result.before), self._named(result.after))
 
-    def arguments(self, *, trial: bool = False) -> dict[str, Any]:
-        """The one batch or, for a trial of an optimiser, the loader."""
+    def find_lr(self, **keywords: Any) -> LearningRate:
+        result = find_lr(self.loaded.model, **self.arguments(trial=True, optional=False), **keywords)
+        return replace(
+            result,
+            model=self.name,
+            diagnosis=result.diagnosis and self._named(result.diagnosis),
+            notes=(*(each.replace("as steps.", "as --steps.") for each in result.notes), *self.notes),
+        )
+
+    def arguments(self, *, trial: bool = False, optional: bool = True) -> dict[str, Any]:
+        """The one batch or, for a trial of an optimiser, the loader. An `optional` trial can be left out."""
         if not trial:
             return (
                 {"inputs": self.loader}
                 if self.takes_labels
                 else {"inputs": self.inputs, "labels": self.labels}
             )
-        model, without = (
-            self.loaded.model,
-            "Leave out --optimizer, --lr and --steps to check the network alone.",
-        )
+        model = self.loaded.model
+        without = ["Leave out --optimizer, --lr and --steps to check the network alone."] if optional else []
         if self.loader is None:
             kind = "images and their boxes in COCO's format" if is_detector(model) else "labelled examples"
-            raise InputError(f"A trial of the optimiser needs real data. Name {kind} with --data. {without}")
+            raise InputError(
+                " ".join([f"A trial of the optimiser needs real data. Name {kind} with --data.", *without])
+            )
         batch = TrainingSetup.of(model, self.loader).batch
         with preserved(model):
             graph = record(model, batch)
@@ -113,7 +122,7 @@ class ModelAndBatch:
                         *reasons,
                         "Name data with a class for each input, or pass your own loss to skipscope.diagnose "
                         "in Python.",
-                        without,
+                        *without,
                     ]
                 )
             )

@@ -12,6 +12,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from skipscope.errors import InputError
 
+AUTO = "auto"
+
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -143,7 +145,8 @@ def gather_settings(
         raise InputError(f"There is no preset {name!r}. Choose one of {', '.join(PRESETS)}.")
     given = {key: value for key, value in overrides.items() if value is not None}
     settings = PRESETS.get(name, {}) | stored | given
-    return make_recipe(settings).model_dump(include=set(settings))
+    searched = {"lr": AUTO} if wants_search(settings) else {}
+    return make_recipe(settings).model_dump(include=set(settings)) | searched
 
 
 def default_settings(optimizer: str, *, examples: int, depth: int) -> dict[str, Any]:
@@ -156,7 +159,15 @@ def default_settings(optimizer: str, *, examples: int, depth: int) -> dict[str, 
     }
 
 
+def wants_search(settings: dict[str, Any]) -> bool:
+    """Whether the learning rate is left to `find_lr`."""
+    return isinstance(settings.get("lr"), str) and settings["lr"].strip().lower() == AUTO
+
+
 def make_recipe(settings: dict[str, Any]) -> Recipe:
+    """A rate that is still to be searched for has the default value."""
+    if wants_search(settings):
+        settings = {name: value for name, value in settings.items() if name != "lr"}
     try:
         return Recipe(**settings)
     except ValidationError as error:

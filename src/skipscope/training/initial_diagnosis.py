@@ -9,8 +9,9 @@ from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader, IterableDataset
 
 from skipscope.diagnosis.diagnose import diagnose
+from skipscope.diagnosis.rate_search import RUN_STEPS
 from skipscope.diagnosis.repair import repair
-from skipscope.diagnosis.trial import BUDGET, FIRST_TRIAL
+from skipscope.diagnosis.trial import BUDGET
 from skipscope.errors import SkipscopeError, error_text
 from skipscope.loading.flag_wording import advised_rate, for_training
 from skipscope.progress import Progress
@@ -31,23 +32,23 @@ SMALLEST_BATCH = 8
 
 
 def diagnose_before_training(
-    job: Job, recipe: Recipe, processes: Processes, progress: Progress
+    job: Job, recipe: Recipe, processes: Processes, progress: Progress, *, repaired: bool
 ) -> tuple[Diagnosis | None, list[str], str | None]:
-    """Diagnose, after a repair if the recipe asks for one. Returns the diagnosis, notes and a warning.
+    """Diagnose, after a repair if the recipe asks for one and the model is not yet `repaired`.
 
-    Only the main process calls this, so it must not wait for the others.
+    Returns the diagnosis, notes and a warning. Only the main process calls this, so it must not wait.
     """
     assert job.sample
     model, batches = job.loaded.model, BatchSchedule(job.task, recipe, processes)
     inputs, labels = (tensor.to(processes.device) for tensor in job.sample)
     obstacle, notes = _obstacle_to_trial(model, batches, processes), list[str]()
-    diagnosis, needs_repair = None, recipe.repair
+    diagnosis, needs_repair = None, recipe.repair and not repaired
     # float16 would need the loop's scaling of the loss, and a repair sets scales in full precision.
-    precision = "bfloat16" if recipe.precision == "bfloat16" and not recipe.repair else "float32"
+    precision = "bfloat16" if recipe.precision == "bfloat16" and not needs_repair else "float32"
 
     def examine(*, with_repair: bool, **setup: Any) -> Diagnosis:
         if with_repair:
-            return _repair(model, notes, progress=progress, **setup)
+            return repair_with_notes(model, notes, progress=progress, **setup)
         return diagnose(model, predict=False, progress=progress, **setup)
 
     with on_device(model, processes.device):
@@ -56,7 +57,7 @@ def diagnose_before_training(
         if not obstacle:
             try:
                 with on_device(model, processes.device), job.frozen_body():  # which restore its modes
-                    setup = _trial_setup(training_mode(model), job, recipe, batches)
+                    setup = trial_setup(training_mode(model), job, recipe, batches)
                     with autocast(processes.device, precision):
                         diagnosis = examine(with_repair=needs_repair, **setup)
             except Exception as error:  # the run itself may still work, or else reports its own error
@@ -94,10 +95,10 @@ class _FirstBatches(IterableDataset[Any]):
         self.batches = batches
 
     def __iter__(self) -> Iterator[Any]:
-        return self.batches.read(range(FIRST_TRIAL))
+        return self.batches.read(range(min(RUN_STEPS, len(self.batches))))
 
 
-def _trial_setup(model: nn.Module, job: Job, recipe: Recipe, batches: BatchSchedule) -> dict[str, Any]:
+def trial_setup(model: nn.Module, job: Job, recipe: Recipe, batches: BatchSchedule) -> dict[str, Any]:
     """The recipe as the arguments of `diagnose`. The run builds optimisers of its own."""
     optimizers, factor = build_optimizers(model, recipe), partial(lr_factor, recipe, steps=len(batches))
     return {
@@ -111,7 +112,7 @@ def _trial_setup(model: nn.Module, job: Job, recipe: Recipe, batches: BatchSched
     }
 
 
-def _repair(model: nn.Module, notes: list[str], **setup: Any) -> Diagnosis:
+def repair_with_notes(model: nn.Module, notes: list[str], **setup: Any) -> Diagnosis:
     """Adds what it did to `notes`, and returns the diagnosis of the weights that it kept."""
     result = repair(model, **setup)
     if result.applied and result.changes:

@@ -95,6 +95,11 @@ def build_optimizers(model: nn.Module, recipe: Recipe) -> list[Optimizer]:
     return optimizers
 
 
+def led_by_recipe_rate(optimizers: list[Optimizer]) -> list[Optimizer]:
+    """In an order in which the first group has the recipe's `lr`, which `find_lr` then advises on."""
+    return sorted(optimizers, key=lambda each: -each.param_groups[0]["lr"])
+
+
 def lr_factor(recipe: Recipe, step: int, steps: int) -> float:
     """The fraction of the peak learning rate at `step`, counted from 0, of `steps`."""
     warmup = int(recipe.warmup * steps)

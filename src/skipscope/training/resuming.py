@@ -14,7 +14,7 @@ from skipscope.runs.allowlist import without_secrets
 from skipscope.runs.folder import saved_results
 from skipscope.runs.integrity import fine_tuning_advice, verify_checkpoint
 from skipscope.runs.manifest import Manifest, model_name, read_manifest
-from skipscope.runs.recipe import MAY_CHANGE
+from skipscope.runs.recipe import MAY_CHANGE, wants_search
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,8 @@ def _resumed_settings(earlier: Manifest, asked: dict[str, Any]) -> dict[str, Any
     settings = earlier.recipe.model_dump()
     settings["workers"] = min(settings["workers"], os.cpu_count() or 1)  # it may come from a larger machine
     for name, value in asked.items():
+        if name == "lr" and wants_search(asked):
+            continue  # the run keeps the rate that it began with
         shortened = name == "epochs" and value < settings[name]
         if shortened or (value != settings[name] and name not in MAY_CHANGE):
             raise _refusal(f"has {name} = {settings[name]}, not {value}")

@@ -32,8 +32,9 @@ from skipscope.runs.allowlist import add_to_allowlist, without_secrets
 from skipscope.runs.checkpoint import TrainingState, read_checkpoint
 from skipscope.runs.folder import BACKUP, CHECKPOINT, finish_overwrite, locked, require_free, saved_results
 from skipscope.runs.manifest import WEIGHTS, Manifest, find_manifest, is_run
-from skipscope.runs.recipe import Recipe, gather_settings, make_recipe
+from skipscope.runs.recipe import Recipe, gather_settings, make_recipe, wants_search
 from skipscope.runs.tensor_files import require_storable
+from skipscope.training.auto_rate import with_found_rate
 from skipscope.training.distributed import Processes, join_processes
 from skipscope.training.initial_diagnosis import diagnose_before_training
 from skipscope.training.loop import fit
@@ -77,6 +78,7 @@ def train(
         overwrite: Replace the run in `out`, once the new one has a checkpoint.
         notify: Is told each note and warning before the first step. Otherwise warnings go to `warnings`.
         settings: Fields of `Recipe`, such as `epochs`, `lr` and `repair`. They override the file's.
+            With `lr="auto"`, `find_lr` chooses the rate and the warm-up.
     """
     spec_of(model)  # refuses a run that names untrusted code, before anything else is read
     return run_training(
@@ -127,6 +129,9 @@ def run_training(
                 require_storable(job.loaded.model.state_dict())
             recipe, fallbacks = resolve_auto_settings(job.recipe, job.loaded.model, job.task, processes)
         notes = (*job.loaded.notes, *fallbacks)
+        if searches := wants_search(asked):
+            recipe, chosen = with_found_rate(job, recipe, processes, progress, keeps_warmup="warmup" in asked)
+            notes = (*notes, *chosen)
         if resumed:
             manifest = resumed.manifest.model_copy(update={"recipe": recipe})
         else:
@@ -135,7 +140,7 @@ def run_training(
         trainer = _Trainer(job, manifest, path, resumed, processes)
         with processes.barrier():
             if processes.is_main:
-                trainer.report_start(list(notes), progress, notify)
+                trainer.report_start(list(notes), progress, notify, repaired=searches)
             if processes.is_main and path:
                 stack.enter_context(locked(path))
                 if saved_results(path) != found:
@@ -198,13 +203,15 @@ class _Trainer:
         self.writer: RunWriter | None = None
         self.needs_backup = bool(resumed and not resumed.has_checksum and (resumed.folder / WEIGHTS).exists())
 
-    def report_start(self, notes: list[str], progress: Progress, notify: Notify | None) -> None:
+    def report_start(
+        self, notes: list[str], progress: Progress, notify: Notify | None, *, repaired: bool
+    ) -> None:
         """Diagnose a new run's set-up, and give the user the notes and any warning."""
         warning = None
         if self.job.sample and not self.resumed:
             progress("Diagnosing", 0, 0)
             self.diagnosis, found, warning = diagnose_before_training(
-                self.job, self.manifest.recipe, self.processes, progress
+                self.job, self.manifest.recipe, self.processes, progress, repaired=repaired
             )
             notes += [*found, warning] if warning else found
             verdict = self.diagnosis and self.diagnosis.verdict

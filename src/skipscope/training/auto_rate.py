@@ -1,0 +1,70 @@
+"""Chooses a run's learning rate and warm-up, for `lr = "auto"`."""
+
+from torch import nn
+
+from skipscope.diagnosis.find_lr import find_lr
+from skipscope.errors import InputError
+from skipscope.progress import Progress
+from skipscope.report import LearningRate
+from skipscope.report.phrases import rate_advice
+from skipscope.runs.recipe import Recipe
+from skipscope.training.devices import on_device, training_mode
+from skipscope.training.distributed import Processes
+from skipscope.training.initial_diagnosis import repair_with_notes, trial_setup
+from skipscope.training.loop import BatchSchedule
+from skipscope.training.optimizers import led_by_recipe_rate
+from skipscope.training.precision_and_layout import autocast
+from skipscope.training.preparation import Job
+
+
+def with_found_rate(
+    job: Job, recipe: Recipe, processes: Processes, progress: Progress, *, keeps_warmup: bool
+) -> tuple[Recipe, list[str]]:
+    """The recipe with the rate, and notes. The weights are repaired first if it asks for that.
+
+    Every process calls this, and the main one searches.
+    """
+    if not job.sample:
+        raise InputError(
+            "lr = auto serves classifiers. For a detector, take the rate from skipscope find-lr."
+        )
+    if processes.count > 1 and any(isinstance(each, nn.SyncBatchNorm) for each in job.loaded.model.modules()):
+        raise InputError(
+            "lr = auto cannot run SyncBatchNorm in one process. Take the rate from skipscope find-lr."
+        )
+    changes: dict[str, float] = {}
+    notes: list[str] = []
+    with processes.barrier():
+        if processes.is_main:
+            found = _search(job, recipe, processes, notes, progress)
+            notes.append(f"The search advises {rate_advice(found)}. {found.reason}")
+            if found.lr is None or found.low is None:
+                notes[-1] = (
+                    f"No learning rate was found, so the default of {recipe.lr:g} is used. {found.reason}"
+                )
+            else:
+                changes = {"lr": found.low if recipe.schedule == "constant" else found.lr}
+                changes |= {} if keeps_warmup else {"warmup": round(found.warmup / found.steps, 6)}
+                notes += found.notes
+    changes, notes = processes.gather((changes, notes))[0]
+    return recipe.model_copy(update=changes), notes
+
+
+def _search(
+    job: Job, recipe: Recipe, processes: Processes, notes: list[str], progress: Progress
+) -> LearningRate:
+    assert job.sample
+    model = job.loaded.model
+    whole_batches = BatchSchedule(job.task, recipe, Processes(processes.device))
+    precision = (
+        "bfloat16" if recipe.precision == "bfloat16" else "float32"
+    )  # float16 needs the loop's scaling
+    with on_device(model, processes.device):
+        if recipe.repair:
+            inputs, labels = (tensor.to(processes.device) for tensor in job.sample)
+            repair_with_notes(model, notes, inputs=inputs, labels=labels, progress=progress)
+        with job.frozen_body(), autocast(processes.device, precision):
+            setup = trial_setup(training_mode(model), job, recipe, whole_batches)
+            setup["optimizer"] = led_by_recipe_rate(setup["optimizer"])
+            del setup["scheduler"]
+            return find_lr(model, **setup, progress=progress)
