@@ -115,6 +115,22 @@ def test_the_examples_that_autoformer_mixes_in_eval_mode_are_found():
     assert [each.code for each in found if each.severity != "note"] == ["batch_mixing"] * mixes
 
 
+@pytest.mark.parametrize(
+    "name, code",
+    [
+        ("llama4", "overflow"),  # its router scatters scores among minus infinities
+        ("reformer", "label_leak"),  # it seeds its own dropout from the clock
+        ("musicgen", "batch_mixing"),  # four rows of its tokens make one example
+        ("speecht5", "unbalanced_loss"),  # a weak term guides its attention
+        ("stable_cascade", "bottleneck"),  # it first works on one number, the time
+    ],
+)
+def test_a_design_is_not_taken_for_the_fault_that_it_resembles(name, code):
+    case = cases("varied")[name]
+    pytest.importorskip(case.library)
+    assert code not in [each.code for each in skipscope.diagnose(*built(case), predict=False).findings]
+
+
 class Masked(nn.Module):
     """Its mask hides every key from the first query."""
 

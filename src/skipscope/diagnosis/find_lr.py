@@ -123,8 +123,8 @@ def _adjustments(search: RateSearch) -> list[str]:
         sentences.append(
             f"The advice leans towards {lower if search.shift < 0 else higher}, which came next."
         )
-    if shifted != search.advice()[1]:
-        factor, steps = 10 ** (search.length_shift / 2), plural(search.evidence.setup.planned_steps, "step")
+    if (factor := round(10 ** (search.length_shift / 2), 1)) != 1:
+        steps = plural(search.evidence.setup.planned_steps, "step")
         sentences.append(f"For a run of {steps}, the rate is multiplied by {factor:.2g}.")
     return sentences
 

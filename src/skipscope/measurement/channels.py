@@ -6,7 +6,10 @@ from torch import Tensor
 from skipscope.capture.axes import viewed_axis
 from skipscope.graph import Node, Value, layers, ops
 
-_MASKING = {"masked_fill", "where", "add", "sub", "baddbmm", "setitem"}
+_MASKING = {
+    *("masked_fill", "where", "add", "sub", "baddbmm", "setitem"),
+    *("scatter", "masked_scatter", "index_put", "index_fill", "index_copy"),
+}
 _MASK_SIZE = 1e4
 """The least that models subtract to mask an entry out. Most subtract infinity."""
 

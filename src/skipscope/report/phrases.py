@@ -87,6 +87,11 @@ def rate_advice(result: LearningRate) -> str:
     return f"a peak rate of {rates(result.group_lrs)}, with a warm-up over {warmup}"
 
 
+def best_trial(result: LearningRate) -> Trial | None:
+    finished = [each for each in result.trials if math.isfinite(final(each.losses))]
+    return min(finished, key=lambda each: (-len(each.losses), final(each.losses)), default=None)
+
+
 def rate_range(result: LearningRate) -> str:
     return f"{result.low:.3g} to {result.high:.3g}"
 

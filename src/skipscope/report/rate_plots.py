@@ -8,7 +8,7 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 from skipscope.report import style
 from skipscope.report.axes import mark_off_scale, set_title
 from skipscope.report.format import shortened
-from skipscope.report.phrases import final, rate_advice, trial_label
+from skipscope.report.phrases import best_trial, final, rate_advice, trial_label
 from skipscope.report.results import LearningRate
 from skipscope.report.trial_plots import draw_losses
 
@@ -20,7 +20,7 @@ _HEADROOM = 1.5
 def overview(result: LearningRate) -> Figure:
     plot, (left, right) = style.figure(1, 2, size=(12, 4.4))
     others = iter(style.COLOURS[1:] * len(result.trials))
-    colours = [BLUE if each.lr == result.group_lrs else next(others) for each in result.trials]
+    colours = [BLUE if each is best_trial(result) else next(others) for each in result.trials]
     _by_rate(left, result, colours)
     curves = [
         (trial_label(each), each, colour, 2.4 if colour == BLUE else 1.3)

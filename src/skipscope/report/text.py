@@ -142,11 +142,13 @@ class Writer:
 
     def learning_rate(self, result: LearningRate) -> Lines:
         lead = Text("LEARNING RATE", "bold" if result.lr else "bold red")
-        head = self.heading(lead, result.model, phrases.rate_advice(result))
+        head = self.heading(lead, result.model, phrases.rates(result.group_lrs) or "none learns")
         if result.lr:
-            head += self.entry("range", f"{phrases.rate_range(result)}. Let the rate fall linearly to zero.")
+            head += self.entry("range", f"{phrases.rate_range(result)} should work.")
+            warmup = f"{result.warmup:,} of {plural(result.steps, 'step')}"
+            head += self.entry("warm-up", f"{warmup}, and then a linear fall to zero.")
         head += self.entry("why", result.reason)
-        trials = [("advised" if each.lr == result.group_lrs else "tried", each) for each in result.trials]
+        trials = [("best" if each is phrases.best_trial(result) else "tried", each) for each in result.trials]
         losses = self.losses(trials) if trials else []
         findings, notes = self.fit_to_screen(
             len(head) + len(losses) + 3,

@@ -11,6 +11,7 @@ from skipscope.diagnosis.fault import REPAIR, Fault
 from skipscope.diagnosis.profiled_graph import row_label
 from skipscope.graph import Node, ops
 from skipscope.graph.layers import NORMS, dropout, learned_weight, norm
+from skipscope.graph.nodes import ancestors
 from skipscope.graph.topology import numbers_per_input
 from skipscope.graph.trained import structure
 from skipscope.measurement.angles import root_mean_square
@@ -62,6 +63,8 @@ def bottleneck(evidence: Evidence) -> Fault | None:
             and kept
             and _NARROWING * kept <= min(wanted, given)
             and kept < (narrowest or (_NARROW,))[0]
+            and evidence.graph.sources[0]
+            in ancestors(node.inputs)  # and not only a side input, such as a time
         ):
             narrowest = kept, row
     if narrowest is None:

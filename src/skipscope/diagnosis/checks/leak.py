@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from skipscope.capture import Batch
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.fault import Fault
 from skipscope.diagnosis.loss_graph import LossGraph
@@ -175,17 +176,25 @@ def _change(
 ) -> Tensor | None:
     """How these examples' predictions change with the altered input. None if those at `position` do not."""
     batch, main = evidence.passes.batch, losses.main
-    eval_mode = any(map(uses_batch_statistics, evidence.graph.nodes))
     changed = batch.map(lambda each: altered if each is tensor else each)
-    is_measured = not (eval_mode or evidence.passes.zero_weights)
-    passes = [
-        losses.predictions if is_measured else evidence.passes.numbers([main], batch, eval_mode=eval_mode),
-        evidence.passes.numbers([main], changed, eval_mode=eval_mode),
-    ]
-    if not all(passes):
-        return None
-    before, after = (_by_position(losses, each[main])[examples] for each in passes)
-    return after - before if has_changed(before[:, position], after[:, position]) else None
+
+    def predictions(given: Batch, eval_mode: bool) -> Tensor | None:
+        found = evidence.passes.numbers([main], given, eval_mode=eval_mode)
+        return _by_position(losses, found[main])[examples] if found else None
+
+    for eval_mode in [True] if any(map(uses_batch_statistics, evidence.graph.nodes)) else [False, True]:
+        is_measured = not (eval_mode or evidence.passes.zero_weights)
+        measured = _by_position(losses, losses.predictions[main])[examples]
+        before, after = (
+            measured if is_measured else predictions(batch, eval_mode),
+            predictions(changed, eval_mode),
+        )
+        if before is None or after is None or not has_changed(before[:, position], after[:, position]):
+            return None
+        again = predictions(batch, eval_mode)  # a model that seeds its own noise changes in any case
+        if again is not None and not has_changed(before[:, position], again[:, position]):
+            return after - before
+    return None
 
 
 def _explained(match: _Match, change: Tensor, position: int, is_real: bool) -> tuple[str, str] | None:

@@ -22,6 +22,7 @@ from skipscope.graph import Value
 from skipscope.graph.nodes import ancestors
 from skipscope.measurement.loss import total_of
 from skipscope.report.format import number
+from skipscope.report.phrases import listed
 
 Terms = tuple[Value, ...]
 """Those that read the same predictions and data, such as all the penalties on the weights."""
@@ -113,7 +114,7 @@ def _ratios(evidence: Evidence, losses: LossGraph) -> Iterator[tuple[float, Term
         by_sources[frozenset(predictions_behind([term])), tuple(data)].append(term)
     if len(by_sources) < 2:
         return
-    factors = losses.real_gradients
+    factors, hidden = losses.real_gradients, ancestors([losses.graph.output]) - {losses.graph.output}
     norms = _gradient_norms(evidence, [tuple(terms) for terms in by_sources.values()], factors)
     for (predictions, fitted), weak in zip(by_sources, norms, strict=True):
         factor = sum(float(factors[term].abs().sum()) for term in weak if term in factors)
@@ -121,7 +122,8 @@ def _ratios(evidence: Evidence, losses: LossGraph) -> Iterator[tuple[float, Term
             losses.main in predictions
             and sum(losses.main in each and bool(data) for each, data in by_sources) == 1
         )
-        if not fitted or (factor < _SMALL_FACTOR and not is_main):
+        is_regulariser = losses.main not in predictions and predictions <= hidden
+        if not fitted or is_regulariser or (factor < _SMALL_FACTOR and not is_main):
             continue
         for strong in norms:
             if shared := norms[strong].keys() & norms[weak].keys():
@@ -158,7 +160,10 @@ def _name(term: Value) -> str:
     if not term.weighted or term.node is None:
         return "the penalty on the weights"
     layers = {value.node.name or value.node.module for value in predictions_behind([term]) if value.node}
-    return f"the {term.node.op} after {' and '.join(sorted(layers))}"
+    first, *others = sorted(layers)
+    return (
+        f"the {term.node.op} after {listed([first, *others] if len(others) < 3 else [first, 'other layers'])}"
+    )
 
 
 def _stiff_penalty(evidence: Evidence, losses: LossGraph) -> Fault | None:

@@ -47,7 +47,7 @@ def batch_mixing(evidence: Evidence) -> Fault | None:
     graph, batch = evidence.graph, evidence.passes.batch
     if batch.listed or _output_compares_examples(graph) or _examples_are_nodes(graph, batch):
         return None
-    if evidence.eval_screen or (in_eval := evidence.eval_graph) is None:
+    if _rows_are_parts(batch) or evidence.eval_screen or (in_eval := evidence.eval_graph) is None:
         return None
     reordering = _Reordering.replace_half(graph.inputs)
     if any(map(_is_batch_statistic, in_eval.nodes)):
@@ -102,6 +102,18 @@ def _examples_are_nodes(graph: Graph, batch: Batch) -> bool:
         return node.op in ops.SCATTERS or "sparse" in node.op
 
     return batch.tensors[0].ndim < 3 and any(map(passes_messages, graph.nodes))
+
+
+def _rows_are_parts(batch: Batch) -> bool:
+    """Whether the features of another argument show that several rows of the first make one example."""
+    features = [each for each in batch.tensors[1:] if each.ndim > 2 and each.is_floating_point()]
+    return any(
+        batch.axis_in(each) is None
+        and not batch.is_mask(each)
+        and len(each) > 1
+        and batch.count % len(each) == 0
+        for each in features
+    )
 
 
 def _is_batch_statistic(node: Node) -> bool:

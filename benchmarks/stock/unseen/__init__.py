@@ -1,1 +1,0 @@
-"""The models that are kept out of sight while thresholds and rules are chosen."""

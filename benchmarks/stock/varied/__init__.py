@@ -1,0 +1,1 @@
+"""The third group on which faults were found and fixed."""
