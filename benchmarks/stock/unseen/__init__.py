@@ -1,0 +1,1 @@
+"""Models on which no threshold or rule was chosen."""
