@@ -94,3 +94,20 @@ def test_a_trial_that_cannot_run_gets_its_cause_and_the_next_step(line, cause, n
     assert (result.exit_code, result.stdout) == (2, "")
     assert cause in result.stderr
     assert next_step in result.stderr
+
+
+def test_find_lr_advises_a_flag_that_passes_the_trial(folder):  # noqa: F811
+    found = report(f"find-lr {SMALL} --optimizer muon --steps 300 --save lr.png")
+    assert (found["kind"], found["warmup"], found["lr"]) == ("learning_rate", 60, max(found["group_lrs"]))
+    assert report(f"diagnose {SMALL} --optimizer muon --lr {found['lr']}")["verdict"] == "healthy"
+    assert (folder / "lr.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_find_lr_fails_the_check_where_no_rate_learns():
+    result = run("find-lr mlp-30 -o width=32 -o weight_var=0.3 --data digits --check")
+    assert result.exit_code == 1 and "none learns" in result.stdout and "repair" in result.stdout
+
+
+def test_find_lr_needs_data():
+    result = run("find-lr mlp-2")
+    assert result.exit_code == 2 and "--data" in result.stderr and "Leave out" not in result.stderr

@@ -125,13 +125,14 @@ def test_a_process_killed_halfway_through_a_checkpoint_leaves_a_run_that_resumes
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-def test_two_processes_match_one(pictures, tmp_path):
+@pytest.mark.parametrize("lr", [0.005, "auto"])
+def test_two_processes_match_one(lr, pictures, tmp_path):
     np.savez(data := tmp_path / "pictures.npz", x=pictures[0], y=pictures[1])
     settings = {
-        "epochs": 30,
+        "epochs": 3 if lr == "auto" else 30,
         "batch_size": 17,
         "optimizer": "sgd",
-        "lr": 0.005,
+        "lr": lr,
         "flip": True,
         "shift": 1,
         **QUIET,

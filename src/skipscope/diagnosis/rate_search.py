@@ -25,6 +25,8 @@ BUDGET = 1 + _RANGE_STEPS + _RUNS * RUN_STEPS
 
 _CENTRAL_UPDATE = 0.1
 """The range test is centred on the rate whose first step changes a typical weight matrix by this much."""
+_BLOWN_UP = 3
+"""The range test ends at a loss that exceeds all before it by so many times the first."""
 _BELOW_BLOW_UP = 2
 """The best rate typically lies so many half decades under the last that the range test survives."""
 _ALIKE, _CLIFF = 0.1, 0.3
@@ -48,6 +50,8 @@ class RateSearch:
     evidence: Evidence
     progress: Progress
     decays: bool = True
+    ratios: tuple[float, ...] | None = None
+    """Rates for the parameter groups, whose ratios are kept in place of the optimiser's."""
     range_test: list[tuple[float, float]] = field(default_factory=list)
     traces: dict[int, Trace] = field(default_factory=dict)
     """The short runs, by the index of their rate."""
@@ -64,7 +68,7 @@ class RateSearch:
     def rates(self, first: float) -> tuple[float, ...]:
         """One for each parameter group, in the optimiser's ratios."""
         groups = self.evidence.setup.groups
-        own = [float(group.get("initial_lr", group.get("lr")) or 0.0) for group in groups]
+        own = self.ratios or [float(group.get("initial_lr", group.get("lr")) or 0.0) for group in groups]
         unit = next(filter(None, own), None)
         return tuple(float(f"{first * (each / unit if unit else 1):.6g}") for each in own)
 
@@ -75,7 +79,7 @@ class RateSearch:
 
     def regret(self, index: int) -> float:
         """0 for the best short run, and 1 for one that ends no lower than it began."""
-        start, best = self.traces[self.best].trial.losses[0], self._final_loss(self.best)
+        start, best = self._untrained_loss, self._final_loss(self.best)
         loss = self._final_loss(index)
         if not loss < start:
             return float(index != self.best)
@@ -143,16 +147,25 @@ class RateSearch:
     def _length(self) -> int:
         return min(RUN_STEPS, self.evidence.setup.planned_steps)
 
+    @property
+    def _untrained_loss(self) -> float:
+        """On the last batches, which may be harder or easier than the first."""
+        trial = self.traces[self.best].trial
+        constants = trial.constant_losses or (0.0,)
+        return trial.losses[0] - constants[0] + final(constants)
+
     def _final_loss(self, index: int) -> float:
         trace = self.traces[index]
         return math.inf if trace.score == math.inf else final(trace.trial.losses)
 
     def _next_index(self) -> int | None:
-        """A neighbour of the best run. Rates that are too high can all end on one plateau, so leave that."""
-        lowest, gain = min(self.traces), self.traces[self.best].gain
-        on_plateau = gain is not None and abs(gain) < _FAINT_GAIN and self.regret(lowest) < _ALIKE
-        if on_plateau or not self._final_loss(self.best) < self.traces[self.best].trial.losses[0]:
-            return lowest - 2
+        """A neighbour of the best run or, if that learned nothing, a rate a decade beyond those tried."""
+        trace, lowest = self.traces[self.best], min(self.traces)
+        on_plateau = trace.gain is not None and abs(trace.gain) < _FAINT_GAIN and self.regret(lowest) < _ALIKE
+        if on_plateau or not self._final_loss(self.best) < self._untrained_loss:
+            highest = self.traces[max(self.traces)]
+            hardly_moved = highest.largest_update < _CENTRAL_UPDATE and highest.score != math.inf
+            return max(self.traces) + 2 if hardly_moved else lowest - 2
         return next((each for each in (self.best - 1, self.best + 1) if each not in self.traces), None)
 
     def _central(self) -> float:
@@ -166,18 +179,24 @@ class RateSearch:
         return round(2 * math.log10(_CENTRAL_UPDATE / update)) if 0 < update < math.inf else -6
 
     def _last_stable(self, central: float) -> float:
-        """Raise the rate by a quarter decade at each step, until the loss doubles."""
-        setup, index = self.evidence.setup, central - _RANGE_STEPS / 4
+        """Raise the rate by a quarter decade a step, and find where the loss climbs from its lowest."""
+        setup, guess, lowest = self.evidence.setup, self.evidence.constant_guess, central - _RANGE_STEPS / 4
+        losses: list[float] = []
         with TrainingSteps.start(setup, self.evidence.graph, self.evidence.loss, self.rates(1.0)) as run:
-            for _ in range(_RANGE_STEPS):
-                run.next_batch()
-                run.step(10 ** (index / 2))
-                self.range_test.append((10 ** ((index - 0.5) / 2), run.losses[-1]))  # the previous step's
+            for step in range(_RANGE_STEPS):
+                batch = run.next_batch()
+                hardness = guess.loss(batch) - guess.mean_loss if guess and guess.room else 0.0
+                run.step(10 ** (lowest / 2 + step / 4))
+                losses.append(run.losses[-1] - hardness if run.finite else math.inf)
+                self.range_test.append(
+                    (10 ** (lowest / 2 + (step - 1) / 4), losses[-1])
+                )  # the previous rate's doing
                 self._report(self._steps_done + 1)
-                if not run.finite or run.losses[-1] > min(run.losses) + abs(run.losses[0]):
+                if not run.finite or (step and losses[-1] > max(losses[:-1]) + _BLOWN_UP * abs(losses[0])):
                     break
-                index += 0.5
-        return index - 0.5
+        best = losses.index(min(losses))
+        doubled = (step for step in range(best, len(losses)) if losses[step] > losses[best] + abs(losses[0]))
+        return lowest + (next(doubled, len(losses)) - 1) / 2
 
     def _short_run(self, index: int) -> Trace:
         done, steps = self._steps_done, self._length

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,8 +13,11 @@ from torch.optim import Optimizer
 from skipscope.capture import Batch, Loss
 from skipscope.capture.whole_weights import require_plain
 from skipscope.diagnosis.diagnose import Examination, examine
+from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.fault import REPAIR
 from skipscope.diagnosis.profiled_graph import ProfiledGraph
+from skipscope.diagnosis.rate_search import RateSearch
+from skipscope.diagnosis.remedies import Rates
 from skipscope.diagnosis.training_setup import TrainingSetup
 from skipscope.errors import InputError
 from skipscope.global_state import fork_rng, synchronized
@@ -27,7 +31,7 @@ from skipscope.repairing.plan import plan
 from skipscope.repairing.residual_graph import ResidualGraph
 from skipscope.repairing.writable_layers import layer_at
 from skipscope.report import Diagnosis, Repair
-from skipscope.report.phrases import advice_for
+from skipscope.report.phrases import RATE_CODES, advice_for, rates
 
 _BUDGET = 180
 """The steps of each diagnosis. It is enough to give each remedy a whole trial."""
@@ -73,7 +77,8 @@ def repair(
         inputs: A tensor, a tuple of arguments, a mapping of keywords or a DataLoader. Scales and biases are
             set on this batch, so it should be real data, preprocessed as for training.
         labels: As for `diagnose`, like `loss`, `scheduler`, `steps` and `clip`.
-        optimizer: With it, new weights are kept only if a trial of it confirms them. It is not changed.
+        optimizer: With it, new weights are kept only if a trial of it confirms them, and a search finds
+            the rate that suits them. It is not changed.
         batch_axis: The axis that runs over inputs, where it is not the first.
         seed: Decides the new weights. The global random state is neither used nor changed.
         dry_run: Report the changes and the diagnosis that they would earn, but keep the old weights.
@@ -101,13 +106,15 @@ def repair(
         reason = "The weights are not the cause, so they were left as they are."
         if before.diagnosis.verdict == "healthy":
             reason = "The network is healthy, so it was left as it is."
-        return _result(before, before, (), (reason,), applied=False)
+        with fork_rng(seed):
+            lr = _suitable_rates(setup, before, progress) if before.better_rate else None
+        return _result(before, before, (), (reason,), lr, applied=False)
 
     batch, graph = setup.batch, before.graph
     cross_entropy = None if batch.labels is None or graph.loss_values else before.diagnosis.measured.loss
     locked = frozenset() if overwrite_trained else trained_parameters(graph, cross_entropy)
     original = _snapshot(model)
-    best, after, kept = before, before, original
+    best, after, chosen, kept = before, before, original, original
     changes: tuple[Change, ...] = ()
     try:
         progress("Setting weights", 1, 3)
@@ -118,19 +125,37 @@ def repair(
                     after = examine(setup, budget=_BUDGET, new_weights=False)
                 if _is_better(after, best):
                     best, changes = after, tried
-                    kept = original if dry_run else _snapshot(model)
+                    chosen = original if dry_run and not setup.optimizers else _snapshot(model)
             if not _may_need_weights(best):
                 break
-    except BaseException:
-        kept = original
-        raise
+        _load(model, chosen)
+        with fork_rng(seed):
+            lr = _suitable_rates(setup, best, progress)
+        kept = original if dry_run else chosen
     finally:
-        for name, parameter in model.named_parameters():
-            parameter.data.copy_(kept[name])
-        torch.clear_autocast_cache()  # it may hold copies of the old weights
+        _load(model, kept)
     progress("Confirming", 3, 3)
     advice = _advice(model, graph, (best if changes else after).diagnosis, bool(changes), locked)
-    return _result(before, best, changes, advice, applied=bool(changes) and not dry_run)
+    return _result(before, best, changes, advice, lr, applied=bool(changes) and not dry_run)
+
+
+def _suitable_rates(setup: TrainingSetup, examined: Examination, progress: Progress) -> Rates | None:
+    """For the model's present weights and the user's schedule. None if the optimiser's own will do."""
+    own, cure = examined.trace, examined.better_rate
+    if own is None or own.score is None or _is_mistaken(examined.diagnosis):
+        return cure and cure.trial.lr
+    search = RateSearch(Evidence.of(setup), progress, decays=False, ratios=(cure or own).trial.lr).run()
+    if not search.learns:
+        return cure and cure.trial.lr
+    low, best, high = search.advice()
+    suits = own.verdict == "healthy" and low <= next(filter(None, own.trial.lr), 0) <= high
+    return None if suits else search.rates(best)
+
+
+def _is_mistaken(diagnosis: Diagnosis) -> bool:
+    """Whether the data, the loss or the wiring has a fault, so that no rate can be judged."""
+    mistakes = _NOT_OF_WEIGHTS - {*RATE_CODES, "not_learning"}
+    return any(each.code in mistakes and each.severity != "note" for each in diagnosis.findings)
 
 
 def _result(
@@ -138,18 +163,26 @@ def _result(
     after: Examination,
     changes: tuple[Change, ...],
     advice: tuple[str, ...],
+    lr: Rates | None,
     *,
     applied: bool,
 ) -> Repair:
-    of_weights = _faults_of_weights(after.diagnosis)
-    others = [each for each in after.diagnosis.findings if each.severity != "note" and each not in of_weights]
+    diagnosis = after.diagnosis
+    if lr and after.better_rate:  # the search is more exact than the remedy that the diagnosis tried
+        remedy = f"Use a rate of about {rates(lr)}."
+        findings = (
+            replace(each, remedy=remedy) if each.code in RATE_CODES else each for each in diagnosis.findings
+        )
+        diagnosis = replace(diagnosis, findings=tuple(findings))
+    of_weights = _faults_of_weights(diagnosis)
+    others = [each for each in diagnosis.findings if each.severity != "note" and each not in of_weights]
     return Repair(
         before=before.diagnosis,
-        after=after.diagnosis,
+        after=diagnosis,
         changes=changes,
         applied=applied,
         advice=(*advice, *(advice_for(each) for each in others)),
-        lr=after.better_rate.trial.lr if after.better_rate else None,
+        lr=lr,
     )
 
 
@@ -167,6 +200,12 @@ def _attempts(
 
 def _snapshot(model: nn.Module) -> dict[str, Tensor]:
     return {name: parameter.detach().to("cpu", copy=True) for name, parameter in model.named_parameters()}
+
+
+def _load(model: nn.Module, weights: dict[str, Tensor]) -> None:
+    for name, parameter in model.named_parameters():
+        parameter.data.copy_(weights[name])
+    torch.clear_autocast_cache()  # it may hold copies of the old weights
 
 
 def _changes(model: nn.Module, original: dict[str, Tensor], actions: Actions) -> tuple[Change, ...]:

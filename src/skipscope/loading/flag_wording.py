@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from skipscope.records import Finding
 from skipscope.report import Diagnosis, Repair
+from skipscope.report.phrases import RATE_CODES
 
 _ASKS_FOR_ARGUMENTS = re.compile(r"\b(loss|optimizer)=|DataLoader")
-_ONE_LOWER_RATE = re.compile(r"about (\d[\d.e+-]*?)(,|\.$)")
+_ONE_LOWER_RATE = re.compile(r"about (\d[\d.e+-]*?)(,|\.( |$))")
 
 
 def for_command_line(diagnosis: Diagnosis) -> Diagnosis:
@@ -40,31 +41,36 @@ def for_training(diagnosis: Diagnosis, unchecked: str | None) -> Diagnosis:
 
 def repair_for_command_line(repair: Repair, before: Diagnosis, after: Diagnosis) -> Repair:
     """The repair with its reworded diagnoses, and their remedies wherever its advice quotes one."""
+    lr = repair.lr
+    if lr and after.trial and (rate := _flag_for(after.trial.lr, lr)):
+        lr = tuple(float(f"{rate * each / max(after.trial.lr):.3g}") for each in after.trial.lr)
+        findings = (
+            replace(each, remedy=f"Pass --lr {rate:g}.") if each.code in RATE_CODES else each
+            for each in after.findings
+        )
+        after = replace(after, findings=tuple(findings))
     advice = repair.advice
     for old, new in zip(repair.after.findings, after.findings, strict=True):
         advice = tuple(each.replace(old.remedy, new.remedy) for each in advice)
-    rate = advised_rate(after)
-    lr = repair.lr
-    if rate and after.trial:
-        lr = tuple(float(f"{rate * each / max(after.trial.lr):.3g}") for each in after.trial.lr)
     return replace(repair, before=before, after=after, advice=advice, lr=lr)
 
 
 def advised_rate(diagnosis: Diagnosis) -> float | None:
-    """The `--lr` that goes with the rates at which a remedy worked.
-
-    That flag is the highest of the groups' rates, and scales them all. So it follows the group with that rate
-    or, if the remedy left that one alone, the group that it lowered most.
-    """
+    """The `--lr` that goes with the rates at which a remedy worked."""
     cures = [each for each in diagnosis.remedy_trials if each.verdict == "healthy" and not each.new_weights]
-    if not (diagnosis.trial and cures):
-        return None
-    own = diagnosis.trial.lr
-    changed = [(old, new / old) for old, new in zip(own, cures[0].lr, strict=True) if old and new != old]
+    return _flag_for(diagnosis.trial.lr, cures[0].lr) if diagnosis.trial and cures else None
+
+
+def _flag_for(own: tuple[float, ...], better: tuple[float, ...]) -> float | None:
+    """`--lr` is the highest of the groups' rates, and scales them all.
+
+    So it follows the group with that rate or, if that one has not changed, the group that was lowered most.
+    """
+    changed = [(old, new / old) for old, new in zip(own, better, strict=True) if old and new != old]
     if not changed:
         return None
     _, factor = min(changed, key=lambda pair: (pair[0] < max(own), pair[1]))
-    return float(f"{factor * max(own):.1g}")
+    return float(f"{factor * max(own):.2g}")
 
 
 def _reworded(diagnosis: Diagnosis, first: str | None) -> Diagnosis:
@@ -78,11 +84,11 @@ def _is_of_schedule(finding: Finding) -> bool:
 
 
 def _remedy(finding: Finding, diagnosis: Diagnosis) -> str:
-    if finding.code not in ("lr_too_high", "lr_too_low") or _is_of_schedule(finding):
+    if finding.code not in RATE_CODES or _is_of_schedule(finding):
         return finding.remedy
     if rate := advised_rate(diagnosis):
         longer = ", or --steps if the run is much longer" if "steps=" in finding.remedy else ""
-        return f"Pass --lr {rate:g}{longer}."
+        return f"Pass --lr {rate:g}{longer}. skipscope find-lr finds the best rate."
     if finding.code == "lr_too_low":
         return "Pass a higher --lr."
     estimate = _ONE_LOWER_RATE.search(finding.remedy)  # which no trial has confirmed

@@ -7,6 +7,7 @@ from skipscope.records import Change, Finding, Trial
 from skipscope.report.format import humanise, number, plural
 from skipscope.report.results import Comparison, Diagnosis, LearningRate, Profile, Repair
 
+RATE_CODES = ("lr_too_high", "lr_too_low")
 SETUP_CODES = frozenset(
     {"not_updated", "loss_mismatch", "loss_broadcast", "unbalanced_loss", "target_scale", "bad_data"}
     | {"label_leak", "lr_too_high", "lr_too_low", "low_precision", "not_learning"}

@@ -121,6 +121,8 @@ def repair_with_notes(model: nn.Module, notes: list[str], **setup: Any) -> Diagn
         notes.append(f"Repaired {changed}: {' became '.join(verdicts)}.")
     else:
         notes.append("The repair changed nothing.")
+    if result.lr and result.after.verdict == "healthy":
+        notes.append(f"A rate of {max(result.lr):g} may suit these weights better.")
     notes += own_advice(result)
     return result.after
 
@@ -134,7 +136,9 @@ def _warning(diagnosis: Diagnosis, recipe: Recipe) -> str | None:
     for fault in faults[:1]:
         rate = advised_rate(diagnosis) if "--lr" in fault.remedy else None
         lines.append(
-            f"Fix: start again with --lr {rate:g}, or lr={rate:g}." if rate else f"Fix: {fault.remedy}"
+            f"Fix: start again with --lr {rate:g}, or lr={rate:g}. With auto, the rate is searched for."
+            if rate
+            else f"Fix: {fault.remedy}"
         )
     if not recipe.repair and any("repair" in fault.remedy for fault in faults):
         lines.append("--repair, or repair=True, repairs the initial weights before training.")

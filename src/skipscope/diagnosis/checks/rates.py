@@ -10,6 +10,7 @@ from skipscope.report.phrases import rates, trial_outcome
 
 _HUGE_UPDATE, _EXPLODED_UPDATE = 0.3, 30
 """Sizes of the first step, relative to the weights."""
+_SEARCH = "skipscope.find_lr finds the best rate."
 _TIGHT_CLIP, _LARGE_EPS = 0.01, 0.1
 _DECAYED = 0.05
 """A schedule whose mean is under this fraction of its peak has ended long before the run does."""
@@ -43,7 +44,7 @@ def lr_too_high(evidence: Evidence) -> Fault | None:
         evidence.severity_of_cause,
         evidence.last_row,
         message + _confirmation(cure),
-        f"Lower it to about {rates(cure.trial.lr if cure else lowered(trace))}{warmup}.",
+        f"Lower it to about {rates(cure.trial.lr if cure else lowered(trace))}{warmup}. {_SEARCH}",
     )
 
 
@@ -74,7 +75,7 @@ def lr_too_low(evidence: Evidence) -> Fault | None:
             "scheduler= to have it checked.",
         )
     remedy = _throttle(evidence) or f"Raise it to about {rates(better)}"
-    remedy += "." if setup.steps else ", or pass steps= if the run is much longer."
+    remedy += f". {_SEARCH}" if setup.steps else f", or pass steps= if the run is much longer. {_SEARCH}"
     return _decays_early(evidence) or Fault(evidence.severity_of_cause, evidence.last_row, message, remedy)
 
 
