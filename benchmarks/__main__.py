@@ -14,7 +14,7 @@ RUNS = {
     "stock": ["stock --quiet"],
     "pairs": ["pairs --quiet", "pairs --quiet --peer"],
     "survey": ["survey", "survey --no-weights", "survey --cure"],
-    "rates": ["rates"],
+    "rates": ["rates", "rates --deep"],
     "repair": ["repair cures", "repair deep", "repair cost"],
     "training": ["training"],
     "tables": ["tables"],

@@ -57,16 +57,20 @@ def regrets(problem, peers):
     return found, results
 
 
-def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.rates", description=__doc__)
-    parser.add_argument("--half", choices=HALVES, default="unseen")
-    parser.add_argument("--no-peers", action="store_true", help="train only at the advised rate")
-    options = parser.parse_args()
-    use_one_thread()
-    warnings.simplefilter("ignore")
+def deep():
+    """Repair, search and train two networks of 1,000 layers for an epoch, with nothing set by hand."""
+    rows = []
+    for name in ("mlp-1000", "highway-1000"):
+        run = skipscope.train(name, "mnist", lr="auto", repair=True, epochs=1, snapshots=0)
+        print(*run.notes, sep="\n", file=sys.stderr, flush=True)
+        rows.append([name, f"{run.recipe.lr:g}", f"{run.metrics['top1']:.1%}"])
+    print_table(["Network", "Rate", "Test accuracy"], rows)
+
+
+def compare(half, peers):
     columns, steps = defaultdict(list), []
-    for problem in population(options.half):
-        found, results = regrets(problem, not options.no_peers)
+    for problem in population(half):
+        found, results = regrets(problem, peers)
         steps.append(1 + len(found.range_test) + sum(len(each.losses) for each in found.trials))
         for name, value in results.items():
             columns[name].append(value)
@@ -85,6 +89,19 @@ def main():
         ],
     )
     print(f"Steps in a search: {median(steps):.0f} at the median, and {max(steps)} at most")
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.rates", description=__doc__)
+    parser.add_argument("--half", choices=HALVES, default="unseen")
+    parser.add_argument("--no-peers", action="store_true", help="train only at the advised rate")
+    parser.add_argument("--deep", action="store_true", help="train two networks of 1,000 layers instead")
+    options = parser.parse_args()
+    use_one_thread()
+    warnings.simplefilter("ignore")
+    if options.deep:
+        return deep()
+    return compare(options.half, not options.no_peers)
 
 
 if __name__ == "__main__":

@@ -52,7 +52,8 @@ def test_the_advised_flag_works():
     first = skipscope.load_report("report.json").findings[0]
     assert first.code == "lr_too_high"
     assert (
-        report(f"diagnose {SMALL} {first.remedy.removeprefix('Pass ').rstrip('.')}")["verdict"] == "healthy"
+        report(f"diagnose {SMALL} {first.remedy.removeprefix('Pass ').split('. ')[0]}")["verdict"]
+        == "healthy"
     )
 
 

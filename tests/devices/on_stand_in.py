@@ -222,6 +222,7 @@ COMMANDS = [
     "predict mlp-2 -o width=8",
     "repair mlp-2 -o width=8 --out start.safetensors",
     "train mlp-1 -o width=8 --data small.npz --out run --epochs 1 --set snapshots=0 --set tensorboard=false",
+    "find-lr mlp-1 -o width=8 --data small.npz --batch-size 8 --steps 4",
     "evaluate mlp-1 -o width=8 --data small.npz",
     "classify mlp-1 -o width=8 photo.png",
     "fewshot mlp-1 --data small.npz --labels-per-class 2 --draws 1",

@@ -45,6 +45,13 @@ def test_a_stored_trial_loads_and_is_written_back_unchanged():
     assert json.loads(path.read_text()).items() <= json.loads(result.to_json()).items()
 
 
+def test_stored_advice_on_the_rate_loads_and_is_written_back_unchanged():
+    path = SAMPLES / "report-v1-learning-rate.json"
+    result = load_report(path)
+    assert result.low <= result.lr <= result.high and result.schedule(result.warmup) == 1
+    assert json.loads(path.read_text()).items() <= json.loads(result.to_json()).items()
+
+
 def test_version_1_still_loads():
     profile, diagnosis, comparison, repair = (
         load_report(SAMPLES / f"report-v1-{kind}.json")

@@ -42,7 +42,7 @@ def test_the_trial_does_not_change_the_run(settings, blobs, monkeypatch):
     run, _ = train(checked, blobs, **settings)
     assert max(run.diagnosis.trial.lr) == run.recipe.lr
     assert ("0.weight" in run.diagnosis.trial.updates) != run.recipe.head_only
-    monkeypatch.setattr(trainer, "diagnose_before_training", lambda *_: (None, [], None))
+    monkeypatch.setattr(trainer, "diagnose_before_training", lambda *_, **__: (None, [], None))
     train(unchecked, blobs, **settings)
     torch.testing.assert_close(checked.state_dict(), unchecked.state_dict(), rtol=0, atol=0)
     assert not checked.training

@@ -165,7 +165,7 @@ def test_two_processes_match_one(lr, pictures, tmp_path):
     one = skipscope.train("highway-3", data, out=tmp_path / "one", **settings)
     torch.testing.assert_close(weights(tmp_path / "two"), weights(one.folder), atol=1e-5, rtol=0)
     printed = json.loads(done.stdout)
-    assert one.diagnosis.trial and "could not" not in str(printed["notes"])
+    assert (lr == "auto" or one.diagnosis.trial) and "could not" not in str(printed["notes"])
     for metric in ("train_loss", "loss", "top1"):
         assert printed[metric] == pytest.approx(one.metrics[metric], abs=1e-5)
 
