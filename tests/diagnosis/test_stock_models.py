@@ -131,6 +131,21 @@ def test_a_design_is_not_taken_for_the_fault_that_it_resembles(name, code):
     assert code not in [each.code for each in skipscope.diagnose(*built(case), predict=False).findings]
 
 
+class WeightedLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.time, self.head = nn.Linear(16, 64), nn.Linear(2, 64), nn.Linear(64, 4)
+
+    def forward(self, x, hours, targets):
+        logits = self.head((self.time(hours).mean(1) + self.body(x)).relu())
+        return logits, F.binary_cross_entropy_with_logits(logits, targets, weight=1 + targets)
+
+
+def test_a_loss_may_be_weighted_by_an_input_and_all_examples_may_share_one():
+    inputs = torch.randn(30, 16), torch.randn(12, 2).expand(30, 12, 2), torch.rand(30, 4)
+    assert not skipscope.diagnose(WeightedLoss(), inputs, predict=False).findings
+
+
 class Masked(nn.Module):
     """Its mask hides every key from the first query."""
 

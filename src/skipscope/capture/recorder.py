@@ -26,6 +26,7 @@ from skipscope.graph.nodes import LOSS, substitute
 from skipscope.graph.rerun import outputs_of
 
 SEQUENCE_FIRST = "The model reads its input sequence-first, so axis 1 was taken as the batch."
+_WEIGHTED_LOSSES = {"binary_cross_entropy", "binary_cross_entropy_with_logits", "cross_entropy", "nll_loss"}
 
 
 @paused_gc()
@@ -208,6 +209,12 @@ class _Recorder(TorchFunctionMode):
 
     def _compute(self, node: Node, args: Any, kwargs: Any) -> Any:
         """Run an operator so that its result has a gradient, even where nothing before it is trained."""
+        if node.op in _WEIGHTED_LOSSES:  # their weights may have a gradient here that they lack in training
+            args = (*args[:2], *_torch.tree_map_only(Tensor, Tensor.detach, args[2:]))
+            kwargs = {
+                key: each.detach() if "weight" in key and each is not None else each
+                for key, each in kwargs.items()
+            }
         operands = [value for value in node.inputs if value.varies]
         if not operands or not torch.is_grad_enabled() or any(value.weighted for value in operands):
             return node.func(*args, **kwargs)

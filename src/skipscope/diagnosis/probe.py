@@ -19,6 +19,7 @@ from skipscope.diagnosis.passes import Passes
 from skipscope.errors import ModelError
 from skipscope.graph import Graph, Value
 from skipscope.graph.layers import dropout_rate
+from skipscope.graph.nodes import ancestors
 from skipscope.graph.rerun import rerun_move
 from skipscope.graph.topology import Head, source_row
 from skipscope.measurement.angles import root_mean_square as rms
@@ -154,7 +155,8 @@ class Probe:
             again = passes.run([self.features], passes.batch, other_noise=True).get(self.features)
         if again is None or self.features.batch is None:
             return response
-        noise = (_std(features - _at_least_float32(self.features.batch.split(again)), real) / std) ** 2 / 2
+        again = _at_least_float32(self.features.batch.split(again))
+        noise = (_std(features - again, real) / math.hypot(std, _std(again, real))) ** 2
         return replace(response, signal_fraction=max(1 - noise, MIN_SIGNAL_FRACTION))
 
     @property
@@ -171,10 +173,21 @@ class Probe:
 
 
 def entry_to(features: Value, graph: Graph) -> Value | None:
-    """The first signal that comes after weights. None if there is no way from it to the features."""
-    values = (node.outputs[0] for node in graph.rows)
-    is_reached = features.weighted and features.batch and source_row(features)[0]
-    return next((value for value in values if value.weighted and value.batch), None) if is_reached else None
+    """The first signal after weights that differs between inputs. None if the features are out of reach."""
+    if not (features.weighted and features.batch and source_row(features)[0]):
+        return None
+    shared = [each for each in graph.sources[1:] if _is_shared(each)]
+    values = (node.outputs[0] for node in graph.rows if node.outputs[0].weighted and node.outputs[0].batch)
+    own = set(graph.sources) - set(shared)
+    return next((each for each in values if not (shared and own.isdisjoint(ancestors([each])))), None)
+
+
+def _is_shared(source: Value) -> bool:
+    """Whether all inputs have the same numbers there, as a forecaster's features of the time may."""
+    if source.batch is None or source.tensor is None or source.tensor.layout != torch.strided:
+        return False
+    examples = source.batch.split(source.tensor)
+    return bool((examples == examples[:1]).all())
 
 
 def head_size(head: Head | None, features: Value, gain: float) -> tuple[int, float]:

@@ -52,6 +52,9 @@ class _Flaw(NamedTuple):
     remedy: str
 
 
+_ROUNDING = 1e-6
+
+
 def bad_data(evidence: Evidence) -> Fault | None:
     """A batch holds NaN, an outlier, or no valid target; or the batches are sorted by class."""
     numbers, harmless, classes = 0, Counter[str](), []
@@ -227,7 +230,7 @@ def _input_scale(evidence: Evidence, node: Node, inputs: Tensor) -> Fault | None
                 "others."
             )
             strong = True
-    elif 0 < std < _SMALL_INPUTS:
+    elif _ROUNDING * size < std < _SMALL_INPUTS:  # otherwise all examples share this input, such as the time
         strong = std < _TINY_INPUTS and evidence.risk.verdict != "healthy"
         message = (
             f"The inputs vary by only ±{number(std)} at {evidence.location(row)}, where its weights expect "
