@@ -12,7 +12,9 @@ import skipscope
 from benchmarks.survey import tasks
 from benchmarks.survey.networks import INITS, Gated, build
 
-HALVES = {"tuning": range(66), "unseen": range(1000, 1044)}
+_STEEP = (1089, 1195, 1221, 1261, 1305, 1371)
+"""The next six that give SGD raw inputs or a summed loss, and so may need the lowest rates."""
+HALVES = {"tuning": range(66), "unseen": (*range(1000, 1044), *_STEEP)}
 STEPS = 400
 
 OPTIMIZERS = {

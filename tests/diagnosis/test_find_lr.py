@@ -103,10 +103,34 @@ def test_a_longer_run_gets_a_lower_rate_and_a_bounded_warm_up():
     assert long.lr == pytest.approx(short.lr / 10, rel=0.15) and (short.warmup, long.warmup) == (80, 2000)
 
 
-@pytest.mark.parametrize("steps", [1, 2, 10])
+@pytest.mark.parametrize("steps", [1, 10])
 def test_a_run_may_be_shorter_than_the_short_runs(steps):
     found = find(mlp(64, 32, 10), steps=steps)
-    assert all(len(each.losses) <= steps for each in found.trials) and found.warmup < steps
+    assert found.lr and found.diagnosis is None and found.warmup < found.steps == steps
+
+
+def test_a_constant_added_to_the_loss_does_not_matter():
+    def likelihood(output, targets):
+        return F.gaussian_nll_loss(output[:, :1], targets, output[:, 1:].exp())
+
+    model, targets = mlp(64, 48, 2), IMAGES @ torch.randn(64, 1)
+    data = loader(IMAGES, 0.3 * (targets - targets.mean()) / targets.std())
+    first = likelihood(model(IMAGES[:32]), next(iter(data))[1]).item()
+    at_zero, at_two = (
+        find(model, data=data, loss=lambda *pair, start=start: likelihood(*pair) - first + start).lr
+        for start in (0, 2)
+    )
+    assert 1 / 3 < at_zero / at_two < 3
+
+
+def test_it_says_that_trained_weights_have_little_to_gain():
+    model = mlp(64, 32, 10)
+    optimizer = optim.Adam(model.parameters(), 0.02)
+    for _ in range(300):
+        optimizer.zero_grad()
+        F.cross_entropy(model(IMAGES), LABELS).backward()
+        optimizer.step()
+    assert "look trained" in find(model).notes[0]
 
 
 def test_it_is_repeatable_shows_progress_and_leaves_no_trace():

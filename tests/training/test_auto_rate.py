@@ -14,7 +14,7 @@ def test_the_run_records_the_rate_and_equals_a_run_that_is_given_it(tmp_path):
     options = {"options": {"width": 32}, "optimizer": "sgd", **SMALL}
     auto = skipscope.train("mlp-3", "digits", out=tmp_path, lr="Auto", **options)
     stored = tomllib.loads((tmp_path / "config.toml").read_text())
-    assert f"advises a peak rate of {stored['lr']:g}" in " ".join(auto.notes) and stored["warmup"] > 0.15
+    assert f"chose a peak rate of {stored['lr']:g}" in " ".join(auto.notes) and stored["warmup"] > 0.15
     given = skipscope.train("mlp-3", "digits", lr=stored["lr"], warmup=stored["warmup"], **options)
     torch.testing.assert_close(auto.model.state_dict(), given.model.state_dict(), rtol=0, atol=0)
     assert auto.metrics["top1"] > 0.9

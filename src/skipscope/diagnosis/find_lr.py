@@ -1,6 +1,7 @@
 """Advice on the learning rate and the warm-up."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from skipscope.capture import Loss
 from skipscope.capture.whole_weights import whole_weights
 from skipscope.diagnosis.diagnose import examine, require_loss
 from skipscope.diagnosis.evidence import Evidence
-from skipscope.diagnosis.rate_search import WARMUP, RateSearch, rate_at
+from skipscope.diagnosis.rate_search import RUN_STEPS, WARMUP, RateSearch, rate_at
 from skipscope.diagnosis.training_setup import DEFAULT_STEPS, TrainingSetup
 from skipscope.errors import InputError
 from skipscope.global_state import fork_rng, synchronized
@@ -20,6 +21,7 @@ from skipscope.report import LearningRate
 from skipscope.report.format import plural
 from skipscope.report.phrases import listed, trial_outcome
 
+_SMALL_BATCH = 8
 _LONGEST_WARMUP = 2000
 """By then an adaptive optimiser's statistics have settled, and longer warm-ups are rare in practice."""
 
@@ -66,18 +68,19 @@ def find_lr(
             steps=steps,
             clip=clip,
         )
-        evidence = Evidence.of(setup)
+        planned = setup.planned_steps
+        evidence = Evidence.of(replace(setup, steps=RUN_STEPS) if planned < RUN_STEPS else setup)
         require_loss(evidence)
         if evidence.can_train:
-            return _advice(RateSearch(evidence, progress).run())
+            return _advice(RateSearch(evidence, progress).run(), planned)
         return LearningRate(
-            **_no_rate(setup),
+            **_no_rate(planned),
             reason="No rate was tried, because the loss is not finite or has no gradient.",
             diagnosis=examine(setup, budget=0).diagnosis,
         )
 
 
-def _advice(search: RateSearch) -> LearningRate:
+def _advice(search: RateSearch, planned: int) -> LearningRate:
     setup, best = search.evidence.setup, search.traces[search.best]
     found: dict[str, Any] = {
         "range_test": tuple(search.range_test),
@@ -87,22 +90,22 @@ def _advice(search: RateSearch) -> LearningRate:
     if best.verdict in ("at_risk", "failing"):
         found["diagnosis"] = examine(setup, budget=0, trace=best).diagnosis
     if not search.learns:
-        return LearningRate(**_no_rate(setup), reason=_comparison(search), **found)
+        return LearningRate(**_no_rate(planned), reason=_comparison(search), **found)
     low, lr, high = search.advice()
     return LearningRate(
         lr=lr,
         low=low,
         high=high,
-        warmup=min(int(WARMUP * setup.planned_steps), _LONGEST_WARMUP),
-        steps=setup.planned_steps,
+        warmup=min(int(WARMUP * planned), _LONGEST_WARMUP),
+        steps=planned,
         group_lrs=search.rates(lr),
         reason=" ".join([_comparison(search), *_adjustments(search)]),
         **found,
     )
 
 
-def _no_rate(setup: TrainingSetup) -> dict[str, Any]:
-    return {"lr": None, "low": None, "high": None, "warmup": 0, "steps": setup.planned_steps, "group_lrs": ()}
+def _no_rate(planned: int) -> dict[str, Any]:
+    return {"lr": None, "low": None, "high": None, "warmup": 0, "steps": planned, "group_lrs": ()}
 
 
 def _comparison(search: RateSearch) -> str:
@@ -134,12 +137,20 @@ def _notes(search: RateSearch) -> tuple[str, ...]:
     notes = []
     if search.learns and best.verdict in ("at_risk", "failing"):
         notes.append("Even the best run learned little, so a rate may not be all that this set-up needs.")
-    if search.learns and (
+    if search.is_trained:
+        notes.append(
+            "The weights look trained, and short runs then favour low rates. A higher one may do better."
+        )
+    elif search.learns and (
         side := {min(search.traces): "lower", max(search.traces): "higher"}.get(search.best)
     ):
         notes.append(f"No {side} rate was tried, for lack of steps, and one may do better.")
     if best.score is None:
         notes.append("This loss may not measure progress, but the runs were ranked by it all the same.")
+    if (inputs := search.evidence.graph.inputs) < _SMALL_BATCH:
+        notes.append(
+            f"Batches of {inputs} make short runs noisy, and the advice may be too high. Prefer the low end."
+        )
     if setup.loader is None:
         notes.append("The runs repeated one batch, which favours high rates. Pass the DataLoader.")
     if setup.steps is None:

@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass, field
 from functools import partial
 
+from scipy.ndimage import median_filter
 from torch.optim import Adagrad
 
 from skipscope.diagnosis.evidence import Evidence
@@ -22,6 +23,9 @@ WARMUP = 0.2
 """The fraction of a run that warms up. A long warm-up costs no distance, and makes a high rate safer."""
 _RANGE_STEPS, _RUNS, RUN_STEPS = 20, 4, 42
 BUDGET = 1 + _RANGE_STEPS + _RUNS * RUN_STEPS
+
+_MOST_RUNS = 8
+"""Runs that diverge leave their steps to further ones."""
 
 _CENTRAL_UPDATE = 0.1
 """The range test is centred on the rate whose first step changes a typical weight matrix by this much."""
@@ -45,7 +49,10 @@ def rate_at(index: float) -> float:
 
 @dataclass
 class RateSearch:
-    """`run` fills it. Without `decays`, the short runs keep the set-up's own schedule."""
+    """`run` fills it. Without `decays`, the short runs keep the set-up's own schedule.
+
+    The planned run must have at least `RUN_STEPS` steps.
+    """
 
     evidence: Evidence
     progress: Progress
@@ -59,7 +66,7 @@ class RateSearch:
 
     def run(self) -> "RateSearch":
         index: int | None = math.ceil(self._last_stable(self._central()) - _BELOW_BLOW_UP)
-        while index is not None and self._steps_done + self._length <= BUDGET:
+        while index is not None and len(self.traces) < _MOST_RUNS and self._steps_done + RUN_STEPS <= BUDGET:
             self.traces[index] = self._short_run(index)
             index = self._next_index()
         self._report(BUDGET)
@@ -117,7 +124,7 @@ class RateSearch:
         """Adagrad's steps shrink by themselves, so a longer run needs a higher rate and not a lower one."""
         setup = self.evidence.setup
         if all(isinstance(each, Adagrad) for each in setup.optimizers):
-            return 2 * _LENGTH_POWER * math.log10(min(setup.planned_steps, _UNSHIFTED_STEPS) / self._length)
+            return 2 * _LENGTH_POWER * math.log10(min(setup.planned_steps, _UNSHIFTED_STEPS) / RUN_STEPS)
         return -2 * _LENGTH_POWER * math.log10(max(setup.planned_steps / _UNSHIFTED_STEPS, 1))
 
     def advice(self) -> tuple[float, float, float]:
@@ -140,12 +147,16 @@ class RateSearch:
         return trace.verdict != "failing" or gain > _FAINT_GAIN or on_its_way
 
     @property
-    def _alike(self) -> list[int]:
-        return [index for index in self.traces if self.regret(index) < _ALIKE]
+    def is_trained(self) -> bool:
+        """Whether the weights were far better than a constant guess from the start."""
+        trial, guess = self.traces[self.best].trial, self.evidence.constant_guess
+        return bool(
+            guess and guess.room and trial.constant_losses[0] - trial.losses[0] > _FAR_GAIN * guess.room
+        )
 
     @property
-    def _length(self) -> int:
-        return min(RUN_STEPS, self.evidence.setup.planned_steps)
+    def _alike(self) -> list[int]:
+        return [index for index in self.traces if self.regret(index) < _ALIKE]
 
     @property
     def _untrained_loss(self) -> float:
@@ -188,18 +199,19 @@ class RateSearch:
                 hardness = guess.loss(batch) - guess.mean_loss if guess and guess.room else 0.0
                 run.step(10 ** (lowest / 2 + step / 4))
                 losses.append(run.losses[-1] - hardness if run.finite else math.inf)
-                self.range_test.append(
-                    (10 ** (lowest / 2 + (step - 1) / 4), losses[-1])
-                )  # the previous rate's doing
+                previous_rate = 10 ** (lowest / 2 + (step - 1) / 4)
+                self.range_test.append((previous_rate, losses[-1]))
                 self._report(self._steps_done + 1)
-                if not run.finite or (step and losses[-1] > max(losses[:-1]) + _BLOWN_UP * abs(losses[0])):
+                size = max(abs(losses[0]), (guess and guess.room) or 0.0)
+                if not run.finite or (step and losses[-1] > max(losses[:-1]) + _BLOWN_UP * size):
                     break
-        best = losses.index(min(losses))
-        doubled = (step for step in range(best, len(losses)) if losses[step] > losses[best] + abs(losses[0]))
-        return lowest + (next(doubled, len(losses)) - 1) / 2
+        smooth = median_filter(losses, 3, mode="nearest")  # one lucky batch is no minimum
+        best = int(smooth.argmin())
+        climbed = (step for step in range(best, len(losses)) if losses[step] > smooth[best] + size)
+        return lowest + (next(climbed, len(losses)) - 1) / 2
 
     def _short_run(self, index: int) -> Trace:
-        done, steps = self._steps_done, self._length
+        done, steps = self._steps_done, RUN_STEPS
         trace = run_trial(
             self.evidence,
             steps,

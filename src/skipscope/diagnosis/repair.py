@@ -16,7 +16,7 @@ from skipscope.diagnosis.diagnose import Examination, examine
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.fault import REPAIR
 from skipscope.diagnosis.profiled_graph import ProfiledGraph
-from skipscope.diagnosis.rate_search import RateSearch
+from skipscope.diagnosis.rate_search import RUN_STEPS, RateSearch
 from skipscope.diagnosis.remedies import Rates
 from skipscope.diagnosis.training_setup import TrainingSetup
 from skipscope.errors import InputError
@@ -142,11 +142,16 @@ def repair(
 def _suitable_rates(setup: TrainingSetup, examined: Examination, progress: Progress) -> Rates | None:
     """For the model's present weights and the user's schedule. None if the optimiser's own will do."""
     own, cure = examined.trace, examined.better_rate
-    if own is None or own.score is None or _is_mistaken(examined.diagnosis):
-        return cure and cure.trial.lr
+    if (
+        own is None
+        or own.score is None
+        or setup.planned_steps < RUN_STEPS
+        or _is_mistaken(examined.diagnosis)
+    ):
+        return cure.trial.lr if cure else None
     search = RateSearch(Evidence.of(setup), progress, decays=False, ratios=(cure or own).trial.lr).run()
     if not search.learns:
-        return cure and cure.trial.lr
+        return cure.trial.lr if cure else None
     low, best, high = search.advice()
     suits = own.verdict == "healthy" and low <= next(filter(None, own.trial.lr), 0) <= high
     return None if suits else search.rates(best)

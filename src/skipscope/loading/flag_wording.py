@@ -16,10 +16,9 @@ def for_command_line(diagnosis: Diagnosis) -> Diagnosis:
     if diagnosis.measured.predicted:  # without weights there can be no trial
         how = None
     elif "the optimiser" not in diagnosis.checked:
-        how = (
-            "To check the loss, the optimiser and its rate, run diagnose with --optimizer, --lr and labelled "
-            "--data."
-        )
+        what, data = ("", "") if "the loss" in diagnosis.checked else ("the loss, ", "labelled ")
+        flags = f"--optimizer, --lr and {data}--data"
+        how = f"To check {what}the optimiser and its rate, run diagnose with {flags}."
     elif any("loss=" in sentence for sentence in diagnosis.unchecked):
         how = "The loss was cross-entropy. To check your own, pass loss= to skipscope.diagnose in Python."
     else:

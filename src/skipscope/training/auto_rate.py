@@ -6,7 +6,6 @@ from skipscope.diagnosis.find_lr import find_lr
 from skipscope.errors import InputError
 from skipscope.progress import Progress
 from skipscope.report import LearningRate
-from skipscope.report.phrases import rate_advice
 from skipscope.runs.recipe import Recipe
 from skipscope.training.devices import on_device, training_mode
 from skipscope.training.distributed import Processes
@@ -37,17 +36,27 @@ def with_found_rate(
     with processes.barrier():
         if processes.is_main:
             found = _search(job, recipe, processes, notes, progress)
-            notes.append(f"The search advises {rate_advice(found)}. {found.reason}")
-            if found.lr is None or found.low is None:
-                notes[-1] = (
-                    f"No learning rate was found, so the default of {recipe.lr:g} is used. {found.reason}"
-                )
-            else:
-                changes = {"lr": found.low if recipe.schedule == "constant" else found.lr}
-                changes |= {} if keeps_warmup else {"warmup": round(found.warmup / found.steps, 6)}
-                notes += found.notes
+            changes = _changes(found, recipe, keeps_warmup)
+            notes += _notes(found, recipe.model_copy(update=changes))
     changes, notes = processes.gather((changes, notes))[0]
     return recipe.model_copy(update=changes), notes
+
+
+def _changes(found: LearningRate, recipe: Recipe, keeps_warmup: bool) -> dict[str, float]:
+    """A run that lacks the warm-up or the decay gets the low end of the range."""
+    if found.lr is None or found.low is None:
+        return {}
+    warmup = recipe.warmup if keeps_warmup else round(found.warmup / found.steps, 6)
+    is_gentle = warmup > 0 and recipe.schedule != "constant"
+    return {"lr": found.lr if is_gentle else found.low, "warmup": warmup}
+
+
+def _notes(found: LearningRate, recipe: Recipe) -> list[str]:
+    if found.lr is None:
+        return [f"No learning rate was found, so the default of {recipe.lr:g} is used. {found.reason}"]
+    lowered = "" if recipe.lr == found.lr else " The rate is lowered, for lack of a warm-up or a decay."
+    chosen = f"a peak rate of {recipe.lr:g}, with a warm-up over {recipe.warmup:.0%} of the run"
+    return [f"The search chose {chosen}. {found.reason}{lowered}", *found.notes]
 
 
 def _search(
