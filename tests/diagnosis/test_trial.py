@@ -140,7 +140,9 @@ def test_bad_weights_are_named_and_repaired_for_the_optimiser():
     result = skipscope.repair(model, loader(), optimizer=optimizer, steps=200)
     assert codes(result.before) == ["collapse"]
     assert result.before.remedy_trials[-1].new_weights
-    assert (result.applied, result.after.trial.verdict, result.lr) == (True, "healthy", None)
+    assert (result.applied, result.after.trial.verdict) == (True, "healthy")
+    twin, (advised,) = copy.deepcopy(model), result.lr or (0.01,)
+    assert train(twin, optim.SGD(twin.parameters(), advised, 0.9), loader(), 200)[-1] < 0.4
     assert train(model, optimizer, loader(), 200)[-1] < 0.4
 
 
