@@ -8,7 +8,7 @@ import pkgutil
 
 from benchmarks.pairs.registry import Case
 
-GROUPS = ("reported", "tuning", "development", "rare", "common", "unseen")
+GROUPS = ("reported", "tuning", "development", "rare", "common", "varied", "unseen")
 
 
 def cases(group):

@@ -8,7 +8,7 @@ from torch.optim import SGD, Adam, AdamW, NAdam
 from benchmarks.pairs.data import bandit, digits, split
 from benchmarks.pairs.networks import Net, convolutions, mlp, play
 from benchmarks.pairs.registry import Reaches, Setup, accuracy, case, continues_text, r_squared
-from benchmarks.pairs.unseen.common import (
+from benchmarks.pairs.varied.common import (
     COUNT,
     TOKENS,
     chains,

@@ -7,7 +7,7 @@ from torch.optim import SGD, Adam, AdamW
 from benchmarks.pairs.data import digits, split
 from benchmarks.pairs.networks import convolutions, mlp
 from benchmarks.pairs.registry import Setup, accuracy, case, f_score, r_squared
-from benchmarks.pairs.unseen.common import (
+from benchmarks.pairs.varied.common import (
     clusters,
     contrastive_loss,
     pixel_accuracy,

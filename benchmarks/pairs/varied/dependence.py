@@ -17,7 +17,7 @@ from benchmarks.pairs.registry import (
     first,
     r_squared,
 )
-from benchmarks.pairs.unseen.common import (
+from benchmarks.pairs.varied.common import (
     COUNT,
     TOKENS,
     chains,

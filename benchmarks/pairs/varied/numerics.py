@@ -8,7 +8,7 @@ from torch.optim import Adam, AdamW, RAdam
 from benchmarks.pairs.data import split
 from benchmarks.pairs.networks import Net, mlp, segmenter
 from benchmarks.pairs.registry import Reaches, Setup, accuracy, case, f_score, first, r_squared
-from benchmarks.pairs.unseen.common import (
+from benchmarks.pairs.varied.common import (
     COUNT,
     TOKENS,
     clouds,

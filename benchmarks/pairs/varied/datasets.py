@@ -9,7 +9,7 @@ from torch.optim import SGD, Adam, AdamW
 from benchmarks.pairs.data import digits, split, standard, waves
 from benchmarks.pairs.networks import Net, NetWithLoss, mlp, segmenter
 from benchmarks.pairs.registry import Setup, accuracy, case, continues_text, first, r_squared
-from benchmarks.pairs.unseen.common import (
+from benchmarks.pairs.varied.common import (
     COUNT,
     chains,
     clouds,

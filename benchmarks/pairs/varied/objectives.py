@@ -20,7 +20,7 @@ from benchmarks.pairs.registry import (
     first,
     r_squared,
 )
-from benchmarks.pairs.unseen.common import (
+from benchmarks.pairs.varied.common import (
     COUNT,
     chains,
     pulse_features,

@@ -1,0 +1,1 @@
+"""Pairs of mixed kinds, on which the checks were developed too."""

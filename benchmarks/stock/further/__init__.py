@@ -1,0 +1,1 @@
+"""The fourth group on which faults were found and fixed."""
