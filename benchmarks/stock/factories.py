@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.stock.inputs import VOCABULARY
+from benchmarks.stock.inputs.text import VOCABULARY
 
 # Sizes, in the spellings of transformers' configurations.
 ENCODER = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 6, "num_attention_heads": 4}

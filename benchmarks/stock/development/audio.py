@@ -3,7 +3,9 @@
 from torch import nn
 
 from benchmarks.stock.factories import SPEECH, TOWER, plain, transformers
-from benchmarks.stock.inputs import VOCABULARY, named, padded, spectrograms, targets, waveforms
+from benchmarks.stock.inputs.audio import spectrograms, waveforms
+from benchmarks.stock.inputs.common import named, padded
+from benchmarks.stock.inputs.text import VOCABULARY, targets
 
 
 def m5(width=32, classes=35):

@@ -1,7 +1,9 @@
 """Denoisers of latents, video and embeddings."""
 
 from benchmarks.stock.factories import diffusers
-from benchmarks.stock.inputs import captions, clips, latents, named, noise, noisy, timesteps
+from benchmarks.stock.inputs.common import named, noise
+from benchmarks.stock.inputs.diffusion import captions, latents, noisy, timesteps
+from benchmarks.stock.inputs.images import clips
 
 HEADS = {"num_attention_heads": 4, "attention_head_dim": 32}
 IMAGE = named(hidden_states=noisy(latents()), encoder_hidden_states=captions(), timestep=timesteps())

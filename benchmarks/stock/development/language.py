@@ -14,7 +14,8 @@ from benchmarks.stock.factories import (
     transformers,
     x_transformer,
 )
-from benchmarks.stock.inputs import VOCABULARY, named, positional, targets, text, tokens
+from benchmarks.stock.inputs.common import named, positional
+from benchmarks.stock.inputs.text import VOCABULARY, targets, text, tokens
 
 
 class GruTranslator(nn.Module):

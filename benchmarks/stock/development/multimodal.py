@@ -1,7 +1,9 @@
 """Models of images with text, and generative models other than denoisers."""
 
 from benchmarks.stock.factories import PATCHES, SPECIAL_TOKENS, TEXT, TOWER, diffusers, monai, transformers
-from benchmarks.stock.inputs import named, photos, pixels, text
+from benchmarks.stock.inputs.common import named
+from benchmarks.stock.inputs.images import photos, pixels
+from benchmarks.stock.inputs.text import text
 
 VISION = TOWER | PATCHES
 BLOCKS = ("ResBlock", "ResBlock", "EfficientViTBlock")

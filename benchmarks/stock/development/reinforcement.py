@@ -3,7 +3,8 @@
 from torch import nn
 
 from benchmarks.stock.factories import box, plain, policy
-from benchmarks.stock.inputs import actions, observations, positional, screens
+from benchmarks.stock.inputs.common import positional
+from benchmarks.stock.inputs.reinforcement import actions, observations, screens
 
 PENDULUM = box(3, low=-8.0, high=8.0), box(1)
 

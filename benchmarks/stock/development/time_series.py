@@ -3,7 +3,7 @@
 from torch import nn
 
 from benchmarks.stock.factories import ENCODER, plain, transformers
-from benchmarks.stock.inputs import forecasting, series
+from benchmarks.stock.inputs.series import forecasting, series
 
 
 class NBeats(nn.Module):

@@ -3,17 +3,8 @@
 from torch import nn
 
 from benchmarks.stock.factories import ENCODER, monai, smp, timm, torchvision, transformers
-from benchmarks.stock.inputs import (
-    classes,
-    clips,
-    detection,
-    gray,
-    named,
-    photos,
-    positional,
-    shifted,
-    volumes,
-)
+from benchmarks.stock.inputs.common import classes, named, positional
+from benchmarks.stock.inputs.images import clips, detection, gray, photos, shifted, volumes
 
 PYRAMID = torchvision(
     "detection.backbone_utils.resnet_fpn_backbone",

@@ -1,17 +1,9 @@
 """Speech synthesis, a vocoder, speaker verification and audio embeddings."""
 
 from benchmarks.stock.factories import ENCODER, transformers
-from benchmarks.stock.inputs import (
-    BATCH,
-    IGNORED,
-    classes,
-    named,
-    noise,
-    padding_mask,
-    spectrograms,
-    tokens,
-    waveforms,
-)
+from benchmarks.stock.inputs.audio import spectrograms, waveforms
+from benchmarks.stock.inputs.common import BATCH, IGNORED, classes, named, noise, padding_mask
+from benchmarks.stock.inputs.text import tokens
 
 
 def aligned_speech(length=16, duration=4):

@@ -1,7 +1,8 @@
 """Denoisers of latents and video."""
 
 from benchmarks.stock.factories import diffusers
-from benchmarks.stock.inputs import captions, latents, named, noisy, padding_mask, timesteps
+from benchmarks.stock.inputs.common import named, padding_mask
+from benchmarks.stock.inputs.diffusion import captions, latents, noisy, timesteps
 
 HEADS = {"num_attention_heads": 4, "attention_head_dim": 32}
 PROMPTED = named(encoder_hidden_states=captions(), timestep=timesteps())

@@ -4,7 +4,8 @@ import torch
 from torch import nn
 
 from benchmarks.stock.factories import Factory, geometric
-from benchmarks.stock.inputs import NODE_FEATURES, communities, molecules, noise
+from benchmarks.stock.inputs.common import noise
+from benchmarks.stock.inputs.graphs import NODE_FEATURES, communities, molecules
 
 
 def neighbours(positions, batch, cutoff=5.0):

@@ -9,7 +9,7 @@ from benchmarks.stock.factories import (
     transformers,
     x_transformer,
 )
-from benchmarks.stock.inputs import VOCABULARY, text, tokens
+from benchmarks.stock.inputs.text import VOCABULARY, text, tokens
 
 GEMMA = DECODER | {"num_hidden_layers": 4, "head_dim": 32, "query_pre_attn_scalar": 32}
 

@@ -3,17 +3,10 @@
 import torch
 
 from benchmarks.stock.factories import DECODER, ENCODER, SPECIAL_TOKENS, TEXT, transformers
-from benchmarks.stock.inputs import (
-    BATCH,
-    classes,
-    grid_positions,
-    image_prompts,
-    named,
-    padding_mask,
-    photos,
-    pixels,
-    text,
-)
+from benchmarks.stock.inputs.common import BATCH, classes, named, padding_mask
+from benchmarks.stock.inputs.diffusion import grid_positions
+from benchmarks.stock.inputs.images import photos, pixels
+from benchmarks.stock.inputs.text import image_prompts, text
 
 
 def merged_patches():

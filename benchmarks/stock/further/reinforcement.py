@@ -4,7 +4,8 @@ import torch
 from torch import nn
 
 from benchmarks.stock.factories import box, plain, policy
-from benchmarks.stock.inputs import noise, observations
+from benchmarks.stock.inputs.common import noise
+from benchmarks.stock.inputs.reinforcement import observations
 
 
 def normalised_convolution(before, after, size=3):

@@ -1,7 +1,7 @@
 """Classification, segmentation, detection, restoration and video."""
 
 from benchmarks.stock.factories import Factory, monai, smp, timm, torchvision, transformers
-from benchmarks.stock.inputs import clips, detection, gray, photos, pixels, set_prediction
+from benchmarks.stock.inputs.images import clips, detection, gray, photos, pixels, set_prediction
 
 
 def ssdlite(size=96):

@@ -1,7 +1,9 @@
 """Speech recognition, audio classification and a codec."""
 
 from benchmarks.stock.factories import ENCODER, SEQ2SEQ, SPECIAL_TOKENS, SPEECH, diffusers, transformers
-from benchmarks.stock.inputs import classes, named, padded, spectrograms, targets, waveforms
+from benchmarks.stock.inputs.audio import spectrograms, waveforms
+from benchmarks.stock.inputs.common import classes, named, padded
+from benchmarks.stock.inputs.text import targets
 
 CASES = {
     "wav2vec2": (

@@ -3,20 +3,10 @@
 import torch
 
 from benchmarks.stock.factories import diffusers, monai
-from benchmarks.stock.inputs import (
-    captions,
-    classes,
-    gray,
-    grid_positions,
-    latents,
-    named,
-    noisy,
-    padding_mask,
-    pixels,
-    positional,
-    series,
-    timesteps,
-)
+from benchmarks.stock.inputs.common import classes, named, padding_mask, positional
+from benchmarks.stock.inputs.diffusion import captions, grid_positions, latents, noisy, timesteps
+from benchmarks.stock.inputs.images import gray, pixels
+from benchmarks.stock.inputs.series import series
 
 HEADS = {"num_attention_heads": 4, "attention_head_dim": 32}
 

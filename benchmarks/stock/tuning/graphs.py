@@ -1,7 +1,7 @@
 """Networks that classify nodes or whole graphs."""
 
 from benchmarks.stock.factories import geometric
-from benchmarks.stock.inputs import NODE_FEATURES, communities, molecules
+from benchmarks.stock.inputs.graphs import NODE_FEATURES, communities, molecules
 
 CASES = {
     "gcn": (geometric("GCN", NODE_FEATURES, 128, 2, 7, dropout=0.5), communities(2000)),

@@ -14,7 +14,8 @@ from benchmarks.stock.factories import (
     transformers,
     x_transformer,
 )
-from benchmarks.stock.inputs import VOCABULARY, named, padded, targets, text, tokens
+from benchmarks.stock.inputs.common import named, padded
+from benchmarks.stock.inputs.text import VOCABULARY, targets, text, tokens
 
 
 class WordLanguageModel(nn.Module):

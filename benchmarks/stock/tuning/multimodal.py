@@ -4,7 +4,9 @@ import torch
 from torch import nn
 
 from benchmarks.stock.factories import DECODER, PATCHES, TEXT, TOWER, diffusers, plain, transformers
-from benchmarks.stock.inputs import gray, image_prompts, named, noise, photos, pixels, text
+from benchmarks.stock.inputs.common import named, noise
+from benchmarks.stock.inputs.images import gray, photos, pixels
+from benchmarks.stock.inputs.text import image_prompts, text
 
 VISION = TOWER | PATCHES
 AUTOENCODER = {

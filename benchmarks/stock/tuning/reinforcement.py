@@ -1,7 +1,7 @@
 """Policies and value functions."""
 
 from benchmarks.stock.factories import box, discrete, policy, transformers
-from benchmarks.stock.inputs import observations, screens, trajectories
+from benchmarks.stock.inputs.reinforcement import observations, screens, trajectories
 
 CASES = {
     "ppo_mlp": (

@@ -6,7 +6,8 @@ from torch.nn import functional as F
 from torch.nn.utils.parametrizations import weight_norm
 
 from benchmarks.stock.factories import call, plain, transformers
-from benchmarks.stock.inputs import forecasting, named, padded, series
+from benchmarks.stock.inputs.common import named, padded
+from benchmarks.stock.inputs.series import forecasting, series
 
 PATCHED = {
     "num_input_channels": 4,

@@ -1,13 +1,12 @@
 """Classification, segmentation, detection, optical flow and video."""
 
 from benchmarks.stock.factories import ENCODER, PATCHES, call, monai, smp, timm, torchvision, transformers
-from benchmarks.stock.inputs import (
-    classes,
+from benchmarks.stock.inputs.common import classes, named
+from benchmarks.stock.inputs.images import (
     clips,
     detection,
     frame_pairs,
     gray,
-    named,
     photos,
     pixel_classes,
     pixels,

@@ -1,17 +1,10 @@
 """Speech synthesis, a vocoder, music generation and a codec."""
 
 from benchmarks.stock.factories import transformers
-from benchmarks.stock.inputs import (
-    BATCH,
-    VOCABULARY,
-    captions,
-    named,
-    noise,
-    spectrograms,
-    text,
-    tokens,
-    waveforms,
-)
+from benchmarks.stock.inputs.audio import spectrograms, waveforms
+from benchmarks.stock.inputs.common import BATCH, named, noise
+from benchmarks.stock.inputs.diffusion import captions
+from benchmarks.stock.inputs.text import VOCABULARY, text, tokens
 
 CODEBOOKS = 4
 

@@ -1,16 +1,10 @@
 """Denoisers of latents, video and audio."""
 
 from benchmarks.stock.factories import diffusers
-from benchmarks.stock.inputs import (
-    captions,
-    clips,
-    latents,
-    named,
-    noisy,
-    padding_mask,
-    spectrograms,
-    timesteps,
-)
+from benchmarks.stock.inputs.audio import spectrograms
+from benchmarks.stock.inputs.common import named, padding_mask
+from benchmarks.stock.inputs.diffusion import captions, latents, noisy, timesteps
+from benchmarks.stock.inputs.images import clips
 
 HEADS = {"num_attention_heads": 4, "attention_head_dim": 32}
 

@@ -1,7 +1,7 @@
 """Causal, masked and sequence-to-sequence models, mixtures of experts, recurrent and convolutional models."""
 
 from benchmarks.stock.factories import DECODER, ENCODER, GPT, TEXT, transformers, x_transformer
-from benchmarks.stock.inputs import VOCABULARY, text, tokens
+from benchmarks.stock.inputs.text import VOCABULARY, text, tokens
 
 CASES = {
     # Causal

@@ -3,17 +3,10 @@
 import torch
 
 from benchmarks.stock.factories import PATCHES, TOWER, transformers
-from benchmarks.stock.inputs import (
-    BATCH,
-    VOCABULARY,
-    classes,
-    grid_positions,
-    latents,
-    named,
-    photos,
-    targets,
-    text,
-)
+from benchmarks.stock.inputs.common import BATCH, classes, named
+from benchmarks.stock.inputs.diffusion import grid_positions, latents
+from benchmarks.stock.inputs.images import photos
+from benchmarks.stock.inputs.text import VOCABULARY, targets, text
 
 WORDS = TOWER | {"vocab_size": VOCABULARY}
 

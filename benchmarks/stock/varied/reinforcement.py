@@ -4,7 +4,9 @@ import torch
 from torch import nn
 
 from benchmarks.stock.factories import Factory, box, call, plain, policy
-from benchmarks.stock.inputs import BATCH, named, observations, padded, positional, screens, series
+from benchmarks.stock.inputs.common import BATCH, named, padded, positional
+from benchmarks.stock.inputs.reinforcement import observations, screens
+from benchmarks.stock.inputs.series import series
 
 
 class DuelingLstm(nn.Module):

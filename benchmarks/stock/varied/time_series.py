@@ -5,7 +5,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from benchmarks.stock.factories import plain
-from benchmarks.stock.inputs import forecasting, series
+from benchmarks.stock.inputs.series import forecasting, series
 
 
 class DeepAr(nn.Module):

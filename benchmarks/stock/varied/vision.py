@@ -10,7 +10,8 @@ from benchmarks.stock.factories import (
     torchvision,
     transformers,
 )
-from benchmarks.stock.inputs import classes, clips, gray, named, photos, set_prediction
+from benchmarks.stock.inputs.common import classes, named
+from benchmarks.stock.inputs.images import clips, gray, photos, set_prediction
 
 CASES = {
     # Classification

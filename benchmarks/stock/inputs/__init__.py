@@ -1,0 +1,1 @@
+"""Deterministic batches, by field. A function marked `@maker` returns a function without arguments."""
