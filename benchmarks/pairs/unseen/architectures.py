@@ -168,3 +168,33 @@ def attention_stack_without_shortcuts(fixed):
     norms = nn.ModuleList(nn.LayerNorm(16) for _ in layers)
     model = Net(run, words=nn.Embedding(TERMS, 16), layers=layers, norms=norms, head=nn.Linear(16, 4))
     return classification((x, x % 4), model, Adam(model.parameters(), 3e-3), 100, word_loss, size=16)
+
+
+@case("open_gates")
+def gate_bias_of_other_convention(fixed):
+    """Twenty highway layers start with the bias meant for a carry gate on their transform gate."""
+
+    def run(net, x):
+        gate = net.gate(x).sigmoid()
+        return gate * net.transform(x).relu() + (1 - gate) * x
+
+    layers = [Net(run, gate=nn.Linear(24, 24), transform=nn.Linear(24, 24)) for _ in range(20)]
+    for layer in layers:
+        nn.init.constant_(layer.gate.bias, -3 if fixed else 3)
+    model = nn.Sequential(nn.Linear(16, 24), *layers, nn.Linear(24, 20))
+    return classification(products(), model, SGD(model.parameters(), 0.05, 0.9), 120)
+
+
+@case("rank_collapse", "collapse")
+def width_and_depth_swapped(fixed):
+    """A builder's arguments are swapped, which gives 48 layers of four units for four layers of 48."""
+
+    def build(width, depth):
+        layers = mlp(16, *[width] * depth, 20, activation=nn.LeakyReLU)
+        for layer in layers[::2]:
+            nn.init.kaiming_normal_(layer.weight)
+            nn.init.zeros_(layer.bias)
+        return layers
+
+    model = build(48, 4) if fixed else build(4, 48)
+    return classification(products(), model, Adam(model.parameters(), 3e-3), 120)

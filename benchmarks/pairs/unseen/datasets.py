@@ -200,7 +200,7 @@ def vocabulary_built_for_each_sentence(fixed):
     return classification((x, y), model, Adam(model.parameters(), 3e-3), 120)
 
 
-@case("not_learning", "collapse", "vanishing_gradients")
+@case("collapse", "vanishing_gradients")
 def state_read_after_long_padding(fixed):
     """A recurrent classifier reads its state after fifty steps of padding, and not at the last word."""
 

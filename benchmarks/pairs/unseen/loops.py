@@ -350,7 +350,9 @@ def validation_rewrites_running_statistics(fixed):
     (x, y), epoch_ends = houses(), every(36)
     layers = [m for a in (7, 32) for m in (nn.Linear(a, 32), nn.BatchNorm1d(32), nn.ReLU())]
     model = nn.Sequential(*layers, nn.Linear(32, 1))
-    return regression((x[384:], y[384:]), model, Adam(model.parameters(), 5e-3), 216, size=32, step=step)
+    return regression(
+        (x[384:], y[384:]), model, Adam(model.parameters(), 5e-3), 216, size=32, step=step, mark=0.8
+    )
 
 
 @case("loss_broadcast")

@@ -195,10 +195,10 @@ def divergence_weight_of_other_paper(fixed):
 
     x, model = fields()[1], Net(run, encoder=image_net(20), decoder=mlp(10, 64, 64))
     optimizer = Adam(model.parameters(), 3e-3)
-    return regression((x, x), model, optimizer, 200, loss, size=32, pick=lambda out: out["image"])
+    return regression((x, x), model, optimizer, 200, loss, size=32, pick=lambda out: out["image"], mark=0.6)
 
 
-@case("unbalanced_loss", "target_scale")
+@case("unbalanced_loss")
 def price_error_drowns_category(fixed):
     """One trunk predicts a class and a price, whose squared error is taken back in dollars."""
 
