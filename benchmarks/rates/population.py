@@ -14,7 +14,9 @@ from benchmarks.survey.networks import INITS, Gated, build
 
 _STEEP = (1089, 1195, 1221, 1261, 1305, 1371)
 """The next six that give SGD raw inputs or a summed loss, and so may need the lowest rates."""
-HALVES = {"tuning": range(66), "unseen": (*range(1000, 1044), *_STEEP)}
+_STEEPEST = (2013, 2035, 2053, 2097)
+"""Shallow networks under SGD, which are given both at once."""
+HALVES = {"tuning": range(66), "unseen": (*range(1000, 1044), *_STEEP, *_STEEPEST)}
 STEPS = 400
 
 OPTIMIZERS = {
@@ -58,7 +60,11 @@ def summed():
     return replace(TASKS["regression"](), name="summed", loss=lambda *pair: 64 * F.mse_loss(*pair))
 
 
-TASKS = tasks.TASKS | {read.__name__: cache(read) for read in (ratings, pixels, raw, summed)}
+def raw_summed():
+    return replace(raw(), name="raw_summed", loss=partial(F.cross_entropy, reduction="sum"))
+
+
+TASKS = tasks.TASKS | {read.__name__: cache(read) for read in (ratings, pixels, raw, summed, raw_summed)}
 
 
 class Factors(nn.Module):
@@ -128,6 +134,8 @@ def draw(index):
         task, family = pick([task, task, "pixels", "raw", "summed"]), "dense"
         options |= {"depth": pick([0, 1, 2, 3, 5]), "norm": pick([None, None, "batch", "layer"])}
         options |= {"dropout": pick([0, 0, 0.2]), "taper": 1, "width": pick([64, 128, 256])}
+        if index in _STEEPEST:
+            task, options["norm"] = "raw_summed", None
     elif kind == "deep":
         task, family = pick(["digits", "digits", "regression"]), pick(["dense", "dense", "gated"])
         options |= {"width": 64, "depth": pick([20, 50]), "form": "transform"}

@@ -181,12 +181,19 @@ def test_a_set_up_that_cannot_train_is_diagnosed(fault, code):
     assert found.summary() and found.to_html() and found.plot().axes
 
 
+def test_a_batch_norm_that_was_left_in_eval_mode_is_searched_as_in_training():
+    model = nn.Sequential(nn.Linear(64, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 10))
+    assert find(model.train()).trials == find(model.eval()).trials and not model[1].training
+
+
 def test_it_says_what_it_lacks():
     model = mlp(64, 32, 10)
     with pytest.raises(skipscope.InputError, match="needs the optimiser"):
         skipscope.find_lr(model, loader(), optimizer=None)
     with pytest.raises(skipscope.InputError, match="needs a loss"):
         skipscope.find_lr(model, IMAGES[:32], optimizer=optim.Adam(model.parameters()))
+    with pytest.raises(skipscope.ModelError, match=r"DataLoader\(batches"):
+        skipscope.find_lr(model, [(IMAGES[:8], LABELS[:8])] * 3, optimizer=optim.Adam(model.parameters()))
     found = skipscope.find_lr(
         model, IMAGES[:32], labels=LABELS[:32], optimizer=optim.Adam(model.parameters())
     )

@@ -49,6 +49,12 @@ HARDEST = {
         "threshold_in_place_of_clip",
         "word_dropout_ignores_mode",
     ],
+    "varied": [
+        "bellman_target_becomes_matrix",
+        "class_token_attends_across_batch",
+        "item_scores_in_bfloat16",
+        "lstm_steps_through_examples",
+    ],
 }
 """Each needs a part of a check that no other case does. The benchmark runs the rest of these groups."""
 CASES = {

@@ -352,6 +352,8 @@ class _Recorder(TorchFunctionMode):
             return ModelError(f"Memory ran out{place} on inputs of {given}. Use fewer or smaller inputs.")
         if "same device" in str(error):
             advice = "Have the model make its tensors on the device of its inputs, or use the device cpu."
+        elif any(type(each) is list and each and type(each[0]) is tuple for each in self.batch.args[:1]):
+            advice = "If this is a list of batches, pass DataLoader(batches, batch_size=None)."
         elif isinstance(error, (TypeError, AttributeError)) and (
             len(self.batch.tensors) > 1 or self.batch.kwargs
         ):

@@ -149,9 +149,8 @@ def examine(
     """
     measured = Evidence.of(setup)
     notes = []
-    with _as_in_training(setup.model, measured.graph) as switched:
-        evidence = Evidence.of(setup) if switched else measured
-        if switched and any(map(uses_batch_statistics, evidence.graph.nodes)):
+    with as_in_training(measured) as evidence:
+        if evidence is not measured and any(map(uses_batch_statistics, evidence.graph.nodes)):
             notes.append(
                 "The rows show eval mode, in which a BatchNorm that has seen no data does not normalise. "
                 "The findings are for the batch statistics that training will use."
@@ -230,13 +229,14 @@ def _opens_in_training(evidence: Evidence) -> bool:
 
 
 @contextmanager
-def _as_in_training(model: nn.Module, graph: Graph) -> Iterator[bool]:
+def as_in_training(measured: Evidence) -> Iterator[Evidence]:
     """Let each BatchNorm that is in eval mode, and has never run, use the batch's statistics."""
-    paths = {node.module for node in graph.nodes if is_unused_batch_norm(node)}
+    model = measured.setup.model
+    paths = {node.module for node in measured.graph.nodes if is_unused_batch_norm(node)}
     idle = [
         each.module for each in members(unwrapped(model)) if each.path in paths and not each.module.training
     ]
     with preserved(model) if idle else nullcontext():
         for module in idle:
             module.training = True
-        yield bool(idle)
+        yield Evidence.of(measured.setup) if idle else measured

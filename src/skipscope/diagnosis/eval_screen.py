@@ -53,8 +53,10 @@ def _difference(trained: Tensor, evaluated: Tensor) -> float:
 
 
 def _agree(first: Tensor, second: Tensor) -> bool:
-    spread = rms(second - second.mean(0))
-    return spread > 0 and not has_changed(first[_SHARED], second[_SHARED], CHANGED * spread)
+    """Whether the shared example is the same in both, and the others, which were replaced, are not."""
+    least = CHANGED * rms(second - second.mean(0))
+    follows_inputs = least > 0 and has_changed(first[: len(second)], second, least)
+    return follows_inputs and not has_changed(first[_SHARED], second[_SHARED], least)
 
 
 def _can_be_cut(passes: Passes) -> bool:

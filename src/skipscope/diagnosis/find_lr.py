@@ -10,9 +10,10 @@ from torch.optim import Optimizer
 
 from skipscope.capture import Loss
 from skipscope.capture.whole_weights import whole_weights
-from skipscope.diagnosis.diagnose import examine, require_loss
+from skipscope.diagnosis.diagnose import as_in_training, examine, require_loss
 from skipscope.diagnosis.evidence import Evidence
-from skipscope.diagnosis.rate_search import RUN_STEPS, WARMUP, RateSearch, rate_at
+from skipscope.diagnosis.rate_search import RUN_STEPS, WARMUP, RateSearch
+from skipscope.diagnosis.remedies import rate_at
 from skipscope.diagnosis.training_setup import DEFAULT_STEPS, TrainingSetup
 from skipscope.errors import InputError
 from skipscope.global_state import fork_rng, synchronized
@@ -69,10 +70,11 @@ def find_lr(
             clip=clip,
         )
         planned = setup.planned_steps
-        evidence = Evidence.of(replace(setup, steps=RUN_STEPS) if planned < RUN_STEPS else setup)
-        require_loss(evidence)
-        if evidence.can_train:
-            return _advice(RateSearch(evidence, progress).run(), planned)
+        measured = Evidence.of(replace(setup, steps=RUN_STEPS) if planned < RUN_STEPS else setup)
+        require_loss(measured)
+        with as_in_training(measured) as evidence:
+            if evidence.can_train:
+                return _advice(RateSearch(evidence, progress).run(), planned)
         return LearningRate(
             **_no_rate(planned),
             reason="No rate was tried, because the loss is not finite or has no gradient.",
@@ -126,7 +128,7 @@ def _adjustments(search: RateSearch) -> list[str]:
         sentences.append(
             f"The advice leans towards {lower if search.shift < 0 else higher}, which came next."
         )
-    if (factor := round(10 ** (search.length_shift / 2), 1)) != 1:
+    if round(factor := 10 ** (search.length_shift / 2), 1) != 1:
         steps = plural(search.evidence.setup.planned_steps, "step")
         sentences.append(f"For a run of {steps}, the rate is multiplied by {factor:.2g}.")
     return sentences

@@ -41,7 +41,7 @@ MISTAKES: Checks = {
     layers.identical_units: None,
     loss_terms.loss_broadcast: (loss_form.loss_mismatch, loss_terms.unbalanced_loss),
     loss_form.loss_mismatch: (mixing.batch_mixing, loss_terms.unbalanced_loss),
-    mixing.batch_mixing: (leak.label_leak,),
+    mixing.batch_mixing: (leak.label_leak, *_FADING, *_CHAOS),
     leak.label_leak: (),
     data.input_scale: (*_TOO_LARGE, *_FADING, *_CHAOS, depth.token_collapse, loss_terms.unbalanced_loss),
     data.target_scale: (),

@@ -12,16 +12,18 @@ from skipscope.diagnosis.scores import FAILING_LOGIT, log_odds
 from skipscope.diagnosis.training_setup import DEFAULT_STEPS
 from skipscope.records import Verdict
 
-_NOISE = 0.02
+FAINT_GAIN = 0.02
 """A gain this small is about as large as its own noise, in a trial's last steps."""
 _UNEVEN = 0.9
 """Classes are of uneven size if their entropy is under this fraction of the most that it can be."""
-_CLEAR_GAIN = 0.3
+CLEAR_GAIN = 0.3
 """Hardly any run fails once it has gained this much."""
 _LONGEST = 30
 """Few of the survey's runs are more times a trial's length, so a longer run earns no more credit."""
 _EARLY = 0.1
 """The fraction of a run that it may spend on reaching a constant guess."""
+_BRISK_FALL = 0.2
+"""Of the logarithm of the loss, from one third of a trial to the next."""
 _FEW_PER_CLASS = 20
 """With fewer examples of each class, a sound run need not have beaten a constant guess."""
 LEAST_TRAVEL, _GENTLE_UPDATE, _DESTRUCTIVE_UPDATE = 0.01, 0.1, 0.5
@@ -48,7 +50,7 @@ class LossCurve:
 
     @property
     def is_clear(self) -> bool:
-        return self.gain() > _CLEAR_GAIN
+        return self.gain() > CLEAR_GAIN
 
     @property
     def has_risen(self) -> bool:
@@ -58,12 +60,12 @@ class LossCurve:
     def is_catching_up(self) -> bool:
         """Whether the loss falls fast enough to pass the guess's in two more thirds."""
         gain, pace = self.gain(), self.gain() - self.gain(1)
-        return not self.has_risen and pace > 2 * _NOISE and 2 * _NOISE - 2 * pace < gain < _NOISE
+        return not self.has_risen and pace > 2 * FAINT_GAIN and 2 * FAINT_GAIN - 2 * pace < gain < FAINT_GAIN
 
 
 def features(curve: LossCurve, end: Evidence, update: float) -> dict[str, float]:
     """`end` describes the trained weights, and `update` is their typical change, relative to their size."""
-    gain = math.asinh(curve.gain() / _NOISE)
+    gain = math.asinh(curve.gain() / FAINT_GAIN)
     before, after = (max(1 - curve.gain(thirds_ago), 1e-3) for thirds_ago in (1, 0))
     return {
         "gain": max(gain, -4),
@@ -98,6 +100,8 @@ def is_too_early(
     few_examples = guess is not None and guess.examples_per_class * len(curve.losses) < _FEW_PER_CLASS
     if few_examples and first_update < _GENTLE_UPDATE and end.risk.verdict == "healthy":
         return True
+    if found["fall"] > _BRISK_FALL and end.risk.verdict == "healthy" and _use_of_inputs(end, curve) > 1 / 2:
+        return True  # the outputs already follow the targets, and only their scale or offset is still wrong
     is_fine_tuning = start.trained and first_update < _GENTLE_UPDATE / 10
     is_long = found["length"] > math.log(_LONGEST / 2) and end.risk.verdict == "healthy"
     return is_fine_tuning or (is_long and (_will_catch_up(end, curve) or _starts_late(end, curve, found)))
@@ -106,16 +110,22 @@ def is_too_early(
 def _will_catch_up(end: Evidence, curve: LossCurve) -> bool:
     """Whether the loss, at its present pace, reaches the guess's early in the run. It may start far above."""
     pace, steps = (curve.gain() - curve.gain(1)) / (len(curve.losses) / 3), end.setup.schedule.steps
-    least = _NOISE if steps < DEFAULT_STEPS else _NOISE / 4
+    least = FAINT_GAIN if steps < DEFAULT_STEPS else FAINT_GAIN / 4
     falls_steadily = curve.gain(2) < curve.gain(1) < curve.gain() - least
     return falls_steadily and -curve.gain() < pace * steps * _EARLY
 
 
 def _starts_late(end: Evidence, curve: LossCurve, found: dict[str, float]) -> bool:
     """Whether the trial was spent on how common each class is, as on text, but began to use the inputs."""
-    if found["small_update"] or curve.gain() < -_CLEAR_GAIN:
+    if found["small_update"] or curve.gain() < -CLEAR_GAIN:
         return False
     if (losses := end.losses) is None or curve.room > _UNEVEN * math.log(losses.classes):
         return False
-    with torch.no_grad():
-        return float(losses(rolled(losses.predictions)) - losses()) > _NOISE / 4 * curve.room
+    return _use_of_inputs(end, curve) > FAINT_GAIN / 4
+
+
+@torch.no_grad()
+def _use_of_inputs(end: Evidence, curve: LossCurve) -> float:
+    """The fraction of the room by which the loss rises when each example gets another's predictions."""
+    losses = end.losses
+    return float(losses(rolled(losses.predictions)) - losses()) / curve.room if losses else 0.0

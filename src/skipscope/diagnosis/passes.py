@@ -108,16 +108,17 @@ class Passes:
         """Several times as fast as a record, for a small model."""
         model, found = unwrapped(self.setup.model), dict[Value, Tensor]()
 
-        def keep(value: Value, tensor: Any) -> None:
+        def keep(value: Value, result: Any) -> None:
+            tensor = (
+                result[0] if isinstance(result, tuple) and result else result
+            )  # as from a recurrent layer
             if isinstance(tensor, Tensor):
                 found[value] = tensor.clone()
 
         def hook(value: Value) -> RemovableHandle:
             module, is_input = self._visible[value]
             if is_input:
-                return module.register_forward_pre_hook(
-                    lambda _, args: keep(value, args[0] if args else None)
-                )
+                return module.register_forward_pre_hook(lambda _, args: keep(value, args))
             return module.register_forward_hook(lambda _, __, result: keep(value, result))
 
         batch = self.setup.prepared(batch, self.graph)

@@ -17,7 +17,14 @@ from skipscope.graph.layers import (
 )
 from skipscope.graph.merges import FusedGraph, Merge
 from skipscope.graph.nodes import LOSS
-from skipscope.graph.topology import Head, codebook_input, numbers_per_input, source_row
+from skipscope.graph.topology import (
+    Head,
+    codebook_input,
+    examples_are_nodes,
+    is_normalised_in_loss,
+    numbers_per_input,
+    source_row,
+)
 from skipscope.graph.trained import is_trained
 from skipscope.records import Layer
 from skipscope.report import Profile
@@ -55,9 +62,11 @@ class ProfiledGraph:
 
     @property
     def head_gain(self) -> float:
-        """The factor between the head's result and the output."""
+        """The factor between the head's result and the output, as the loss sees it."""
         raw = self.rows[self.head.node].rms if self.head else 0
-        return self.rows[self.head.logits].rms / raw if self.head and 0 < raw < math.inf else 1.0
+        if not (self.head and 0 < raw < math.inf):
+            return 1.0
+        return (1.0 if is_normalised_in_loss(self.graph) else self.rows[self.head.logits].rms) / raw
 
     @cached_property
     def features(self) -> Value:
@@ -134,6 +143,7 @@ class ProfiledGraph:
             input_size=size,
             input_std=std,
             trained=self.trained,
+            examples_are_nodes=examples_are_nodes(self.graph),
             kept_by_dropout=self.kept_by_dropout,
             keeps_inputs_apart=self.is_normalised and self.body[-1].angle > _WIDE_ANGLE and self.has_skips,
         )

@@ -12,6 +12,8 @@ from scipy.ndimage import median_filter
 from torch.optim import Adagrad
 
 from skipscope.diagnosis.evidence import Evidence
+from skipscope.diagnosis.forecast import CLEAR_GAIN, FAINT_GAIN
+from skipscope.diagnosis.remedies import rate_at
 from skipscope.diagnosis.trace import Trace
 from skipscope.diagnosis.training_steps import TrainingSteps
 from skipscope.diagnosis.trial import run_trial, updates_by_group
@@ -37,14 +39,6 @@ _ALIKE, _CLIFF = 0.1, 0.3
 """Regrets of a short run: one that did about as well as the best, and one that did far worse."""
 _UNSHIFTED_STEPS, _LENGTH_POWER = 400, 0.25
 """A longer run gets a lower rate, by this power of its length."""
-_FAINT_GAIN, _FAR_GAIN = 0.02, 0.3
-"""Gains over a constant guess: one that is within the noise, and one that is far from a plateau."""
-
-
-def rate_at(index: float) -> float:
-    """Rounded to one digit, or to two where the first is a 1."""
-    rate = 10 ** (index / 2)
-    return float(f"{rate:.1e}" if f"{rate:e}".startswith("1") else f"{rate:.0e}")
 
 
 @dataclass
@@ -143,15 +137,15 @@ class RateSearch:
         """Whether the best run is not forecast to fail, beat a constant guess, or is well on its way to."""
         trace = self.traces[self.best]
         gain, losses = trace.gain or 0.0, trace.trial.losses
-        on_its_way = gain < -_FAR_GAIN and final(losses) < losses[0] / 2
-        return trace.verdict != "failing" or gain > _FAINT_GAIN or on_its_way
+        on_its_way = gain < -CLEAR_GAIN and final(losses) < losses[0] / 2
+        return trace.verdict != "failing" or gain > FAINT_GAIN or on_its_way
 
     @property
     def is_trained(self) -> bool:
         """Whether the weights were far better than a constant guess from the start."""
         trial, guess = self.traces[self.best].trial, self.evidence.constant_guess
         return bool(
-            guess and guess.room and trial.constant_losses[0] - trial.losses[0] > _FAR_GAIN * guess.room
+            guess and guess.room and trial.constant_losses[0] - trial.losses[0] > CLEAR_GAIN * guess.room
         )
 
     @property
@@ -172,7 +166,7 @@ class RateSearch:
     def _next_index(self) -> int | None:
         """A neighbour of the best run or, if that learned nothing, a rate a decade beyond those tried."""
         trace, lowest = self.traces[self.best], min(self.traces)
-        on_plateau = trace.gain is not None and abs(trace.gain) < _FAINT_GAIN and self.regret(lowest) < _ALIKE
+        on_plateau = trace.gain is not None and abs(trace.gain) < FAINT_GAIN and self.regret(lowest) < _ALIKE
         if on_plateau or not self._final_loss(self.best) < self._untrained_loss:
             highest = self.traces[max(self.traces)]
             hardly_moved = highest.largest_update < _CENTRAL_UPDATE and highest.score != math.inf

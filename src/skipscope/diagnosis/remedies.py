@@ -108,6 +108,10 @@ def raised(evidence: Evidence) -> Rates:
 
 def _scaled(rates: Rates, factor: float) -> Rates:
     """Rounded to 1 or 3 times a power of ten."""
-    return tuple(
-        float(f"{10 ** (round(2 * math.log10(rate * factor)) / 2):.0e}") if rate else 0.0 for rate in rates
-    )
+    return tuple(rate_at(round(2 * math.log10(rate * factor))) if rate else 0.0 for rate in rates)
+
+
+def rate_at(index: float) -> float:
+    """At so many half decades above 1. It is rounded to one digit, or to two where the first is a 1."""
+    rate = 10 ** (index / 2)
+    return float(f"{rate:.1e}" if f"{rate:e}".startswith("1") else f"{rate:.0e}")

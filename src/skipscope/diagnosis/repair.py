@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch.optim import Optimizer
 
 from skipscope.capture import Batch, Loss
 from skipscope.capture.whole_weights import require_plain
-from skipscope.diagnosis.diagnose import Examination, examine
+from skipscope.diagnosis.diagnose import Examination, as_in_training, examine
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.fault import REPAIR
 from skipscope.diagnosis.profiled_graph import ProfiledGraph
@@ -31,7 +30,7 @@ from skipscope.repairing.plan import plan
 from skipscope.repairing.residual_graph import ResidualGraph
 from skipscope.repairing.writable_layers import layer_at
 from skipscope.report import Diagnosis, Repair
-from skipscope.report.phrases import RATE_CODES, advice_for, rates
+from skipscope.report.phrases import RATE_CODES, advice_for, rates, with_rate_remedy
 
 _BUDGET = 180
 """The steps of each diagnosis. It is enough to give each remedy a whole trial."""
@@ -149,7 +148,8 @@ def _suitable_rates(setup: TrainingSetup, examined: Examination, progress: Progr
         or _is_mistaken(examined.diagnosis)
     ):
         return cure.trial.lr if cure else None
-    search = RateSearch(Evidence.of(setup), progress, decays=False, ratios=(cure or own).trial.lr).run()
+    with as_in_training(Evidence.of(setup)) as evidence:
+        search = RateSearch(evidence, progress, decays=False, ratios=(cure or own).trial.lr).run()
     if not search.learns:
         return cure.trial.lr if cure else None
     low, best, high = search.advice()
@@ -174,11 +174,7 @@ def _result(
 ) -> Repair:
     diagnosis = after.diagnosis
     if lr and after.better_rate:  # the search is more exact than the remedy that the diagnosis tried
-        remedy = f"Use a rate of about {rates(lr)}."
-        findings = (
-            replace(each, remedy=remedy) if each.code in RATE_CODES else each for each in diagnosis.findings
-        )
-        diagnosis = replace(diagnosis, findings=tuple(findings))
+        diagnosis = with_rate_remedy(diagnosis, f"Use a rate of about {rates(lr)}.")
     of_weights = _faults_of_weights(diagnosis)
     others = [each for each in diagnosis.findings if each.severity != "note" and each not in of_weights]
     return Repair(

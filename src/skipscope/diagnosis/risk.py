@@ -71,6 +71,8 @@ class Design:
     input_size: int
     input_std: float
     trained: bool
+    examples_are_nodes: bool
+    """The gradient of a graph's node grows with its degree, so that its dispersion is no fault."""
     kept_by_dropout: float
     keeps_inputs_apart: bool
     """Skip connections and norms bring the inputs to the head at a wide angle."""
@@ -97,6 +99,8 @@ def risk_score(response: Response, design: Design, *, logit_rms: float) -> Risk:
     signal_std = std + _log(response.signal_fraction) / 2
     nlc = 0.0 if response.nlc is None else _log(response.nlc)
     dispersion = response.log_grad_norm_std if math.isfinite(response.log_grad_norm_std) else 1.0
+    if design.examples_are_nodes:
+        dispersion = min(dispersion, HIGH_DISPERSION)
     features = {
         "steps_to_fit": max(std - update + 0.5, 0),
         "low_snr": 0 if design.keeps_inputs_apart else min(max(-signal_std - 1, 0), 1),

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from math import prod
 
+import torch
 from torch import Tensor
 
 from skipscope.graph import ops
@@ -10,6 +11,7 @@ from skipscope.graph.layers import learned_weight, weight_layer
 from skipscope.graph.nodes import Graph, Node, Value, ancestors
 
 _OUTPUT_ACTIVATIONS = {"softmax", "log_softmax", "sigmoid", "log_sigmoid", "tanh"}
+_SCALE_FREE = {"normalize", "cosine_similarity", "cosine_embedding_loss"}
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,30 @@ def codebook_input(graph: Graph) -> Value | None:
         if node.name and node.trunk and node.outputs[0].weighted and node.outputs[0].batch:
             trunk = node.outputs[0]
     return None
+
+
+def examples_are_nodes(graph: Graph) -> bool:
+    """Whether the batch is one graph, whose edges are given by indices or by an adjacency matrix."""
+    count = graph.inputs
+    indices = [
+        each for each in graph.sources[1:] if not each.dtype.is_floating_point and each.dtype != torch.bool
+    ]
+    if any(each.batch is None or each.shape == (2, count) for each in indices):
+        return True
+
+    def passes_messages(node: Node) -> bool:
+        if node.op in ("matmul", "mm", "spmm") and len(node.inputs) == 2:
+            matrix, features = node.inputs
+            return matrix.shape == (count, count) and not matrix.weighted and features.varies
+        return node.op in ops.SCATTERS or "sparse" in node.op
+
+    return len(graph.sources[0].shape) < 3 and any(map(passes_messages, graph.nodes))
+
+
+def is_normalised_in_loss(graph: Graph) -> bool:
+    """Whether the loss reads only the output's direction, as a cosine or an angular margin does."""
+    behind = ancestors(graph.loss_values, lambda value: bool(value.node and value.node.op in _SCALE_FREE))
+    return graph.output not in behind and graph.output in ancestors(graph.loss_values)
 
 
 def is_gate(node: Node) -> bool:

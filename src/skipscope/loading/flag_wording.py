@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from skipscope.records import Finding
 from skipscope.report import Diagnosis, Repair
-from skipscope.report.phrases import RATE_CODES
+from skipscope.report.phrases import RATE_CODES, with_rate_remedy
 
 _ASKS_FOR_ARGUMENTS = re.compile(r"\b(loss|optimizer)=|DataLoader")
 _ONE_LOWER_RATE = re.compile(r"about (\d[\d.e+-]*?)(,|\.( |$))")
@@ -43,11 +43,7 @@ def repair_for_command_line(repair: Repair, before: Diagnosis, after: Diagnosis)
     lr = repair.lr
     if lr and after.trial and (rate := _flag_for(after.trial.lr, lr)):
         lr = tuple(float(f"{rate * each / max(after.trial.lr):.3g}") for each in after.trial.lr)
-        findings = (
-            replace(each, remedy=f"Pass --lr {rate:g}.") if each.code in RATE_CODES else each
-            for each in after.findings
-        )
-        after = replace(after, findings=tuple(findings))
+        after = with_rate_remedy(after, f"Pass --lr {rate:g}.")
     advice = repair.advice
     for old, new in zip(repair.after.findings, after.findings, strict=True):
         advice = tuple(each.replace(old.remedy, new.remedy) for each in advice)

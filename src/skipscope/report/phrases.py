@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from skipscope.records import Change, Finding, Trial
 from skipscope.report.format import humanise, number, plural
@@ -86,6 +87,14 @@ def rate_advice(result: LearningRate) -> str:
         return "no rate learns"
     warmup = f"{result.warmup:,} of {plural(result.steps, 'step')}"
     return f"a peak rate of {rates(result.group_lrs)}, with a warm-up over {warmup}"
+
+
+def with_rate_remedy(diagnosis: Diagnosis, remedy: str) -> Diagnosis:
+    """The diagnosis, with this remedy for whatever it says of the learning rate."""
+    findings = (
+        replace(each, remedy=remedy) if each.code in RATE_CODES else each for each in diagnosis.findings
+    )
+    return replace(diagnosis, findings=tuple(findings))
 
 
 def best_trial(result: LearningRate) -> Trial | None:

@@ -18,7 +18,7 @@ _HEADROOM = 1.5
 
 
 def overview(result: LearningRate) -> Figure:
-    plot, (left, right) = style.figure(1, 2, size=(12, 4.4))
+    plot, (left, right) = style.figure(1, 2, size=(12, 5))
     others = iter(style.COLOURS[1:] * len(result.trials))
     colours = [BLUE if each is best_trial(result) else next(others) for each in result.trials]
     _by_rate(left, result, colours)
@@ -30,7 +30,7 @@ def overview(result: LearningRate) -> Figure:
         draw_losses(right, curves, "Loss in the short runs")
     for axes in (left, right):
         if axes.get_legend_handles_labels()[0]:
-            axes.legend(loc="best", fontsize=9, framealpha=0.85, edgecolor="none")
+            axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.17), ncols=2, fontsize=9, frameon=False)
     title = ": ".join(filter(None, [style.literal(shortened(result.model, 60)), rate_advice(result)]))
     plot.suptitle(title, color=style.INK, fontweight="bold")
     return plot

@@ -1,7 +1,5 @@
 """Chooses a run's learning rate and warm-up, for `lr = "auto"`."""
 
-from torch import nn
-
 from skipscope.diagnosis.find_lr import find_lr
 from skipscope.errors import InputError
 from skipscope.progress import Progress
@@ -9,10 +7,10 @@ from skipscope.report import LearningRate
 from skipscope.runs.recipe import Recipe
 from skipscope.training.devices import on_device, training_mode
 from skipscope.training.distributed import Processes
-from skipscope.training.initial_diagnosis import repair_with_notes, trial_setup
+from skipscope.training.initial_diagnosis import repair_with_notes, trial_setup, waits_for_others
 from skipscope.training.loop import BatchSchedule
 from skipscope.training.optimizers import led_by_recipe_rate
-from skipscope.training.precision_and_layout import autocast
+from skipscope.training.precision_and_layout import autocast, trial_precision
 from skipscope.training.preparation import Job
 
 
@@ -27,7 +25,7 @@ def with_found_rate(
         raise InputError(
             "lr = auto serves classifiers. For a detector, take the rate from skipscope find-lr."
         )
-    if processes.count > 1 and any(isinstance(each, nn.SyncBatchNorm) for each in job.loaded.model.modules()):
+    if waits_for_others(job.loaded.model, processes):
         raise InputError(
             "lr = auto cannot run SyncBatchNorm in one process. Take the rate from skipscope find-lr."
         )
@@ -65,14 +63,11 @@ def _search(
     assert job.sample
     model = job.loaded.model
     whole_batches = BatchSchedule(job.task, recipe, Processes(processes.device))
-    precision = (
-        "bfloat16" if recipe.precision == "bfloat16" else "float32"
-    )  # float16 needs the loop's scaling
     with on_device(model, processes.device):
         if recipe.repair:
             inputs, labels = (tensor.to(processes.device) for tensor in job.sample)
             repair_with_notes(model, notes, inputs=inputs, labels=labels, progress=progress)
-        with job.frozen_body(), autocast(processes.device, precision):
+        with job.frozen_body(), autocast(processes.device, trial_precision(recipe)):
             setup = trial_setup(training_mode(model), job, recipe, whole_batches)
             setup["optimizer"] = led_by_recipe_rate(setup["optimizer"])
             del setup["scheduler"]

@@ -24,7 +24,7 @@ from skipscope.training.devices import on_device, training_mode
 from skipscope.training.distributed import Processes
 from skipscope.training.loop import BatchSchedule
 from skipscope.training.optimizers import build_optimizers, lr_factor
-from skipscope.training.precision_and_layout import autocast
+from skipscope.training.precision_and_layout import autocast, trial_precision
 from skipscope.training.preparation import Job
 
 SMALLEST_BATCH = 8
@@ -43,8 +43,7 @@ def diagnose_before_training(
     inputs, labels = (tensor.to(processes.device) for tensor in job.sample)
     obstacle, notes = _obstacle_to_trial(model, batches, processes), list[str]()
     diagnosis, needs_repair = None, recipe.repair and not repaired
-    # float16 would need the loop's scaling of the loss, and a repair sets scales in full precision.
-    precision = "bfloat16" if recipe.precision == "bfloat16" and not needs_repair else "float32"
+    precision = "float32" if needs_repair else trial_precision(recipe)  # a repair sets scales exactly
 
     def examine(*, with_repair: bool, **setup: Any) -> Diagnosis:
         if with_repair:
@@ -83,9 +82,14 @@ def _obstacle_to_trial(model: nn.Module, batches: BatchSchedule, processes: Proc
         return f"that could take longer than the run's {plural(len(batches), 'step')}"
     if batches.local_size < SMALLEST_BATCH:
         return f"a process has fewer than {SMALLEST_BATCH} examples in a batch"
-    if processes.count > 1 and any(isinstance(each, nn.SyncBatchNorm) for each in model.modules()):
+    if waits_for_others(model, processes):
         return "SyncBatchNorm would wait for the other processes"
     return None
+
+
+def waits_for_others(model: nn.Module, processes: Processes) -> bool:
+    """Whether a pass of the model needs every process."""
+    return processes.count > 1 and any(isinstance(each, nn.SyncBatchNorm) for each in model.modules())
 
 
 class _FirstBatches(IterableDataset[Any]):

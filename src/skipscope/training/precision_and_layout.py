@@ -29,6 +29,11 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
     return torch.autocast(device.type, dtype, enabled=precision in ("float16", "bfloat16"))
 
 
+def trial_precision(recipe: Recipe) -> str:
+    """That of a short trial, which lacks the loop's scaling of the loss for float16."""
+    return "bfloat16" if recipe.precision == "bfloat16" else "float32"
+
+
 def resolve_auto_settings(
     recipe: Recipe, model: nn.Module, task: Task, processes: Processes
 ) -> tuple[Recipe, list[str]]:

@@ -182,9 +182,9 @@ def _change(
         found = evidence.passes.numbers([main], given, eval_mode=eval_mode)
         return _by_position(losses, found[main])[examples] if found else None
 
+    measured = _by_position(losses, losses.predictions[main])[examples]
     for eval_mode in [True] if any(map(uses_batch_statistics, evidence.graph.nodes)) else [False, True]:
         is_measured = not (eval_mode or evidence.passes.zero_weights)
-        measured = _by_position(losses, losses.predictions[main])[examples]
         before, after = (
             measured if is_measured else predictions(batch, eval_mode),
             predictions(changed, eval_mode),

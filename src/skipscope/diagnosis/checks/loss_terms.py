@@ -77,6 +77,8 @@ def _ignores_pairing(losses: LossGraph, term: Value, operands: list[Value]) -> b
         known = losses.run(given)
         changes = [rolled(given)]
         fixed = [value for value in operands if not value.requires_grad]
+        if len(fixed) > 1:  # a target network's values may meet the rewards
+            fixed = [value for value in fixed if not value.weighted]
         if len(fixed) == 1 and (targets := known.get(fixed[0], fixed[0].tensor)) is not None:
             moved = rolled({fixed[0]: targets})
             changes += [] if torch.equal(moved[fixed[0]], targets) else [given | moved]

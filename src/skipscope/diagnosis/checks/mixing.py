@@ -12,6 +12,7 @@ from skipscope.diagnosis.fault import Fault
 from skipscope.diagnosis.passes import has_changed
 from skipscope.graph import BatchAxis, Graph, Node, Value, ops
 from skipscope.graph.layers import uses_batch_statistics
+from skipscope.graph.topology import examples_are_nodes
 from skipscope.measurement.angles import root_mean_square as rms
 
 
@@ -45,7 +46,7 @@ class _Reordering:
 def batch_mixing(evidence: Evidence) -> Fault | None:
     """One example's output depends on another example, other than through batch statistics."""
     graph, batch = evidence.graph, evidence.passes.batch
-    if batch.listed or _output_compares_examples(graph) or _examples_are_nodes(graph, batch):
+    if batch.listed or _output_compares_examples(graph) or examples_are_nodes(graph):
         return None
     if _rows_are_parts(batch) or evidence.eval_screen or (in_eval := evidence.eval_graph) is None:
         return None
@@ -55,13 +56,16 @@ def batch_mixing(evidence: Evidence) -> Fault | None:
             return None  # noise would stay in its place as the examples move
         reordering = _Reordering.shift(graph.inputs)
     after = evidence.passes.numbers([graph.output], batch.select(reordering.order)).get(graph.output)
-    if not reordering.changes(_output_axis(graph), in_eval.output.tensor, after):
+    before = in_eval.output.tensor
+    in_output = reordering.changes(_output_axis(graph), before, after)
+    # An output that follows no input may read a position, such as a class token, that meets only its like.
+    is_blind = before is not None and after is not None and not has_changed(before, after)
+    if not (in_output or is_blind) or (node := _first_mixing(evidence, reordering, in_output)) is None:
         return None
-    node = _first_mixing(evidence, reordering)
     return Fault(
         evidence.severity_of_cause,
         evidence.row_near(node.outputs[0]),
-        f"Each example's output depends on other examples of its batch, from {evidence.operation(node)} on.",
+        f"Each example's signal depends on other examples of its batch, from {evidence.operation(node)} on.",
         "Check the axes there. Pass batch_first=True to attention and recurrent layers, and swap axes with "
         "permute, never with view or reshape.",
     )
@@ -86,24 +90,6 @@ def _output_compares_examples(graph: Graph) -> bool:
     return False
 
 
-def _examples_are_nodes(graph: Graph, batch: Batch) -> bool:
-    """Whether the batch is one graph, whose edges are given by indices or by an adjacency matrix."""
-    count = graph.inputs
-    indices = [
-        each for each in batch.tensors[1:] if not each.is_floating_point() and each.dtype != torch.bool
-    ]
-    if any(batch.axis_in(each) is None or each.shape == (2, count) for each in indices):
-        return True
-
-    def passes_messages(node: Node) -> bool:
-        if node.op in ("matmul", "mm", "spmm") and len(node.inputs) == 2:
-            matrix, features = node.inputs
-            return matrix.shape == (count, count) and not matrix.weighted and features.varies
-        return node.op in ops.SCATTERS or "sparse" in node.op
-
-    return batch.tensors[0].ndim < 3 and any(map(passes_messages, graph.nodes))
-
-
 def _rows_are_parts(batch: Batch) -> bool:
     """Whether the features of another argument show that several rows of the first make one example."""
     features = [each for each in batch.tensors[1:] if each.ndim > 2 and each.is_floating_point()]
@@ -121,7 +107,7 @@ def _is_batch_statistic(node: Node) -> bool:
     return uses_batch_statistics(node) or (reduces and node.outputs[0].batch is None)
 
 
-def _first_mixing(evidence: Evidence, reordering: _Reordering) -> Node:
+def _first_mixing(evidence: Evidence, reordering: _Reordering, in_output: bool) -> Node | None:
     """The first operation that changes an example, or the one before it that lost the batch's axis."""
     passes = evidence.passes
     values: list[Value] = [node.outputs[0] for node in evidence.graph.nodes if node.outputs[0].signal]
@@ -129,9 +115,9 @@ def _first_mixing(evidence: Evidence, reordering: _Reordering) -> Node:
         passes.numbers(values, each) for each in (passes.batch, passes.batch.select(reordering.order))
     )
     changed = [reordering.changes(value.batch, before.get(value), after.get(value)) for value in values]
+    if not (any(changed) or in_output):
+        return None
     index = changed.index(True) if any(changed) else len(values) - 1
     while index and values[index - 1].batch is None:
         index -= 1
-    node = values[index].node
-    assert node
-    return node
+    return values[index].node

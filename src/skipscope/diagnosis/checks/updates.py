@@ -23,6 +23,8 @@ _FLAT = {"round", "floor", "ceil", "trunc", "fix", "sign", "sgn", "heaviside", "
 _FEW_WEIGHTS = 2
 _ORDINARY_GRADIENT = 1e-12
 """A zero gradient just before one of this size was cut off, and did not underflow."""
+_BLIND_ANGLE = 1e-5
+"""In radians. Outputs this close differ by rounding alone."""
 _MOSTLY_UNCHANGED = 0.5
 """A fraction of the weights. Below it, bfloat16 trains about as well as float32."""
 
@@ -284,6 +286,8 @@ def _cut_inside_function(evidence: Evidence) -> Fault | None:
     for (node, row), (after, later) in reversed(list(pairwise(trunk))):
         if row.grad_rms == 0 and later.grad_rms > _ORDINARY_GRADIENT:
             if not row.rms or has_zero_weight(after) or later.dead or later.saturated or not later.angle:
+                return None
+            if evidence.body[-1].angle < _BLIND_ANGLE:  # the output ignores what these layers compute
                 return None
             between = evidence.graph.rows[evidence.graph.rows.index(node) + 1 :]
             if any(map(has_zero_weight, between[: between.index(after)])) or not _learns(evidence, node):
