@@ -1,9 +1,11 @@
 """How often the cause of a broken set-up is named, and how often its fixed form raises a false alarm."""
 
 import argparse
+import logging
 import sys
 import warnings
 from collections import Counter
+from functools import partial
 
 import torch
 from torch.utils.data import DataLoader
@@ -45,24 +47,35 @@ def diagnose(setup):
     return diagnosis.verdict, diagnosis.findings
 
 
+def watch(setup):
+    """The same, from the training alone."""
+    with skipscope.watch() as run:
+        trains(setup)
+    return run.verdict, run.findings
+
+
 def describe(verdict, findings):
     if isinstance(verdict, Exception):
         return f"raised {type(verdict).__name__}: {verdict}"
     return f"{verdict} [{', '.join(f'{finding.code} ({finding.severity})' for finding in findings)}]"
 
 
-def score(chosen, say):
+def score(chosen, say, judge=diagnose):
     named = alarms = notes = errors = 0
     for name, case in chosen.items():
-        verdict, findings = diagnose(case(False))
+        verdict, findings = judge(case(False))
         errors += isinstance(verdict, Exception)
         if verdict != "healthy" and any(finding.code in case.codes for finding in findings[:LEADING]):
             named += 1
         else:
             say(f"Miss: {name}: wanted {' or '.join(case.codes)}, got {describe(verdict, findings)}")
-        verdict, findings = diagnose(case(True))
+        verdict, findings = judge(case(True))
         errors += isinstance(verdict, Exception)
-        if isinstance(verdict, Exception) or any(finding.severity != "note" for finding in findings):
+        if (
+            verdict is None
+            or isinstance(verdict, Exception)
+            or any(finding.severity != "note" for finding in findings)
+        ):
             alarms += 1
             say(f"False alarm: {name}: {describe(verdict, findings)}")
         elif findings:
@@ -102,6 +115,7 @@ def main():
         "--verify", action="store_true", help="check that broken forms fail and fixed ones learn"
     )
     mode.add_argument("--peer", action="store_true", help="score torchtest2 in place of skipscope")
+    mode.add_argument("--watch", action="store_true", help="train each form under skipscope.watch")
     options = parser.parse_args()
     groups = {group: cases(group) for group in ([options.group] if options.group else GROUPS)}
     if unknown := set(options.names).difference(*groups.values()):
@@ -113,11 +127,18 @@ def main():
 
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "Using a target size")  # some broken forms broadcast on purpose
-    run = verify if options.verify else score_peer if options.peer else score
+    run = (
+        verify
+        if options.verify
+        else score_peer
+        if options.peer
+        else partial(score, judge=watch if options.watch else diagnose)
+    )
+    logging.getLogger("skipscope.watch").disabled = True
     wrong = False
     for group, found in groups.items():
         chosen = {name: case for name, case in found.items() if not options.names or name in options.names}
-        if not options.verify:  # neither tool is shown a case's own loop
+        if not (options.verify or options.watch):  # neither tool is shown a case's own loop
             chosen = {name: case for name, case in chosen.items() if case(False).step is None}
         print(f"{group}: {len(chosen)} pairs", flush=True)
         if chosen and run(chosen, say):

@@ -27,6 +27,8 @@ from .preprocessing import Preprocessing as Preprocessing
 from .records import Change as Change
 from .records import Finding as Finding
 from .records import Layer as Layer
+from .records import Sample as Sample
+from .records import Separation as Separation
 from .records import Trial as Trial
 from .report import Comparison as Comparison
 from .report import Diagnosis as Diagnosis
@@ -34,8 +36,8 @@ from .report import LearningRate as LearningRate
 from .report import Profile as Profile
 from .report import Repair as Repair
 from .report import SeedRisk as SeedRisk
+from .report import WatchReport as WatchReport
 from .report import load_report as load_report
-from .runs.checkpoint import Separation as Separation
 from .runs.recipe import Recipe as Recipe
 from .theory import CriticalPoint as CriticalPoint
 from .theory import DepthScales as DepthScales
@@ -49,3 +51,5 @@ from .training.evaluation import evaluate as evaluate
 from .training.monitor import Monitor as Monitor
 from .training.result import Run as Run
 from .training.trainer import train as train
+from .watching.watcher import Watch as Watch
+from .watching.watcher import watch as watch

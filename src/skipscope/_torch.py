@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch._C import DisableTorchFunction
 from torch._C import _DisableTorchDispatch as DisableTorchDispatch
+from torch.overrides import TorchFunctionMode
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.checkpoint import CheckpointFunction
@@ -61,6 +63,25 @@ def without_dispatch_modes() -> Iterator[None]:
     finally:
         for mode in reversed(modes):
             _push_mode(mode)
+
+
+def set_function_mode(mode: TorchFunctionMode, *, active: bool) -> None:
+    """Start or end a mode whose life does not nest with the user's, by keeping it under theirs."""
+    stack = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    others = [each for each in reversed(stack) if each is not mode]
+    if active:  # that of `set_default_device`, unlike that of a `with` block, insists on the lowest place
+        others.insert(
+            sum(isinstance(each, DeviceContext) and hasattr(each, "old_device") for each in others), mode
+        )
+    for each in others:
+        torch._C._push_on_torch_function_stack(each)
+
+
+def skip_compiling(function: Callable[..., Any]) -> None:
+    """`torch.compile` will not start a graph in this function. It may still trace through it."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)
 
 
 def schema(func: Any) -> torch.FunctionSchema:

@@ -18,6 +18,7 @@ Result = TypeVar("Result")
 
 _LOCK = threading.RLock()
 _CALLERS_DEVICE: ContextVar[torch.device | None] = ContextVar("device", default=None)
+_IS_SYNCHRONIZED = ContextVar("synchronized", default=False)
 
 
 def _renew_lock() -> None:
@@ -38,10 +39,19 @@ def synchronized(function: Callable[Arguments, Result]) -> Callable[Arguments, R
 
     @wraps(function)
     def locked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        with _LOCK, on_cpu():
-            return function(*args, **kwargs)
+        token = _IS_SYNCHRONIZED.set(True)
+        try:
+            with _LOCK, on_cpu():
+                return function(*args, **kwargs)
+        finally:
+            _IS_SYNCHRONIZED.reset(token)
 
     return locked
+
+
+def is_synchronized() -> bool:
+    """Whether this thread is inside such a function, whose passes are skipscope's own."""
+    return _IS_SYNCHRONIZED.get()
 
 
 @contextmanager

@@ -68,6 +68,36 @@ class Finding:
     layer: str
     message: str
     remedy: str
+    step: int | None = None
+    """In a watched run, the step at which it was seen. Steps are counted from 0."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sample:
+    """One layer at one step of a run."""
+
+    step: int
+    layer: str
+    angle: float | None = None
+    """As in a `Layer`, like `token_angle`, `rms`, `dead` and `gate`."""
+    token_angle: float | None = None
+    rms: float | None = None
+    dead: float | None = None
+    gate: float | None = None
+    attention_logit: float | None = None
+    """The largest score that goes into an attention's softmax."""
+    update: float | None = None
+    """For a parameter, the size of one step's change relative to its own size."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Separation:
+    """The mean angles, in radians, between inputs of one class and of different classes."""
+
+    step: int
+    layer: str
+    within: float
+    between: float
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

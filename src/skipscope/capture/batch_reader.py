@@ -72,7 +72,7 @@ class BatchReader:
         return self._with_labels(batch)
 
     def read(self, item: Any) -> Batch:
-        return self._with_labels(self._batch(*self.split(item)))
+        return item if isinstance(item, Batch) else self._with_labels(self._batch(*self.split(item)))
 
     def split(self, item: Any) -> tuple[Any, Any]:
         """The inputs and the targets. Whatever `forward` has no argument for is a target."""

@@ -24,7 +24,7 @@ _SHARDING_PACKAGES = ("torch.distributed.fsdp", "torch.distributed.tensor")
 @contextmanager
 def whole_weights(model: object, optimizers: object = None) -> Iterator[None]:
     """In the block, the model and its optimisers hold whole tensors. Every process must enter it."""
-    if not isinstance(model, nn.Module) or not (_is_sharded(model) or is_offloaded(model)):
+    if not isinstance(model, nn.Module) or not (is_sharded(model) or is_offloaded(model)):
         yield
         return
     listed = optimizers if isinstance(optimizers, list | tuple) else [optimizers]
@@ -42,7 +42,7 @@ def whole_weights(model: object, optimizers: object = None) -> Iterator[None]:
 
 def require_plain(model: object, action: str) -> None:
     """Refuse a model whose weights cannot be written to in place."""
-    if isinstance(model, nn.Module) and (_is_sharded(model) or is_offloaded(model)):
+    if isinstance(model, nn.Module) and (is_sharded(model) or is_offloaded(model)):
         state, verb = ("offloaded", "offload") if is_offloaded(model) else ("sharded", "shard")
         raise ModelError(
             f"Cannot {action} a model whose weights are {state}, so nothing was changed. "
@@ -66,7 +66,7 @@ def _is_shard(tensor: object) -> bool:
     return _is_instance(tensor, "torch.distributed.tensor", "DTensor")
 
 
-def _is_sharded(model: nn.Module) -> bool:
+def is_sharded(model: nn.Module) -> bool:
     if not any(package in sys.modules for package in _SHARDING_PACKAGES):
         return False
     modules = list(model.modules())

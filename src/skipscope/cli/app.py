@@ -11,10 +11,12 @@ import typer
 from typer.core import TyperGroup
 
 from skipscope.cli.console import discard_output, note, reserved_stdout, say
+from skipscope.cli.scripts import INTERRUPTED
 from skipscope.errors import SkipscopeError, error_text, is_out_of_memory
 
 # Each is a module of this package that holds a function, or a `typer.Typer`, of the same name.
 COMMANDS = [
+    "watch",
     "diagnose",
     "compare",
     "predict",
@@ -30,7 +32,6 @@ COMMANDS = [
 ]
 
 ERROR = 2
-INTERRUPTED = 130
 PIPE_CLOSED = 141
 
 
@@ -113,11 +114,12 @@ def build() -> typer.Typer:
     )
     for name in COMMANDS:
         identifier = name.replace("-", "_")
-        command = getattr(import_module(f"skipscope.cli.{identifier}"), identifier)
+        module = import_module(f"skipscope.cli.{identifier}")
+        command, settings = getattr(module, identifier), getattr(module, "SETTINGS", {})
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:
-            app.command(name, short_help=command.__doc__.splitlines()[0])(command)
+            app.command(name, short_help=command.__doc__.splitlines()[0], context_settings=settings)(command)
     return app
 
 

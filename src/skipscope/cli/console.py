@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 
@@ -21,6 +22,8 @@ LOG_EVERY = 10.0
 
 IN_ASCII = str.maketrans("▁▂▃▄▅▆▇█→≈↻…×−", ".:-=+*%#>~^~x-") | {ord("°"): "d"}
 
+_reserved: ContextVar[object] = ContextVar("results", default=None)
+
 
 @contextmanager
 def reserved_stdout() -> Iterator[None]:
@@ -33,12 +36,27 @@ def reserved_stdout() -> Iterator[None]:
         return
     results = open(os.dup(1), "w", encoding=sys.stdout.encoding, errors="replace")  # noqa: PTH123, SIM115
     os.dup2(2, 1)
+    _reserved.set(results)
     try:
         with redirect_stdout(results):
             yield
     finally:
         with suppress(OSError):  # a failure to write has been reported
             results.close()
+
+
+@contextmanager
+def shared_stdout(*, enabled: bool) -> Iterator[None]:
+    """Inside `reserved_stdout`, give a script the real standard output or, if not `enabled`, standard error."""
+    results = sys.stdout
+    is_reserved = results is _reserved.get()
+    if enabled and is_reserved:
+        os.dup2(results.fileno(), 1)
+    with redirect_stdout(sys.__stdout__ if is_reserved else results if enabled else sys.stderr):
+        try:
+            yield
+        finally:
+            sys.stdout.flush()
 
 
 def say(result: object) -> None:

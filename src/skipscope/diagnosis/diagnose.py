@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -38,6 +39,8 @@ from skipscope.progress import Progress, silent
 from skipscope.records import Finding
 from skipscope.report import Diagnosis
 from skipscope.theory.prediction import MEMORY
+
+FirstTrial = Callable[[Evidence], Trace]
 
 _FEW_INPUTS = 8
 """With fewer inputs, the mean angle and the probe's variances are noisy."""
@@ -138,6 +141,7 @@ def examine(
     budget: int = BUDGET,
     new_weights: bool = True,
     trace: Trace | None = None,
+    trial: FirstTrial | None = None,
     progress: Progress = silent,
 ) -> Examination:
     """A diagnosis without the prediction.
@@ -146,6 +150,7 @@ def examine(
         budget: The most steps of all trials together.
         new_weights: Whether to try them as a remedy, besides other rates.
         trace: A trial that has already run, and takes the place of the first.
+        trial: Makes the first trial's trace, in another way than by training.
     """
     measured = Evidence.of(setup)
     notes = []
@@ -156,7 +161,9 @@ def examine(
                 "The findings are for the batch statistics that training will use."
             )
         evidence.trace = trace
-        found = _findings(evidence, budget, new_weights, progress)
+        found = _findings(
+            evidence, trial or partial(run_trial, progress=progress), budget, new_weights, progress
+        )
         checked, unchecked = what_was_checked(evidence), what_was_not(evidence)
     if evidence.trained and not evidence.trace:
         notes.append("The weights look trained, so only faults that would stop any further learning count.")
@@ -185,13 +192,15 @@ def require_loss(evidence: Evidence) -> None:
         )
 
 
-def _findings(evidence: Evidence, budget: int, new_weights: bool, progress: Progress) -> tuple[Finding, ...]:
+def _findings(
+    evidence: Evidence, trial: FirstTrial, budget: int, new_weights: bool, progress: Progress
+) -> tuple[Finding, ...]:
     """Run the trial, look for a mistake and, if none explains a failure, try remedies."""
     require_loss(evidence)
     findings = Findings(evidence)
     findings.run(BEFORE_TRIAL)
     if evidence.setup.optimizers and evidence.can_train and not (findings.complete or evidence.trace):
-        evidence.trace = run_trial(evidence, progress=progress)
+        evidence.trace = trial(evidence)
     findings.run(MISTAKES)
     unexplained = not set(findings.faults) - _HARMLESS_IN_TRIAL
     if evidence.fails and unexplained:

@@ -51,6 +51,8 @@ MISTAKES: Checks = {
 }
 """These lie in one place, and need no remedy to be tried."""
 
+MISTAKE_CODES = frozenset(check.__name__ for check in {**BEFORE_TRIAL, **MISTAKES})
+
 _READ_NUMBERS = {
     updates.low_precision,
     loss_terms.loss_broadcast,
@@ -128,8 +130,12 @@ class Findings:
         return [each.code for each in self._found if each.severity != "note"]
 
     def in_order(self) -> tuple[Finding, ...]:
-        """The worst first and, among equals, causes before their effects."""
-        return tuple(sorted(self._found, key=lambda finding: -_rank(finding.severity)))
+        return by_severity(self._found)
+
+
+def by_severity(found: Iterable[Finding]) -> tuple[Finding, ...]:
+    """The worst first. Equals keep their order, which runs from causes to effects."""
+    return tuple(sorted(found, key=lambda finding: -_rank(finding.severity)))
 
 
 def verdict_of(found: Iterable[Finding]) -> Verdict:

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, field
 from functools import partial
 
-from scipy.ndimage import median_filter
+import scipy
 from torch.optim import Adagrad
 
 from skipscope.diagnosis.evidence import Evidence
@@ -179,7 +179,7 @@ class RateSearch:
         with TrainingSteps.start(setup, self.evidence.graph, self.evidence.loss, self.rates(1.0)) as run:
             run.next_batch()
             run.step(1.0)
-            update = max(updates_by_group(run))
+            update = max(updates_by_group(run.changes(), run.setup.groups, run.rates))
         self._report(1)
         return round(2 * math.log10(_CENTRAL_UPDATE / update)) if 0 < update < math.inf else -6
 
@@ -199,7 +199,7 @@ class RateSearch:
                 size = max(abs(losses[0]), (guess and guess.room) or 0.0)
                 if not run.finite or (step and losses[-1] > max(losses[:-1]) + _BLOWN_UP * size):
                     break
-        smooth = median_filter(losses, 3, mode="nearest")  # one lucky batch is no minimum
+        smooth = scipy.ndimage.median_filter(losses, 3, mode="nearest")  # one lucky batch is no minimum
         best = int(smooth.argmin())
         climbed = (step for step in range(best, len(losses)) if losses[step] > smooth[best] + size)
         return lowest + (next(climbed, len(losses)) - 1) / 2

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+import scipy
 import torch
-from scipy.stats import binomtest
 from torch import nn
 
 from skipscope.capture import Loss
@@ -62,7 +62,7 @@ def seed_risk(
         causes.update(finding.code for finding in diagnosis.findings if finding.severity == "failing")
     progress("Trying seeds", seeds, seeds)
     failing = verdicts.count("failing")
-    low, high = binomtest(failing, seeds).proportion_ci(method="wilson")
+    low, high = scipy.stats.binomtest(failing, seeds).proportion_ci(method="wilson")
     return SeedRisk(
         verdicts=tuple(verdicts),
         failing=failing / seeds,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from functools import cached_property
@@ -44,6 +44,14 @@ class Schedule(NamedTuple):
     steps: float
     """The number of steps at the peak that would go as far as the whole run."""
 
+    @classmethod
+    def of(cls, history: Sequence[tuple[float, ...]], steps: int) -> Schedule:
+        """From the groups' rates in the first steps of a run of this length."""
+        totals = [sum(rates) for rates in history]
+        peak = totals.index(max(totals))
+        mean = sum(totals) / len(totals) / totals[peak] if totals[peak] else 1.0
+        return cls(history[peak], peak, steps * mean)
+
 
 @dataclass(frozen=True)
 class TrainingSetup:
@@ -60,6 +68,8 @@ class TrainingSetup:
     schedulers: tuple[Any, ...] = ()
     steps: int | None = None
     clip: float | None = None
+    known_schedule: Schedule | None = None
+    """That of a watched run, which takes the schedulers' place."""
 
     @classmethod
     def of(
@@ -139,7 +149,9 @@ class TrainingSetup:
     @cached_property
     def schedule(self) -> Schedule:
         """Found by stepping the schedulers through the run, with no training."""
-        steps, history = self.planned_steps, [self._rates()]
+        if self.known_schedule:
+            return self.known_schedule
+        steps, history = self.planned_steps, [rates_of(self.optimizers)]
         schedulers = [each for each in self.schedulers if not isinstance(each, ReduceLROnPlateau)]
         if schedulers:
             left = steps - max(getattr(each, "last_epoch", 0) for each in schedulers)
@@ -150,14 +162,13 @@ class TrainingSetup:
                     for _ in range(min(left, _MOST_SCHEDULED) - 1):
                         for scheduler in schedulers:
                             scheduler.step()
-                        history.append(self._rates())
-        totals = [sum(rates) for rates in history]
-        peak = totals.index(max(totals))
-        mean = sum(totals) / len(totals) / totals[peak] if totals[peak] else 1.0
-        return Schedule(history[peak], peak, steps * mean)
+                        history.append(rates_of(self.optimizers))
+        return Schedule.of(history, steps)
 
-    def _rates(self) -> tuple[float, ...]:
-        return tuple(float(group.get("lr") or 0.0) for group in self.groups)
+
+def rates_of(optimizers: Iterable[Optimizer]) -> tuple[float, ...]:
+    """The present rate of each parameter group."""
+    return tuple(float(group.get("lr") or 0.0) for each in optimizers for group in each.param_groups)
 
 
 def _source(loader: DataLoader[Any], count: int) -> DataLoader[Any] | list[Any]:

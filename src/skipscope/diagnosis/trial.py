@@ -1,9 +1,10 @@
 """A short run of the user's set-up, and a forecast from it of the whole run."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from statistics import median
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -60,17 +61,17 @@ def run_trial(
                 curve.constants.append(guess.loss(batch))
             run.step(schedule(len(run.losses)) if schedule else None)
             if len(run.losses) == 1:
-                first_updates = updates_by_group(run)
+                first_updates = updates_by_group(run.changes(), setup.groups, run.rates)
             if adaptive and curve and len(run.losses) % STAGE == 0:
                 if curve.is_clear:
                     break
                 if len(run.losses) == steps and may_go_on and curve.is_catching_up:
                     steps = BUDGET
         progress(task, steps, steps)
-        return _trace(start, run, curve, first_updates, new_weights=reinitialise is not None)
+        return trace_of(start, run, curve, first_updates, new_weights=reinitialise is not None)
 
 
-def _trace(
+def trace_of(
     start: Evidence,
     run: TrainingSteps,
     curve: LossCurve | None,
@@ -130,13 +131,15 @@ def _trace(
     )
 
 
-def updates_by_group(run: TrainingSteps) -> tuple[float, ...]:
+def updates_by_group(
+    changed: Iterable[tuple[Tensor, Tensor]], groups: list[dict[str, Any]], rates: Sequence[float]
+) -> tuple[float, ...]:
     """After the first step: the typical change of a weight matrix at the full rate, relative to its size."""
     changes = {
-        id(now): (now.ndim > 1, relative_change(now, before)) for now, before in run.changes() if before.any()
+        id(now): (now.ndim > 1, relative_change(now, before)) for now, before in changed if before.any()
     }
     updates = []
-    for group, rate in zip(run.setup.groups, run.rates, strict=True):
+    for group, rate in zip(groups, rates, strict=True):
         own = [changes[id(each)] for each in group["params"] if id(each) in changes and changes[id(each)][1]]
         sizes = [size for is_matrix, size in own if is_matrix] or [size for _, size in own]
         updates.append(median(sizes) * rate / float(group["lr"]) if sizes and rate else 0.0)

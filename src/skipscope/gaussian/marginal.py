@@ -7,11 +7,11 @@ same moments. Such a variable is modelled as mean + std·T(z), with z standard n
 from __future__ import annotations
 
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.special import ndtr
 from torch import Tensor
 
 from skipscope.graph.elementwise import Function
@@ -19,7 +19,8 @@ from skipscope.graph.elementwise import Function
 Array = NDArray[np.float64]
 
 _Z = np.linspace(-5, 5, 101)
-_EDGES = np.concatenate([[0], ndtr((_Z[1:] + _Z[:-1]) / 2), [1]])
+_CDF = np.vectorize(NormalDist().cdf)
+_LEVELS, _EDGES = _CDF(_Z), np.concatenate([[0], _CDF((_Z[1:] + _Z[:-1]) / 2), [1]])
 _WEIGHTS = np.diff(_EDGES)
 
 
@@ -41,7 +42,7 @@ class Marginal:
         if len(values) != len(_Z) or (np.diff(values) < 0).any():
             order = values.argsort()
             cdf, gradient_cdf = weights[order].cumsum(), (weights * gradient_weights)[order].cumsum()
-            values = np.interp(ndtr(_Z), cdf - weights[order] / 2, values[order])
+            values = np.interp(_LEVELS, cdf - weights[order] / 2, values[order])
             gradient_weights = np.diff(np.interp(_EDGES, cdf, gradient_cdf, left=0)) / _WEIGHTS
         values = values - values @ _WEIGHTS
         std, total = np.sqrt(values**2 @ _WEIGHTS), gradient_weights @ _WEIGHTS

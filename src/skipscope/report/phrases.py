@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from skipscope.records import Change, Finding, Trial
 from skipscope.report.format import humanise, number, plural
-from skipscope.report.results import Comparison, Diagnosis, LearningRate, Profile, Repair
+from skipscope.report.results import Comparison, Diagnosis, LearningRate, Profile, Repair, WatchReport
 
 RATE_CODES = ("lr_too_high", "lr_too_low")
 SETUP_CODES = frozenset(
     {"not_updated", "loss_mismatch", "loss_broadcast", "unbalanced_loss", "target_scale", "bad_data"}
-    | {"label_leak", "lr_too_high", "lr_too_low", "low_precision", "not_learning"}
+    | {"label_leak", "lr_too_high", "lr_too_low", "low_precision", "not_learning", "stale_gradients"}
 )
 """Findings about the loss, the data or the optimiser. Their `layer` is only nominal."""
 _NAME_AN_OPERATION = {"stuck", "overflow", "exploding_gradients", "batch_mixing", "eval_mismatch"}
@@ -133,6 +133,17 @@ def trial_label(trial: Trial) -> str:
 
 def finding_title(finding: Finding) -> str:
     return humanise(finding.code).replace("lr ", "learning rate ")
+
+
+def finding_heading(finding: Finding) -> str:
+    """Such as "Step 35, stale_gradients"."""
+    return f"Step {finding.step:,}, {finding.code}"
+
+
+def watch_summary(report: WatchReport) -> str:
+    """Such as "Generator, 400 steps; Critic, 2,000 steps"."""
+    runs = "; ".join(f"{each.name}, {plural(each.steps, 'step')}" for each in report.models)
+    return (runs or "No training") + (", so far" if report.running else "")
 
 
 def advice_for(finding: Finding) -> str:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from skipscope.errors import InputError
 from skipscope.files import write_text
-from skipscope.records import Change, Finding, Layer, Trial, Verdict
+from skipscope.records import Change, Finding, Layer, Sample, Trial, Verdict
 from skipscope.schedule import warmup_then_decay
 
 if TYPE_CHECKING:
@@ -246,3 +246,49 @@ class LearningRate(Result):
         from skipscope.report.rate_plots import overview
 
         return overview(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WatchedModel:
+    """The run of one model, or of several that are trained by one loss."""
+
+    name: str
+    steps: int
+    losses: tuple[tuple[int, float, float], ...]
+    """For each stretch of steps, the first of them, the mean loss and the highest. Long runs have longer ones."""
+    constant_loss: float | None = None
+    """The loss of the best output that ignores the input."""
+    samples: tuple[Sample, ...] = ()
+    findings: tuple[Finding, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class WatchReport(Result):
+    """What has been seen of a training run."""
+
+    verdict: Verdict | None
+    """None while nothing has been found, but the set-up has not been checked."""
+    findings: tuple[Finding, ...]
+    models: tuple[WatchedModel, ...] = ()
+    running: bool = False
+    """The run had not ended when this was made."""
+    checked: tuple[str, ...] = ()
+    unchecked: tuple[str, ...] = ()
+    """A sentence for each thing that was not checked."""
+
+    def plot(self) -> "Figure":
+        """The loss, and heat maps of layer against step, for the model with the most steps."""
+        from skipscope.report.watch_plots import overview
+
+        return overview(self)
+
+    def to_html(self) -> str:
+        """The full report as one page that needs no network."""
+        from skipscope.report.watch_page import page
+
+        return page(self, notebook=False)
+
+    def _repr_html_(self) -> str:
+        from skipscope.report.watch_page import page
+
+        return page(self, notebook=True)

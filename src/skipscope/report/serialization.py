@@ -8,7 +8,7 @@ from typing import Any
 
 from skipscope.errors import InputError
 from skipscope.files import expand_user
-from skipscope.report.results import Comparison, Diagnosis, LearningRate, Profile, Repair, Result
+from skipscope.report.results import Comparison, Diagnosis, LearningRate, Profile, Repair, Result, WatchReport
 
 FORMAT = "skipscope-report"
 VERSION = 1
@@ -18,6 +18,7 @@ KINDS = {
     "comparison": Comparison,
     "repair": Repair,
     "learning_rate": LearningRate,
+    "watch": WatchReport,
 }
 MAX_BYTES = 2**30
 
@@ -39,7 +40,9 @@ def dumps(result: Result) -> str:
     return strict_json({"format": FORMAT, "version": VERSION, "kind": kind, **_plain(result)})
 
 
-def load_report(path: str | os.PathLike[str]) -> Profile | Diagnosis | Comparison | Repair | LearningRate:
+def load_report(
+    path: str | os.PathLike[str],
+) -> Profile | Diagnosis | Comparison | Repair | LearningRate | WatchReport:
     """Read what `.save("report.json")` or `--json` wrote."""
     from pydantic import TypeAdapter, ValidationError
 

@@ -3,6 +3,7 @@
 Colours are Okabe and Ito's, which readers with any common colour blindness can tell apart.
 """
 
+import base64
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,7 @@ from io import BytesIO
 from pathlib import Path
 from typing import Any
 
+import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -95,3 +97,11 @@ def save_figure(plot: Figure, path: str | os.PathLike[str]) -> None:
         raise InputError(f"Cannot tell an image format from the name {path}. End it in .png, .svg or .pdf.")
     with atomic(path) as scratch, any_script():
         plot.savefig(scratch, dpi=150)
+
+
+def data_uri(plot: Figure) -> str:
+    """The figure as a data URI. Its text stays text, so the browser draws names in any script."""
+    image = BytesIO()
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "skipscope"}), any_script():
+        plot.savefig(image, format="svg", dpi=160, metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()

@@ -11,14 +11,21 @@ from skipscope.records import Finding, Trial
 from skipscope.report import phrases
 from skipscope.report.curves import ANGLE, QUANTITIES, Network, networks, tried
 from skipscope.report.format import degrees, humanise, number, plural, printable, share, shortened
-from skipscope.report.results import Comparison, Diagnosis, LearningRate, Profile, Repair, Result
+from skipscope.report.results import Comparison, Diagnosis, LearningRate, Profile, Repair, Result, WatchReport
 from skipscope.report.sparkline import angle_bars, column, decade_bars, loss_bars, sparkline
 
 SCREEN = 23
 """Lines in a summary: a screen of 24, less one for the prompt."""
 NARROWEST, WIDEST = 40, 110
 INDENT = 9
-COLOURS = {"healthy": "green", "at_risk": "yellow", "failing": "red", "note": "cyan", "changed": "green"}
+COLOURS = {
+    "healthy": "green",
+    "at_risk": "yellow",
+    "failing": "red",
+    "note": "cyan",
+    "changed": "green",
+    "unclear": "cyan",
+}
 
 Lines = list[Text]
 BLANK = [Text()]
@@ -38,6 +45,8 @@ def summary(result: Result, *, width: int, full: bool = False) -> Text:
             lines = writer.repair(result)
         case LearningRate():
             lines = writer.learning_rate(result)
+        case WatchReport():
+            lines = writer.watch(result)
     for line in lines:
         line.rstrip()
     return Text("\n").join(lines)
@@ -156,6 +165,14 @@ class Writer:
             note=self.notes(result.notes),
         )
         return _paragraphs(head, findings, losses, notes)
+
+    def watch(self, report: WatchReport) -> Lines:
+        head = self.heading(_verdict(report.verdict or "unclear"), "", phrases.watch_summary(report))
+        if report.verdict == "healthy":
+            head += self.entry("", f"No fault was found by the checks of {phrases.listed(report.checked)}.")
+        findings = [self.finding(each, f"{phrases.finding_heading(each)}. ") for each in report.findings]
+        skipped = [self.entry("skipped", sentence) for sentence in report.unchecked]
+        return _paragraphs(head, *findings, *skipped)
 
     def with_losses(self, layout: Callable[[Lines], Lines], named: dict[str, Network]) -> Lines:
         """The layout with as many of the networks' trials as fit. The remedies' are the first to go."""

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from skipscope.errors import ModelError
+from skipscope.records import Separation
 from skipscope.runs.manifest import FORMAT, Manifest, stored_manifest
 from skipscope.runs.tensor_files import read_tensors, write_tensors
 
@@ -23,16 +24,6 @@ STATE_KEYS = ({"step", "exp_avg", "exp_avg_sq"}, {"momentum_buffer"}, {"velocity
 
 OptimizerState = dict[int, dict[str, Tensor]]
 """An optimiser's state, by the parameter's index and then by name."""
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Separation:
-    """The mean angles, in radians, between inputs of one class and of different classes."""
-
-    step: int
-    layer: str
-    within: float
-    between: float
 
 
 @dataclass

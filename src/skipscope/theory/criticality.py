@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from math import exp, inf, log
 
 import numpy as np
+import scipy
 import torch
-from scipy.optimize import brentq
 from torch import Tensor, nn
 
 from skipscope.errors import InputError
@@ -65,7 +65,7 @@ def critical_point(activation: Function, *, bias_var: float = 0.0) -> CriticalPo
             f"This activation has no critical point at bias_var={bias_var:g}. "
             "Try a smaller bias_var, or an activation that is zero at zero."
         )
-    variance = exp(brentq(excess, *grid[crossings[0] : crossings[0] + 2], xtol=1e-13))
+    variance = exp(scipy.optimize.brentq(excess, *grid[crossings[0] : crossings[0] + 2], xtol=1e-13))
     return CriticalPoint(1 / _moments(function, variance)[1], bias_var, variance)
 
 
@@ -85,7 +85,7 @@ def depth_scales(activation: Function, *, weight_var: float, bias_var: float = 0
     while _LEAST_VARIANCE < variance < _MOST_VARIANCE and (step(variance) > variance) == rising:
         variance *= factor
     if _LEAST_VARIANCE < variance < _MOST_VARIANCE and abs(step(1.0) - 1) > 1e-12:
-        variance = brentq(lambda q: step(q) - q, variance, variance * (1 / factor), rtol=1e-13)
+        variance = scipy.optimize.brentq(lambda q: step(q) - q, variance, variance * (1 / factor), rtol=1e-13)
 
     slope = weight_var * _moments(function, variance)[1]
     variance_slope = (step(variance * 1.0001) - step(variance * 0.9999)) / (variance * 0.0002)
@@ -104,7 +104,7 @@ def _chaotic_slope(function: Function, variance: float, gain: float) -> float:
     def excess(distance: float) -> float:
         return gain * moments.variogram(difference * distance, all_pairs)[0][0, 0, 1].item() / distance - 1
 
-    distance = brentq(excess, 1e-12, 1.001) if excess(1e-12) > 0 else 0.0
+    distance = scipy.optimize.brentq(excess, 1e-12, 1.001) if excess(1e-12) > 0 else 0.0
     return gain * variance * moments.variogram(difference * distance, all_pairs)[1][0, 0, 1].item()
 
 

@@ -8,9 +8,9 @@ from torch import nn
 from skipscope.loading.model import ModelSource
 from skipscope.models.building import Loaded
 from skipscope.preprocessing import Preprocessing
+from skipscope.records import Separation
 from skipscope.report import Diagnosis
 from skipscope.report.format import plural
-from skipscope.runs.checkpoint import Separation
 from skipscope.runs.manifest import Manifest
 from skipscope.runs.recipe import Recipe
 

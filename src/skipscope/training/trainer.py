@@ -24,6 +24,7 @@ from skipscope.files import expand_user
 from skipscope.global_state import fork_rng, on_cpu, reseed
 from skipscope.loading.dataset import DataSource
 from skipscope.loading.model import ModelSource, spec_of
+from skipscope.measurement.sampler import Sampler
 from skipscope.models.building import Loaded
 from skipscope.models.names import absolute_spec
 from skipscope.progress import Progress, silent
@@ -38,7 +39,7 @@ from skipscope.training.auto_rate import with_found_rate
 from skipscope.training.distributed import Processes, join_processes
 from skipscope.training.initial_diagnosis import diagnose_before_training
 from skipscope.training.loop import fit
-from skipscope.training.monitor import separable, separation
+from skipscope.training.monitor import separable
 from skipscope.training.precision_and_layout import resolve_auto_settings
 from skipscope.training.preparation import Job, prepare_classifier
 from skipscope.training.result import Run
@@ -253,7 +254,7 @@ class _Trainer:
             with wrap_user_errors(
                 f"The model cannot be measured at step {step:,}", batch_size=len(self.labels)
             ):
-                rows = separation(self.model, Batch.of(self.inputs, self.labels), step)
+                _, rows = Sampler(self.model, Batch.of(self.inputs, self.labels)).measure(step)
             state.angles += rows
 
     def roll_back(self, error: DivergedError) -> bool:

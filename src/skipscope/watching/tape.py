@@ -1,0 +1,167 @@
+"""Notes how a loop gets from its data to its loss, with each call of a model as one operation.
+
+Unlike `capture.record`, it runs beside the user's own pass, so it changes nothing and copies nothing.
+"""
+
+import weakref
+from collections.abc import Callable
+from itertools import count
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from skipscope._torch import in_custom_function, set_function_mode, tree_map_only
+from skipscope.capture.calls import written
+from skipscope.capture.outputs import tensors_in
+from skipscope.graph import Node, Value, ops
+from skipscope.graph.nodes import substitute
+from skipscope.graph.rerun import outputs_of
+
+CALL = "call"
+"""The `op` of a node whose `func` is a module."""
+_SELECTIONS = {"getitem", "index_select"}
+_UNRECORDED = ops.QUERIES | ops.TO_PYTHON | ops.FROM_PYTHON | {"grad", "set_grad", "from_numpy"}
+_MOST_TENSORS, _MOST_BYTES, _FEW_CALLS = 20_000, 2**28, 4
+"""Passes that are followed by no backward pass are forgotten once they hold this much."""
+
+
+class Context(NamedTuple):
+    """A node's `key`: when it ran, and how."""
+
+    order: int
+    autocast: torch.dtype | None
+    training: bool = True
+
+
+class Tape(TorchFunctionMode):
+    """It is on from a model's return to the backward pass. A value that came from outside has its `tensor`."""
+
+    def __init__(self, listens: Callable[[], bool]) -> None:
+        super().__init__()
+        self.follows_loss = True
+        """Without it, only the calls of models are noted."""
+        self.calls: list[Node] = []
+        """Those with gradients, since the last backward pass."""
+        self.operations = 0
+        self._listens, self._order, self._is_on, self._bytes = listens, count(), False, 0
+        self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
+        self._call: Node | None = None
+        self._scalar: tuple[Value, Tensor] | None = None
+        self._device = "cpu"
+
+    def switch(self, on: bool) -> None:
+        if on != self._is_on:
+            set_function_mode(self, active=on)
+            self._is_on = on
+
+    def begin_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """What a model returns without gradients is data, like a teacher's targets."""
+        self.switch(False)
+        if len(self._values) > _MOST_TENSORS or (self._bytes > _MOST_BYTES and len(self.calls) > _FEW_CALLS):
+            self.calls, self._values, self._bytes = [], {}, 0
+        self._call = None
+        if torch.is_grad_enabled():
+            self._device = next(module.parameters()).device.type
+            self._call = self._node(
+                CALL, module, args, kwargs, lambda tree, kind, note: tree_map_only(kind, note, tree)
+            )
+
+    def end_call(self, result: Any) -> None:
+        if self._call and result is not None:
+            self._add(self._call, [tensor for _, tensor in tensors_in(result)])
+            self.calls.append(self._call)
+        self._call = None
+        self.switch(self.follows_loss and bool(self.calls))
+
+    def end_pass(self, loss: Tensor | None) -> tuple[Value | None, list[Node]]:
+        """The loss's value, if it was followed, and the calls. Only what another loss may use is remembered."""
+        self.switch(False)
+        value, calls = None if loss is None else self._known(loss), self.calls
+        self._values = {
+            key: (reference, each)
+            for key, (reference, each) in self._values.items()
+            if each.node and each.requires_grad and reference() is not None
+        }
+        self.calls, self._bytes, self._scalar = [], 0, None
+        return value, calls
+
+    def broken_loss(self) -> tuple[Value, list[Node]] | None:
+        """A loss that is not finite, at which the loop stopped before the backward pass."""
+        value, tensor = self._scalar or (None, None)
+        return (value, self.calls) if value and tensor is not None and not tensor.isfinite() else None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        self.operations += 1
+        node = None
+        try:
+            if (op := ops.op_name(func)) not in _UNRECORDED and self._listens():
+                node = self._operation(op, func, args, kwargs)
+        except Exception:  # the loss then counts as one that was not followed
+            self._values = {}
+        result = func(*args, **kwargs)
+        if node and (outputs := outputs_of(node.op, args, result)) and not _only_fetches(node, outputs[0]):
+            self._add(node, outputs)
+            if not node.outputs[0].shape and node.outputs[0].requires_grad and node.outputs[0].weighted:
+                self._scalar = node.outputs[0], outputs[0].detach()
+        return result
+
+    def _operation(self, op: str, func: Any, args: Any, kwargs: Any) -> Node:
+        node = self._node(op, func, args, kwargs, substitute)
+        if (target := written(func, args, kwargs)) is not None:
+            node.overwrites = self._value(target)
+            if node.overwrites.tensor is target and not isinstance(target, nn.Parameter):
+                node.overwrites.tensor = target.detach().clone()
+        return node
+
+    def _node(self, op: str, func: Any, args: Any, kwargs: Any, replace: Callable[..., Any]) -> Node:
+        inputs: list[Value] = []
+
+        def note(tensor: Tensor) -> Value:
+            inputs.append(self._value(tensor))
+            return inputs[-1]
+
+        node = Node(op, func, replace(args, Tensor, note), replace(kwargs, Tensor, note), inputs)
+        autocast = torch.get_autocast_dtype(self._device) if torch.is_autocast_enabled(self._device) else None
+        node.key = Context(next(self._order), autocast, op != CALL or func.training)
+        node.grad_enabled, node.opaque = torch.is_grad_enabled(), in_custom_function()
+        return node
+
+    def _add(self, node: Node, tensors: list[Tensor]) -> None:
+        weighted = node.op == CALL or any(value.weighted for value in node.inputs)
+        for tensor in tensors:
+            value = Value(_shape(tensor), tensor.dtype, node, weighted=weighted)
+            value.requires_grad = tensor.requires_grad
+            node.outputs.append(value)
+            if not isinstance(tensor, nn.Parameter):
+                self._values[id(tensor)] = weakref.ref(tensor), value
+
+    def _known(self, tensor: Tensor) -> Value | None:
+        reference, value = self._values.get(id(tensor), (None, None))
+        return value if reference and reference() is tensor else None
+
+    def _value(self, tensor: Tensor) -> Value:
+        if value := self._known(tensor):
+            return value
+        value = Value(_shape(tensor), tensor.dtype, tensor=tensor, requires_grad=tensor.requires_grad)
+        if not isinstance(tensor, nn.Parameter):
+            self._values[id(tensor)] = weakref.ref(tensor), value
+            self._bytes += tensor.numel() * tensor.element_size()
+        return value
+
+
+def _shape(tensor: Tensor) -> tuple[int, ...]:
+    return () if tensor.is_nested else tuple(tensor.shape)
+
+
+def _only_fetches(node: Node, result: Tensor) -> bool:
+    """Whether it takes a batch out of a data set, or moves data to a device. Its result is then the data."""
+    if not node.inputs or any(value.node or value.requires_grad for value in node.inputs):
+        return False
+    is_masked = any(value.dtype == torch.bool for value in node.inputs[1:])
+    selects = node.op in _SELECTIONS and not is_masked and _shape(result)[:1] != node.inputs[0].shape[:1]
+    return selects or (node.op in ops.COPIES and node.op != "requires_grad")

@@ -1,0 +1,151 @@
+"""The entry point: `watch`."""
+
+import os
+from contextlib import ExitStack
+from numbers import Integral
+from types import TracebackType
+from typing import Self
+
+from skipscope.diagnosis.findings import by_severity, verdict_of
+from skipscope.errors import InputError
+from skipscope.files import expand_user
+from skipscope.records import Finding, Sample, Verdict
+from skipscope.report import WatchReport
+from skipscope.watching.learner import Learner
+from skipscope.watching.loop import Loop
+from skipscope.watching.outputs import Callback, Outputs
+
+_NOTHING_SEEN = (
+    "No training step was seen. A step is a backward pass and then the step of an optimiser of torch.optim, in "
+    "the process and the thread that started the watch."
+)
+
+
+class _EnoughSteps(BaseException):
+    """Ends the user's loop. Like KeyboardInterrupt, it passes through `except Exception`."""
+
+
+def watch(
+    *,
+    steps: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    every: int = 50,
+    callback: Callback | None = None,
+) -> "Watch":
+    """Watch whatever training runs in a `with` block, and say what is wrong with it as it goes.
+
+        with skipscope.watch() as run:
+            train()
+        print(run.verdict, run.findings)
+
+    The training computes exactly what it would unwatched. Findings go to the logger "skipscope.watch".
+
+    Args:
+        steps: Leave the block once an optimiser has taken so many steps.
+        out: A folder for watch.html, watch.json and TensorBoard's events, which are kept up to date.
+        every: The number of steps between two samples of the layers.
+        callback: Is given a dictionary of numbers at each sample, and each finding, as `wandb.log` takes them.
+    """
+    for name, number in (("steps", 1 if steps is None else steps), ("every", every)):
+        if isinstance(number, bool) or not isinstance(number, Integral) or int(number) < 1:
+            raise InputError(f"{name} is a whole number from 1 up, not {number!r}.")
+    if callback is not None and not callable(callback):
+        raise InputError(
+            f"callback is a function that takes a dictionary, such as wandb.log, not {callback!r}."
+        )
+    return Watch(steps, out, every, callback)
+
+
+class Watch:
+    """A watch in progress, or one that has ended. `watch` makes it."""
+
+    def __init__(
+        self, steps: int | None, out: str | os.PathLike[str] | None, every: int, callback: Callback | None
+    ) -> None:
+        self._steps, self._idle_steps, self._running, self._was_entered = steps, 0, False, False
+        self._loop = Loop(every, self._stepped, self._found, self._idled)
+        is_first_process = os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0"
+        folder = expand_user(out).absolute() if out is not None and is_first_process else None
+        self._outputs = Outputs(folder, callback if is_first_process else None, self._loop.ledger.fault)
+        self._hooks = ExitStack()
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        """So far. The worst come first and, among equals, causes before their effects."""
+        ledgers = [self._loop.ledger, *(each.ledger for each in self._loop.learners)]
+        return by_severity(finding for each in ledgers for finding in each.findings)
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """None while nothing has been found, but not every model's set-up has been checked."""
+        learners, verdict = self._loop.learners, verdict_of(self.findings)
+        is_checked = learners and all(each.checked for each in learners) and not self._loop.has_failed
+        return verdict if verdict != "healthy" or is_checked else None
+
+    @property
+    def report(self) -> WatchReport:
+        """All that has been seen so far, as a result that prints, plots and saves."""
+        learners = self._loop.learners
+        unchecked = [
+            *self._loop.ledger.unchecked,
+            *(line for each in learners for line in each.ledger.unchecked),
+        ]
+        checked = [part for each in learners for part in each.checked]
+        if not (learners or unchecked or self.findings):
+            unchecked.append(_NOTHING_SEEN)
+        return WatchReport(
+            verdict=self.verdict,
+            findings=self.findings,
+            models=tuple(each.summary() for each in learners),
+            running=self._running,
+            checked=tuple(dict.fromkeys([*checked, "the loop"] if checked else [])),
+            unchecked=tuple(dict.fromkeys(unchecked)),
+        )
+
+    def __repr__(self) -> str:
+        return self.report.summary()
+
+    def __enter__(self) -> Self:
+        if self._was_entered:
+            raise InputError("A watch serves one block. Call skipscope.watch() again for another.")
+        self._was_entered = self._running = True
+        self._hooks.enter_context(self._loop.interception.installed())
+        self._hooks.callback(self._loop.stop)
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> bool:
+        self._hooks.close()
+        self._running = False
+        ended_well = error is None or (isinstance(error, SystemExit) and not error.code)
+        try:
+            if not isinstance(error, KeyboardInterrupt):
+                self._loop.finish(is_whole_run=ended_well)
+        except Exception as fault:
+            self._loop.failed(fault)
+        finally:
+            self._loop.release()
+        self._outputs.write(lambda: self.report, now=True)
+        return isinstance(error, _EnoughSteps) and error.args[0] is self
+
+    def _stepped(self, learner: Learner, samples: list[Sample]) -> None:
+        if samples:
+            index = self._loop.learners.index(learner)
+            self._outputs.log(
+                f"model_{index}" if index else "", learner.steps - 1, learner.history.last_loss, samples
+            )
+        self._outputs.write(lambda: self.report)
+        self._stop_after(learner.steps)
+
+    def _idled(self) -> None:
+        self._idle_steps += 1
+        self._outputs.write(lambda: self.report)
+        self._stop_after(self._idle_steps)
+
+    def _found(self, finding: Finding) -> None:
+        self._outputs.found(finding)
+
+    def _stop_after(self, steps: int) -> None:
+        if self._steps is not None and steps >= self._steps:
+            raise _EnoughSteps(self)
