@@ -1,4 +1,4 @@
-"""Sound loops of many kinds are left as they are and found healthy, and broken ones have their fault named."""
+"""Sound loops of many kinds are left as they are, and broken ones have their fault named."""
 
 import copy
 import gc

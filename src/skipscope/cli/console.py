@@ -47,7 +47,7 @@ def reserved_stdout() -> Iterator[None]:
 
 @contextmanager
 def shared_stdout(*, enabled: bool) -> Iterator[None]:
-    """Inside `reserved_stdout`, give a script the real standard output or, if not `enabled`, standard error."""
+    """Inside `reserved_stdout`, give a script the real standard output or else standard error."""
     results = sys.stdout
     is_reserved = results is _reserved.get()
     if enabled and is_reserved:

@@ -41,7 +41,7 @@ def watch(
     ] = None,
     every: Annotated[
         int, typer.Option(min=1, help="The number of steps between two samples of the layers.")
-    ] = 50,
+    ] = 100,
     check: opt.Check = False,
     json: opt.Json = False,
 ) -> None:

@@ -20,7 +20,8 @@ Array = NDArray[np.float64]
 
 _Z = np.linspace(-5, 5, 101)
 _CDF = np.vectorize(NormalDist().cdf)
-_LEVELS, _EDGES = _CDF(_Z), np.concatenate([[0], _CDF((_Z[1:] + _Z[:-1]) / 2), [1]])
+_LEVELS: np.ndarray = _CDF(_Z)
+_EDGES = np.concatenate([[0], _CDF((_Z[1:] + _Z[:-1]) / 2), [1]])
 _WEIGHTS = np.diff(_EDGES)
 
 

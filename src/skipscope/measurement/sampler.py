@@ -74,6 +74,8 @@ class Sampler:
             layer = row.name or joined(row.module, row.op)
             names = ["dead", "gate"] if is_gate(row) else ["dead"]
             names += ["angle", "token_angle", "rms"] if node.key in self._signals else []
+            if math.prod(row.outputs[0].shape) == self.graph.inputs:  # single numbers have no angle
+                names = [name for name in names if name != "angle"]
             logit = _largest_logit(node) if node.key in self._attention else None
             found = {name: fields.get(name) for name in names}
             samples.append(Sample(step=step, layer=layer, attention_logit=logit, **found))

@@ -255,7 +255,7 @@ class WatchedModel:
     name: str
     steps: int
     losses: tuple[tuple[int, float, float], ...]
-    """For each stretch of steps, the first of them, the mean loss and the highest. Long runs have longer ones."""
+    """For each stretch of steps: its first step, its mean loss and its highest."""
     constant_loss: float | None = None
     """The loss of the best output that ignores the input."""
     samples: tuple[Sample, ...] = ()

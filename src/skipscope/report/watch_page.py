@@ -64,7 +64,7 @@ class LossChart:
         return round(100 * min(step / max(self.model.steps, 1), 1), 2)
 
     def lines(self, column: int) -> Iterator[str]:
-        """Of the mean loss, in column 1, or the highest, in column 2. A line breaks where it is not finite."""
+        """Column 1 is the mean loss, and 2 the highest. A line breaks where it is not finite."""
         for is_finite, points in groupby(self.model.losses, lambda point: math.isfinite(point[column])):
             if is_finite:
                 yield " ".join(f"{self.x(point[0])},{self.y(point[column])}" for point in points)

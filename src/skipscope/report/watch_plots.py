@@ -28,7 +28,7 @@ def overview(report: WatchReport) -> Figure:
     if model.constant_loss is not None:
         axes.axhline(model.constant_loss, color=style.MUTED, linestyle=":", label="constant guess")
     for finding, colour in zip(model.findings, style.COLOURS[1:], strict=False):
-        axes.axvline(finding.step, color=colour, linestyle="--", label=finding.code)
+        axes.axvline(finding.step or 0, color=colour, linestyle="--", label=finding.code)
     axes.set(title="Loss", xlabel="Step", yscale="log" if LossChart(model).is_logarithmic else "linear")
     if axes.get_legend_handles_labels()[0]:
         axes.legend(frameon=False, fontsize=9)

@@ -1,12 +1,167 @@
+"""Warns when a run is going wrong. `python -m benchmarks.instability --fit` gives the main threshold."""
+
+import math
+from collections.abc import Sequence
+from statistics import median
+
+import numpy as np
+
+from skipscope.diagnosis.trial import FIRST_TRIAL
+from skipscope.records import Finding, Sample
+from skipscope.report.format import degrees, number, percent, share
+from skipscope.watching.movements import Movement, Movements
+from skipscope.watching.weight_sample import STRIDE, Array, StepSizes
+
+THRESHOLD = 0.0017
+"""For the loss's rise times the typical relative update. Healthy runs have one or the other, but not both."""
+_SMOOTHING, _NOISE_SMOOTHING, _DEVIATIONS = 0.1, 0.02, 3
+_UPDATE_SMOOTHING = 1 - (1 - _SMOOTHING) ** STRIDE
+_CLEAR_RISE, _FAILED_RISE = 0.25, 0.5
+_HUGE_LOGIT = 1000
+"""Harm starts about here (Wortsman and others, arXiv 2309.14322)."""
+_ALL_DEAD, _FEW_DEAD = 0.97, 0.6
+_COLLAPSED, _OPEN = math.radians(1), math.radians(15)
+_LOWER_RATE = "Go back to a checkpoint from before then, and lower the learning rate"
+
+
+class LossRise:
+    """How much of its fall a loss has given back, beyond what its noise explains."""
+
+    def __init__(self) -> None:
+        self.start = self.smoothed = self.best = 0.0
+        self._first: list[float] = []
+        self._last, self._jitter, self._steps = 0.0, 0.0, 0
+
+    def add(self, loss: float) -> float:
+        self._steps += 1
+        if self._steps <= 5:
+            self._first.append(loss)
+            self.start = median(self._first)
+        if self._steps > 1:
+            self._jitter += max(_NOISE_SMOOTHING, 1 / (self._steps - 1)) * (
+                abs(loss - self._last) - self._jitter
+            )
+        self.smoothed += max(_SMOOTHING, 1 / self._steps) * (loss - self.smoothed)
+        # The first few losses are too noisy to set a record.
+        self.best = min(self.best, self.smoothed) if self._steps > 2 / _SMOOTHING else self.smoothed
+        self._last = loss
+        # Of independent normal losses, neighbours differ by 2σ/√π on average.
+        noise = self._jitter * math.sqrt(math.pi) / 2 * math.sqrt(_SMOOTHING / 2)
+        return max(self.smoothed - self.best - _DEVIATIONS * noise, 0) / self.fall
+
+    @property
+    def fall(self) -> float:
+        """A run that starts from trained weights has little to give back."""
+        return max(self.start - self.best, abs(self.start) / 4, 1e-30)
+
+
 class Divergence:
-    def __init__(self):
-        self.steps = []
-        self.samples = []
+    def __init__(self) -> None:
+        self.loss, self.risk, self.highest_risk = LossRise(), 0.0, 0.0
+        self.follows_loss = True
+        """False for a loss that does not measure progress."""
+        self._movements = Movements()
+        self._updates: Array = np.zeros(0)
+        self._names: Sequence[str] = ()
+        self._typical_update = 0.0
+        self._first_logits: dict[str, float] = {}
+        self._least_dead: dict[str, float] = {}
+        self._widest_angles: dict[str, float] = {}
+        self._is_at_best = True
 
-    def after_step(self, step, loss, sizes, names):
-        self.steps.append((loss, sizes))
+    @property
+    def is_uneasy(self) -> bool:
+        """Whether a sample before its time would help to tell what moves first."""
+        return self.risk > THRESHOLD / 3
 
-    def after_samples(self, samples):
-        self.samples.append(samples)
+    @property
+    def has_failed(self) -> bool:
+        return self.follows_loss and not self.loss.smoothed < self.loss.best + _FAILED_RISE * self.loss.fall
 
-    wants_sample = False
+    def after_sizes(self, step: int, sizes: StepSizes, names: Sequence[str]) -> None:
+        updates = np.nan_to_num(sizes.update)
+        last = self._updates if names is self._names else updates
+        self._updates, self._names = last + _UPDATE_SMOOTHING * (updates - last), names
+        self._typical_update = median(self._updates.tolist())
+        self._movements.add_step(step, names, sizes, is_calm=self._is_at_best)
+
+    def after_step(self, step: int, loss: float) -> Finding | None:
+        if not math.isfinite(loss):
+            return None
+        rise, typical = self.loss.add(loss), self._typical_update
+        self._is_at_best = rise == 0
+        if step < FIRST_TRIAL or not self.follows_loss or not self._names:
+            return None
+        self.risk = rise * typical
+        self.highest_risk = max(self.highest_risk, self.risk)
+        if self.risk < THRESHOLD and rise < _CLEAR_RISE:
+            return None
+        message = f"The smoothed loss has risen from {number(self.loss.best)} to {number(self.loss.smoothed)}"
+        message += f", while each step changes the weights by {share(typical)}."
+        if first := self._movements.first():
+            return _diverging(
+                first.layer, f"{message} {_moved_first(first)}", f"{_LOWER_RATE}, or clip the gradient."
+            )
+        layer = self._names[int(self._updates.argmax())]
+        message += (
+            f" No layer has moved far yet, and {layer} has the largest update, {share(self._updates.max())}."
+        )
+        return _diverging(layer, message, f"{_LOWER_RATE}, or end the warm-up sooner.")
+
+    def after_samples(self, samples: Sequence[Sample]) -> Finding | None:
+        self._movements.add_samples(samples, is_calm=self._is_at_best)
+        checks = self._huge_logit, self._dying_units, self._collapse
+        found = [finding for check in checks for finding in map(check, samples) if finding]
+        return found[0] if found and samples[0].step >= FIRST_TRIAL else None
+
+    def _huge_logit(self, sample: Sample) -> Finding | None:
+        if (logit := sample.attention_logit) is None:
+            return None
+        first = self._first_logits.setdefault(sample.layer, logit)
+        if not logit > max(_HUGE_LOGIT, 10 * first):
+            return None
+        return _diverging(
+            sample.layer,
+            f"The largest attention logit at {sample.layer} has grown from {number(first)} to "
+            f"{number(logit)}, so each token attends to one other only. Runs diverge as this goes on.",
+            "Normalise the queries and the keys, lower the learning rate, or raise the weight decay.",
+        )
+
+    def _dying_units(self, sample: Sample) -> Finding | None:
+        if sample.dead is None:
+            return None
+        least = self._least_dead[sample.layer] = min(self._least_dead.get(sample.layer, 1), sample.dead)
+        if sample.dead < _ALL_DEAD or least > _FEW_DEAD:
+            return None
+        message = (
+            f"The dead units at {sample.layer} have grown from {percent(least)} to {percent(sample.dead)}."
+        )
+        return _diverging(sample.layer, message, f"{_LOWER_RATE}, or put a norm before the activation.")
+
+    def _collapse(self, sample: Sample) -> Finding | None:
+        """Early on, a sound network may give all inputs nearly the mean target."""
+        if sample.angle is None:
+            return None
+        widest = self._widest_angles[sample.layer] = max(
+            self._widest_angles.get(sample.layer, 0), sample.angle
+        )
+        if not sample.angle < _COLLAPSED < _OPEN < widest or sample.step < 2 * FIRST_TRIAL:
+            return None
+        return _diverging(
+            sample.layer,
+            f"Inputs are becoming indistinguishable at {sample.layer}: the mean angle between them has "
+            f"fallen from {degrees(widest)} to {degrees(sample.angle)}.",
+            f"{_LOWER_RATE} or the weight decay. If the loss compares views, check that a constant output "
+            "cannot minimise it.",
+        )
+
+
+def _moved_first(movement: Movement) -> str:
+    return (
+        f"The first to move was the {movement.quantity} of {movement.layer}, at step {movement.step:,}. "
+        f"It was {movement.before}, and is now {movement.after}."
+    )
+
+
+def _diverging(layer: str, message: str, remedy: str) -> Finding:
+    return Finding(code="diverging", severity="at_risk", layer=layer, message=message, remedy=remedy)

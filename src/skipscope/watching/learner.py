@@ -28,7 +28,7 @@ from skipscope.watching.recording import Recording, context_of, module_of
 from skipscope.watching.replay import Replay
 from skipscope.watching.side_passes import unnoticed
 from skipscope.watching.start import InitialOptimizer, Start
-from skipscope.watching.weight_sample import StepSizes, WeightSample, trained_by
+from skipscope.watching.weight_sample import STRIDE, StepSizes, WeightSample, trained_by
 
 _LAYERS, _EXAMPLES = 8, 16
 """A sample takes so many rows of each kind, on so many examples."""
@@ -66,11 +66,14 @@ class Learner:
         self._autocast: torch.dtype | None = None
         self._weight_names: dict[int, str] = {}
         self._can_sample, self._steps_in_eval_mode, self._last_without_gradients = True, 0, -1
-        self._mode_matters = True
+        self._mode_matters, self._next_early_sample = True, 0
+        self._names_of_sample: list[str] = []
+        self._sizes: StepSizes | None = None
         if any(map(is_sharded, first.modules)):
             self.start, self.gradient_checks, self._can_sample = None, None, False
             ledger.skip(
-                "The model is sharded, so only its loss and its rate were followed. Give it to skipscope.diagnose."
+                "The model is sharded, so only its loss and its rate were followed. Give it to "
+                "skipscope.diagnose."
             )
 
     @property
@@ -110,30 +113,44 @@ class Learner:
         if self.start:
             self.start.add(passes, rates)
             self.look_at_start()
-        sizes = self.weight_sample.read_step() if self.weight_sample else None
-        if self.weight_sample is None:
-            self.weight_sample = WeightSample(self.optimizers)
-        elif sizes and self.weight_sample.weights:
-            self._report(self.divergence.after_step(step, loss, sizes, self._sampled_names()))
+        self.divergence.follows_loss &= not self.alternates
+        self._measure_weights()
+        self._warn(self.divergence.after_step(step, loss))
         samples = []
-        if (step % self._every == 0 or self.divergence.wants_sample) and math.isfinite(loss):
-            samples = self._sample(passes[0]) + self._updates(sizes)
+        is_early = self.divergence.is_uneasy and step >= self._next_early_sample
+        if (step % self._every == 0 or is_early) and math.isfinite(loss):
+            self._next_early_sample = step + self._every if is_early else self._next_early_sample
+            samples = self._sample(passes[0]) + self._updates()
             self.history.add_samples(samples)
-            self._report(self.divergence.after_samples(samples))
+            self._warn(self.divergence.after_samples(samples))
         self.steps += 1
         return samples
 
-    def _report(self, finding: Finding | None) -> None:
-        if finding:
+    def _measure_weights(self) -> None:
+        if self.weight_sample is None:
+            self.weight_sample, self._names_of_sample = WeightSample(self.optimizers), []
+        elif (sizes := self.weight_sample.after_step()) and self.weight_sample.weights:
+            self._sizes = sizes
+            self.divergence.after_sizes(self.steps, sizes, self._sampled_names())
+        if (self.steps + 1) % STRIDE == 0:
+            self.weight_sample.arm()
+
+    def _warn(self, finding: Finding | None) -> None:
+        """Only a run that began well can diverge."""
+        if finding and not self.ledger.has_early_fault:
             self.ledger.add("run", finding, self.steps)
+        self.ledger.grade("diverging", "failing" if self.divergence.has_failed else "at_risk")
 
     def _check_loop(self, passes: Sequence[BackwardPass], lost_batches: int, rate: float) -> None:
         found = [self._schedule.after_step(rate)]
         if self.gradient_checks:
             found += self.gradient_checks.after_step(lost_batches, self._weight_names)
             self.gradient_checks = None if self.gradient_checks.is_done else self.gradient_checks
-        modes = [context_of(each).training for each in passes[0].calls if self.trains_module(module_of(each))]
-        self._steps_in_eval_mode = self._steps_in_eval_mode + 1 if modes and not any(modes) else 0
+        calls = passes[0].calls
+        in_eval_mode = not all(context_of(each).training for each in calls) and {False} == {
+            context_of(each).training for each in calls if self.trains_module(module_of(each))
+        }
+        self._steps_in_eval_mode = self._steps_in_eval_mode + 1 if in_eval_mode else 0
         if self._steps_in_eval_mode == _STEPS_IN_EVAL_MODE and (layers := self._layers_with_modes()):
             found.append(loop_checks.trains_in_eval_mode(self.name, layers))
         for finding in filter(None, found):
@@ -179,7 +196,7 @@ class Learner:
             self.look_at_start(ended=True, broken=broken.recording)
         else:
             self.look_at_start(ended=True)
-        self._report(finding)
+        self.ledger.add("run", finding, self.steps)
 
     def release(self) -> None:
         self.start = self._sampler = self.weight_sample = self.gradient_checks = None
@@ -210,6 +227,10 @@ class Learner:
             )
             return
         self.checked, self.constant_loss = start.diagnosis.checked, start.constant_loss
+        if start.constant_loss is not None:
+            self.divergence.loss.start = min(self.divergence.loss.start, start.constant_loss)
+        elif "the loss" in self.checked:
+            self.divergence.follows_loss = False
         self.ledger.replace("start", start.findings, start.steps - 1)
         self.ledger.replace_skipped(start.unchecked)
 
@@ -244,11 +265,15 @@ class Learner:
             return Sampler(replay.model, batch, _LAYERS)
 
     def _sampled_names(self) -> list[str]:
-        weights = self.weight_sample.weights if self.weight_sample else []
-        return [self._weight_names.get(id(each), f"weight {index}") for index, each in enumerate(weights)]
+        if self.weight_sample and not self._names_of_sample:
+            weights = enumerate(self.weight_sample.weights)
+            self._names_of_sample = [
+                self._weight_names.get(id(each), f"weight {index}") for index, each in weights
+            ]
+        return self._names_of_sample
 
-    def _updates(self, sizes: StepSizes | None) -> list[Sample]:
-        pairs = zip(self._sampled_names(), sizes.update if sizes else (), strict=False)
+    def _updates(self) -> list[Sample]:
+        pairs = zip(self._sampled_names(), self._sizes.update if self._sizes else (), strict=False)
         return [Sample(step=self.steps, layer=name, update=float(size)) for name, size in pairs]
 
     @contextmanager

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Literal, get_args
 
+from skipscope.diagnosis.fault import Severity
 from skipscope.diagnosis.findings import MISTAKE_CODES, by_severity
 from skipscope.records import Finding
 from skipscope.report.phrases import finding_heading
@@ -37,6 +38,20 @@ class Ledger:
     def unchecked(self) -> list[str]:
         return self._skipped + self._skipped_at_start
 
+    @property
+    def has_early_fault(self) -> bool:
+        return any(
+            each.severity != "note"
+            for source in ("loop", "start")
+            for each in self._found[source].values()
+            if each.code != "eval_mismatch"
+        )
+
+    def grade(self, code: str, severity: Severity) -> None:
+        """Give a finding about the run the severity that it has now."""
+        if (finding := self._found["run"].get(code)) and finding.severity != severity:
+            self._found["run"][code] = replace(finding, severity=severity)
+
     def add(self, source: Source, finding: Finding, step: int) -> None:
         if finding.code not in self._found[source]:
             self._found[source][finding.code] = replace(finding, step=step)
@@ -52,6 +67,7 @@ class Ledger:
                     "Step %s: the finding %s is withdrawn, now that more of the run is known.",
                     f"{step:,}",
                     code,
+                    extra={"step": step},
                 )
         self._tell()
 
@@ -90,5 +106,6 @@ class Ledger:
                     each.severity,
                     each.message,
                     each.remedy,
+                    extra={"step": each.step},
                 )
                 self._on_finding(each)

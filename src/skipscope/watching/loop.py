@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from skipscope._torch import tree_leaves
 from skipscope.errors import error_text
 from skipscope.records import Finding, Sample
 from skipscope.watching import loop_checks, non_finite
@@ -28,7 +27,7 @@ MOST_MODELS = 16
 _KEPT_PASSES = 4
 """Of each step's backward passes, so many keep their batches."""
 _MANY_PASSES, _IDLE_STEPS = 256, 200
-"""After so many passes without a step, none is expected. After so many of others' steps, a model's run is over."""
+"""After so many passes no step is expected, and after so many steps of others a model's run is over."""
 _CHEAP_LOSS = 60
 """A loss of more operations is followed only in a model's first steps."""
 
@@ -76,12 +75,24 @@ class Loop:
 
     def before_backward(self, tensors: Any) -> None:
         self._tape.switch(False)
-        losses, scale = [each for each in tree_leaves(tensors) if isinstance(each, Tensor)], None
+        losses, scale = (
+            [
+                each
+                for each in (tensors if isinstance(tensors, list | tuple) else [tensors])
+                if isinstance(each, Tensor)
+            ],
+            None,
+        )
         if self._scaled and losses and losses[0] is self._scaled[0]:
             losses, scale = [self._scaled[1]], self._scaled[2]
         self._scaled = None
         value, calls = self._tape.end_pass(losses[0] if len(losses) == 1 and losses[0].numel() == 1 else None)
-        current = BackwardPass(sum(float(each.detach().sum()) for each in losses), scale, value, calls)
+        current = BackwardPass(
+            sum((each if each.numel() == 1 else each.detach().sum()).item() for each in losses),
+            scale,
+            value,
+            calls,
+        )
         self._drop_cleared_passes(current)
         self._passes.append(current)
         if self._collects and len(self._passes) <= _KEPT_PASSES:
@@ -107,7 +118,8 @@ class Loop:
             if learner.gradient_checks:
                 learner.gradient_checks.after_backward()
             if learner.weight_sample:
-                finite &= learner.weight_sample.read_gradient(current.scale or 1) or current.scale is not None
+                learner.weight_sample.after_backward(current.scale or 1)
+                finite &= current.scale is not None or learner.weight_sample.is_gradient_finite
         if self._collects:
             weights = [each for module in current.modules for each in module.parameters()]
             self._is_cut_off = bool(weights) and all(each.grad is None for each in weights)
@@ -199,7 +211,7 @@ class Loop:
         self._on_step(learner, samples)
 
     def _assign(self, optimizer: Optimizer, initial: InitialOptimizer, passes: list[BackwardPass]) -> None:
-        """A new optimiser starts a model's run or, after another's step on the same gradients, joins that run."""
+        """A new optimiser starts a run, or joins that of one which has just used the same gradients."""
         has_gradients = any(each.grad is not None for each in trained_by([optimizer]))
         learner = next((each for each in self.learners if each.is_for(optimizer)), None)
         if learner:  # it wraps an optimiser that has just stepped

@@ -14,7 +14,7 @@ from skipscope.watching.backward_pass import has_gradient
 _OFTEN = 3
 """What happens in so many steps is the loop's habit, and no accident."""
 _VANISHED, _EARLY = 0.02, 100
-"""A rate has vanished early if it fell to this fraction of its peak, having gone as far as so many peak steps."""
+"""A rate has vanished early if it is this fraction of its peak before it has made so many full steps."""
 
 
 def finding(code: str, severity: Severity, message: str, remedy: str, layer: str = "") -> Finding:
@@ -58,24 +58,27 @@ class GradientChecks:
             yield finding(
                 "stale_gradients",
                 "failing" if self._steps <= _OFTEN + 1 else "at_risk",
-                f"The gradients{whose} are not cleared after an optimiser's step, so the next step applies the "
-                "old ones again, with the new added.",
-                "Call optimizer.zero_grad() once for each optimizer.step(), after it or before the next backward().",
+                f"The gradients{whose} are not cleared after an optimiser's step, so the next step applies "
+                "the old ones again, with the new added.",
+                "Call optimizer.zero_grad() once for each optimizer.step(), after it or before the next "
+                "backward().",
             )
         if self._cleared == _OFTEN:
             yield finding(
                 "not_updated",
                 "failing",
-                "The gradients are cleared between backward() and optimizer.step(), so the step has nothing to apply.",
+                "The gradients are cleared between backward() and optimizer.step(), so the step has "
+                "nothing to apply.",
                 "Call optimizer.zero_grad() after optimizer.step(), or before backward().",
             )
         if lost_batches and self._wasteful == self._steps >= 2:
             yield finding(
                 "not_updated",
                 "at_risk",
-                f"Only 1 of {lost_batches + 1:,} batches reaches each step: the others' gradients are cleared before "
-                "optimizer.step().",
-                "Step after each batch or, to accumulate gradients, call optimizer.zero_grad() only after a step.",
+                f"Only 1 of {lost_batches + 1:,} batches reaches each step: the others' gradients are "
+                "cleared before optimizer.step().",
+                "Step after each batch or, to accumulate gradients, call optimizer.zero_grad() only after "
+                "a step.",
             )
 
 
@@ -103,10 +106,12 @@ class ScheduleCheck:
 
 
 def never_stepped(passes: int, *, is_scaled: bool) -> Finding:
-    cause, remedy = "no optimiser has stepped", "Call optimizer.step() after backward()."
+    remedy = "Call optimizer.step() after backward()."
     if is_scaled:
-        remedy = "Call scaler.step(optimizer) and scaler.update(). The scaler skips steps whose gradient is not finite."
-    message = f"After {plural(passes, 'backward pass').replace('passs', 'passes')}, {cause}, and the weights are as they were."
+        remedy = (
+            "Call scaler.step(optimizer) and scaler.update(). A scaler skips steps whose gradient is NaN."
+        )
+    message = f"After {passes:,} backward passes, no optimiser has stepped, and no weight has changed."
     return finding("not_updated", "failing", message, remedy)
 
 
@@ -121,8 +126,10 @@ def cut_off() -> Finding:
     return finding(
         "stuck",
         "failing",
-        "backward() gives none of the model's weights a gradient: autograd cannot trace the loss to the model's output.",
-        "Compute the loss from the output with PyTorch's operators, without no_grad, item(), NumPy or torch.tensor().",
+        "backward() gives none of the model's weights a gradient: autograd cannot trace the loss to the "
+        "model's output.",
+        "Compute the loss from the output with PyTorch's operators, without no_grad, item(), NumPy or "
+        "torch.tensor().",
     )
 
 
@@ -143,6 +150,7 @@ def validates_in_train_mode(name: str, layers: Sequence[str]) -> Finding:
         "at_risk",
         f"{name} is being evaluated in train mode, where dropout is on and norms learn from the batch: "
         f"{first_few(layers, 3)}.",
-        "Call model.eval() before validation, and model.train() after it. torch.no_grad() does not switch modes.",
+        "Call model.eval() before validation, and model.train() after it. torch.no_grad() does not switch "
+        "modes.",
         layers[0],
     )

@@ -19,7 +19,7 @@ class ModuleNames:
         if missing := {each for each in modules if each not in self._names}:
             variables = {id(each): name for name, each in vars(sys.modules["__main__"]).items()}
             self._names.update({each: variables.get(id(each), type(each).__name__) for each in missing})
-            # Nothing leads from a module to its parent, and reading the callers' variables would keep them alive.
+            # No reference leads to a parent, and reading the callers' variables would keep them alive.
             alive = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
             built = [
                 each

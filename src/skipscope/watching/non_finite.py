@@ -37,5 +37,5 @@ def explain(broken: BackwardPass, step: int, position: int, names: ModuleNames) 
         severity="failing",
         layer="",
         message=f"{what} for {batch}. A second pass on that batch did not show where it starts.",
-        remedy="Check that batch's targets, and run under torch.autograd.detect_anomaly() to find the operation.",
+        remedy="Check that batch's targets, and find the operation with torch.autograd.detect_anomaly().",
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from skipscope.errors import SkipscopeError, error_text
-from skipscope.global_state import fork_rng
+from skipscope.global_state import fork_rng, paused_gc
 from skipscope.records import Finding, Sample
 from skipscope.report import WatchReport
 from skipscope.report.heat_maps import scalars
@@ -16,7 +16,7 @@ from skipscope.report.phrases import finding_heading
 Callback = Callable[[dict[str, Any]], object]
 
 _LEAST_SECONDS, _PATIENCE = 2.0, 150
-"""The files are rewritten after so many seconds, or so many times the last writing's time if that is longer."""
+"""The files are rewritten after so many seconds, or so many times as long as writing them took."""
 
 
 class Outputs:
@@ -51,7 +51,7 @@ class Outputs:
         if self._folder is None or not (now or began >= self._due):
             return
         try:
-            with fork_rng():
+            with fork_rng(), paused_gc():
                 latest = report()
                 latest.save(self._folder / "watch.json")
                 latest.save(self._folder / "watch.html")

@@ -124,7 +124,7 @@ class Replay:
 
 
 def _target_positions(losses: list[Program], model: Program) -> list[int]:
-    """Among a loss's data, those that belong to a batch. The others are constants, such as classes' weights."""
+    """Those of a loss's data that belong to a batch. The others are constants, such as class weights."""
     count = next((value.shape[0] for value in model.data if value.shape), None)
     columns = zip(*(each.data for each in losses), strict=True)
     return [

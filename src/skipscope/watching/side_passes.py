@@ -12,7 +12,7 @@ from torch import nn
 from skipscope._torch import DispatchMode
 from skipscope.capture.modules import device_of
 from skipscope.errors import ModelError
-from skipscope.global_state import fork_rng, on_cpu
+from skipscope.global_state import fork_rng, on_cpu, paused_gc
 
 
 @contextmanager
@@ -23,6 +23,7 @@ def unnoticed(model: nn.Module, autocast: torch.dtype | None) -> Iterator[None]:
     with (
         fork_rng(),
         on_cpu(),
+        paused_gc(),
         warnings.catch_warnings(action="ignore"),
         redirect_stdout(io.StringIO()),
         redirect_stderr(io.StringIO()),
@@ -34,7 +35,7 @@ def unnoticed(model: nn.Module, autocast: torch.dtype | None) -> Iterator[None]:
 
 
 class _WithoutCollectives(DispatchMode):
-    """Processes check their own batches, in their own number of passes, so a collective would hang them all."""
+    """Each process makes its own number of passes, so a collective would hang them all."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in getattr(func, "namespace", ""):

@@ -157,7 +157,7 @@ class Start:
         recordings = [each for _, each in self._recordings]
         if not recordings:
             return
-        replay = Replay(recordings + [broken] * bool(broken), others, names, median_low(self._passes))
+        replay = Replay([*recordings, *filter(None, [broken])], others, names, median_low(self._passes))
         steps_of = {id(each): step for step, each in self._recordings}
         batches = [
             (steps_of.get(id(each)), batch)
@@ -197,14 +197,14 @@ class Start:
         sentences = [each for each in self.diagnosis.unchecked if not each.startswith(_ONLY_IN_DIAGNOSE)]
         if "the loss" not in self.diagnosis.checked and "the optimiser" not in self.diagnosis.checked:
             sentences.append(
-                "The loss and the optimiser were not checked, since the operations from the model's output to "
-                "the loss could not be run again."
+                "The loss and the optimiser were not checked, since the operations from the model's "
+                "output to the loss could not be run again."
             )
         return [each.replace("The trial", "The first steps") for each in sentences]
 
     @contextmanager
     def _as_at_first(self, model: nn.Module, others: Container[int]) -> Iterator[dict[Tensor, Tensor]]:
-        """Point the weights at copies of their first numbers. Yields the present ones, which are not touched."""
+        """Point the weights at copies of their first numbers. Yields the present ones, untouched."""
         first = self._buffers | {
             key: value for each in self.optimizers for key, value in each.weights.items()
         }
@@ -232,7 +232,8 @@ class _LiveRun:
         is_whole_run: bool,
     ) -> None:
         self.optimizers, self.losses, self.batches = start.optimizers, start._losses, batches
-        self.has_one_loss, self.finite, self.curve = has_one_loss, finite, None
+        self.has_one_loss, self.finite = has_one_loss, finite
+        self.curve: LossCurve | None = None
         self.has_penalty = False
         self.gradients = {weight: weight.grad for each in self.optimizers for weight in each.weights}
         self.is_whole_run = is_whole_run and len(self.losses) > BUDGET

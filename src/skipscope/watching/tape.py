@@ -21,6 +21,7 @@ from skipscope.graph.rerun import outputs_of
 
 CALL = "call"
 """The `op` of a node whose `func` is a module."""
+_FLAT = {Tensor, bool, int, float, str, type(None)}
 _SELECTIONS = {"getitem", "index_select"}
 _UNRECORDED = ops.QUERIES | ops.TO_PYTHON | ops.FROM_PYTHON | {"grad", "set_grad", "from_numpy"}
 _MOST_TENSORS, _MOST_BYTES, _FEW_CALLS = 20_000, 2**28, 4
@@ -36,7 +37,7 @@ class Context(NamedTuple):
 
 
 class Tape(TorchFunctionMode):
-    """It is on from a model's return to the backward pass. A value that came from outside has its `tensor`."""
+    """It is on from a model's return to the backward pass. A value from outside has its `tensor`."""
 
     def __init__(self, listens: Callable[[], bool]) -> None:
         super().__init__()
@@ -64,8 +65,9 @@ class Tape(TorchFunctionMode):
         self._call = None
         if torch.is_grad_enabled():
             self._device = next(module.parameters()).device.type
+            is_flat = all(type(each) in _FLAT for each in (*args, *kwargs.values()))
             self._call = self._node(
-                CALL, module, args, kwargs, lambda tree, kind, note: tree_map_only(kind, note, tree)
+                CALL, module, args, kwargs, substitute if is_flat else _substitute_anywhere
             )
 
     def end_call(self, result: Any) -> None:
@@ -76,7 +78,7 @@ class Tape(TorchFunctionMode):
         self.switch(self.follows_loss and bool(self.calls))
 
     def end_pass(self, loss: Tensor | None) -> tuple[Value | None, list[Node]]:
-        """The loss's value, if it was followed, and the calls. Only what another loss may use is remembered."""
+        """The loss's value, if it was followed, and the calls. What another loss may use is kept."""
         self.switch(False)
         value, calls = None if loss is None else self._known(loss), self.calls
         self._values = {
@@ -152,6 +154,11 @@ class Tape(TorchFunctionMode):
             self._values[id(tensor)] = weakref.ref(tensor), value
             self._bytes += tensor.numel() * tensor.element_size()
         return value
+
+
+def _substitute_anywhere(tree: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+    """Also in named tuples and the like. It is far slower than `substitute`."""
+    return tree_map_only(kind, replace, tree)
 
 
 def _shape(tensor: Tensor) -> tuple[int, ...]:

@@ -16,8 +16,8 @@ from skipscope.watching.loop import Loop
 from skipscope.watching.outputs import Callback, Outputs
 
 _NOTHING_SEEN = (
-    "No training step was seen. A step is a backward pass and then the step of an optimiser of torch.optim, in "
-    "the process and the thread that started the watch."
+    "No training step was seen. A step is a backward pass and then the step of an optimiser of "
+    "torch.optim, in the process and the thread that started the watch."
 )
 
 
@@ -29,7 +29,7 @@ def watch(
     *,
     steps: int | None = None,
     out: str | os.PathLike[str] | None = None,
-    every: int = 50,
+    every: int = 100,
     callback: Callback | None = None,
 ) -> "Watch":
     """Watch whatever training runs in a `with` block, and say what is wrong with it as it goes.
@@ -44,7 +44,7 @@ def watch(
         steps: Leave the block once an optimiser has taken so many steps.
         out: A folder for watch.html, watch.json and TensorBoard's events, which are kept up to date.
         every: The number of steps between two samples of the layers.
-        callback: Is given a dictionary of numbers at each sample, and each finding, as `wandb.log` takes them.
+        callback: Is given a dictionary at each sample and each finding, as `wandb.log` takes it.
     """
     for name, number in (("steps", 1 if steps is None else steps), ("every", every)):
         if isinstance(number, bool) or not isinstance(number, Integral) or int(number) < 1:

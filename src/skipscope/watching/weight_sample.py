@@ -1,5 +1,6 @@
-"""A few entries of a few weights, which are cheap enough to read at every step."""
+"""A few entries of a few weights, which are cheap enough to read every few steps."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from skipscope.measurement.sampler import evenly
 
 Array = NDArray[np.float64]
 
+STRIDE = 10
+"""The number of steps from one measured step to the next."""
 _TENSORS, _RUNS, _RUN = 12, 32, 16
 """So many tensors are read, each in so many runs of neighbouring entries."""
 
@@ -24,9 +27,6 @@ class StepSizes(NamedTuple):
     """Its root mean square, before any clipping."""
     update: Array
     """Relative to the weights."""
-    weight: Array
-    reversal: Array
-    """Minus the cosine between this gradient and the last."""
 
 
 class WeightSample:
@@ -35,23 +35,35 @@ class WeightSample:
         self.weights = evenly([each for each in weights if each.ndim > 1] or weights, _TENSORS)
         generator = torch.Generator().manual_seed(0)
         self._places = [_places(each, generator) for each in self.weights]
-        self._last_weights = self._read(self.weights)
-        self._last_gradient = self._gradient = np.zeros_like(self._last_weights)
+        self._first = weights[:1]
+        self._before: Array | None = None
+        self._gradient = np.zeros(len(self.weights))
 
-    def read_gradient(self, scale: float) -> bool:
-        """Call it after a backward pass. Returns whether the gradient is finite."""
-        self._gradient = self._read([each.grad for each in self.weights]) / scale
-        return bool(np.isfinite(self._gradient).all())
+    @property
+    def is_gradient_finite(self) -> bool:
+        """That of the first weight, to which a NaN from any later layer flows back."""
+        return all(
+            each.grad is None or not is_plain(each.grad) or math.isfinite(each.grad.sum(dtype=torch.float32))
+            for each in self._first
+        )
+
+    def arm(self) -> None:
+        """Have the coming step measured."""
+        self._before = self._read(self.weights)
+
+    def after_backward(self, scale: float) -> None:
+        if self._before is not None:
+            self._gradient = _rms(self._read([each.grad for each in self.weights])) / scale
 
     @np.errstate(all="ignore")
-    def read_step(self) -> StepSizes:
-        """Call it after an optimiser's step."""
-        weights, gradient, last = self._read(self.weights), self._gradient, self._last_gradient
-        size, before = _rms(gradient), _rms(self._last_weights)
-        update = _rms(weights - self._last_weights) / np.where(before > 0, before, np.inf)
-        reversal = -(gradient * last).mean(1) / np.maximum(size * _rms(last), 1e-300)
-        self._last_weights, self._last_gradient = weights, gradient
-        return StepSizes(size, update, before, reversal)
+    def after_step(self) -> StepSizes | None:
+        before, self._before = self._before, None
+        if before is None:
+            return None
+        size = _rms(before)
+        return StepSizes(
+            self._gradient, _rms(self._read(self.weights) - before) / np.where(size > 0, size, np.inf)
+        )
 
     @torch.no_grad()
     def _read(self, tensors: Sequence[Tensor | None]) -> Array:

@@ -1,4 +1,4 @@
-"""Trains under Lightning, the Hugging Face Trainer or DistributedDataParallel: unwatched, watched and broken."""
+"""Trains under Lightning, the Trainer or DistributedDataParallel: unwatched, watched and broken."""
 
 import json
 import os
@@ -92,6 +92,7 @@ def with_processes(broken, gathers=False):
 
 
 def watched(train, *arguments, **options):
+    model = None
     torch.manual_seed(0)
     with skipscope.watch(**options) as run:
         model = train(*arguments)

@@ -1,0 +1,138 @@
+"""How many runs `watch` warns of before their loss shows a failure, beside three simple alarms."""
+
+import argparse
+import logging
+import math
+import sys
+from collections import defaultdict
+from statistics import median
+
+import numpy as np
+
+import skipscope
+from benchmarks.instability import HALVES, is_healthy, onset, runs
+from benchmarks.instability.labels import Curve
+from benchmarks.repair import print_table
+from skipscope.watching.divergence import LossRise
+
+FIRST = 36
+"""No alarm sounds in the steps before this one."""
+THRESHOLDS = {"Loss, 7σ spike": 7.0, "Loss, smoothed rise": 0.075, "Gradient norm": 94.0}
+"""The first is published (arXiv 2501.00656). The others are the least that warn no healthy tuning run."""
+
+
+def spikes(values):
+    """Each value, in standard deviations above the mean of the 1,000 before it."""
+    windows = (values[max(step - 1000, 0) : step] for step in range(FIRST, len(values)))
+    return [0.0] * FIRST + [
+        (value - np.mean(each)) / np.std(each) for value, each in zip(values[FIRST:], windows, strict=True)
+    ]
+
+
+def jumps(values):
+    """Each value, as a multiple of the median of the 100 before it."""
+    return [0.0] * FIRST + [
+        values[step] / median(values[max(step - 100, 0) : step]) for step in range(FIRST, len(values))
+    ]
+
+
+def scores(history):
+    rises = list(map(LossRise().add, history.losses))
+    found = spikes(history.losses), [0.0] * FIRST + rises[FIRST:], jumps(history.grad_norms)
+    return dict(zip(THRESHOLDS, found, strict=True))
+
+
+def fit(half):
+    """The highest score that each alarm gives a healthy run."""
+    highest = defaultdict(float)
+    for run in runs(half).values():
+        with skipscope.watch() as watch:
+            history = run.train()
+        if is_healthy(history.losses):
+            found = {name: max(each) for name, each in scores(history).items()}
+            for name, score in (found | {"watch": watch._loop.learners[0].divergence.highest_risk}).items():
+                highest[name] = max(highest[name], score)
+    print_table(
+        ["Alarm", "Highest score of a healthy run"], [[name, f"{each:.3g}"] for name, each in highest.items()]
+    )
+
+
+def first_warnings(run, warned):
+    """The run's losses, and the step of each alarm's first warning."""
+    warned.clear()
+    with skipscope.watch() as watch:
+        history = run.train()
+    steps = {"watch": min(warned, default=math.inf)}
+    for name, values in scores(history).items():
+        steps[name] = next(
+            (step for step, each in enumerate(values) if not each <= THRESHOLDS[name]), math.inf
+        )
+    return history.losses, steps, watch.findings
+
+
+def compare(half):
+    warned = []  # also the findings that were later withdrawn
+    log = logging.getLogger("skipscope.watch")
+    log.addFilter(
+        lambda record: record.levelno >= logging.WARNING and warned.append(getattr(record, "step", 0))
+    )
+    leads, strict, alarms, by_family = (
+        defaultdict(list),
+        defaultdict(list),
+        defaultdict(list),
+        defaultdict(list),
+    )
+    for name, run in runs(half).items():
+        losses, steps, findings = first_warnings(run, warned)
+        start = onset(losses)
+        for alarm, step in steps.items():
+            if start:
+                leads[alarm].append(start - step)
+                strict[alarm].append(Curve(losses).excursions()[0] - step)
+            elif is_healthy(losses):
+                alarms[alarm].append(step < math.inf)
+        by_family[run.family] += [steps["watch"] < start] if start else []
+        if half == "tuning":
+            print(
+                name,
+                start,
+                steps["watch"],
+                *(each.message for each in findings[:1]),
+                file=sys.stderr,
+                flush=True,
+            )
+    print_table(
+        [
+            "Alarm",
+            "Warned before the onset",
+            "Median lead",
+            "Before any excursion",
+            "Warned at all",
+            "Healthy runs warned",
+        ],
+        [
+            [
+                alarm,
+                f"{sum(each > 0 for each in found)} of {len(found)}",
+                f"{median([each for each in found if each > 0] or [0]):.0f} steps",
+                str(sum(each > 0 for each in strict[alarm])),
+                str(sum(map(math.isfinite, found))),
+                f"{sum(alarms[alarm])} of {len(alarms[alarm])}",
+            ]
+            for alarm, found in leads.items()
+        ],
+    )
+    print("; ".join(f"{family}: {sum(each)} of {len(each)}" for family, each in by_family.items()))
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.instability", description=__doc__)
+    parser.add_argument("--half", choices=HALVES, default="unseen")
+    parser.add_argument("--fit", action="store_true", help="find the thresholds on the tuning half")
+    options = parser.parse_args()
+    logging.getLogger("skipscope.watch").disabled = options.fit
+    return fit("tuning") if options.fit else compare(options.half)
+
+
+if __name__ == "__main__":
+    main()

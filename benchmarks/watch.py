@@ -1,0 +1,102 @@
+"""The CPU time and the memory of a watched run, beside the same run unwatched. Each has a process of its own.
+
+The time counts all that the watch adds, with skipscope's import and the writing of its files.
+"""
+
+import argparse
+import resource
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
+from multiprocessing import get_context
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+def dense():
+    layers = [each for _ in range(4) for each in (nn.Linear(640, 640), nn.ReLU())]
+    return nn.Sequential(nn.Linear(32, 640), *layers, nn.Linear(640, 4)), (128, 32)
+
+
+def convolutional():
+    def block(inputs, outputs):
+        return nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU()
+
+    body = *block(3, 16), *block(16, 16), nn.MaxPool2d(2), *block(16, 32), *block(32, 32), nn.MaxPool2d(2)
+    return nn.Sequential(*body, nn.Flatten(), nn.Linear(32 * 36, 4)), (32, 3, 24, 24)
+
+
+def transformer():
+    blocks = [
+        nn.TransformerEncoderLayer(64, 4, 128, 0.0, batch_first=True, norm_first=True) for _ in range(4)
+    ]
+    return nn.Sequential(nn.Linear(8, 64), *blocks, nn.Flatten(), nn.Linear(64 * 16, 4)), (32, 16, 8)
+
+
+def tiny():
+    return nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 4)), (8, 8)
+
+
+def run(build, steps, watched):
+    """The seconds, the peak memory in MiB and the page's size in kB."""
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    model, shape = build()
+    optimizer, directions = torch.optim.AdamW(model.parameters(), 5e-4), torch.randn(4, *shape[1:])
+    with tempfile.TemporaryDirectory() as folder:
+        began, context = time.process_time(), nullcontext()
+        if watched:
+            import skipscope
+
+            context = skipscope.watch(out=folder)
+        with context as watch:
+            for _ in range(steps):
+                labels = torch.randint(4, shape[:1])
+                optimizer.zero_grad()
+                F.cross_entropy(model(torch.randn(shape) + directions[labels] / 2), labels).backward()
+                optimizer.step()
+        seconds = time.process_time() - began
+    assert not watched or watch.report.checked
+    return (
+        seconds,
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+        len(watch.report.to_html()) / 1e3 if watched else 0,
+    )
+
+
+def alone(*arguments):
+    with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
+        return pool.submit(run, *arguments).result()
+
+
+def main():
+    from benchmarks.repair import print_table
+
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.watch", description=__doc__)
+    parser.add_argument("--repeats", type=int, default=3, help="the fastest of so many runs counts")
+    parser.add_argument("--long", action="store_true", help="give the memory over a million steps instead")
+    options = parser.parse_args()
+    if options.long:
+        rows = [
+            [f"{steps:,}", *(f"{each:.0f}" for each in alone(tiny, steps, True)[1:])]
+            for steps in (10**4, 10**6)
+        ]
+        return print_table(["Steps", "Peak memory, MiB", "Page, kB"], rows)
+    rows = []
+    for build in (dense, convolutional, transformer):
+        for steps in (400, 1000):
+            times = [
+                [alone(build, steps, watched)[0] for watched in (False, True)] for _ in range(options.repeats)
+            ]
+            plain, watched = map(min, zip(*times, strict=True))
+            rows.append(
+                [build.__name__, f"{steps:,}", f"{1000 * plain / steps:.0f} ms", f"{watched / plain:.3f}"]
+            )
+    return print_table(["Network", "Steps", "A step", "Time, watched over unwatched"], rows)
+
+
+if __name__ == "__main__":
+    main()
