@@ -61,7 +61,9 @@ def describe(verdict, findings):
 
 
 def score(chosen, say, judge=diagnose):
-    named = alarms = notes = errors = 0
+    named = alarms = notes = errors = warned = 0
+    told = []
+    logging.getLogger("skipscope.watch").filters = [told.append]  # which also silences it
     for name, case in chosen.items():
         verdict, findings = judge(case(False))
         errors += isinstance(verdict, Exception)
@@ -69,7 +71,9 @@ def score(chosen, say, judge=diagnose):
             named += 1
         else:
             say(f"Miss: {name}: wanted {' or '.join(case.codes)}, got {describe(verdict, findings)}")
+        told.clear()
         verdict, findings = judge(case(True))
+        warned += any(each.levelno >= logging.WARNING for each in told)
         errors += isinstance(verdict, Exception)
         if (
             verdict is None
@@ -84,6 +88,8 @@ def score(chosen, say, judge=diagnose):
     print(f"  Causes named: {share(named, len(chosen))}")
     print(f"  False alarms: {share(alarms, len(chosen))}")
     print(f"  Fixed forms with only notes: {notes}")
+    if judge is watch:
+        print(f"  Fixed forms that were warned at any time: {share(warned, len(chosen))}")
     print(f"  Exceptions, counted as misses and false alarms: {errors}")
 
 
@@ -134,7 +140,6 @@ def main():
         if options.peer
         else partial(score, judge=watch if options.watch else diagnose)
     )
-    logging.getLogger("skipscope.watch").disabled = True
     wrong = False
     for group, found in groups.items():
         chosen = {name: case for name, case in found.items() if not options.names or name in options.names}

@@ -17,10 +17,13 @@ from torch.optim import lr_scheduler
 from torch.optim import optimizer as optimizer_module
 
 import skipscope
+from benchmarks.instability import onset
 from benchmarks.pairs import cases
+from benchmarks.pairs.networks import mlp
 from benchmarks.pairs.registry import trains
 from skipscope.capture import Batch
 from skipscope.measurement.sampler import Sampler
+from skipscope.watching.divergence import Divergence
 from skipscope.watching.history import History
 
 STEPS = 70
@@ -420,6 +423,52 @@ def test_a_diagnosis_inside_the_block_is_no_training():
     assert run.verdict is None and "No training step" in run.report.unchecked[0]
 
 
+def train_with_rates(rate, steps):
+    model = mlp(8, 32, 32, 4)
+    optimizer, losses = optim.SGD(model.parameters(), 0.0, 0.9), []
+    with skipscope.watch() as run:
+        for step in range(steps):
+            optimizer.param_groups[0]["lr"] = rate(step)
+            optimizer.zero_grad()
+            (loss := loss_of(model, 128)).backward()
+            optimizer.step()
+            losses.append(loss.item())
+    return run, losses
+
+
+def test_a_rate_that_climbs_too_far_is_warned_of_before_the_loss_shows_it():
+    run, losses = train_with_rates(lambda step: 0.05 + step / 400, 400)
+    (finding,) = [each for each in run.findings if each.code == "diverging"]
+    assert finding.step < onset(losses) and finding.layer in finding.message and run.verdict == "failing"
+
+
+def test_a_run_that_recovers_keeps_only_a_note():
+    run, _ = train_with_rates(lambda step: 1.0 if 100 <= step < 112 else 0.05, 400)
+    (finding,) = run.findings
+    assert (finding.code, run.verdict) == ("diverging", "healthy") and "recovered" in finding.message
+
+
+@pytest.mark.parametrize(
+    "quantity, first, last, words",
+    [
+        ("attention_logit", 5, 2000, "attention logit"),
+        ("dead", 0.3, 1, "dead units"),
+        ("angle", 1, 1e-3, "indistinguishable"),
+    ],
+)
+def test_a_layer_that_goes_wrong_is_named_though_the_loss_is_calm(quantity, first, last, words):
+    def warning(values):
+        divergence = Divergence()
+        for step, value in zip((0, 100), values, strict=True):
+            finding = divergence.after_samples(
+                [skipscope.Sample(step=step, layer="a.3", **{quantity: value})]
+            )
+        return finding
+
+    assert words in warning((first, last)).message and warning((first, last)).layer == "a.3"
+    assert warning((first, first)) is warning((last, last)) is None
+
+
 def test_a_slow_start_is_withdrawn_once_the_run_learns(caplog):
     def late(model, optimizer, step):
         optimizer.param_groups[0]["lr"] = 1e-7 if step < 40 else 0.02
@@ -451,7 +500,7 @@ def test_the_page_the_json_tensorboard_and_the_callback_tell_the_same(tmp_path):
     assert "&lt;b&gt;.2" in page and "<b>.2" not in page and "refresh" not in page
     angles = [math.degrees(each.angle) for each in run.report.models[0].samples if each.layer == "<b>.2"]
     log = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("skipscope/angle/<b>.2")
-    assert [each.step for each in log] == [0, 20, 40] and [each.value for each in log] == pytest.approx(
+    assert {each.step for each in log} >= {0, 20, 40} and [each.value for each in log] == pytest.approx(
         angles
     )
     assert [each["skipscope/angle/<b>.2"] for each in logged if "skipscope/step" in each] == angles

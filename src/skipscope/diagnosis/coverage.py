@@ -50,6 +50,6 @@ def what_was_not(evidence: Evidence) -> tuple[str, ...]:
     if setup.optimizers:
         sentences.append(
             "The training loop itself was not seen: that it clears the gradients, steps the optimiser and "
-            "switches modes."
+            "switches modes. skipscope.watch checks that."
         )
     return tuple(sentences)

@@ -6,6 +6,7 @@ from statistics import median
 
 import numpy as np
 
+from skipscope.diagnosis.fault import Severity
 from skipscope.diagnosis.trial import FIRST_TRIAL
 from skipscope.records import Finding, Sample
 from skipscope.report.format import degrees, number, percent, share
@@ -16,7 +17,9 @@ THRESHOLD = 0.0017
 """For the loss's rise times the typical relative update. Healthy runs have one or the other, but not both."""
 _SMOOTHING, _NOISE_SMOOTHING, _DEVIATIONS = 0.1, 0.02, 3
 _UPDATE_SMOOTHING = 1 - (1 - _SMOOTHING) ** STRIDE
-_CLEAR_RISE, _FAILED_RISE = 0.25, 0.5
+_SLIGHT_RISE, _CLEAR_RISE, _FAILED_RISE = 0.03, 0.25, 0.5
+_RECOVERY = 20
+"""A loss has recovered after so many steps with no more than a slight rise."""
 _HUGE_LOGIT = 1000
 """Harm starts about here (Wortsman and others, arXiv 2309.14322)."""
 _ALL_DEAD, _FEW_DEAD = 0.97, 0.6
@@ -67,7 +70,7 @@ class Divergence:
         self._first_logits: dict[str, float] = {}
         self._least_dead: dict[str, float] = {}
         self._widest_angles: dict[str, float] = {}
-        self._is_at_best = True
+        self._is_at_best, self._calm_steps, self._layers_have_failed = True, 0, False
 
     @property
     def is_uneasy(self) -> bool:
@@ -75,8 +78,12 @@ class Divergence:
         return self.risk > THRESHOLD / 3
 
     @property
-    def has_failed(self) -> bool:
-        return self.follows_loss and not self.loss.smoothed < self.loss.best + _FAILED_RISE * self.loss.fall
+    def severity(self) -> Severity:
+        """That of a warning now. One that rested on the loss is a note once the loss has recovered."""
+        lost = (self.loss.smoothed - self.loss.best) / self.loss.fall
+        if self.follows_loss and lost > _FAILED_RISE:
+            return "failing"
+        return "note" if self._calm_steps > _RECOVERY and not self._layers_have_failed else "at_risk"
 
     def after_sizes(self, step: int, sizes: StepSizes, names: Sequence[str]) -> None:
         updates = np.nan_to_num(sizes.update)
@@ -90,12 +97,14 @@ class Divergence:
             return None
         rise, typical = self.loss.add(loss), self._typical_update
         self._is_at_best = rise == 0
+        self._calm_steps = self._calm_steps + 1 if rise < _SLIGHT_RISE else 0
         if step < FIRST_TRIAL or not self.follows_loss or not self._names:
             return None
         self.risk = rise * typical
         self.highest_risk = max(self.highest_risk, self.risk)
         if self.risk < THRESHOLD and rise < _CLEAR_RISE:
             return None
+        self._calm_steps = 0
         message = f"The smoothed loss has risen from {number(self.loss.best)} to {number(self.loss.smoothed)}"
         message += f", while each step changes the weights by {share(typical)}."
         if first := self._movements.first():
@@ -112,7 +121,8 @@ class Divergence:
         self._movements.add_samples(samples, is_calm=self._is_at_best)
         checks = self._huge_logit, self._dying_units, self._collapse
         found = [finding for check in checks for finding in map(check, samples) if finding]
-        return found[0] if found and samples[0].step >= FIRST_TRIAL else None
+        self._layers_have_failed = bool(found) and samples[0].step >= FIRST_TRIAL
+        return found[0] if self._layers_have_failed else None
 
     def _huge_logit(self, sample: Sample) -> Finding | None:
         if (logit := sample.attention_logit) is None:

@@ -22,12 +22,13 @@ from skipscope.watching import loop_checks
 from skipscope.watching.backward_pass import BackwardPass
 from skipscope.watching.divergence import Divergence
 from skipscope.watching.history import History
+from skipscope.watching.initial_optimizer import InitialOptimizer
 from skipscope.watching.ledger import Ledger
 from skipscope.watching.module_names import ModuleNames
 from skipscope.watching.recording import Recording, context_of, module_of
 from skipscope.watching.replay import Replay
 from skipscope.watching.side_passes import unnoticed
-from skipscope.watching.start import InitialOptimizer, Start
+from skipscope.watching.start import Start
 from skipscope.watching.weight_sample import STRIDE, StepSizes, WeightSample, trained_by
 
 _LAYERS, _EXAMPLES = 8, 16
@@ -139,7 +140,7 @@ class Learner:
         """Only a run that began well can diverge."""
         if finding and not self.ledger.has_early_fault:
             self.ledger.add("run", finding, self.steps)
-        self.ledger.grade("diverging", "failing" if self.divergence.has_failed else "at_risk")
+        self.ledger.grade("diverging", self.divergence.severity)
 
     def _check_loop(self, passes: Sequence[BackwardPass], lost_batches: int, rate: float) -> None:
         found = [self._schedule.after_step(rate)]

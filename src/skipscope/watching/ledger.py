@@ -14,6 +14,7 @@ LOG = logging.getLogger("skipscope.watch")
 
 Source = Literal["loop", "start", "run"]
 """From causes to effects: the loop's mistakes, the set-up's faults, and what went wrong later."""
+_OVER = " The run has since recovered."
 
 
 class Ledger:
@@ -48,9 +49,10 @@ class Ledger:
         )
 
     def grade(self, code: str, severity: Severity) -> None:
-        """Give a finding about the run the severity that it has now."""
+        """Give a finding about the run the severity that it has now. As a note, it is over."""
         if (finding := self._found["run"].get(code)) and finding.severity != severity:
-            self._found["run"][code] = replace(finding, severity=severity)
+            message = finding.message.removesuffix(_OVER) + (_OVER if severity == "note" else "")
+            self._found["run"][code] = replace(finding, severity=severity, message=message)
 
     def add(self, source: Source, finding: Finding, step: int) -> None:
         if finding.code not in self._found[source]:

@@ -14,11 +14,11 @@ from skipscope.errors import error_text
 from skipscope.records import Finding, Sample
 from skipscope.watching import loop_checks, non_finite
 from skipscope.watching.backward_pass import BackwardPass
+from skipscope.watching.initial_optimizer import InitialOptimizer
 from skipscope.watching.interception import Interception
 from skipscope.watching.learner import Learner
 from skipscope.watching.ledger import Ledger
 from skipscope.watching.module_names import ModuleNames
-from skipscope.watching.start import InitialOptimizer
 from skipscope.watching.tape import Tape
 from skipscope.watching.weight_sample import is_plain, trained_by
 

@@ -36,7 +36,7 @@ def _doublings(before: float, after: float) -> float:
 
 
 _SAMPLED = {
-    "attention_logit": _Sampled("largest attention logit", number, _doublings),
+    "attention_logit": _Sampled("largest attention logit", number, lambda before, after: _doublings(before, after) / 4),
     "rms": _Sampled("scale", number, lambda before, after: abs(_doublings(before, after))),
     "dead": _Sampled("share of dead units", percent, lambda before, after: (after - before) / 0.2),
     "gate": _Sampled("mean gate", percent, lambda before, after: abs(after - before) / 0.3),
@@ -82,7 +82,8 @@ class Movements:
                 if (size := distance(usual, value)) >= 1:
                     begun = earlier or Movement(sample.step, size, sample.layer, name, text(usual), "")
                     self._moved[key] = begun._replace(size=size, after=text(value))
-                if is_calm or key not in self._usual:
+                # Attention logits grow for a long time while the loss is still calm.
+                if key not in self._usual or (is_calm and field != "attention_logit"):
                     self._usual[key] = value
 
     def first(self) -> Movement | None:

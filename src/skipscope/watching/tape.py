@@ -58,12 +58,13 @@ class Tape(TorchFunctionMode):
             self._is_on = on
 
     def begin_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """What a model returns without gradients is data, like a teacher's targets."""
+        """What a model makes of data without gradients is data too, as a teacher's targets are."""
         self.switch(False)
         if len(self._values) > _MOST_TENSORS or (self._bytes > _MOST_BYTES and len(self.calls) > _FEW_CALLS):
             self.calls, self._values, self._bytes = [], {}, 0
         self._call = None
-        if torch.is_grad_enabled():
+        given = (self._known(each) for each in args if isinstance(each, Tensor))
+        if torch.is_grad_enabled() or any(value and value.weighted for value in given):
             self._device = next(module.parameters()).device.type
             is_flat = all(type(each) in _FLAT for each in (*args, *kwargs.values()))
             self._call = self._node(
@@ -73,7 +74,7 @@ class Tape(TorchFunctionMode):
     def end_call(self, result: Any) -> None:
         if self._call and result is not None:
             self._add(self._call, [tensor for _, tensor in tensors_in(result)])
-            self.calls.append(self._call)
+            self.calls += [self._call] if self._call.grad_enabled else []
         self._call = None
         self.switch(self.follows_loss and bool(self.calls))
 
@@ -136,7 +137,7 @@ class Tape(TorchFunctionMode):
     def _add(self, node: Node, tensors: list[Tensor]) -> None:
         weighted = node.op == CALL or any(value.weighted for value in node.inputs)
         for tensor in tensors:
-            value = Value(_shape(tensor), tensor.dtype, node, weighted=weighted)
+            value = Value(_shape(tensor), tensor.dtype, node, varies=True, weighted=weighted)
             value.requires_grad = tensor.requires_grad
             node.outputs.append(value)
             if not isinstance(tensor, nn.Parameter):
@@ -149,7 +150,9 @@ class Tape(TorchFunctionMode):
     def _value(self, tensor: Tensor) -> Value:
         if value := self._known(tensor):
             return value
-        value = Value(_shape(tensor), tensor.dtype, tensor=tensor, requires_grad=tensor.requires_grad)
+        value = Value(
+            _shape(tensor), tensor.dtype, varies=True, tensor=tensor, requires_grad=tensor.requires_grad
+        )
         if not isinstance(tensor, nn.Parameter):
             self._values[id(tensor)] = weakref.ref(tensor), value
             self._bytes += tensor.numel() * tensor.element_size()
