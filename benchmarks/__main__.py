@@ -13,6 +13,7 @@ RUNS = {
     "prediction": ["prediction"],
     "stock": ["stock --quiet"],
     "pairs": ["pairs --quiet", "pairs --quiet --peer"],
+    "watch": ["pairs --quiet --watch", "instability", "watch", "watch --long"],
     "survey": ["survey", "survey --no-weights", "survey --cure"],
     "rates": ["rates", "rates --deep"],
     "repair": ["repair cures", "repair deep", "repair cost"],

@@ -1,6 +1,7 @@
 """What skipscope relies on in PyTorch's private interfaces, all of which `_torch.py` holds."""
 
 import re
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -148,3 +149,26 @@ def test_trees():
     tree = {"a": (torch.ones(()), 2)}
     assert _torch.tree_leaves(_torch.tree_map_only(torch.Tensor, float, tree)) == [1.0, 2]
     assert _torch.tree_map(bool, tree) == {"a": (True, True)}
+
+
+@pytest.mark.parametrize("as_default", [False, True])
+def test_a_function_mode_can_outlive_the_block_of_a_device(as_default):
+    mode = Calls()
+    torch.set_default_device("meta" if as_default else None)
+    with nullcontext() if as_default else torch.device("meta"):
+        _torch.set_function_mode(mode, active=True)
+    torch.set_default_device(None)
+    device = torch.ones(1).device
+    _torch.set_function_mode(mode, active=False)
+    torch.zeros(1)
+    assert device.type == "cpu" and "ones" in mode.names and "zeros" not in mode.names
+
+
+def test_the_compiler_starts_no_graph_in_a_function_that_it_is_to_skip():
+    def doubled(tensor):
+        return 2 * tensor
+
+    graphs = []
+    _torch.skip_compiling(doubled)
+    assert torch.compile(doubled, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(1)) == 2
+    assert not graphs

@@ -24,6 +24,7 @@ ONLY = {"Signal": {"shape", "apply", "scale_variance", *OPERATORS}}
 PRIVATE = {
     "Loaded": {"inferred"},
     "Run": {"manifest"},
+    "Watch": {"__init__"},
     "Data": {"imagenet_indices"},
     "Tensors": {"fitted"},
     "ImageFiles": {"fitted", "augment", "preprocessing"},
@@ -95,7 +96,8 @@ def interface():
         "Models": sorted(f"{family.pattern}  {signature(family.factory)}" for family in built_in),
         "Presets": sorted(PRESETS),
         "Findings": sorted(
-            check.__name__ for check in (*BEFORE_TRIAL, *MISTAKES, *MATTERS_OF_DEGREE, *LAST_RESORT)
+            [check.__name__ for check in (*BEFORE_TRIAL, *MISTAKES, *MATTERS_OF_DEGREE, *LAST_RESORT)]
+            + ["diverging", "stale_gradients"]
         ),
     }
     return "\n\n".join("\n".join([f"# {title}", *lines]) for title, lines in sections.items()) + "\n"

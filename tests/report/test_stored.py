@@ -52,6 +52,14 @@ def test_stored_advice_on_the_rate_loads_and_is_written_back_unchanged():
     assert json.loads(path.read_text()).items() <= json.loads(result.to_json()).items()
 
 
+def test_a_stored_watch_loads_and_is_written_back_unchanged():
+    path = SAMPLES / "report-v1-watch.json"
+    result = load_report(path)
+    assert [each.step for each in result.findings] == [3] and result.models[0].samples[0].angle > 0
+    assert json.loads(path.read_text()).items() <= json.loads(result.to_json()).items()
+    assert "stale_gradients" in result.summary() and result.to_html() and result.plot().axes
+
+
 def test_version_1_still_loads():
     profile, diagnosis, comparison, repair = (
         load_report(SAMPLES / f"report-v1-{kind}.json")

@@ -55,7 +55,6 @@ def test_a_monitor_sees_the_classes_separate_and_does_not_disturb_the_loop(blobs
 @pytest.mark.parametrize(
     ("labels", "options", "message"),
     [
-        (None, {}, "one label for each"),
         ([0, 1, 2], {}, "two inputs of one class"),
         ([0, 0, 1], {"every": 0}, "at least 1"),
         ([0, 0, 1], {"layers": ["fc"]}, "no row 'fc'"),
@@ -64,6 +63,21 @@ def test_a_monitor_sees_the_classes_separate_and_does_not_disturb_the_loop(blobs
 def test_a_monitor_that_could_show_nothing_is_refused(labels, options, message):
     with pytest.raises(skipscope.InputError, match=message):
         skipscope.Monitor(network(), torch.randn(3, 6), labels, **options)
+
+
+def test_a_monitor_needs_no_labels(blobs, tmp_path):
+    model = network().eval()
+    monitor = skipscope.Monitor(model, blobs[0])
+    rows = {row.name: row for row in skipscope.measure(model, blobs[0])}
+    assert not monitor.angles and [each.layer for each in monitor.samples] == list(rows)
+    for each in monitor.samples:
+        assert (each.angle, each.rms, each.dead) == (
+            rows[each.layer].angle,
+            rows[each.layer].rms,
+            rows[each.layer].dead,
+        )
+    monitor.save(tmp_path / "samples.csv")
+    assert "attention_logit" in (tmp_path / "samples.csv").read_text() and monitor.plot().axes
 
 
 def test_tensorboard_holds_each_step_once_after_a_resume(blobs, tmp_path):

@@ -77,6 +77,7 @@ def find_lr(
                 return _advice(RateSearch(evidence, progress).run(), planned)
         return LearningRate(
             **_no_rate(planned),
+            model=type(model).__name__,
             reason="No rate was tried, because the loss is not finite or has no gradient.",
             diagnosis=examine(setup, budget=0).diagnosis,
         )
@@ -88,6 +89,7 @@ def _advice(search: RateSearch, planned: int) -> LearningRate:
         "range_test": tuple(search.range_test),
         "trials": tuple(trace.trial for _, trace in sorted(search.traces.items())),
         "notes": _notes(search),
+        "model": search.evidence.profile.model,
     }
     if best.verdict in ("at_risk", "failing"):
         found["diagnosis"] = examine(setup, budget=0, trace=best).diagnosis

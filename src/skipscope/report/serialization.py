@@ -8,6 +8,7 @@ from typing import Any
 
 from skipscope.errors import InputError
 from skipscope.files import expand_user
+from skipscope.records import Finding, Sample
 from skipscope.report.results import Comparison, Diagnosis, LearningRate, Profile, Repair, Result, WatchReport
 
 FORMAT = "skipscope-report"
@@ -31,7 +32,9 @@ def strict_json(document: Any) -> str:
 def _plain(value: Any) -> Any:
     """A dataclass as a dictionary, a path as a string, and an array or a NumPy number as Python's own."""
     if is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in fields(value)}
+        found = {field.name: getattr(value, field.name) for field in fields(value)}
+        is_sparse = isinstance(value, Finding | Sample)  # few of their optional fields apply
+        return {name: each for name, each in found.items() if each is not None or not is_sparse}
     return str(value) if isinstance(value, Path) else value.tolist()
 
 

@@ -36,7 +36,9 @@ def _doublings(before: float, after: float) -> float:
 
 
 _SAMPLED = {
-    "attention_logit": _Sampled("largest attention logit", number, lambda before, after: _doublings(before, after) / 4),
+    "attention_logit": _Sampled(
+        "largest attention logit", number, lambda before, after: _doublings(before, after) / 4
+    ),
     "rms": _Sampled("scale", number, lambda before, after: abs(_doublings(before, after))),
     "dead": _Sampled("share of dead units", percent, lambda before, after: (after - before) / 0.2),
     "gate": _Sampled("mean gate", percent, lambda before, after: abs(after - before) / 0.3),
