@@ -35,6 +35,7 @@ a residual network this wide, if its score without `log_nlc` is this far on the 
 _MANY_CONVOLUTIONS, _TOLERATED_CHAOS = 16, 2000
 """Normalised convolutional networks, from MobileNet to Inception, start with a nonlinearity coefficient of up
 to about 1,000. Noise on single pixels, which it measures, is not how images differ."""
+_MANY_SKIPS = 4
 _HUGE_OUTPUTS = 20
 _LAST_WEIGHTS = 0.2
 """More weights only make an update larger. If this fraction's is enough, the others' need not be found."""
@@ -217,7 +218,9 @@ class Evidence(ProfiledGraph):
         if self.fails:
             return self.severity_of_cause
         if self._tolerates_chaos:
-            return "at_risk" if self.risk.verdict == "failing" else "note"
+            # An encoder whose stages are all read lies off the trunk, with its skip connections.
+            is_residual = sum(each.is_skip for each in self.all_merges) >= _MANY_SKIPS
+            return "at_risk" if self.risk.verdict == "failing" and not is_residual else "note"
         wide = self.response is not None and self.response.width >= _WIDE_RESNET
         only_chaos = self.risk.score < self.risk.contributions.get("log_nlc", 0) - _CHAOS_MARGIN
         failing = self.risk.verdict == "failing" and not (wide and only_chaos and self.has_skips)

@@ -76,10 +76,11 @@ class ProfiledGraph:
         """
         if self.head:
             return self.head.features
-        values = (
-            node.outputs[0] for node in reversed(self.graph.rows) if node.trunk or self.graph.output.batch
-        )
-        wide = (value for value in values if (numbers_per_input(value) or 1) > 1)
+        rows = self.graph.rows[::-1]
+        if not self.graph.output.batch:  # as for whole graphs or their edges, the first axis takes its place
+            rows.sort(key=lambda node: not node.trunk)
+        values = (node.outputs[0] for node in rows)
+        wide = (value for value in values if (numbers_per_input(value) or math.prod(value.shape[1:])) > 1)
         return codebook_input(self.graph) or next(wide, self.graph.output)
 
     @cached_property
@@ -118,11 +119,16 @@ class ProfiledGraph:
         return sum(node.op == "softmax" or "attention" in node.op for node in self.graph.nodes[:-1])
 
     @cached_property
+    def all_merges(self) -> list[Merge]:
+        return [part for part in FusedGraph(self.graph).parts if isinstance(part, Merge)]
+
+    @cached_property
     def merges(self) -> list[Merge]:
         """The places where signals merge into the trunk."""
-        merges = (part for part in FusedGraph(self.graph).parts if isinstance(part, Merge))
         return [
-            each for each in merges if (each.is_skip or each.parallel_inputs) and each.chain.nodes[-1].trunk
+            each
+            for each in self.all_merges
+            if (each.is_skip or each.parallel_inputs) and each.chain.nodes[-1].trunk
         ]
 
     @property

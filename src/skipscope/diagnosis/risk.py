@@ -104,7 +104,9 @@ def risk_score(response: Response, design: Design, *, logit_rms: float) -> Risk:
     features = {
         "steps_to_fit": max(std - update + 0.5, 0),
         "low_snr": 0 if design.keeps_inputs_apart else min(max(-signal_std - 1, 0), 1),
-        "low_output_std": min(max(-std - 2, 0), 2) * min(dispersion / HIGH_DISPERSION, 1) ** 2,
+        "low_output_std": (not design.keeps_inputs_apart)
+        * min(max(-std - 2, 0), 2)
+        * min(dispersion / HIGH_DISPERSION, 1) ** 2,
         "tiny_update": max(-update - 3, 0) + max(-nlc - 2, 0) + (max(-std - 8, 0) if update < -3 else 0),
         "logit_scale": max(_log(logit_rms) - 0.3, 0),
         "nlc_clipped": min(max(nlc, 0), 0.5),

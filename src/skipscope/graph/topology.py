@@ -37,10 +37,10 @@ class Head:
             is_head = graph.output.batch and _is_one_of_several_heads(graph, node, layer.input)
             return cls(node, layer.weight.tensor, layer.fan_in, layer.input, node) if is_head else None
         logits = node
-        for later in rows[rows.index(node) + 1 :]:
-            if later.op in _OUTPUT_ACTIVATIONS:
+        for later in graph.nodes[graph.nodes.index(node) + 1 :]:
+            if later.op in _OUTPUT_ACTIVATIONS and (later.name or later.trunk):
                 break
-            logits = later
+            logits = later if later.name else logits
         return cls(node, layer.weight.tensor, layer.fan_in, layer.input, logits)
 
 
