@@ -8,7 +8,7 @@ import pkgutil
 
 from benchmarks.pairs.registry import Case
 
-GROUPS = ("reported", "tuning", "development", "rare", "common", "varied", "unseen")
+GROUPS = ("reported", "tuning", "development", "rare", "common", "varied", "everyday", "unseen")
 
 
 def cases(group):

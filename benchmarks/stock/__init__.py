@@ -1,7 +1,7 @@
 """Stock models that are known to train, each with a batch of inputs. Run `python -m benchmarks.stock`.
 
 Every model is small, in training mode, and initialised as its library does by default. No architecture
-occurs in two groups. The checks were built on the first four. The unseen one was first run after that.
+occurs in two groups. The checks were built on the first five. The unseen one was first run after that.
 """
 
 import importlib
@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-GROUPS = ("tuning", "development", "varied", "further", "unseen")
+GROUPS = ("tuning", "development", "varied", "further", "related", "unseen")
 FIELDS = ("vision", "language", "audio", "diffusion", "graphs", "reinforcement", "time_series", "multimodal")
 
 

@@ -166,9 +166,11 @@ def eagerly() -> Iterator[None]:
     thread, checkpointed = threading.get_ident(), CheckpointFunction.apply
 
     def direct(function: Callable[..., Any], keep_random_state: bool, *args: Any) -> Any:
-        if threading.get_ident() == thread:
+        if threading.get_ident() != thread:
+            return checkpointed(function, keep_random_state, *args)
+        has_gradient = any(isinstance(each, Tensor) and each.requires_grad for each in args)
+        with torch.set_grad_enabled(has_gradient and torch.is_grad_enabled()):  # as the checkpoint would
             return function(*args)
-        return checkpointed(function, keep_random_state, *args)
 
     CheckpointFunction.apply = direct
     try:

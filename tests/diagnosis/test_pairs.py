@@ -55,6 +55,16 @@ HARDEST = {
         "item_scores_in_bfloat16",
         "lstm_steps_through_examples",
     ],
+    "everyday": [
+        "attention_stack_without_shortcuts",
+        "factorization_at_rate_for_bert",
+        "inference_branch_scales_again",
+        "loss_rewrapped_to_silence_error",
+        "reentrant_checkpoint_of_first_block",
+        "state_read_after_long_padding",
+        "vocabulary_built_for_each_sentence",
+        "width_and_depth_swapped",
+    ],
 }
 """Each needs a part of a check that no other case does. The benchmark runs the rest of these groups."""
 CASES = {
@@ -70,7 +80,7 @@ def diagnose(setup):
     )
 
 
-@pytest.mark.filterwarnings("ignore:Using a target size", "ignore:std")
+@pytest.mark.filterwarnings("ignore:Using a target size", "ignore:std", "ignore:None of the inputs")
 @pytest.mark.parametrize("name", CASES)
 def test_the_cause_is_named_and_the_fixed_form_is_healthy(name):
     case = CASES[name]

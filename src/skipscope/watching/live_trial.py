@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from statistics import fmean
 
+import torch
 from torch import Tensor
 
 from skipscope.capture import Batch, preserved
@@ -99,7 +100,9 @@ class _TakenSteps(TrainingSteps):
         super().__init__(start.setup, start.graph, start.loss, run.schedule.peaks, iter(()))
         self.losses, self.finite, self._optimizers = run.losses, run.finite, run.optimizers
         self.batch = run.batches[-1][1]
-        self._used = {id(value.tensor) for node in start.graph.recorded for value in node.inputs}
 
     def changes(self) -> Iterator[tuple[Tensor, Tensor]]:
-        return (pair for each in self._optimizers for pair in each.changes() if id(pair[0]) in self._used)
+        pairs = (pair for each in self._optimizers for pair in each.changes())
+        return (
+            (now, before) for now, before in pairs if now.grad is not None or not torch.equal(now, before)
+        )

@@ -13,6 +13,7 @@ from skipscope.diagnosis.risk import HIGH_DISPERSION, MILD_DROPOUT
 from skipscope.graph import ops
 from skipscope.graph.layers import dropout_rate, norm
 from skipscope.graph.topology import source_row
+from skipscope.measurement import mean_angle
 from skipscope.records import Layer
 from skipscope.report.format import degrees, number, percent, plural
 
@@ -177,10 +178,11 @@ def _token_angles(evidence: Evidence) -> dict[Layer, float]:
     for node, row in evidence.rows.items():
         moves = source_row(node.inputs[0])[1] if node.inputs else []
         picks = any(move.node and move.node.op == "getitem" for move in moves)
-        if angles and node.trunk and picks and row.shape[:2] != list(angles)[-1].shape[:2]:
+        if row.token_angle is None or row not in body:
+            continue
+        if angles and picks and math.prod(row.shape[:-1]) != math.prod(list(angles)[-1].shape[:-1]):
             break
-        if row.token_angle is not None and row in body:
-            angles[row] = row.token_angle
+        angles[row] = row.token_angle
     return angles
 
 
@@ -206,6 +208,29 @@ def _deep_post_norm(evidence: Evidence, attentions: int) -> Fault | None:
 
 def collapse(evidence: Evidence) -> Fault | None:
     """Different inputs come to look the same."""
+    return _picked_features_alike(evidence) or _angle_falls(evidence)
+
+
+def _picked_features_alike(evidence: Evidence) -> Fault | None:
+    """The head reads a part of a sound signal, and that part is the same for all inputs."""
+    value, row = evidence.features, evidence.body[-1]
+    picks = any(move.node and move.node.op == "getitem" for move in source_row(value)[1])
+    if not (picks and value.batch and value in evidence.numbers) or evidence.risk.overruled is False:
+        return None
+    angle = mean_angle(value.batch.split(evidence.numbers[value]))
+    if not angle < _ERASED_ANGLE < _COLLAPSED_ANGLE < row.angle:
+        return None
+    return Fault(
+        evidence.severity,
+        row,
+        f"The part of {evidence.location(row)} that the head reads is the same for all inputs: their mean "
+        f"angle is {degrees(angle)} there, and {degrees(row.angle)} over the whole signal.",
+        "Read a position that has seen the input: a recurrent state at the last real token, and not after "
+        "the padding. Or pool over the positions.",
+    )
+
+
+def _angle_falls(evidence: Evidence) -> Fault | None:
     first, last = evidence.body[0], evidence.body[-1]
     # A stack of recurrent layers is one row, so by the first row the angle may already have fallen.
     start = (evidence.profile.input_angle if first.op in ops.RECURRENT else None) or first.angle
@@ -337,6 +362,8 @@ def slow_learning(evidence: Evidence) -> Fault | None:
     response, risk = evidence.response, evidence.risk
     if response is None or risk.score <= (_SHALLOW_MARGIN if evidence.distinct_layers < _SHALLOW else 0):
         return None
+    if evidence.distinct_layers < _SHALLOW and evidence.remedies and not evidence.cure:
+        return None  # neither a higher rate nor new weights helped, so slowness is not the cause
     steps = max(response.output_std, 1) / (response.update_size * response.signal_fraction or math.inf)
     causes = {
         "steps_to_fit": "its updates are small relative to its weights",

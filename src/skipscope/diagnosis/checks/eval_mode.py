@@ -135,7 +135,12 @@ def _takes_another_path(evidence: Evidence) -> Fault | None:
         return None
     nodes, keys = nodes[: nodes.index(head.node)], {node.key for node in in_eval.nodes}
     extra = [node for node in nodes if node.key not in keys and node.outputs[0].signal]
-    if not extra:
+    trained_keys = {node.key for node in evidence.graph.nodes}
+    end = next((index for index, node in enumerate(in_eval.nodes) if node.key == head.node.key), 0)
+    in_eval_only = [
+        node for node in in_eval.nodes[:end] if node.key not in trained_keys and node.outputs[0].signal
+    ]
+    if not (extra or in_eval_only):
         return None
     value, passes = head.node.outputs[0], evidence.passes
     modes = (False, False), (False, True), (True, False)
@@ -149,13 +154,13 @@ def _takes_another_path(evidence: Evidence) -> Fault | None:
         _DIFFERENT * rms(trained - trained.mean(0)), _ABOVE_NOISE * rms(trained - again)
     ):
         return None
-    only_in_training = extra[-1]
+    node, mode = (extra[-1], "training") if extra else (in_eval_only[-1], "eval mode")
     return Fault(
         "at_risk",
-        evidence.row_near(only_in_training.outputs[0]),
-        f"{evidence.operation(only_in_training)} runs only in training, so eval mode gives the last layer "
+        evidence.row_near(node.outputs[0]),
+        f"{evidence.operation(node)} runs only in {mode}, so eval mode gives the last layer "
         "other features than it has learned to read.",
-        "Apply it in both modes.",
+        "Apply it in both modes, or in neither.",
     )
 
 

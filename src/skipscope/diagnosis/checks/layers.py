@@ -190,8 +190,12 @@ def dead_units(evidence: Evidence) -> Fault | None:
             continue
         units = numbers_per_input(node.outputs[0]) or math.inf
         silenced = is_off or (dead == 1 and row.op in _HARD_RELUS)
+        is_leaky = row.op not in _HARD_RELUS and units <= _NARROW  # so few units are often all negative
         if silenced or (
-            dead >= _MOSTLY_DEAD and evidence.risk.verdict != "healthy" and evidence.fails is not False
+            dead >= _MOSTLY_DEAD
+            and not is_leaky
+            and evidence.risk.verdict != "healthy"
+            and evidence.fails is not False
         ):
             if units > _NARROW and _collapsed_before(evidence, before):
                 return None

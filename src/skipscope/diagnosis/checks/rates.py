@@ -10,6 +10,8 @@ from skipscope.report.phrases import rates, trial_outcome
 
 _HUGE_UPDATE, _EXPLODED_UPDATE = 0.3, 30
 """Sizes of the first step, relative to the weights."""
+_LEAST_FRESH_TRAVEL = 0.05
+"""Random weights that a whole run changes by less than this fraction stay random."""
 _SEARCH = "skipscope.find_lr finds the best rate."
 _TIGHT_CLIP, _LARGE_EPS = 0.01, 0.1
 _DECAYED = 0.05
@@ -57,7 +59,8 @@ def lr_too_low(evidence: Evidence) -> Fault | None:
         faster = (each for each in evidence.remedies if sum(each.trial.lr) > sum(trace.trial.lr))
         cure = next((each for each in faster if each.is_clearly_better_than(trace)), None)
     if cure is None:
-        if trace.first_update * setup.schedule.steps > LEAST_TRAVEL or evidence.risk.verdict != "healthy":
+        least = LEAST_TRAVEL if evidence.trained else _LEAST_FRESH_TRAVEL
+        if trace.first_update * setup.schedule.steps > least or evidence.risk.verdict != "healthy":
             return _decays_early(evidence)
     elif sum(cure.trial.lr) <= sum(trace.trial.lr):
         return None

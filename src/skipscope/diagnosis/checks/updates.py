@@ -7,11 +7,13 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from skipscope._torch import eagerly
 from skipscope.capture import LazyTensor
 from skipscope.diagnosis.checks.layers import has_zero_weight, stuck_at_zero
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.fault import Fault, Severity
 from skipscope.diagnosis.profiled_graph import row_label
+from skipscope.diagnosis.training_steps import loss_on
 from skipscope.errors import first_few
 from skipscope.graph import Node, Value
 from skipscope.graph.nodes import LOSS, ancestors
@@ -172,7 +174,7 @@ def _reached(evidence: Evidence) -> set[Value]:
 
 def stuck(evidence: Evidence) -> Fault | None:
     """Weights want a gradient, and will never get one."""
-    return stuck_at_zero(evidence) or _cut_off(evidence) or _cut_term(evidence)
+    return stuck_at_zero(evidence) or _cut_off(evidence) or _cut_term(evidence) or _cut_in_training(evidence)
 
 
 def _cut_off(evidence: Evidence) -> Fault | None:
@@ -193,7 +195,13 @@ def _cut_off(evidence: Evidence) -> Fault | None:
         and value not in elsewhere
         and (not held or id(value.tensor) in held)
     ]
-    if not graph.has_gradient and not used and any(each.requires_grad for each in setup.model.parameters()):
+    is_new = not graph.has_gradient or not any(value.weighted for value in evidence.objectives)
+    if (
+        is_new
+        and graph.output.weighted
+        and not used
+        and any(each.requires_grad for each in setup.model.parameters())
+    ):
         return Fault(
             "failing",
             evidence.last_row,
@@ -243,6 +251,37 @@ def _cut_term(evidence: Evidence) -> Fault | None:
                 "requires_grad_(False).",
             )
     return None
+
+
+def _cut_in_training(evidence: Evidence) -> Fault | None:
+    """The recorded pass gives the inputs a gradient, which hides that a re-entrant checkpoint needs one."""
+    held, trace = set(map(id, evidence.setup.optimised)), evidence.trace
+    weights = [
+        value for value in _weights(_reached(evidence)) if value.parameter and id(value.tensor) in held
+    ]
+    names = {id(each): name for name, each in evidence.setup.model.named_parameters()}
+    idle = [each for each in weights if trace and names.get(id(each.tensor)) not in trace.trial.updates]
+    if not idle:
+        return None
+    with evidence.passes.preserved(), eagerly():
+        loss = loss_on(evidence.setup, evidence.graph, evidence.loss, evidence.passes.batch)
+        tensors = [each.tensor for each in idle if each.tensor is not None]
+        found = (
+            torch.autograd.grad(loss, tensors, allow_unused=True)
+            if loss.requires_grad
+            else [None] * len(idle)
+        )
+    if not (
+        cut := _in_order(evidence, [value for value, each in zip(idle, found, strict=True) if each is None])
+    ):
+        return None
+    return Fault(
+        evidence.severity_of_cause,
+        evidence.row_near(cut[0]),
+        f"{plural(len(cut), 'parameter')} got no gradient in training: {_names(cut)}. A re-entrant "
+        "checkpoint passes none back unless one of its inputs asks for a gradient.",
+        "Pass use_reentrant=False to checkpoint().",
+    )
 
 
 def _is_copy(cut: list[Value], learning: list[Value]) -> bool:

@@ -7,9 +7,7 @@ from torch.optim import Adam, AdamW
 
 from benchmarks.pairs.common.common import fields, melodies
 from benchmarks.pairs.data import prose, split, waves
-from benchmarks.pairs.networks import Net
-from benchmarks.pairs.registry import Reaches, Setup, case, continues_text, explained
-from benchmarks.pairs.unseen.common import (
+from benchmarks.pairs.everyday.common import (
     TERMS,
     classification,
     generation,
@@ -23,6 +21,8 @@ from benchmarks.pairs.unseen.common import (
     word_gru,
     word_loss,
 )
+from benchmarks.pairs.networks import Net
+from benchmarks.pairs.registry import Reaches, Setup, case, continues_text, explained
 
 
 @case("label_leak")

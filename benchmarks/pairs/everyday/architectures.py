@@ -6,10 +6,7 @@ from torch.optim import SGD, Adam, AdamW
 
 from benchmarks.pairs.common.common import melodies, mixture, pendulum, requests
 from benchmarks.pairs.data import digits, standard
-from benchmarks.pairs.networks import Net, mlp
-from benchmarks.pairs.rare.common import arm
-from benchmarks.pairs.registry import case
-from benchmarks.pairs.unseen.common import (
+from benchmarks.pairs.everyday.common import (
     COUNT,
     TERMS,
     classification,
@@ -24,6 +21,9 @@ from benchmarks.pairs.unseen.common import (
     u_net,
     word_loss,
 )
+from benchmarks.pairs.networks import Net, mlp
+from benchmarks.pairs.rare.common import arm
+from benchmarks.pairs.registry import case
 
 
 @case("dead_units")

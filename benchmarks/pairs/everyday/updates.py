@@ -8,9 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks.pairs.common.common import fields, melodies, mixture, pendulum, pretrained
 from benchmarks.pairs.data import digit_properties, digits, split
-from benchmarks.pairs.networks import Net, mlp
-from benchmarks.pairs.registry import case, first
-from benchmarks.pairs.unseen.common import (
+from benchmarks.pairs.everyday.common import (
     above_half,
     causal,
     classification,
@@ -27,6 +25,8 @@ from benchmarks.pairs.unseen.common import (
     transformer,
     u_net,
 )
+from benchmarks.pairs.networks import Net, mlp
+from benchmarks.pairs.registry import case, first
 
 
 @case("not_updated")

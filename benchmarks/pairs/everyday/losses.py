@@ -8,9 +8,7 @@ from torch.optim import SGD, Adam, AdamW
 
 from benchmarks.pairs.common.common import factors, fields, pretrained
 from benchmarks.pairs.data import split
-from benchmarks.pairs.networks import Net, NetWithLoss, mlp
-from benchmarks.pairs.registry import Setup, accuracy, case, first
-from benchmarks.pairs.unseen.common import (
+from benchmarks.pairs.everyday.common import (
     COUNT,
     above_half,
     classification,
@@ -29,6 +27,8 @@ from benchmarks.pairs.unseen.common import (
     u_net,
     word_gru,
 )
+from benchmarks.pairs.networks import Net, NetWithLoss, mlp
+from benchmarks.pairs.registry import Setup, accuracy, case, first
 from benchmarks.pairs.varied.common import review_net, reviews
 
 

@@ -7,10 +7,7 @@ from torch.optim import SGD, Adam, AdamW
 
 from benchmarks.pairs.common.common import requests
 from benchmarks.pairs.data import bandit, split
-from benchmarks.pairs.networks import Net, mlp
-from benchmarks.pairs.rare.common import stripes
-from benchmarks.pairs.registry import Setup, accuracy, case
-from benchmarks.pairs.unseen.common import (
+from benchmarks.pairs.everyday.common import (
     COUNT,
     TERMS,
     classification,
@@ -25,6 +22,9 @@ from benchmarks.pairs.unseen.common import (
     sequence_lstm,
     u_net,
 )
+from benchmarks.pairs.networks import Net, mlp
+from benchmarks.pairs.rare.common import stripes
+from benchmarks.pairs.registry import Setup, accuracy, case
 
 
 @case("loss_broadcast")

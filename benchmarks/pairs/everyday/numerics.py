@@ -9,10 +9,7 @@ from torch.optim import Adam, AdamW
 
 from benchmarks.pairs.common.common import factors, melodies, retrieves, tone_net, tones
 from benchmarks.pairs.data import split
-from benchmarks.pairs.networks import Net, mlp
-from benchmarks.pairs.rare.common import arm
-from benchmarks.pairs.registry import Setup, accuracy, case, r_squared
-from benchmarks.pairs.unseen.common import (
+from benchmarks.pairs.everyday.common import (
     COUNT,
     TERMS,
     classification,
@@ -23,6 +20,9 @@ from benchmarks.pairs.unseen.common import (
     sequence_cnn,
     transformer,
 )
+from benchmarks.pairs.networks import Net, mlp
+from benchmarks.pairs.rare.common import arm
+from benchmarks.pairs.registry import Setup, accuracy, case, r_squared
 from benchmarks.pairs.varied.common import reviews
 
 

@@ -7,10 +7,7 @@ from torch.optim import SGD, Adam, AdamW, NAdam
 
 from benchmarks.pairs.common.common import pendulum, request_net, requests, residual_mlp
 from benchmarks.pairs.data import digits, rows, split, standard
-from benchmarks.pairs.networks import Net, mlp
-from benchmarks.pairs.rare.common import arm, gated_mlp, stripes
-from benchmarks.pairs.registry import Setup, case, f_score, r_squared
-from benchmarks.pairs.unseen.common import (
+from benchmarks.pairs.everyday.common import (
     COUNT,
     TERMS,
     classification,
@@ -26,6 +23,9 @@ from benchmarks.pairs.unseen.common import (
     sequence_lstm,
     u_net,
 )
+from benchmarks.pairs.networks import Net, mlp
+from benchmarks.pairs.rare.common import arm, gated_mlp, stripes
+from benchmarks.pairs.registry import Setup, case, f_score, r_squared
 from benchmarks.pairs.varied.common import review_net, reviews
 
 

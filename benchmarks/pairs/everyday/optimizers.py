@@ -7,10 +7,7 @@ from torch.optim import SGD, Adam, AdamW, RAdam, RMSprop
 
 from benchmarks.pairs.common.common import fields, pretrained
 from benchmarks.pairs.data import digits, split, standard
-from benchmarks.pairs.networks import Net, convolutions, dice, mlp
-from benchmarks.pairs.rare.common import arm, counting, gated_mlp, motif_net, motifs
-from benchmarks.pairs.registry import case
-from benchmarks.pairs.unseen.common import (
+from benchmarks.pairs.everyday.common import (
     COUNT,
     causal,
     classification,
@@ -30,6 +27,9 @@ from benchmarks.pairs.unseen.common import (
     u_net,
     word_loss,
 )
+from benchmarks.pairs.networks import Net, convolutions, dice, mlp
+from benchmarks.pairs.rare.common import arm, counting, gated_mlp, motif_net, motifs
+from benchmarks.pairs.registry import case
 
 
 @case("lr_too_high")

@@ -11,10 +11,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from benchmarks.pairs.common.common import factors, melodies, mixture
 from benchmarks.pairs.data import digits
-from benchmarks.pairs.networks import dice, mlp
-from benchmarks.pairs.rare.common import arm, rings
-from benchmarks.pairs.registry import case
-from benchmarks.pairs.unseen.common import (
+from benchmarks.pairs.everyday.common import (
     COUNT,
     TERMS,
     causal,
@@ -36,6 +33,9 @@ from benchmarks.pairs.unseen.common import (
     word_gru,
     word_loss,
 )
+from benchmarks.pairs.networks import dice, mlp
+from benchmarks.pairs.rare.common import arm, rings
+from benchmarks.pairs.registry import case
 from benchmarks.pairs.varied.common import review_net, reviews
 
 
