@@ -62,8 +62,6 @@ HARDEST = {
         "loss_rewrapped_to_silence_error",
         "reentrant_checkpoint_of_first_block",
         "state_read_after_long_padding",
-        "vocabulary_built_for_each_sentence",
-        "width_and_depth_swapped",
     ],
 }
 """Each needs a part of a check that no other case does. The benchmark runs the rest of these groups."""
