@@ -172,3 +172,9 @@ def test_the_compiler_starts_no_graph_in_a_function_that_it_is_to_skip():
     _torch.skip_compiling(doubled)
     assert torch.compile(doubled, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(1)) == 2
     assert not graphs
+
+
+def test_a_transform_is_seen():
+    seen = []
+    torch.vmap(lambda each: seen.append(_torch.is_transformed()) or each)(torch.ones(2))
+    assert seen == [True] and not _torch.is_transformed()

@@ -140,6 +140,11 @@ def in_custom_function() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+def is_transformed() -> bool:
+    """Whether tensors now stand for others, as under `torch.jit.trace`, `vmap` or `torch.func.grad`."""
+    return torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+
+
 def is_compiled(module: nn.Module) -> bool:
     return hasattr(module, "_torchdynamo_orig_callable")
 

@@ -1,53 +1,35 @@
 """Sound loops of many kinds are left as they are, and broken ones have their fault named."""
 
-import copy
-import gc
 import logging
-import math
-import pickle
 import random
-import weakref
+import warnings
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn, optim
 from torch.optim import lr_scheduler
-from torch.optim import optimizer as optimizer_module
 
 import skipscope
-from benchmarks.instability import onset
 from benchmarks.pairs import cases
 from benchmarks.pairs.networks import mlp
 from benchmarks.pairs.registry import trains
-from skipscope.capture import Batch
-from skipscope.measurement.sampler import Sampler
-from skipscope.watching.divergence import Divergence
-from skipscope.watching.history import History
-
-STEPS = 70
-
-
-def network(outputs=4):
-    layers = nn.Linear(8, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Dropout(0.1), nn.Linear(32, outputs)
-    return nn.Sequential(*layers)
-
-
-def batch(size=32):
-    inputs = torch.randn(size, 8)
-    return inputs, inputs[:, :4].argmax(1)
-
-
-def loss_of(model, size=32):
-    inputs, labels = batch(size)
-    return F.cross_entropy(model(inputs), labels)
-
-
-def usual(model, optimizer, step):
-    optimizer.zero_grad()
-    loss_of(model).backward()
-    optimizer.step()
+from tests.watching.loops import (
+    STEPS,
+    batch,
+    codes,
+    from_seed,
+    hooks,
+    loss_of,
+    network,
+    never_cleared,
+    repeated,
+    usual,
+    watched,
+    without_step,
+)
 
 
 def accumulating(model, optimizer, step):
@@ -109,18 +91,6 @@ def with_default_device(model, optimizer, step):
     F.cross_entropy(logits, labels).backward()
     optimizer.step()
     optimizer.zero_grad()
-
-
-def repeated(one_step, steps=STEPS):
-    def train():
-        model = network()
-        optimizer = optim.Adam(model.parameters(), 0.02)
-        for step in range(steps):
-            one_step(model, optimizer, step)
-        return model
-
-    train.__name__ = one_step.__name__
-    return train
 
 
 def with_scaler():
@@ -191,26 +161,51 @@ def compiled():
     return model
 
 
-def seeded(train):
-    random.seed(0)
-    torch.manual_seed(0)
-    return train().state_dict(), torch.rand(3), random.random()
+NOISE, ACTIVATIONS = np.random.default_rng(), {}
 
 
-def hooks():
-    hooked = optimizer_module._global_optimizer_pre_hooks, optimizer_module._global_optimizer_post_hooks
-    replaced = nn.Module.__call__, torch.Tensor.backward, torch.autograd.backward, torch.amp.GradScaler.scale
-    return *replaced, *map(dict, hooked), torch._C._len_torch_function_stack()
+class Noisy(nn.Module):
+    def forward(self, inputs):
+        ACTIVATIONS["inputs"] = inputs
+        return inputs + 0.01 * NOISE.normal()
 
 
-def watched(train, **options):
-    with skipscope.watch(**options) as run:
-        train()
-    return run
+def with_state_outside_the_model():
+    """A frozen network in the loss, a generator between two modules, and globals that a forward pass uses."""
+    NOISE.bit_generator.state, generator = np.random.default_rng(0).bit_generator.state, torch.Generator()
+    encoder, head, frozen = network(8).append(Noisy()), nn.Linear(8, 4), network().requires_grad_(False)
+    optimizer = optim.Adam([*encoder.parameters(), *head.parameters()], 0.02)
+    for _ in range(STEPS):
+        inputs, labels = batch()
+        code = encoder(inputs) + 0.1 * torch.randn(32, 8, generator=generator)
+        optimizer.zero_grad()
+        (F.cross_entropy(head(code), labels) + 0.01 * frozen(code).square().mean()).backward()
+        optimizer.step()
+        assert len(ACTIVATIONS["inputs"]) == 32
+    return nn.ModuleList([encoder, head, frozen])
 
 
-def codes(run):
-    return [each.code for each in run.findings]
+def scripted():
+    with warnings.catch_warnings(action="ignore"):
+        model = torch.jit.script(network()) if hasattr(torch.jit, "script") else network()
+    optimizer = optim.Adam(model.parameters(), 0.02)
+    for step in range(STEPS):
+        usual(model, optimizer, step)
+    torch.vmap(nn.Linear(8, 2))(batch()[0])
+    return model
+
+
+def acting():
+    """Its targets grow with its own values, so that its loss rises."""
+    model = mlp(8, 32, 4)
+    optimizer = optim.Adam(model.parameters(), 0.01)
+    for step in range(STEPS):
+        with torch.no_grad():
+            model(torch.randn(1, 8))
+        optimizer.zero_grad()
+        F.mse_loss(model(batch()[0]), torch.randn(32, 4) * (1 + step / 10)).backward()
+        optimizer.step()
+    return model
 
 
 STEPS_OF_SOUND_LOOPS = [
@@ -223,6 +218,8 @@ STEPS_OF_SOUND_LOOPS = [
     in_bfloat16,
     with_default_device,
 ]
+
+
 SOUND = [
     *map(repeated, STEPS_OF_SOUND_LOOPS),
     with_scaler,
@@ -230,25 +227,23 @@ SOUND = [
     gan,
     line_search,
     compiled,
+    with_state_outside_the_model,
+    scripted,
+    acting,
 ]
 
 
 @pytest.mark.parametrize("train", SOUND, ids=lambda train: train.__name__)
 def test_a_sound_loop_is_healthy_and_computes_what_it_would_unwatched(train, capsys, caplog):
-    before, alone = hooks(), seeded(train)
+    before, alone = hooks(), from_seed(train)
     with skipscope.watch(every=20) as run:
-        result = seeded(train)
+        result = from_seed(train)
     torch.testing.assert_close(result, alone, rtol=0, atol=0)
-    assert (run.verdict, run.findings) == ("healthy", ())
+    assert (run.verdict, run.findings) == ("healthy", ()), run
     assert {"the loss", "the optimiser"} <= set(run.report.checked)
     assert len(run.report.models) == (2 if train is gan else 1) and run.report.models[-1].samples
     assert hooks() == before and capsys.readouterr() == ("", "")
     assert "skipscope.watch" not in [each.name for each in caplog.records]
-
-
-def never_cleared(model, optimizer, step):
-    loss_of(model).backward()
-    optimizer.step()
 
 
 def cleared_every_tenth_step(model, optimizer, step):
@@ -268,11 +263,6 @@ def cleared_while_accumulating(model, optimizer, step):
         optimizer.zero_grad()
         loss_of(model).backward()
     optimizer.step()
-
-
-def without_step(model, optimizer, step):
-    optimizer.zero_grad()
-    loss_of(model).backward()
 
 
 def without_backward(model, optimizer, step):
@@ -334,84 +324,11 @@ def test_a_reported_failure_is_named_from_its_training_alone(name):
     assert watched(lambda: trains(fixed), steps=60).findings == ()
 
 
-@pytest.mark.parametrize("stops", [False, True])
-@pytest.mark.parametrize(
-    "fault, code, words",
-    [
-        ("inputs", "bad_data", "the batch of step 55, example 7"),
-        ("targets", "bad_data", "the batch of step 55, example 7"),
-        ("logarithm", "overflow", "log in the loss"),
-    ],
-)
-def test_a_nan_is_traced_to_its_batch_and_its_operation(fault, code, words, stops):
-    model = network(1)
-    optimizer = optim.Adam(model.parameters(), 0.02)
-    with skipscope.watch() as run:
-        for step in range(STEPS):
-            inputs = torch.randn(32, 8)
-            targets = inputs.mean(1, keepdim=True)
-            if step == 55:
-                (inputs if fault == "inputs" else targets)[7] = -200 if fault == "logarithm" else math.nan
-            loss = ((model(inputs) + 100).log() - (targets + 100).log()).square().mean() * 1e4
-            if stops and not loss.isfinite():
-                break
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-    assert [(each.code, each.step) for each in run.findings] == [(code, 55)]
-    assert words in run.findings[0].message and "step 55" in run.findings[0].message
-
-
 @pytest.mark.parametrize("train", [repeated(usual, 10**6), repeated(without_step, 10**6)])
 def test_steps_ends_the_block_even_if_no_optimiser_steps(train):
     before, run = hooks(), watched(train, steps=5)
     assert [each.steps for each in run.report.models] in ([5], []) and hooks() == before
     assert run.verdict == ("healthy" if run.report.models else "failing")
-
-
-@pytest.mark.parametrize(
-    "target",
-    ["start.examine", "learner.Sampler", "loop.Learner.step", "tape.Tape._node", "outputs.WatchReport.save"],
-)
-def test_a_fault_of_the_watchers_own_is_told_once_and_the_training_goes_on(
-    target, monkeypatch, caplog, tmp_path
-):
-    alone = seeded(repeated(usual))
-    monkeypatch.setattr(f"skipscope.watching.{target}", lambda *args, **kwargs: 1 / 0)
-    with skipscope.watch(out=tmp_path, every=5) as run:
-        torch.testing.assert_close(seeded(repeated(usual)), alone, rtol=0, atol=0)
-    (record,) = caplog.records
-    assert "ZeroDivisionError" in record.message and "ZeroDivisionError" in run.report.unchecked[0]
-    assert run.verdict == ("healthy" if "Sampler" in target or "save" in target else None)
-
-
-def test_the_users_error_passes_through_and_nothing_stays_hooked():
-    before = hooks()
-    with pytest.raises(RuntimeError, match="shapes"), skipscope.watch() as run:
-        model = repeated(usual)()
-        model(torch.randn(4, 9))
-    assert hooks() == before and run.verdict == "healthy"
-
-
-def test_a_model_carries_nothing_of_the_watch_and_is_freed_when_the_loop_drops_it():
-    with skipscope.watch() as run:
-        model = repeated(usual)()
-        assert b"skipscope" not in pickle.dumps(copy.deepcopy(model))
-        first = weakref.ref(model)
-        model = repeated(usual)()
-        gc.collect()
-        assert first() is None
-    assert run.verdict == "healthy" and [each.steps for each in run.report.models] == [STEPS, STEPS]
-
-
-def test_the_users_hooks_and_output_see_nothing_of_the_remedies(capsys):
-    model, steps = network(), []
-    model[0].register_forward_hook(lambda *_: print("forward"))
-    optimizer = optim.SGD(model.parameters(), 1e-7)
-    optimizer.register_step_post_hook(lambda *_: steps.append(1))
-    run = watched(lambda: [usual(model, optimizer, step) for step in range(40)])
-    assert codes(run) == ["lr_too_low"] and "trial" not in run.findings[0].message
-    assert len(steps) == capsys.readouterr().out.count("forward") == 40
 
 
 def test_a_diagnosis_inside_the_block_is_no_training():
@@ -423,50 +340,24 @@ def test_a_diagnosis_inside_the_block_is_no_training():
     assert run.verdict is None and "No training step" in run.report.unchecked[0]
 
 
-def train_with_rates(rate, steps):
-    model = mlp(8, 32, 32, 4)
-    optimizer, losses = optim.SGD(model.parameters(), 0.0, 0.9), []
+@pytest.mark.parametrize("rate, verdict", [(1e-8, None), (0.02, "healthy")])
+def test_a_loss_that_cannot_be_checked_has_to_fall(rate, verdict):
+    model = network()
+    optimizer = optim.Adam(model.parameters(), rate)
     with skipscope.watch() as run:
-        for step in range(steps):
-            optimizer.param_groups[0]["lr"] = rate(step)
+        for _ in range(STEPS):
+            inputs, labels = batch()
+            loss = F.cross_entropy(model(inputs.requires_grad_()), labels)
+            (slope,) = torch.autograd.grad(loss, inputs, create_graph=True)
             optimizer.zero_grad()
-            (loss := loss_of(model, 128)).backward()
+            (loss + slope.square().mean()).backward()
             optimizer.step()
-            losses.append(loss.item())
-    return run, losses
+    assert run.verdict == verdict
 
 
-def test_a_rate_that_climbs_too_far_is_warned_of_before_the_loss_shows_it():
-    run, losses = train_with_rates(lambda step: 0.05 + step / 400, 400)
-    (finding,) = [each for each in run.findings if each.code == "diverging"]
-    assert finding.step < onset(losses) and finding.layer in finding.message and run.verdict == "failing"
-
-
-def test_a_run_that_recovers_keeps_only_a_note():
-    run, _ = train_with_rates(lambda step: 1.0 if 100 <= step < 112 else 0.05, 400)
-    (finding,) = run.findings
-    assert (finding.code, run.verdict) == ("diverging", "healthy") and "recovered" in finding.message
-
-
-@pytest.mark.parametrize(
-    "quantity, first, last, words",
-    [
-        ("attention_logit", 5, 2000, "attention logit"),
-        ("dead", 0.3, 1, "dead units"),
-        ("angle", 1, 1e-3, "indistinguishable"),
-    ],
-)
-def test_a_layer_that_goes_wrong_is_named_though_the_loss_is_calm(quantity, first, last, words):
-    def warning(values):
-        divergence = Divergence()
-        for step, value in zip((0, 100), values, strict=True):
-            finding = divergence.after_samples(
-                [skipscope.Sample(step=step, layer="a.3", **{quantity: value})]
-            )
-        return finding
-
-    assert words in warning((first, last)).message and warning((first, last)).layer == "a.3"
-    assert warning((first, first)) is warning((last, last)) is None
+def test_a_second_model_that_never_steps_is_named():
+    run = watched(lambda: [repeated(usual)(), repeated(without_step)()])
+    assert codes(run) == ["not_updated"]
 
 
 def test_a_slow_start_is_withdrawn_once_the_run_learns(caplog):
@@ -482,52 +373,3 @@ def test_a_slow_start_is_withdrawn_once_the_run_learns(caplog):
 def test_bad_options_are_refused(options):
     with pytest.raises(skipscope.InputError, match=next(iter(options))):
         skipscope.watch(**options)
-
-
-def test_the_page_the_json_tensorboard_and_the_callback_tell_the_same(tmp_path):
-    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    model, logged = nn.Sequential(), []
-    model.add_module("<b>", network())
-    optimizer = optim.Adam(model.parameters(), 0.02)
-    run = watched(
-        lambda: [never_cleared(model, optimizer, step) for step in range(45)],
-        out=tmp_path,
-        every=20,
-        callback=logged.append,
-    )
-    assert skipscope.load_report(tmp_path / "watch.json") == run.report
-    page = (tmp_path / "watch.html").read_text()
-    assert "&lt;b&gt;.2" in page and "<b>.2" not in page and "refresh" not in page
-    angles = [math.degrees(each.angle) for each in run.report.models[0].samples if each.layer == "<b>.2"]
-    log = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("skipscope/angle/<b>.2")
-    assert {each.step for each in log} >= {0, 20, 40} and [each.value for each in log] == pytest.approx(
-        angles
-    )
-    assert [each["skipscope/angle/<b>.2"] for each in logged if "skipscope/step" in each] == angles
-    assert "stale_gradients" in logged[1]["skipscope/finding"] and len(run.report.plot().axes) == 9
-
-
-def test_a_million_steps_take_a_bounded_history():
-    history = History()
-    for step in range(10**6):
-        history.add_loss(1e6 if step == 777_777 else 1.0)
-        if step % 50 == 0:
-            history.add_samples([skipscope.Sample(step=step, layer="", rms=1.0)])
-    assert len(history.losses) <= 600 and 50 < len(history.samples) <= 101
-    ((first, _, highest),) = [each for each in history.losses if each[1] > 1]
-    assert first <= 777_777 < first + history.losses[1][0] and highest == 1e6
-    assert (history.samples[0].step, history.samples[-1].step) == (0, 999_950)
-
-
-@pytest.mark.parametrize("fused", [True, False])
-def test_the_largest_attention_logit_is_that_of_the_scores(fused):
-    attention, inputs = nn.MultiheadAttention(16, 2, batch_first=True), 3 * torch.randn(8, 5, 16)
-    model = nn.Module()
-    model.attention, model.forward = attention, lambda x: attention(x, x, x, need_weights=not fused)[0]
-    projected = F.linear(inputs, attention.in_proj_weight, attention.in_proj_bias)
-    queries, keys, _ = projected.view(8, 5, 3, 2, 8).unbind(2)
-    expected = torch.einsum("bqhd,bkhd->bhqk", queries, keys).max().item() / 8**0.5
-    samples, _ = Sampler(model, Batch.of(inputs)).measure(0)
-    assert [each.attention_logit for each in samples if each.attention_logit] == [
-        pytest.approx(expected, 1e-5)
-    ]

@@ -1,6 +1,7 @@
 """Whole scripts in processes of their own."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -24,7 +25,7 @@ def watch(*arguments):
 
 
 def test_a_script_keeps_its_arguments_its_output_and_its_exit_status():
-    arguments = PLAIN, "--steps", 45, "--then", "exit"
+    arguments = os.path.relpath(PLAIN), "--steps", 45, "--then", "exit"
     alone, watched = python(*arguments), watch("--check", *arguments)
     assert watched.stdout == alone.stdout and "'45', '--then', 'exit'] False" in alone.stdout
     assert watched.returncode == alone.returncode == 7

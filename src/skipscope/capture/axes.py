@@ -63,9 +63,10 @@ def batch_is_first(graph: Graph, labels: Tensor | None) -> bool:
     if labels is not None and labels.shape[:2] != source.shape[:2]:
         return labels.shape[:1] == source.shape[:1] != source.shape[1:2]
     if labels is not None and source.tensor is not None and labels.shape == source.shape:
-        matches = labels[:, :-1].to(source.tensor.device) == source.tensor[:, 1:]
-        if matches.numel() and matches.all():  # each label is the next input along axis 1
-            return True
+        for axis in (0, 1):
+            following = source.tensor.movedim(axis, 0)[1:]
+            if len(following) and (labels.movedim(axis, 0)[:-1].to(following.device) == following).all():
+                return axis == 1  # each label is the next input along this axis
     if graph.output.batch is None and graph.output.shape[:1] == source.shape[:1]:
         return True
     sequences = (

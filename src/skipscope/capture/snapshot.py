@@ -146,8 +146,9 @@ class Snapshot:
 
     @_save.register
     def _(self, module: nn.Module) -> Iterable[Any]:
-        if not isinstance(module, torch.jit.ScriptModule):  # which hides its tensors
+        if not isinstance(module, torch.jit.ScriptModule):  # which hides its mode and its tensors
             return ()
+        self._on_exit(setattr, module, "training", module.training)
         return *module.parameters(recurse=False), *module.buffers(recurse=False)
 
     @_save.register

@@ -1,10 +1,9 @@
 """Runs a user's script in this process, as Python itself would."""
 
-import runpy
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any
@@ -16,9 +15,13 @@ def run_script(script: Path, arguments: Sequence[str], around: AbstractContextMa
     """Returns its exit status. An error that `around` lets through is printed as Python prints it."""
     sys.argv[:] = [str(script), *arguments]
     sys.path[0] = str(script.resolve().parent)
+    # Unlike with `runpy`, it stays the main module, for the threads and exit handlers that outlive its code.
+    main, script = ModuleType("__main__"), script.absolute()
+    main.__file__, main.__loader__ = str(script), (loader := SourceFileLoader("__main__", str(script)))
+    sys.modules["__main__"] = main
     try:
         with around:
-            runpy.run_path(str(script), run_name="__main__")
+            exec(loader.source_to_code(script.read_bytes(), str(script)), vars(main))
     except SystemExit as stop:
         if stop.code is None or isinstance(stop.code, int):
             return stop.code or 0

@@ -33,20 +33,20 @@ class LossRise:
     def __init__(self) -> None:
         self.start = self.smoothed = self.best = 0.0
         self._first: list[float] = []
-        self._last, self._jitter, self._steps = 0.0, 0.0, 0
+        self._last, self._jitter, self.steps = 0.0, 0.0, 0
 
     def add(self, loss: float) -> float:
-        self._steps += 1
-        if self._steps <= 5:
+        self.steps += 1
+        if self.steps <= 5:
             self._first.append(loss)
             self.start = median(self._first)
-        if self._steps > 1:
-            self._jitter += max(_NOISE_SMOOTHING, 1 / (self._steps - 1)) * (
+        if self.steps > 1:
+            self._jitter += max(_NOISE_SMOOTHING, 1 / (self.steps - 1)) * (
                 abs(loss - self._last) - self._jitter
             )
-        self.smoothed += max(_SMOOTHING, 1 / self._steps) * (loss - self.smoothed)
+        self.smoothed += max(_SMOOTHING, 1 / self.steps) * (loss - self.smoothed)
         # The first few losses are too noisy to set a record.
-        self.best = min(self.best, self.smoothed) if self._steps > 2 / _SMOOTHING else self.smoothed
+        self.best = min(self.best, self.smoothed) if self.steps > 2 / _SMOOTHING else self.smoothed
         self._last = loss
         # Of independent normal losses, neighbours differ by 2σ/√π on average.
         noise = self._jitter * math.sqrt(math.pi) / 2 * math.sqrt(_SMOOTHING / 2)
@@ -70,7 +70,7 @@ class Divergence:
         self._first_logits: dict[str, float] = {}
         self._least_dead: dict[str, float] = {}
         self._widest_angles: dict[str, float] = {}
-        self._is_at_best, self._calm_steps, self._layers_have_failed = True, 0, False
+        self._rise, self._calm_steps, self._layers_have_failed = 0.0, 0, False
 
     @property
     def is_uneasy(self) -> bool:
@@ -80,25 +80,28 @@ class Divergence:
     @property
     def severity(self) -> Severity:
         """That of a warning now. One that rested on the loss is a note once the loss has recovered."""
-        lost = (self.loss.smoothed - self.loss.best) / self.loss.fall
-        if self.follows_loss and lost > _FAILED_RISE:
+        if self.follows_loss and self._rise > _FAILED_RISE:
             return "failing"
         return "note" if self._calm_steps > _RECOVERY and not self._layers_have_failed else "at_risk"
+
+    def restart(self) -> None:
+        """Forget the loss and the layers so far."""
+        self.loss, self._first_logits, self._least_dead, self._widest_angles = LossRise(), {}, {}, {}
 
     def after_sizes(self, step: int, sizes: StepSizes, names: Sequence[str]) -> None:
         updates = np.nan_to_num(sizes.update)
         last = self._updates if names is self._names else updates
         self._updates, self._names = last + _UPDATE_SMOOTHING * (updates - last), names
         self._typical_update = median(self._updates.tolist())
-        self._movements.add_step(step, names, sizes, is_calm=self._is_at_best)
+        self._movements.add_step(step, names, sizes, is_calm=not self._rise)
 
-    def after_step(self, step: int, loss: float) -> Finding | None:
+    def after_step(self, loss: float) -> Finding | None:
         if not math.isfinite(loss):
             return None
         rise, typical = self.loss.add(loss), self._typical_update
-        self._is_at_best = rise == 0
+        self._rise = rise
         self._calm_steps = self._calm_steps + 1 if rise < _SLIGHT_RISE else 0
-        if step < FIRST_TRIAL or not self.follows_loss or not self._names:
+        if self.loss.steps <= FIRST_TRIAL or not self.follows_loss or not self._names:
             return None
         self.risk = rise * typical
         self.highest_risk = max(self.highest_risk, self.risk)
@@ -118,7 +121,7 @@ class Divergence:
         return _diverging(layer, message, f"{_LOWER_RATE}, or end the warm-up sooner.")
 
     def after_samples(self, samples: Sequence[Sample]) -> Finding | None:
-        self._movements.add_samples(samples, is_calm=self._is_at_best)
+        self._movements.add_samples(samples, is_calm=not self._rise)
         checks = self._huge_logit, self._dying_units, self._collapse
         found = [finding for check in checks for finding in map(check, samples) if finding]
         self._layers_have_failed = bool(found) and samples[0].step >= FIRST_TRIAL

@@ -17,7 +17,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from skipscope._torch import skip_compiling
+from skipscope._torch import is_transformed, skip_compiling
 from skipscope.global_state import is_synchronized
 
 
@@ -66,10 +66,8 @@ class Interception:
 
     @property
     def listens(self) -> bool:
-        """False in a DataLoader's workers, while a model is traced, and in skipscope's own passes."""
-        return (
-            not self._busy and self._owner == _thread() and not (is_synchronized() or torch.jit.is_tracing())
-        )
+        """False in a DataLoader's workers, under tracing or `vmap`, and in skipscope's own passes."""
+        return not self._busy and self._owner == _thread() and not (is_synchronized() or is_transformed())
 
     def _tell_now(self, event: str, *arguments: Any) -> bool:
         """Whether the listener was told."""

@@ -5,17 +5,13 @@ import weakref
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from skipscope.capture import preserved, record
-from skipscope.capture.modules import members, unwrapped
+from skipscope.capture.modules import unwrapped
 from skipscope.capture.whole_weights import is_sharded
 from skipscope.diagnosis.training_setup import rates_of
 from skipscope.errors import SkipscopeError, error_text
-from skipscope.graph.layers import dropout_rate, uses_batch_statistics
-from skipscope.measurement.sampler import Sampler
 from skipscope.records import Finding, Sample
 from skipscope.report.results import WatchedModel
 from skipscope.watching import loop_checks
@@ -23,17 +19,18 @@ from skipscope.watching.backward_pass import BackwardPass
 from skipscope.watching.divergence import Divergence
 from skipscope.watching.history import History
 from skipscope.watching.initial_optimizer import InitialOptimizer
+from skipscope.watching.layer_sampling import LayerSampling
 from skipscope.watching.ledger import Ledger
+from skipscope.watching.mode_checks import ModeChecks
 from skipscope.watching.module_names import ModuleNames
-from skipscope.watching.recording import Recording, context_of, module_of
+from skipscope.watching.recording import Recording, module_of
 from skipscope.watching.replay import Replay
-from skipscope.watching.side_passes import unnoticed
 from skipscope.watching.start import Start
+from skipscope.watching.tape import context_of
 from skipscope.watching.weight_sample import STRIDE, StepSizes, WeightSample, trained_by
 
-_LAYERS, _EXAMPLES = 8, 16
-"""A sample takes so many rows of each kind, on so many examples."""
-_STEPS_IN_EVAL_MODE = 3
+_CLEAR_FALL = 0.3
+"""A run whose loss has lost this fraction learns, whether or not the loss could be checked."""
 
 
 class Learner:
@@ -54,6 +51,8 @@ class Learner:
         """For each optimiser, the ids of its weights."""
         self.alternates = False
         """Another learner has stepped between two of its steps."""
+        self.acts = False
+        """It makes its own data, as in reinforcement learning."""
         self.checked: tuple[str, ...] = ()
         self.constant_loss: float | None = None
         self.history, self.divergence = History(), Divergence()
@@ -63,11 +62,9 @@ class Learner:
         self._others, self._every, self._schedule = others, every, loop_checks.ScheduleCheck()
         self._modules = weakref.WeakSet(map(unwrapped, first.modules))
         self._optimizers: list[weakref.ref[Optimizer]] = []
-        self._sampler: Sampler | None = None
-        self._autocast: torch.dtype | None = None
-        self._weight_names: dict[int, str] = {}
-        self._can_sample, self._steps_in_eval_mode, self._last_without_gradients = True, 0, -1
-        self._mode_matters, self._next_early_sample = True, 0
+        self._sampling: LayerSampling | None = None
+        self._modes = ModeChecks(self._layers_with_modes)
+        self._can_sample, self._next_early_sample = True, 0
         self._names_of_sample: list[str] = []
         self._sizes: StepSizes | None = None
         if any(map(is_sharded, first.modules)):
@@ -81,11 +78,23 @@ class Learner:
     def optimizers(self) -> list[Optimizer]:
         return [optimizer for reference in self._optimizers if (optimizer := reference())]
 
+    @property
+    def is_checked(self) -> bool:
+        """Whether enough is known to call it healthy."""
+        loss = self.divergence.loss
+        has_fallen = loss.smoothed < loss.start - _CLEAR_FALL * abs(loss.start)
+        return "the optimiser" in self.checked or (bool(self.checked) and has_fallen)
+
+    @property
+    def _measures_progress(self) -> bool:
+        return not (self.alternates or self.acts)
+
     def adopt(self, optimizer: Optimizer, initial: InitialOptimizer | None) -> None:
         """Without `initial`, it takes the place of an optimiser for the same weights."""
         reference, weights = weakref.ref(optimizer, self._release), weights_of(optimizer)
         if initial is None:
             self._optimizers[self.trains.index(weights)] = reference
+            self.divergence.restart()  # the weights may have been reset too, for another fold
             return
         self._optimizers.append(reference)
         self.trains.append(weights)
@@ -100,7 +109,7 @@ class Learner:
 
     def _release(self, _: object) -> None:
         if not self.optimizers:
-            self._sampler = self.weight_sample = self.gradient_checks = None
+            self._sampling = self.weight_sample = self.gradient_checks = None
 
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
         if self.start and optimizer in (live := [each() for each in self._optimizers]):
@@ -114,9 +123,9 @@ class Learner:
         if self.start:
             self.start.add(passes, rates)
             self.look_at_start()
-        self.divergence.follows_loss &= not self.alternates
+        self.divergence.follows_loss &= self._measures_progress
         self._measure_weights()
-        self._warn(self.divergence.after_step(step, loss))
+        self._warn(self.divergence.after_step(loss))
         samples = []
         is_early = self.divergence.is_uneasy and step >= self._next_early_sample
         if (step % self._every == 0 or is_early) and math.isfinite(loss):
@@ -144,50 +153,31 @@ class Learner:
 
     def _check_loop(self, passes: Sequence[BackwardPass], lost_batches: int, rate: float) -> None:
         found = [self._schedule.after_step(rate)]
-        if self.gradient_checks:
-            found += self.gradient_checks.after_step(lost_batches, self._weight_names)
-            self.gradient_checks = None if self.gradient_checks.is_done else self.gradient_checks
+        if checks := self.gradient_checks:
+            found += checks.after_step(lost_batches, self._weight_names)
+            self.gradient_checks = None if checks.is_done else checks
+            if self.alternates and self.steps == loop_checks.OFTEN and not checks.ever_had_gradient:
+                found, self.start = [*found, loop_checks.cut_off()], None
         calls = passes[0].calls
         in_eval_mode = not all(context_of(each).training for each in calls) and {False} == {
             context_of(each).training for each in calls if self.trains_module(module_of(each))
         }
-        self._steps_in_eval_mode = self._steps_in_eval_mode + 1 if in_eval_mode else 0
-        if self._steps_in_eval_mode == _STEPS_IN_EVAL_MODE and (layers := self._layers_with_modes()):
-            found.append(loop_checks.trains_in_eval_mode(self.name, layers))
+        found.append(self._modes.after_step(self.name, in_eval_mode=in_eval_mode))
         for finding in filter(None, found):
             self.ledger.add("loop", finding, self.steps)
 
     def called_without_gradients(self, module: nn.Module) -> None:
-        """In train mode. A loop that does so at every step is making targets, and not validating."""
-        if unwrapped(module) in self._modules and self.trains_module(module):
-            is_rare = self.steps - self._last_without_gradients > 2 and not self.alternates
-            self._last_without_gradients = self.steps
-            if is_rare and (layers := self._layers_with_modes()):
-                self.ledger.add(
-                    "loop", loop_checks.validates_in_train_mode(self.name, layers), self.steps - 1
-                )
+        """In train mode."""
+        is_own = unwrapped(module) in self._modules and self.trains_module(module) and self._measures_progress
+        if is_own and (finding := self._modes.called_without_gradients(self.name, module, self.steps)):
+            self.ledger.add("loop", finding, self.steps - 1)
 
     def trains_module(self, module: nn.Module) -> bool:
         return any(id(each) in weights for each in module.parameters() for weights in self.trains)
 
     def _layers_with_modes(self) -> list[str]:
-        """Those that act otherwise in train mode. They are looked for once."""
-        if not (self._sampler and self._mode_matters):
-            return []
-        self._mode_matters, model, batch = False, self._sampler.model, self._sampler.batch
-        with (
-            self._guarded("The modes were not checked"),
-            unnoticed(model, self._autocast),
-            preserved(model, batch.objects),
-        ):
-            graph = record(model.train(), batch, varied=False)
-            nodes = [
-                each
-                for each in graph.nodes
-                if dropout_rate(each)
-                or (uses_batch_statistics(each) and each.arg(1, "running_mean") is not None)
-            ]
-            return list(dict.fromkeys(each.name or each.module for each in nodes))
+        with self._guarded("The modes were not checked"):
+            return self._sampling.layers_with_modes() if self._sampling else []
         return []
 
     def broke(self, finding: Finding, broken: BackwardPass) -> None:
@@ -200,7 +190,7 @@ class Learner:
         self.ledger.add("run", finding, self.steps)
 
     def release(self) -> None:
-        self.start = self._sampler = self.weight_sample = self.gradient_checks = None
+        self.start = self._sampling = self.weight_sample = self.gradient_checks = None
 
     def look_at_start(
         self, *, ended: bool = False, is_whole_run: bool = False, broken: Recording | None = None
@@ -214,7 +204,7 @@ class Learner:
                     self._others(self),
                     self.names,
                     is_whole_run=is_whole_run,
-                    alternates=self.alternates,
+                    measures_progress=self._measures_progress,
                     broken=broken,
                 )
                 self._note(start)
@@ -229,41 +219,28 @@ class Learner:
             return
         self.checked, self.constant_loss = start.diagnosis.checked, start.constant_loss
         if start.constant_loss is not None:
-            self.divergence.loss.start = min(self.divergence.loss.start, start.constant_loss)
+            self.divergence.loss.start = start.constant_loss
         elif "the loss" in self.checked:
             self.divergence.follows_loss = False
         self.ledger.replace("start", start.findings, start.steps - 1)
         self.ledger.replace_skipped(start.unchecked)
 
     def _sample(self, first: BackwardPass) -> list[Sample]:
-        if not self._can_sample or not (self._sampler or first.recording):
+        if not self._can_sample or not (self._sampling or first.recording):
             return []
         self._can_sample = False
         with self._guarded("The layers could not be sampled"):
-            self._sampler = self._sampler or self._new_sampler(first)
-            with unnoticed(self._sampler.model, self._autocast):
-                samples, _ = self._sampler.measure(self.steps)
-            self._can_sample = True
+            if self._sampling is None:
+                assert first.recording
+                replay = Replay([first.recording], self._others(self), self.names)
+                self.name, self._sampling = replay.name, LayerSampling(replay)
+            samples, self._can_sample = self._sampling.measure(self.steps), True
             return samples
         return []
 
-    def _new_sampler(self, first: BackwardPass) -> Sampler:
-        assert first.recording
-        replay = Replay([first.recording], self._others(self), self.names)
-        self.name, self._autocast = replay.name, replay.autocast
-        self._weight_names = {
-            id(weight): f"{member.path}.{name}".lstrip(".")
-            for member in members(replay.model)
-            for name, weight in member.module.named_parameters(recurse=False)
-        }
-        batch = replay.setup(with_loss=False).batch
-        with unnoticed(replay.model, replay.autocast):
-            if batch.count > _EXAMPLES and not batch.listed:
-                try:
-                    return Sampler(replay.model, batch.select(torch.arange(_EXAMPLES)), _LAYERS)
-                except SkipscopeError:  # its examples belong together, as a graph's nodes do
-                    pass
-            return Sampler(replay.model, batch, _LAYERS)
+    @property
+    def _weight_names(self) -> dict[int, str]:
+        return self._sampling.weight_names if self._sampling else {}
 
     def _sampled_names(self) -> list[str]:
         if self.weight_sample and not self._names_of_sample:

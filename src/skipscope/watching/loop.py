@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -20,14 +21,17 @@ from skipscope.watching.learner import Learner
 from skipscope.watching.ledger import Ledger
 from skipscope.watching.module_names import ModuleNames
 from skipscope.watching.tape import Tape
+from skipscope.watching.unstepped import Unstepped
 from skipscope.watching.weight_sample import is_plain, trained_by
 
 MOST_MODELS = 16
 
 _KEPT_PASSES = 4
 """Of each step's backward passes, so many keep their batches."""
-_MANY_PASSES, _IDLE_STEPS = 256, 200
-"""After so many passes no step is expected, and after so many steps of others a model's run is over."""
+_IDLE_STEPS = 200
+"""After so many steps of others, a model's run is over."""
+_FEW_OBSERVATIONS, _MANY_ACTIONS = 16, 20
+"""An agent acts on at most so many observations at once, at least so often before the checks."""
 _CHEAP_LOSS = 60
 """A loss of more operations is followed only in a model's first steps."""
 
@@ -57,13 +61,18 @@ class Loop:
         self._scaled: tuple[Tensor, Tensor, float] | None = None
         self._latest: Learner | None = None
         self._last_steps: dict[Learner, int] = {}
-        self._steps = self._passes_since_step = self._lost_batches = self._empty_steps = 0
-        self._first_weights: list[tuple[Tensor, Tensor]] = []
-        self._is_broken = self._is_cut_off = False
+        self._steps = self._lost_batches = self._empty_steps = 0
+        self._unstepped = Unstepped(self.ledger)
+        self._actions = weakref.WeakKeyDictionary[nn.Module, Counter[int]]()
+        self._is_broken = self._is_cut_off = self._has_stepped = False
 
     def before_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._tape.begin_call(module, args, kwargs)
-        if not torch.is_grad_enabled() and module.training and self._latest:
+        if torch.is_grad_enabled():
+            return
+        if self._collects and args and (count := _observations(args[0])):
+            self._actions.setdefault(module, Counter())[count] += 1
+        if module.training and self._latest:
             self._latest.called_without_gradients(module)
 
     def after_call(self, result: Any) -> None:
@@ -75,24 +84,14 @@ class Loop:
 
     def before_backward(self, tensors: Any) -> None:
         self._tape.switch(False)
-        losses, scale = (
-            [
-                each
-                for each in (tensors if isinstance(tensors, list | tuple) else [tensors])
-                if isinstance(each, Tensor)
-            ],
-            None,
-        )
+        given = tensors if isinstance(tensors, list | tuple) else [tensors]
+        losses, scale = [each for each in given if isinstance(each, Tensor)], None
         if self._scaled and losses and losses[0] is self._scaled[0]:
             losses, scale = [self._scaled[1]], self._scaled[2]
         self._scaled = None
         value, calls = self._tape.end_pass(losses[0] if len(losses) == 1 and losses[0].numel() == 1 else None)
-        current = BackwardPass(
-            sum((each if each.numel() == 1 else each.detach().sum()).item() for each in losses),
-            scale,
-            value,
-            calls,
-        )
+        loss = sum((each if each.numel() == 1 else each.detach().sum()).item() for each in losses)
+        current = BackwardPass(loss, scale, value, calls)
         self._drop_cleared_passes(current)
         self._passes.append(current)
         if self._collects and len(self._passes) <= _KEPT_PASSES:
@@ -107,9 +106,8 @@ class Loop:
             return
         was_skipped = first.scale is not None and (current.scale or math.inf) < first.scale
         if was_skipped or not first.has_gradients:
-            self._lost_batches += not (was_skipped or self._is_cut_off or current.repeats(first)) and len(
-                self._passes
-            )
+            if not (was_skipped or self._is_cut_off or current.repeats(first)):
+                self._lost_batches += len(self._passes)
             self._passes = []
 
     def after_backward(self) -> None:
@@ -133,44 +131,26 @@ class Loop:
             self._explain(current, len(self._passes) - 1)
         if len(self._passes) > (_KEPT_PASSES if self._collects else 1):
             self._passes[-1] = BackwardPass(current.loss, current.scale)
-        self._passes_since_step += 1
-        if not self.learners:
-            self._wait_for_optimizer(current)
+        is_usual, self._has_stepped = self._has_stepped, False
+        if not is_usual and self._learner_of(current) is None:
+            self._unstepped.add(current)
+            if self._unstepped.is_overdue:
+                del self._passes[_KEPT_PASSES:]
+                self._on_idle()
+
+    def _learner_of(self, current: BackwardPass) -> Learner | None:
+        return next(
+            (each for each in reversed(self.learners) if any(map(each.trains_module, current.modules))), None
+        )
 
     def _explain(self, broken: BackwardPass, position: int) -> None:
         self._is_broken = True
-        learner = next(
-            (each for each in reversed(self.learners) if any(map(each.trains_module, broken.modules))),
-            self._latest,
-        )
+        learner = self._learner_of(broken) or self._latest
         finding = non_finite.explain(broken, learner.steps if learner else 0, position, self._names)
         if learner:
             learner.broke(finding, broken)
         else:
             self.ledger.add("run", finding, 0)
-
-    def _wait_for_optimizer(self, current: BackwardPass) -> None:
-        if self._passes_since_step == 1:
-            weights = [each for module in current.modules for each in module.parameters() if is_plain(each)]
-            self._first_weights = [(each, each.detach().flatten()[:1024].clone()) for each in weights]
-        if self._passes_since_step >= _MANY_PASSES:
-            del self._passes[_KEPT_PASSES:]
-            if self._passes_since_step == _MANY_PASSES:
-                self._check_for_steps()
-            self._on_idle()
-
-    def _check_for_steps(self) -> None:
-        if all(
-            torch.equal(now.detach().flatten()[:1024].to(first), first) for now, first in self._first_weights
-        ):
-            is_scaled = any(each.scale for each in self._passes)
-            self.ledger.replace(
-                "loop", [loop_checks.never_stepped(self._passes_since_step, is_scaled=is_scaled)], 0
-            )
-        else:
-            self.ledger.skip(
-                "The weights change, but no optimiser of torch.optim stepped, so the run was not followed."
-            )
 
     def before_step(self, optimizer: Optimizer) -> None:
         if optimizer not in self._owners:
@@ -188,7 +168,7 @@ class Loop:
     def after_step(self, optimizer: Optimizer) -> None:
         self._tape.switch(False)
         passes, lost_batches = self._passes, self._lost_batches
-        self._passes, self._lost_batches, self._passes_since_step = [], 0, 0
+        self._passes, self._lost_batches, self._has_stepped = [], 0, True
         if initial := self._initial.get(optimizer):
             self._assign(optimizer, initial, passes)
         if (learner := self._owners.get(optimizer)) is None:
@@ -199,6 +179,8 @@ class Loop:
         if self._is_cut_off and learner.steps == 2:
             learner.ledger.add("run", loop_checks.cut_off(), learner.steps)
         learner.alternates |= learner.steps > 0 and self._latest is not learner
+        if learner.start and learner.start.collects:
+            learner.acts = self._acts(learner, passes[0])
         samples = learner.step(passes, lost_batches)
         self._latest, self._steps, self._last_steps[learner] = learner, self._steps + 1, self._steps
         for each, last in self._last_steps.items():
@@ -210,6 +192,15 @@ class Loop:
         self._tape.operations = 0
         self._on_step(learner, samples)
 
+    def _acts(self, learner: Learner, first: BackwardPass) -> bool:
+        """Whether it has often been called without gradients, on far fewer inputs than it trains on."""
+        size = next((value.shape[0] for call in first.calls for value in call.inputs if value.shape), 0)
+        own = [counts for module, counts in self._actions.items() if learner.trains_module(module)]
+        return (
+            sum(calls for counts in own for count, calls in counts.items() if 2 * count < size)
+            >= _MANY_ACTIONS
+        )
+
     def _assign(self, optimizer: Optimizer, initial: InitialOptimizer, passes: list[BackwardPass]) -> None:
         """A new optimiser starts a run, or joins that of one which has just used the same gradients."""
         has_gradients = any(each.grad is not None for each in trained_by([optimizer]))
@@ -219,8 +210,8 @@ class Loop:
             del self._initial[optimizer]
             return
         if passes:
-            self.ledger.replace("loop", [], 0)
-            self._first_weights, self._is_broken = [], self._is_broken and not self.learners
+            self._unstepped.reset()
+            self._is_broken = self._is_broken and not self.learners
             learner = Learner(
                 passes[0], self._names, self._trained_by_others, Ledger(self._on_finding), self._every
             )
@@ -262,7 +253,7 @@ class Loop:
 
     def release(self) -> None:
         """Let go of the user's models and batches."""
-        self._tape, self._passes, self._first_weights, self._scaled = Tape(bool), [], [], None
+        self._tape, self._passes, self._unstepped, self._scaled = Tape(bool), [], Unstepped(self.ledger), None
         self._initial.clear()
         for learner in self.learners:
             learner.release()
@@ -273,7 +264,14 @@ class Loop:
             return
         if (last := self._tape.broken_loss()) and not self._is_broken:
             self._explain(BackwardPass(math.nan, None, *last), len(self._passes))
-        if not self.learners and 2 <= self._passes_since_step < _MANY_PASSES:
-            self._check_for_steps()
+        self._unstepped.judge()
         for learner in self.learners:
             learner.look_at_start(ended=True, is_whole_run=is_whole_run)
+
+
+def _observations(given: Any) -> int | None:
+    """How many a model's input holds, if it may be what an agent acts on."""
+    if not isinstance(given, Tensor) or not (given.is_floating_point() or given.dtype == torch.uint8):
+        return None
+    count = 1 if given.ndim < 2 else len(given)
+    return count if count <= _FEW_OBSERVATIONS else None

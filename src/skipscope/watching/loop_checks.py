@@ -1,6 +1,6 @@
 """Checks for the mistakes that only a running loop shows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from torch import Tensor
 
@@ -11,7 +11,7 @@ from skipscope.records import Finding
 from skipscope.report.format import number, plural
 from skipscope.watching.backward_pass import has_gradient
 
-_OFTEN = 3
+OFTEN = 3
 """What happens in so many steps is the loop's habit, and no accident."""
 _VANISHED, _EARLY = 0.02, 100
 """A rate has vanished early if it is this fraction of its peak before it has made so many full steps."""
@@ -26,10 +26,11 @@ class GradientChecks:
 
     def __init__(self, weights: list[Tensor]) -> None:
         self.weights = weights
+        self.ever_had_gradient = False
         self._steps = 0
         self._uncleared: list[Tensor] = []
         self._had_gradient = self._is_cleared = False
-        self._stale = self._cleared = self._without = self._wasteful = 0
+        self._stale = self._cleared = self._wasteful = 0
 
     @property
     def is_done(self) -> bool:
@@ -40,6 +41,7 @@ class GradientChecks:
 
     def after_backward(self) -> None:
         self._had_gradient = self._had_gradient or any(map(has_gradient, self.weights))
+        self.ever_had_gradient |= self._had_gradient
 
     def before_step(self) -> None:
         self._is_cleared = not any(map(has_gradient, self.weights))
@@ -52,18 +54,18 @@ class GradientChecks:
         self._cleared += self._had_gradient and self._is_cleared
         self._wasteful += bool(lost_batches)
         self._had_gradient = self._is_cleared = False
-        if stale and self._stale == _OFTEN:
+        if stale and self._stale == OFTEN:
             named = [names[id(each)] for each in stale if id(each) in names]
             whose = f" of {first_few(named, 3)}" if named and len(stale) < len(self._uncleared) / 2 else ""
             yield finding(
                 "stale_gradients",
-                "failing" if self._steps <= _OFTEN + 1 else "at_risk",
+                "failing" if self._steps <= OFTEN + 1 else "at_risk",
                 f"The gradients{whose} are not cleared after an optimiser's step, so the next step applies "
                 "the old ones again, with the new added.",
                 "Call optimizer.zero_grad() once for each optimizer.step(), after it or before the next "
                 "backward().",
             )
-        if self._cleared == _OFTEN:
+        if self._cleared == OFTEN:
             yield finding(
                 "not_updated",
                 "failing",
@@ -105,16 +107,6 @@ class ScheduleCheck:
         )
 
 
-def never_stepped(passes: int, *, is_scaled: bool) -> Finding:
-    remedy = "Call optimizer.step() after backward()."
-    if is_scaled:
-        remedy = (
-            "Call scaler.step(optimizer) and scaler.update(). A scaler skips steps whose gradient is NaN."
-        )
-    message = f"After {passes:,} backward passes, no optimiser has stepped, and no weight has changed."
-    return finding("not_updated", "failing", message, remedy)
-
-
 def never_backward(steps: int) -> Finding:
     message = (
         f"The optimiser has taken {plural(steps, 'step')} without a gradient: backward() is never called."
@@ -128,29 +120,6 @@ def cut_off() -> Finding:
         "failing",
         "backward() gives none of the model's weights a gradient: autograd cannot trace the loss to the "
         "model's output.",
-        "Compute the loss from the output with PyTorch's operators, without no_grad, item(), NumPy or "
-        "torch.tensor().",
-    )
-
-
-def trains_in_eval_mode(name: str, layers: Sequence[str]) -> Finding:
-    return finding(
-        "eval_mismatch",
-        "at_risk",
-        f"{name} is being trained in eval mode, where dropout is off and norms do not follow the batch: "
-        f"{first_few(layers, 3)}.",
-        "Call model.train() before training, and again after each validation.",
-        layers[0],
-    )
-
-
-def validates_in_train_mode(name: str, layers: Sequence[str]) -> Finding:
-    return finding(
-        "eval_mismatch",
-        "at_risk",
-        f"{name} is being evaluated in train mode, where dropout is on and norms learn from the batch: "
-        f"{first_few(layers, 3)}.",
-        "Call model.eval() before validation, and model.train() after it. torch.no_grad() does not switch "
-        "modes.",
-        layers[0],
+        "Compute the loss from the output with PyTorch's operators, without detach(), no_grad, item(), "
+        "NumPy or torch.tensor().",
     )

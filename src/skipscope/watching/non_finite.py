@@ -20,7 +20,7 @@ def explain(broken: BackwardPass, step: int, position: int, names: ModuleNames) 
     batch = f"batch {position} of step {step:,}" if position else f"the batch of step {step:,}"
     if broken.recording:
         replay = Replay([broken.recording], (), names)
-        with suppress(SkipscopeError), unnoticed(replay.model, replay.autocast):
+        with suppress(SkipscopeError), unnoticed(replay):
             evidence = Evidence.of(replay.setup())
             for check in (bad_data, overflow, exploding_gradients):
                 if fault := check(evidence):

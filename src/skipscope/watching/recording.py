@@ -17,7 +17,7 @@ from skipscope.capture.outputs import tensors_in
 from skipscope.graph import Node, Value
 from skipscope.graph.nodes import ancestors
 from skipscope.graph.rerun import rerun
-from skipscope.watching.tape import CALL, Context
+from skipscope.watching.tape import CALL, context_of, with_outputs
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Program:
         results = list(results)
         values = ancestors(results, lambda value: value in given)
         nodes = {value.node for value in values if value.node and value not in given}
-        return cls(sorted(nodes, key=context_of), results)
+        return cls(sorted(map(with_outputs, nodes), key=lambda node: context_of(node).order), results)
 
     @property
     def calls(self) -> list[Node]:
@@ -50,6 +50,11 @@ class Program:
         return [
             each for each in self.inputs if each.node is None and not isinstance(each.tensor, nn.Parameter)
         ]
+
+    @property
+    def generators(self) -> list[torch.Generator]:
+        given = (each for node in self.nodes for each in (*node.args, *node.kwargs.values()))
+        return [each for each in given if isinstance(each, torch.Generator)]
 
     @property
     def structure(self) -> tuple[object, ...]:
@@ -84,9 +89,9 @@ class Recording:
     @classmethod
     def of(cls, loss: Value | None, calls: list[Node]) -> Recording | None:
         whole = Program.leading_to([loss] if loss else [])
-        if whole.calls and not any(node.opaque for node in whole.nodes):
+        if whole.calls and not any(node.opaque or node.op == "grad" for node in whole.nodes):
             return cls(whole, has_loss=True)
-        last = (whole.calls or calls)[-1:]
+        last = whole.calls[:1] or [with_outputs(each) for each in calls[-1:]]
         return cls(Program.leading_to(last[0].outputs), has_loss=False) if last and last[0].outputs else None
 
     @property
@@ -114,11 +119,6 @@ class Recording:
         if len(model.nodes) > 1:
             model.results = [value for value in loss.inputs if value in made]
         return model, loss
-
-
-def context_of(node: Node) -> Context:
-    assert isinstance(node.key, Context)
-    return node.key
 
 
 def module_of(node: Node) -> nn.Module:

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Sequence
 from dataclasses import replace
+from statistics import mode
 from typing import Any
 
 import torch
@@ -16,7 +17,8 @@ from skipscope.capture.outputs import tensors_in
 from skipscope.diagnosis.training_setup import TrainingSetup
 from skipscope.graph import Value
 from skipscope.watching.module_names import ModuleNames
-from skipscope.watching.recording import Program, Recording, arguments_of, context_of, module_of, shapes_of
+from skipscope.watching.recording import Program, Recording, arguments_of, module_of, shapes_of
+from skipscope.watching.tape import context_of
 
 
 class Models(nn.Module):
@@ -35,6 +37,7 @@ class Models(nn.Module):
             if isinstance(each.tensor, nn.Parameter)
         }
         self.other_weights = nn.ParameterList(each for key, each in loose.items() if key not in held)
+        self.generators = programs[0].generators  # which `preserved` finds here, and rewinds
         by_shapes = {shapes_of(each.data): each for each in reversed(programs)}
         # Held in a closure, where `preserved` does not look for state to save.
         self._program = lambda data: by_shapes.get(shapes_of(data), programs[0])
@@ -46,7 +49,7 @@ class Models(nn.Module):
 
 
 class Replay:
-    """Made of the recordings that took the same path as the first."""
+    """Made of the recordings that took the commonest path."""
 
     def __init__(
         self,
@@ -56,9 +59,9 @@ class Replay:
         weight: int = 1,
     ) -> None:
         """`others` are the ids of weights that other optimisers train. The loss is multiplied by `weight`."""
-        self.recordings = [
-            each for each in recordings if each.whole.structure == recordings[0].whole.structure
-        ]
+        structures = [each.whole.structure for each in recordings]
+        commonest = mode(structures)
+        self.recordings = [each for each, own in zip(recordings, structures, strict=True) if own == commonest]
         cuts = [each.cut(others) for each in self.recordings]
         first, self._weight = cuts[0][0], weight
         self._is_one_call = len(first.nodes) == 1
@@ -75,6 +78,10 @@ class Replay:
             for model, loss in reversed(losses)
         }
         self._first_loss = (first.results, losses[0][1]) if losses else None
+        self.generators = self.recordings[0].whole.generators
+        in_model = set(self.model.modules())
+        in_loss = (unwrapped(module_of(node)) for _, loss in losses[:1] for node in loss.calls)
+        self.loss_modules = [each for each in dict.fromkeys(in_loss) if each not in in_model]
         self.batches = [self._batch(*each) for each in cuts]
 
     @property

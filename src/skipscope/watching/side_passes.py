@@ -10,21 +10,32 @@ import torch
 from torch import nn
 
 from skipscope._torch import DispatchMode
+from skipscope.capture import preserved
 from skipscope.capture.modules import device_of
+from skipscope.capture.snapshot import Snapshot
 from skipscope.errors import ModelError
 from skipscope.global_state import fork_rng, on_cpu, paused_gc
+from skipscope.watching.replay import Replay
+from skipscope.watching.script_state import script_state_kept
 
 
 @contextmanager
-def unnoticed(model: nn.Module, autocast: torch.dtype | None) -> Iterator[None]:
-    """Whatever the model prints is dropped, and it may not talk to other processes."""
+def unnoticed(replay: Replay, *, with_loss: bool = True, in_float16: bool = True) -> Iterator[None]:
+    """Whatever the model prints is dropped, and it may not talk to other processes.
+
+    The model's own state is for the caller to preserve. That of networks in the loss is preserved here.
+    """
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    device = device_of(model) or torch.device("cpu")
+    device, in_loss = device_of(replay.model) or torch.device("cpu"), replay.loss_modules if with_loss else []
+    autocast = None if replay.autocast == torch.float16 and not in_float16 else replay.autocast
     with (
         fork_rng(),
         on_cpu(),
         paused_gc(),
-        warnings.catch_warnings(action="ignore"),
+        script_state_kept([replay.model, *in_loss]),
+        Snapshot(replay.generators),
+        preserved(nn.ModuleList(in_loss)) if in_loss else nullcontext(),
+        _without_warnings(),
         redirect_stdout(io.StringIO()),
         redirect_stderr(io.StringIO()),
         torch.autocast(device.type, autocast, enabled=autocast is not None, cache_enabled=False),
@@ -32,6 +43,17 @@ def unnoticed(model: nn.Module, autocast: torch.dtype | None) -> Iterator[None]:
         _WithoutCollectives() if is_distributed else nullcontext(),
     ):
         yield
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    """After `catch_warnings`, Python would show the script's own warnings once more."""
+    filters: Any = warnings.filters
+    filters.insert(0, ignore := ("ignore", None, Warning, None, 0))
+    try:
+        yield
+    finally:
+        filters.remove(ignore)
 
 
 class _WithoutCollectives(DispatchMode):

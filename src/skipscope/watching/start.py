@@ -6,12 +6,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from statistics import fmean, median_low
 
-import torch
 from torch import Tensor, nn
 
 from skipscope.capture import preserved
 from skipscope.diagnosis.findings import MISTAKE_CODES
-from skipscope.diagnosis.forecast import LossCurve
+from skipscope.diagnosis.forecast import FAINT_GAIN, LossCurve
 from skipscope.diagnosis.trial import FIRST_TRIAL
 from skipscope.errors import SkipscopeError
 from skipscope.records import Finding
@@ -85,7 +84,7 @@ class Start:
         if self.diagnosis.verdict != "healthy":
             self.is_settled = steps >= _LOOKS[-1]
             return self._curve.gain() > _DOUBT
-        looked_well = self.diagnosis.trial.verdict == "healthy"
+        looked_well = self.diagnosis.trial.verdict == "healthy" and self._curve.gain() > FAINT_GAIN
         # A penalty on the weights falls with them, and the constant guess's loss too.
         self.is_settled = self._curve.is_clear and (looked_well or not self._has_penalty)
         return not self.is_settled and (ended or steps == _LOOKS[-1] or not looked_well)
@@ -96,7 +95,7 @@ class Start:
         names: ModuleNames,
         *,
         is_whole_run: bool,
-        alternates: bool,
+        measures_progress: bool,
         broken: Recording | None,
     ) -> None:
         """`broken` is the latest pass, if its loss or gradient was not finite."""
@@ -110,7 +109,8 @@ class Start:
             (steps_of.get(id(each)), batch)
             for each, batch in zip(replay.recordings, replay.batches, strict=True)
         ]
-        has_one_loss = not alternates and len(replay.recordings) >= len(recordings)
+        losses = {(step, each.whole.structure) for step, each in self._recordings}
+        has_one_loss = measures_progress and len(losses) == len({step for step, _ in losses})
         live = LiveTrial(
             self.optimizers,
             self._losses,
@@ -120,14 +120,12 @@ class Start:
             finite=broken is None,
             is_whole_run=is_whole_run,
         )
-        autocast = (
-            replay.autocast if replay.autocast == torch.bfloat16 else None
-        )  # float16 needs a GradScaler
-        with unnoticed(replay.model, autocast), self._as_at_first(replay.model, others) as later:
+        # Without the loop's GradScaler, float16 would lose the gradients.
+        with unnoticed(replay, in_float16=False), self._as_at_first(replay.model, others) as later:
             try:
                 self.diagnosis = live.diagnose(replay.setup(), later)
             except SkipscopeError as error:
-                if not recordings[0].has_loss:
+                if not replay.recordings[0].has_loss:
                     raise
                 LOG.debug("The loss could not be run again.", exc_info=error)
                 self.diagnosis = live.diagnose(replay.setup(with_loss=False), later)

@@ -79,7 +79,7 @@ class Watch:
     def verdict(self) -> Verdict | None:
         """None while nothing has been found, but not every model's set-up has been checked."""
         learners, verdict = self._loop.learners, verdict_of(self.findings)
-        is_checked = learners and all(each.checked for each in learners) and not self._loop.has_failed
+        is_checked = learners and all(each.is_checked for each in learners) and not self._loop.has_failed
         return verdict if verdict != "healthy" or is_checked else None
 
     @property

@@ -24,7 +24,7 @@ for _ in range(options.steps):
     optimizer.step()
     if not options.never_clear:
         optimizer.zero_grad()
-print(__name__, sys.argv[1:], os.environ["SEEN_BEFORE_TORCH"], flush=True)
+print(__name__, __file__, sys.argv[1:], os.environ["SEEN_BEFORE_TORCH"], flush=True)
 os.write(1, f"{sum(each.sum() for each in model.parameters()).item()!r}\n".encode())
 if options.then == "exit":
     sys.exit(7)

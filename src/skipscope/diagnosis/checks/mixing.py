@@ -62,6 +62,9 @@ def batch_mixing(evidence: Evidence) -> Fault | None:
     is_blind = before is not None and after is not None and not has_changed(before, after)
     if not (in_output or is_blind) or (node := _first_mixing(evidence, reordering, in_output)) is None:
         return None
+    again = evidence.passes.numbers([graph.output], batch).get(graph.output)
+    if before is not None and again is not None and has_changed(before, again):
+        return None  # it draws noise from a generator that cannot be rewound
     return Fault(
         evidence.severity_of_cause,
         evidence.row_near(node.outputs[0]),

@@ -1,0 +1,106 @@
+"""A watch leaves nothing behind, whatever goes wrong."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, optim
+from torch.utils.data import DataLoader, TensorDataset
+
+import skipscope
+from tests.watching.loops import (
+    STEPS,
+    batch,
+    codes,
+    from_seed,
+    hooks,
+    network,
+    repeated,
+    usual,
+    watched,
+)
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        "live_trial.examine",
+        "layer_sampling.Sampler",
+        "loop.Learner.step",
+        "tape.Tape._node",
+        "outputs.WatchReport.save",
+    ],
+)
+def test_a_fault_of_the_watchers_own_is_told_once_and_the_training_goes_on(
+    target, monkeypatch, caplog, tmp_path
+):
+    alone = from_seed(repeated(usual))
+    monkeypatch.setattr(f"skipscope.watching.{target}", lambda *args, **kwargs: 1 / 0)
+    with skipscope.watch(out=tmp_path, every=5) as run:
+        torch.testing.assert_close(from_seed(repeated(usual)), alone, rtol=0, atol=0)
+    (record,) = caplog.records
+    assert "ZeroDivisionError" in record.message and "ZeroDivisionError" in run.report.unchecked[0]
+    assert run.verdict == ("healthy" if "Sampler" in target or "save" in target else None)
+
+
+def test_the_users_error_passes_through_and_nothing_stays_hooked():
+    before = hooks()
+    with pytest.raises(RuntimeError, match="shapes"), skipscope.watch() as run:
+        model = repeated(usual)()
+        model(torch.randn(4, 9))
+    assert hooks() == before and run.verdict == "healthy"
+
+
+def test_a_model_carries_nothing_of_the_watch_and_is_freed_when_the_loop_drops_it():
+    with skipscope.watch() as run:
+        model = repeated(usual)()
+        assert b"skipscope" not in pickle.dumps(copy.deepcopy(model))
+        first = weakref.ref(model)
+        model = repeated(usual)()
+        gc.collect()
+        assert first() is None
+    assert run.verdict == "healthy" and [each.steps for each in run.report.models] == [STEPS, STEPS]
+
+
+def test_the_users_hooks_and_output_see_nothing_of_the_remedies(capsys):
+    model, steps = network(), []
+    model[0].register_forward_hook(lambda *_: print("forward"))
+    optimizer = optim.SGD(model.parameters(), 1e-7)
+    optimizer.register_step_post_hook(lambda *_: steps.append(1))
+    run = watched(lambda: [usual(model, optimizer, step) for step in range(40)])
+    assert codes(run) == ["lr_too_low"] and "trial" not in run.findings[0].message
+    assert len(steps) == capsys.readouterr().out.count("forward") == 40
+
+
+def test_a_pass_without_backward_neither_hides_a_fault_nor_keeps_later_batches():
+    model, (inputs, labels) = network(), batch(1280)
+    optimizer = optim.SGD(model.parameters(), 1e-7)
+    with skipscope.watch() as run:
+        model(inputs[:2])
+        for given, targets in DataLoader(TensorDataset(inputs, labels), 32):
+            optimizer.zero_grad()
+            F.cross_entropy(model(given), targets).backward()
+            optimizer.step()
+        model.eval()(inputs)
+        with torch.no_grad():
+            kept = [(weakref.ref(given := batch()[0]), model(given) + given.sum())[0] for _ in range(20)]
+        assert not any(each() is not None for each in kept[:-1])
+    assert (run.verdict, codes(run)) == ("failing", ["lr_too_low"])
+
+
+def test_a_state_that_is_detached_in_place_keeps_no_earlier_batch():
+    cell, state, kept = nn.GRUCell(8, 4), torch.zeros(32, 4), []
+    optimizer = optim.Adam(cell.parameters(), 0.02)
+    with skipscope.watch():
+        for _ in range(STEPS):
+            inputs, labels = batch()
+            kept.append(weakref.ref(inputs))
+            state = cell(inputs, state.detach_())
+            optimizer.zero_grad()
+            F.cross_entropy(state, labels).backward()
+            optimizer.step()
+        assert not any(each() is not None for each in kept[:-2])
