@@ -17,7 +17,7 @@ from benchmarks.stock.__main__ import angle_errors, built
 CASES = cases("tuning") | cases("further") | cases("related")
 CHAOTIC = ["efficientnet_b0", "inception_v3_timm", "dla46_c", "deeplabv3"]
 SOUND = ["repvgg_a0", "llama_left_padded", "lstm_language_model", "vae_two_latents", "vq_vae", "clip"]
-SOUND += ["data2vec_xvector", "unimp", "glpn", "lightgcn", "mpnn", "pan", "sew"]
+SOUND += ["data2vec_xvector", "unimp", "gcnii", "glpn", "lightgcn", "mpnn", "pan", "sew"]
 WITH_RULES = ["xcit", "edgenext", "convnextv2", "clip", "x_decoder_rotary", "raft_small"]
 BEYOND_THEORY = ["nf_regnet_b0", "cait_xxs24_224", "deberta", "mixtral", "gcn", "gat", "rwkv", "patchtst"]
 

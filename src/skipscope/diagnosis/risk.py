@@ -85,12 +85,11 @@ def risk_score(response: Response, design: Design, *, logit_rms: float) -> Risk:
     """
     if design.trained:  # it has learned to read its signal through the dropout
         response = replace(response, signal_fraction=1.0)
-    elif (
-        design.kept_by_dropout > MILD_DROPOUT
-    ):  # its noise is that of constant offsets, which training outgrows
-        response = replace(
-            response, signal_fraction=max(response.signal_fraction, design.kept_by_dropout / 4)
-        )
+    elif design.examples_are_nodes:  # each step averages the noise over a whole graph
+        response = replace(response, signal_fraction=max(response.signal_fraction, 1 / 2))
+    elif design.kept_by_dropout > MILD_DROPOUT:  # it is the noise of offsets, which training outgrows
+        fraction = max(response.signal_fraction, design.kept_by_dropout / 4)
+        response = replace(response, signal_fraction=fraction)
     # Few or small input features slow any network down. That is due to the data, so it is corrected for.
     scale_correction = min(max(_USUAL_INPUT_STD / (design.input_std or 1), 1), 4)
     size_correction = max(_USUAL_INPUT_SIZE / design.input_size, 1)
