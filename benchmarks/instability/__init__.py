@@ -18,4 +18,6 @@ def runs(half):
     """The half's runs by name."""
     if half not in HALVES:
         raise ValueError(f"There is no half {half!r}. Choose one of {', '.join(HALVES)}.")
-    return dict(importlib.import_module(f"{__name__}.{half}").RUNS)
+    modules = ("tuning", "development") if half == "tuning" else (half,)
+    found = {module: importlib.import_module(f"{__name__}.{module}").RUNS for module in modules}
+    return {f"{module}.{name}": run for module, each in found.items() for name, run in each.items()}

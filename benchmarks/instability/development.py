@@ -1,4 +1,4 @@
-"""The half to score on, with the tasks, networks and schedules that only it uses. Do not tune on it.
+"""More runs to tune on, with other networks and causes than those of `tuning`. Only their losses label them."""
 
 The two tables say what each run is meant to do, but only its losses label it.
 """
