@@ -1,4 +1,4 @@
-"""More runs to tune on, with other networks and causes than those of `tuning`. Only their losses label them."""
+"""More runs to tune on, with the tasks, networks and schedules that only they use.
 
 The two tables say what each run is meant to do, but only its losses label it.
 """

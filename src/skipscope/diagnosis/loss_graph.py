@@ -217,6 +217,8 @@ class LossGraph:
         """
         start = {**self.predictions, **(start or {})}
         free = {value: _trainable(start[value].float()) for value in self.predictions if value.requires_grad}
+        if not free:
+            return float(self(start).detach())
         optimizer, lowest = torch.optim.Rprop(list(free.values()), lr=0.5), math.inf
         for _ in range(_FLOOR_STEPS):
             loss = self({**start, **{value: tensor.to(value.dtype) for value, tensor in free.items()}})
