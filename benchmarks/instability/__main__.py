@@ -18,7 +18,7 @@ from skipscope.watching.divergence import LossRise
 FIRST = 36
 """No alarm sounds in the steps before this one."""
 THRESHOLDS = {"Loss, 7σ spike": 7.0, "Loss, smoothed rise": 0.075, "Gradient norm": 94.0}
-"""The first is published (arXiv 2501.00656). The others are the least that warn no healthy tuning run."""
+"""The first is published (arXiv 2501.00656). The others warn one of the 54 healthy tuning runs."""
 
 
 def spikes(values):
@@ -42,19 +42,18 @@ def scores(history):
     return dict(zip(THRESHOLDS, found, strict=True))
 
 
-def fit(half):
-    """The highest score that each alarm gives a healthy run."""
-    highest = defaultdict(float)
-    for run in runs(half).values():
+def fit():
+    """The highest scores of the healthy runs. Each threshold lies just above the second."""
+    highest = defaultdict(list)
+    for run in runs("tuning").values():
         with skipscope.watch() as watch:
             history = run.train()
         if is_healthy(history.losses):
             found = {name: max(each) for name, each in scores(history).items()}
             for name, score in (found | {"watch": watch._loop.learners[0].divergence.highest_risk}).items():
-                highest[name] = max(highest[name], score)
-    print_table(
-        ["Alarm", "Highest score of a healthy run"], [[name, f"{each:.3g}"] for name, each in highest.items()]
-    )
+                highest[name].append(score)
+    rows = [[name, *(f"{score:.3g}" for score in sorted(each)[:-4:-1])] for name, each in highest.items()]
+    print_table(["Alarm", "Highest", "Second", "Third"], rows)
 
 
 def first_warnings(run, warned):
@@ -131,7 +130,7 @@ def main():
     parser.add_argument("--fit", action="store_true", help="find the thresholds on the tuning half")
     options = parser.parse_args()
     logging.getLogger("skipscope.watch").disabled = options.fit
-    return fit("tuning") if options.fit else compare(options.half)
+    return fit() if options.fit else compare(options.half)
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ def train_with_rates(rate, steps):
 
 
 def test_a_rate_that_climbs_too_far_is_warned_of_before_the_loss_shows_it():
-    run, losses = train_with_rates(lambda step: 0.05 + step / 400, 400)
+    run, losses = train_with_rates(lambda step: 0.05 * 1.015**step, 320)
     (finding,) = [each for each in run.findings if each.code == "diverging"]
     assert finding.step < onset(losses) and finding.layer in finding.message and run.verdict == "failing"
 

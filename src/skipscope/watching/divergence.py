@@ -11,13 +11,16 @@ from skipscope.diagnosis.trial import FIRST_TRIAL
 from skipscope.records import Finding, Sample
 from skipscope.report.format import degrees, number, percent, share
 from skipscope.watching.movements import Movement, Movements
-from skipscope.watching.weight_sample import STRIDE, Array, StepSizes
+from skipscope.watching.weight_sample import Array, StepSizes
 
-THRESHOLD = 0.0017
+THRESHOLD = 0.0031
 """For the loss's rise times the typical relative update. Healthy runs have one or the other, but not both."""
-_SMOOTHING, _NOISE_SMOOTHING, _DEVIATIONS = 0.1, 0.02, 3
-_UPDATE_SMOOTHING = 1 - (1 - _SMOOTHING) ** STRIDE
-_SLIGHT_RISE, _CLEAR_RISE, _FAILED_RISE = 0.03, 0.25, 0.5
+_LARGEST_UPDATE = 0.03
+"""Larger ones count as this, since a network whose norms undo their scale can bear them."""
+_WHILE_RISING, _ONCE_LOWERED, _RECENT = 2, 1 / 2, 20
+"""A rise counts more if the rate has reached a new peak within so many steps, and less below its peak."""
+_SMOOTHING, _NOISE_SMOOTHING, _UPDATE_SMOOTHING, _DEVIATIONS = 0.15, 0.02, 0.65, 3
+_SLIGHT_RISE, _CLEAR_RISE, _FAILED_RISE = 0.03, 0.3, 0.5
 _RECOVERY = 20
 """A loss has recovered after so many steps with no more than a slight rise."""
 _HUGE_LOGIT = 1000
@@ -46,7 +49,7 @@ class LossRise:
             )
         self.smoothed += max(_SMOOTHING, 1 / self.steps) * (loss - self.smoothed)
         # The first few losses are too noisy to set a record.
-        self.best = min(self.best, self.smoothed) if self.steps > 2 / _SMOOTHING else self.smoothed
+        self.best = min(self.best, self.smoothed) if self.steps > _RECENT else self.smoothed
         self._last = loss
         # Of independent normal losses, neighbours differ by 2σ/√π on average.
         noise = self._jitter * math.sqrt(math.pi) / 2 * math.sqrt(_SMOOTHING / 2)
@@ -66,7 +69,7 @@ class Divergence:
         self._movements = Movements()
         self._updates: Array = np.zeros(0)
         self._names: Sequence[str] = ()
-        self._typical_update = 0.0
+        self._typical_update, self._peak_rate, self._steps_since_peak = 0.0, 0.0, 0
         self._first_logits: dict[str, float] = {}
         self._least_dead: dict[str, float] = {}
         self._widest_angles: dict[str, float] = {}
@@ -95,15 +98,15 @@ class Divergence:
         self._typical_update = median(self._updates.tolist())
         self._movements.add_step(step, names, sizes, is_calm=not self._rise)
 
-    def after_step(self, loss: float) -> Finding | None:
+    def after_step(self, loss: float, rate: float) -> Finding | None:
         if not math.isfinite(loss):
             return None
         rise, typical = self.loss.add(loss), self._typical_update
-        self._rise = rise
+        self._rise, weight = rise, self._weight_of(rate)
         self._calm_steps = self._calm_steps + 1 if rise < _SLIGHT_RISE else 0
         if self.loss.steps <= FIRST_TRIAL or not self.follows_loss or not self._names:
             return None
-        self.risk = rise * typical
+        self.risk = rise * min(typical, _LARGEST_UPDATE) * weight
         self.highest_risk = max(self.highest_risk, self.risk)
         if self.risk < THRESHOLD and rise < _CLEAR_RISE:
             return None
@@ -119,6 +122,13 @@ class Divergence:
             f" No layer has moved far yet, and {layer} has the largest update, {share(self._updates.max())}."
         )
         return _diverging(layer, message, f"{_LOWER_RATE}, or end the warm-up sooner.")
+
+    def _weight_of(self, rate: float) -> float:
+        self._steps_since_peak = 0 if rate > self._peak_rate else self._steps_since_peak + 1
+        self._peak_rate = max(self._peak_rate, rate)
+        if rate < self._peak_rate:
+            return _ONCE_LOWERED
+        return _WHILE_RISING if self._steps_since_peak < _RECENT else 1
 
     def after_samples(self, samples: Sequence[Sample]) -> Finding | None:
         self._movements.add_samples(samples, is_calm=not self._rise)

@@ -125,7 +125,7 @@ class Learner:
             self.look_at_start()
         self.divergence.follows_loss &= self._measures_progress
         self._measure_weights()
-        self._warn(self.divergence.after_step(loss))
+        self._warn(self.divergence.after_step(loss, sum(rates)))
         samples = []
         is_early = self.divergence.is_uneasy and step >= self._next_early_sample
         if (step % self._every == 0 or is_early) and math.isfinite(loss):
