@@ -17,8 +17,8 @@ from skipscope.watching.divergence import LossRise
 
 FIRST = 36
 """No alarm sounds in the steps before this one."""
-THRESHOLDS = {"Loss, 7σ spike": 7.0, "Loss, smoothed rise": 0.075, "Gradient norm": 94.0}
-"""The first is published (arXiv 2501.00656). The others warn one of the 54 healthy tuning runs."""
+THRESHOLDS = {"Loss, 7σ spike": 7.0, "Loss, smoothed rise": 0.142, "Gradient norm": 113.0}
+"""The first is published (arXiv 2501.00656). The others warn one healthy run of the tuning half."""
 
 
 def spikes(values):
