@@ -26,14 +26,14 @@ def convolutional():
         return nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU()
 
     body = *block(3, 16), *block(16, 16), nn.MaxPool2d(2), *block(16, 32), *block(32, 32), nn.MaxPool2d(2)
-    return nn.Sequential(*body, nn.Flatten(), nn.Linear(32 * 36, 4)), (32, 3, 24, 24)
+    return nn.Sequential(*body, nn.Flatten(), nn.Linear(32 * 36, 4)), (64, 3, 24, 24)
 
 
 def transformer():
     blocks = [
         nn.TransformerEncoderLayer(64, 4, 128, 0.0, batch_first=True, norm_first=True) for _ in range(4)
     ]
-    return nn.Sequential(nn.Linear(8, 64), *blocks, nn.Flatten(), nn.Linear(64 * 16, 4)), (32, 16, 8)
+    return nn.Sequential(nn.Linear(8, 64), *blocks, nn.Flatten(), nn.Linear(64 * 16, 4)), (80, 16, 8)
 
 
 def tiny():
@@ -67,9 +67,10 @@ def run(build, steps, watched):
     )
 
 
-def alone(*arguments):
-    with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
-        return pool.submit(run, *arguments).result()
+def side_by_side(*runs):
+    """Each run has a core, so whatever slows the machine slows them alike."""
+    with ProcessPoolExecutor(len(runs), mp_context=get_context("spawn")) as pool:
+        return [each.result() for each in [pool.submit(run, *arguments) for arguments in runs]]
 
 
 def main():
@@ -80,18 +81,19 @@ def main():
     parser.add_argument("--long", action="store_true", help="give the memory over a million steps instead")
     options = parser.parse_args()
     if options.long:
+        lengths = (10**4, 10**6)
+        results = side_by_side(*((tiny, steps, True) for steps in lengths))
         rows = [
-            [f"{steps:,}", *(f"{each:.0f}" for each in alone(tiny, steps, True)[1:])]
-            for steps in (10**4, 10**6)
+            [f"{n:,}", *(f"{each:.0f}" for each in got[1:])] for n, got in zip(lengths, results, strict=True)
         ]
         return print_table(["Steps", "Peak memory, MiB", "Page, kB"], rows)
     rows = []
     for build in (dense, convolutional, transformer):
         for steps in (400, 1000):
-            times = [
-                [alone(build, steps, watched)[0] for watched in (False, True)] for _ in range(options.repeats)
+            pairs = [
+                side_by_side((build, steps, False), (build, steps, True)) for _ in range(options.repeats)
             ]
-            plain, watched = map(min, zip(*times, strict=True))
+            plain, watched = (min(each[0] for each in side) for side in zip(*pairs, strict=True))
             rows.append(
                 [build.__name__, f"{steps:,}", f"{1000 * plain / steps:.0f} ms", f"{watched / plain:.3f}"]
             )
