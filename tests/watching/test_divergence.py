@@ -12,7 +12,7 @@ from benchmarks.instability import onset
 from benchmarks.pairs.networks import mlp
 from skipscope.capture import Batch
 from skipscope.measurement.sampler import Sampler
-from skipscope.watching.divergence import Divergence
+from skipscope.watching.divergence import Divergence, LossRise
 from tests.watching.loops import (
     STEPS,
     loss_of,
@@ -67,6 +67,16 @@ def test_a_rate_that_climbs_too_far_is_warned_of_before_the_loss_shows_it():
     run, losses = train_with_rates(lambda step: 0.05 * 1.015**step, 320)
     (finding,) = [each for each in run.findings if each.code == "diverging"]
     assert finding.step < onset(losses) and finding.layer in finding.message and run.verdict == "failing"
+
+
+def test_the_noise_of_small_batches_is_no_rise_however_long_the_run():
+    steps, loss = torch.arange(20_000), LossRise()
+    losses = 0.9 + 0.5 * 0.99**steps + 0.3 * torch.randn(20_000, generator=torch.Generator().manual_seed(0))
+    rises, certain = zip(*((loss.add(each), loss.certain_rise) for each in losses.tolist()), strict=True)
+    assert max(rises) > 0.3 and max(certain) < 0.15
+    for _ in range(10):
+        loss.add(3.0)
+    assert loss.certain_rise > 0.3
 
 
 def test_a_run_that_recovers_keeps_only_a_note():

@@ -51,9 +51,17 @@ class LossRise:
         # The first few losses are too noisy to set a record.
         self.best = min(self.best, self.smoothed) if self.steps > _RECENT else self.smoothed
         self._last = loss
+        return self._beyond(_DEVIATIONS)
+
+    @property
+    def certain_rise(self) -> float:
+        """The rise beyond the widest range that noise reaches in so many steps."""
+        return self._beyond(2 * math.sqrt(2 * math.log1p(self.steps)))
+
+    def _beyond(self, deviations: float) -> float:
         # Of independent normal losses, neighbours differ by 2σ/√π on average.
         noise = self._jitter * math.sqrt(math.pi) / 2 * math.sqrt(_SMOOTHING / 2)
-        return max(self.smoothed - self.best - _DEVIATIONS * noise, 0) / self.fall
+        return max(self.smoothed - self.best - deviations * noise, 0) / self.fall
 
     @property
     def fall(self) -> float:
@@ -108,7 +116,7 @@ class Divergence:
             return None
         self.risk = rise * min(typical, _LARGEST_UPDATE) * weight
         self.highest_risk = max(self.highest_risk, self.risk)
-        if self.risk < THRESHOLD and rise < _CLEAR_RISE:
+        if self.risk < THRESHOLD and self.loss.certain_rise < _CLEAR_RISE:
             return None
         self._calm_steps = 0
         message = f"The smoothed loss has risen from {number(self.loss.best)} to {number(self.loss.smoothed)}"
