@@ -379,3 +379,32 @@ def test_a_step_that_runs_only_in_training_is_named():
         lambda net, x: net.body(x) if net.training else net.body(x).softmax(1), body=mlp(64, 32, 10)
     )
     assert (codes(diagnose(scaled)), codes(diagnose(softened))) == (["eval_mismatch"], [])
+
+
+def test_a_loss_whose_main_term_has_no_gradient_is_stuck():
+    def loss(logits, labels):
+        each = torch.tensor(F.cross_entropy(logits, labels, reduction="none").tolist())
+        return each.mean() + 1e-4 * model[-1].weight.square().sum()
+
+    model = mlp(64, 32, 10)
+    diagnosis = diagnose(model, loss=loss, optimizer=optim.Adam(model.parameters()))
+    assert diagnosis.verdict == "failing" and diagnosis.findings[0].code in ("stuck", "not_updated")
+
+
+def test_a_loss_that_selects_by_the_predictions_is_diagnosed():
+    def loss(logits, labels):
+        unsure = torch.where(logits.softmax(1).amax(1) < 0.9)[0]
+        order = torch.arange(len(unsure))
+        return F.cross_entropy(logits[unsure][order], labels[unsure][order])
+
+    model = mlp(64, 32, 10)
+    assert diagnose(model, loss=loss, optimizer=optim.Adam(model.parameters(), 3e-3)).verdict == "healthy"
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("training", [False, True])
+def test_a_scripted_model_keeps_its_mode(training):
+    model = torch.jit.script(nn.Sequential(nn.Linear(64, 32), nn.Dropout(0.1), nn.Linear(32, 10)))
+    diagnose(model.train(training), optimizer=optim.Adam(model.parameters()))
+    assert {module.training for module in model.modules()} == {training}

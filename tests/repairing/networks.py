@@ -25,10 +25,11 @@ def batch():
     return digits()[0][:48]
 
 
-def train(model, steps=90):
+def train(model, steps=90, optimizer=None):
     """The accuracy, in eval mode, on 300 digits that were not trained on."""
     images, labels = digits()
-    optimizer = torch.optim.Adam(model.train().parameters(), 1e-3, fused=True)
+    optimizer = optimizer or torch.optim.Adam(model.parameters(), 1e-3, fused=True)
+    model.train()
     for chosen in torch.randint(300, len(images), (steps, 48), generator=torch.Generator().manual_seed(0)):
         optimizer.zero_grad()
         F.cross_entropy(model(images[chosen]), labels[chosen]).backward()

@@ -29,6 +29,16 @@ def test_the_short_run_fails_without_repair(name):
     assert train(SICK[name]()) < 0.7
 
 
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d, nn.LayerNorm])
+def test_a_deep_normalised_stack_bears_the_rate_of_a_shallow_one(norm):
+    torch.manual_seed(0)
+    blocks = [each for _ in range(40) for each in (norm(32), nn.ReLU(), nn.Linear(32, 32))]
+    model = nn.Sequential(nn.Linear(64, 32), *blocks, nn.ReLU(), nn.Linear(32, 10))
+    assert skipscope.repair(model, batch()).applied
+    assert model.eval()(batch()).isfinite().all()
+    assert train(model, optimizer=torch.optim.SGD(model.parameters(), 0.03, 0.9)) > 0.8
+
+
 @settings(max_examples=8, phases=[Phase.generate])
 @given(
     widths=st.lists(st.integers(16, 41), min_size=30, max_size=40),

@@ -187,7 +187,7 @@ def functional_dropout_stays_on(fixed):
 
     def run(net, x):
         for layer in net.hidden:
-            x = F.dropout(layer(x).relu(), 0.5, net.training) if fixed else F.dropout(layer(x).relu(), 0.5)
+            x = F.dropout(layer(x).relu(), 0.3, net.training) if fixed else F.dropout(layer(x).relu(), 0.3)
         return net.head(x)
 
     batches, test = split(*digits(64))

@@ -139,7 +139,7 @@ class ConstantGuess:
         constant = self._loss(self.constants, {})
         if losses.is_random or not math.isfinite(constant + self.mean_loss):
             return None
-        floor = min(losses.floor(), 0.0) if losses.is_small else 0.0
+        floor = min(0.0, losses.floor()) if losses.is_small else 0.0
         size = max(abs(constant), 1.0)
         if floor < constant - _UNBOUNDED * size:
             return None

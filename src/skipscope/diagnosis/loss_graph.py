@@ -211,7 +211,7 @@ class LossGraph:
 
     @torch.enable_grad()
     def floor(self, start: Numbers | None = None) -> float:
-        """How low the loss goes when each prediction is free to take any value.
+        """How low the loss goes when each prediction is free to take any value. NaN if it refuses some.
 
         Rprop follows only the gradient's sign, so that a saturated sigmoid does not hold it up.
         """
@@ -221,7 +221,10 @@ class LossGraph:
             return float(self(start).detach())
         optimizer, lowest = torch.optim.Rprop(list(free.values()), lr=0.5), math.inf
         for _ in range(_FLOOR_STEPS):
-            loss = self({**start, **{value: tensor.to(value.dtype) for value, tensor in free.items()}})
+            try:
+                loss = self({**start, **{value: tensor.to(value.dtype) for value, tensor in free.items()}})
+            except REPLAY_ERRORS:  # such as a selection by the predictions, whose size was recorded
+                return math.nan
             lowest = min(lowest, float(loss.detach()))
             if not loss.requires_grad:
                 break

@@ -1,6 +1,6 @@
 """What an experiment finds: published claims, each beside what was measured."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -28,6 +28,11 @@ class Outcome:
 def comparison(published: str, larger: np.ndarray, smaller: np.ndarray, measured: str) -> Claim:
     """The claim that one figure exceeds another. `measured` is a format string for their two means."""
     return Claim(published, measured.format(larger.mean(), smaller.mean()), exceeds(larger, smaller))
+
+
+def unclear_unless(converged: bool | np.bool_, claim: Claim) -> Claim:
+    """A run that was cut short can bear a claim out, but cannot refute it."""
+    return claim if converged or claim.status != "does not hold" else replace(claim, status="unclear")
 
 
 def holds(condition: bool | np.bool_) -> Status:

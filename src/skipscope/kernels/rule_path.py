@@ -8,11 +8,12 @@ from torch import Tensor
 
 from skipscope.capture import Batch
 from skipscope.errors import UnsupportedError
+from skipscope.global_state import on_cpu
 from skipscope.graph import Graph, Node
 from skipscope.kernels.recording import Recording
 from skipscope.theory import Signal
 from skipscope.theory.attention_scores import AttentionScores
-from skipscope.theory.context import MOST_CHANNEL_GROUPS, Context, on_cpu
+from skipscope.theory.context import MOST_CHANNEL_GROUPS, Context
 from skipscope.theory.propagate import propagate
 from skipscope.theory.state import ZERO_BELOW
 

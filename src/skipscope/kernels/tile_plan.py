@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from skipscope.capture import Batch
 from skipscope.errors import InputError, ModelError, UnsupportedError
+from skipscope.global_state import on_cpu
 from skipscope.graph import Graph
 from skipscope.kernels import rule_path
 from skipscope.kernels.fused.expressions import NotFusedError
@@ -19,7 +20,7 @@ from skipscope.kernels.fused.moments import SMALLEST
 from skipscope.kernels.fused.program import Program
 from skipscope.kernels.inputs import inputs_of, join, select_inputs, subsample_inputs
 from skipscope.kernels.recording import Recording, has_batch_statistics, most_positions
-from skipscope.theory.context import on_cpu, require_budget
+from skipscope.theory.context import require_budget
 
 MEMORY = 2 << 30
 Tile = tuple[slice, slice]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -31,6 +32,8 @@ from skipscope.repairing.writable_layers import Offset, WritableLayer
 
 _SELF_ATTENTION_STD = 2.0  # equal queries and keys of this size make a token attend mostly to itself
 _FEW_ACTIVATIONS = 3  # so many ReLUs need no special operating point
+_USUAL_DEPTH = 6  # that for which customary rates are right
+_MOST_GROWTH = 1e25  # in eval mode, until BatchNorm's running statistics have followed the weights
 
 
 @dataclass(frozen=True)
@@ -216,6 +219,24 @@ class _Planner:
             if point.mirrored and layer is not first:
                 before_norm = replace(self.layers[first].target.point, mirrored=True)
                 self.layers[first].target = Target(before_norm, _stack_reason(point, depth))
+        if len(layers) > 1 and first not in active:
+            self._enlarge_before_norm(first, layers[1], depth)
+
+    def _enlarge_before_norm(self, layer: WritableLayer, norm: WritableLayer, depth: int) -> None:
+        """A norm undoes the scale of the weights before it, and their effective rate falls as its square.
+
+        The layers that read their whole kernel keep theirs, since they have the most to learn.
+        """
+        layer_plan = self.layers[layer]
+        if layer_plan.previous is None or layer.strided or _meets_running_statistics(layer.output):
+            return
+        factor = math.sqrt(depth / _USUAL_DEPTH)
+        if uses_batch_statistics(norm.node):
+            factor = min(factor, _MOST_GROWTH ** (1 / max(depth, 1)))
+        if factor > 1:
+            point, reason = layer_plan.target.point, layer_plan.target.reason
+            reason += "; large weights before a norm keep each step of a deep stack small"
+            layer_plan.target = Target(replace(point, std=factor * point.std), reason)
 
     def _find_pair_readers(self) -> None:
         """A layer reads pairs if all that reaches it comes from mirrored layers."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from math import inf, prod
 from numbers import Real
@@ -88,11 +87,6 @@ class Context:
         """A state that is the same at every point."""
         ones = torch.ones(1, self.inputs * positions, dtype=torch.float64)
         return GaussianState.uniform(ones * mean, None if var is None else ones * var)
-
-
-def on_cpu() -> AbstractContextManager[Any]:
-    """The theory's own tensors are on the CPU, whatever the default device is."""
-    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
 
 
 def require_budget(memory: Any) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from skipscope.capture import Batch, preserved, record, without_weights
-from skipscope.global_state import fork_rng, synchronized
+from skipscope.global_state import fork_rng, on_cpu, synchronized
 from skipscope.graph import Graph, Node, Value
 from skipscope.progress import Progress, silent
 from skipscope.records import Layer, Source
@@ -19,7 +19,6 @@ from skipscope.theory.agreement import Agreement
 from skipscope.theory.backward import Backward
 from skipscope.theory.budget import most_steps, within_memory, within_time
 from skipscope.theory.caveats import Caveats
-from skipscope.theory.context import on_cpu
 from skipscope.theory.fallback import Fallback
 from skipscope.theory.finite_width import FiniteWidth
 from skipscope.theory.propagate import NodeResult, propagate

@@ -130,7 +130,7 @@ def _wrong_axis(evidence: Evidence, losses: LossGraph) -> Mismatch:
     over_batch = main.batch is not None and wrong == main.batch.axis
     # The positions of a heat map or a pointer are themselves the classes, and its loss can reach zero.
     if not over_batch and (
-        _class_labels(evidence, losses) is None or losses.floor() < _HIGH_FLOOR * math.log(classes)
+        _class_labels(evidence, losses) is None or not losses.floor() > _HIGH_FLOOR * math.log(classes)
     ):
         return None
     axis = "the batch" if over_batch else f"axis {wrong}"
