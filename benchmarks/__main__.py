@@ -18,6 +18,7 @@ RUNS = {
     "rates": ["rates", "rates --deep"],
     "repair": ["repair cures", "repair deep", "repair cost"],
     "training": ["training"],
+    "finetuning": ["finetuning"],
     "tables": ["tables"],
     "pretrained": ["pretrained"],
     "kernels": ["kernels speed", "kernels memory", "kernels mnist"],

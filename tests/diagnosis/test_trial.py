@@ -388,7 +388,7 @@ def test_a_loss_whose_main_term_has_no_gradient_is_stuck():
 
     model = mlp(64, 32, 10)
     diagnosis = diagnose(model, loss=loss, optimizer=optim.Adam(model.parameters()))
-    assert diagnosis.verdict == "failing" and diagnosis.findings[0].code in ("stuck", "not_updated")
+    assert diagnosis.verdict != "healthy" and diagnosis.findings[0].code == "stuck"
 
 
 def test_a_loss_that_selects_by_the_predictions_is_diagnosed():

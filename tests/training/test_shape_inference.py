@@ -85,7 +85,7 @@ def test_train_infers_shapes_once_before_its_first_step(epochs, most, capsys):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        skipscope.train("nets.py:counted", "digits", progress=stop, head_only=True, epochs=epochs)
+        skipscope.train("nets.py:counted", "digits", progress=stop, head_only=True, flip=True, epochs=epochs)
     inferring, in_all = passes(capsys.readouterr().out)
     assert inferring == 1
     assert in_all <= most  # only the longer run has a trial

@@ -31,7 +31,7 @@ DEFAULTS = {"epochs": 12, "batch_size": 2, "weight_decay": 0.05, "clip": 10.0, "
 LEARNING_RATES = {"adamw": 2e-4, "adam": 2e-4, "sgd": 5e-3, "muon": 1e-3}
 FOR_CLASSIFIERS = (
     *("label_smoothing", "shift", "random_crop", "start_scale", "label", "labels_per_class"),
-    *("validation", "repair", "head_only", "snapshots"),
+    *("validation", "repair", "head_only", "fit_head", "freeze_norms", "snapshots"),
 )
 
 

@@ -54,6 +54,10 @@ class Recipe(BaseModel):
     """The fraction that is held out of data that has no test split."""
     repair: bool = False
     head_only: bool = False
+    fit_head: bool = False
+    """The head starts as a logistic regression on the features."""
+    freeze_norms: bool = False
+    """Norms that have running statistics keep those, and their gains and shifts."""
 
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     layout: Literal["auto", "channels_last", "contiguous"] = "auto"

@@ -103,7 +103,7 @@ class ClassificationTask:
         order = torch.randperm(len(self), generator=torch.Generator().manual_seed(self.recipe.seed))
         classes = self.labels.bincount().argsort(descending=True, stable=True)[:count]
         indices = torch.cat([order[self.labels[order] == c][: size // len(classes)] for c in classes])
-        return _inputs(self.data.train, indices, self.preprocessing), self.labels[indices]
+        return inputs_of(self.data.train, indices, self.preprocessing), self.labels[indices]
 
     def _loss(self, scores: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(scores, labels, label_smoothing=self.recipe.label_smoothing)
@@ -136,13 +136,13 @@ def predict_batches(
     assert split.labels is not None
     for indices in batches:
         scores, labels = (
-            logits(model, _inputs(split, indices, preprocessing).to(device)).cpu(),
+            logits(model, inputs_of(split, indices, preprocessing).to(device)).cpu(),
             split.labels[indices],
         )
         top = scores.topk(min(5, scores.shape[1])).indices
         yield Predictions(labels, top, F.cross_entropy(scores, labels, reduction="none"))
 
 
-def _inputs(split: Split, indices: Tensor, preprocessing: Preprocessing) -> Tensor:
+def inputs_of(split: Split, indices: Tensor, preprocessing: Preprocessing) -> Tensor:
     """These examples as the model takes them, without augmentation."""
     return prepare(take(split.fitted(preprocessing), indices), preprocessing)

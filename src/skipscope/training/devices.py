@@ -33,9 +33,13 @@ def training_mode(model: nn.Module) -> nn.Module:
     """Switch training on, except in frozen norms: their running statistics are frozen too."""
     for module in model.train().modules():
         own = list(module.parameters(recurse=False))
-        if own and getattr(module, "track_running_stats", False) and not any(p.requires_grad for p in own):
+        if own and has_running_statistics(module) and not any(p.requires_grad for p in own):
             module.eval()
     return model
+
+
+def has_running_statistics(module: nn.Module) -> bool:
+    return getattr(module, "track_running_stats", False)
 
 
 def _row_major(weight: Any) -> bool:

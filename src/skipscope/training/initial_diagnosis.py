@@ -41,7 +41,7 @@ def diagnose_before_training(
     assert job.sample
     model, batches = job.loaded.model, BatchSchedule(job.task, recipe, processes)
     inputs, labels = (tensor.to(processes.device) for tensor in job.sample)
-    obstacle, notes = _obstacle_to_trial(model, batches, processes), list[str]()
+    obstacle, notes = _obstacle_to_trial(job, batches, processes), list[str]()
     diagnosis, needs_repair = None, recipe.repair and not repaired
     precision = "float32" if needs_repair else trial_precision(recipe)  # a repair sets scales exactly
 
@@ -77,12 +77,14 @@ def diagnose_before_training(
     return diagnosis, notes, _warning(diagnosis, recipe)
 
 
-def _obstacle_to_trial(model: nn.Module, batches: BatchSchedule, processes: Processes) -> str | None:
+def _obstacle_to_trial(job: Job, batches: BatchSchedule, processes: Processes) -> str | None:
     if len(batches) < BUDGET:
         return f"that could take longer than the run's {plural(len(batches), 'step')}"
+    if job.cached and batches.per_epoch < BUDGET:
+        return "that could take longer than the run, which computes the features once"
     if batches.local_size < SMALLEST_BATCH:
         return f"a process has fewer than {SMALLEST_BATCH} examples in a batch"
-    if waits_for_others(model, processes):
+    if waits_for_others(job.loaded.model, processes):
         return "SyncBatchNorm would wait for the other processes"
     return None
 

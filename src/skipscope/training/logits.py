@@ -38,8 +38,12 @@ class LogitReader:
 
     def read(self, output: Tensor, *, training: bool) -> Tensor:
         """From the output of a model that this reader has already called in that mode."""
-        logits = as_logits(output, self._activations[training]).float()
-        if logits.numel() == len(output) and self.classes <= 2:
+        return self.as_scores(as_logits(output, self._activations[training]))
+
+    def as_scores(self, logits: Tensor) -> Tensor:
+        """One row for each input, with a column for each class."""
+        logits = logits.float()
+        if logits.numel() == len(logits) and self.classes <= 2:
             return F.pad(logits.reshape(-1, 1), (1, 0))
         shape = tuple(logits.shape[1:])
         if sum(size > 1 for size in shape) > 1:

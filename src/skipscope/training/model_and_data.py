@@ -43,10 +43,11 @@ def preprocessing_for(loaded: Loaded, data: Data, prepared: bool) -> Preprocessi
     return Preprocessing(shape=data.shape, mean=(), std=())
 
 
-def match_for_training(loaded: Loaded, data: Data, *, prepared: bool, seed: int) -> tuple[Loaded, Data]:
+def match_for_training(loaded: Loaded, data: Data, *, prepared: bool, seed: int) -> tuple[Loaded, Data, bool]:
     """The model with this run's preprocessing and classes, and data whose labels index its outputs.
 
-    A trained head is kept only for the classes that it knows. Otherwise the model gets a new one.
+    A trained head is kept only for the classes that it knows. Otherwise the model gets a new one, and
+    the last result is True.
     """
     preprocessing = _training_preprocessing(loaded, data, prepared)
     loaded = replace(materialised(loaded, preprocessing.shape), preprocessing=preprocessing)
@@ -61,12 +62,12 @@ def match_for_training(loaded: Loaded, data: Data, *, prepared: bool, seed: int)
         raise InputError(f"{data.name} has only one class, so there is nothing to learn. Add another.")
     if loaded.classes and len(loaded.classes) == count:
         with suppress(InputError):  # then the head knows other classes
-            return loaded, match_classes(data, loaded.classes, loaded.class_ids)
+            return loaded, match_classes(data, loaded.classes, loaded.class_ids), False
     elif not loaded.pretrained or _has_head_for(loaded, count):
-        return replace(loaded, classes=data.classes, class_ids=None), data
+        return replace(loaded, classes=data.classes, class_ids=None), data, False
     loaded = with_new_head(loaded, count, seed)
     note = f"Replaced the head, {loaded.inferred.head}, with a new one for {count} classes."
-    return replace(loaded, classes=data.classes, class_ids=None, notes=(*loaded.notes, note)), data
+    return replace(loaded, classes=data.classes, class_ids=None, notes=(*loaded.notes, note)), data, True
 
 
 def _training_preprocessing(loaded: Loaded, data: Data, prepared: bool) -> Preprocessing:

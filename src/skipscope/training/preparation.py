@@ -15,9 +15,12 @@ from skipscope.models.building import Loaded
 from skipscope.progress import Progress
 from skipscope.runs.recipe import LEARNING_RATES, PRESETS, Recipe, default_settings, make_recipe
 from skipscope.training.classification_task import ClassificationTask
+from skipscope.training.devices import has_running_statistics
 from skipscope.training.model_and_data import hold_out, match_for_training
 from skipscope.training.resuming import Resumed
 from skipscope.training.task_protocol import Task
+
+FEW_EXAMPLES = 2000
 
 
 @dataclass(frozen=True)
@@ -36,14 +39,19 @@ class Job:
     """Inputs and their classes, on which the network is monitored, and diagnosed where there is no trial."""
     loss: Loss | None = None
     """The task's, for a trial of the recipe."""
+    cached: Task | None = None
+    """Takes the place of `task` in the loop, where the features of a frozen body have been computed once."""
 
     @contextmanager
     def frozen_body(self) -> Iterator[None]:
-        """Freeze all but the classifier head, if the recipe trains only that."""
+        """Freeze all but the classifier head, or only the norms, if the recipe asks for that."""
         model = self.loaded.model
         trained = model.get_submodule(self.loaded.inferred.head or "") if self.recipe.head_only else model
+        frozen = set(model.parameters()) - set(trained.parameters())
+        for norm in filter(has_running_statistics, model.modules() if self.recipe.freeze_norms else ()):
+            frozen.update(norm.parameters(recurse=False))
         with ExitStack() as stack:
-            for parameter in set(model.parameters()) - set(trained.parameters()):
+            for parameter in frozen:
                 stack.callback(parameter.requires_grad_, parameter.requires_grad)
                 parameter.requires_grad_(False)
             yield
@@ -69,13 +77,16 @@ def prepare_classifier(
     original = rebuilt or as_loaded(
         model, weights, options, input_shape=whole.shape, num_classes=classes, seed=given.seed
     )
-    loaded, data = match_for_training(
+    loaded, data, has_new_head = match_for_training(
         original, hold_out(whole, given), prepared=dataset.is_prepared(source), seed=given.seed
     )
     if resumed:
         loaded = replace(loaded, preprocessing=resumed.manifest.preprocessing)
 
-    recipe = make_recipe(classifier_defaults(original, given, examples=len(data.train)) | asked)
+    defaults = classifier_defaults(original, given, examples=len(data.train))
+    if asked.get("fit_head", has_new_head and original.pretrained) and "lr" not in asked:
+        defaults |= new_head_defaults(given, examples=len(data.train))
+    recipe = make_recipe(defaults | asked)
     assert loaded.preprocessing
     task = ClassificationTask(data, loaded.preprocessing, recipe)
     notes = whole.notes
@@ -93,4 +104,12 @@ def classifier_defaults(loaded: Loaded, given: Recipe, *, examples: int) -> dict
         settings |= PRESETS["finetune"] | {"batch_size": min(32, settings["batch_size"])}
     if is_adam and given.head_only:
         settings["lr"] = LEARNING_RATES[given.optimizer]
-    return settings
+    return settings | ({"snapshots": 1} if given.head_only else {})
+
+
+def new_head_defaults(given: Recipe, *, examples: int) -> dict[str, Any]:
+    """A few examples can fit a head, but only nudge the features. Label smoothing would undo the fit."""
+    if examples >= FEW_EXAMPLES or given.optimizer not in ("adamw", "adam") or given.repair:
+        return {}
+    rate = float(f"{1e-6 * min(examples, 100):.1e}")
+    return {"fit_head": True, "freeze_norms": True, "lr": rate, "label_smoothing": 0.0}

@@ -37,6 +37,7 @@ from skipscope.runs.recipe import Recipe, gather_settings, make_recipe, wants_se
 from skipscope.runs.tensor_files import require_storable
 from skipscope.training.auto_rate import with_found_rate
 from skipscope.training.distributed import Processes, join_processes
+from skipscope.training.head_features import with_head_features
 from skipscope.training.initial_diagnosis import diagnose_before_training
 from skipscope.training.loop import fit
 from skipscope.training.monitor import separable
@@ -129,6 +130,7 @@ def run_training(
             if path:
                 require_storable(job.loaded.model.state_dict())
             recipe, fallbacks = resolve_auto_settings(job.recipe, job.loaded.model, job.task, processes)
+        job = with_head_features(job, processes.device, progress, resumed=bool(resumed))
         notes = (*job.loaded.notes, *fallbacks)
         if searches := wants_search(asked):
             recipe, chosen = with_found_rate(job, recipe, processes, progress, keeps_warmup="warmup" in asked)
@@ -229,7 +231,7 @@ class _Trainer:
         try:
             state = fit(
                 self.model,
-                self.job.task,
+                self.job.cached or self.job.task,
                 self.manifest.recipe,
                 processes=self.processes,
                 resume_from=self.resumed.folder / CHECKPOINT if self.resumed else None,
