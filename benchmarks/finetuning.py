@@ -1,7 +1,7 @@
 """Fine-tuning ResNet-18 with the defaults on a few labels, beside logistic regression on its frozen features.
 
-The defaults were chosen on other classes of these data sets: 2, 3 and 4 of CIFAR-10, and 0, 2 and 4 of
-Fashion-MNIST.
+The defaults were chosen on other triples of classes: 2, 3, 4 and 5, 6, 7 of CIFAR-10, and 0, 2, 4 and
+5, 7, 9 of Fashion-MNIST.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from benchmarks.repair import print_table
 from skipscope.data import Tensors, load_data, prepare
 
 WEIGHTS = "hf:timm/resnet18.a1_in1k"
-CLASSES = {"cifar10": (5, 6, 7), "fashion-mnist": (5, 7, 9)}
+CLASSES = {"cifar10": (0, 8, 9), "fashion-mnist": (1, 3, 6)}
 TESTS_PER_CLASS = 150
 
 

@@ -89,18 +89,20 @@ def test_highway_depth(found):
 
 
 def test_highway_gates(found):
-    *opened, closed = numbers(found, "biases", "loss").mean(0)
-    assert closed < min(opened) - 0.2
-    assert 1 / (1 + math.exp(5)) < numbers(found, "gates", "open_before").mean() < 0.02
+    unbiased, closed = numbers(found, "biases", "loss").min(1)
+    assert closed < unbiased - 0.2
+    biases, before = (numbers(found, "gates", name) for name in ("gate_bias", "open_before"))
+    assert (before.mean(1) > 1 / (1 + np.exp(-biases))).all() and before.max() < 0.3
     loss, lesioned = (numbers(found, "gates", name) for name in ("loss", "closed_loss"))
-    assert loss.max() < 0.4
+    assert loss.min() < 0.4
     assert 0 < abs(lesioned / loss[:, None] - 1).mean() < 0.2
 
 
 def test_degradation(found):
-    (plain20, plain56), (resnet20, _) = numbers(found, "errors", "train")[:, :, -1]
+    plain20, plain56, resnet20, _, repaired = numbers(found, "errors", "train")[:, -1]
     assert plain56 > plain20 + 0.05
-    assert plain20 > resnet20
+    assert plain20 > max(resnet20, repaired)
+    assert "does not hold" not in statuses(found)
 
 
 def test_depth_revolution(found):

@@ -43,7 +43,7 @@ def test_a_head_that_is_not_last_is_trained_as_it_is(blobs):
 def test_a_new_head_is_fitted_unless_the_rate_is_given(pictures, photos, tmp_path):
     first = skipscope.train("cifar-resnet8", pictures, options={"width": 4}, out=tmp_path, epochs=1, **QUIET)
     gentle, own = (skipscope.train(tmp_path, photos, epochs=1, lr=lr, **QUIET) for lr in (None, 1e-3))
-    assert (gentle.recipe.fit_head, gentle.recipe.lr, own.recipe.fit_head) == (True, 2.4e-5, False)
+    assert (gentle.recipe.fit_head, gentle.recipe.lr, own.recipe.fit_head) == (True, 9.2e-7, False)
     assert gentle.model.bn1.running_var.equal(first.model.bn1.running_var)
     assert not own.model.bn1.running_var.equal(first.model.bn1.running_var)
     assert not skipscope.train(tmp_path, pictures, epochs=1, **QUIET).recipe.fit_head

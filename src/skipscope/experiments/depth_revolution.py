@@ -32,7 +32,7 @@ class Setup:
     seeds: int
 
 
-QUICK = Setup(side=64, inputs=8, seeds=1)
+QUICK = Setup(side=64, inputs=4, seeds=1)
 FULL = PAPER = Setup(side=224, inputs=16, seeds=2)
 
 

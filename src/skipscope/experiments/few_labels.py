@@ -11,7 +11,7 @@ import skipscope
 from skipscope.experiments.drawing import band, family_style, panel_legend
 from skipscope.experiments.fitting import loss_and_accuracy, train_quietly
 from skipscope.experiments.harness import Harness
-from skipscope.experiments.outcome import Outcome, comparison
+from skipscope.experiments.outcome import Outcome, comparison, unclear_unless
 from skipscope.report.style import figure, log_ticks
 
 SOURCE = "The thesis of Furusho and Ikeda (2019), which reports no accuracy itself"
@@ -75,7 +75,8 @@ def run(harness: Harness, setup: Setup) -> Outcome:
         }
         for claim, pair in contests.items():
             published = f"{method}, at depth {setup.depths[-1]}: {claim}"
-            claims.append(comparison(published, *pair, "{:.1%} against {:.1%}"))
+            is_settled = method == "As kernels" or setup == PAPER
+            claims.append(unclear_unless(is_settled, comparison(published, *pair, "{:.1%} against {:.1%}")))
     return Outcome(
         figure=draw(setup, 100 * accuracies, labelled),
         claims=claims,

@@ -35,12 +35,15 @@ class Harness:
     device: str = "auto"
     """Where networks are trained."""
     measurements: dict[str, Any] = field(default_factory=dict)
+    """By the name of each sweep's step. Those that are given at the start are not made again."""
 
     def sweep(self, task: str, step: Callable[..., Mapping[str, Any]], **axes: Sequence[Any]) -> Measured:
         """Call `step` with each combination of the axes' values, unless an earlier run already has.
 
         `step` returns numbers, or lists of them, by name. Each name gets an array over the axes.
         """
+        if given := self.measurements.get(step.__name__):
+            return {name: np.array(values) for name, values in given.items() if name != "axes"}
         points = list(product(*axes.values()))
         results = []
         for done, point in enumerate(points):

@@ -11,7 +11,7 @@ import skipscope
 from skipscope.experiments.drawing import band, family_style, panel_legend
 from skipscope.experiments.fitting import loss_and_accuracy, train_quietly
 from skipscope.experiments.harness import Examples, Harness, Measured
-from skipscope.experiments.outcome import Claim, Outcome, exceeds, holds
+from skipscope.experiments.outcome import Claim, Outcome, exceeds, holds, unclear_unless
 from skipscope.report.style import figure, log_ticks
 
 SOURCE = "Srivastava, Greff and Schmidhuber (2015), the depth experiment"
@@ -94,7 +94,7 @@ def run(harness: Harness, setup: Setup) -> Outcome:
     found = harness.sweep("Training", best, kind=KINDS, seed=range(setup.seeds), depth=setup.depths)
     return Outcome(
         figure=draw(setup, found),
-        claims=claims(setup, np.log(found["loss"])),
+        claims=[unclear_unless(setup == PAPER, each) for each in claims(setup, np.log(found["loss"]))],
         method=(
             "Plain networks have width 71 and highway networks 50. Each kind and depth gets the same "
             f"search, of {len(setup.rates)} rates for SGD with momentum and of "

@@ -11,79 +11,89 @@ from torch import nn
 
 import skipscope
 from skipscope.experiments.drawing import band, panel_legend
-from skipscope.experiments.fitting import loss_and_accuracy, train_quietly
+from skipscope.experiments.fitting import loss_and_accuracy
 from skipscope.experiments.harness import Harness, Measured
-from skipscope.experiments.outcome import Claim, Outcome, exceeds, holds
+from skipscope.experiments.outcome import Claim, Outcome, exceeds, holds, unclear_unless
+from skipscope.experiments.search import Candidate, Run, Search, by_name, has_levelled_off
 from skipscope.report.style import FAMILY_COLOURS, MUTED, figure
 
 SOURCE = "Srivastava, Greff and Schmidhuber (2015), the analysis of the gates"
 DATA = "mnist"
-BIAS = -5.0
-"""The gate bias of the network that is analysed: the least negative with which 50 layers train at once."""
 
 
 @dataclass(frozen=True)
 class Setup:
     biases: tuple[float, ...]
     depth: int
-    sweep_examples: int
     examples: int
-    epochs: int
-    seeds: int
-    batch_size: int = 128
+    short_search: Search
+    """For each of the biases."""
+    search: Search
+    """For the networks that are analysed."""
 
 
 QUICK = Setup(
-    biases=(2, 0, -5), depth=20, sweep_examples=960, examples=1280, epochs=3, seeds=2, batch_size=48
+    biases=(0, -5),
+    depth=20,
+    examples=1280,
+    short_search=Search(counts=(4, 2), epochs=(0.2, 1), batch_size=48),
+    search=Search(counts=(6, 2), epochs=(0.3, 3), batch_size=48),
 )
 FULL = Setup(
-    biases=(1, 0, -1, -2, -3, -5, -10), depth=50, sweep_examples=10_000, examples=60_000, epochs=2, seeds=3
+    biases=(1, 0, -1, -2, -3, -5, -10),
+    depth=50,
+    examples=60_000,
+    short_search=Search(counts=(12, 3), epochs=(0.25, 1)),
+    search=Search(counts=(32, 16, 8, 3), epochs=(0.5, 1.5, 4, 30)),
 )
-PAPER = replace(FULL, biases=tuple(range(1, -11, -1)), sweep_examples=60_000, epochs=400)
+PAPER = replace(FULL, search=Search(counts=(100, 30, 10), epochs=(10, 50, 400), batch_size=128))
+BIAS = -5
+"""The negative bias that is compared with none."""
 
 
 def run(harness: Harness, setup: Setup) -> Outcome:
-    few, train, probe = (harness.examples(count) for count in (setup.sweep_examples, setup.examples, 2000))
-    settings = {"optimizer": "sgd", "lr": 0.05, "clip": 1, "weight_decay": 0, "batch_size": setup.batch_size}
+    train, probe = harness.examples(setup.examples), harness.examples(min(setup.examples, 10_000))
 
-    def biases(seed: int, bias: float) -> dict[str, Any]:
-        model = harness.network("highway", setup.depth, width=50, gate_bias=bias, seed=seed)
-        train_quietly(model, few, device=harness.device, epochs=1, seed=seed, **settings)
-        return {"loss": loss_and_accuracy(model, few)[0]}
+    def build(candidate: Candidate) -> nn.Module:
+        options = {"gate_bias": candidate.gate_bias, "activation": candidate.activation}
+        return harness.network("highway", setup.depth, width=50, seed=candidate.seed, **options)
+
+    def biases(bias: float) -> dict[str, Any]:
+        runs = setup.short_search.finalists(
+            harness, f"Training with bias {bias:g}", lambda each: build(replace(each, gate_bias=bias)), train
+        )
+        return {"loss": [loss_and_accuracy(each.model, probe)[0] for each in runs]}
 
     def openings(model: nn.Module) -> list[float]:
         rows = skipscope.measure(model, probe[0][:256]).layers
         return [np.nan if row.gate is None else row.gate for row in rows if row.op == "sigmoid"]
 
-    def gates(seed: int) -> dict[str, Any]:
-        model = harness.network("highway", setup.depth, width=50, gate_bias=BIAS, seed=seed)
-        before = openings(model)
-        train_quietly(model, train, device=harness.device, epochs=setup.epochs, seed=seed, **settings)
-        losses, accuracies = zip(
-            *(loss_and_accuracy(closed(model, i), probe) for i in range(1, setup.depth)), strict=True
-        )
-        loss, accuracy = loss_and_accuracy(model, probe)
-        return {
-            "open_before": before,
-            "open_after": openings(model),
-            "loss": loss,
-            "accuracy": accuracy,
-            "closed_loss": losses,
-            "closed_accuracy": accuracies,
+    def analysis(run: Run) -> dict[str, Any]:
+        lesioned = [loss_and_accuracy(closed(run.model, layer), probe) for layer in range(1, setup.depth)]
+        return run.results(probe) | {
+            "open_before": openings(build(run.candidate)),
+            "open_after": openings(run.model),
+            "closed_loss": [loss for loss, _ in lesioned],
+            "closed_accuracy": [accuracy for _, accuracy in lesioned],
         }
 
-    losses = harness.sweep("Varying the bias", biases, seed=range(setup.seeds), bias=setup.biases)["loss"]
-    found = harness.sweep("Closing layers", gates, seed=range(setup.seeds))
+    def gates() -> dict[str, Any]:
+        return by_name([analysis(each) for each in setup.search.finalists(harness, "Training", build, train)])
+
+    losses = harness.sweep("Varying the bias", biases, bias=setup.biases)["loss"].T
+    found = harness.sweep("Closing layers", gates)
+    level = has_levelled_off(found["curve"])
     return Outcome(
         figure=draw(setup, losses, found),
-        claims=claims(setup, losses, found),
+        claims=claims(setup, losses, found, converged=setup != QUICK and bool(level.all())),
         method=(
-            f"Highway networks of {setup.depth} layers and width 50, trained by SGD with momentum and a "
-            f"gradient clipped to norm 1, in {setup.seeds} seeds. Each bias gets one pass over "
-            f"{len(few[1]):,} examples. The network with bias {BIAS:g} gets {setup.epochs} epochs on "
-            f"{len(train[1]):,}, where the paper's, the best of a search, gets hundreds. A closed layer "
-            f"passes its input on unchanged, and is scored on {len(probe[1]):,} training examples. Bands "
-            "are one standard deviation over seeds."
+            f"Highway networks of {setup.depth} layers and width 50 are trained on {len(train[1]):,} "
+            f"examples. {setup.search.describe()} These are analysed, and {level.sum()} of them have "
+            f"levelled off. Their gate biases are {', '.join(f'{each:.1f}' for each in found['gate_bias'])}. "
+            f"In the left panel, each bias gets its own search of {setup.short_search.counts[0]} settings "
+            "for one epoch. A closed layer passes its input on unchanged, and is scored on "
+            f"{len(probe[1]):,} training examples. Bands are one standard deviation over the runs that "
+            "reach the end."
         ),
     )
 
@@ -95,19 +105,19 @@ def closed(model: nn.Module, layer: int) -> nn.Module:
     return lesioned
 
 
-def claims(setup: Setup, losses: np.ndarray, found: Measured) -> list[Claim]:
+def claims(setup: Setup, losses: np.ndarray, found: Measured, *, converged: bool) -> list[Claim]:
     unbiased, negative = (losses[:, setup.biases.index(bias)] for bias in (0, BIAS))
     first, last = round(0.3 * setup.depth), round(0.9 * setup.depth)
     early, middle = slice(0, first - 2), slice(first - 2, last - 1)  # the first gate is layer 2's
     cost = 100 * (found["accuracy"][:, None] - found["closed_accuracy"])
     rise = found["closed_loss"] - found["loss"][:, None]
     opening = found["open_after"].mean()
-    return [
-        Claim(
-            "A negative gate bias lets a deep network train",
-            f"A loss of {negative.mean():.2f} with bias {BIAS:g}, against {unbiased.mean():.2f} with none",
-            exceeds(np.log(unbiased), np.log(negative)),
-        ),
+    of_short_runs = Claim(
+        "A negative gate bias lets a deep network train",
+        f"A loss of {negative.mean():.2f} with bias {BIAS:g}, against {unbiased.mean():.2f} with none",
+        exceeds(np.log(unbiased), np.log(negative)),
+    )
+    of_long_runs = [
         Claim(
             "The trained gates mostly carry their input",
             f"They are {opening:.1%} open on average, from {found['open_before'].mean():.1%}",
@@ -124,6 +134,7 @@ def claims(setup: Setup, losses: np.ndarray, found: Measured) -> list[Claim]:
             exceeds(rise[:, early].mean(1), rise[:, middle].mean(1)),
         ),
     ]
+    return [unclear_unless(False, of_short_runs), *(unclear_unless(converged, each) for each in of_long_runs)]
 
 
 def draw(setup: Setup, losses: np.ndarray, found: Measured) -> Figure:

@@ -44,8 +44,12 @@ def reproduce(
     data: str | None = None,
     device: str = "auto",
     progress: Progress = silent,
+    measurements: dict[str, Any] | None = None,
 ) -> Reproduction:
-    """Finished steps are kept in `out/steps`, by setup and data set, so a rerun resumes."""
+    """Finished steps are kept in `out/steps`, by setup and data set, so a rerun resumes.
+
+    With the `measurements` of an earlier run's JSON, its figure and claims are made from those.
+    """
     name = name.lower().replace("_", "-")
     if name not in NAMES:
         raise InputError(f"There is no experiment {name!r}. Choose one of {', '.join(NAMES)}.")
@@ -56,7 +60,7 @@ def reproduce(
 
     setting = {"experiment": name, "plan": asdict(setup), "skipscope": metadata.version("skipscope")}
     key = hashlib.sha256(strict_json([setting, fingerprint(source)]).encode()).hexdigest()[:8]
-    harness = Harness(source, out / "steps" / f"{name}-{key}", progress, device)
+    harness = Harness(source, out / "steps" / f"{name}-{key}", progress, device, dict(measurements or {}))
     write_text(harness.folder / "setting.json", strict_json(setting))  # fails now if `out` cannot be written
     outcome = experiment.run(harness, setup)
 

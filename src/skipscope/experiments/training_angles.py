@@ -12,7 +12,7 @@ from skipscope.experiments import equations
 from skipscope.experiments.drawing import panel_legend
 from skipscope.experiments.fitting import loss_and_accuracy, train_quietly
 from skipscope.experiments.harness import Harness, Measured
-from skipscope.experiments.outcome import Claim, Outcome, comparison, exceeds, holds
+from skipscope.experiments.outcome import Claim, Outcome, comparison, exceeds, holds, unclear_unless
 from skipscope.report.style import FAMILY_COLOURS, FAMILY_LABELS, INK, MUTED, figure
 
 SOURCE = "Furusho and Ikeda (2019), equation 7 and Figures 4 to 6"
@@ -71,6 +71,13 @@ def run(harness: Harness, setup: Setup) -> Outcome:
     separates = partial(comparison, measured="Between exceeds within by {:.1f}°, against {:.1f}°")
 
     fitted = ", ".join(f"{accuracy:.0%}" for accuracy in found["train_accuracy"].mean(1))
+    converged = setup != QUICK and (found["train_accuracy"] == 1).all()
+    of_training = [
+        Claim("One layer: angles within a class shrink", moves(within[0]), exceeds(*within[0].T)),
+        Claim("One layer: angles between classes grow", moves(between[0]), exceeds(*between[0].T[::-1])),
+        separates("A deep ResNet separates the classes better than a deep plain network", residual, plain),
+        separates("With BatchNorm it separates them better still", normalised, residual),
+    ]
     return Outcome(
         figure=draw(setup, found, small, large),
         claims=[
@@ -79,12 +86,7 @@ def run(harness: Harness, setup: Setup) -> Outcome:
                 f"For {SMALL}° and {LARGE}°, at θ = {peak}°",
                 holds(min(peak, 180 - peak) <= NEAR),
             ),
-            Claim("One layer: angles within a class shrink", moves(within[0]), exceeds(*within[0].T)),
-            Claim("One layer: angles between classes grow", moves(between[0]), exceeds(*between[0].T[::-1])),
-            separates(
-                "A deep ResNet separates the classes better than a deep plain network", residual, plain
-            ),
-            separates("With BatchNorm it separates them better still", normalised, residual),
+            *(unclear_unless(converged, each) for each in of_training),
         ],
         method=(
             f"Networks of width {setup.width} are trained on 10 labels a class for {setup.epochs} epochs, by "

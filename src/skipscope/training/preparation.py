@@ -111,5 +111,5 @@ def new_head_defaults(given: Recipe, *, examples: int) -> dict[str, Any]:
     """A few examples can fit a head, but only nudge the features. Label smoothing would undo the fit."""
     if examples >= FEW_EXAMPLES or given.optimizer not in ("adamw", "adam") or given.repair:
         return {}
-    rate = float(f"{1e-6 * min(examples, 100):.1e}")
+    rate = float(f"{1e-4 * min(examples / 250, 1) ** 2:.1e}")
     return {"fit_head": True, "freeze_norms": True, "lr": rate, "label_smoothing": 0.0}
