@@ -1,6 +1,7 @@
 """What skipscope relies on in PyTorch's private interfaces, all of which `_torch.py` holds."""
 
 import re
+import threading
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -152,7 +153,9 @@ def test_trees():
 
 
 @pytest.mark.parametrize("as_default", [False, True])
-def test_a_function_mode_can_outlive_the_block_of_a_device(as_default):
+def test_a_function_mode_can_outlive_the_block_of_a_device(as_default, monkeypatch):
+    # In torch 2.6, `get_default_device` fails once the default has been set to None.
+    monkeypatch.setattr(torch, "_GLOBAL_DEVICE_CONTEXT", threading.local())
     mode = Calls()
     torch.set_default_device("meta" if as_default else None)
     with nullcontext() if as_default else torch.device("meta"):
