@@ -97,13 +97,16 @@ class Search:
         per_epoch = len(labels) // size
         ends = [max(1, round(epochs * per_epoch)) for epochs in self.epochs]
 
+        runs = [start(candidate, build(candidate), device) for candidate in self.candidates()]
+        done, work = 0, int(np.diff(ends, prepend=0) @ self.counts)
+
         def batch(step: int) -> Examples:
-            harness.progress(task, step, ends[-1])
+            nonlocal done
+            harness.progress(task, done := done + len(alike), work)
             epoch, position = divmod(step, per_epoch)
             indices = shuffled(len(labels), 0, epoch)[position * size : (position + 1) * size]
             return inputs[indices], labels[indices]
 
-        runs = [start(candidate, build(candidate), device) for candidate in self.candidates()]
         for count, end in zip(self.counts, ends, strict=True):
             runs = runs[:count]
             for activation in ACTIVATIONS:

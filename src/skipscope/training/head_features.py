@@ -55,7 +55,7 @@ def with_head_features(job: Job, device: torch.device, progress: Progress, *, re
         read = _Reader(model.eval(), head, task, device, progress)
         if not (isinstance(head, nn.Linear) and read.is_last()):
             note = "The head was not fitted first, since the scores are not those of a last linear layer."
-            return replace(job, notes=(*job.notes, note)) if fits else job
+            return _with_note(job, note) if fits else job
         chosen = shuffled(len(data.train), recipe.seed, 0)[:MOST_FITTED]
         if caches and (len(data.train) + len(data.test or ())) * head.in_features <= MOST_CACHED:
             train, test = read(data.train), read(data.test) if data.test else None
@@ -63,7 +63,11 @@ def with_head_features(job: Job, device: torch.device, progress: Progress, *, re
             sample = train.subset(chosen)
         elif fits:
             sample = read(data.train.subset(chosen))
-    return replace(job, notes=(*job.notes, _fit(head, sample))) if fits else job
+    return _with_note(job, _fit(head, sample)) if fits else job
+
+
+def _with_note(job: Job, note: str) -> Job:
+    return replace(job, loaded=replace(job.loaded, notes=(*job.loaded.notes, note)))
 
 
 class _Reader:
