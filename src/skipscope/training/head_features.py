@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 
 from skipscope.capture import preserved
@@ -117,6 +116,8 @@ def _is_augmented(task: ClassificationTask) -> bool:
 @torch.no_grad()
 def _fit(head: nn.Linear, sample: Tensors) -> str:
     """Give the head the weights of a logistic regression. Returns a note."""
+    from sklearn.linear_model import LogisticRegression  # slow to import, and most runs fit no head
+
     assert sample.labels is not None
     if not sample.inputs.isfinite().all() or len(sample.labels.unique()) < 2:
         return "The head was not fitted first, since that takes finite features of two classes."
