@@ -15,7 +15,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from skipscope.devices import resolve_device
 from skipscope.experiments.fitting import loss_and_accuracy
 from skipscope.experiments.harness import Examples, Harness
-from skipscope.training.seeding import shuffled
+from skipscope.training.seeding import batch_indices
 
 ACTIVATIONS = ("relu", "tanh")
 POINTS = 20
@@ -103,8 +103,7 @@ class Search:
         def batch(step: int) -> Examples:
             nonlocal done
             harness.progress(task, done := done + len(alike), work)
-            epoch, position = divmod(step, per_epoch)
-            indices = shuffled(len(labels), 0, epoch)[position * size : (position + 1) * size]
+            indices = batch_indices(len(labels), size, 0, step)
             return inputs[indices], labels[indices]
 
         for count, end in zip(self.counts, ends, strict=True):

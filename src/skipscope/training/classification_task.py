@@ -13,7 +13,7 @@ from skipscope.capture import Loss
 from skipscope.data import Data, Tensors, prepare
 from skipscope.data.preparing import take
 from skipscope.data.sets import require_labels
-from skipscope.data.splits import Split
+from skipscope.data.splits import DatasetSplit, Split
 from skipscope.errors import InputError
 from skipscope.global_state import reseed
 from skipscope.models.shape_inference import find_output
@@ -66,9 +66,20 @@ class ClassificationTask:
         else:
             inputs = torch.stack([self._read(index, epoch) for index in indices.tolist()])
         inputs = prepare(inputs, self.preprocessing)
-        if self.recipe.flip or self.recipe.shift or self.recipe.start_scale < 1:
+        if self._augments_batches:
             inputs = self._augment(inputs, indices, epoch)
         return inputs, self.labels[indices]
+
+    def is_augmented(self) -> bool:
+        """By the recipe, or by the transforms of a user's Dataset."""
+        if self._augments_batches or self.recipe.random_crop:
+            return True
+        some = torch.arange(min(len(self), 64))
+        return isinstance(self.train, DatasetSplit) and not self.load(some, 0)[0].equal(self.load(some, 1)[0])
+
+    @property
+    def _augments_batches(self) -> bool:
+        return bool(self.recipe.flip or self.recipe.shift or self.recipe.start_scale < 1)
 
     def losses(self, model: nn.Module, batch: Any, device: torch.device) -> dict[str, Tensor]:
         labels = batch[1].to(device)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from skipscope.capture import preserved
 from skipscope.data import Data, Tensors
-from skipscope.data.splits import DatasetSplit, Split
+from skipscope.data.splits import Split
 from skipscope.errors import wrap_user_errors
 from skipscope.preprocessing import unstandardised
 from skipscope.progress import Progress
@@ -45,7 +45,7 @@ def with_head_features(job: Job, device: torch.device, progress: Progress, *, re
     task, model, recipe = job.task, job.loaded.model, job.recipe
     if not isinstance(task, ClassificationTask):
         return job
-    fits, caches = recipe.fit_head and not resumed, recipe.head_only and not _is_augmented(task)
+    fits, caches = recipe.fit_head and not resumed, recipe.head_only and not task.is_augmented()
     if not (fits or caches):
         return job
     head, data = model.get_submodule(job.loaded.inferred.head or ""), task.data
@@ -101,16 +101,6 @@ class _Reader:
             inputs = inputs_of(split, indices, self.task.preprocessing).to(self.device)
             scores = self.task.logits(self.model, inputs)
         return seen[-1], scores
-
-
-def _is_augmented(task: ClassificationTask) -> bool:
-    """By the recipe, or by the transforms of a user's Dataset."""
-    recipe, indices = task.recipe, torch.arange(min(len(task), 64))
-    if recipe.flip or recipe.shift or recipe.random_crop or recipe.start_scale < 1:
-        return True
-    return isinstance(task.train, DatasetSplit) and not task.load(indices, 0)[0].equal(
-        task.load(indices, 1)[0]
-    )
 
 
 @torch.no_grad()

@@ -28,7 +28,7 @@ from skipscope.training.devices import on_device, training_mode
 from skipscope.training.distributed import Processes
 from skipscope.training.optimizers import build_optimizers, lr_factor
 from skipscope.training.precision_and_layout import autocast
-from skipscope.training.seeding import FORWARD, derive_seed, shuffled
+from skipscope.training.seeding import FORWARD, batch_indices, derive_seed
 from skipscope.training.task_protocol import Task, load_batch
 
 ONE_CPU = Processes(torch.device("cpu"))
@@ -188,7 +188,7 @@ class _Loop:
 
 
 class BatchSchedule(Dataset):
-    """This process's shard of each step's batch. Each epoch drops the remainder of its own shuffle."""
+    """This process's shard of each step's batch."""
 
     def __init__(self, task: Task, recipe: Recipe, processes: Processes) -> None:
         self.task, self.recipe, self.shard = task, recipe, slice(processes.rank, None, processes.count)
@@ -201,11 +201,9 @@ class BatchSchedule(Dataset):
         return self.per_epoch * self.recipe.epochs
 
     def __getitem__(self, step: int) -> Any:
-        epoch, position = divmod(step, self.per_epoch)
-        order = shuffled(len(self.task), self.recipe.seed, epoch)
-        indices = order[position * self.size : (position + 1) * self.size][self.shard]
+        indices = batch_indices(len(self.task), self.size, self.recipe.seed, step)[self.shard]
         try:
-            return load_batch(self.task, indices, epoch)
+            return load_batch(self.task, indices, step // self.per_epoch)
         except SkipscopeError as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
 

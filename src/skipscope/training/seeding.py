@@ -23,6 +23,12 @@ def shuffled(size: int, seed: int, epoch: int) -> Tensor:
     return torch.randperm(size, generator=torch.Generator().manual_seed(derive_seed(seed, ORDER, epoch)))
 
 
+def batch_indices(examples: int, size: int, seed: int, step: int) -> Tensor:
+    """The examples of a step's batch. Each epoch drops the remainder of its own shuffle."""
+    epoch, position = divmod(step, examples // size)
+    return shuffled(examples, seed, epoch)[position * size : (position + 1) * size]
+
+
 @lru_cache(maxsize=4)
 def uniform_per_example(size: int, seed: int, epoch: int) -> Tensor:
     """Three uniform numbers for each example."""
