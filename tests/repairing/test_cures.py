@@ -148,3 +148,26 @@ def test_a_repaired_stack_of_recurrent_layers_still_passes_the_latest_input_on(d
     changed = torch.cat([inputs[:, :-1], torch.randn(32, 1, 32)], 1)
     before, after = model(inputs)[:, -1], model(changed)[:, -1]
     assert (after - before).norm() > 0.5 * before.norm()
+
+
+def test_the_last_layer_of_a_stack_without_biases_keeps_a_usual_scale():
+    model = skipscope.create_model("mlp-30", in_features=6, width=32, weight_var=0.33, seed=0)
+    inputs = torch.randn(64, 6)
+    assert skipscope.repair(model, inputs).applied
+    assert 0.2 < model.blocks(inputs).std() < 2
+
+
+@pytest.mark.parametrize("kind", ["usual", "slow", "frozen"])
+def test_weights_grow_only_before_running_statistics_that_will_follow(kind):
+    def block():
+        norm = nn.BatchNorm1d(32, momentum=0.01 if kind == "slow" else 0.1)
+        return nn.Linear(32, 32), norm.requires_grad_(kind != "frozen"), nn.ReLU()
+
+    model, inputs = (
+        nn.Sequential(*(each for _ in range(40) for each in block()), nn.Linear(32, 4)),
+        torch.randn(64, 32),
+    )
+    result = skipscope.repair(model, inputs)
+    assert result.applied
+    is_huge = model.eval()(inputs).std() > 10
+    assert is_huge == any("50 steps" in each for each in result.advice) == (kind == "usual")

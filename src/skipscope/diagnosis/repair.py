@@ -26,7 +26,7 @@ from skipscope.graph.trained import trained_parameters
 from skipscope.progress import Progress, silent
 from skipscope.records import Change, Finding
 from skipscope.repairing.initialise import Actions, initialise, rescale_head
-from skipscope.repairing.plan import plan
+from skipscope.repairing.plan import STALE_STATISTICS, plan
 from skipscope.repairing.residual_graph import ResidualGraph
 from skipscope.repairing.writable_layers import layer_at
 from skipscope.report import Diagnosis, Repair
@@ -35,6 +35,10 @@ from skipscope.report.phrases import RATE_CODES, advice_for, rates, with_rate_re
 _BUDGET = 180
 """The steps of each diagnosis. It is enough to give each remedy a whole trial."""
 _NO_BETTER = "No new weights did better, so the old ones were kept."
+_TRAIN_FIRST = (
+    "Train for about 50 steps before you evaluate the network or freeze its norms. BatchNorm's running "
+    "statistics need that long to follow the new weights."
+)
 _NOT_OF_WEIGHTS = {
     *(
         "bad_data",
@@ -135,6 +139,8 @@ def repair(
         _load(model, kept)
     progress("Confirming", 3, 3)
     advice = _advice(model, graph, (best if changes else after).diagnosis, bool(changes), locked)
+    if any(STALE_STATISTICS in change.reason for change in changes):
+        advice += (_TRAIN_FIRST,)
     return _result(before, best, changes, advice, lr, applied=bool(changes) and not dry_run)
 
 

@@ -30,6 +30,7 @@ _MEANS = torch.tensor(
 )
 _MIRRORED_QUALITY = 0.6  # a mirrored layer carries half as many features
 _MAX_USEFUL_GAIN = 0.5  # about a ReLU's: an activation with more is no better
+_TIE = 1e-6  # a ReLU is equally linear at all scales, and rounding must not choose among them
 _STEP = 1.1  # the factor between two scales at which growth is compared
 _ACTIVE_FRACTION = 0.95  # of the inputs, for which the head must have a gradient
 
@@ -90,7 +91,7 @@ def operating_point(function: Function, depth: int, constraints: Constraints, sc
     quality *= _MIRRORED_QUALITY**mirrored * torch.minimum(std / scale, scale / std).sqrt()
     linear_enough = nonlinearity <= min(TOTAL_NONLINEARITY / depth, _MAX_NONLINEARITY)
     score = (
-        torch.where(linear_enough, quality, -nonlinearity)
+        torch.where(linear_enough, quality, _TIE * quality - nonlinearity)
         .where(signal > 1e-9, torch.nan)
         .nan_to_num(-torch.inf)
     )

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from skipscope.graph import Node, Value
 from skipscope.graph.elementwise import Function
-from skipscope.graph.layers import dropout, uses_batch_statistics
+from skipscope.graph.layers import dropout, norm, uses_batch_statistics
 from skipscope.graph.merges import Merge
 from skipscope.repairing.branch_targets import branch_targets
 from skipscope.repairing.operating_point import (
@@ -34,6 +34,8 @@ _SELF_ATTENTION_STD = 2.0  # equal queries and keys of this size make a token at
 _FEW_ACTIVATIONS = 3  # so many ReLUs need no special operating point
 _USUAL_DEPTH = 6  # that for which customary rates are right
 _MOST_GROWTH = 1e25  # in eval mode, until BatchNorm's running statistics have followed the weights
+_ENLARGED = "large weights before a norm keep each step of a deep stack small"
+STALE_STATISTICS = f"{_ENLARGED}, and its running statistics have yet to follow"
 
 
 @dataclass(frozen=True)
@@ -220,23 +222,27 @@ class _Planner:
                 before_norm = replace(self.layers[first].target.point, mirrored=True)
                 self.layers[first].target = Target(before_norm, _stack_reason(point, depth))
         if len(layers) > 1 and first not in active:
-            self._enlarge_before_norm(first, layers[1], depth)
+            self._enlarge_before_norm(first, layers[1].node, depth)
 
-    def _enlarge_before_norm(self, layer: WritableLayer, norm: WritableLayer, depth: int) -> None:
+    def _enlarge_before_norm(self, layer: WritableLayer, normalising: Node, depth: int) -> None:
         """A norm undoes the scale of the weights before it, and their effective rate falls as its square.
 
         The layers that read their whole kernel keep theirs, since they have the most to learn.
         """
-        layer_plan = self.layers[layer]
-        if layer_plan.previous is None or layer.strided or _meets_running_statistics(layer.output):
+        layer_plan, found = self.layers[layer], norm(normalising)
+        if not found or layer_plan.previous is None or layer.strided:
             return
-        factor = math.sqrt(depth / _USUAL_DEPTH)
-        if uses_batch_statistics(norm.node):
-            factor = min(factor, _MOST_GROWTH ** (1 / max(depth, 1)))
+        factor, reason = math.sqrt(depth / _USUAL_DEPTH), _ENLARGED
+        if found.running_var:
+            is_frozen = found.weight and not found.weight.requires_grad
+            if is_frozen or not found.batch_statistics or normalising.arg(6, "momentum", 0.1) < 0.1:
+                return  # the statistics would follow late, or never
+            factor, reason = min(factor, _MOST_GROWTH ** (1 / max(depth, 1))), STALE_STATISTICS
         if factor > 1:
-            point, reason = layer_plan.target.point, layer_plan.target.reason
-            reason += "; large weights before a norm keep each step of a deep stack small"
-            layer_plan.target = Target(replace(point, std=factor * point.std), reason)
+            point = layer_plan.target.point
+            layer_plan.target = Target(
+                replace(point, std=factor * point.std), f"{layer_plan.target.reason}; {reason}"
+            )
 
     def _find_pair_readers(self) -> None:
         """A layer reads pairs if all that reaches it comes from mirrored layers."""
