@@ -7,7 +7,7 @@ from skipscope.report import LearningRate
 from skipscope.runs.recipe import Recipe
 from skipscope.training.devices import on_device, training_mode
 from skipscope.training.distributed import Processes
-from skipscope.training.initial_diagnosis import repair_with_notes, trial_setup, waits_for_others
+from skipscope.training.initial_diagnosis import trial_setup, waits_for_others
 from skipscope.training.loop import BatchSchedule
 from skipscope.training.optimizers import led_by_recipe_rate
 from skipscope.training.precision_and_layout import autocast, trial_precision
@@ -17,7 +17,7 @@ from skipscope.training.preparation import Job
 def with_found_rate(
     job: Job, recipe: Recipe, processes: Processes, progress: Progress, *, keeps_warmup: bool
 ) -> tuple[Recipe, list[str]]:
-    """The recipe with the rate, and notes. The weights are repaired first if it asks for that.
+    """The recipe with the rate, and notes.
 
     Every process calls this, and the main one searches.
     """
@@ -33,9 +33,9 @@ def with_found_rate(
     notes: list[str] = []
     with processes.barrier():
         if processes.is_main:
-            found = _search(job, recipe, processes, notes, progress)
+            found = _search(job, recipe, processes, progress)
             changes = _changes(found, recipe, keeps_warmup)
-            notes += _notes(found, recipe.model_copy(update=changes))
+            notes = _notes(found, recipe.model_copy(update=changes))
     changes, notes = processes.gather((changes, notes))[0]
     return recipe.model_copy(update=changes), notes
 
@@ -57,18 +57,11 @@ def _notes(found: LearningRate, recipe: Recipe) -> list[str]:
     return [f"The search chose {chosen}. {found.reason}{lowered}", *found.notes]
 
 
-def _search(
-    job: Job, recipe: Recipe, processes: Processes, notes: list[str], progress: Progress
-) -> LearningRate:
-    assert job.sample
-    model = job.loaded.model
-    whole_batches = BatchSchedule(job.task, recipe, Processes(processes.device))
-    with on_device(model, processes.device):
-        if recipe.repair:
-            inputs, labels = (tensor.to(processes.device) for tensor in job.sample)
-            repair_with_notes(model, notes, inputs=inputs, labels=labels, progress=progress)
-        with job.frozen_body(), autocast(processes.device, trial_precision(recipe)):
-            setup = trial_setup(training_mode(model), job, recipe, whole_batches)
-            setup["optimizer"] = led_by_recipe_rate(setup["optimizer"])
-            del setup["scheduler"]
-            return find_lr(model, **setup, progress=progress)
+def _search(job: Job, recipe: Recipe, processes: Processes, progress: Progress) -> LearningRate:
+    model, device = job.loaded.model, processes.device
+    whole_batches = BatchSchedule(job.task, recipe, Processes(device))
+    with on_device(model, device), job.frozen_body(), autocast(device, trial_precision(recipe)):
+        setup = trial_setup(training_mode(model, recipe), job, recipe, whole_batches)
+        setup["optimizer"] = led_by_recipe_rate(setup["optimizer"])
+        del setup["scheduler"]
+        return find_lr(model, **setup, progress=progress)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from skipscope.devices import move
+from skipscope.runs.recipe import Recipe
 
 
 @contextmanager
@@ -29,12 +30,12 @@ def on_device(model: nn.Module, device: torch.device, layout: str = "contiguous"
             module.training = training
 
 
-def training_mode(model: nn.Module) -> nn.Module:
+def training_mode(model: nn.Module, recipe: Recipe) -> nn.Module:
     """Switch training on, except in frozen norms: their running statistics are frozen too."""
-    for module in model.train().modules():
-        own = list(module.parameters(recurse=False))
-        if own and has_running_statistics(module) and not any(p.requires_grad for p in own):
-            module.eval()
+    for norm in filter(has_running_statistics, model.train().modules()):
+        own = list(norm.parameters(recurse=False))
+        if recipe.freeze_norms or recipe.head_only or (own and not any(p.requires_grad for p in own)):
+            norm.eval()
     return model
 
 

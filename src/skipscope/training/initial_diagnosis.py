@@ -47,16 +47,14 @@ def diagnose_before_training(
 
     def examine(*, with_repair: bool, **setup: Any) -> Diagnosis:
         if with_repair:
-            return repair_with_notes(model, notes, progress=progress, **setup)
+            return _repair_with_notes(training_mode(model, recipe), notes, progress=progress, **setup)
         return diagnose(model, predict=False, progress=progress, **setup)
 
     with on_device(model, processes.device):
-        if needs_repair and recipe.head_only:  # the frozen body would stay as it is
-            diagnosis, needs_repair = examine(with_repair=True, inputs=inputs, labels=labels), False
         if not obstacle:
             try:
                 with on_device(model, processes.device), job.frozen_body():  # which restore its modes
-                    setup = trial_setup(training_mode(model), job, recipe, batches)
+                    setup = trial_setup(training_mode(model, recipe), job, recipe, batches)
                     with autocast(processes.device, precision):
                         diagnosis = examine(with_repair=needs_repair, **setup)
             except Exception as error:  # the run itself may still work, or else reports its own error
@@ -118,7 +116,26 @@ def trial_setup(model: nn.Module, job: Job, recipe: Recipe, batches: BatchSchedu
     }
 
 
-def repair_with_notes(model: nn.Module, notes: list[str], **setup: Any) -> Diagnosis:
+def repair_on_sample(job: Job, processes: Processes, progress: Progress) -> list[str]:
+    """Repair the whole network without a trial, for what needs its weights sooner. Returns notes.
+
+    Every process calls this, and all get the main one's weights.
+    """
+    if not job.sample:
+        return []
+    model, notes = job.loaded.model, list[str]()
+    with on_device(model, processes.device):
+        with processes.barrier():
+            if processes.is_main:
+                inputs, labels = (tensor.to(processes.device) for tensor in job.sample)
+                _repair_with_notes(
+                    training_mode(model, job.recipe), notes, inputs=inputs, labels=labels, progress=progress
+                )
+        processes.broadcast(weight.data for weight in model.parameters())
+    return processes.gather(notes)[0]
+
+
+def _repair_with_notes(model: nn.Module, notes: list[str], **setup: Any) -> Diagnosis:
     """Adds what it did to `notes`, and returns the diagnosis of the weights that it kept."""
     result = repair(model, **setup)
     if result.applied and result.changes:

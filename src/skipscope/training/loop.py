@@ -51,7 +51,7 @@ def fit(
     `on_checkpoint` at the start and whenever the run is due to be saved.
     """
     with on_device(model, processes.device, recipe.layout), fork_rng(), torch.enable_grad():
-        loop = _Loop(training_mode(model), task, recipe, processes, resume_from)
+        loop = _Loop(training_mode(model, recipe), task, recipe, processes, resume_from)
         try:
             loop.run(on_step, on_checkpoint, progress)
         finally:
@@ -152,7 +152,7 @@ class _Loop:
             ):
                 examples = slice(processes.rank, None, processes.count)
                 shard = self.task.infer(self.model.eval(), examples, processes.device)
-            training_mode(self.model)
+            training_mode(self.model, self.recipe)
             row |= self.task.score(processes.gather(shard))
         state.history.append(row)
         state.sums = {}

@@ -46,8 +46,9 @@ def resolve_auto_settings(
     advice = "Check that it takes inputs of the data's shape, and returns one score for each class."
     with wrap_user_errors("The model cannot take a training step on this data", advice, batch_size=size):
         for precision, layout in choices:
+            chosen = recipe.model_copy(update={"precision": precision, "layout": layout})
             try:
-                _try_step(model, task, size, device, precision, layout)
+                _try_step(model, task, size, device, chosen)
                 break
             except Exception as error:
                 fatal = isinstance(error, SkipscopeError) or is_out_of_memory(error)
@@ -60,7 +61,7 @@ def resolve_auto_settings(
     errors = wrap_user_errors("The model cannot run on the held-out data in eval mode", batch_size=size)
     with errors, on_device(model, device, layout), preserved(model), torch.no_grad():
         task.infer(model.eval(), slice(2), device)
-    return recipe.model_copy(update={"precision": precision, "layout": layout}), notes
+    return chosen, notes
 
 
 def _choices(recipe: Recipe, model: nn.Module, device: torch.device) -> list[tuple[str, str]]:
@@ -77,13 +78,11 @@ def _choices(recipe: Recipe, model: nn.Module, device: torch.device) -> list[tup
     return list(itertools.product(precisions, layouts))
 
 
-def _try_step(
-    model: nn.Module, task: Task, size: int, device: torch.device, precision: str, layout: str
-) -> None:
-    with on_device(model, device, layout), preserved(model), torch.enable_grad():
+def _try_step(model: nn.Module, task: Task, size: int, device: torch.device, recipe: Recipe) -> None:
+    with on_device(model, device, recipe.layout), preserved(model), torch.enable_grad():
         batch = load_batch(task, torch.arange(size), 0)
-        with autocast(device, precision):
-            loss = task.losses(training_mode(model), batch, device)["loss"]
+        with autocast(device, recipe.precision):
+            loss = task.losses(training_mode(model, recipe), batch, device)["loss"]
         torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad], allow_unused=True)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from skipscope.capture import Loss
+from skipscope.devices import resolve_device
 from skipscope.loading import dataset
 from skipscope.loading.model import ModelSource, as_loaded
 from skipscope.models.building import Loaded
@@ -16,6 +17,7 @@ from skipscope.progress import Progress
 from skipscope.runs.recipe import LEARNING_RATES, PRESETS, Recipe, default_settings, make_recipe
 from skipscope.training.classification_task import ClassificationTask
 from skipscope.training.devices import has_running_statistics
+from skipscope.training.head_features import FeatureReader, HeadTask
 from skipscope.training.model_and_data import hold_out, match_for_training
 from skipscope.training.resuming import Resumed
 from skipscope.training.task_protocol import Task
@@ -39,7 +41,7 @@ class Job:
     """Inputs and their classes, on which the network is monitored, and diagnosed where there is no trial."""
     loss: Loss | None = None
     """The task's, for a trial of the recipe."""
-    cached: Task | None = None
+    cached: HeadTask | None = None
     """Takes the place of `task` in the loop, where the features of a frozen body have been computed once."""
 
     @contextmanager
@@ -83,11 +85,11 @@ def prepare_classifier(
     if resumed:
         loaded = replace(loaded, preprocessing=resumed.manifest.preprocessing)
 
+    assert loaded.preprocessing
     defaults = classifier_defaults(original, given, examples=len(data.train))
     if asked.get("fit_head", has_new_head and original.pretrained) and "lr" not in asked:
-        defaults |= new_head_defaults(given, examples=len(data.train))
+        defaults |= new_head_defaults(loaded, ClassificationTask(data, loaded.preprocessing, given))
     recipe = make_recipe(defaults | asked)
-    assert loaded.preprocessing
     task = ClassificationTask(data, loaded.preprocessing, recipe)
     notes = whole.notes
     if data.test and not whole.test:
@@ -107,9 +109,12 @@ def classifier_defaults(loaded: Loaded, given: Recipe, *, examples: int) -> dict
     return settings | ({"snapshots": 1} if given.head_only else {})
 
 
-def new_head_defaults(given: Recipe, *, examples: int) -> dict[str, Any]:
+def new_head_defaults(loaded: Loaded, task: ClassificationTask) -> dict[str, Any]:
     """A few examples can fit a head, but only nudge the features. Label smoothing would undo the fit."""
+    given, examples = task.recipe, len(task)
     if examples >= FEW_EXAMPLES or given.optimizer not in ("adamw", "adam") or given.repair:
+        return {}
+    if not FeatureReader(loaded, task, resolve_device(given.device, loaded.model)).linear_head():
         return {}
     rate = float(f"{1e-4 * min(examples / 250, 1) ** 2:.1e}")
     return {"fit_head": True, "freeze_norms": True, "lr": rate, "label_smoothing": 0.0}

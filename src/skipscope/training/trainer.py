@@ -37,8 +37,8 @@ from skipscope.runs.recipe import Recipe, gather_settings, make_recipe, wants_se
 from skipscope.runs.tensor_files import require_storable
 from skipscope.training.auto_rate import with_found_rate
 from skipscope.training.distributed import Processes, join_processes
-from skipscope.training.head_features import with_head_features
-from skipscope.training.initial_diagnosis import diagnose_before_training
+from skipscope.training.initial_diagnosis import diagnose_before_training, repair_on_sample
+from skipscope.training.linear_probe import fit_head, with_cached_features
 from skipscope.training.loop import fit
 from skipscope.training.monitor import separable
 from skipscope.training.precision_and_layout import resolve_auto_settings
@@ -130,9 +130,14 @@ def run_training(
             if path:
                 require_storable(job.loaded.model.state_dict())
             recipe, fallbacks = resolve_auto_settings(job.recipe, job.loaded.model, job.task, processes)
-        job = with_head_features(job, processes.device, progress, resumed=bool(resumed))
-        notes = (*job.loaded.notes, *fallbacks)
-        if searches := wants_search(asked):
+        searches, notes = wants_search(asked), (*job.loaded.notes, *fallbacks)
+        repairs_first = recipe.repair and not resumed and (searches or recipe.head_only or recipe.fit_head)
+        if repairs_first:
+            notes = (*notes, *repair_on_sample(job, processes, progress))
+        job = with_cached_features(job, resumed, processes.device, progress)
+        if not resumed:
+            notes = (*notes, *fit_head(job, processes.device, progress))
+        if searches:
             recipe, chosen = with_found_rate(job, recipe, processes, progress, keeps_warmup="warmup" in asked)
             notes = (*notes, *chosen)
         if resumed:
@@ -143,7 +148,7 @@ def run_training(
         trainer = _Trainer(job, manifest, path, resumed, processes)
         with processes.barrier():
             if processes.is_main:
-                trainer.report_start(list(notes), progress, notify, repaired=searches)
+                trainer.report_start(list(notes), progress, notify, repaired=repairs_first)
             if processes.is_main and path:
                 stack.enter_context(locked(path))
                 if saved_results(path) != found:
