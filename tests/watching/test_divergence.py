@@ -79,6 +79,12 @@ def test_the_noise_of_small_batches_is_no_rise_however_long_the_run():
     assert loss.certain_rise > 0.3
 
 
+def test_noise_counts_for_no_more_in_a_long_run_than_in_a_short_one():
+    loss, noise = LossRise(), torch.randn(200_000, generator=torch.Generator().manual_seed(0))
+    rises = [loss.add(each) for each in (1 + 0.99 ** torch.arange(len(noise)) + 0.1 * noise).tolist()]
+    assert max(rises[100_000:]) < 0.15
+
+
 def test_a_run_that_recovers_keeps_only_a_note():
     run, _ = train_with_rates(lambda step: 1.0 if 100 <= step < 112 else 0.05, 400)
     (finding,) = run.findings

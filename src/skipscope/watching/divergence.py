@@ -20,6 +20,8 @@ _LARGEST_UPDATE = 0.03
 _WHILE_RISING, _ONCE_LOWERED, _RECENT = 2, 1 / 2, 20
 """A rise counts more if the rate has reached a new peak within so many steps, and less below its peak."""
 _SMOOTHING, _NOISE_SMOOTHING, _UPDATE_SMOOTHING, _DEVIATIONS = 0.15, 0.02, 0.65, 3
+_FITTED_STEPS = 1000
+"""The threshold was fitted on runs of up to this length. In a longer one, noise reaches further."""
 _SLIGHT_RISE, _CLEAR_RISE, _FAILED_RISE = 0.03, 0.3, 0.5
 _RECOVERY = 20
 """A loss has recovered after so many steps with no more than a slight rise."""
@@ -51,12 +53,12 @@ class LossRise:
         # The first few losses are too noisy to set a record.
         self.best = min(self.best, self.smoothed) if self.steps > _RECENT else self.smoothed
         self._last = loss
-        return self._beyond(_DEVIATIONS)
+        return self._beyond(_DEVIATIONS + max(_noise_range(self.steps) - _noise_range(_FITTED_STEPS), 0))
 
     @property
     def certain_rise(self) -> float:
         """The rise beyond the widest range that noise reaches in so many steps."""
-        return self._beyond(2 * math.sqrt(2 * math.log1p(self.steps)))
+        return self._beyond(_noise_range(self.steps))
 
     def _beyond(self, deviations: float) -> float:
         # Of independent normal losses, neighbours differ by 2σ/√π on average.
@@ -185,6 +187,11 @@ class Divergence:
             f"{_LOWER_RATE} or the weight decay. If the loss compares views, check that a constant output "
             "cannot minimise it.",
         )
+
+
+def _noise_range(count: int) -> float:
+    """From the lowest to the highest of so many normal numbers, in standard deviations."""
+    return 2 * math.sqrt(2 * math.log1p(count))
 
 
 def _moved_first(movement: Movement) -> str:

@@ -15,7 +15,7 @@ from skipscope.report.phrases import finding_heading
 
 Callback = Callable[[dict[str, Any]], object]
 
-_LEAST_SECONDS, _PATIENCE = 2.0, 150
+_LEAST_SECONDS, _PATIENCE = 5.0, 300
 """The files are rewritten after so many seconds, or so many times as long as writing them took."""
 
 
