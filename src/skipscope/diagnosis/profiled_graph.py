@@ -28,6 +28,7 @@ from skipscope.graph.topology import (
 from skipscope.graph.trained import is_trained
 from skipscope.records import Layer
 from skipscope.report import Profile
+from skipscope.report.format import in_sentence
 
 _WIDE_ANGLE = math.radians(10)
 _OPERATION_NAMES = {
@@ -217,8 +218,7 @@ class ProfiledGraph:
 
 
 def row_label(row: Layer) -> str:
-    """A row's name in a sentence, where the bare numbers of a Sequential would read as quantities."""
-    return f"module {row.name}" if row.name.replace(".", "").isdigit() else row.name
+    return in_sentence(row.name)
 
 
 def std_between_inputs(row: Layer) -> float:

@@ -82,5 +82,10 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def in_sentence(name: str) -> str:
+    """A row's name in a sentence, where the bare numbers of a Sequential would read as quantities."""
+    return f"module {name}" if name.replace(".", "").isdigit() else name
+
+
 def humanise(code: str) -> str:
     return code.replace("_", " ")

@@ -6,6 +6,7 @@ from math import degrees, nan, radians
 from skipscope.graph import Graph, Node
 from skipscope.records import Layer
 from skipscope.report import Profile
+from skipscope.report.format import in_sentence
 from skipscope.theory.context import Context
 
 TOLERANCE = radians(6)
@@ -58,14 +59,15 @@ class Agreement:
             more = f" and {len(off) - _MOST_NAMED} more" if len(off) > _MOST_NAMED else ""
             notes.append(
                 f"Theory is over {degrees(TOLERANCE):.0f}° from the measurement at "
-                f"{', '.join(off[:_MOST_NAMED])}{more}, but agrees again later. Such rows have no prediction."
+                f"{', '.join(map(in_sentence, off[:_MOST_NAMED]))}{more}, but agrees again later. Such rows "
+                "have no prediction."
             )
         rows = [
             self.measured_row(row.name) if row.source == "measured" or row.name in off else row
             for row in profile
         ]
         if skipped := [_without_numbers(row) for row in self.measured.layers[len(rows) :]]:
-            notes.append(f"Theory stops before {skipped[0].name}, and so predicts no gradients.")
+            notes.append(f"Theory stops before {in_sentence(skipped[0].name)}, and so predicts no gradients.")
         start = self.measured[end].name if end < len(self.measured) else None
         return replace(profile, layers=(*rows, *skipped), notes=tuple(notes), unreliable_from=start)
 
@@ -73,8 +75,8 @@ class Agreement:
         node = next(node for node in self.graph.rows if node.name == row.name)
         excuse = "" if self._failures else self._excuse(node, row)
         return (
-            f"Theory parts from the measurement at {row.name}, with an angle of {degrees(row.angle):.0f}° "
-            f"for {degrees(self.measured[row.name].angle):.0f}°. {excuse}"
+            f"Theory parts from the measurement at {in_sentence(row.name)}, with an angle of "
+            f"{degrees(row.angle):.0f}° for {degrees(self.measured[row.name].angle):.0f}°. {excuse}"
             "Trust the measurement from there on."
         )
 
