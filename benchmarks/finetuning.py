@@ -12,7 +12,7 @@ import torch
 from sklearn.linear_model import LogisticRegression
 
 import skipscope
-from benchmarks.repair import print_table
+from benchmarks.output import print_table
 from skipscope.data import Tensors, load_data, prepare
 
 WEIGHTS = "hf:timm/resnet18.a1_in1k"

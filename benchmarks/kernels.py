@@ -1,6 +1,6 @@
 """The NTK in float64, beside neural-tangents; the memory of a large matrix; Lee et al.'s MNIST accuracies.
 
-python -m benchmarks.kernels speed --peer PYTHON     (docs/kernels.md says how to make that environment)
+python -m benchmarks.kernels speed --peer PYTHON     (docs/results.md says how to make that environment)
 python -m benchmarks.kernels memory
 python -m benchmarks.kernels mnist
 """
@@ -21,6 +21,7 @@ from torch import nn
 
 import skipscope
 from benchmarks.kernel_networks import conv, dense, mlp, residual
+from benchmarks.output import print_table
 from skipscope.data import load_data
 
 WIDTH = 256
@@ -83,22 +84,17 @@ def speed(peer, clock, names):
         lines = subprocess.check_output(
             [peer, "-P", "-Wignore", script, folder, *names], text=True
         ).splitlines()
-        print(
-            "| Network | Inputs | skipscope | neural-tangents | Ratio | Its first call | Largest difference |"
-        )
-        print("|---|---|---|---|---|---|---|")
+        rows = []
         for name, line in zip(names, lines, strict=True):
-            (seconds, x, result), (first, warm) = own[name], (each[clock] for each in json.loads(line))
+            (seconds, _, result), (_, warm) = own[name], (each[clock] for each in json.loads(line))
             difference = np.abs(np.load(f"{folder}/{name}-peer.npy") - result).max() / result.max()
             ours = float(np.median(seconds[1:]))
-            print(
-                f"| {CASES[name][0]} | {'×'.join(map(str, x.shape))} | {ours:.3f} s | {warm:.2f} s "
-                f"| {warm / ours:.1f} | {first:.2f} s | {difference:.0e} |"
+            rows.append(
+                [CASES[name][0], f"{ours:.2f} s", f"{warm:.1f} s", f"{warm / ours:.1f}", f"{difference:.0e}"]
             )
         cold, cached = (first_call(clock, names[0], NUMBA_CACHE_DIR=folder) for _ in range(2))
-    print(
-        f"\nskipscope's first call, first row: {cached:.1f} s in a new process, {cold:.1f} s after installing"
-    )
+    print_table(["Network", "skipscope", "neural-tangents", "Ratio", "Largest difference"], rows)
+    print(f"skipscope's first call takes {cached:.1f} s in a new process, and {cold:.1f} s after installing.")
 
 
 def memory():
@@ -112,10 +108,9 @@ def memory():
     model, x = mlp(784, 10, width=WIDTH, bias_std=0.3), torch.randn(20_000, 784)
     before, start = peak(), time.perf_counter()
     output = skipscope.kernel(model, x, kind="ntk").nbytes / 1e9
-    print("| Inputs | Output | Process before | Peak | Beyond the output | Time |\n|---|---|---|---|---|---|")
     print(
-        f"| 20,000 | {output:.2f} GB | {before:.2f} GB | {peak():.2f} GB | {peak() - output:.2f} GB "
-        f"| {time.perf_counter() - start:.0f} s |"
+        f"The NTK of 20,000 inputs takes {time.perf_counter() - start:.0f} s and fills {output:.2f} GB. The "
+        f"process peaks {peak() - output:.2f} GB above that, and held {before:.2f} GB before the call."
     )
 
 
@@ -126,8 +121,7 @@ def mnist():
 
     data = load_data("mnist")
     test = standardised(data.test)
-    print("| Labels | Depth | σw² | σb² | Lee et al. | The first of each class | Random balanced subsets |")
-    print("|---|---|---|---|---|---|---|")
+    rows = []
     for each, depth, weight, bias, published, draws in (
         (100, 20, 1.45, 0.28, 92.79, 5),
         (1000, 7, 0.61, 0.07, 97.65, 1),
@@ -136,8 +130,8 @@ def mnist():
         firsts = torch.cat([(data.train.labels == digit).nonzero()[:each, 0] for digit in range(10)])
         subsets = [data.train.subset(firsts), *(data.few_labels(each, seed=n).train for n in range(draws))]
         first, *drawn = (f"{method.fit(*standardised(subset)).score(*test):.2%}" for subset in subsets)
-        setting = f"{10 * each:,} | {depth} | {weight} | {bias}"
-        print(f"| {setting} | {published}% | {first} | {', '.join(drawn)} |")
+        rows.append([f"{10 * each:,}", f"{published}%", first, ", ".join(drawn)])
+    print_table(["Labels", "Lee et al.", "The first of each class", "Random subsets"], rows)
 
 
 def main():

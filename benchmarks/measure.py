@@ -14,10 +14,9 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from rich.console import Console
-from rich.table import Table
 from torch import nn
 
+from benchmarks.output import print_table
 from skipscope import create_model, diagnose, measure
 from skipscope.capture import Batch, preserved, record, without_weights
 
@@ -155,7 +154,7 @@ def main():
         prepare = next(cases[options.case] for _, cases in groups(options.batch) if options.case in cases)
         print(json.dumps(cost(prepare)))
         return
-    table = Table("Case", "Seconds", "CPU seconds", "Peak GiB", "Time ratio", "Memory ratio")
+    rows = []
     command = [sys.executable, "-m", "benchmarks.measure", "--batch", str(options.batch), "--case"]
     for compared, cases in groups(options.batch):
         baseline = None
@@ -164,10 +163,12 @@ def main():
                 figures = json.loads(subprocess.check_output([*command, name]).splitlines()[-1])
                 print(name, *figures, file=sys.stderr)
                 baseline = baseline or figures
-                ratios = [figures[0] / baseline[0], figures[2] / baseline[2]] if compared else []
-                table.add_row(name, *(f"{each:.2f}" for each in (*figures, *ratios)))
-        table.add_section()
-    Console(width=120).print(table)
+                seconds, _, peak = figures
+                ratios = (
+                    [f"{seconds / baseline[0]:.2f}", f"{peak / baseline[2]:.2f}"] if compared else ["", ""]
+                )
+                rows.append([name, f"{seconds:.1f}", f"{peak:.2f}", *ratios])
+    print_table(["Case", "Seconds", "Peak GiB", "Time ratio", "Memory ratio"], rows)
 
 
 if __name__ == "__main__":

@@ -5,17 +5,15 @@ Needs SKIPSCOPE_DATA. The parts are architectures, families, band and cost.
 
 import argparse
 import multiprocessing
-import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import numpy as np
 import torch
-from rich.console import Console
-from rich.table import Table
 
 from benchmarks.cases import SICK
 from benchmarks.measure import cost
+from benchmarks.output import print_table
 from benchmarks.trial import mnist
 from skipscope import create_model, diagnose, measure, predict
 from skipscope.measurement import mean_angle
@@ -47,11 +45,11 @@ def architectures():
         for name, build in builders.items():
             profile, errors, factors = against_seeds(build, inputs, 5)
             fallbacks = sum(row.source in ("measured", "resumed") for row in profile.layers)
-            (scale, gradient), (worst_scale, worst_gradient) = factors.mean(0), factors.max(0)
+            scale, gradient = factors.mean(0)
             yield (
                 name,
-                f"angle {errors.mean():.2f}° (worst row {errors.max():.1f}°), scale ×{scale:.2f} "
-                f"({worst_scale:.2f}), gradient ×{gradient:.2f} ({worst_gradient:.2f}), {fallbacks} measured",
+                f"{errors.mean():.2f}° ({errors.max():.1f}°), ×{scale:.2f}, ×{gradient:.2f}"
+                + (f", with {fallbacks} rows measured" if fallbacks else ""),
             )
 
 
@@ -130,12 +128,7 @@ PARTS = {"architectures": architectures, "families": families, "band": band, "co
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    table = Table("Network", "Result")
-    for part in parser.parse_args().only:
-        for row in PARTS[part]():
-            print(*row, file=sys.stderr)
-            table.add_row(*row)
-    Console(width=130).print(table)
+    print_table(["Network", "Result"], (row for part in parser.parse_args().only for row in PARTS[part]()))
 
 
 if __name__ == "__main__":

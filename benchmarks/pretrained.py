@@ -8,11 +8,10 @@ from pathlib import Path
 
 import timm
 import torch
-from rich import print
-from rich.table import Table
 from torchvision.datasets import ImageFolder
 
 import skipscope
+from benchmarks.output import print_table
 
 
 def timm_top1(name: str, folder: Path) -> float:
@@ -27,11 +26,11 @@ def timm_top1(name: str, folder: Path) -> float:
 
 def main() -> None:
     folder = Path(os.environ["SKIPSCOPE_DATA"]) / "imagenet-sample" / "images"
-    table = Table("Network", "Top-1", "timm's top-1")
+    rows = []
     for name in ("resnet18", "resnet50"):
         ours = skipscope.evaluate(name, folder, weights=f"hf:timm/{name}.a1_in1k", batch_size=8).top1
-        table.add_row(name, f"{ours:.1%}", f"{timm_top1(f'{name}.a1_in1k', folder):.1%}")
-    print(table)
+        rows.append([name, f"{ours:.1%}", f"{timm_top1(f'{name}.a1_in1k', folder):.1%}"])
+    print_table(["Network", "Top-1", "timm's top-1"], rows)
 
 
 if __name__ == "__main__":

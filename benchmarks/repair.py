@@ -1,44 +1,26 @@
 """Does a repaired network train, and what does the repair cost?
 
-    python -m benchmarks.repair          the sick networks: as written, He, LSUV, AnyInit and repaired
-    python -m benchmarks.repair cost     the time of a repair over the time of a diagnosis
-    python -m benchmarks.repair deep     two networks of 1,000 layers, trained on MNIST
-
-Each finished training run is kept in runs/repair.json, so a stopped benchmark resumes. Delete the file to
-start afresh.
+python -m benchmarks.repair          the sick networks: as written, He, LSUV, AnyInit and repaired
+python -m benchmarks.repair cost     the time of a repair over that of a diagnosis without the theory
+python -m benchmarks.repair deep     two networks of 1,000 layers, trained on MNIST
 """
 
 import argparse
-import json
 import sys
 import time
 from functools import partial
-from itertools import chain
-from pathlib import Path
+from statistics import median
 
 import torch
 from torch import nn
 
 import skipscope
+from benchmarks.cache import remembered
 from benchmarks.cases import SICK, Highway, classifier, plain
+from benchmarks.output import print_table
 from benchmarks.trial import PASS_MARK, mnist, trial
-from skipscope.files import atomic
 
-RESULTS = Path("runs/repair.json")
 SEEDS = (0, 1, 2)
-
-
-def remembered(key, compute):
-    """The stored result under `key`, computed and stored first if there is none."""
-
-    def stored():
-        return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-
-    if key not in stored():
-        result = compute()
-        with atomic(RESULTS) as scratch:
-            scratch.write_text(json.dumps(stored() | {key: result}, indent=1))
-    return stored()[key]
 
 
 def batch():
@@ -87,11 +69,6 @@ def accuracy_after(initialise, factory, seed):
     return trial(model)
 
 
-def print_table(header, rows):
-    for row in chain([header, ["---"] * len(header)], rows):
-        print("|", " | ".join(row), "|", flush=True)
-
-
 def cures():
     scores = {
         name: [
@@ -100,9 +77,16 @@ def cures():
         ]
         for name, factory in SICK.items()
     }
-    passed = [sum(score >= PASS_MARK for score in column) for column in zip(*scores.values(), strict=True)]
-    rows = [[name, *(f"{score:.1%}" for score in row)] for name, row in scores.items()]
-    print_table(["Network", *COLUMNS], [*rows, ["Pass", *(f"{n} of {len(SICK)}" for n in passed)]])
+    columns = dict(zip(COLUMNS, zip(*scores.values(), strict=True), strict=True))
+    print_table(
+        ["Weights", "Networks that pass", "Lowest accuracy"],
+        [
+            [name, f"{sum(each >= PASS_MARK for each in column)} of {len(SICK)}", f"{min(column):.1%}"]
+            for name, column in columns.items()
+        ],
+    )
+    for name, row in scores.items():
+        print(name, *(f"{score:.1%}" for score in row), file=sys.stderr)
 
 
 DEEP = {
@@ -115,13 +99,16 @@ DEEP = {
 def costs():
     networks = SICK | {name: factory for name, (factory, _) in DEEP.items()}
     skipscope.repair(SICK["dead_layer"](), batch())  # loads and compiles, outside the timing
-    rows = []
-    for name, factory in networks.items():
+    ratios = []
+    for factory in networks.values():
         torch.manual_seed(0)
         model = factory()
-        diagnosis, repair = (seconds(work, model) for work in (skipscope.diagnose, skipscope.repair))
-        rows.append([name, f"{diagnosis:.2f}", f"{repair:.2f}", f"{repair / diagnosis:.1f}"])
-    print_table(["Network", "Diagnosis (s)", "Repair (s)", "Ratio"], rows)
+        diagnosis = seconds(partial(skipscope.diagnose, predict=False), model)
+        ratios.append(seconds(skipscope.repair, model) / diagnosis)
+    print(
+        f"On these {len(ratios)} networks, a repair takes {median(ratios):.1f} times as long as a diagnosis "
+        f"without the theory at the median, and {max(ratios):.1f} times at most."
+    )
 
 
 def seconds(work, model):
@@ -140,7 +127,7 @@ def train_deep(factory, rate, *, held_out=4000, goal=0.92, most_steps=2000):
     torch.set_flush_denormal(True)
     torch.manual_seed(0)
     model = factory()
-    result = skipscope.repair(model, batch())
+    skipscope.repair(model, batch())
     order = torch.randperm(60_000)  # the file's last images are easier than most
     images, labels = (each[order] for each in mnist("train"))
     optimizer = torch.optim.Adam(model.parameters(), rate, fused=True)
@@ -154,15 +141,15 @@ def train_deep(factory, rate, *, held_out=4000, goal=0.92, most_steps=2000):
             print(f"step {step}: {score:.1%} on held-out images", file=sys.stderr)
             if score >= goal:
                 break
-    return [result.before.verdict, result.after.verdict, step, accuracy(model, *mnist("t10k"))]
+    return [step, accuracy(model, *mnist("t10k"))]
 
 
 def deep():
     rows = []
     for name, (factory, rate) in DEEP.items():
-        before, after, steps, score = remembered(name, partial(train_deep, factory, rate))
-        rows.append([name, before, after, f"{rate:g}", str(steps), f"{score:.1%}"])
-    print_table(["Network", "Before", "After", "Learning rate", "Steps", "Test accuracy"], rows)
+        steps, score = remembered(name, partial(train_deep, factory, rate))
+        rows.append([name, f"{rate:g}", str(steps), f"{score:.1%}"])
+    print_table(["Network", "Learning rate", "Steps", "Test accuracy"], rows)
 
 
 if __name__ == "__main__":

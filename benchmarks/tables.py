@@ -15,9 +15,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from rich.console import Console
-from rich.table import Table
 
+from benchmarks.output import print_table
 from skipscope import InputError
 from skipscope.data import load_data
 from skipscope.data.archives import MAX_BYTES
@@ -81,14 +80,13 @@ def main():
         print(json.dumps([peak() - memory, time.process_time() - start]))
         return
 
-    table = Table("Table", "File", "pandas", "skipscope", "Memory ratio", "Time ratio")
+    rows = []
     with tempfile.TemporaryDirectory() as folder:
         for make in (pixels, decimals, mixed):
             write(make, path := Path(folder, "table.csv"), options.megabytes)
             theirs, ours = (cost(reader, path) for reader in READERS)
-            sizes = (f"{size / 1e6:.0f} MB" for size in (path.stat().st_size, theirs[0], ours[0]))
-            table.add_row(make.__name__, *sizes, *(f"{a / b:.2f}" for a, b in zip(ours, theirs, strict=True)))
-        Console().print(table)
+            rows.append([make.__name__, *(f"{a / b:.2f}" for a, b in zip(ours, theirs, strict=True))])
+        print_table(["Columns", "Memory ratio", "Time ratio"], rows)
         print(f"A .csv.gz of 9 GiB is refused in {refusal_time(Path(folder, 'large.csv.gz')):.1f} s.")
 
 

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
 import skipscope
+from benchmarks.output import print_table
 
 BATCH, WARM_UP = 128, 3
 
@@ -93,9 +94,10 @@ def main():
     for _ in range(arguments.rounds):
         for name, loop in loops.items():
             rates[name] = max(rates[name], images_per_second(loop, arguments.steps, clock))
-    print(f"| Loop, {torch.get_num_threads()} threads | Images per second | Ratio |\n|---|---|---|")
-    for name, rate in rates.items():
-        print(f"| {name} | {rate:.0f} | {rate / rates['plain float32 loop']:.2f} |")
+    rows = [
+        [name, f"{rate:.0f}", f"{rate / rates['plain float32 loop']:.2f}"] for name, rate in rates.items()
+    ]
+    print_table(["Loop", "Images per second", "Ratio"], rows)
 
 
 if __name__ == "__main__":

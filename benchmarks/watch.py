@@ -4,6 +4,7 @@ The time counts all that the watch adds, with skipscope's import and the writing
 """
 
 import argparse
+import os
 import resource
 import tempfile
 import time
@@ -14,6 +15,8 @@ from multiprocessing import get_context
 import torch
 import torch.nn.functional as F
 from torch import nn
+
+from benchmarks.output import print_table
 
 
 def dense():
@@ -69,13 +72,13 @@ def run(build, steps, watched):
 
 def side_by_side(*runs):
     """Each run has a core, so whatever slows the machine slows them alike."""
+    # Otherwise glibc's page faults vary between processes by more than the watch costs.
+    os.environ.update(MALLOC_TRIM_THRESHOLD_="4000000000", MALLOC_MMAP_THRESHOLD_="32000000")
     with ProcessPoolExecutor(len(runs), mp_context=get_context("spawn")) as pool:
         return [each.result() for each in [pool.submit(run, *arguments) for arguments in runs]]
 
 
 def main():
-    from benchmarks.repair import print_table
-
     parser = argparse.ArgumentParser(prog="python -m benchmarks.watch", description=__doc__)
     parser.add_argument("--repeats", type=int, default=3, help="the fastest of so many runs counts")
     parser.add_argument("--long", action="store_true", help="give the memory over a million steps instead")
@@ -89,15 +92,15 @@ def main():
         return print_table(["Steps", "Peak memory, MiB", "Page, kB"], rows)
     rows = []
     for build in (dense, convolutional, transformer):
+        added = []
         for steps in (400, 1000):
             pairs = [
                 side_by_side((build, steps, False), (build, steps, True)) for _ in range(options.repeats)
             ]
             plain, watched = (min(each[0] for each in side) for side in zip(*pairs, strict=True))
-            rows.append(
-                [build.__name__, f"{steps:,}", f"{1000 * plain / steps:.0f} ms", f"{watched / plain:.3f}"]
-            )
-    return print_table(["Network", "Steps", "A step", "Time, watched over unwatched"], rows)
+            added.append(f"{watched / plain - 1:.1%}")
+        rows.append([build.__name__, f"{1000 * plain / steps:.0f} ms", *added])
+    return print_table(["Network", "A step", "Time added to 400 steps", "To 1,000 steps"], rows)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import numpy as np
 import skipscope
 from benchmarks.instability import HALVES, is_healthy, onset, runs
 from benchmarks.instability.labels import Curve
-from benchmarks.repair import print_table
+from benchmarks.output import print_table
 from skipscope.watching.divergence import LossRise
 
 FIRST = 36
@@ -121,7 +121,8 @@ def compare(half):
             for alarm, found in leads.items()
         ],
     )
-    print("; ".join(f"{family}: {sum(each)} of {len(each)}" for family, each in by_family.items()))
+    families = (f"{family}: {sum(each)} of {len(each)}" for family, each in by_family.items())
+    print(*families, sep="; ", file=sys.stderr)
 
 
 def main():

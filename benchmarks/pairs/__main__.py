@@ -11,14 +11,11 @@ import torch
 from torch.utils.data import DataLoader
 
 import skipscope
+from benchmarks.output import fraction
 from benchmarks.pairs import GROUPS, cases
 from benchmarks.pairs.registry import trains
 
 LEADING = 2  # a cause further down the list than this is easily overlooked
-
-
-def share(count, total):
-    return f"{count} of {total} ({count / total:.1%})"
 
 
 def verify(chosen, say):
@@ -31,7 +28,7 @@ def verify(chosen, say):
         if not fixed:
             say(f"Wrong: {name}: the fixed form fails")
         wrong += broken or not fixed
-    print(f"  Broken fails and fixed learns: {share(len(chosen) - wrong, len(chosen))}")
+    print(f"The broken form fails and the fixed one learns in {fraction(len(chosen) - wrong, len(chosen))}.")
     return wrong
 
 
@@ -85,12 +82,13 @@ def score(chosen, say, judge=diagnose):
         elif findings:
             notes += 1
             say(f"Note: {name}: {describe(verdict, findings)}")
-    print(f"  Causes named: {share(named, len(chosen))}")
-    print(f"  False alarms: {share(alarms, len(chosen))}")
-    print(f"  Fixed forms with only notes: {notes}")
+    print(
+        f"`{judge.__name__}` names the cause in {fraction(named, len(chosen))}, and raises a false alarm in "
+        f"{fraction(alarms, len(chosen))}."
+    )
     if judge is watch:
-        print(f"  Fixed forms that were warned at any time: {share(warned, len(chosen))}")
-    print(f"  Exceptions, counted as misses and false alarms: {errors}")
+        print(f"With the warnings that it later withdraws, that is {fraction(warned, len(chosen))}.")
+    say(f"Fixed forms with only notes: {notes}. Exceptions, counted as misses and false alarms: {errors}.")
 
 
 def score_peer(chosen, say):
@@ -100,15 +98,17 @@ def score_peer(chosen, say):
     for name, case in chosen.items():
         broken, fixed = peer.complaints(case(False)), peer.complaints(case(True))
         for count, of_broken, of_fixed in zip(counts.values(), broken, fixed, strict=True):
-            count["Pairs told apart"] += bool(of_broken and not of_fixed)
-            count["Causes named"] += peer.names_cause(of_broken, case.codes)
-            count["False alarms"] += bool(of_fixed)
+            count["told apart"] += bool(of_broken and not of_fixed)
+            count["named"] += peer.names_cause(of_broken, case.codes)
+            count["alarms"] += bool(of_fixed)
         if fixed[1] or not peer.names_cause(broken[1], case.codes):
             say(f"{name}: wanted {' or '.join(case.codes)}, got {broken[1]}, and {fixed[1]} when fixed")
     for level, count in counts.items():
-        print(f"  torchtest2, by its {level}")
-        for measure, value in count.items():
-            print(f"    {measure}: {share(value, len(chosen))}")
+        print(
+            f"By its {level}, torchtest2 names the cause in {fraction(count['named'], len(chosen))}, and "
+            f"raises a false alarm in {fraction(count['alarms'], len(chosen))}."
+        )
+        say(f"Pairs told apart: {count['told apart']}")
 
 
 def main():
@@ -145,7 +145,7 @@ def main():
         chosen = {name: case for name, case in found.items() if not options.names or name in options.names}
         if not (options.verify or options.watch):  # neither tool is shown a case's own loop
             chosen = {name: case for name, case in chosen.items() if case(False).step is None}
-        print(f"{group}: {len(chosen)} pairs", flush=True)
+        say(f"{group}: {len(chosen)} pairs")
         if chosen and run(chosen, say):
             wrong = True
     return int(wrong)

@@ -12,9 +12,9 @@ from statistics import median
 import numpy as np
 
 import skipscope
+from benchmarks.output import print_table
 from benchmarks.rates.population import CUSTOMARY, HALVES, STEPS, population
 from benchmarks.rates.sweeps import best, regret, train
-from benchmarks.repair import print_table
 from benchmarks.survey.outcomes import use_one_thread
 
 NEAR, RUINED = 0.1, 0.5
@@ -88,7 +88,7 @@ def compare(half, peers):
             for name, values in columns.items()
         ],
     )
-    print(f"Steps in a search: {median(steps):.0f} at the median, and {max(steps)} at most")
+    print(f"A search takes {median(steps):.0f} steps at the median, and {max(steps)} at most.")
 
 
 def main():

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 import skipscope
-from benchmarks.repair import print_table
+from benchmarks.output import print_table
 from benchmarks.stock import GROUPS, cases
 from skipscope.capture import Batch
 from skipscope.capture.outputs import tensors_in

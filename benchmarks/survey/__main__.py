@@ -11,13 +11,11 @@ from collections import Counter
 from dataclasses import replace
 
 import skipscope
-from benchmarks.repair import PEERS, print_table, remembered
+from benchmarks.cache import remembered
+from benchmarks.output import fraction, print_table
+from benchmarks.repair import PEERS
 from benchmarks.survey.outcomes import outcome, share, train, use_one_thread
 from benchmarks.survey.population import HALVES, population
-
-
-def fraction(count, total):
-    return f"{count} of {total} ({count / total:.1%})" if total else "none"
 
 
 def diagnosed(recipe):
@@ -40,8 +38,8 @@ def verdicts(half):
         if result == "between":
             continue
         marks = [(each.verdict == "healthy") == (result == "trains") for each in (tried, untried)]
-        rate = "customary rates" if recipe.has_customary_rate else "other rates"
-        for group in ("all", recipe.task_name, recipe.optimizer_name, rate):
+        rate = "Customary rates" if recipe.has_customary_rate else "Other rates"
+        for group in ("All", rate):
             right.setdefault(group, []).append(marks)
         if not marks[0]:
             codes = [finding.code for finding in tried.findings]
@@ -57,13 +55,13 @@ def verdicts(half):
     )
     results = ("trains", "between", "fails")
     print_table(
-        ["Verdict", *results],
+        ["Verdict with the optimiser", *map(str.capitalize, results)],
         [
             [verdict, *(str(counts[verdict, each]) for each in results)]
             for verdict in ("healthy", "at_risk", "failing")
         ],
     )
-    print(f"Steps in a diagnosis: {sum(steps) / len(steps):.0f} on average, and {max(steps)} at most")
+    print(f"A diagnosis takes {sum(steps) / len(steps):.0f} steps on average, and {max(steps)} at most.")
 
 
 def without_weights(half):
@@ -75,15 +73,12 @@ def without_weights(half):
             predicted = skipscope.diagnose(recipe.model, inputs).verdict
             counts[skipscope.diagnose(recipe.model(), inputs, predict=False).verdict, predicted] += 1
             right += (predicted == "healthy") == (result == "trains")
-    names, total = ("healthy", "at_risk", "failing"), counts.total()
-    print_table(
-        ["Measured", *(f"Predicted {name}" for name in names)],
-        [[name, *(str(counts[name, each]) for each in names)] for name in names],
+    total = counts.total()
+    same = sum(count for (measured, predicted), count in counts.items() if measured == predicted)
+    print(
+        f"Without weights, the verdict equals the measured one for {fraction(same, total)}, and is right "
+        f"about the run for {fraction(right, total)}."
     )
-    same_side = sum(count for pair, count in counts.items() if pair.count("healthy") != 1)
-    print(f"The same verdict: {fraction(sum(counts[name, name] for name in names), total)}")
-    print(f"Both healthy, or neither: {fraction(same_side, total)}")
-    print(f"Right about the run: {fraction(right, total)}")
 
 
 def repaired(recipe):
@@ -111,13 +106,13 @@ def initialised(recipe, initialise):
 
 
 def cures(half, peers):
-    shares = {}
+    outcomes = {}
     for recipe in population(half):
         if outcome(share(recipe)) != "fails":
             continue
         runs = dict(
             zip(
-                ("Repair, weights only", "Repair, with its rate"),
+                ("Repair, at the old rate", "Repair, at the rate that it advises"),
                 remembered(f"survey/{recipe}", lambda recipe=recipe: repaired(recipe)),
                 strict=True,
             )
@@ -127,7 +122,7 @@ def cures(half, peers):
                 f"survey/{name}/{recipe}", lambda recipe=recipe, peer=peer: initialised(recipe, peer)
             )
         for name, losses in runs.items():
-            shares.setdefault(name, []).append((recipe.has_customary_rate, outcome(share(recipe, losses))))
+            outcomes.setdefault(name, []).append(outcome(share(recipe, losses)))
         print(
             *(f"{share(recipe, losses):6.0%}" for losses in runs.values()),
             recipe,
@@ -143,21 +138,7 @@ def cures(half, peers):
         ]
 
     print_table(
-        [
-            "Method",
-            "No longer fail",
-            "Train",
-            "No longer fail, at customary rates",
-            "Train, at customary rates",
-        ],
-        [
-            [
-                name,
-                *row([each for _, each in results]),
-                *row([each for customary, each in results if customary]),
-            ]
-            for name, results in shares.items()
-        ],
+        ["Method", "No longer fail", "Train"], [[name, *row(each)] for name, each in outcomes.items()]
     )
 
 
