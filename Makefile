@@ -5,6 +5,7 @@ BIN := .venv/bin
 
 demo: .venv/installed
 	$(BIN)/skipscope compare mlp-100 highway-100 residual-100 residual-bn-100 --data digits --html demo/report.html
+	$(BIN)/skipscope repair examples/train.py:make_model --data digits --optimizer adam --lr 1e-3 --dry-run --html demo/repair.html
 
 test: .venv/installed-test
 	$(BIN)/ruff check .

@@ -18,6 +18,7 @@ from markdown_it import MarkdownIt
 from torch import nn
 
 import skipscope
+from benchmarks.__main__ import BLOCK, with_output
 from skipscope.cli.app import build
 from skipscope.data import load_data, sample_batch
 from skipscope.models.registry import FAMILIES
@@ -117,3 +118,23 @@ def test_the_architecture_page_has_the_levels_that_the_linter_holds():
     assert [set(re.findall(r"\w+", row)) for row in rows] == [
         set(re.findall(r"\w+", level)) for level in reversed(contract["layers"])
     ]
+
+
+def test_the_headline_figures_are_those_of_the_results():
+    results = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
+    sections = {each.partition("\n")[0].lower().replace(" ", "-"): each for each in results.split("\n## ")}
+    rows = re.findall(
+        r"^\| \[.*?\]\(docs/results.md#(.+?)\)(.*)", PAGES[0].read_text(encoding="utf-8"), re.MULTILINE
+    )
+    assert len(rows) >= 6
+    for anchor, row in rows:
+        written = "".join(block[0] for block in BLOCK.finditer(sections[anchor]))
+        for figure in re.findall(r"\*\*(.+?)\*\*", row):
+            assert re.search(rf"[ (]{re.escape(figure)}[ )]", written), figure
+
+
+def test_a_benchmark_rewrites_only_its_own_block():
+    page = "<!-- benchmarks.a -->\n1\n<!-- end -->\nText\n<!-- benchmarks.a --long -->\n2\n<!-- end 0f -->\n"
+    first, text, second = with_output(page, "a --long", "| 3\\d |\n\n").partition("Text")
+    assert page.startswith(first + text)
+    assert second.splitlines()[2:-1] == ["| 3\\d |"]

@@ -1,8 +1,9 @@
-"""Holds the public interface to `public.txt`. After an addition, run: python tests/test_public.py"""
+"""Holds the public interface to `public.txt` and the manual. To update them: python tests/test_public.py"""
 
 import dataclasses
 import inspect
 import re
+import textwrap
 from functools import cached_property
 from pathlib import Path
 
@@ -60,6 +61,15 @@ def members(kind):
             yield name, signature(function) if function is member else ""
 
 
+def public_members(name, kind):
+    found = dict(members(kind))
+    return {
+        each: found[each]
+        for each in found
+        if each in ONLY.get(name, found) and each not in PRIVATE.get(name, ())
+    }
+
+
 def names():
     for package in PACKAGES:
         for name, value in exported(package).items():
@@ -68,9 +78,34 @@ def names():
                 continue
             bases = [base.__name__ for base in value.__bases__] if issubclass(value, Exception) else ()
             yield f"class {package.__name__}.{name}" + (f"({', '.join(bases)})" if bases else "")
-            for member, detail in members(value):
-                if member in ONLY.get(name, {member}) - PRIVATE.get(name, set()):
-                    yield f"    {member}{detail}"
+            yield from (f"    {member}{detail}" for member, detail in public_members(name, value).items())
+
+
+def reference():
+    """The manual's list of signatures."""
+    functions, classes = [], []
+    for package in PACKAGES:
+        for name, value in exported(package).items():
+            path = f"{package.__name__}.{name}"
+            if not inspect.isclass(value):
+                returned = inspect.signature(value).return_annotation
+                result = getattr(returned, "__name__", returned) if isinstance(returned, type | str) else None
+                functions.append(f"{path}{signature(value)}" + (f" -> {result}" if result else ""))
+            elif not issubclass(value, Exception):
+                found = public_members(name, value)
+                start = path + found.pop("__init__", "")
+                rest = [
+                    each + detail * detail.startswith("(") for each, detail in found.items() if each[0] != "_"
+                ]
+                classes.append(f"{start}: {', '.join(rest)}" if rest else start)
+    functions, classes = (
+        "\n".join(textwrap.fill(line, 110, subsequent_indent="    ") for line in each)
+        for each in (functions, classes)
+    )
+    return (
+        f"## Functions\n\n```\n{functions}\n```\n\n## Classes\n\n"
+        f"Each class is followed by its fields and methods.\n\n```\n{classes}\n```\n"
+    )
 
 
 def commands(command, words):
@@ -107,10 +142,12 @@ def test_the_interface_is_the_promised_one():
     assert interface().splitlines() == SNAPSHOT.read_text(encoding="utf-8").splitlines(), __doc__
 
 
-def test_the_manual_lists_every_public_name():
-    listed = set(re.findall(r"`(\w+)`", PAGE.read_text(encoding="utf-8")))
-    assert {name for package in PACKAGES for name in exported(package)} <= listed
+def test_the_manual_has_every_signature():
+    assert PAGE.read_text(encoding="utf-8").endswith(reference()), __doc__
 
 
 if __name__ == "__main__":
     SNAPSHOT.write_text(interface(), encoding="utf-8")
+    PAGE.write_text(
+        PAGE.read_text(encoding="utf-8").partition("## Functions")[0] + reference(), encoding="utf-8"
+    )

@@ -1,4 +1,11 @@
-"""The log-odds that a whole run fails, from its first steps. docs/findings.md gives the method."""
+"""The log-odds that a whole run fails, from its first steps. They are a logistic regression on:
+
+gain, lead: How far the loss lies below a constant guess's in the last third; the same, only where it does.
+fall: How much the loss fell in that third.
+length: The planned steps over the trial's.
+small_update: How far the typical weight matrix has changed by less than 5%.
+small_angle, risk: How far the features' angle lies below one radian, and the risk score, after the trial.
+"""
 
 import math
 from dataclasses import dataclass, field

@@ -1,7 +1,18 @@
 """The risk score: the log-odds that a network fails at a customary rate, from its weights alone.
 
 A network seldom fails for one reason alone: a little chaos, a narrow trunk and a large output add up. The
-score is a logistic regression on ten features, which docs/findings.md describes.
+score is a logistic regression on these features:
+
+    steps_to_fit: The output's standard deviation, divided by its change in one Adam step.
+    low_snr: How far the part of that standard deviation which is not due to dropout lies below 0.1.
+    low_output_std: How far all of it lies below 0.01, where gradients also differ much between inputs.
+    tiny_update: How far the output's change in one Adam step lies below 0.001.
+    logit_scale: The root mean square of the logits, above 2.
+    nlc_clipped, log_nlc: The gain for small differences between inputs, divided by that for large ones.
+    grad_norm_dispersion: The variance, over inputs, of the logarithm of the gradient's norm.
+    low_width, depth: How far the layers are below 1,000 features, and the number of layers above three.
+
+The score cannot see a run's rate or length, so its weights are held close to a fit on MNIST at one rate.
 """
 
 import math

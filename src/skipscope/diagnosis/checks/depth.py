@@ -18,7 +18,7 @@ from skipscope.records import Layer
 from skipscope.report.format import degrees, number, percent, plural
 
 _WEAK_SIGNAL = ("steps_to_fit", "low_snr", "low_output_std", "tiny_update")
-_SKIPS = f"{REPAIR}, or add skip connections, x + f(x)."
+_SKIPS = f"{REPAIR}, or add skip connections, x+f(x)."
 
 # The risk score has already decided that a network is in trouble. These limits only choose the explanation.
 _FEWEST_GATES, _LEAST_CARRIED = 3, 0.01
