@@ -171,7 +171,8 @@ class _Loop:
         with preserved(self.model), torch.no_grad():
             batch = load_batch(self.task, torch.arange(min(4, len(self.task))), 0)
             loss = self.task.losses(self.model, batch, self.processes.device)["loss"]
-        return all(tensor.isfinite().all() for tensor in (loss, *self.model.parameters()))
+            tensors = (loss, *self.model.parameters())  # a sum is far cheaper, but may itself overflow
+            return all(each.sum().isfinite() or each.isfinite().all() for each in tensors)
 
     def model_errors(self, task: str) -> AbstractContextManager[None]:
         return wrap_user_errors(f"The model cannot {task}", batch_size=self.batches.local_size)
