@@ -129,6 +129,16 @@ def test_trained_weights_are_replaced_only_on_request(trained):
     assert skipscope.repair(trained, batch(), overwrite_trained=True).after.verdict == "healthy"
 
 
+@pytest.mark.parametrize("loss", [None, nn.CrossEntropyLoss(), nn.MultiMarginLoss()])
+def test_lightly_trained_weights_are_known_by_the_labels_under_any_loss(loss):
+    inputs, model = batch(), nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
+    nn.init.normal_(model[2].weight, std=10)
+    labels = model(inputs).argmax(1)  # as if training had left no mark on the weights
+    old = state(model)
+    result = skipscope.repair(model, inputs, labels=labels, loss=loss)
+    assert result.before.verdict != "healthy" and not differing(model, old)
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 def test_other_precisions(dtype):
     model = SICK["fused_gate"]().to(dtype)

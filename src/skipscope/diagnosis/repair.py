@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from skipscope.capture import Batch, Loss
+from skipscope.capture import Batch, Loss, preserved
 from skipscope.capture.whole_weights import require_plain
 from skipscope.diagnosis.diagnose import Examination, as_in_training, examine
 from skipscope.diagnosis.evidence import Evidence
@@ -23,6 +23,7 @@ from skipscope.global_state import fork_rng, synchronized
 from skipscope.graph import Graph, Node, ops
 from skipscope.graph.layers import recurrent_cells
 from skipscope.graph.trained import trained_parameters
+from skipscope.measurement.profile import measure_graph
 from skipscope.progress import Progress, silent
 from skipscope.records import Change, Finding
 from skipscope.repairing.initialise import Actions, initialise, rescale_head
@@ -114,8 +115,7 @@ def repair(
         return _result(before, before, (), (reason,), lr, applied=False)
 
     batch, graph = setup.batch, before.graph
-    cross_entropy = None if batch.labels is None or graph.loss_values else before.diagnosis.measured.loss
-    locked = frozenset() if overwrite_trained else trained_parameters(graph, cross_entropy)
+    locked = frozenset() if overwrite_trained else trained_parameters(graph, _cross_entropy(setup, before))
     original = _snapshot(model)
     best, after, chosen, kept = before, before, original, original
     changes: tuple[Change, ...] = ()
@@ -142,6 +142,20 @@ def repair(
     if any(STALE_STATISTICS in change.reason for change in changes):
         advice += (_TRAIN_FIRST,)
     return _result(before, best, changes, advice, lr, applied=bool(changes) and not dry_run)
+
+
+def _cross_entropy(setup: TrainingSetup, examined: Examination) -> float | None:
+    """That of the output with the labels, whatever the loss that is trained on."""
+    labels = setup.batch.labels
+    if labels is None:
+        return None
+    if not examined.graph.loss_values:
+        return examined.diagnosis.measured.loss
+    if labels.ndim != 1 or labels.is_floating_point():
+        return None
+    with preserved(setup.model, setup.batch.objects):
+        profile, graph = measure_graph(setup.model, setup.batch)
+    return None if graph.loss_values else profile.loss
 
 
 def _suitable_rates(setup: TrainingSetup, examined: Examination, progress: Progress) -> Rates | None:
