@@ -28,10 +28,12 @@ class Setup:
     inputs: int
     width: int
     seeds: int = 10
+    stride: int = 1
+    """Of all pairs of inputs, one in so many is measured."""
 
 
 QUICK = Setup(inputs=32, width=512)
-FULL = PAPER = Setup(inputs=100, width=784)
+FULL = PAPER = Setup(inputs=100, width=784, stride=10)
 
 
 def run(harness: Harness, setup: Setup) -> Outcome:
@@ -50,12 +52,12 @@ def run(harness: Harness, setup: Setup) -> Outcome:
         return equations.angles_from_gram(skipscope.kernel(layer(family), vectors).numpy())
 
     def theory(family: str) -> dict[str, Any]:
-        return {"before": angles(inputs), "after": predicted(family, inputs)}
+        return {"before": before, "after": predicted(family, inputs)[:: setup.stride]}
 
     def networks(family: str, seed: int) -> dict[str, Any]:
-        return {"after": angles(layer(family, seed)(inputs))}
+        return {"after": angles(layer(family, seed)(inputs))[:: setup.stride]}
 
-    before = angles(inputs)
+    before = angles(inputs)[:: setup.stride]
     exact = harness.sweep("Predicting", theory, family=FAMILIES)["after"]
     real = harness.sweep("Measuring", networks, family=FAMILIES, seed=range(setup.seeds))["after"]
 
@@ -88,10 +90,10 @@ def run(harness: Harness, setup: Setup) -> Outcome:
             softer("A highway layer with a negative gate bias keeps more than a plain one", 3, 0),
         ],
         method=(
-            f"One layer of width {width} in {setup.seeds} seeds, on all pairs of {len(inputs)} inputs, which "
-            f"are centred and scaled to one length. The highway gate's bias is {GATE_BIAS:g}. A formula "
-            f"holds if it is within {AGREES}° of the mean over seeds. Bands are one standard deviation over "
-            "seeds."
+            f"One layer of width {width} is measured in {setup.seeds} seeds, on {len(before):,} pairs of "
+            f"{len(inputs)} inputs, which are centred and scaled to one length. The highway gate's bias is "
+            f"{GATE_BIAS:g}. A formula holds if it is within {AGREES}° of the mean over seeds. Bands are one "
+            "standard deviation over seeds."
         ),
     )
 

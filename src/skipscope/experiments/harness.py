@@ -83,6 +83,16 @@ class Harness:
         fitted = {"in_features": self.features, "num_classes": len(self.data.classes)}
         return skipscope.create_model(f"{family.replace('plain', 'mlp')}-{depth}", **fitted | options)
 
+    def classifier(self, family: str, depth: int, **options: Any) -> nn.Module:
+        """A `network` whose head reads features of a usual scale.
+
+        The paper's ResNet doubles its variance in each block. A constant undoes that, and changes no angle.
+        """
+        model = self.network(family, depth, **options)
+        if family == "residual":
+            model.head = nn.Sequential(_Scale(2 ** (-depth / 2)), model.get_submodule("head"))
+        return model
+
     @cached_property
     def split(self) -> Data:
         """The data with a test split, for the experiments that train. The others need no labels."""
@@ -108,6 +118,15 @@ class Harness:
         sample = sample_batch(data, preprocessing=self._preprocessing, size=size)
         assert sample.labels is not None
         return sample.inputs.flatten(1), sample.labels
+
+
+class _Scale(nn.Module):
+    def __init__(self, factor: float) -> None:
+        super().__init__()
+        self.factor = factor
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.factor * features
 
 
 def _read_step(file: Path) -> dict[str, Any]:

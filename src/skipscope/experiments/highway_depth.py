@@ -5,147 +5,122 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator
+from torch import nn
 
 import skipscope
-from skipscope.experiments.drawing import band, family_style, panel_legend
-from skipscope.experiments.fitting import loss_and_accuracy, train_quietly
-from skipscope.experiments.harness import Examples, Harness, Measured
-from skipscope.experiments.outcome import Claim, Outcome, exceeds, holds, unclear_unless
+from skipscope.experiments.drawing import family_style, panel_legend, shade
+from skipscope.experiments.fitting import loss_and_accuracy
+from skipscope.experiments.harness import Harness, Measured
+from skipscope.experiments.outcome import Claim, Outcome, holds, unclear_unless
+from skipscope.experiments.search import Candidate, Search, by_name, has_levelled_off
 from skipscope.report.style import figure, log_ticks
 
 SOURCE = "Srivastava, Greff and Schmidhuber (2015), the depth experiment"
 DATA = "mnist"
 KINDS = ("plain", "highway", "repaired")
-WIDTHS = {"plain": 71, "highway": 50}
-"""These give a layer of either family about 5,000 parameters."""
 
 
 @dataclass(frozen=True)
 class Setup:
     depths: tuple[int, ...]
-    rates: tuple[float, ...]
-    activations: tuple[str, ...]
-    search_examples: int
-    search_epochs: int
     examples: int
-    epochs: int
-    seeds: int
-    batch_size: int = 128
+    search: Search
 
 
-QUICK = Setup(
-    depths=(10, 50),
-    rates=(0.003, 0.05),
-    activations=("relu",),
-    search_examples=640,
-    search_epochs=1,
-    examples=1280,
-    epochs=2,
-    seeds=2,
-    batch_size=64,
-)
+QUICK = Setup(depths=(10, 50), examples=1280, search=Search(counts=(6, 2), epochs=(0.3, 2), batch_size=64))
 FULL = Setup(
     depths=(10, 20, 50, 100),
-    rates=(0.001, 0.006, 0.03),
-    activations=("relu", "tanh"),
-    search_examples=6400,
-    search_epochs=1,
-    examples=10_000,
-    epochs=6,
-    seeds=3,
+    examples=60_000,
+    search=Search(counts=(32, 16, 8, 4, 2), epochs=(0.5, 1.5, 4, 10, 40)),
 )
-PAPER_RATES = tuple(float(f"{rate:.1e}") for rate in np.geomspace(1e-4, 0.3, 20))
-PAPER = replace(
-    FULL, rates=PAPER_RATES, search_examples=60_000, search_epochs=20, examples=60_000, epochs=400
-)
+PAPER = replace(FULL, search=Search(counts=(100, 30, 10), epochs=(10, 50, 400), batch_size=128))
 
 
 def run(harness: Harness, setup: Setup) -> Outcome:
-    few, train = harness.examples(setup.search_examples), harness.examples(setup.examples)
-    test = harness.examples(10_000, held_out=True)
+    train, test = harness.examples(setup.examples), harness.examples(10_000, held_out=True)
 
-    def attempt(
-        kind: str, depth: int, activation: str, rate: float, seed: int, examples: Examples, epochs: int
-    ) -> dict[str, float]:
-        family = "highway" if kind == "highway" else "plain"
-        model = harness.network(family, depth, width=WIDTHS[family], activation=activation, seed=seed)
-        changed = kind == "repaired" and skipscope.repair(model, examples[0][:64], seed=seed).applied
-        settings = {"batch_size": setup.batch_size, "epochs": epochs, "seed": seed}
-        train_quietly(
-            model, examples, device=harness.device, optimizer="sgd", lr=rate, weight_decay=0, **settings
-        )
-        (loss, _), (_, accuracy) = loss_and_accuracy(model, examples), loss_and_accuracy(model, test)
-        return {"loss": loss, "test_accuracy": accuracy, "repaired": changed}
+    def best(kind: str, depth: int) -> dict[str, Any]:
+        def build(candidate: Candidate) -> nn.Module:
+            """The widths give a layer of either family about 5,000 parameters."""
+            options = {"activation": candidate.activation, "seed": candidate.seed}
+            if kind == "highway":
+                return harness.network("highway", depth, width=50, gate_bias=candidate.gate_bias, **options)
+            model = harness.network("plain", depth, width=71, bias_var=1e-4, **options)
+            if kind == "repaired":
+                skipscope.repair(model, train[0][:64], seed=candidate.seed)
+            return model
 
-    def search(kind: str, depth: int, activation: str, rate: float) -> dict[str, Any]:
-        return {"loss": attempt(kind, depth, activation, rate, 0, few, setup.search_epochs)["loss"]}
+        runs = setup.search.finalists(harness, f"Training {kind}-{depth}", build, train)
+        accuracies = [loss_and_accuracy(each.model, test)[1] for each in runs]
+        return by_name([each.results(train) for each in runs]) | {"test_accuracy": accuracies}
 
-    grid: dict[str, Any] = {"activation": setup.activations, "rate": setup.rates}
-    searched = harness.sweep("Searching", search, kind=KINDS, depth=setup.depths, **grid)["loss"]
-
-    def best(kind: str, seed: int, depth: int) -> dict[str, Any]:
-        losses = searched[KINDS.index(kind), setup.depths.index(depth)]
-        row, column = np.unravel_index(losses.argmin(), losses.shape)
-        activation, rate = setup.activations[row], setup.rates[column]
-        found = attempt(kind, depth, activation, rate, seed, train, setup.epochs)
-        return {**found, "activation": activation, "rate": rate}
-
-    found = harness.sweep("Training", best, kind=KINDS, seed=range(setup.seeds), depth=setup.depths)
+    found = harness.sweep("Searching", best, kind=KINDS, depth=setup.depths)
+    winners = found["loss"].argmin(-1)
+    best_runs = {name: each[*np.indices(winners.shape), winners] for name, each in found.items()}
+    level = has_levelled_off(best_runs["curve"])
     return Outcome(
-        figure=draw(setup, found),
-        claims=[unclear_unless(setup == PAPER, each) for each in claims(setup, np.log(found["loss"]))],
+        figure=draw(setup, found, best_runs),
+        claims=claims(setup, best_runs["loss"], level),
         method=(
-            "Plain networks have width 71 and highway networks 50. Each kind and depth gets the same "
-            f"search, of {len(setup.rates)} rates for SGD with momentum and of "
-            f"{' and '.join(setup.activations)}, by the training loss after {setup.search_epochs} × "
-            f"{len(few[1]):,} examples. The best setting then trains for {setup.epochs} epochs on "
-            f"{len(train[1]):,} examples, in {setup.seeds} seeds. The gate bias follows the depth, "
-            "unsearched. A run that diverges counts as guessing. A plain network that skipscope calls "
-            "healthy is left as it is by the repair. The paper searches far more settings, and trains for "
-            "hundreds of epochs. Losses are geometric means, and bands one standard deviation over seeds."
+            f"Plain networks of width 71 and highway networks of width 50 are trained on {len(train[1]):,} "
+            f"examples. Each kind and depth gets the same search. {setup.search.describe()} As in the paper, "
+            f"the run with the lowest training loss counts, and {level.sum()} of these {level.size} have "
+            "levelled off. A plain network that skipscope calls healthy is left as it is by the repair. The "
+            "paper tries 100 settings for 400 epochs each. Bands span the runs that reached the end."
         ),
     )
 
 
-def claims(setup: Setup, log_losses: np.ndarray) -> list[Claim]:
+def claims(setup: Setup, losses: np.ndarray, level: np.ndarray) -> list[Claim]:
     shallow, deep = setup.depths[0], setup.depths[-1]
-    plain, highway, repaired = log_losses[:, :, -1]
-    shallow_plain, shallow_highway, _ = log_losses[:, :, 0]
+    plain, highway, repaired = ((kind, -1) for kind in range(3))
+    shallow_plain, shallow_highway = (0, 0), (1, 0)
 
-    def against(first: np.ndarray, second: np.ndarray) -> str:
-        a, b = np.exp([first.mean(), second.mean()])
-        return f"A training loss of {a:.3g} against {b:.3g}: {a / b:.3g} times"
-
-    def plain_is_worse(claim: str, other: np.ndarray, factor: float = 1) -> Claim:
-        return Claim(claim, against(plain, other), exceeds(plain, other + np.log(factor)))
+    def ratio(claim: str, first: tuple[int, int], second: tuple[int, int], low: float, high: float) -> Claim:
+        a, b = losses[first], losses[second]
+        found = Claim(
+            claim,
+            f"A training loss of {a:.3g} against {b:.3g}: {a / b:,.1f} times",
+            holds(low < a / b < high),
+        )
+        return unclear_unless(level[first] and level[second] and setup != QUICK, found)
 
     return [
-        plain_is_worse(f"A plain network trains worse at depth {deep} than at {shallow}", shallow_plain),
-        Claim(
-            f"A highway network trains about as well at depth {deep} as at {shallow} (within a factor of 2)",
-            against(highway, shallow_highway),
-            holds((highway - shallow_highway).mean() < np.log(2)),
+        ratio(
+            f"A plain network trains worse at depth {deep} than at {shallow}", plain, shallow_plain, 2, np.inf
         ),
-        plain_is_worse(f"At depth {deep}, plain trains worse than highway", highway),
-        plain_is_worse("Its loss is over 100 times higher", highway, factor=100),
-        plain_is_worse(f"skipscope's own: at depth {deep}, plain trains worse than repaired plain", repaired),
+        ratio(
+            f"A highway network's loss at depth {deep} is at most twice that at {shallow}",
+            highway,
+            shallow_highway,
+            0,
+            2,
+        ),
+        ratio(
+            f"At depth {deep}, the plain loss is over 100 times the highway's", plain, highway, 100, np.inf
+        ),
+        ratio(
+            f"skipscope's own: at depth {deep}, plain trains worse than repaired", plain, repaired, 2, np.inf
+        ),
     ]
 
 
-def draw(setup: Setup, found: Measured) -> Figure:
-    plot, (left, right) = figure(1, 2, size=(10, 4))
+def draw(setup: Setup, found: Measured, best_runs: Measured) -> Figure:
+    plot, (loss, curves, error) = figure(1, 3, size=(13, 4))
     repaired = family_style("plain") | {"label": "Plain, repaired", "linestyle": "--"}
+    epochs = np.linspace(0, setup.search.epochs[-1], found["curve"].shape[-1] + 1)[1:]
     for index, line in enumerate([family_style("plain"), family_style("highway"), repaired]):
-        for axes, values in ((left, found["loss"]), (right, 100 * (1 - found["test_accuracy"]))):
-            band(axes, setup.depths, values[index], geometric=True, marker="o", **line)
-    left.set(title="Training loss", ylabel="Cross-entropy (nats)", ymargin=0.2)
-    right.set(title="Test error", ylabel="Error (%)")
-    for axes in (left, right):
-        axes.set(xlabel="Depth (layers)", yscale="log")
-        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-        axes.yaxis.set_major_formatter("{x:g}")
-        axes.set_yticks([], minor=True)
+        loss.plot(setup.depths, best_runs["loss"][index], marker="o", linewidth=2, **line)
+        shade(loss, setup.depths, found["loss"][index].min(-1), found["loss"][index].max(-1), line["color"])
+        curves.plot(epochs, best_runs["curve"][index, -1], linewidth=2, **line)
+        error.plot(
+            setup.depths, 100 * (1 - best_runs["test_accuracy"][index]), marker="o", linewidth=2, **line
+        )
+    entropy = {"ylabel": "Cross-entropy (nats)", "yscale": "log"}
+    loss.set(title="Training loss at the end", xlabel="Depth (layers)", **entropy)
+    curves.set(title=f"Training loss at depth {setup.depths[-1]}", xlabel="Epoch", **entropy)
+    error.set(title="Test error", xlabel="Depth (layers)", ylabel="Error (%)", ylim=(0, None))
+    for axes in (loss, error):
         log_ticks(axes, setup.depths)
-    panel_legend(left, loc="lower left", handlelength=3.2)
+    panel_legend(error, loc="upper left", handlelength=3.2)
     return plot

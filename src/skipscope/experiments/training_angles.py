@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 import skipscope
 from skipscope.experiments import equations
 from skipscope.experiments.drawing import panel_legend
-from skipscope.experiments.fitting import loss_and_accuracy, train_quietly
+from skipscope.experiments.fitting import found_rate, loss_and_accuracy, train_quietly
 from skipscope.experiments.harness import Harness, Measured
 from skipscope.experiments.outcome import Claim, Outcome, comparison, exceeds, holds, unclear_unless
 from skipscope.report.style import FAMILY_COLOURS, FAMILY_LABELS, INK, MUTED, figure
@@ -29,28 +29,33 @@ class Setup:
     width: int
     epochs: int
     seeds: int
-    lr: float = 0.01
 
 
-QUICK = Setup(depth=6, width=64, epochs=15, seeds=3, lr=0.05)
-FULL = Setup(depth=20, width=256, epochs=60, seeds=5)
-PAPER = Setup(depth=20, width=784, epochs=200, seeds=10)
+QUICK = Setup(depth=6, width=64, epochs=15, seeds=3)
+FULL = PAPER = Setup(depth=100, width=784, epochs=100, seeds=10)
 
 
 def run(harness: Harness, setup: Setup) -> Outcome:
     networks = {"one-layer": ("plain", 1)} | {family: (family, setup.depth) for family in equations.FAMILIES}
     test = harness.examples(2000, held_out=True)
-    settings = {"optimizer": "sgd", "lr": setup.lr, "clip": 1, "batch_size": 25, "epochs": setup.epochs}
+    settings = {"optimizer": "sgd", "clip": 1, "batch_size": 25, "epochs": setup.epochs}
 
-    def training(network: str, seed: int) -> dict[str, Any]:
+    def rate(network: str) -> dict[str, float]:
+        model = harness.classifier(*networks[network], width=setup.width, seed=0)
+        return found_rate(model, harness.few_labels(10, seed=0), device=harness.device, **settings)
+
+    advised = harness.sweep("Finding rates", rate, network=list(networks))
+
+    def trained(network: str, seed: int, lr: float) -> dict[str, Any]:
         inputs, labels = examples = harness.few_labels(10, seed=seed)
-        model = harness.network(*networks[network], width=setup.width, seed=seed)
+        model = harness.classifier(*networks[network], width=setup.width, seed=seed)
+        warmup = advised["warmup"][list(networks).index(network)]
 
         def features() -> skipscope.Layer:
             return skipscope.measure(model.train(), inputs, labels=labels).layers[-2]
 
         before = features()
-        train_quietly(model, examples, device=harness.device, seed=seed, **settings)
+        train_quietly(model, examples, device=harness.device, seed=seed, lr=lr, warmup=warmup, **settings)
         after = features()
         return {
             "within": [before.angle_within, after.angle_within],
@@ -58,6 +63,17 @@ def run(harness: Harness, setup: Setup) -> Outcome:
             "train_accuracy": loss_and_accuracy(model, examples)[1],
             "test_accuracy": loss_and_accuracy(model, test)[1],
         }
+
+    def fitting_rate(network: str) -> dict[str, float]:
+        """A collapsed network can stay on a plateau for longer than `find_lr` looks."""
+        first = advised["lr"][list(networks).index(network)]
+        lower = (first / divisor for divisor in (1, 3, 10))
+        return {"lr": next((lr for lr in lower if trained(network, 0, lr)["train_accuracy"] == 1), first)}
+
+    rates = harness.sweep("Trying rates", fitting_rate, network=list(networks))["lr"]
+
+    def training(network: str, seed: int) -> dict[str, Any]:
+        return trained(network, seed, rates[list(networks).index(network)])
 
     found = harness.sweep("Training", training, network=list(networks), seed=range(setup.seeds))
     within, between = np.degrees(found["within"]), np.degrees(found["between"])
@@ -71,30 +87,41 @@ def run(harness: Harness, setup: Setup) -> Outcome:
     separates = partial(comparison, measured="Between exceeds within by {:.1f}°, against {:.1f}°")
 
     fitted = ", ".join(f"{accuracy:.0%}" for accuracy in found["train_accuracy"].mean(1))
-    converged = setup != QUICK and (found["train_accuracy"] == 1).all()
+    peaks, advice = (", ".join(f"{lr:.2g}" for lr in each) for each in (rates, advised["lr"]))
+    fits = (found["train_accuracy"] == 1).all(1) & (setup != QUICK)
     of_training = [
-        Claim("One layer: angles within a class shrink", moves(within[0]), exceeds(*within[0].T)),
-        Claim("One layer: angles between classes grow", moves(between[0]), exceeds(*between[0].T[::-1])),
-        separates("A deep ResNet separates the classes better than a deep plain network", residual, plain),
-        separates("With BatchNorm it separates them better still", normalised, residual),
+        (fits[0], Claim("One layer: angles within a class shrink", moves(within[0]), exceeds(*within[0].T))),
+        (
+            fits[0],
+            Claim("One layer: angles between classes grow", moves(between[0]), exceeds(*between[0].T[::-1])),
+        ),
+        (
+            fits[1:3].all(),
+            separates(
+                "A deep ResNet separates the classes better than a deep plain network", residual, plain
+            ),
+        ),
+        (fits[2:].all(), separates("With BatchNorm it separates them better still", normalised, residual)),
     ]
     return Outcome(
         figure=draw(setup, found, small, large),
         claims=[
             Claim(
-                "Equation 7 parts small angles from large ones most where θ is near 0° or 180°",
+                "Equation 7, cos θ · cos(θ − angle), separates small angles from large ones most where θ is "
+                "near 0° or 180°",
                 f"For {SMALL}° and {LARGE}°, at θ = {peak}°",
                 holds(min(peak, 180 - peak) <= NEAR),
             ),
-            *(unclear_unless(converged, each) for each in of_training),
+            *(unclear_unless(*each) for each in of_training),
         ],
         method=(
             f"Networks of width {setup.width} are trained on 10 labels a class for {setup.epochs} epochs, by "
-            f"SGD with momentum at a rate of {setup.lr:g} and a gradient clipped to norm 1. The deep ones "
-            f"have {setup.depth} blocks. The paper gives neither depth nor schedule, and its networks are as "
-            f"wide as their input. In the figure's order they fit {fitted} of those labels. Angles are "
-            "between the features that the head reads, on the labelled inputs. Bars are one standard "
-            f"deviation over {setup.seeds} seeds."
+            "SGD with momentum and a gradient clipped to norm 1. In the figure's order, find_lr advises the "
+            f"rates {advice}. A rate is lowered if the first seed does not fit its labels, which gives "
+            f"{peaks}. The networks then fit {fitted}. The deep ones have {setup.depth} blocks, and a "
+            "constant before the ResNet's head undoes the growth of its scale. The paper gives neither depth "
+            "nor schedule. Angles are between the features that the head reads, on the labelled inputs. Bars "
+            f"are one standard deviation over {setup.seeds} seeds."
         ),
     )
 
