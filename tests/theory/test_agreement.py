@@ -36,7 +36,7 @@ def test_theory_stops_where_it_parts_from_the_measurement(wrong_rule, tmp_path):
     diagnosis = diagnose(model, X)
     predicted = diagnosis.predicted
     assert predicted.unreliable_from == "1"
-    assert "parts from the measurement at 1," in predicted.notes[-2]
+    assert "parts from the measurement at module 1," in predicted.notes[-2]
     assert [row.name for row in predicted] == [row.name for row in diagnosis.measured]
     assert errors(diagnosis)[0] < radians(6) and isnan(predicted["46"].angle)
 

@@ -10,7 +10,7 @@ from torch import nn
 import skipscope
 from skipscope.loading.flag_wording import for_training
 from skipscope.runs.recipe import Recipe
-from skipscope.training import head_features, initial_diagnosis, trainer
+from skipscope.training import initial_diagnosis, linear_probe, trainer
 from skipscope.training.optimizers import build_optimizers
 from tests.report.made_up import diverged
 
@@ -37,7 +37,7 @@ def train(model, data, **settings):
     ],
 )
 def test_the_trial_does_not_change_the_run(settings, blobs, monkeypatch):
-    monkeypatch.setattr(head_features, "MOST_CACHED", 0)  # with cached features, so small a set has no trial
+    monkeypatch.setattr(linear_probe, "MOST_CACHED", 0)  # with cached features, so small a set has no trial
     checked = network().eval()
     unchecked = copy.deepcopy(checked)
     run, _ = train(checked, blobs, **settings)
