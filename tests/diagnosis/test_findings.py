@@ -8,17 +8,9 @@ from torch import nn
 
 import skipscope
 from benchmarks.cases import HOPELESS, SICK, Highway, Residual, RowTransformer, classifier, he, plain
+from benchmarks.kernel_networks import Apply
 from benchmarks.survey.networks import Gated, dense, stack
 from tests.repairing import networks
-
-
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 def found(model, inputs, **options):
