@@ -1,7 +1,7 @@
 """Run the commands that docs/results.md names, and write their output into that page.
 
-It takes about five hours. After an interruption, it goes on with the tables that are not from the present
-code and machine.
+It takes about three hours on two cores. After an interruption, it goes on with the tables that are not from
+the present code and machine.
 """
 
 import argparse
@@ -10,18 +10,41 @@ import os
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from threading import Lock
 
 from benchmarks.cache import ROOT, version
 from skipscope.files import write_text
 
 PAGE = ROOT / "docs" / "results.md"
 BLOCK = re.compile(r"<!-- benchmarks\.(?P<line>.+?) -->\n.*?<!-- end ?(?P<version>\w*) -->", re.DOTALL)
+UNTIMED = (
+    *("survey --cure", "detection", "repair cures", "survey", "rates", "watch --long", "instability"),
+    *("pairs", "pretrained"),
+)
+"""The commands that start so time nothing, so they run side by side, on a thread each. The longest lead."""
+_WRITING = Lock()
 
 
 def with_output(page, line, output):
     """The page, with the output of a command in that command's block."""
     new = f"<!-- benchmarks.{line} -->\n{output.strip()}\n<!-- end {version()} -->"
     return BLOCK.sub(lambda block: new if block["line"] == line else block[0], page)
+
+
+def run(line, peer, **environment):
+    """Writes a command's block, and tells whether the command succeeded."""
+    print(f"python -m benchmarks.{line}", flush=True)
+    command = [sys.executable, "-m", *f"benchmarks.{line}".split()]
+    if peer and line == "kernels speed":
+        command += ["--peer", peer]
+    done = subprocess.run(
+        command, stdout=subprocess.PIPE, encoding="utf-8", cwd=ROOT, env=os.environ | environment, check=False
+    )
+    if not done.returncode:
+        with _WRITING:
+            write_text(PAGE, with_output(PAGE.read_text(encoding="utf-8"), line, done.stdout))
+    return not done.returncode
 
 
 def main():
@@ -32,21 +55,18 @@ def main():
     if "SKIPSCOPE_DATA" not in os.environ:
         parser.error("set SKIPSCOPE_DATA, as docs/results.md describes")
     if not importlib.util.find_spec("lsuv"):
-        parser.error('install the peers: pip install ".[benchmark]"')
+        parser.error('install the peers: pip install -e ".[benchmark]"')
 
-    failed = []
-    for block in BLOCK.finditer(PAGE.read_text(encoding="utf-8")):
-        line = block["line"]
-        if not (line.startswith(tuple(options.only)) if options.only else block["version"] != version()):
-            continue
-        print(f"python -m benchmarks.{line}", flush=True)
-        peer = ["--peer", options.peer] if options.peer and line == "kernels speed" else []
-        command = [sys.executable, "-m", *f"benchmarks.{line}".split(), *peer]
-        run = subprocess.run(command, stdout=subprocess.PIPE, encoding="utf-8", cwd=ROOT, check=False)
-        if run.returncode:
-            failed.append(line)
-        else:
-            write_text(PAGE, with_output(PAGE.read_text(encoding="utf-8"), line, run.stdout))
+    lines = [
+        block["line"]
+        for block in BLOCK.finditer(PAGE.read_text(encoding="utf-8"))
+        if (block["line"].startswith(tuple(options.only)) if options.only else block["version"] != version())
+    ]
+    untimed = list(dict.fromkeys(line for start in UNTIMED for line in lines if line.startswith(start)))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        runs = {line: pool.submit(run, line, options.peer, OMP_NUM_THREADS="1") for line in untimed}
+    failed = [line for line, each in runs.items() if not each.result()]
+    failed += [line for line in lines if line not in runs and not run(line, options.peer)]
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
 
 

@@ -4,7 +4,6 @@ The defaults were chosen on other triples of classes: 2, 3, 4 and 5, 6, 7 of CIF
 5, 7, 9 of Fashion-MNIST.
 """
 
-import argparse
 import time
 from dataclasses import replace
 
@@ -32,8 +31,8 @@ def features(split):
     return torch.cat([loaded.model(prepare(each, loaded.preprocessing)) for each in split.inputs.split(16)])
 
 
-def rows(name, source):
-    whole, classes = load_data(source), CLASSES[name]
+def rows(name):
+    whole, classes = load_data(name), CLASSES[name]
     test = first_of(whole.test, classes, TESTS_PER_CLASS)
     test_features, names = features(test), tuple(whole.classes[each] for each in classes)
     for count in (5, 20, 60):
@@ -41,21 +40,14 @@ def rows(name, source):
         regression = LogisticRegression(max_iter=2000).fit(features(data.train), data.train.labels)
         row = [name, str(count), f"{regression.score(test_features, test.labels):.1%}"]
         for epochs in (3, 10):
-            began = time.process_time()
+            began = time.perf_counter()
             run = skipscope.train("resnet18", data, weights=WEIGHTS, epochs=epochs, validate_every=epochs)
-            row.append(f"{run.metrics['top1']:.1%} in {time.process_time() - began:.0f} s")
+            row.append(f"{run.metrics['top1']:.1%} in {time.perf_counter() - began:.0f} s")
         yield row
 
 
-def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.finetuning", description=__doc__)
-    parser.add_argument("--fashion", default="fashion-mnist", help="Fashion-MNIST's folder, if it is on disk")
-    sources = {"cifar10": "cifar10", "fashion-mnist": parser.parse_args().fashion}
+if __name__ == "__main__":
     print_table(
         ["Data", "Labels a class", "Logistic regression", "3 epochs", "10 epochs"],
-        (row for name, source in sources.items() for row in rows(name, source)),
+        (row for name in CLASSES for row in rows(name)),
     )
-
-
-if __name__ == "__main__":
-    main()

@@ -2,7 +2,6 @@
 
 python -m benchmarks.repair          the sick networks: as written, He, LSUV, AnyInit and repaired
 python -m benchmarks.repair cost     the time of a repair over that of a diagnosis without the theory
-python -m benchmarks.repair deep     two networks of 1,000 layers, trained on MNIST
 """
 
 import argparse
@@ -89,25 +88,20 @@ def cures():
         print(name, *(f"{score:.1%}" for score in row), file=sys.stderr)
 
 
-DEEP = {
-    "relu_1000": (lambda: plain(1000), 3e-5),
-    "highway_1000": (lambda: classifier(*(Highway(0.0) for _ in range(1000))), 1e-3),
-}
-"""Networks of width 64, with Adam's learning rate."""
+DEEP = (partial(plain, 1000), lambda: classifier(*(Highway(0.0) for _ in range(1000))))
 
 
 def costs():
-    networks = SICK | {name: factory for name, (factory, _) in DEEP.items()}
     skipscope.repair(SICK["dead_layer"](), batch())  # loads and compiles, outside the timing
     ratios = []
-    for factory in networks.values():
+    for factory in (*SICK.values(), *DEEP):
         torch.manual_seed(0)
         model = factory()
         diagnosis = seconds(partial(skipscope.diagnose, predict=False), model)
         ratios.append(seconds(skipscope.repair, model) / diagnosis)
     print(
-        f"On these {len(ratios)} networks, a repair takes {median(ratios):.1f} times as long as a diagnosis "
-        f"without the theory at the median, and {max(ratios):.1f} times at most."
+        f"On these networks and two of 1,000 layers, a repair takes {median(ratios):.1f} times as long as a "
+        f"diagnosis without the theory at the median, and {max(ratios):.1f} times at most."
     )
 
 
@@ -117,43 +111,8 @@ def seconds(work, model):
     return time.process_time() - start
 
 
-@torch.no_grad()
-def accuracy(model, images, labels):
-    return (model.eval()(images).argmax(1) == labels).float().mean().item()
-
-
-def train_deep(factory, rate, *, held_out=4000, goal=0.92, most_steps=2000):
-    """Train until `goal` is met on held-out training images, and only then look at the test set."""
-    torch.set_flush_denormal(True)
-    torch.manual_seed(0)
-    model = factory()
-    skipscope.repair(model, batch())
-    order = torch.randperm(60_000)  # the file's last images are easier than most
-    images, labels = (each[order] for each in mnist("train"))
-    optimizer = torch.optim.Adam(model.parameters(), rate, fused=True)
-    for step in range(1, most_steps + 1):
-        chosen = torch.randint(len(images) - held_out, (128,))
-        optimizer.zero_grad()
-        nn.functional.cross_entropy(model.train()(images[chosen]), labels[chosen]).backward()
-        optimizer.step()
-        if step % 50 == 0:
-            score = accuracy(model, images[-held_out:], labels[-held_out:])
-            print(f"step {step}: {score:.1%} on held-out images", file=sys.stderr)
-            if score >= goal:
-                break
-    return [step, accuracy(model, *mnist("t10k"))]
-
-
-def deep():
-    rows = []
-    for name, (factory, rate) in DEEP.items():
-        steps, score = remembered(name, partial(train_deep, factory, rate))
-        rows.append([name, f"{rate:g}", str(steps), f"{score:.1%}"])
-    print_table(["Network", "Learning rate", "Steps", "Test accuracy"], rows)
-
-
 if __name__ == "__main__":
-    tables = {"cures": cures, "cost": costs, "deep": deep}
+    tables = {"cures": cures, "cost": costs}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("table", nargs="?", choices=tables, default="cures")
     torch.set_num_threads(1)

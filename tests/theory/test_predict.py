@@ -178,6 +178,15 @@ def test_gradient_of_a_loss_that_the_model_returns():
     assert "random direction" in predict(scored(lambda logits: logits.square().mean()), x).notes[-1]
 
 
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_a_diagnosis_says_when_the_predicted_gradient_is_not_that_of_the_loss(reduction):
+    model, labels = nn.Sequential(dense(12), nn.ReLU(), dense(192, 4, gain=0.1)), torch.arange(len(X)) % 4
+    found = skipscope.diagnose(model, X, labels=labels, loss=nn.CrossEntropyLoss(reduction=reduction))
+    agrees = found.predicted.layers[0].grad_rms == pytest.approx(found.measured.layers[0].grad_rms, rel=0.15)
+    assert agrees == (reduction == "mean")
+    assert sum("gradient" in note for note in found.predicted.notes) == (not agrees)
+
+
 def test_the_gradient_passes_a_packed_recurrence():
     def forward(x, a, gru, b):
         return b(gru(nn.utils.rnn.pack_padded_sequence(a(x), [5, 4, 3, 2], batch_first=True))[1][-1])

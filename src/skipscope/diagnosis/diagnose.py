@@ -123,14 +123,7 @@ def diagnose(
         diagnosis, graph, *_ = examine(setup, progress=progress)
     if not predict:
         return diagnosis
-    return with_prediction(
-        diagnosis,
-        graph,
-        labels=setup.batch.labels,
-        custom_loss=loss is not None,
-        memory=memory,
-        progress=progress,
-    )
+    return with_prediction(diagnosis, graph, labels=setup.batch.labels, memory=memory, progress=progress)
 
 
 @synchronized

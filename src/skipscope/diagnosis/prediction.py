@@ -17,7 +17,6 @@ def with_prediction(
     graph: Graph,
     *,
     labels: Tensor | None,
-    custom_loss: bool,
     memory: int,
     progress: Progress,
 ) -> Diagnosis:
@@ -34,7 +33,4 @@ def with_prediction(
             note = f"There is no prediction, because of a bug in the theory: {type(error).__name__}: {error}"
             warnings.warn(f"{note}. skipscope.predict gives its traceback.", RuntimeWarning, stacklevel=4)
         return replace(diagnosis, notes=(*diagnosis.notes, note))
-    notes = predicted.notes
-    if custom_loss:
-        notes += ("The predicted gradient is not that of your loss, so compare only the slopes.",)
-    return replace(diagnosis, predicted=replace(predicted, model=diagnosis.measured.model, notes=notes))
+    return replace(diagnosis, predicted=replace(predicted, model=diagnosis.measured.model))

@@ -186,8 +186,8 @@ class ProfiledGraph:
     def location(self, row: Layer) -> str:
         """Such as "body.14 (layer 15 of 100)"."""
         if self.depth < 2:
-            return row_label(row)
-        return f"{row_label(row)} (layer {max(self.depths[row.name], 1)} of {self.depth})"
+            return in_sentence(row.name)
+        return f"{in_sentence(row.name)} (layer {max(self.depths[row.name], 1)} of {self.depth})"
 
     @property
     def first_row(self) -> Layer:
@@ -215,10 +215,6 @@ class ProfiledGraph:
 
     def layers_between(self, first: Layer, last: Layer) -> int:
         return max(self.depths[last.name] - self.depths[first.name], 1)
-
-
-def row_label(row: Layer) -> str:
-    return in_sentence(row.name)
 
 
 def std_between_inputs(row: Layer) -> float:

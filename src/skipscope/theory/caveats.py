@@ -72,7 +72,7 @@ class Caveats:
             )
         if self.graph.loss_values and own_labels(self.graph) is None:
             notes.append(
-                "Predicted gradients follow a random direction, not the loss that the model returns. "
+                "Predicted gradients follow a random direction, since the loss is not a mean cross-entropy. "
                 "Compare their slope with the measured ones, and not their size."
             )
         if self.unreliable_from:

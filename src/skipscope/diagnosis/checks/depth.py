@@ -8,14 +8,14 @@ import torch
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.fault import REPAIR, Fault
 from skipscope.diagnosis.probe import LEARNING_RATE
-from skipscope.diagnosis.profiled_graph import row_label, sensitivity, std_between_inputs
+from skipscope.diagnosis.profiled_graph import sensitivity, std_between_inputs
 from skipscope.diagnosis.risk import HIGH_DISPERSION, MILD_DROPOUT
 from skipscope.graph import ops
 from skipscope.graph.layers import dropout_rate, norm
 from skipscope.graph.topology import source_row
 from skipscope.measurement import mean_angle
 from skipscope.records import Layer
-from skipscope.report.format import degrees, number, percent, plural
+from skipscope.report.format import degrees, in_sentence, number, percent, plural
 
 _WEAK_SIGNAL = ("steps_to_fit", "low_snr", "low_output_std", "tiny_update")
 _SKIPS = f"{REPAIR}, or add skip connections, x+f(x)."
@@ -107,7 +107,7 @@ def exploding_activations(evidence: Evidence) -> Fault | None:
         evidence.severity,
         row,
         f"The signal is too large from {evidence.location(row)} on, and reaches a scale of "
-        f"{number(last.rms)} at {row_label(last)}. "
+        f"{number(last.rms)} at {in_sentence(last.name)}. "
         + (cause or "The first weights are too large for these inputs."),
         f"{REPAIR}, or "
         + ("scale each branch down by the depth." if evidence.has_skips else "use smaller weights."),
@@ -140,7 +140,7 @@ def vanishing_activations(evidence: Evidence) -> Fault | None:
         evidence.severity,
         row,
         f"The signal fades away at {evidence.location(row)}: its scale falls from {number(first.rms)} to "
-        f"{number(last.rms)} at {row_label(last)}. "
+        f"{number(last.rms)} at {in_sentence(last.name)}. "
         + (f"Each layer keeps {percent(kept)} of it." if kept < 1 else "The first weights are too small."),
         f"{REPAIR}, or use larger weights.",
     )
@@ -351,7 +351,7 @@ def vanishing_gradients(evidence: Evidence) -> Fault | None:
     return Fault(
         evidence.severity,
         row,
-        f"The gradient fades on its way back, from {number(last.grad_rms)} at {row_label(last)} to "
+        f"The gradient fades on its way back, from {number(last.grad_rms)} at {in_sentence(last.name)} to "
         f"{number(row.grad_rms)} at {evidence.location(row)}. The layers up to there will hardly learn.",
         f"{REPAIR}, or keep norms and activations off the trunk." if evidence.has_skips else _SKIPS,
     )

@@ -8,7 +8,6 @@ from torch import Tensor
 from skipscope.capture.lazy_init.tensor import LazyTensor, entries
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.fault import REPAIR, Fault
-from skipscope.diagnosis.profiled_graph import row_label
 from skipscope.graph import Node, ops
 from skipscope.graph.layers import NORMS, dropout, learned_weight, norm
 from skipscope.graph.nodes import ancestors
@@ -16,7 +15,7 @@ from skipscope.graph.topology import numbers_per_input
 from skipscope.graph.trained import structure
 from skipscope.measurement.angles import root_mean_square
 from skipscope.records import Layer
-from skipscope.report.format import number, percent, plural
+from skipscope.report.format import in_sentence, number, percent, plural
 
 _HARD_RELUS = {"relu", "relu6", "hardtanh", "clamp", "clamp_min"}
 _THRESHOLDS = {"threshold", "hardshrink", "softshrink"}
@@ -203,8 +202,8 @@ def dead_units(evidence: Evidence) -> Fault | None:
                 "failing" if silenced else evidence.severity,
                 row,
                 f"{percent(dead)} of the units of {evidence.location(row)} are off for every input, "
-                f"because {row_label(before)} keeps them below {'its threshold' if is_off else 'zero'}. "
-                f"{'No' if silenced else 'Hardly any'} "
+                f"because {in_sentence(before.name)} keeps them below "
+                f"{'its threshold' if is_off else 'zero'}. {'No' if silenced else 'Hardly any'} "
                 "gradient passes.",
                 f"{REPAIR}, or "
                 + ("remove this activation." if units <= _FEW_UNITS else "set that layer's bias to 0."),
@@ -272,7 +271,7 @@ def oversized_head(evidence: Evidence) -> Fault | None:
     return Fault(
         "note" if harmless else evidence.severity_of_cause,
         row,
-        f"The last layer, {row_label(row)}, magnifies its features {number(gain)}-fold, so the outputs "
-        f"start at ±{number(logits.rms)}.{first_loss} Training will first have to undo that.",
+        f"The last layer, {in_sentence(row.name)}, magnifies its features {number(gain)}-fold, so the "
+        f"outputs start at ±{number(logits.rms)}.{first_loss} Training will first have to undo that.",
         f"{REPAIR}, or give the head's weights a standard deviation of {head.fan_in**-0.5:.2g} or less.",
     )

@@ -6,10 +6,9 @@ from torch import Tensor
 
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.fault import REPAIR, Fault
-from skipscope.diagnosis.profiled_graph import row_label
 from skipscope.graph import Node, Value, ops
 from skipscope.graph.nodes import ancestors
-from skipscope.report.format import number
+from skipscope.report.format import in_sentence, number
 
 _GROWING, _EXPLODED = 10, 100
 """The factors by which a signal has begun to grow, and at which growth explains an overflow."""
@@ -61,7 +60,7 @@ def overflow(evidence: Evidence) -> Fault | None:
             row,
             f"The signal overflows {_type_name(node)} at {location}. Its scale has grown from "
             f"{number(first.rms)} to "
-            f"{number(peak.rms)}, and was ten times too large as early as {row_label(start)}.",
+            f"{number(peak.rms)}, and was ten times too large as early as {in_sentence(start.name)}.",
             f"{REPAIR}, or normalise the signal in each block.",
         )
     if evidence.profile.predicted:

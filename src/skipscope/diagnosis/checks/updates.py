@@ -12,13 +12,12 @@ from skipscope.capture import LazyTensor
 from skipscope.diagnosis.checks.layers import has_zero_weight, stuck_at_zero
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.fault import Fault, Severity
-from skipscope.diagnosis.profiled_graph import row_label
 from skipscope.diagnosis.training_steps import loss_on
 from skipscope.errors import first_few
 from skipscope.graph import Node, Value
 from skipscope.graph.nodes import LOSS, ancestors
 from skipscope.graph.trained import trained_parameters
-from skipscope.report.format import percent, plural
+from skipscope.report.format import in_sentence, percent, plural
 
 _FLAT = {"round", "floor", "ceil", "trunc", "fix", "sign", "sgn", "heaviside", "floor_divide", "floordiv"}
 """Autograd follows these, but their slope is zero."""
@@ -334,8 +333,8 @@ def _cut_inside_function(evidence: Evidence) -> Fault | None:
             return Fault(
                 evidence.severity_of_cause,
                 later,
-                f"No gradient goes back from {evidence.location(later)} to {row_label(row)}, so the layers "
-                "up to there cannot learn, although their parameters ask for gradients.",
+                f"No gradient goes back from {evidence.location(later)} to {in_sentence(row.name)}, so the "
+                "layers up to there cannot learn, although their parameters ask for gradients.",
                 "Give the operation between the two a gradient, or freeze those layers.",
             )
     return None
