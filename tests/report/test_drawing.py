@@ -113,6 +113,24 @@ def test_predictions_are_marked_and_no_measurement_passes_for_one():
     assert all(np.isnan(heights[2]) for heights in dashed)
 
 
+@pytest.mark.parametrize("start", [None, "head"])
+def test_the_head_of_a_page_explains_the_marks_that_it_shows(start):
+    result = replace(
+        diagnosis(), predicted=made_up.predicted(made_up.residual_rows(3), unreliable_from=start)
+    )
+    for each in (result, Comparison(diagnoses=(result, diagnosis(model="other")))):
+        head = Page(each.to_html().partition("</header>")[0]).text
+        assert ("predicted ?" in head) == ("marked ? is unreliable" in head) == bool(start)
+
+
+def test_a_numbered_module_is_called_a_module_wherever_a_finding_points_at_it():
+    measured = Profile(layers=tuple(row(str(i)) for i in range(20)))
+    result = Diagnosis(verdict="failing", findings=(finding("15"),), measured=measured)
+    assert "Collapse at module 15" in " ".join(Page(result.to_html()).text.split())
+    assert "^ module 15" in str(result)
+    assert "collapse at module 15" in result.plot().axes[0].get_legend_handles_labels()[1]
+
+
 def test_the_plot_shows_the_trunk_in_degrees_under_the_band():
     result = diagnosis(20)
     axes = result.plot().axes[0]

@@ -199,6 +199,11 @@ class Network:
             ("First gradient", GRADIENT, self.ends[0]),
         ]
 
+    @property
+    def headline_reliability(self) -> list[str | None]:
+        shown = [(quantity, at) for _, quantity, at in self.headline if self.predicted_text(quantity, at)]
+        return [self.reliability_of(*each) for each in shown]
+
     def text(self, quantity: Quantity, position: int) -> str:
         if self.profile.predicted:
             return self.predicted_text(quantity, position) or "-"

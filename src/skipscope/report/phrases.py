@@ -65,7 +65,7 @@ def shared_notes(comparison: Comparison) -> list[str]:
 
 def repair_summary(repair: Repair) -> str:
     parameters = plural(len({change.parameter for change in repair.changes}), "parameter")
-    done = f"{parameters} changed" if repair.applied else f"{parameters} planned, none changed"
+    done = f"{parameters} changed" if repair.applied else f"dry run, {parameters} would change"
     rate = f"; train at a rate of {rates(repair.lr)}" if repair.lr else ""
     return (done if repair.changes else "no weights changed") + rate
 

@@ -15,7 +15,7 @@ from skipscope.records import Layer
 from skipscope.report import style, trial_plots
 from skipscope.report.axes import MOST_MARKERS, decade_axis, degree_axis, depth_axis, legend, mark_off_scale
 from skipscope.report.curves import ANGLE, QUANTITIES, Network, Quantity, networks, tried
-from skipscope.report.format import humanise, shortened
+from skipscope.report.format import humanise, in_sentence, shortened
 from skipscope.report.results import Repair, Result
 
 BLUE, RED = style.COLOURS[:2]
@@ -152,7 +152,7 @@ def _faults(axes: Axes, network: Network, *, named: bool) -> None:
         axes.axvspan(start, end, color=RED, alpha=0.1, linewidth=0)
     if network.first_fault is not None:
         finding = network.located_faults[0]
-        label = style.literal(f"{humanise(finding.code)} at {shortened(finding.layer, 28)}")
+        label = style.literal(f"{humanise(finding.code)} at {shortened(in_sentence(finding.layer), 28)}")
         axes.axvline(
             network.depths[network.first_fault], color=RED, linewidth=1, label=label if named else None
         )

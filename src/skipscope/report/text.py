@@ -10,7 +10,16 @@ from rich.text import Text
 from skipscope.records import Finding, Trial
 from skipscope.report import phrases
 from skipscope.report.curves import ANGLE, QUANTITIES, Network, networks, tried
-from skipscope.report.format import degrees, humanise, number, plural, printable, share, shortened
+from skipscope.report.format import (
+    degrees,
+    humanise,
+    in_sentence,
+    number,
+    plural,
+    printable,
+    share,
+    shortened,
+)
 from skipscope.report.results import Comparison, Diagnosis, LearningRate, Profile, Repair, Result, WatchReport
 from skipscope.report.sparkline import angle_bars, column, decade_bars, loss_bars, sparkline
 
@@ -254,7 +263,7 @@ class Writer:
             lines.append(_curve("update", share(sizes[0]), bars, share(sizes[-1])))
         if network.first_fault is not None:
             at = INDENT + 9 + column(network, network.first_fault, width)
-            name = shortened(rows[network.first_fault].name, max(at - 1, self.width - at - 2))
+            name = shortened(in_sentence(rows[network.first_fault].name), max(at - 1, self.width - at - 2))
             fits = at + 2 + len(name) <= self.width
             pointer = " " * at + f"^ {name}" if fits else f"{name} ^".rjust(at + 1)
             lines.append(Text(pointer, COLOURS[network.located_faults[0].severity]))

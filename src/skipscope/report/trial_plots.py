@@ -133,7 +133,7 @@ def _updates(axes: Axes, drawn: Coloured) -> None:
     decade_axis(axes)
     axes.yaxis.set_major_formatter(FuncFormatter(lambda power, _: _power_as_share(round(power))))
     names = {tuple(network.updates) for network, _ in drawn}
-    set_title(axes, UPDATES, "Layer")
+    set_title(axes, UPDATES, "Layer, by module name" if len(names) == 1 else "Layer")
     if not any(names):
         diverged = any(not math.isfinite(network.trials[0].losses[-1]) for network, _ in drawn)
         text = (

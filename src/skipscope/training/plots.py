@@ -108,3 +108,4 @@ def _name_layers(axes: Axes, names: list[str]) -> None:
     ticks = np.unique(np.linspace(0, len(names) - 1, 8).round().astype(int))
     labels = [literal(shortened(names[tick], 22)) for tick in ticks]
     axes.set_xticks(ticks, labels, rotation=35, ha="right", rotation_mode="anchor")
+    axes.set_xlabel("Layer, by module name")
