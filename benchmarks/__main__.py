@@ -19,7 +19,7 @@ from skipscope.files import write_text
 PAGE = ROOT / "docs" / "results.md"
 BLOCK = re.compile(r"<!-- benchmarks\.(?P<line>.+?) -->\n.*?<!-- end ?(?P<version>\w*) -->", re.DOTALL)
 UNTIMED = (
-    *("survey --cure", "detection", "repair cures", "survey", "rates", "watch --long", "instability"),
+    *("survey --cure", "rates", "repair cures", "survey", "detection", "watch --long", "instability"),
     *("pairs", "pretrained"),
 )
 """The commands that start so time nothing, so they run side by side, on a thread each. The longest lead."""

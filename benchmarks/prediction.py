@@ -1,6 +1,6 @@
 """How close `predict` comes, and what it costs: `python -m benchmarks.prediction [--only PART ...]`.
 
-Needs SKIPSCOPE_DATA. The parts are architectures, families, band and cost.
+Needs SKIPSCOPE_DATA. The parts are cost, architectures, families and band.
 """
 
 import argparse
@@ -122,7 +122,8 @@ def costs():
     yield "Post-norm transformer, 32 blocks", "diagnosed in {:.1f} s and {:.2f} GiB".format(*alone(post_norm))
 
 
-PARTS = {"architectures": architectures, "families": families, "band": band, "cost": costs}
+PARTS = {"cost": costs, "architectures": architectures, "families": families, "band": band}
+"""The costs come first, since a child process inherits its parent's peak memory."""
 
 
 def main():

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.cache import remembered
 from benchmarks.rates.population import CUSTOMARY, HALVES, STEPS, population
 from benchmarks.survey.outcomes import use_one_thread
 from skipscope.files import write_text
@@ -61,6 +62,8 @@ def _stored():
 
 def sweep(problem):
     """The untrained loss, the logarithm of the lowest rate, and the loss at each rate from there up."""
+    if problem.init == "repaired":  # its weights change with skipscope's code
+        return remembered(f"sweep/{problem}", lambda: _sweep(problem))
     known = _stored()
     if str(problem) not in known:
         known[str(problem)] = _sweep(problem)

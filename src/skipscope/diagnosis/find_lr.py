@@ -123,7 +123,9 @@ def _comparison(search: RateSearch) -> str:
 def _adjustments(search: RateSearch) -> list[str]:
     lower, higher = (f"{rate_at(search.best + side):g}" for side in (-1, 1))
     shifted, sentences = rate_at(search.best + search.shift), []
-    if search.is_near_cliff:
+    if search.blows_up_suddenly:
+        sentences.append(f"The range test blew up with no warning, so the advice is lowered to {lower}.")
+    elif search.is_near_cliff:
         margin = ", so the advice keeps a margin" if shifted < rate_at(search.best) else ""
         sentences.append(f"The run at {higher} did far worse{margin}.")
     elif shifted != rate_at(search.best):

@@ -33,6 +33,8 @@ _CENTRAL_UPDATE = 0.1
 """The range test is centred on the rate whose first step changes a typical weight matrix by this much."""
 _BLOWN_UP = 3
 """The range test ends at a loss that exceeds all before it by so many times the first."""
+_EXPLOSION = 1000
+"""A loss of so many times the first has exploded."""
 _BELOW_BLOW_UP = 2
 """The best rate typically lies so many half decades under the last that the range test survives."""
 _ALIKE, _CLIFF = 0.1, 0.3
@@ -103,8 +105,20 @@ class RateSearch:
         return middle - last > first - middle
 
     @property
+    def blows_up_suddenly(self) -> bool:
+        """Whether the range test's loss exploded straight from its lowest, as a very deep network's can.
+
+        The loss then gives no sign of the edge of stability, and a long run near that edge will cross it.
+        """
+        losses = [loss for _, loss in self.range_test]
+        was_lowest = len(losses) > 2 and losses[-2] == min(losses)
+        return was_lowest and losses[-1] > _EXPLOSION * self._size(losses[0])
+
+    @property
     def shift(self) -> float:
         """From the best run's index to the lowest point of a parabola through it and its neighbours."""
+        if self.blows_up_suddenly:
+            return -1.0
         if self.is_near_cliff and self.starts_late:
             return -0.5
         if not {self.best - 1, self.best + 1} <= self.traces.keys():
@@ -124,7 +138,7 @@ class RateSearch:
     def advice(self) -> tuple[float, float, float]:
         """The lowest rate that should do well in the planned run, the best, and the highest."""
         middle = self.best + self.shift
-        highest = max(self._alike) - (0.5 if self.is_near_cliff else 0)
+        highest = middle if self.blows_up_suddenly else max(self._alike) - (0.5 if self.is_near_cliff else 0)
         low, best, high = min(middle - 1, *self._alike), middle, max(middle, highest)
         return (
             rate_at(low + self.length_shift),
@@ -196,13 +210,18 @@ class RateSearch:
                 previous_rate = 10 ** (lowest / 2 + (step - 1) / 4)
                 self.range_test.append((previous_rate, losses[-1]))
                 self._report(self._steps_done + 1)
-                size = max(abs(losses[0]), (guess and guess.room) or 0.0)
+                size = self._size(losses[0])
                 if not run.finite or (step and losses[-1] > max(losses[:-1]) + _BLOWN_UP * size):
                     break
         smooth = scipy.ndimage.median_filter(losses, 3, mode="nearest")  # one lucky batch is no minimum
         best = int(smooth.argmin())
         climbed = (step for step in range(best, len(losses)) if losses[step] > smooth[best] + size)
         return lowest + (next(climbed, len(losses)) - 1) / 2
+
+    def _size(self, first_loss: float) -> float:
+        """The unit in which a rise of the loss is judged. The first loss alone may be near zero."""
+        guess = self.evidence.constant_guess
+        return max(abs(first_loss), (guess and guess.room) or 0.0)
 
     def _short_run(self, index: int) -> Trace:
         done, steps = self._steps_done, RUN_STEPS

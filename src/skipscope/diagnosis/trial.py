@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skipscope.diagnosis.checks.numerics import exploding_gradients, overflow
+from skipscope.diagnosis.checks.numerics import EXPLODED, exploding_gradients, growth, overflow
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.fault import Fault
 from skipscope.diagnosis.forecast import LossCurve, features, is_too_early, score, verdict_by_steps
@@ -169,11 +169,13 @@ def _shrinkage(changes: list[tuple[Tensor, Tensor]]) -> float:
 
 
 def _numerical_faults(evidence: Evidence, run: TrainingSteps) -> dict[str, Fault]:
-    """What is not finite on the last batch, unless the loss was already on its way up."""
+    """What is not finite on the last batch, unless the steps have blown up the loss or the signal."""
     *earlier, _ = run.losses
     if earlier and earlier[-1] > earlier[0] + abs(earlier[0]):
         return {}
     last = Evidence.of(replace(run.setup, batch=run.batch))
+    if growth(last) > EXPLODED * growth(evidence):
+        return {}
     for check in (overflow, exploding_gradients):
         if fault := check(last):
             row = next((each for each in evidence.profile if each.name == fault.row.name), evidence.last_row)

@@ -182,7 +182,8 @@ class _Loop:
         if self.state.step == 0:
             message += " No update had been made yet: look at the data, and run `skipscope diagnose`."
         else:
-            message += f" Start again with an lr below {self.recipe.lr:g}, with clip = 1, or with --repair."
+            others = " or with clip = 1" if self.recipe.repair else ", with clip = 1, or with --repair"
+            message += f" Start again with an lr below {self.recipe.lr:g}{others}."
         error = DivergedError(message)
         error.history = tuple(self.state.history)
         return error

@@ -1,6 +1,7 @@
 """Checks that name the first operation whose result, or whose gradient, is not finite."""
 
 import math
+from itertools import takewhile
 
 from torch import Tensor
 
@@ -10,7 +11,7 @@ from skipscope.graph import Node, Value, ops
 from skipscope.graph.nodes import ancestors
 from skipscope.report.format import in_sentence, number
 
-_GROWING, _EXPLODED = 10, 100
+_GROWING, EXPLODED = 10, 100
 """The factors by which a signal has begun to grow, and at which growth explains an overflow."""
 _MASKING = {"masked_fill", "where", "add", "scaled_dot_product_attention", "baddbmm"}
 _DOMAINS = {
@@ -53,7 +54,7 @@ def overflow(evidence: Evidence) -> Fault | None:
         )
     earlier = evidence.profile.layers[: evidence.profile.layers.index(row)]
     first, peak = (earlier or [row])[0], max(earlier, key=lambda each: each.rms, default=row)
-    if peak.finite and peak.rms > _EXPLODED * first.rms > 0:
+    if peak.finite and peak.rms > EXPLODED * first.rms > 0:
         start = next(each for each in earlier if each.rms > _GROWING * first.rms)
         return Fault(
             "failing",
@@ -75,6 +76,12 @@ def overflow(evidence: Evidence) -> Fault | None:
     )
     cause, remedy = _explained(evidence, culprit)
     return Fault("failing", row, f"The signal stops being finite at {location}: {cause}", remedy)
+
+
+def growth(evidence: Evidence) -> float:
+    """The largest scale that the signal reaches while it is finite, as a multiple of the first row's."""
+    scales = [row.rms for row in takewhile(lambda row: row.finite, evidence.profile)]
+    return max(scales) / scales[0] if scales and scales[0] else 1.0
 
 
 def _overflow_in_loss(evidence: Evidence) -> Fault | None:
