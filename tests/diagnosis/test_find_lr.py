@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader, TensorDataset
 
 import skipscope
+from benchmarks.kernel_networks import Apply
 from benchmarks.pairs.networks import mlp
 
 IMAGES, LABELS = map(torch.tensor, load_digits(return_X_y=True))
@@ -79,6 +80,17 @@ def test_it_takes_any_optimiser(optimizer):
     model = mlp(64, 32, 10)
     found = find(model, optimizer)
     assert whole_run(model, optimizer, found.lr, found) < 0.5
+
+
+def test_the_advice_keeps_a_margin_from_a_blow_up_that_the_loss_does_not_foretell():
+    def brittle(x, layer):
+        return layer(x) * (1 + (layer.weight.detach().norm() - 3.5).relu()) ** 400
+
+    model = Apply(brittle, nn.Linear(64, 10))
+    found = find(model)
+    assert "blew up with no warning" in found.reason and found.high == found.lr
+    assert whole_run(model, optim.Adam, found.lr, found) < 1
+    assert whole_run(model, optim.Adam, 3 * found.lr, found) > 100
 
 
 def test_it_keeps_the_ratios_of_the_groups_and_ignores_their_scale():

@@ -196,6 +196,13 @@ def test_a_loss_that_fails_only_once_the_model_is_confident_is_named():
     assert "the log in the loss" in finding.message
 
 
+def test_a_signal_that_the_steps_blow_up_behind_a_bounded_loss_is_blamed_on_the_rate():
+    model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(120)), nn.Tanh(), nn.Linear(64, 10))
+    for layer in model[:120]:
+        nn.init.eye_(layer.weight)
+    assert codes(diagnose(model, optimizer=optim.Adam(model.parameters(), 0.03))) == ["lr_too_high"]
+
+
 def test_a_later_batch_is_named_with_its_example():
     images = IMAGES.clone()
     images[64 * 20 + 7, 3] = math.nan
