@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from threading import Lock
 
 from benchmarks.cache import ROOT, version
@@ -64,9 +65,9 @@ def main():
     ]
     untimed = list(dict.fromkeys(line for start in UNTIMED for line in lines if line.startswith(start)))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        runs = {line: pool.submit(run, line, options.peer, OMP_NUM_THREADS="1") for line in untimed}
-    failed = [line for line, each in runs.items() if not each.result()]
-    failed += [line for line in lines if line not in runs and not run(line, options.peer)]
+        succeeded = list(pool.map(partial(run, peer=options.peer, OMP_NUM_THREADS="1"), untimed))
+    failed = [line for line, done in zip(untimed, succeeded, strict=True) if not done]
+    failed += [line for line in lines if line not in untimed and not run(line, options.peer)]
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
 
 

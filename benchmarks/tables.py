@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -83,7 +84,8 @@ def main():
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         for make in (pixels, decimals, mixed):
-            write(make, path := Path(folder, "table.csv"), options.megabytes)
+            with ProcessPoolExecutor(1) as pool:  # since each reader inherits this process's peak memory
+                pool.submit(write, make, path := Path(folder, "table.csv"), options.megabytes).result()
             theirs, ours = (cost(reader, path) for reader in READERS)
             rows.append([make.__name__, *(f"{a / b:.2f}" for a, b in zip(ours, theirs, strict=True))])
         print_table(["Columns", "Memory ratio", "Time ratio"], rows)

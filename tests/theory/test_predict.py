@@ -178,13 +178,22 @@ def test_gradient_of_a_loss_that_the_model_returns():
     assert "random direction" in predict(scored(lambda logits: logits.square().mean()), x).notes[-1]
 
 
-@pytest.mark.parametrize("reduction", ["mean", "sum"])
-def test_a_diagnosis_says_when_the_predicted_gradient_is_not_that_of_the_loss(reduction):
+@pytest.mark.parametrize(
+    ("loss", "is_plain"),
+    [
+        (nn.CrossEntropyLoss(), True),
+        (lambda logits, labels: F.nll_loss(logits.view(-1, 4).log_softmax(1), labels), True),
+        (nn.CrossEntropyLoss(reduction="sum"), False),
+        (nn.CrossEntropyLoss(torch.tensor([50.0, 1, 1, 1])), False),
+        (lambda logits, labels: F.cross_entropy(logits / 0.07, labels), False),
+    ],
+)
+def test_a_diagnosis_says_when_the_predicted_gradient_is_not_that_of_the_loss(loss, is_plain):
     model, labels = nn.Sequential(dense(12), nn.ReLU(), dense(192, 4, gain=0.1)), torch.arange(len(X)) % 4
-    found = skipscope.diagnose(model, X, labels=labels, loss=nn.CrossEntropyLoss(reduction=reduction))
+    found = skipscope.diagnose(model, X, labels=labels, loss=loss)
     agrees = found.predicted.layers[0].grad_rms == pytest.approx(found.measured.layers[0].grad_rms, rel=0.15)
-    assert agrees == (reduction == "mean")
-    assert sum("gradient" in note for note in found.predicted.notes) == (not agrees)
+    assert agrees or not is_plain
+    assert sum("gradient" in note for note in found.predicted.notes) == (not is_plain)
 
 
 def test_the_gradient_passes_a_packed_recurrence():

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from skipscope.capture.outputs import output_activation
 from skipscope.graph import Graph, Node
+from skipscope.graph.nodes import LOSS, ancestors
+from skipscope.graph.ops import MOVES
 from skipscope.theory.context import Context
 from skipscope.theory.propagate import AbstractValue, NodeResult
 from skipscope.theory.rules.movement import DETACHES
@@ -16,6 +18,7 @@ from skipscope.theory.tangent import Tangent, gradients
 
 _IGNORE_INDEX = -100  # PyTorch's default label for entries that a loss leaves out
 _CROSS_ENTROPIES = ("cross_entropy", "nll_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits")
+_BEFORE_CROSS_ENTROPY = MOVES | {"log_softmax", "log", "sigmoid"}
 
 
 class Backward:
@@ -52,11 +55,16 @@ class Backward:
 
 
 def own_labels(graph: Graph) -> Tensor | None:
-    """The labels of the loss that the model returns, if that is one cross-entropy."""
+    """The labels of the graph's loss, if that is one plain mean cross-entropy of the output."""
     nodes = [value.node for value in graph.loss_values]
-    if len(nodes) != 1 or nodes[0] is None or nodes[0].op not in _CROSS_ENTROPIES:
+    if len(nodes) != 1 or (node := nodes[0]) is None or node.op not in _CROSS_ENTROPIES:
         return None
-    return nodes[0].arg(1, "target").tensor if nodes[0].kwargs.get("reduction", "mean") == "mean" else None
+    before = ancestors(node.inputs[:1], lambda value: not value.node or value.node.module != LOSS)
+    steps = {value.node.op for value in before if value.node and value.node.module == LOSS}
+    is_weighted = node.arg(2, "weight") is not None or node.kwargs.get("pos_weight") is not None
+    if is_weighted or steps - _BEFORE_CROSS_ENTROPY or node.kwargs.get("reduction", "mean") != "mean":
+        return None
+    return node.arg(1, "target").tensor
 
 
 def _seed(output: Signal, labels: Tensor | None, activation: str | None) -> Tensor:

@@ -72,8 +72,8 @@ class Caveats:
             )
         if self.graph.loss_values and own_labels(self.graph) is None:
             notes.append(
-                "Predicted gradients follow a random direction, since the loss is not a mean cross-entropy. "
-                "Compare their slope with the measured ones, and not their size."
+                "Predicted gradients follow a random direction, since the loss was not recognised as a plain "
+                "cross-entropy. Compare their slope with the measured ones, and not their size."
             )
         if self.unreliable_from:
             notes.append(
