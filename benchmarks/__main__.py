@@ -1,7 +1,6 @@
 """Run the commands that docs/results.md names, and write their output into that page.
 
-It takes about three hours on two cores. After an interruption, it goes on with the tables that are not from
-the present code and machine.
+After an interruption, it goes on with the tables that are not from the present code and machine.
 """
 
 import argparse
