@@ -32,7 +32,8 @@ def run(*arguments, **variables):
     reason="this PyTorch takes no device that is written in Python",
 )
 def test_on_a_stand_in_accelerator():
-    run("pytest", "-q", "--tb=short", "-p", "no:cacheprovider", str(HERE / "on_stand_in.py"))
+    files = [str(HERE / name) for name in ("stand_in_rules.py", "on_stand_in.py")]
+    run("pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *files)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
