@@ -1,4 +1,4 @@
-"""Tests on the stand-in accelerator. `test_stand_in.py` runs them in a process of their own."""
+"""Tests on the stand-in accelerator. `test_processes.py` runs them in a process of their own."""
 
 import copy
 import json
@@ -15,9 +15,11 @@ from typer.testing import CliRunner
 
 import skipscope
 from skipscope.cli.app import build
+from skipscope.measurement import pair_angles
 from tests.devices import stand_in
 from tests.devices.networks import INPUTS, LABELS, codes, mlp
 from tests.devices.stand_in import DEVICE, GENERATOR, without_float64
+from tests.measurement.reference import InFloat32, large_input
 
 SEQUENCES = INPUTS[:16].view(16, 4, 4).repeat(1, 1, 4)
 
@@ -174,6 +176,44 @@ def test_a_repair_gives_the_weights_that_it_gives_on_the_cpu():
         result = skipscope.repair(model, inputs)
     assert (result.before.verdict, result.after.verdict) == ("failing", "healthy")
     torch.testing.assert_close(model.cpu().state_dict(), expected.state_dict(), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("size", [50, 20_000])
+@pytest.mark.parametrize("shared", [0, 1000], ids=["apart", "nearly parallel"])
+def test_angles_are_exactly_those_of_the_cpu_even_under_autocast(size, shared):
+    features = torch.randn(4, size) + shared
+    with without_float64(), torch.autocast("sim", torch.bfloat16):
+        assert torch.equal(pair_angles(features.to(DEVICE)), pair_angles(features))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("make", [*NETWORKS.values(), large_input], ids=[*NETWORKS, "large input"])
+def test_a_diagnosis_under_autocast_has_the_same_findings(make, dtype):
+    model, inputs = moved(*make())
+    expected = skipscope.diagnose(model, inputs)
+    with torch.autocast("sim", dtype):
+        found = skipscope.diagnose(model, inputs)
+    assert found.verdict == expected.verdict
+    assert [each.code for each in found.findings] == [each.code for each in expected.findings]
+    assert found.measured.input_angle == expected.measured.input_angle
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model, x, y: skipscope.measure(model, x, labels=y),
+        lambda model, x, y: skipscope.predict(model, x),
+        lambda model, x, y: skipscope.diagnose(model, x, labels=y),
+        lambda model, x, y: (skipscope.repair(model, x, labels=y), model[0].weight.tolist()),
+        lambda model, x, y: skipscope.find_lr(model, x, labels=y, **adam(model)),
+    ],
+    ids=["measure", "predict", "diagnose", "repair", "find_lr"],
+)
+def test_autocast_changes_no_result_of_a_model_that_stays_in_float32(call):
+    arguments = InFloat32(nn.Linear(2048, 16), *mlp(6)), torch.randn(32, 2048), LABELS
+    expected = call(*moved(*arguments))
+    with torch.autocast("sim", torch.bfloat16):
+        assert call(*moved(*arguments)) == expected
 
 
 def test_the_generator_of_the_device_is_seeded_by_repair_and_left_as_it_was():

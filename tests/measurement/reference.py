@@ -72,3 +72,17 @@ def assert_agrees(measured, expected, rel=1e-3):
     for path, values in expected.items():
         row = measured[path]
         assert (row.angle, row.rms, row.grad_rms) == pytest.approx(values, rel=rel, abs=1e-20), path
+
+
+class InFloat32(nn.Sequential):
+    """Autocast changes nothing in this model, so any change in its statistics is a fault."""
+
+    def forward(self, x):
+        with torch.autocast(x.device.type, enabled=False):
+            return super().forward(x)
+
+
+def large_input():
+    """A model, and inputs with too many numbers to be measured in float64."""
+    model = nn.Sequential(nn.Conv2d(3, 4, 3, 2), nn.ReLU(), nn.Flatten(), nn.Linear(4 * 15 * 15, 4))
+    return model, torch.randn(16, 3, 32, 32)

@@ -23,6 +23,7 @@ from skipscope.graph.nodes import ancestors
 from skipscope.graph.rerun import rerun_move
 from skipscope.graph.topology import Head, source_row
 from skipscope.measurement.angles import root_mean_square as rms
+from skipscope.measurement.angles import without_autocast
 
 LEARNING_RATE = 3e-4
 _SMALLEST_HEAD = 0.02
@@ -226,7 +227,8 @@ def _gradients(
     if not (edges := [*weights, *filter(None, [signal])]):
         return None, []
     direction = direction.to(outputs).expand_as(outputs)
-    found = torch.autograd.grad(outputs, edges, direction, retain_graph=True, allow_unused=True)
+    with without_autocast(outputs.device):
+        found = torch.autograd.grad(outputs, edges, direction, retain_graph=True, allow_unused=True)
     return found[-1] if signal else None, [
         _sample(each) for each in found[: len(weights)] if each is not None
     ]
@@ -239,7 +241,9 @@ def _adam_update_size(centred: _Sample, shared: _Sample, centred_scale: float, s
     and the part that is `shared` by all of them slows it down.
     """
     ours, theirs = centred.entries * centred_scale, shared.entries * shared_scale
-    return float(ours @ (ours / (torch.hypot(ours, theirs) + ADAM_EPS))) * centred.total / (len(ours) or 1)
+    with without_autocast(ours.device):
+        change = float(ours @ (ours / (torch.hypot(ours, theirs) + ADAM_EPS)))
+    return change * centred.total / (len(ours) or 1)
 
 
 def _sample(gradient: Tensor) -> _Sample:

@@ -1,6 +1,7 @@
 """Norms and angles that stay accurate when vectors are huge, tiny or nearly parallel."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -38,10 +39,11 @@ class Geometry(NamedTuple):
 
     @classmethod
     def of(cls, vectors: Tensor) -> "Geometry":
-        # In float64, the products of float32 numbers lose nothing. For few numbers that costs least.
-        widened = vectors.is_cpu and vectors.numel() <= _FEW_NUMBERS and vectors.dtype != torch.float64
-        vectors = vectors.double() if widened else _at_least_float32(vectors)
-        gram = (vectors @ vectors.mT).cpu().numpy().astype(np.float64, copy=False)
+        # In float64, the products of float32 numbers lose nothing. For few numbers that costs least,
+        # on any device: one copy to the host is needed either way.
+        widened = vectors.numel() <= _FEW_NUMBERS and vectors.dtype != torch.float64
+        vectors = vectors.cpu().double() if widened else _at_least_float32(vectors)
+        gram = _gram(vectors).numpy().astype(np.float64, copy=False)
         squares = gram.diagonal(axis1=-2, axis2=-1)
         if _SAFE_SQUARES[0] < squares.min() and squares.max() < _SAFE_SQUARES[1]:
             lengths = np.sqrt(squares)
@@ -79,11 +81,23 @@ def _angles_from_chords(vectors: Tensor, lengths: Tensor) -> Tensor:
     for block in _blocks(vectors):
         offsets = block * inverse
         offsets -= offsets.mean(-2, keepdim=True)
-        gram += (offsets @ offsets.mT).cpu()
+        gram += _gram(offsets)
     squares = gram.diagonal(dim1=-2, dim2=-1)
     chords = (squares.unsqueeze(-1) + squares.unsqueeze(-2) - 2 * gram).clamp_(0, 4).sqrt_()
     angles = chords.div_(2).asin_().mul_(2)
     return angles.masked_fill_(zero.unsqueeze(-1) != zero.unsqueeze(-2), math.pi / 2)
+
+
+def _gram(vectors: Tensor) -> Tensor:
+    """The products of all pairs, in the vectors' own type, on the CPU."""
+    with without_autocast(vectors.device):
+        return (vectors @ vectors.mT).cpu()
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """For statistics, since a caller's autocast would round their products to 2 or 3 digits."""
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
 
 
 def _at_least_float32(tensor: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from skipscope.capture.whole_weights import whole_weights
 from skipscope.errors import InputError, ModelError, is_out_of_memory
 from skipscope.global_state import paused_gc, synchronized
 from skipscope.graph import Graph
-from skipscope.measurement.angles import MOST_INPUTS, mean_angle
+from skipscope.measurement.angles import MOST_INPUTS, mean_angle, without_autocast
 from skipscope.measurement.gradients import Gradients
 from skipscope.measurement.loss import BackwardTarget, backward_target
 from skipscope.measurement.row_statistics import RowStatistics
@@ -101,7 +101,8 @@ def _require_weights(model: nn.Module) -> None:
 
 def _backward(gradients: Gradients, target: BackwardTarget) -> None:
     try:
-        gradients.backward(target.tensor, target.direction)
+        with without_autocast(target.tensor.device):  # as in training, it keeps the forward pass's types
+            gradients.backward(target.tensor, target.direction)
     except Exception as error:
         if is_out_of_memory(error):
             raise ModelError("Memory ran out in the backward pass. Use fewer or smaller inputs.") from error
