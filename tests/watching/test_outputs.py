@@ -1,15 +1,22 @@
 """The files, the callback and the history behind them."""
 
+import gc
 import math
+import random
+from functools import partial
 
+import numpy as np
 import pytest
-from torch import nn, optim
+import torch
+from torch import distributed, nn, optim
 
 import skipscope
+from skipscope.watching import outputs
 from skipscope.watching.history import History
 from tests.watching.loops import (
     network,
     never_cleared,
+    repeated,
     watched,
 )
 
@@ -35,6 +42,70 @@ def test_the_page_the_json_tensorboard_and_the_callback_tell_the_same(tmp_path):
     )
     assert [each["skipscope/angle/<b>.2"] for each in logged if "skipscope/step" in each] == angles
     assert "stale_gradients" in logged[1]["skipscope/finding"] and len(run.report.plot().axes) == 9
+
+
+def test_earlier_reports_are_kept_and_a_scripts_own_events_stay(tmp_path):
+    pytest.importorskip("tensorboard")
+    (own := tmp_path / "tensorboard" / "events.out.tfevents.1.host").parent.mkdir()
+    own.touch()
+    for steps in (1, 2, 3):
+        watched(repeated(never_cleared, steps), out=tmp_path)
+    reports = [skipscope.load_report(tmp_path / f"watch{number}.json") for number in ("-1", "-2", "")]
+    assert [each.models[0].steps for each in reports] == [1, 2, 3] and (tmp_path / "watch-2.html").exists()
+    assert [len(list(each.iterdir())) for each in sorted(tmp_path.glob("tensorboard*"))] == [2, 1, 1]
+    assert own.exists()
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_the_rank_is_that_of_a_group_which_lives_only_inside_the_block(tmp_path, monkeypatch, rank):
+    monkeypatch.setattr(outputs, "_group_rank", None)
+    monkeypatch.setenv("RANK", str(1 - rank))
+    model, logged = network(), []
+    with skipscope.watch(out=tmp_path, callback=logged.append), monkeypatch.context() as group:
+        group.setattr(distributed, "is_initialized", lambda: True)
+        group.setattr(distributed, "get_rank", lambda: rank)
+        never_cleared(model, optim.SGD(model.parameters(), 0.1), 0)
+    assert any(tmp_path.iterdir()) == bool(logged) == (rank == 0)
+
+
+def test_a_callback_does_not_commit_the_scripts_step_unless_the_user_says_so():
+    commits = []
+
+    def log(data, step=None, commit=None):
+        commits.append(commit)
+
+    for callback in (log, partial(log, commit=True), lambda data, **options: log(data, **options)):
+        watched(repeated(never_cleared, 1), callback=callback)
+    assert commits == [False, True, None]
+
+
+def test_writing_neither_draws_from_the_generators_nor_sets_them(tmp_path, monkeypatch):
+    def state():
+        return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+
+    run, logged = watched(repeated(never_cleared, 5)), []
+    before = state()
+    for owner, name in (
+        (random, "setstate"),
+        (np.random, "set_state"),
+        (torch, "set_rng_state"),
+        (gc, "disable"),
+    ):
+        monkeypatch.delattr(owner, name)
+    written = outputs.Outputs(tmp_path, logged.append, lambda sentence, _: pytest.fail(sentence))
+    written.log("", 0, 1.0, list(run.report.models[0].samples))
+    written.write(lambda: run.report)
+    assert state() == before and logged and (tmp_path / "watch.html").exists()
+
+
+def test_escape_codes_in_names_reach_neither_the_summary_nor_the_log(caplog):
+    def callback(values):
+        raise ValueError("\x1b[2J")
+
+    model = type("Net\x1b[31m", (nn.Sequential,), {})(network())
+    run = watched(lambda: never_cleared(model, optim.SGD(model.parameters(), 0.1), 0), callback=callback)
+    text = run.report.summary(full=True) + "".join(caplog.messages)
+    assert "\x1b" not in text and r"Net\x1b[31m" in text and r"\x1b[2J" in caplog.messages[0]
 
 
 def test_a_million_steps_take_a_bounded_history():

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from skipscope.records import Change, Finding, Trial
-from skipscope.report.format import humanise, number, plural
+from skipscope.report.format import humanise, number, plural, shortened
 from skipscope.report.results import Comparison, Diagnosis, LearningRate, Profile, Repair, WatchReport
 
 RATE_CODES = ("lr_too_high", "lr_too_low")
@@ -142,7 +142,7 @@ def finding_heading(finding: Finding) -> str:
 
 def watch_summary(report: WatchReport) -> str:
     """Such as "Generator, 400 steps; Critic, 2,000 steps"."""
-    runs = "; ".join(f"{each.name}, {plural(each.steps, 'step')}" for each in report.models)
+    runs = "; ".join(f"{shortened(each.name, 200)}, {plural(each.steps, 'step')}" for each in report.models)
     return (runs or "No training") + (", so far" if report.running else "")
 
 

@@ -219,7 +219,7 @@ class Writer:
 
     def heading(self, lead: Text, model: str, facts: str) -> Lines:
         name = Text(f"{shortened(model, 60)}: " if model else "", "bold")
-        return list(Text.assemble(lead, "  ", name, facts).wrap(_MEASURER, self.width))
+        return list(Text.assemble(lead, "  ", name, printable(facts)).wrap(_MEASURER, self.width))
 
     def entry(self, label: str, message: str, style: str = "") -> Lines:
         """A message with a hanging label."""

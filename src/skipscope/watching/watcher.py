@@ -4,7 +4,7 @@ import os
 from contextlib import ExitStack
 from numbers import Integral
 from types import TracebackType
-from typing import Self
+from typing import NoReturn, Self
 
 from skipscope.diagnosis.findings import by_severity, verdict_of
 from skipscope.errors import InputError
@@ -43,8 +43,10 @@ def watch(
     Args:
         steps: Leave the block once an optimiser has taken so many steps.
         out: A folder for watch.html, watch.json and TensorBoard's events, which are kept up to date.
+            An earlier watch's files there get a number, as in watch-1.html.
         every: The number of steps between two samples of the layers.
         callback: Is given a dictionary at each sample and each finding, as `wandb.log` takes it.
+            If it has a parameter `commit`, that is set to False, so the script's steps stay its own.
     """
     for name, number in (("steps", 1 if steps is None else steps), ("every", every)):
         if isinstance(number, bool) or not isinstance(number, Integral) or int(number) < 1:
@@ -64,9 +66,9 @@ class Watch:
     ) -> None:
         self._steps, self._idle_steps, self._running, self._was_entered = steps, 0, False, False
         self._loop = Loop(every, self._stepped, self._found, self._idled)
-        is_first_process = os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0"
-        folder = expand_user(out).absolute() if out is not None and is_first_process else None
-        self._outputs = Outputs(folder, callback if is_first_process else None, self._loop.ledger.fault)
+        folder = None if out is None else expand_user(out).absolute()
+        self._outputs = Outputs(folder, callback, self._loop.ledger.fault)
+        self._has_stopped = False
         self._hooks = ExitStack()
 
     @property
@@ -109,6 +111,7 @@ class Watch:
         if self._was_entered:
             raise InputError("A watch serves one block. Call skipscope.watch() again for another.")
         self._was_entered = self._running = True
+        self._process = os.getpid()
         self._hooks.enter_context(self._loop.interception.installed())
         self._hooks.callback(self._loop.stop)
         return self
@@ -118,16 +121,18 @@ class Watch:
     ) -> bool:
         self._hooks.close()
         self._running = False
+        if os.getpid() != self._process:  # a forked child leaves the block too
+            return False
         ended_well = error is None or (isinstance(error, SystemExit) and not error.code)
         try:
             if not isinstance(error, KeyboardInterrupt):
-                self._loop.finish(is_whole_run=ended_well)
+                self._loop.finish(is_whole_run=ended_well and not self._has_stopped)
         except Exception as fault:
             self._loop.failed(fault)
         finally:
             self._loop.release()
-        self._outputs.write(lambda: self.report, now=True)
-        return isinstance(error, _EnoughSteps) and error.args[0] is self
+        self._write(is_last=True)
+        return self._is_own_stop(error)
 
     def _stepped(self, learner: Learner, samples: list[Sample]) -> None:
         if samples:
@@ -135,17 +140,27 @@ class Watch:
             self._outputs.log(
                 f"model_{index}" if index else "", learner.steps - 1, learner.history.last_loss, samples
             )
-        self._outputs.write(lambda: self.report)
+        self._write()
         self._stop_after(learner.steps)
 
     def _idled(self) -> None:
         self._idle_steps += 1
-        self._outputs.write(lambda: self.report)
+        self._write()
         self._stop_after(self._idle_steps)
 
     def _found(self, finding: Finding) -> None:
         self._outputs.found(finding)
 
+    def _write(self, *, is_last: bool = False) -> None:
+        self._outputs.write(lambda: self.report, is_last=is_last)
+
     def _stop_after(self, steps: int) -> None:
         if self._steps is not None and steps >= self._steps:
-            raise _EnoughSteps(self)
+            self._stop()
+
+    def _stop(self) -> NoReturn:
+        self._has_stopped = True
+        raise _EnoughSteps(self)
+
+    def _is_own_stop(self, error: BaseException | None) -> bool:
+        return isinstance(error, _EnoughSteps) and error.args[0] is self
