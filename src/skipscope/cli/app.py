@@ -4,15 +4,20 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from traceback import print_exc
-from typing import Annotated, Any
 
-import typer
-from typer.core import TyperGroup
+from skipscope.cli.imports import SeparateImports
 
-from skipscope.cli.console import discard_output, note, reserved_stdout, say
-from skipscope.cli.scripts import INTERRUPTED
-from skipscope.errors import SkipscopeError, error_text, is_out_of_memory
+# Under `python -m skipscope`, a file in the current folder would come before a library of the same name.
+with SeparateImports().libraries_first():
+    from traceback import print_exc
+    from typing import Annotated, Any
+
+    import typer
+    from typer.core import TyperCommand, TyperGroup
+
+    from skipscope.cli.console import ERROR, PIPE_CLOSED, discard_output, note, reserved_stdout, say
+    from skipscope.cli.scripts import INTERRUPTED
+    from skipscope.errors import SkipscopeError, error_text, is_out_of_memory
 
 # Each is a module of this package that holds a function, or a `typer.Typer`, of the same name.
 COMMANDS = [
@@ -31,15 +36,18 @@ COMMANDS = [
     "reproduce",
 ]
 
-ERROR = 2
-PIPE_CLOSED = 141
+
+class Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        with SeparateImports().libraries_first():  # Typer imports more as it parses
+            return super().parse_args(ctx, args)
 
 
 class Commands(TyperGroup):
     """Turns every failure into a message and an exit status. Status 1 is kept for a failing verdict."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        with _reported(ctx):  # --help prints from here
+        with _reported(ctx), SeparateImports().libraries_first():  # --help prints from here
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: Any) -> None:
@@ -119,7 +127,8 @@ def build() -> typer.Typer:
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:
-            app.command(name, short_help=command.__doc__.splitlines()[0], context_settings=settings)(command)
+            summary = command.__doc__.splitlines()[0]
+            app.command(name, cls=Command, short_help=summary, context_settings=settings)(command)
     return app
 
 
@@ -127,7 +136,10 @@ def main() -> None:
     """Run the command that the process's arguments name, and exit with its status."""
     try:
         with reserved_stdout():
-            build()(prog_name="skipscope")
+            with SeparateImports().libraries_first():
+                # Calling the app itself would replace `sys.excepthook`, which a watched script would see.
+                command = typer.main.get_command(build())
+            command(prog_name="skipscope")
     except KeyboardInterrupt:  # before any command had started
         sys.exit(INTERRUPTED)
     except SystemExit:

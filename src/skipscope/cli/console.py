@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from contextvars import ContextVar
 from datetime import timedelta
-from typing import Any
+from io import StringIO
+from typing import Any, TextIO
 
 from rich import progress as bars
 from rich.console import Console
@@ -17,12 +18,15 @@ from skipscope.errors import OutputError
 from skipscope.progress import Progress, silent
 from skipscope.report.format import printable
 
+ERROR = 2
+PIPE_CLOSED = 141
+
 LOG_EVERY = 10.0
 """Seconds between progress lines, where standard error is not a terminal."""
 
 IN_ASCII = str.maketrans("▁▂▃▄▅▆▇█→≈↻…×−", ".:-=+*%#>~^~x-") | {ord("°"): "d"}
 
-_reserved: ContextVar[object] = ContextVar("results", default=None)
+_reserved: ContextVar[TextIO | None] = ContextVar("results", default=None)
 
 
 @contextmanager
@@ -37,53 +41,59 @@ def reserved_stdout() -> Iterator[None]:
     results = open(os.dup(1), "w", encoding=sys.stdout.encoding, errors="replace")  # noqa: PTH123, SIM115
     os.dup2(2, 1)
     _reserved.set(results)
+    sys.stdout = results
     try:
-        with redirect_stdout(results):
-            yield
+        yield
     finally:
+        if sys.stdout is results:  # or else a script owns it
+            sys.stdout = sys.__stdout__
         with suppress(OSError):  # a failure to write has been reported
             results.close()
 
 
-@contextmanager
-def shared_stdout(*, enabled: bool) -> Iterator[None]:
-    """Inside `reserved_stdout`, give a script the real standard output or else standard error."""
-    results = sys.stdout
-    is_reserved = results is _reserved.get()
-    if enabled and is_reserved:
-        os.dup2(results.fileno(), 1)
-    with redirect_stdout(sys.__stdout__ if is_reserved else results if enabled else sys.stderr):
-        try:
-            yield
-        finally:
-            sys.stdout.flush()
+def hand_over_streams(*, keep_stdout: bool) -> tuple[TextIO, TextIO]:
+    """Inside `reserved_stdout`, give the standard streams to a script, which may replace or close them.
+
+    Returns streams for our own results and notes. With `keep_stdout`, the script prints to standard error.
+    """
+    results, notes, reserved = sys.stdout or StringIO(), sys.stderr or StringIO(), _reserved.get()
+    if reserved and results is reserved:
+        if not keep_stdout:
+            os.dup2(reserved.fileno(), 1)
+        sys.stdout = sys.__stdout__
+    elif keep_stdout:
+        sys.stdout = sys.stderr
+    if sys.__stderr__ and notes is sys.__stderr__:
+        notes = os.fdopen(os.dup(2), "w", encoding=notes.encoding, errors="backslashreplace", closefd=False)
+    return results, notes
 
 
-def say(result: object) -> None:
+def say(result: object, *, file: TextIO | None = None) -> None:
     """Print a result, a Rich table or a string. A string is never read as markup, and is not wrapped."""
     if isinstance(result, str):
-        _print(printable(result))
+        _print(printable(result), file)
         return
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = Console(file=file, markup=False, emoji=False, highlight=False)
     with console.capture() as drawn:
         console.print(result)
-    _print("\n".join(line.rstrip() for line in drawn.get().splitlines()))
+    _print("\n".join(line.rstrip() for line in drawn.get().splitlines()), file)
 
 
-def _print(text: str) -> None:
-    unicode = (sys.stdout.encoding or "utf").lower().startswith("utf")
+def _print(text: str, file: TextIO | None = None) -> None:
+    file = file or sys.stdout
+    unicode = (file.encoding or "utf").lower().startswith("utf")
     try:
-        print(text if unicode else text.translate(IN_ASCII), flush=True)
+        print(text if unicode else text.translate(IN_ASCII), file=file, flush=True)
     except BrokenPipeError:
         raise
     except OSError as error:
-        discard_output()
+        discard_output(file)
         raise OutputError(f"Cannot write the standard output: {error.strerror}. Send it elsewhere.") from None
 
 
-def discard_output() -> None:
+def discard_output(file: TextIO | None = None) -> None:
     """Python flushes standard output again as it exits, and would report a failure to write once more."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    os.dup2(os.open(os.devnull, os.O_WRONLY), (file or sys.stdout).fileno())
 
 
 def say_json(document: dict[str, Any]) -> None:
@@ -100,9 +110,20 @@ def note(*messages: str, label: str = "") -> None:
         Console(stderr=True).print(line, soft_wrap=True)
 
 
+def note_to(file: TextIO, *messages: str, label: str = "") -> None:
+    """As `note`, but beside a script. At a closed pipe, Rich would discard the script's output and exit."""
+    lead = f"{label}: " if label else ""
+    if lead and file.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM", "dumb") != "dumb":
+        lead = f"\x1b[1;31m{lead}\x1b[0m"
+    for message in messages:
+        print(lead + printable(message), file=file, flush=True)
+
+
 def is_main_process() -> bool:
     """Of the processes that a launcher starts, only the first reports."""
-    return os.environ.get("RANK", "0") == "0"
+    from skipscope.watching.outputs import is_first_process  # it imports NumPy
+
+    return is_first_process()
 
 
 @contextmanager

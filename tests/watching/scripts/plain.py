@@ -12,7 +12,7 @@ from torch import nn
 parser = argparse.ArgumentParser()
 parser.add_argument("--steps", type=int, default=60)
 parser.add_argument("--never-clear", action="store_true")
-parser.add_argument("--then", choices=["exit", "raise", "kill"])
+parser.add_argument("--then", choices=["exit", "raise", "kill", "os-exit"])
 options = parser.parse_args()
 
 torch.manual_seed(0)
@@ -32,3 +32,9 @@ if options.then == "raise":
     raise KeyError("the script's own")
 if options.then == "kill":
     os.kill(os.getpid(), 9)
+if options.then == "os-exit":
+    for leave in (os._exit, sys.exit):
+        if os.fork() == 0:
+            leave(0)
+        print("child", os.wait()[1], flush=True)
+    os._exit(0)
