@@ -1,22 +1,27 @@
-"""The CPU time and the memory of a watched run, beside the same run unwatched. Each has a process of its own.
+"""What a watch adds to a run: CPU time, operators, Python calls and memory.
 
-The time counts all that the watch adds, with skipscope's import and the writing of its files.
+The watched and the unwatched run each have a process. They take turns every few steps, so that whatever slows
+the machine slows them alike. The start counts skipscope's import, and both parts the writing of its files.
 """
 
 import argparse
 import os
 import resource
+import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
+from contextlib import ExitStack
 from multiprocessing import get_context
+from statistics import median
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from benchmarks.output import print_table
+
+START, TURN, STRETCH = 40, 10, 100
+"""The steps that count as the start, those of one turn, and those in which everything happens once."""
 
 
 def dense():
@@ -39,68 +44,169 @@ def transformer():
     return nn.Sequential(nn.Linear(8, 64), *blocks, nn.Flatten(), nn.Linear(64 * 16, 4)), (80, 16, 8)
 
 
+def small_convolutional():
+    model, shape = convolutional()
+    return model, (24, *shape[1:])
+
+
+def large():
+    """Too large to be copied."""
+    layers = [each for _ in range(4) for each in (nn.Linear(2048, 2048), nn.ReLU())]
+    return nn.Sequential(nn.Linear(32, 2048), *layers, nn.Linear(2048, 4)), (32, 32)
+
+
+def largest_copied():
+    layers = [each for _ in range(2) for each in (nn.Linear(1900, 1900), nn.ReLU())]
+    return nn.Sequential(nn.Linear(32, 1900), *layers, nn.Linear(1900, 4)), (64, 32)
+
+
 def tiny():
     return nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 4)), (8, 8)
 
 
-def run(build, steps, watched):
-    """The seconds, the peak memory in MiB and the page's size in kB."""
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    model, shape = build()
-    optimizer, directions = torch.optim.AdamW(model.parameters(), 5e-4), torch.randn(4, *shape[1:])
-    with tempfile.TemporaryDirectory() as folder:
-        began, context = time.process_time(), nullcontext()
-        if watched:
+class Run:
+    def __init__(self, build, watched, rate):
+        torch.set_num_threads(1)
+        torch.manual_seed(0)
+        self.model, self.shape = build()
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), rate)
+        self.directions, self.stack, self.is_watched = torch.randn(4, *self.shape[1:]), ExitStack(), watched
+
+    def begin(self):
+        began = time.process_time()
+        if self.is_watched:
             import skipscope
 
-            context = skipscope.watch(out=folder)
-        with context as watch:
-            for _ in range(steps):
-                labels = torch.randint(4, shape[:1])
-                optimizer.zero_grad()
-                F.cross_entropy(model(torch.randn(shape) + directions[labels] / 2), labels).backward()
-                optimizer.step()
-        seconds = time.process_time() - began
-    assert not watched or watch.report.checked
-    return (
-        seconds,
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
-        len(watch.report.to_html()) / 1e3 if watched else 0,
-    )
+            folder = self.stack.enter_context(tempfile.TemporaryDirectory())
+            self.watch = self.stack.enter_context(skipscope.watch(out=folder))
+        return time.process_time() - began
+
+    def seconds(self, steps):
+        began = time.process_time()
+        for _ in range(steps):
+            labels = torch.randint(4, self.shape[:1])
+            inputs = torch.randn(self.shape) + self.directions[labels] / 2
+            self.optimizer.zero_grad()
+            F.cross_entropy(self.model(inputs), labels).backward()
+            self.optimizer.step()
+        return time.process_time() - began
+
+    def operators(self, steps):
+        with torch.autograd.profiler.profile() as profile:
+            self.seconds(steps)
+        events = [each for each in profile.function_events if each.name.startswith("aten::")]
+        return sum(not (each.cpu_parent and each.cpu_parent.name.startswith("aten::")) for each in events)
+
+    def python_calls(self, steps):
+        calls = 0
+
+        def count(frame, event, argument):
+            nonlocal calls
+            calls += event == "call"
+
+        sys.setprofile(count)
+        self.seconds(steps)
+        sys.setprofile(None)
+        return calls
+
+    def peak_mib(self):
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+    def end(self):
+        """The verdict, and the page's size in kB."""
+        self.stack.close()
+        return (self.watch.verdict, len(self.watch.report.to_html()) / 1e3) if self.is_watched else None
 
 
-def side_by_side(*runs):
-    """Each run has a core, so whatever slows the machine slows them alike."""
-    # Otherwise glibc's page faults vary between processes by more than the watch costs.
-    os.environ.update(MALLOC_TRIM_THRESHOLD_="4000000000", MALLOC_MMAP_THRESHOLD_="32000000")
-    with ProcessPoolExecutor(len(runs), mp_context=get_context("spawn")) as pool:
-        return [each.result() for each in [pool.submit(run, *arguments) for arguments in runs]]
+def serve(pipe, *arguments):
+    run = Run(*arguments)
+    while request := pipe.recv():
+        pipe.send(getattr(run, request[0])(*request[1:]))
+
+
+class Pair:
+    """The unwatched and the watched run."""
+
+    def __init__(self, build, rate=5e-4):
+        # Otherwise glibc's page faults vary between processes by more than the watch costs.
+        os.environ.update(MALLOC_TRIM_THRESHOLD_="4000000000", MALLOC_MMAP_THRESHOLD_="32000000")
+        context, self.pipes = get_context("spawn"), []
+        for watched in (False, True):
+            ours, theirs = context.Pipe()
+            context.Process(target=serve, args=(theirs, build, watched, rate), daemon=True).start()
+            self.pipes.append(ours)
+
+    def __call__(self, *request):
+        return [(pipe.send(request), pipe.recv())[1] for pipe in self.pipes]
+
+    def seconds(self, steps):
+        turns = [self("seconds", TURN) for _ in range(steps // TURN)]
+        return [sum(each) for each in zip(*turns, strict=True)]
+
+    def added(self, *request):
+        alone, watched = self(*request)
+        return watched - alone
+
+    def end(self):
+        result = self("end")[1]
+        for pipe in self.pipes:
+            pipe.send(None)
+        return result
+
+
+def cost(build, stretches):
+    pair = Pair(build)
+    imported, (alone, watched) = pair.added("begin"), pair.seconds(START)
+    later = [pair.seconds(STRETCH) for _ in range(stretches)]
+    step, memory = median(each[0] for each in later) / STRETCH, pair.added("peak_mib")
+    counts = (pair.added(name, STRETCH) / STRETCH for name in ("operators", "python_calls"))
+    row = [f"{1000 * step:.0f} ms", f"{imported + watched - alone:.1f} s"]
+    row += [
+        f"{median(watched / alone - 1 for alone, watched in later):.1%}",
+        *(f"{each:.0f}" for each in counts),
+    ]
+    assert pair.end()[0] == "healthy"
+    return [build.__name__.replace("_", " "), *row, f"{memory:.0f} MiB"]
+
+
+def failing(build):
+    pair = Pair(build, rate=1e-9)
+    imported, (alone, watched) = pair.added("begin"), pair.seconds(START)
+    row = [
+        f"{1000 * alone / START:.0f} ms",
+        f"{imported + watched - alone:.1f} s",
+        f"{pair.added('peak_mib'):.0f} MiB",
+    ]
+    assert pair.end()[0] != "healthy"
+    return [build.__name__.replace("_", " "), *row]
+
+
+def long_run():
+    pair, rows, done = Pair(tiny), [], 0
+    pair("begin")
+    for steps in (10**4, 10**6):
+        pair("seconds", steps - done)
+        rows.append([f"{steps:,}", f"{pair.added('peak_mib'):.0f} MiB"])
+        done = steps
+    print_table(["Steps", "Memory added"], rows)
+    print(f"The page then takes {pair.end()[1]:.0f} kB.")
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.watch", description=__doc__)
-    parser.add_argument("--repeats", type=int, default=3, help="the fastest of so many runs counts")
+    parser.add_argument(
+        "--stretches", type=int, default=9, help=f"the median is over so many of {STRETCH} steps"
+    )
     parser.add_argument("--long", action="store_true", help="give the memory over a million steps instead")
     options = parser.parse_args()
     if options.long:
-        lengths = (10**4, 10**6)
-        results = side_by_side(*((tiny, steps, True) for steps in lengths))
-        rows = [
-            [f"{n:,}", *(f"{each:.0f}" for each in got[1:])] for n, got in zip(lengths, results, strict=True)
-        ]
-        return print_table(["Steps", "Peak memory, MiB", "Page, kB"], rows)
-    rows = []
-    for build in (dense, convolutional, transformer):
-        added = []
-        for steps in (400, 1000):
-            pairs = [
-                side_by_side((build, steps, False), (build, steps, True)) for _ in range(options.repeats)
-            ]
-            plain, watched = (min(each[0] for each in side) for side in zip(*pairs, strict=True))
-            added.append(f"{watched / plain - 1:.1%}")
-        rows.append([build.__name__, f"{1000 * plain / steps:.0f} ms", *added])
-    return print_table(["Network", "A step", "Time added to 400 steps", "To 1,000 steps"], rows)
+        return long_run()
+    networks = small_convolutional, dense, convolutional, transformer, large
+    rows = [cost(each, options.stretches) for each in networks]
+    later = "Later steps", "Operators a step", "Python calls a step"
+    print_table(["Sound run", "A step", "The start", *later, "Peak memory"], rows)
+    rows = [failing(each) for each in (transformer, largest_copied, large)]
+    return print_table(["Failing run", "A step", "The start", "Peak memory"], rows)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from collections import defaultdict
 from statistics import median
 
 import numpy as np
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import skipscope
 from benchmarks.instability import HALVES, is_healthy, onset, runs
@@ -50,16 +51,23 @@ def fit():
             history = run.train()
         if is_healthy(history.losses):
             found = {name: max(each) for name, each in scores(history).items()}
-            for name, score in (found | {"watch": watch._loop.learners[0].divergence.highest_risk}).items():
+            for name, score in (found | {"watch": watch._loop.runs[0].divergence.highest_risk}).items():
                 highest[name].append(score)
     rows = [[name, *(f"{score:.3g}" for score in sorted(each)[:-4:-1])] for name, each in highest.items()]
     print_table(["Alarm", "Highest", "Second", "Third"], rows)
 
 
-def first_warnings(run, warned):
-    """The run's losses, and the step of each alarm's first warning."""
-    warned.clear()
-    with skipscope.watch() as watch:
+def first_warnings(run):
+    """The run's losses, and the step of each alarm's first warning, even one that is later withdrawn."""
+    taken = []
+
+    def note(record):  # when the user is told, which is some steps after the step that the finding names
+        if record.levelno >= logging.WARNING:
+            warned.append(len(taken) - 1)
+
+    log = logging.getLogger("skipscope.watch")
+    log.filters, warned = [note], []  # which also silences it
+    with register_optimizer_step_post_hook(lambda *_: taken.append(None)), skipscope.watch() as watch:
         history = run.train()
     steps = {"watch": min(warned, default=math.inf)}
     for name, values in scores(history).items():
@@ -70,11 +78,6 @@ def first_warnings(run, warned):
 
 
 def compare(half):
-    warned = []  # also the findings that were later withdrawn
-    log = logging.getLogger("skipscope.watch")
-    log.addFilter(
-        lambda record: record.levelno >= logging.WARNING and warned.append(getattr(record, "step", 0))
-    )
     leads, strict, alarms, by_family = (
         defaultdict(list),
         defaultdict(list),
@@ -82,7 +85,7 @@ def compare(half):
         defaultdict(list),
     )
     for name, run in runs(half).items():
-        losses, steps, findings = first_warnings(run, warned)
+        losses, steps, findings = first_warnings(run)
         start = onset(losses)
         for alarm, step in steps.items():
             if start:

@@ -1,5 +1,6 @@
 """Every use of PyTorch's private interfaces. Each has a test, which shows what a new release breaks."""
 
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -13,18 +14,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch._C import DisableTorchFunction
 from torch._C import _DisableTorchDispatch as DisableTorchDispatch
+from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.checkpoint import CheckpointFunction
 
+from skipscope.global_state import is_isolated
+
 __all__ = ["DisableTorchDispatch", "DisableTorchFunction", "tree_leaves", "tree_map", "tree_map_only"]
 
 _TAKES_MANY_VERSIONS = torch.__version__ >= "2.7"
 
-WRAPPED_MODULE_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
-"""Where `torch.compile` and the wrapper for activation checkpointing keep the module that they wrap."""
+WRAPPED_MODULE_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module")
+"""Where `torch.compile`, activation checkpointing, FSDP and Fabric keep the module that they wrap."""
 
 decomposed_attention = FunctionType(
     F.multi_head_attention_forward.__code__,
@@ -54,6 +58,47 @@ class DispatchMode(TorchDispatchMode):
         return False  # spares the import of the compiler, which takes seconds
 
 
+class DrawsFrom(DispatchMode):
+    """Has random operators draw from this generator, and refuses those that take none."""
+
+    def __init__(self, generator: torch.Generator) -> None:
+        super().__init__()
+        self.generator = generator
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
+            return func(*args, **kwargs)
+        given = dict(zip((each.name for each in schema(func).arguments), args, strict=False)) | kwargs
+        rates = [each.name for each in schema(func).arguments if each.name in ("dropout", "dropout_p")]
+        if rates and not (given.get(rates[0]) and given.get("train", True)):
+            return func(*args, **kwargs)  # attention or a recurrence, with its dropout off
+        if func in _LIKE:
+            drawn = _LIKE[func](args[0].shape, generator=self.generator, device=args[0].device)
+            return drawn.to(kwargs.get("dtype") or args[0].dtype)
+        return _with_generator(func)(*args, **kwargs | {"generator": self.generator})
+
+
+@cache
+def _with_generator(func: Any) -> Any:
+    """The overload that takes the same arguments and a generator."""
+
+    def arguments(overload: Any) -> set[tuple[str, str]]:
+        return {(each.name, str(each.type)) for each in schema(overload).arguments}
+
+    wanted = arguments(func) | {("generator", "Optional[Generator]")}
+    overloads = (getattr(func.overloadpacket, name) for name in func.overloadpacket.overloads())
+    if (found := next((each for each in overloads if arguments(each) == wanted), None)) is None:
+        raise NotImplementedError(f"{func} draws random numbers, and takes no generator")
+    return found
+
+
+_LIKE: dict[Any, Any] = {
+    torch.ops.aten.rand_like.default: torch.rand,
+    torch.ops.aten.randn_like.default: torch.randn,
+}
+
+
 @contextmanager
 def without_dispatch_modes() -> Iterator[None]:
     """For our own arithmetic, which a mode would only slow down."""
@@ -65,16 +110,62 @@ def without_dispatch_modes() -> Iterator[None]:
             _push_mode(mode)
 
 
+class unobserved:
+    """For our own work on the user's tensors, which their modes and subclasses must not see."""
+
+    __slots__ = ("_functions", "_modes")
+
+    def __enter__(self) -> None:
+        self._functions = DisableTorchFunction()
+        self._functions.__enter__()
+        self._modes = DisableTorchDispatch() if torch._C._len_torch_dispatch_stack() else None
+        if self._modes:
+            self._modes.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        if self._modes:
+            self._modes.__exit__(*error)
+        self._functions.__exit__(*error)
+
+
+@contextmanager
+def only_function_modes(*modes: TorchFunctionMode) -> Iterator[None]:
+    """Put this thread's function modes aside, and have these see every call."""
+    others = _swap_function_modes(list(modes))
+    try:
+        with torch._C._EnableTorchFunction():
+            yield
+    finally:
+        _swap_function_modes(others)
+
+
+def _swap_function_modes(modes: list[Any]) -> list[Any]:
+    """Both lists run from the bottom of the stack to its top."""
+    earlier = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    for each in modes:
+        torch._C._push_on_torch_function_stack(each)
+    return earlier[::-1]
+
+
 def set_function_mode(mode: TorchFunctionMode, *, active: bool) -> None:
     """Start or end a mode whose life does not nest with the user's, by keeping it under theirs."""
-    stack = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
-    others = [each for each in reversed(stack) if each is not mode]
+    others = [each for each in _swap_function_modes([]) if each is not mode]
     if active:  # that of `set_default_device`, unlike that of a `with` block, insists on the lowest place
         others.insert(
             sum(isinstance(each, DeviceContext) and hasattr(each, "old_device") for each in others), mode
         )
-    for each in others:
-        torch._C._push_on_torch_function_stack(each)
+    _swap_function_modes(others)
+
+
+def compiler_entry_points() -> tuple[tuple[Any, str], tuple[Any, str]]:
+    """The owner and the name of two functions of `torch.compile`.
+
+    A compiled function calls the first as it starts, with a callback, and again as it ends. The second is
+    given each captured graph, and returns the function that will run it.
+    """
+    from torch._dynamo import eval_frame, output_graph
+
+    return (eval_frame, "_maybe_set_eval_frame"), (output_graph.OutputGraph, "call_user_compiler")
 
 
 def skip_compiling(function: Callable[..., Any]) -> None:
@@ -82,6 +173,32 @@ def skip_compiling(function: Callable[..., Any]) -> None:
     from torch._dynamo.eval_frame import skip_code
 
     skip_code(function.__code__)
+
+
+def run_own_hooks(module: nn.Module, *args: Any) -> Any:
+    """Call a module with its own forward hooks, but without those that are registered for all modules."""
+    for key, hook in list(module._forward_pre_hooks.items()):
+        hook(module, args, {}) if key in module._forward_pre_hooks_with_kwargs else hook(module, args)
+    result = module.forward(*args)
+    for hook in list(module._forward_hooks.values()):
+        hook(module, args, result)
+    return result
+
+
+def step_without_hooks(optimizer: Optimizer, *closure: Callable[[], Any]) -> Any:
+    """A step of one of PyTorch's optimisers, which the hooks for all optimisers do not see."""
+    with torch.no_grad():
+        return inspect.unwrap(type(optimizer).step)(optimizer, *closure)
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """This process's shard of a DTensor. Any other tensor is its own."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def custom_function_of(tensor: Tensor) -> type | None:
+    """The custom autograd function that returned a tensor with a gradient, if one did."""
+    return getattr(tensor.grad_fn, "_forward_cls", None)
 
 
 def schema(func: Any) -> torch.FunctionSchema:
@@ -168,6 +285,9 @@ def eagerly() -> Iterator[None]:
 
     This patches the whole process, so only one thread at a time may use it.
     """
+    if is_isolated():  # such work runs neither
+        yield
+        return
     thread, checkpointed = threading.get_ident(), CheckpointFunction.apply
 
     def direct(function: Callable[..., Any], keep_random_state: bool, *args: Any) -> Any:

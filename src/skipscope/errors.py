@@ -1,5 +1,6 @@
 """The errors that skipscope raises. Each message gives the cause and the next step."""
 
+import signal
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,10 @@ class InputError(SkipscopeError, ValueError):
 
 class ModelError(SkipscopeError):
     """A model cannot be found, built, loaded or run."""
+
+
+class CannotRunError(SkipscopeError):
+    """A check needs another pass, and there is no model that may be run."""
 
 
 class UnsupportedError(SkipscopeError):
@@ -38,6 +43,14 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or any(
         words in text for words in ("out of memory", "allocate memory", "not enough memory", "bad_alloc")
     )
+
+
+def raise_if_from_signal(error: Exception) -> None:
+    """An error that the user's signal handler raised, in the midst of our code, is theirs to catch."""
+    handlers = map(signal.getsignal, signal.valid_signals())
+    codes = {getattr(getattr(each, "func", each), "__code__", None) for each in handlers}
+    if any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__)):
+        raise error
 
 
 def first_few(names: Sequence[str], limit: int = 5) -> str:

@@ -4,10 +4,12 @@ import gc
 import os
 import random
 import threading
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -19,6 +21,7 @@ Result = TypeVar("Result")
 _LOCK = threading.RLock()
 _CALLERS_DEVICE: ContextVar[torch.device | None] = ContextVar("device", default=None)
 _IS_SYNCHRONIZED = ContextVar("synchronized", default=False)
+_OWN_GENERATOR: ContextVar[torch.Generator | None] = ContextVar("generator", default=None)
 
 
 def _renew_lock() -> None:
@@ -54,6 +57,57 @@ def is_synchronized() -> bool:
     return _IS_SYNCHRONIZED.get()
 
 
+def isolated(work: Callable[[], Result]) -> Result:
+    """Do some work beside the user's running code, without setting anything that it shares.
+
+    The work gets a thread of its own, which this one waits for. So it is outside the user's autocast block,
+    default device and modes, and their signal handlers do not run inside it. Its warnings are dropped, and it
+    draws from `own_generator`: restoring a global generator would undo the draws of the user's other threads.
+    """
+    outcome: Future[Result] = Future()
+
+    def run() -> None:
+        _OWN_GENERATOR.set(torch.Generator().manual_seed(0))
+        try:
+            with _without_warnings():
+                outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=run, name="skipscope", daemon=True)
+    thread.start()
+    thread.join()
+    return outcome.result()
+
+
+def own_generator() -> torch.Generator | None:
+    """Inside `isolated`, the generator that takes the place of the global ones."""
+    return _OWN_GENERATOR.get()
+
+
+def is_isolated() -> bool:
+    return _OWN_GENERATOR.get() is not None
+
+
+class _InIsolation:
+    """Takes the place of the pattern in a filter of warnings."""
+
+    def match(self, _: str) -> bool:
+        return is_isolated()
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    """`catch_warnings` would silence other threads too, and show their earlier warnings once more."""
+    filters: Any = warnings.filters
+    filters.insert(0, ignore := ("ignore", _InIsolation(), Warning, None, 0))
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            filters.remove(ignore)
+
+
 @contextmanager
 def on_cpu() -> Iterator[None]:
     """Make our own tensors on the CPU, whatever the default device is. See also `on_callers_device`."""
@@ -82,19 +136,30 @@ def on_callers_device(weights: torch.device | None = None) -> AbstractContextMan
 def fork_rng(seed: int | None = None) -> Iterator[None]:
     """Restore the generators of Python, NumPy and PyTorch afterwards. Other threads' calls wait till then."""
     with _LOCK:
-        python, numpy, rewind = random.getstate(), np.random.get_state(), save_torch_rng()
+        rewind = save_torch_rng() if is_isolated() else _save_every_rng()
         try:
             if seed is not None:
                 reseed(seed)
             yield
         finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
             rewind()
 
 
-def save_torch_rng() -> Callable[[], None]:
+def _save_every_rng() -> Callable[[], None]:
+    python, numpy, rewind_torch = random.getstate(), np.random.get_state(), save_torch_rng()
+
+    def rewind() -> None:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        rewind_torch()
+
+    return rewind
+
+
+def save_torch_rng() -> Callable[[], object]:
     """A function that puts PyTorch's generators back as they are now, on the CPU and on accelerators."""
+    if generator := own_generator():
+        return partial(generator.set_state, generator.get_state())
     cpu, devices = torch.get_rng_state(), _started_devices()
     states = [torch.get_device_module(device).get_rng_state(device) for device in devices]
 
@@ -109,8 +174,9 @@ def save_torch_rng() -> Callable[[], None]:
 @contextmanager
 def paused_gc() -> Iterator[None]:
     """A graph is thousands of new objects, and no garbage. Each full collection would cost several passes."""
-    enabled = gc.isenabled()
-    gc.disable()
+    enabled = gc.isenabled() and not is_isolated()
+    if enabled:
+        gc.disable()
     try:
         yield
     finally:
@@ -120,6 +186,9 @@ def paused_gc() -> Iterator[None]:
 
 def reseed(seed: int) -> None:
     """Seed the global generators, from which dropout and the user's own code draw."""
+    if generator := own_generator():
+        generator.manual_seed(seed % 2**64)
+        return
     random.seed(seed)
     np.random.seed(seed % 2**32)
     if _started_devices():

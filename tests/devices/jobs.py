@@ -103,7 +103,7 @@ def graph_by_hand(device):
     return model, lambda: F.cross_entropy(model(inputs, nearest), labels)
 
 
-@job
+@partial(job, steps=130)
 def bags(device):
     def forward(net, ids, offsets):
         return net.head(net.bag(ids, offsets))

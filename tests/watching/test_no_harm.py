@@ -28,10 +28,10 @@ from tests.watching.loops import (
 @pytest.mark.parametrize(
     "target",
     [
-        "live_trial.examine",
-        "layer_sampling.Sampler",
-        "loop.Learner.step",
-        "tape.Tape._node",
+        "run_as_trial.examine",
+        "layer_samples.SampledRows",
+        "loop.ModelRun.take_step",
+        "copies.Copies.keep",
         "outputs.WatchReport.save",
     ],
 )
@@ -44,7 +44,7 @@ def test_a_fault_of_the_watchers_own_is_told_once_and_the_training_goes_on(
         torch.testing.assert_close(from_seed(repeated(usual)), alone, rtol=0, atol=0)
     (record,) = caplog.records
     assert "ZeroDivisionError" in record.message and "ZeroDivisionError" in run.report.unchecked[0]
-    assert run.verdict == ("healthy" if "Sampler" in target or "save" in target else None)
+    assert run.verdict == ("healthy" if "SampledRows" in target or "save" in target else None)
 
 
 def test_the_users_error_passes_through_and_nothing_stays_hooked():

@@ -156,7 +156,7 @@ def _indexed(node: Node, source: Value, axis: int, ndim: int) -> int:
 def viewed_axis(node: Node, source: Value, axis: int) -> int | None:
     """Takes the same view of a tensor whose only stride is along the batch."""
     strides = [int(each == axis) for each in range(len(source.shape))]
-    probe = torch.empty(source.shape[axis], dtype=torch.bool).as_strided(source.shape, strides)
+    probe = torch.empty(source.shape[axis], dtype=torch.bool, device="cpu").as_strided(source.shape, strides)
     if node.op == "expand_as":
         return axis + len(node.args[1].shape) - len(source.shape)
     if not node.args:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from skipscope._torch import tree_leaves, tree_map_only
-from skipscope.capture.loaders import first_item, split_item
+from skipscope.capture.loaders import first_item, split_item, unwrapped_loader
 from skipscope.errors import InputError
 from skipscope.graph import BatchAxis
 
@@ -37,7 +37,7 @@ class Batch:
         """From a tensor, a tuple of arguments, a mapping of keywords or a DataLoader's first batch."""
         if isinstance(inputs, Batch):
             return inputs if labels is None else inputs._labelled(labels)
-        if isinstance(inputs, DataLoader):
+        if isinstance(inputs := unwrapped_loader(inputs), DataLoader):
             inputs, loaded = split_item(first_item(inputs))
             labels = loaded if labels is None else labels
         batch = cls.unchecked(inputs, labels, batch_axis)

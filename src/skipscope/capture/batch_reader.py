@@ -13,11 +13,11 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from skipscope.capture.batch import Batch
-from skipscope.capture.loaders import LABEL_KEYS, first_item, split_item
+from skipscope.capture.loaders import LABEL_KEYS, first_item, split_item, unwrapped_loader
 from skipscope.capture.loss import Loss
 from skipscope.capture.modules import unwrapped
+from skipscope.capture.own_pass import record
 from skipscope.capture.preserve import preserved
-from skipscope.capture.recorder import record
 from skipscope.errors import InputError, ModelError
 
 
@@ -45,6 +45,7 @@ class BatchReader:
 
     def only(self, inputs: Any, labels: Any) -> Batch:
         """As `Batch.of`, but the model is given the labels in the same cases as in a diagnosis."""
+        inputs = unwrapped_loader(inputs)
         is_loaded = isinstance(inputs, DataLoader) and labels is None
         if isinstance(inputs, DataLoader):
             inputs, loaded = self.split(first_item(inputs))

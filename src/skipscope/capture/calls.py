@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from skipscope.graph.ops import op_name
+from skipscope.graph.ops import COPIES, op_name
 
 _WRITING = {
     f"__{name}__"
@@ -20,6 +21,14 @@ def overloaded(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     if op in ("max", "min") and isinstance(args[1] if len(args) > 1 else kwargs.get("other"), Tensor):
         return f"{op}imum"
     return op
+
+
+def only_fetches(op: str, args: tuple[Any, ...], result: Tensor) -> bool:
+    """Whether a call takes a batch out of a data set, or moves data to a device. Its result is the data."""
+    if op not in ("getitem", "index_select"):
+        return op in COPIES
+    is_masked = isinstance(args[-1], Tensor) and args[-1].dtype == torch.bool
+    return not is_masked and result.shape[:1] != args[0].shape[:1]
 
 
 def written(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:

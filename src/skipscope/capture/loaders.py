@@ -14,6 +14,12 @@ from skipscope.global_state import fork_rng, on_callers_device
 LABEL_KEYS = "labels", "label"
 
 
+def unwrapped_loader(inputs: Any) -> Any:
+    """The DataLoader inside Fabric's wrapper, which would count our reading as an epoch. Else the inputs."""
+    inner = getattr(inputs, "__dict__", {}).get("_dataloader")
+    return inner if isinstance(inner, DataLoader) else inputs
+
+
 def items(loader: DataLoader[Any]) -> Generator[Any, None, None]:
     """One epoch. Read it under `fork_rng`, and close it."""
     advice = "Check that iterating over it runs."

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from skipscope._torch import in_custom_function, version, view_base, without_dispatch_modes
 from skipscope.capture.axes import follow
-from skipscope.graph import Node, Value, ops
+from skipscope.graph import ModuleCall, Node, Value, ops
 
 Observer = Callable[[Value, Tensor], None]
 """Sees each signal that may become a row, as soon as it is made."""
@@ -37,7 +37,8 @@ class Tracker:
     ) -> None:
         self.count, self.observer, self.every_output, self.keep = count, observer, every_output, keep
         self.nodes: list[Node] = []
-        self.module = self.block = ""
+        self.call = ModuleCall("")
+        """That of the innermost module that is running."""
         self.latest: Value | None = None
         """The newest signal: the best guess at the origin of a tensor that appears from nowhere."""
         self.escaped: list[Value] = []
@@ -60,6 +61,10 @@ class Tracker:
         binding = self._bindings.get(id(tensor))
         return binding is not None and binding.tensor() is tensor
 
+    def holds(self, tensor: Tensor, value: Value) -> bool:
+        """Whether this is the last value that the tensor was known to have."""
+        return self.knows(tensor) and self._bindings[id(tensor)].value is value
+
     def value(self, tensor: Tensor) -> Value:
         binding = self._bindings.get(id(tensor))
         if binding is None or binding.tensor() is not tensor:
@@ -68,10 +73,13 @@ class Tracker:
         if binding.version != version(tensor):
             value = self._overwritten(tensor, binding)
         if value.node and value.node.opaque and not in_custom_function():
-            value.node.opaque = False  # it is the function's result, and has only now a gradient
-            value.requires_grad, value.node.grad_enabled = tensor.requires_grad, True
-            self._observe(value, tensor)
+            self._leave_function(value.node, value, tensor)
         return value
+
+    def _leave_function(self, node: Node, value: Value, tensor: Tensor) -> None:
+        """The value is the result of a custom autograd function, and has only now a gradient."""
+        node.opaque, node.grad_enabled, value.requires_grad = False, True, tensor.requires_grad
+        self._observe(value, tensor)
 
     def add(self, node: Node, tensors: list[Tensor], *, weighted: bool = False) -> None:
         """Append an operation that made these tensors."""
@@ -81,9 +89,9 @@ class Tracker:
             varies, weighted = varies or operand.varies, weighted or operand.weighted
             carries, parameters = carries or operand.signal, parameters | operand.parameters
         weighted = varies and (weighted or bool(parameters))
-        node.module, node.block, node.opaque = self.module, self.block, in_custom_function()
-        node.grad_enabled = torch.is_grad_enabled()
-        kind = self.module, node.op, parameters, varies, weighted
+        node.call, node.module, node.block = self.call, self.call.path, self.call.block
+        node.opaque, node.grad_enabled = in_custom_function(), torch.is_grad_enabled()
+        kind = node.module, node.op, parameters, varies, weighted
         self._calls[kind] += 1
         node.key = kind, self._calls[kind]
         for tensor in tensors:
@@ -96,10 +104,7 @@ class Tracker:
             else:
                 value.parameters = parameters
             value.requires_grad = tensor.requires_grad
-            if node.key in self.keep:
-                value.tensor = tensor.clone()
-            elif not weighted or node.op == "unknown":
-                value.tensor = tensor.detach().clone() if varies else tensor.detach()
+            self._keep(node, value, tensor)
             node.outputs.append(self.bind(tensor, value))
         self.nodes.append(node)
         if node.outputs[0].signal:
@@ -107,6 +112,12 @@ class Tracker:
         if not node.opaque:
             for value, tensor in zip(node.outputs, tensors, strict=True):
                 self._observe(value, tensor)
+
+    def _keep(self, node: Node, value: Value, tensor: Tensor) -> None:
+        if node.key in self.keep:
+            value.tensor = tensor.clone()
+        elif not value.weighted or node.op == "unknown":
+            value.tensor = tensor.detach().clone() if value.varies else tensor.detach()
 
     def add_placeholder(
         self, op: str, inputs: list[Value], tensor: Tensor, *, weighted: bool = False

@@ -9,6 +9,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
+from skipscope._torch import step_without_hooks
 from skipscope.capture import Batch
 from skipscope.diagnosis.loss_graph import REPLAY_ERRORS, LossGraph, Numbers
 from skipscope.graph import Value
@@ -129,7 +130,7 @@ class ConstantGuess:
             return loss.detach()
 
         try:
-            optimizer.step(closure)
+            step_without_hooks(optimizer, closure)
         except REPLAY_ERRORS:  # the search has left the loss's domain
             return self.constants
         return {value: each.detach() for value, each in constants.items()}

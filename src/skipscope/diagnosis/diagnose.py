@@ -135,6 +135,7 @@ def examine(
     new_weights: bool = True,
     trace: Trace | None = None,
     trial: FirstTrial | None = None,
+    measured: Evidence | None = None,
     progress: Progress = silent,
 ) -> Examination:
     """A diagnosis without the prediction.
@@ -144,8 +145,9 @@ def examine(
         new_weights: Whether to try them as a remedy, besides other rates.
         trace: A trial that has already run, and takes the place of the first.
         trial: Makes the first trial's trace, in another way than by training.
+        measured: The evidence of a pass that has already run.
     """
-    measured = Evidence.of(setup)
+    measured = measured or Evidence.of(setup)
     notes = []
     with as_in_training(measured) as evidence:
         if evidence is not measured and any(map(uses_batch_statistics, evidence.graph.nodes)):
@@ -198,7 +200,9 @@ def _findings(
     unexplained = not set(findings.faults) - _HARMLESS_IN_TRIAL
     if evidence.fails and unexplained:
         evidence.suspect_large_outputs()
-        evidence.remedies = try_remedies(evidence, budget, new_weights=new_weights, progress=progress)
+        if evidence.setup.can_step:
+            evidence.remedies = try_remedies(evidence, budget, new_weights=new_weights, progress=progress)
+        evidence.sought_remedy = bool(evidence.remedies) or not evidence.setup.can_step
     evidence.trust_trial()
     if evidence.trace is None and not findings.complete and _opens_in_training(evidence):
         evidence.risk = replace(evidence.risk, overruled=False)
@@ -221,7 +225,7 @@ def _opens_in_training(evidence: Evidence) -> bool:
         and value.tensor.requires_grad
         and value.tensor.abs().max() < _OPEN_GAIN / 3
     }
-    if not gains:
+    if not gains or not evidence.setup.can_run:
         return False
     with preserved(evidence.setup.model):
         for gain in gains:

@@ -37,6 +37,7 @@ _MANY_CONVOLUTIONS, _TOLERATED_CHAOS = 16, 2000
 to about 1,000. Noise on single pixels, which it measures, is not how images differ."""
 _MANY_SKIPS = 4
 _HUGE_OUTPUTS = 20
+_FAINT_ANGLE, _FAINT_RMS, _MOSTLY_SATURATED = math.radians(1), 0.01, 0.5
 _LAST_WEIGHTS = 0.2
 """More weights only make an update larger. If this fraction's is enough, the others' need not be found."""
 _MOST_INPUTS = 256
@@ -57,6 +58,8 @@ class Evidence(ProfiledGraph):
     """The trial of the user's optimiser, once it has run."""
     remedies: tuple[Trace, ...] = ()
     """The trials with other rates or weights, once they have."""
+    sought_remedy: bool = False
+    """No mistake explains the trial's failure, so remedies were tried or, where none can be, wanted."""
     batches_read: int = 0
     _recorded_loss: tuple[LossGraph, float] | None = None
 
@@ -179,6 +182,13 @@ class Evidence(ProfiledGraph):
         """Once a trial has failed, huge features are a fault even where the risk score let them pass."""
         if not self.trained and max(self.body[-1].rms, self.last_row.rms) > _HUGE_OUTPUTS:
             self.risk = replace(self.risk, overruled=True)
+
+    @property
+    def has_degenerate_features(self) -> bool:
+        """Whether the rows alone show a fault of depth, for a model whose response cannot be probed."""
+        last, is_saturated = self.body[-1], any((row.saturated or 0) > _MOSTLY_SATURATED for row in self.body)
+        is_scaled_badly = last.rms < _FAINT_RMS or max(last.rms, self.last_row.rms) > _HUGE_OUTPUTS
+        return not self.trained and (last.angle < _FAINT_ANGLE or is_scaled_badly or is_saturated)
 
     def trust_trial(self) -> None:
         """Let the trial, and not the risk score, decide whether the initial weights are at fault."""

@@ -1,6 +1,7 @@
 """The list of checks, from causes to effects. A check's name is the code of its finding."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import get_args
 
 from skipscope.diagnosis.checks import (
@@ -18,6 +19,7 @@ from skipscope.diagnosis.checks import (
 )
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.fault import Fault, Severity
+from skipscope.errors import CannotRunError
 from skipscope.records import Finding, Verdict
 
 Check = Callable[[Evidence], Fault | None]
@@ -109,7 +111,7 @@ class Findings:
 
     def run(self, checks: Checks) -> None:
         for check, effects in checks.items():
-            if self.complete or check in self._explained or (fault := check(self.evidence)) is None:
+            if self.complete or check in self._explained or (fault := self._fault(check)) is None:
                 continue
             severity, row, message, remedy = fault
             message = f"The{message[3:]}" if message.startswith("the ") else message
@@ -123,6 +125,11 @@ class Findings:
                 _rank(severity) >= _rank(self.evidence.severity) or check in _CAUSES_AT_ANY_SEVERITY
             ):
                 self._explained.update(effects, [depth.slow_learning])
+
+    def _fault(self, check: Check) -> Fault | None:
+        with suppress(CannotRunError):
+            return check(self.evidence)
+        return None
 
     @property
     def faults(self) -> list[str]:

@@ -10,6 +10,7 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 
+from skipscope._torch import step_without_hooks
 from skipscope.capture import Batch
 from skipscope.global_state import fork_rng
 from skipscope.graph import Graph, Node, Value, ops
@@ -231,7 +232,7 @@ class LossGraph:
             found = torch.autograd.grad(loss, list(free.values()), materialize_grads=True)
             for tensor, gradient in zip(free.values(), found, strict=True):
                 tensor.grad = gradient.nan_to_num()
-            optimizer.step()
+            step_without_hooks(optimizer)
         return lowest
 
     def random_predictions(self, std: float = 1.0) -> dict[Value, Tensor]:

@@ -17,7 +17,7 @@ from skipscope.capture.modules import Member, device_of, members, unwrapped
 from skipscope.capture.outputs import tensors_in
 from skipscope.diagnosis.training_setup import TrainingSetup
 from skipscope.errors import wrap_user_errors
-from skipscope.global_state import on_callers_device, reseed
+from skipscope.global_state import on_callers_device, own_generator, reseed
 from skipscope.graph import Graph, Value
 from skipscope.measurement.angles import root_mean_square as rms
 
@@ -83,7 +83,7 @@ class Passes:
     def run(self, values: list[Value], batch: Batch, *, other_noise: bool = False) -> dict[Value, Tensor]:
         """As `numbers`, inside `preserved` or `probing`."""
         if other_noise:
-            reseed(int(torch.randint(2**31, (), device="cpu")))
+            reseed(int(torch.randint(2**31, (), generator=own_generator(), device="cpu")))
         visible = all(value in self._visible or self._is_returned(value) for value in values)
         found = self._run_with_hooks(values, batch) if visible else self._run_recorded(values, batch)
         resized = batch.count != self.graph.inputs

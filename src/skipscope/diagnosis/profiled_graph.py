@@ -203,15 +203,17 @@ class ProfiledGraph:
             value = value.users[0].outputs[0]
         return self.rows.get(value.node, self.last_row) if value.node else self.last_row
 
-    def place(self, node: Node) -> str:
+    @staticmethod
+    def place(node: Node) -> str:
         """Such as "in blocks.2.attention"."""
         if node.module in ("", LOSS):
             return f"in {node.module or 'forward()'}"
         return f"in module {node.module}" if node.module.replace(".", "").isdigit() else f"in {node.module}"
 
-    def operation(self, node: Node) -> str:
+    @classmethod
+    def operation(cls, node: Node) -> str:
         """Such as "the softmax in blocks.2.attention"."""
-        return f"the {_OPERATION_NAMES.get(node.op, node.op)} {self.place(node)}"
+        return f"the {_OPERATION_NAMES.get(node.op, node.op)} {cls.place(node)}"
 
     def layers_between(self, first: Layer, last: Layer) -> int:
         return max(self.depths[last.name] - self.depths[first.name], 1)

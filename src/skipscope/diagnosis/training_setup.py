@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from skipscope._torch import tree_leaves
 from skipscope.capture import Batch, Loss, SavedState, preserved
 from skipscope.capture.batch_reader import BatchReader
-from skipscope.capture.loaders import first_item, items, split_item
+from skipscope.capture.loaders import first_item, items, split_item, unwrapped_loader
 from skipscope.capture.modules import device_of
 from skipscope.errors import InputError, wrap_user_errors
 from skipscope.global_state import fork_rng
@@ -70,6 +70,12 @@ class TrainingSetup:
     clip: float | None = None
     known_schedule: Schedule | None = None
     """That of a watched run, which takes the schedulers' place."""
+    has_eval_mode: bool = True
+    """False where eval mode only switches off the dropouts and batch statistics of a recorded pass."""
+    can_run: bool = True
+    """False where the model only holds samples of a watched model's weights."""
+    can_step: bool = True
+    """False where the optimisers only hold the settings of watched ones."""
 
     @classmethod
     def of(
@@ -88,7 +94,7 @@ class TrainingSetup:
         """From the arguments of `diagnose`."""
         optimizers, schedulers = _as_tuple(optimizer), _as_tuple(scheduler)
         _require_valid(optimizers, schedulers, steps, clip)
-        reader = BatchReader(model, loss, batch_axis)
+        reader, inputs = BatchReader(model, loss, batch_axis), unwrapped_loader(inputs)
         loader: DataLoader[Any] | list[Any] | None = None
         if isinstance(inputs, DataLoader) and labels is None:
             reader.stacked = inputs.batch_size if inputs.collate_fn is default_collate else None

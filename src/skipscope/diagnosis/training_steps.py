@@ -21,7 +21,7 @@ from skipscope.diagnosis.training_setup import TrainingSetup
 from skipscope.errors import wrap_user_errors
 from skipscope.global_state import on_callers_device
 from skipscope.graph import Graph
-from skipscope.measurement.angles import root_mean_square
+from skipscope.measurement.angles import root_mean_square, without_autocast
 from skipscope.measurement.loss import total_of
 
 _LONGEST_WARMUP = 10
@@ -138,8 +138,9 @@ class TrainingSteps:
             loss = loss_on(self.setup, self.graph, self.loss, self.batch)
         self.finite = bool(loss.isfinite())
         if loss.requires_grad and self._trained and self.finite:
-            with wrap_user_errors(
-                "The backward pass failed", "Check that loss.backward() runs at each step."
+            with (
+                wrap_user_errors("The backward pass failed", "Check that loss.backward() runs at each step."),
+                without_autocast(loss.device),
             ):
                 loss.backward(inputs=self._trained)
             gradients = [

@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from skipscope.capture import Batch
 from skipscope.diagnosis.checks.numerics import EXPLODED, exploding_gradients, growth, overflow
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.fault import Fault
@@ -26,6 +27,20 @@ STAGE = 12
 FIRST_TRIAL = 3 * STAGE
 _SOUND_UPDATE = 3
 """Weights that have changed by less than this many times their size have not blown up."""
+
+
+class TakenSteps(NamedTuple):
+    """Those of a trial, or of a watched run."""
+
+    losses: list[float]
+    rates: tuple[float, ...]
+    finite: bool
+    """Whether the last loss and its gradient were."""
+    batch: Batch
+    """That of the last step."""
+    changes: list[tuple[str | None, Tensor, Tensor]]
+    """Each trained weight's name in the model, and its numbers now and at first. A sample of them will do."""
+    first_updates: tuple[float, ...]
 
 
 def run_trial(
@@ -68,22 +83,29 @@ def run_trial(
                 if len(run.losses) == steps and may_go_on and curve.is_catching_up:
                     steps = BUDGET
         progress(task, steps, steps)
-        return trace_of(start, run, curve, first_updates, new_weights=reinitialise is not None)
+        names = {id(each): name for name, each in setup.model.named_parameters()}
+        changes = [(names.get(id(now)), now, before) for now, before in run.changes()]
+        taken = TakenSteps(run.losses, run.rates, run.finite, run.batch, changes, first_updates)
+
+        def measure_end() -> Evidence:
+            run.clear_gradients()
+            return Evidence.of(setup)
+
+        return trace_of(start, taken, curve, measure_end, new_weights=reinitialise is not None)
 
 
 def trace_of(
     start: Evidence,
-    run: TrainingSteps,
+    run: TakenSteps,
     curve: LossCurve | None,
-    first_updates: tuple[float, ...],
+    measure_end: Callable[[], Evidence],
     *,
     new_weights: bool,
 ) -> Trace:
-    """Call it while the model still has the trained weights."""
-    changes = list(run.changes())
+    """Call it while the model still has the trained weights, whose evidence `measure_end` gives."""
+    changes, first_updates = [(now, before) for _, now, before in run.changes], run.first_updates
     unchanged = _unchanged(changes)
-    run.clear_gradients()
-    end = Evidence.of(run.setup)
+    end = measure_end()
     end.trained = start.trained
     updates = {id(now): relative_change(now, before) for now, before in changes}
     of_matrices = (
@@ -110,11 +132,7 @@ def trace_of(
         new_weights=new_weights,
         losses=tuple(run.losses),
         constant_losses=tuple(curve.constants if curve else ()),
-        updates={
-            name: updates[id(each)]
-            for name, each in run.setup.model.named_parameters()
-            if id(each) in updates
-        },
+        updates={name: updates[id(now)] for name, now, _ in run.changes if name},
         angles={row.name: (row.angle, end.profile[row.name].angle) for row in rows},
     )
     sound = all(update < _SOUND_UPDATE for update in of_matrices)
@@ -127,7 +145,7 @@ def trace_of(
         largest_update=max(of_matrices),
         unchanged=unchanged,
         shrinkage=_shrinkage(changes),
-        faults=_numerical_faults(start, run) if sound and not run.finite else {},
+        faults=_numerical_faults(start, run) if sound and not run.finite and start.setup.can_run else {},
     )
 
 
@@ -168,12 +186,12 @@ def _shrinkage(changes: list[tuple[Tensor, Tensor]]) -> float:
     return median(cosines or [0.0])
 
 
-def _numerical_faults(evidence: Evidence, run: TrainingSteps) -> dict[str, Fault]:
+def _numerical_faults(evidence: Evidence, run: TakenSteps) -> dict[str, Fault]:
     """What is not finite on the last batch, unless the steps have blown up the loss or the signal."""
     *earlier, _ = run.losses
     if earlier and earlier[-1] > earlier[0] + abs(earlier[0]):
         return {}
-    last = Evidence.of(replace(run.setup, batch=run.batch))
+    last = Evidence.of(replace(evidence.setup, batch=run.batch))
     if growth(last) > EXPLODED * growth(evidence):
         return {}
     for check in (overflow, exploding_gradients):

@@ -3,6 +3,6 @@
 `nodes`, `ops` and `layers` do not import torch, so that reports can use them.
 """
 
-from skipscope.graph.nodes import BatchAxis, Graph, Node, Value
+from skipscope.graph.nodes import BatchAxis, Graph, ModuleCall, Node, Value
 
-__all__ = ["BatchAxis", "Graph", "Node", "Value"]
+__all__ = ["BatchAxis", "Graph", "ModuleCall", "Node", "Value"]

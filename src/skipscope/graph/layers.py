@@ -219,6 +219,11 @@ def recurrent_cells(node: Node) -> list[RecurrentCell]:
     ]
 
 
+def training_flag(node: Node) -> int:
+    """The position of the argument that switches on a recurrence's dropout."""
+    return _position_of_weights(node) + 4
+
+
 def _position_of_weights(node: Node) -> int:
     """A packed sequence takes one more argument before the list of weights."""
     return 2 if isinstance(node.args[3], bool) else 3

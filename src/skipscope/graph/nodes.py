@@ -28,7 +28,7 @@ class BatchAxis:
     def split(self, tensor: Tensor) -> Tensor:
         """The tensor as (inputs, ...). What else was merged into the batch axis comes second."""
         tensor = tensor.movedim(self.axis, 0)
-        if len(tensor) == self.count:
+        if len(tensor) <= self.count:
             return tensor
         return tensor.unflatten(0, (-1, self.count, self.step)).movedim(1, 0).flatten(1, 2)
 
@@ -56,6 +56,20 @@ class Value:
     """The parameters from which a constant derives."""
     requires_grad: bool = False
     """Autograd followed it when it was made."""
+    position: int = 0
+    """For data in a passive record: tells the order in which they were first seen."""
+
+
+@dataclass(eq=False, slots=True)
+class ModuleCall:
+    """One run of a module's forward."""
+
+    path: str
+    block: str = ""
+    parent: ModuleCall | None = field(default=None, repr=False)
+    leaf: bool = True
+    """No module inside it has returned a signal."""
+    returned: list[Value] = field(default_factory=list, repr=False)
 
 
 @dataclass(eq=False, slots=True)
@@ -75,6 +89,7 @@ class Node:
     """Set as the node is recorded, and the same in every pass that takes the same path."""
     module: str = ""
     """The path of the innermost module that was running."""
+    call: ModuleCall | None = field(default=None, repr=False)
     block: str = ""
     ends_leaf: bool = False
     """Its output is what a leaf module returned."""
@@ -85,6 +100,8 @@ class Node:
     """It is an inner step of a custom autograd function, and so has no gradient of its own."""
     grad_enabled: bool = True
     """False under `torch.no_grad`."""
+    order: int = 0
+    """In a passive record, which may span several passes: its place among all the operations."""
 
     def arg(self, position: int, keyword: str, default: Any = None) -> Any:
         """An argument, whether it was passed by position or by keyword."""

@@ -6,8 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from skipscope._torch import DrawsFrom
+from skipscope.global_state import own_generator
 from skipscope.graph import ops
+from skipscope.graph.layers import NORMS, WEIGHT_OPS
 from skipscope.graph.nodes import Node, Value, substitute
+
+_NEVER_RANDOM = ops.MOVES | ops.ELEMENTWISE | ops.REDUCTIONS | ops.PRODUCTS | NORMS | WEIGHT_OPS.keys()
 
 
 def arguments(node: Node, replace: Callable[[Value], Any]) -> tuple[Any, Any]:
@@ -19,6 +24,15 @@ def outputs_of(op: str, args: tuple[Any, ...], result: Any) -> list[Tensor]:
     """The tensors that a call has made."""
     made = args[0] if op == "setitem" else result
     return [each for each in (made if isinstance(made, tuple | list) else [made]) if isinstance(each, Tensor)]
+
+
+def call(node: Node, args: Any, kwargs: Any, func: Callable[..., Any] | None = None) -> Any:
+    """The operator's result for these arguments. In isolation, it leaves the user's generators alone."""
+    func, generator = func or node.func, own_generator()
+    if generator is None or node.op in _NEVER_RANDOM:
+        return func(*args, **kwargs)
+    with DrawsFrom(generator):
+        return func(*args, **kwargs)
 
 
 def rerun(
@@ -39,7 +53,7 @@ def rerun(
         return tensor.clone() if statistics or value is node.overwrites else tensor
 
     args, kwargs = arguments(node, given)
-    return outputs_of(node.op, args, (func or node.func)(*args, **kwargs))
+    return outputs_of(node.op, args, call(node, args, kwargs, func))
 
 
 def rerun_move(node: Node, tensor: Tensor, output: Value) -> Tensor:

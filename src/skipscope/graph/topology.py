@@ -73,6 +73,17 @@ def examples_are_nodes(graph: Graph) -> bool:
     if any(each.batch is None or each.shape == (2, count) for each in indices):
         return True
 
+    def picks_examples(node: Node) -> bool:
+        """As in `features[neighbours]`, where the caller has given the indices."""
+        if node.op not in ("getitem", "index_select") or len(node.inputs) != 2:
+            return False
+        signal, index = node.inputs
+        along_first = node.args[1] is index if node.op == "getitem" else node.arg(1, "dim") == 0
+        return signal.weighted and signal.shape[0] == count and along_first and index in indices
+
+    if any(map(picks_examples, graph.nodes)):
+        return True
+
     def passes_messages(node: Node) -> bool:
         if node.op in ("matmul", "mm", "spmm") and len(node.inputs) == 2:
             matrix, features = node.inputs

@@ -113,7 +113,8 @@ def structure(weight: Tensor) -> str | None:
         return "off-centre"
     if rows < 4 or columns < 4:
         return None
-    overlap = ((block @ block.T).square().sum() / columns - rows * columns) / (rows * (rows - 1))
+    with torch.autocast("cpu", enabled=False):
+        overlap = ((block @ block.T).square().sum() / columns - rows * columns) / (rows * (rows - 1))
     fourth = block.square().square()
     kurtosis = (
         fourth.sum() - fourth.max()

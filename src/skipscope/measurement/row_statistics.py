@@ -1,10 +1,8 @@
 """The observer that turns a pass's signals into rows."""
 
 import weakref
-from contextlib import nullcontext
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from skipscope._torch import version
@@ -12,7 +10,7 @@ from skipscope.capture import Observer
 from skipscope.graph import Node, Value
 from skipscope.graph.nodes import LOSS
 from skipscope.graph.topology import is_gate
-from skipscope.measurement.angles import same_class
+from skipscope.measurement.angles import same_class, without_autocast
 from skipscope.measurement.channels import ChannelTracker
 from skipscope.measurement.gradients import Gradients
 from skipscope.measurement.statistics import describe
@@ -59,8 +57,7 @@ class RowStatistics:
             self.fields[value] = {name: each for name, each in same.items() if name not in UNIT_FIELDS}
             return
         self._latest = value, weakref.ref(tensor), version(tensor)
-        device = tensor.device.type
-        with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
+        with without_autocast(tensor.device):
             self.fields[value] = self._describe(value, tensor.detach())
 
     def _same_numbers(self, value: Value, tensor: Tensor) -> dict[str, Any] | None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,15 +12,16 @@ from skipscope.capture.modules import joined
 from skipscope.errors import InputError
 from skipscope.global_state import paused_gc, synchronized
 from skipscope.graph import Graph, Node, Value, ops
+from skipscope.graph.rerun import arguments
 from skipscope.graph.topology import is_gate
-from skipscope.measurement.angles import MOST_INPUTS
+from skipscope.measurement.angles import MOST_INPUTS, without_autocast
 from skipscope.measurement.row_statistics import RowStatistics
 from skipscope.measurement.units import has_units
 from skipscope.records import Sample, Separation
 
 Item = TypeVar("Item")
 
-_MOST_SCORES = 2**22
+_MOST_SCORES = 2**20
 """The largest logit of a fused attention comes from as many of the inputs as give this many scores."""
 
 
@@ -30,28 +31,48 @@ def evenly(items: Sequence[Item], count: int) -> list[Item]:
     return [items[place] for place in places]
 
 
-class Sampler:
-    """One forward pass finds the rows, and each sample takes one more. The model is left as it was."""
+class SampledRows:
+    """Which operations of a graph are sampled. They are known by their keys, in any later pass."""
 
-    @synchronized
-    def __init__(self, model: nn.Module, batch: Batch, layers: int | Sequence[str] = 64) -> None:
+    def __init__(self, graph: Graph, layers: int | Sequence[str]) -> None:
         """`layers` names the rows, or says how many to take of the trunk, the activations and attention."""
-        self.model, self.batch = model, batch
-        with preserved(model, batch.objects):
-            self.graph = record(model, batch, varied=False)
-        rows = [row for row in self.graph.rows if row.outputs[0].batch]
-        attention = [node for node in self.graph.nodes if _attention_operands(node)]
+        rows = [row for row in graph.rows if row.outputs[0].batch] or graph.rows
+        attention = [node for node in graph.nodes if _attention_operands(node)]
         if isinstance(layers, int):
             signals = evenly([row for row in rows if row.trunk] or rows, layers)
             units, attention = evenly(list(filter(has_units, rows)), layers), evenly(attention, layers)
         else:
             signals = units = _named(rows, {layers} if isinstance(layers, str) else set(layers))
             attention = [node for node in attention if node in signals]
-        self._signals, self._attention = ({node.key for node in each} for each in (signals, attention))
-        self._described = self._signals | {node.key for node in units}
-        self._rows = {
-            node.key: node for node in self.graph.nodes if node.key in self._described | self._attention
-        }
+        self.signals, self.attention = ({node.key for node in each} for each in (signals, attention))
+        self.described = self.signals | {node.key for node in units}
+        self.names: dict[Hashable, str] = {}
+        """In the order of the pass."""
+        self._fields: dict[Hashable, list[str]] = {}
+        for node in (
+            each for each in graph.nodes if each.key in self.described or each.key in self.attention
+        ):
+            fields = ["dead", "gate"] if is_gate(node) else ["dead"]
+            fields += ["token_angle", "rms"] if node.key in self.signals else []
+            has_angle = node.key in self.signals and math.prod(node.outputs[0].shape) > graph.inputs > 1
+            self._fields.setdefault(node.key, fields + ["angle"] * has_angle)
+            self.names.setdefault(node.key, node.name or joined(node.module, node.op))
+
+    def sample(self, step: int, key: Hashable, fields: dict[str, Any], logit: float | None) -> Sample:
+        found = {name: fields.get(name) for name in self._fields[key]}
+        return Sample(step=step, layer=self.names[key], attention_logit=logit, **found)
+
+
+class Sampler:
+    """One forward pass finds the rows, and each sample takes one more. The model is left as it was."""
+
+    @synchronized
+    def __init__(self, model: nn.Module, batch: Batch, layers: int | Sequence[str] = 64) -> None:
+        self.model, self.batch = model, batch
+        with preserved(model, batch.objects):
+            graph = record(model, batch, varied=False)
+        self._rows = SampledRows(graph, layers)
+        attention = (node for node in graph.nodes if node.key in self._rows.attention)
         self._kept = {
             value.node.key for node in attention for value in _attention_operands(node) if value.node
         }
@@ -60,35 +81,26 @@ class Sampler:
     @paused_gc()
     def measure(self, step: int) -> tuple[list[Sample], list[Separation]]:
         """The separations are there if the batch has a class for each input."""
-        statistics = RowStatistics(self.batch.labels, None, MOST_INPUTS)
+        rows, statistics = self._rows, RowStatistics(self.batch.labels, None, MOST_INPUTS)
 
         def observe(value: Value, tensor: Tensor) -> None:
-            if value.node and value.node.key in self._described:
+            if value.node and value.node.key in rows.described:
                 statistics(value, tensor)
 
         with preserved(self.model, self.batch.objects):
             graph = record(self.model, self.batch, observer=observe, varied=False, keep=self._kept)
         samples, separations = [], []
-        for node in self._found_in(graph):
-            row, fields = self._rows[node.key], statistics.fields.get(node.outputs[0], {})
-            layer = row.name or joined(row.module, row.op)
-            names = ["dead", "gate"] if is_gate(row) else ["dead"]
-            names += ["angle", "token_angle", "rms"] if node.key in self._signals else []
-            if math.prod(row.outputs[0].shape) == self.graph.inputs:  # single numbers have no angle
-                names = [name for name in names if name != "angle"]
-            logit = _largest_logit(node) if node.key in self._attention else None
-            found = {name: fields.get(name) for name in names}
-            samples.append(Sample(step=step, layer=layer, attention_logit=logit, **found))
-            if node.key in self._signals and statistics.labelled:
+        for node in (each for each in graph.recorded if each.key in rows.names):
+            fields, logit = statistics.fields.get(node.outputs[0], {}), None
+            if node.key in rows.attention:
+                logit = largest_logit(node.op, *arguments(node, lambda value: value.tensor))
+            samples.append(rows.sample(step, node.key, fields, None if logit is None else float(logit)))
+            if node.key in rows.signals and statistics.labelled:
                 within, between = (fields.get(name, math.nan) for name in ("angle_within", "angle_between"))
                 if within is not None and between is not None:
+                    layer = rows.names[node.key]
                     separations.append(Separation(step=step, layer=layer, within=within, between=between))
         return samples, separations
-
-    def _found_in(self, graph: Graph) -> list[Node]:
-        """A pass may take another path than the first did."""
-        nodes: dict[Hashable, Node] = {node.key: node for node in graph.recorded}
-        return [nodes[key] for key in self._rows if key in nodes]
 
 
 def _named(rows: list[Node], names: set[str]) -> list[Node]:
@@ -109,18 +121,19 @@ def _attention_operands(node: Node) -> list[Value]:
     return node.inputs[:1] if any(user.op in ops.PRODUCTS for user in weights.users) else []
 
 
-def _largest_logit(node: Node) -> float | None:
-    """Of a fused attention, before any mask."""
-    operands = node.inputs[:1] if node.op == "softmax" else _attention_operands(node)
-    tensors = [value.tensor.float() for value in operands if value.tensor is not None]
-    if len(tensors) < len(operands):
+@torch.no_grad()
+def largest_logit(op: str, args: Any, kwargs: Any) -> Tensor | None:
+    """From the arguments of a softmax, or of a fused attention before any mask. It stays on their device."""
+    if op == "softmax":
+        scores = args[0] if args else kwargs["input"]
+        return None if scores is None else scores.amax()
+    queries, keys = (*args, *(kwargs[name] for name in ("query", "key")[len(args) :]))[:2]
+    if queries is None or keys is None:
         return None
-    if node.op == "softmax":
-        return float(tensors[0].amax())
-    queries, keys = tensors
-    if keys.ndim > 3:  # several heads may share their keys
-        keys = keys.repeat_interleave(max(queries.shape[-3] // keys.shape[-3], 1), -3)
     scores = queries[0].numel() // queries.shape[-1] * keys.shape[-2]
     count, stride = max(_MOST_SCORES // scores, 1), math.ceil(scores / _MOST_SCORES)
-    scale = node.kwargs.get("scale") or queries.shape[-1] ** -0.5
-    return float((queries[:count, ..., ::stride, :] @ keys[:count].mT).amax()) * scale
+    queries, keys = queries[:count, ..., ::stride, :].float(), keys[:count].float()
+    if keys.ndim > 3:  # several heads may share their keys
+        queries, keys = queries.unflatten(-3, (keys.shape[-3], -1)), keys.unsqueeze(-3)
+    with without_autocast(queries.device):
+        return (queries @ keys.mT).amax() * (kwargs.get("scale") or queries.shape[-1] ** -0.5)

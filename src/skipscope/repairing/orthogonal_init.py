@@ -95,7 +95,8 @@ class OrthogonalInit:
         if before is None or len(before) != sources:
             before = self.orthogonal(sources, rank)
         self.bases[layer] = self.orthogonal(features, features)
-        return self.bases[layer][:, :rank] @ before[:, :rank].T
+        with torch.autocast("cpu", enabled=False):
+            return self.bases[layer][:, :rank] @ before[:, :rank].T
 
 
 def _paired(filters: Tensor, axis: int, spare: Tensor) -> Tensor:

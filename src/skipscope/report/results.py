@@ -2,6 +2,7 @@
 
 import os
 import random
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -41,10 +42,11 @@ class Result:
 
     def summary(self, *, full: bool = False) -> str:
         """One screen of text, or with `full` as many lines as all the findings and notes take."""
-        state = random.getstate()  # importing rich draws a number
+        state = None if "rich.style" in sys.modules else random.getstate()  # importing it draws a number
         from skipscope.report.text import summary
 
-        random.setstate(state)
+        if state:
+            random.setstate(state)
         return summary(self, width=80, full=full).plain
 
     def plot(self) -> "Figure":

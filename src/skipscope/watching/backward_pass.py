@@ -1,54 +1,90 @@
-"""What is known of one backward pass until an optimiser steps."""
+"""What is known of one backward pass. Its numbers are known once the buffers have been fetched."""
 
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from skipscope.graph import Node, Value
-from skipscope.watching.recording import Recording, module_of
-from skipscope.watching.weight_sample import is_plain
+from skipscope.watching.device_buffer import Reading, own_numbers
+from skipscope.watching.recording import Recording
 
 
-@dataclass
+class Glimpse(NamedTuple):
+    """A tensor that went into or came out of a pass: all of it, or else a sum for each example."""
+
+    reading: Reading
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    is_whole: bool
+
+
+@dataclass(eq=False)
 class BackwardPass:
-    loss: float
+    modes: dict[nn.Module, bool] = field(default_factory=dict)
+    """For each model that was called with gradients, whether it was in train mode."""
+    count: int = 0
+    """The number of examples."""
+    wants_input_gradient: bool = False
+    inputs: list[Glimpse] = field(default_factory=list)
+    outputs: list[Glimpse] = field(default_factory=list)
+    targets: list[Glimpse] = field(default_factory=list)
+    """Whatever the loss read beside the outputs."""
+    losses: Sequence[Reading | float] = ()
     """Without a GradScaler's factor."""
-    scale: float | None = None
-    """That factor, if there is one."""
-    value: Value | None = None
-    calls: list[Node] = field(default_factory=list)
+    scaled: Reading | None = None
+    """With that factor, if there is one."""
+    gradients: list[Reading] = field(default_factory=list)
+    """Sums of a few of them."""
+    record: Callable[[], Recording | None] | None = None
+    operations: int = 0
+    """How many were recorded."""
+
+    @cached_property
+    def loss(self) -> float:
+        return sum(map(float, self.losses))
+
+    @cached_property
+    def scale(self) -> float | None:
+        if self.scaled is None:
+            return None
+        ratio = float(self.scaled) / (self.loss or math.inf)
+        return ratio if 0 < ratio < math.inf else 1.0
 
     @cached_property
     def recording(self) -> Recording | None:
-        """With copies of its data."""
-        if recording := Recording.of(self.value, self.calls):
-            recording.copy_data()
-        return recording
+        record, self.record = self.record, None
+        return record() if record else None
 
     @property
-    def modules(self) -> list[nn.Module]:
-        return list(dict.fromkeys(map(module_of, self.calls)))
+    def is_finite(self) -> bool:
+        """A GradScaler skips a step whose gradient is not."""
+        sums = self.gradients if self.scaled is None else ()
+        return math.isfinite(self.loss) and all(math.isfinite(float(each)) for each in sums)
 
     @property
-    def has_gradients(self) -> bool:
-        """Whether any weight of its modules has one now."""
-        return any(has_gradient(each) for module in self.modules for each in module.parameters())
+    def weights(self) -> list[Tensor]:
+        return [each for module in self.modes for each in module.parameters()]
+
+    def for_the_record(self) -> "BackwardPass":
+        """Without the user's modules, and without the buffers' memory."""
+        kept = BackwardPass(losses=[self.loss], operations=self.operations)
+        kept.recording, kept.scale = self.recording, self.scale
+        return kept
 
     def repeats(self, other: "BackwardPass") -> bool:
         """Whether it is about the same batch, as in a line search, or an attack that changes the inputs."""
-        mine, theirs = (next((v for call in each.calls for v in call.inputs), None) for each in (self, other))
-        if mine is None or theirs is None or mine.tensor is None or theirs.tensor is None:
+        if other.wants_input_gradient or not (self.inputs and other.inputs):
             return True
-        return theirs.requires_grad or torch.equal(
-            mine.tensor.cpu().to_dense(), theirs.tensor.cpu().to_dense()
-        )
+        return torch.equal(self.inputs[0].reading.tensor, other.inputs[0].reading.tensor)
 
 
 def has_gradient(weight: Tensor) -> bool:
-    """One that is not all zeros."""
+    """One that is not all zeros. This reads from the device."""
     gradient = weight.grad if weight.is_leaf else None
-    if gradient is None or not is_plain(gradient):
+    if (numbers := own_numbers(gradient)) is None:
         return gradient is not None
-    return bool(gradient.flatten()[:64].any() or gradient.any())
+    return bool(numbers.any())

@@ -36,7 +36,8 @@ class LossRise:
     """How much of its fall a loss has given back, beyond what its noise explains."""
 
     def __init__(self) -> None:
-        self.start = self.smoothed = self.best = 0.0
+        self.first = self.start = self.smoothed = self.best = 0.0
+        """`start` is the first loss too, until that of a constant guess is known."""
         self._first: list[float] = []
         self._last, self._jitter, self.steps = 0.0, 0.0, 0
 
@@ -44,7 +45,7 @@ class LossRise:
         self.steps += 1
         if self.steps <= 5:
             self._first.append(loss)
-            self.start = median(self._first)
+            self.first = self.start = median(self._first)
         if self.steps > 1:
             self._jitter += max(_NOISE_SMOOTHING, 1 / (self.steps - 1)) * (
                 abs(loss - self._last) - self._jitter
@@ -86,7 +87,7 @@ class Divergence:
         self._rise, self._calm_steps, self._layers_have_failed = 0.0, 0, False
 
     @property
-    def is_uneasy(self) -> bool:
+    def near_threshold(self) -> bool:
         """Whether a sample before its time would help to tell what moves first."""
         return self.risk > THRESHOLD / 3
 

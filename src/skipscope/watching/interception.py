@@ -5,10 +5,12 @@ it, and a global hook would slow down every inner module, and is not given keywo
 """
 
 import os
+import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import wraps
+from types import FrameType
 from typing import Any, Protocol
 
 import torch
@@ -17,30 +19,42 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from skipscope._torch import is_transformed, skip_compiling
+from skipscope._torch import compiler_entry_points, is_transformed, skip_compiling, unobserved
+from skipscope.capture.compiled import CompiledGraph
+from skipscope.errors import raise_if_from_signal
 from skipscope.global_state import is_synchronized
+from skipscope.watching.pass_collector import PassCollector
 
 
 class Listener(Protocol):
     """Only the outermost call of a module with parameters is told, and nothing inside a backward pass."""
 
+    collector: PassCollector
+
     def before_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
-    def after_call(self, result: Any) -> None: ...
-    def scaled(self, scaler: GradScaler, loss: Any, result: Any) -> None: ...
+    def after_call(self, args: tuple[Any, ...], result: Any) -> None: ...
+    def scaled(self, loss: Any, result: Any) -> None: ...
+    def scaler_updated(self) -> None: ...
     def before_backward(self, tensors: Any) -> None: ...
     def after_backward(self) -> None: ...
     def before_step(self, optimizer: Optimizer) -> None: ...
     def after_step(self, optimizer: Optimizer) -> None: ...
+    def unseen_step(self, source: object) -> None:
+        """A step that is only counted: one after a fault, or a replay of a CUDA graph that holds one."""
+
+    def step_captured(self) -> None: ...
     def failed(self, error: Exception) -> None: ...
 
 
 class Interception:
-    """An error in the listener is passed to its `failed`, and it is told nothing more."""
+    """An error in the listener is passed to its `failed`. From then on, it is only told to count steps."""
 
     def __init__(self, listener: Listener) -> None:
         self.listener = listener
         self._owner: tuple[int, int] | None = None
-        self._busy = False
+        self._busy = self._in_call = self._has_failed = self._has_captured_step = False
+        self._capture_tests: dict[str, Callable[[], bool]] = {}
+        self._compiled_frame: FrameType | None = None
         self._tell = torch.compiler.disable(self._tell_now)
 
     @contextmanager
@@ -51,59 +65,114 @@ class Interception:
         def after_step(optimizer: Optimizer, *_: Any) -> None:
             self._tell("after_step", optimizer)
 
+        switch, compile_graph = compiler_entry_points()
         with ExitStack() as stack:
             stack.enter_context(_replaced(nn.Module, "__call__", self._call))
             stack.enter_context(_replaced(Tensor, "backward", self._backward))
             stack.enter_context(_replaced(torch.autograd, "backward", self._backward))
             stack.enter_context(_replaced(GradScaler, "scale", self._scale))
+            stack.enter_context(_replaced(GradScaler, "update", self._update))
+            stack.enter_context(_replaced(torch.cuda.CUDAGraph, "replay", self._replay))
+            stack.enter_context(_replaced(*switch, self._switch_compiler))
+            stack.enter_context(_replaced(*compile_graph, self._compile_graph))
             stack.enter_context(register_optimizer_step_pre_hook(before_step))
             stack.enter_context(register_optimizer_step_post_hook(after_step))
+            _WATCHES.append(self)
+            stack.callback(_WATCHES.remove, self)
             self._owner = _thread()
             try:
                 yield
             finally:
                 self._owner = None
 
-    @property
     def listens(self) -> bool:
-        """False in a DataLoader's workers, under tracing or `vmap`, and in skipscope's own passes."""
+        """False in a DataLoader's workers, under tracing or `vmap`, and in skipscope's own passes.
+
+        Also while a CUDA graph is captured: nothing may be read then, and whatever we did would join the graph.
+        """
+        return self._is_own_thread() and not (self._has_failed or self._is_capturing())
+
+    def _is_own_thread(self) -> bool:
         return not self._busy and self._owner == _thread() and not (is_synchronized() or is_transformed())
+
+    def _is_capturing(self) -> bool:
+        return any(test() for test in self._capture_tests.values()) if self._capture_tests else False
 
     def _tell_now(self, event: str, *arguments: Any) -> bool:
         """Whether the listener was told."""
-        if not self.listens or (event == "before_call" and not _has_parameters(arguments[0])):
+        if not self._is_own_thread() or (event == "before_call" and not self._is_model(arguments[0])):
             return False
+        if self._has_failed or self._is_capturing():
+            if event == "after_step":
+                event = "unseen_step" if self._has_failed else "step_captured"
+                self._has_captured_step |= not self._has_failed
+                arguments = arguments * self._has_failed
+            elif event != "unseen_step":
+                return False
+        self._guarded(getattr(self.listener, event), *arguments)
+        return True
+
+    def _guarded(self, work: Callable[..., object], *arguments: Any) -> None:
         self._busy = True
         try:
-            getattr(self.listener, event)(*arguments)
+            with unobserved():
+                work(*arguments)
         except Exception as error:
-            self._owner = None
+            raise_if_from_signal(error)
+            self._has_failed = True
             self.listener.failed(error)
         finally:
             self._busy = False
+
+    def _is_model(self, module: nn.Module) -> bool:
+        """Transforms and most losses are modules too."""
+        if (weight := next(module.parameters(), None)) is None:
+            return False
+        with unobserved():
+            kind = weight.device.type
+        if kind not in ("cpu", "meta") and kind not in self._capture_tests:
+            self._capture_tests[kind] = getattr(
+                torch.get_device_module(kind), "is_current_stream_capturing", bool
+            )
         return True
 
     def _call(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if (
-                torch.compiler.is_compiling()
-                or self._busy
-                or not self._tell("before_call", module, args, kwargs)
-            ):
+            if torch.compiler.is_compiling() or self._busy:
                 return original(module, *args, **kwargs)
-            self._busy, result = True, None
+            if self._in_call:
+                if self.listener.collector.inside is None or not self.listens():
+                    return original(module, *args, **kwargs)
+                self._inner_call("enter", module)
+                result = None
+                try:
+                    result = original(module, *args, **kwargs)
+                finally:
+                    self._inner_call("leave", module, args, result)
+                return result
+            if not self._tell("before_call", module, args, kwargs):
+                return original(module, *args, **kwargs)
+            self._in_call, result = True, None
             try:
                 result = original(module, *args, **kwargs)
             finally:
-                self._busy = False
-                self._tell("after_call", result)
+                self._in_call = False
+                self._tell("after_call", args, result)
             return result
 
         return call
 
+    def _inner_call(self, event: str, *arguments: Any) -> None:
+        collector = self.listener.collector
+        if recorder := collector.inside:
+            was_wanted = recorder.is_wanted
+            recorder.guarded(getattr(recorder, event), *arguments)
+            if recorder.is_wanted != was_wanted:
+                collector.update_modes()
+
     def _backward(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._busy or not self._tell("before_backward", tensors):
+            if self._busy or self._in_call or not self._tell("before_backward", tensors):
                 return original(tensors, *args, **kwargs)
             self._busy = True
             try:
@@ -118,10 +187,84 @@ class Interception:
     def _scale(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def scale(scaler: GradScaler, outputs: Any) -> Any:
             result = original(scaler, outputs)
-            self._tell("scaled", scaler, outputs, result)
+            if result is not outputs:
+                self._tell("scaled", outputs, result)
             return result
 
         return scale
+
+    def _update(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def update(scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
+            original(scaler, *args, **kwargs)
+            if scaler.is_enabled():
+                self._tell("scaler_updated")
+
+        return update
+
+    def _replay(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def replay(graph: Any) -> None:
+            original(graph)
+            if self._has_captured_step:
+                self._tell("unseen_step", graph)
+
+        return replay
+
+    def _switch_compiler(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def switch(callback: Any) -> Any:
+            if self._owner == _thread():
+                frame = sys._getframe(1)
+                while frame.f_back and frame.f_code is switch.__code__:  # of another watch
+                    frame = frame.f_back
+                if frame is self._compiled_frame:
+                    self._compiled_frame = None
+                    self.listener.collector.pause(False)
+                elif callback and self._compiled_frame is None and not frame.f_code.co_name.endswith("__"):
+                    self._compiled_frame = frame
+                    self.listener.collector.pause(True)
+            return original(callback)
+
+        return switch
+
+    def _compile_graph(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def compile_graph(compiler: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+            graph = None
+            if self._owner == _thread() and not (compiler.export or getattr(compiler, "package", None)):
+                with suppress(Exception):  # it then runs unseen
+                    graph = CompiledGraph(module)
+            compiled = original(compiler, module, *args, **kwargs)
+            return _seen(graph, compiled) if graph else compiled
+
+        return compile_graph
+
+    def run_graph(self, graph: CompiledGraph, compiled: Callable[..., Any], args: Sequence[Any]) -> Any:
+        """A compiled function that has weights counts as a call of the model that holds them."""
+        recorder, results = self.listener.collector.recorder, None
+        with unobserved():
+            model = None if self._in_call else recorder.names.owner(args)
+        is_call = model is not None and self._tell_now("before_call", model, tuple(args), {})
+        try:
+            if recorder.recorder:
+                recorder.begin_graph(graph, args)
+            results = compiled(*args)
+            if recorder.recorder:
+                recorder.end_graph(args, results)
+        finally:
+            if is_call:
+                self._tell_now("after_call", tuple(args), results)
+        return results
+
+
+_WATCHES: list[Interception] = []
+
+
+def _seen(graph: CompiledGraph, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """The compiler keeps the result after the watch has ended, so that must hold nothing of the watch."""
+
+    def run(*args: Any) -> Any:
+        watch = next((each for each in reversed(_WATCHES) if each.listens()), None)
+        return watch.run_graph(graph, compiled, args) if watch else compiled(*args)
+
+    return run
 
 
 @contextmanager
@@ -140,8 +283,3 @@ def _replaced(owner: Any, name: str, wrap: Callable[[Any], Callable[..., Any]]) 
 
 def _thread() -> tuple[int, int]:
     return os.getpid(), threading.get_ident()
-
-
-def _has_parameters(module: nn.Module) -> bool:
-    """Transforms and most losses are modules too."""
-    return next(module.parameters(), None) is not None

@@ -1,272 +1,363 @@
 """Makes steps of models out of a loop's calls, backward passes and optimiser steps."""
 
-import math
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from skipscope._torch import unobserved
 from skipscope.errors import error_text
+from skipscope.global_state import isolated
 from skipscope.records import Finding, Sample
-from skipscope.watching import loop_checks, non_finite
-from skipscope.watching.backward_pass import BackwardPass
-from skipscope.watching.initial_optimizer import InitialOptimizer
+from skipscope.watching import budget, loop_checks, non_finite
+from skipscope.watching.backward_pass import BackwardPass, has_gradient
+from skipscope.watching.device_buffer import DeviceBuffer
+from skipscope.watching.finding_log import FindingLog
 from skipscope.watching.interception import Interception
-from skipscope.watching.learner import Learner
-from skipscope.watching.ledger import Ledger
-from skipscope.watching.module_names import ModuleNames
-from skipscope.watching.tape import Tape
+from skipscope.watching.model_run import ModelRun, weights_of
+from skipscope.watching.optimizer_start import OptimizerStart
+from skipscope.watching.pass_collector import PassCollector
+from skipscope.watching.pass_recorder import PassRecorder
+from skipscope.watching.replica_setup import ReplicaSetup
 from skipscope.watching.unstepped import Unstepped
-from skipscope.watching.weight_sample import is_plain, trained_by
+from skipscope.watching.weight_sample import gradient_sum, trained_by
 
 MOST_MODELS = 16
 
 _KEPT_PASSES = 4
-"""Of each step's backward passes, so many keep their batches."""
+"""Of each step's backward passes, so many are recorded at the start."""
 _IDLE_STEPS = 200
 """After so many steps of others, a model's run is over."""
 _FEW_OBSERVATIONS, _MANY_ACTIONS = 16, 20
 """An agent acts on at most so many observations at once, at least so often before the checks."""
-_CHEAP_LOSS = 60
-"""A loss of more operations is followed only in a model's first steps."""
+_FIRST_PASSES, _MOST_UNREAD = 36, 256
+"""Without any step, so many backward passes are read at once, and the later ones after each so many."""
 
 
 class Loop:
-    """The listener of an `Interception`."""
+    """The listener of an `Interception`. It reads the device at each step of a run's start, and then seldom."""
 
     def __init__(
         self,
         every: int,
-        on_step: Callable[[Learner, list[Sample]], None],
+        on_step: Callable[[int], None],
+        on_samples: Callable[[ModelRun, int, list[Sample]], None],
         on_finding: Callable[[Finding], None],
-        on_idle: Callable[[], None],
     ) -> None:
-        """`on_idle` is called whenever the loop goes on although it is known not to train."""
-        self.learners: list[Learner] = []
-        self.ledger = Ledger(on_finding)
+        """`on_step` is given the number of steps that a run has taken, or that the loop has wasted."""
+        self.runs: list[ModelRun] = []
+        self.log = FindingLog(on_finding)
         """For what belongs to no model."""
         self.interception = Interception(self)
         self.has_failed = False
-        self._every, self._on_step, self._on_finding, self._on_idle = every, on_step, on_finding, on_idle
-        self._tape = Tape(lambda: self.interception.listens)
-        self._owners = weakref.WeakKeyDictionary[Optimizer, Learner | None]()
-        self._initial = weakref.WeakKeyDictionary[Optimizer, InitialOptimizer]()
-        self._names = ModuleNames()
-        self._passes: list[BackwardPass] = []
-        self._scaled: tuple[Tensor, Tensor, float] | None = None
-        self._latest: Learner | None = None
-        self._last_steps: dict[Learner, int] = {}
-        self._steps = self._lost_batches = self._empty_steps = 0
-        self._unstepped = Unstepped(self.ledger)
+        self._every, self._on_step, self._on_samples, self._on_finding = (
+            every,
+            on_step,
+            on_samples,
+            on_finding,
+        )
+        self._owners = weakref.WeakKeyDictionary[Optimizer, ModelRun | None]()
+        self._starts = weakref.WeakKeyDictionary[Optimizer, OptimizerStart]()
+        self._stepping: Callable[[], Optimizer | None] = lambda: None
+        self._scaled: tuple[Tensor, Tensor] | None = None
+        self._latest: ModelRun | None = None
+        self._last_steps: dict[ModelRun, int] = {}
+        self._unread_steps, self._unseen_steps = Counter[ModelRun | None](), Counter[int]()
+        self._steps = self._lost_batches = self._empty_steps = self._idle_steps = 0
+        self._backward_passes = self._passes_since_step = 0
         self._actions = weakref.WeakKeyDictionary[nn.Module, Counter[int]]()
         self._is_broken = self._is_cut_off = self._has_stepped = False
+        self._let_go()
+
+    def _let_go(self) -> None:
+        self._buffer, listens = DeviceBuffer(budget.STATISTICS), self.interception.listens
+        self._recorder = PassRecorder(
+            self._buffer, listens, lambda module: self._run_of([module]) is not None
+        )
+        self.collector = PassCollector(self._buffer, self._recorder, listens)
+        self._passes: list[BackwardPass] = []
+        self._unstepped, self._scaled = Unstepped(self.log), None
+
+    @property
+    def _is_starting(self) -> bool:
+        return (
+            any(each.is_starting for each in self.runs)
+            if self.runs
+            else self._backward_passes <= _FIRST_PASSES
+        )
+
+    # Forward and backward passes
 
     def before_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._tape.begin_call(module, args, kwargs)
+        self.collector.before_call(module, args, kwargs)
         if torch.is_grad_enabled():
             return
-        if self._collects and args and (count := _observations(args[0])):
+        if args and self._is_starting and (count := _observations(args[0])):
             self._actions.setdefault(module, Counter())[count] += 1
         if module.training and self._latest:
             self._latest.called_without_gradients(module)
 
-    def after_call(self, result: Any) -> None:
-        self._tape.end_call(result)
+    def after_call(self, args: tuple[Any, ...], result: Any) -> None:
+        self.collector.after_call(args, result)
 
-    def scaled(self, scaler: GradScaler, loss: Any, result: Any) -> None:
-        if result is not loss and isinstance(loss, Tensor):
-            self._scaled = result, loss, scaler.get_scale()
+    def scaled(self, loss: Any, result: Any) -> None:
+        if isinstance(loss, Tensor):
+            self._scaled = result, loss
 
     def before_backward(self, tensors: Any) -> None:
-        self._tape.switch(False)
         given = tensors if isinstance(tensors, list | tuple) else [tensors]
-        losses, scale = [each for each in given if isinstance(each, Tensor)], None
+        losses, scaled = [each for each in given if isinstance(each, Tensor)], None
         if self._scaled and losses and losses[0] is self._scaled[0]:
-            losses, scale = [self._scaled[1]], self._scaled[2]
+            scaled, *losses = self._scaled
         self._scaled = None
-        value, calls = self._tape.end_pass(losses[0] if len(losses) == 1 and losses[0].numel() == 1 else None)
-        loss = sum((each if each.numel() == 1 else each.detach().sum()).item() for each in losses)
-        current = BackwardPass(loss, scale, value, calls)
-        self._drop_cleared_passes(current)
+        current = self.collector.end_pass(losses, scaled)
+        if self._passes:
+            self._drop_cleared_passes(current)
         self._passes.append(current)
-        if self._collects and len(self._passes) <= _KEPT_PASSES:
-            _ = current.recording
-        for learner in self.learners:
-            if learner.gradient_checks:
-                learner.gradient_checks.before_backward()
+        for run in self.runs:
+            if run.gradient_checks:
+                run.gradient_checks.before_backward()
 
     def _drop_cleared_passes(self, current: BackwardPass) -> None:
-        """Those of a step that a GradScaler skipped, say, or of a line search."""
-        if not self._passes or not (first := self._passes[0]).calls:
+        """Those of a line search, say. After the start, only gradients that are gone count as cleared."""
+        first, is_starting = self._passes[0], self._is_starting
+        weights = (each for module in first.modes for each in module.parameters())
+        if not first.modes or any(
+            has_gradient(each) if is_starting else each.grad is not None for each in weights
+        ):
             return
-        was_skipped = first.scale is not None and (current.scale or math.inf) < first.scale
-        if was_skipped or not first.has_gradients:
-            if not (was_skipped or self._is_cut_off or current.repeats(first)):
-                self._lost_batches += len(self._passes)
-            self._passes = []
+        if is_starting and not self._is_cut_off:
+            self.collector.batches.transfer()
+            self._lost_batches += 0 if current.repeats(first) else len(self._passes)
+        self._drop_passes()
+
+    def _drop_passes(self) -> None:
+        self._passes = []
+        self._recorder.keeps_passes |= not self.runs or self._collects
 
     def after_backward(self) -> None:
-        current, finite = self._passes[-1], math.isfinite(self._passes[-1].loss)
-        for learner in self.learners:
-            if learner.gradient_checks:
-                learner.gradient_checks.after_backward()
-            if learner.weight_sample:
-                learner.weight_sample.after_backward(current.scale or 1)
-                finite &= current.scale is not None or learner.weight_sample.is_gradient_finite
-        if self._collects:
-            weights = [each for module in current.modules for each in module.parameters()]
-            self._is_cut_off = bool(weights) and all(each.grad is None for each in weights)
-            if not self.learners and current.scale is None:
-                finite &= all(
-                    each.grad.isfinite().all()
-                    for each in weights
-                    if each.grad is not None and is_plain(each.grad)
-                )
-        if not finite and not self._is_broken:
-            self._explain(current, len(self._passes) - 1)
-        if len(self._passes) > (_KEPT_PASSES if self._collects else 1):
-            self._passes[-1] = BackwardPass(current.loss, current.scale)
+        current, position = self._passes[-1], len(self._passes) - 1
+        self._backward_passes, self._passes_since_step = (
+            self._backward_passes + 1,
+            self._passes_since_step + 1,
+        )
+        for run in self.runs:
+            run.after_backward(current)
+        self._buffer.then(partial(self._check_finite, current, position))
+        if current.record or self._is_starting:
+            self._look_at_first_pass(current)
+        elif self._passes_since_step % _MOST_UNREAD == 0:
+            self._read_device()
         is_usual, self._has_stepped = self._has_stepped, False
-        if not is_usual and self._learner_of(current) is None:
+        if not is_usual and self._run_of(current.modes) is None:
             self._unstepped.add(current)
             if self._unstepped.is_overdue:
                 del self._passes[_KEPT_PASSES:]
-                self._on_idle()
+                self._idled()
 
-    def _learner_of(self, current: BackwardPass) -> Learner | None:
-        return next(
-            (each for each in reversed(self.learners) if any(map(each.trains_module, current.modules))), None
-        )
+    def _look_at_first_pass(self, current: BackwardPass) -> None:
+        weights = current.weights
+        self._is_cut_off = bool(weights) and all(each.grad is None for each in weights)
+        if self._recorder.first_rows.gradients:
+            self._recorder.first_rows.gradients.close()
+        if not self.runs and current.scaled is None:
+            current.gradients += [
+                self._buffer.put(each) for each in map(gradient_sum, weights) if each is not None
+            ]
+        self._buffer.fetch()
+        kept = sum(each.recording.bytes for each in self._passes[:_KEPT_PASSES] if each.recording)
+        if len(self._passes) >= _KEPT_PASSES or kept > budget.FIRST_BATCHES:
+            self._recorder.keeps_passes = False
 
-    def _explain(self, broken: BackwardPass, position: int) -> None:
+    def scaler_updated(self) -> None:
+        """Passes that no optimiser has used were those of a step that the scaler skipped."""
+        if self._passes and self._passes[0].scaled is not None:
+            self._drop_passes()
+            self._count_unread(None)
+
+    def _run_of(self, modules: Any) -> ModelRun | None:
+        return next((each for each in reversed(self.runs) if any(map(each.trains_module, modules))), None)
+
+    def _check_finite(self, current: BackwardPass, position: int) -> None:
+        if self._is_broken or current.is_finite:
+            return
         self._is_broken = True
-        learner = self._learner_of(broken) or self._latest
-        finding = non_finite.explain(broken, learner.steps if learner else 0, position, self._names)
-        if learner:
-            learner.broke(finding, broken)
-        else:
-            self.ledger.add("run", finding, 0)
+        self.collector.batches.transfer()
+        run = self._run_of(current.modes) or self._latest
+        step = run.judged if run else 0
+        place = f"batch {position} of step {step:,}" if position else f"the batch of step {step:,}"
+        if run:
+            run.broke(current, place, has_stepped=run.steps > step)
+            return
+        copy = partial(ReplicaSetup, [current.recording], (), ()) if current.recording else lambda: None
+        self.log.add("run", isolated(lambda: non_finite.explain(current, place, copy(), {})), 0)
+
+    # Steps
 
     def before_step(self, optimizer: Optimizer) -> None:
+        if self._is_inner(optimizer):
+            if (outer := self._stepping()) in self._starts:
+                self._starts[outer].kind = type(optimizer)  # type: ignore[index]
+            return
+        self._stepping = weakref.ref(optimizer)
         if optimizer not in self._owners:
-            if learner := next((each for each in self.learners if each.is_for(optimizer)), None):
-                learner.adopt(optimizer, None)
-                self._owners[optimizer] = learner
-            elif len(self.learners) == MOST_MODELS:
-                self.ledger.skip(f"Only the first {MOST_MODELS} models were watched.")
+            if run := next((each for each in self.runs if each.is_for(optimizer)), None):
+                run.adopt(optimizer, None)
+                self._owners[optimizer] = run
+            elif len(self.runs) == MOST_MODELS:
+                self.log.skip(f"Only the first {MOST_MODELS} models were watched.")
                 self._owners[optimizer] = None
-            elif optimizer not in self._initial:
-                self._initial[optimizer] = InitialOptimizer(optimizer)
-        if self._passes and (learner := self._owners.get(optimizer)) and learner.gradient_checks:
-            learner.gradient_checks.before_step()
+            elif optimizer not in self._starts:
+                self._starts[optimizer] = OptimizerStart(optimizer, self._buffer)
+        if self._passes and (run := self._owners.get(optimizer)) and run.gradient_checks:
+            run.gradient_checks.before_step()
+
+    def _is_inner(self, optimizer: Optimizer) -> bool:
+        """Whether it is stepped by another optimiser, which wraps it."""
+        outer = self._stepping()
+        return outer is not None and outer is not optimizer and weights_of(optimizer) <= weights_of(outer)
 
     def after_step(self, optimizer: Optimizer) -> None:
-        self._tape.switch(False)
-        passes, lost_batches = self._passes, self._lost_batches
-        self._passes, self._lost_batches, self._has_stepped = [], 0, True
-        if initial := self._initial.get(optimizer):
-            self._assign(optimizer, initial, passes)
-        if (learner := self._owners.get(optimizer)) is None:
+        if self._is_inner(optimizer):
             return
-        learner.optimizer_stepped(optimizer)
+        passes, lost_batches, self._stepping = self._passes, self._lost_batches, lambda: None
+        self._passes, self._lost_batches, self._passes_since_step, self._has_stepped = [], 0, 0, True
+        if start := self._starts.get(optimizer):
+            self._assign(optimizer, start, passes)
+        if (run := self._owners.get(optimizer)) is None:
+            if optimizer in self._owners:
+                self._recorder.end_step(keeps_passes=self._collects)
+                self._count_unread(None)
+                self.unseen_step(optimizer)
+            return
+        run.optimizer_stepped(optimizer)
         if not passes:  # it shares the step of the optimiser before it
             return
-        if self._is_cut_off and learner.steps == 2:
-            learner.ledger.add("run", loop_checks.cut_off(), learner.steps)
-        learner.alternates |= learner.steps > 0 and self._latest is not learner
-        if learner.start and learner.start.collects:
-            learner.acts = self._acts(learner, passes[0])
-        samples = learner.step(passes, lost_batches)
-        self._latest, self._steps, self._last_steps[learner] = learner, self._steps + 1, self._steps
+        if self._is_cut_off and run.steps == 2:
+            run.log.add("run", loop_checks.cut_off(), run.steps)
+        run.alternates |= run.steps > 0 and self._latest is not run
+        if is_starting := run.is_starting:
+            run.acts = self._acts(run, passes[0])
+        run.take_step(passes, lost_batches)
+        self._latest, self._steps, self._last_steps[run] = run, self._steps + 1, self._steps
+        self._read_device() if is_starting else self._count_unread(run)
         for each, last in self._last_steps.items():
             if each.start and self._steps - last > _IDLE_STEPS:
-                each.look_at_start(ended=True)
-        self._tape.follows_loss = self._collects or (
-            self._tape.follows_loss and self._tape.operations <= _CHEAP_LOSS * len(passes)
-        )
-        self._tape.operations = 0
-        self._on_step(learner, samples)
+                self._read_device()
+                each.finish()
+        self._recorder.end_step(keeps_passes=self._collects)
+        self._on_step(run.steps)
 
-    def _acts(self, learner: Learner, first: BackwardPass) -> bool:
+    def _count_unread(self, run: ModelRun | None) -> None:
+        self._unread_steps[run] += 1
+        if self._unread_steps[run] >= budget.READ_EVERY:
+            self._read_device()
+
+    def _read_device(self) -> None:
+        self._unread_steps.clear()
+        self._buffer.fetch()
+        if not self._passes:
+            self.collector.batches.clear()
+        for run in self.runs if not self._is_broken else ():
+            if not run.is_starting:
+                run.copy_weights()
+
+    def unseen_step(self, source: object) -> None:
+        """Each optimiser or graph counts on from the steps that were seen."""
+        self._unseen_steps[id(source)] += 1
+        self._on_step(self._unseen_steps[id(source)] + (self._latest.steps if self._latest else 0))
+
+    def step_captured(self) -> None:
+        self.log.skip("The steps that a CUDA graph replays were not seen, but only those before its capture.")
+
+    def _idled(self) -> None:
+        """The loop goes on, although it is known not to train."""
+        self._idle_steps += 1
+        self._on_step(self._idle_steps)
+
+    def _acts(self, run: ModelRun, first: BackwardPass) -> bool:
         """Whether it has often been called without gradients, on far fewer inputs than it trains on."""
-        size = next((value.shape[0] for call in first.calls for value in call.inputs if value.shape), 0)
-        own = [counts for module, counts in self._actions.items() if learner.trains_module(module)]
-        return (
-            sum(calls for counts in own for count, calls in counts.items() if 2 * count < size)
-            >= _MANY_ACTIONS
-        )
+        own = [counts for module, counts in self._actions.items() if run.trains_module(module)]
+        few = (calls for counts in own for count, calls in counts.items() if 2 * count < first.count)
+        return sum(few) >= _MANY_ACTIONS
 
-    def _assign(self, optimizer: Optimizer, initial: InitialOptimizer, passes: list[BackwardPass]) -> None:
+    def _assign(self, optimizer: Optimizer, start: OptimizerStart, passes: list[BackwardPass]) -> None:
         """A new optimiser starts a run, or joins that of one which has just used the same gradients."""
         has_gradients = any(each.grad is not None for each in trained_by([optimizer]))
-        learner = next((each for each in self.learners if each.is_for(optimizer)), None)
-        if learner:  # it wraps an optimiser that has just stepped
-            self._owners[optimizer] = learner
-            del self._initial[optimizer]
-            return
         if passes:
             self._unstepped.reset()
-            self._is_broken = self._is_broken and not self.learners
-            learner = Learner(
-                passes[0], self._names, self._trained_by_others, Ledger(self._on_finding), self._every
+            self._is_broken = self._is_broken and not self.runs
+            log = FindingLog(self._on_finding)
+            run = ModelRun(
+                passes[0],
+                self._recorder,
+                self._buffer,
+                self._trained_by_others,
+                log,
+                self._every,
+                self._on_samples,
             )
-            learner.ledger.take_over(self.ledger)
-            self.learners.append(learner)
+            log.take_over(self.log)
+            self.runs.append(run)
         elif self._latest and has_gradients:
-            learner = self._latest
+            run = self._latest
         else:
             self._empty_steps += 1
             if has_gradients:
-                self.ledger.skip("The gradients do not come from backward(), so the run was not followed.")
-            elif self._empty_steps >= 3 and not self.learners:
-                self.ledger.add("loop", loop_checks.never_backward(self._empty_steps), self._empty_steps - 1)
-            if self._empty_steps >= 3 and not self.learners:
-                self._on_idle()
+                self.log.skip("The gradients do not come from backward(), so the run was not followed.")
+            elif self._empty_steps >= 3 and not self.runs:
+                self.log.add("loop", loop_checks.never_backward(self._empty_steps), self._empty_steps - 1)
+            if self._empty_steps >= 3 and not self.runs:
+                self._idled()
             return
-        learner.adopt(optimizer, self._initial.pop(optimizer))
-        self._owners[optimizer] = learner
+        run.adopt(optimizer, self._starts.pop(optimizer))
+        self._owners[optimizer] = run
 
-    def _trained_by_others(self, learner: Learner) -> frozenset[int]:
-        others = [each for each in self.learners if each is not learner and each.optimizers]
+    def _trained_by_others(self, run: ModelRun) -> frozenset[int]:
+        others = [each for each in self.runs if each is not run and each.optimizers]
         return (
             frozenset[int]()
             .union(*(weights for each in others for weights in each.trains))
-            .difference(*learner.trains)
+            .difference(*run.trains)
         )
 
     @property
     def _collects(self) -> bool:
-        return not self.learners or any(each.start and each.start.collects for each in self.learners)
+        return any(each.start and each.start.collects for each in self.runs)
+
+    # The end
 
     def failed(self, error: Exception) -> None:
         self.has_failed = True
-        self._tape.switch(False)
-        self.ledger.fault(f"The watch has stopped, after a fault of its own: {error_text(error)}.", error)
+        self.stop()
+        self.log.fault(f"The watch has stopped, after a fault of its own: {error_text(error)}.", error)
 
     def stop(self) -> None:
-        self._tape.switch(False)
+        self.collector.stop()
 
     def release(self) -> None:
         """Let go of the user's models and batches."""
-        self._tape, self._passes, self._unstepped, self._scaled = Tape(bool), [], Unstepped(self.ledger), None
-        self._initial.clear()
-        for learner in self.learners:
-            learner.release()
+        self._let_go()
+        self._starts.clear()
+        for run in self.runs:
+            run.release()
 
     def finish(self, *, is_whole_run: bool) -> None:
         """Judge what has not been judged yet."""
         if self.has_failed:
             return
-        if (last := self._tape.broken_loss()) and not self._is_broken:
-            self._explain(BackwardPass(math.nan, None, *last), len(self._passes))
-        self._unstepped.judge()
-        for learner in self.learners:
-            learner.look_at_start(ended=True, is_whole_run=is_whole_run)
+        with unobserved():
+            if last := self.collector.unfinished_pass():
+                self._buffer.then(partial(self._check_finite, last, len(self._passes)))
+            self._buffer.fetch()
+            self._unstepped.judge()
+            for run in self.runs:
+                run.finish(is_whole_run=is_whole_run)
 
 
 def _observations(given: Any) -> int | None:

@@ -1,150 +1,138 @@
-"""Recorded passes as the model, the batches and the loss that a diagnosis takes."""
+"""Runs recorded operations again, on substituted tensors and perhaps on another number of examples."""
 
-from collections.abc import Container, Sequence
-from dataclasses import replace
-from statistics import mode
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from skipscope._torch import tree_leaves
-from skipscope.capture import Batch
-from skipscope.capture.batch_reader import BatchReader
-from skipscope.capture.loaders import LABEL_KEYS
-from skipscope.capture.modules import device_of, unwrapped
-from skipscope.capture.outputs import tensors_in
-from skipscope.diagnosis.training_setup import TrainingSetup
-from skipscope.graph import Value
-from skipscope.watching.module_names import ModuleNames
-from skipscope.watching.recording import Program, Recording, arguments_of, module_of, shapes_of
-from skipscope.watching.tape import context_of
+from skipscope.capture.portable import hidden
+from skipscope.graph import BatchAxis, Node, Value, ops
+from skipscope.graph.layers import NORMS, dropout, norm, training_flag
+from skipscope.graph.nodes import substitute
+from skipscope.graph.rerun import call, outputs_of
+from skipscope.watching.program import Program
 
-
-class Models(nn.Module):
-    """Several calls of modules, and the operations between them, as one module."""
-
-    def __init__(self, programs: list[Program], names: ModuleNames) -> None:
-        super().__init__()
-        modules = list(dict.fromkeys(unwrapped(module_of(node)) for node in programs[0].calls))
-        for module, path in zip(modules, names.of(modules), strict=True):
-            name = path.replace(".", "/")
-            self.add_module(f"{name}#{len(list(self.children()))}" if hasattr(self, name) else name, module)
-        held = set(map(id, self.parameters()))
-        loose = {
-            id(each.tensor): each.tensor
-            for each in programs[0].inputs
-            if isinstance(each.tensor, nn.Parameter)
-        }
-        self.other_weights = nn.ParameterList(each for key, each in loose.items() if key not in held)
-        self.generators = programs[0].generators  # which `preserved` finds here, and rewinds
-        by_shapes = {shapes_of(each.data): each for each in reversed(programs)}
-        # Held in a closure, where `preserved` does not look for state to save.
-        self._program = lambda data: by_shapes.get(shapes_of(data), programs[0])
-
-    def forward(self, *data: Tensor) -> Tensor | tuple[Tensor, ...]:
-        program = self._program(data)
-        results = program.run(dict(zip(program.data, data, strict=True)), _device(self))
-        return results[0] if len(results) == 1 else tuple(results)
+_ALIGNED = ops.ELEMENTWISE | {
+    "cat",
+    "stack",
+    "scaled_dot_product_attention",
+    "baddbmm",
+    "eq",
+    "ne",
+    "and",
+    "or",
+}
+"""The operands of these have their batch where the result has it, counted from the end."""
 
 
+@dataclass
 class Replay:
-    """Made of the recordings that took the commonest path."""
+    """Operations that wrote in place do so again, so it must be given tensors that may be written to."""
 
-    def __init__(
-        self,
-        recordings: Sequence[Recording],
-        others: Container[int],
-        names: ModuleNames,
-        weight: int = 1,
-    ) -> None:
-        """`others` are the ids of weights that other optimisers train. The loss is multiplied by `weight`."""
-        structures = [each.whole.structure for each in recordings]
-        commonest = mode(structures)
-        self.recordings = [each for each, own in zip(recordings, structures, strict=True) if own == commonest]
-        cuts = [each.cut(others) for each in self.recordings]
-        first, self._weight = cuts[0][0], weight
-        self._is_one_call = len(first.nodes) == 1
-        self.model = (
-            unwrapped(module_of(first.nodes[0]))
-            if self._is_one_call
-            else Models([each for each, _ in cuts], names)
+    known: dict[Value, Tensor]
+    constants: Mapping[Value, Tensor] = field(default_factory=dict)
+    """These take the place of the recorded ones."""
+    count: int | None = None
+    """The number of examples, where it is not the recorded one."""
+    with_dropout: bool = True
+    with_batch_statistics: bool = True
+    device: torch.device | None = None
+    observer: Callable[[Node, Any, Any, list[Tensor]], None] | None = None
+
+    def run(self, program: Program) -> list[Tensor]:
+        for node in program.nodes:
+            self.step(node, program)
+        return [self.operand(each) for each in program.results]
+
+    def step(self, node: Node, program: Program | None = None) -> None:
+        args, kwargs = (
+            substitute(node.args, Value, self.operand),
+            substitute(node.kwargs, Value, self.operand),
         )
-        self.autocast = context_of(first.calls[0]).autocast
-        losses = [(model, loss) for model, loss in cuts if loss]
-        self._targets = _target_positions([loss for _, loss in losses], first)
-        self._losses = {
-            shapes_of(model.results[:1] + self._targets_of(loss)): (model.results, loss)
-            for model, loss in reversed(losses)
-        }
-        self._first_loss = (first.results, losses[0][1]) if losses else None
-        self.generators = self.recordings[0].whole.generators
-        in_model = set(self.model.modules())
-        in_loss = (unwrapped(module_of(node)) for _, loss in losses[:1] for node in loss.calls)
-        self.loss_modules = [each for each in dict.fromkeys(in_loss) if each not in in_model]
-        self.batches = [self._batch(*each) for each in cuts]
-
-    @property
-    def name(self) -> str:
-        if self._is_one_call:
-            return type(self.model).__name__
-        return " and ".join(name for name, _ in self.model.named_children() if name != "other_weights")
-
-    def setup(self, *, with_loss: bool = True) -> TrainingSetup:
-        loss = (lambda *pair: self._loss(*pair)) if with_loss and self._first_loss else None
-        batches = (
-            self.batches if loss else [replace(each, labels=None, targets=None) for each in self.batches]
-        )
-        first = batches[0]
-        if first.non_finite():  # which `bad_data` will report
-            first = first.map(lambda tensor: tensor.nan_to_num(0, 0, 0))
-        return TrainingSetup(self.model, first, BatchReader(self.model, loss, None), batches, loss)
-
-    def _loss(self, output: Any, targets: Any) -> Tensor:
-        assert self._first_loss
-        outputs = [tensor for _, tensor in tensors_in(output)]
-        given = tree_leaves(targets) if self._targets else []
-        results, program = self._losses.get(shapes_of(outputs[:1] + given), self._first_loss)
-        known = dict(zip(results, outputs, strict=False)) | dict(
-            zip(self._targets_of(program), given, strict=True)
-        )
-        (loss,) = program.run(known, _device(self.model))
-        return loss if self._weight == 1 else loss * self._weight
-
-    def _targets_of(self, loss: Program) -> list[Value]:
-        data = loss.data
-        return [data[position] for position in self._targets]
-
-    def _batch(self, model: Program, loss: Program | None) -> Batch:
-        if self._is_one_call:
-            args, kwargs = arguments_of(model.nodes[0], {})
+        if self.device:
+            args, kwargs = substitute((args, kwargs), torch.device, lambda _: self.device)
+        args = list(args)
+        if not self.with_dropout:
+            _switch_off_dropout(node, args, kwargs)
+        if (
+            not self.with_batch_statistics
+            and node.op in NORMS
+            and (layer := norm(node))
+            and layer.running_mean
+        ):
+            _set(args, kwargs, 5, "training" if node.op == "batch_norm" else "use_input_stats", False)
+        if node.func is torch.clone and node.op != "clone":  # a placeholder, for the same tensor
+            outputs = [args[0]]
+        elif node.grad_enabled or node.opaque:
+            outputs = self._outputs(node, args, kwargs)
         else:
-            args, kwargs = tuple(value.tensor for value in model.data), {}
-        targets = tuple(value.tensor for value in self._targets_of(loss)) if loss else ()
-        if loss and not targets and not any(value.shape for value in loss.inputs):  # the model's own loss
-            given = [kwargs[key] for key in LABEL_KEYS if key in kwargs] or args[1:]
-            targets = tuple(each for each in given if isinstance(each, Tensor))[-1:]
-        batch = Batch(args, kwargs, targets=targets[0] if len(targets) == 1 else targets or None)
-        if len(targets) == 1 and batch.tensors and batch.count in batch.targets.shape[:2]:
-            return replace(batch, labels=batch.targets)
-        return batch
+            with torch.no_grad():
+                outputs = self._outputs(node, args, kwargs)
+        self.known.update(zip(node.outputs, outputs, strict=False))
+        if self.observer:
+            self.observer(node, args, kwargs, outputs)
+        for value in program.expiring.get(node, ()) if program else ():
+            self.known.pop(value, None)
+
+    def operand(self, value: Value) -> Tensor:
+        if value not in self.known and value.node:  # one module is being run, and this came from outside it
+            self.step(value.node)
+        tensor = self.known.get(value, self.constants.get(value, value.tensor))
+        return hidden() if tensor is None else tensor
+
+    def _outputs(self, node: Node, args: list[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+        result, count = node.outputs[0], self.count
+        if count and result.batch and count != result.batch.count:
+            shape = list(result.shape)
+            shape[result.batch.axis] = shape[result.batch.axis] // result.batch.count * count
+            if node.op in ops.RESHAPES and node.inputs[0].dtype == result.dtype and not node.overwrites:
+                return [args[0].reshape(shape)]
+            if node.op in ("expand", "broadcast_to"):
+                return [args[0].expand(shape)]
+            args, kwargs = substitute((args, kwargs), Tensor, lambda each: _fitted(node, each, count))
+        made = call(node, args, kwargs)
+        return [made] if node.op == "item" else outputs_of(node.op, tuple(args), made)
 
 
-def _target_positions(losses: list[Program], model: Program) -> list[int]:
-    """Those of a loss's data that belong to a batch. The others are constants, such as class weights."""
-    count = next((value.shape[0] for value in model.data if value.shape), None)
-    columns = zip(*(each.data for each in losses), strict=True)
-    return [
-        position
-        for position, (first, *later) in enumerate(columns)
-        if first.shape and (count in first.shape[:2] or not all(_is_same(first, each) for each in later))
-    ]
+def with_count(tensor: Tensor, batch: BatchAxis, count: int) -> Tensor:
+    """With its first examples only, or with them over again."""
+    examples = tensor.unflatten(batch.axis, (-1, batch.count, batch.step))
+    chosen = torch.arange(count, device=tensor.device) % batch.count
+    return examples.index_select(batch.axis + 1, chosen).flatten(batch.axis, batch.axis + 2)
 
 
-def _is_same(first: Value, second: Value) -> bool:
-    assert first.tensor is not None and second.tensor is not None
-    return torch.equal(first.tensor.to_dense(), second.tensor.to_dense())
+def _fitted(node: Node, operand: Tensor, count: int) -> Tensor:
+    """An operand that was made for the recorded number of examples, such as noise or a first state."""
+    result = node.outputs[0]
+    assert result.batch
+    axis, batch = result.batch.axis + operand.ndim - len(result.shape), result.batch
+    size = result.shape[batch.axis]
+    if node.op in ops.RECURRENT and operand.ndim == 3 and operand.shape != node.inputs[0].shape:
+        axis = 1 if any(each.shape == operand.shape and not each.batch for each in node.inputs) else -1
+    elif node.op.removesuffix("_cell") in ops.RECURRENT:
+        axis = 0 if any(each.shape == operand.shape and not each.parameters for each in node.inputs) else -1
+    elif node.op == "getitem" and operand.dtype == torch.long and operand.ndim == 1 and count < batch.count:
+        axis = 0
+    elif node.op not in _ALIGNED:
+        return operand
+    if axis < 0 or operand.shape[axis] != size:
+        return operand
+    return with_count(operand, BatchAxis(axis, batch.count, batch.step), count)
 
 
-def _device(model: nn.Module) -> torch.device:
-    return device_of(model) or torch.device("cpu")
+def _switch_off_dropout(node: Node, args: list[Any], kwargs: dict[str, Any]) -> None:
+    if dropout(node):
+        _set(args, kwargs, 2, "train" if "train" in kwargs else "training", False)
+    elif node.op == "scaled_dot_product_attention":
+        _set(args, kwargs, 4, "dropout_p", 0.0)
+    elif node.op in ops.RECURRENT:
+        args[training_flag(node)] = False
+
+
+def _set(args: list[Any], kwargs: dict[str, Any], position: int, keyword: str, given: Any) -> None:
+    if position < len(args):
+        args[position] = given
+    else:
+        kwargs[keyword] = given

@@ -11,8 +11,8 @@ from skipscope.errors import InputError
 from skipscope.files import expand_user
 from skipscope.records import Finding, Sample, Verdict
 from skipscope.report import WatchReport
-from skipscope.watching.learner import Learner
 from skipscope.watching.loop import Loop
+from skipscope.watching.model_run import ModelRun
 from skipscope.watching.outputs import Callback, Outputs
 
 _NOTHING_SEEN = (
@@ -64,41 +64,41 @@ class Watch:
     def __init__(
         self, steps: int | None, out: str | os.PathLike[str] | None, every: int, callback: Callback | None
     ) -> None:
-        self._steps, self._idle_steps, self._running, self._was_entered = steps, 0, False, False
-        self._loop = Loop(every, self._stepped, self._found, self._idled)
+        self._steps, self._running, self._was_entered, self._has_stopped = steps, False, False, False
+        self._loop = Loop(every, self._stepped, self._sampled, self._found)
         folder = None if out is None else expand_user(out).absolute()
-        self._outputs = Outputs(folder, callback, self._loop.ledger.fault)
-        self._has_stopped = False
+        self._outputs = Outputs(folder, callback, self._loop.log.fault)
         self._hooks = ExitStack()
 
     @property
     def findings(self) -> tuple[Finding, ...]:
         """So far. The worst come first and, among equals, causes before their effects."""
-        ledgers = [self._loop.ledger, *(each.ledger for each in self._loop.learners)]
-        return by_severity(finding for each in ledgers for finding in each.findings)
+        logs = [self._loop.log, *(each.log for each in self._loop.runs)]
+        return by_severity(finding for each in logs for finding in each.findings)
 
     @property
     def verdict(self) -> Verdict | None:
         """None while nothing has been found, but not every model's set-up has been checked."""
-        learners, verdict = self._loop.learners, verdict_of(self.findings)
-        is_checked = learners and all(each.is_checked for each in learners) and not self._loop.has_failed
+        runs, verdict = self._loop.runs, verdict_of(self.findings)
+        is_checked = runs and all(each.is_checked for each in runs) and not self._loop.has_failed
         return verdict if verdict != "healthy" or is_checked else None
 
     @property
     def report(self) -> WatchReport:
         """All that has been seen so far, as a result that prints, plots and saves."""
-        learners = self._loop.learners
+        runs = self._loop.runs
         unchecked = [
-            *self._loop.ledger.unchecked,
-            *(line for each in learners for line in each.ledger.unchecked),
+            *self._loop.log.unchecked,
+            *(line for each in runs for line in each.log.unchecked),
         ]
-        checked = [part for each in learners for part in each.checked]
-        if not (learners or unchecked or self.findings):
+        checked = [part for each in runs for part in each.checked]
+        checked += ["eval mode" for each in runs if each.has_checked_eval_mode]
+        if not (runs or unchecked or self.findings):
             unchecked.append(_NOTHING_SEEN)
         return WatchReport(
             verdict=self.verdict,
             findings=self.findings,
-            models=tuple(each.summary() for each in learners),
+            models=tuple(each.summary() for each in runs),
             running=self._running,
             checked=tuple(dict.fromkeys([*checked, "the loop"] if checked else [])),
             unchecked=tuple(dict.fromkeys(unchecked)),
@@ -134,29 +134,20 @@ class Watch:
         self._write(is_last=True)
         return self._is_own_stop(error)
 
-    def _stepped(self, learner: Learner, samples: list[Sample]) -> None:
-        if samples:
-            index = self._loop.learners.index(learner)
-            self._outputs.log(
-                f"model_{index}" if index else "", learner.steps - 1, learner.history.last_loss, samples
-            )
+    def _stepped(self, steps: int) -> None:
         self._write()
-        self._stop_after(learner.steps)
+        if self._steps is not None and steps >= self._steps:
+            self._stop()
 
-    def _idled(self) -> None:
-        self._idle_steps += 1
-        self._write()
-        self._stop_after(self._idle_steps)
+    def _sampled(self, run: ModelRun, step: int, samples: list[Sample]) -> None:
+        index = self._loop.runs.index(run)
+        self._outputs.log(f"model_{index}" if index else "", step, run.history.last_loss, samples)
 
     def _found(self, finding: Finding) -> None:
         self._outputs.found(finding)
 
     def _write(self, *, is_last: bool = False) -> None:
         self._outputs.write(lambda: self.report, is_last=is_last)
-
-    def _stop_after(self, steps: int) -> None:
-        if self._steps is not None and steps >= self._steps:
-            self._stop()
 
     def _stop(self) -> NoReturn:
         self._has_stopped = True

@@ -1,7 +1,7 @@
-"""A few entries of a few weights, which are cheap enough to read every few steps."""
+"""A few entries of a few weights, which are cheap enough to copy every few steps; and a small model's all."""
 
-import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,13 +11,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from skipscope.measurement.sampler import evenly
+from skipscope.watching import budget
+from skipscope.watching.device_buffer import DeviceBuffer, Reading, is_readable, own_numbers, spread_entries
 
 Array = NDArray[np.float64]
+Readings = list[Reading | None]
 
 STRIDE = 10
 """The number of steps from one measured step to the next."""
-_TENSORS, _RUNS, _RUN = 12, 32, 16
-"""So many tensors are read, each in so many runs of neighbouring entries."""
+_TENSORS, _RUNS = 12, 32
 
 
 class StepSizes(NamedTuple):
@@ -30,50 +32,53 @@ class StepSizes(NamedTuple):
 
 
 class WeightSample:
-    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
-        weights = [each for each in trained_by(optimizers) if is_plain(each) and each.numel()]
+    def __init__(self, optimizers: Sequence[Optimizer], buffer: DeviceBuffer) -> None:
+        weights = [each for each in trained_by(optimizers) if own_numbers(each) is not None]
         self.weights = evenly([each for each in weights if each.ndim > 1] or weights, _TENSORS)
-        generator = torch.Generator().manual_seed(0)
-        self._places = [_places(each, generator) for each in self.weights]
-        self._first = weights[:1]
-        self._before: Array | None = None
-        self._gradient = np.zeros(len(self.weights))
-
-    @property
-    def is_gradient_finite(self) -> bool:
-        """That of the first weight, to which a NaN from any later layer flows back."""
-        return all(
-            each.grad is None or not is_plain(each.grad) or math.isfinite(each.grad.sum(dtype=torch.float32))
-            for each in self._first
-        )
+        self.first = weights[0] if weights else None
+        """A NaN from any later layer flows back to it."""
+        self._buffer = buffer
+        self._before: Readings | None = None
+        self._gradients: Readings = []
 
     def arm(self) -> None:
         """Have the coming step measured."""
-        self._before = self._read(self.weights)
+        self._before, self._gradients = self._read(self.weights), [None] * len(self.weights)
 
-    def after_backward(self, scale: float) -> None:
+    def after_backward(self) -> None:
         if self._before is not None:
-            self._gradient = _rms(self._read([each.grad for each in self.weights])) / scale
+            self._gradients = self._read([each.grad for each in self.weights])
 
-    @np.errstate(all="ignore")
-    def after_step(self) -> StepSizes | None:
+    def after_step(self) -> "partial[StepSizes] | None":
+        """Call the result with any GradScaler's factor, once the buffer has been fetched."""
         before, self._before = self._before, None
-        if before is None:
-            return None
-        size = _rms(before)
-        return StepSizes(
-            self._gradient, _rms(self._read(self.weights) - before) / np.where(size > 0, size, np.inf)
-        )
+        return partial(_sizes, before, self._read(self.weights), self._gradients) if before else None
 
-    @torch.no_grad()
-    def _read(self, tensors: Sequence[Tensor | None]) -> Array:
-        numbers = np.zeros((len(tensors), _RUNS * _RUN))
-        rows = {row: each for row, each in enumerate(tensors) if each is not None and is_plain(each)}
-        if taken := [each.take(self._places[row].to(each.device)) for row, each in rows.items()]:
-            numbers[list(rows)] = (
-                torch.stack([each.to(taken[0].device) for each in taken]).float().cpu().numpy()
-            )
-        return numbers
+    def _read(self, tensors: Sequence[Tensor | None]) -> Readings:
+        found = map(own_numbers, tensors)
+        return [None if each is None else self._buffer.put(spread_entries(each, _RUNS)) for each in found]
+
+
+class WeightCopy:
+    """All weights of a small model, on their own device. They are fetched only if something needs them."""
+
+    def __init__(self) -> None:
+        self._buffer: DeviceBuffer | None = None
+        self._readings: dict[int, Reading] = {}
+
+    def take(self, weights: Sequence[Tensor]) -> None:
+        if self._buffer is None:
+            size = sum(each.nbytes + 16 for each in weights) if all(map(is_readable, weights)) else 0
+            self._buffer = DeviceBuffer(size if size <= budget.WEIGHTS else 0)
+        self._buffer.clear()
+        is_possible = self._buffer.capacity and all(map(is_readable, weights))
+        self._readings = {id(each): self._buffer.put(each) for each in weights} if is_possible else {}
+
+    def fetch(self) -> dict[int, Tensor]:
+        """By their ids."""
+        if self._buffer:
+            self._buffer.fetch()
+        return {key: each.tensor.clone() for key, each in self._readings.items()}
 
 
 def trained_by(optimizers: Sequence[Optimizer]) -> list[Tensor]:
@@ -81,16 +86,28 @@ def trained_by(optimizers: Sequence[Optimizer]) -> list[Tensor]:
     return [each for group in groups for each in group["params"] if each.requires_grad]
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """False for a shard, whose operators may wait for other processes."""
-    has_own_operators = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    return not has_own_operators and tensor.layout == torch.strided and tensor.is_floating_point()
+def gradient_sum(weight: Tensor) -> Tensor | None:
+    gradient = own_numbers(weight.grad)
+    return (
+        None
+        if gradient is None
+        else gradient.sum(dtype=torch.float32 if gradient.dtype == torch.float16 else None)
+    )
 
 
-def _places(weight: Tensor, generator: torch.Generator) -> Tensor:
-    starts = torch.randint(weight.numel(), (_RUNS, 1), generator=generator, device="cpu")
-    return ((starts + torch.arange(_RUN, device="cpu")).flatten() % weight.numel()).to(weight.device)
+@np.errstate(all="ignore")
+def _sizes(before: Readings, after: Readings, gradients: Readings, scale: float) -> StepSizes:
+    first, last, gradient = ([_numbers(each) for each in readings] for readings in (before, after, gradients))
+    size = np.array(list(map(_rms, first)))
+    change = np.array(
+        [_rms(now - then) if now.shape == then.shape else 0 for now, then in zip(last, first, strict=True)]
+    )
+    return StepSizes(np.array(list(map(_rms, gradient))) / scale, change / np.where(size > 0, size, np.inf))
 
 
-def _rms(rows: Array) -> Array:
-    return np.sqrt(np.einsum("ij,ij->i", rows, rows) / rows.shape[1])
+def _numbers(reading: Reading | None) -> Array:
+    return np.zeros(1) if reading is None else reading.tensor.double().numpy().ravel()
+
+
+def _rms(numbers: Array) -> float:
+    return float(np.sqrt(numbers @ numbers / len(numbers)))

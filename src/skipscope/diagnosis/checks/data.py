@@ -47,7 +47,7 @@ _PROBABILITY_TARGETS = {
 _SIGN_TARGETS = {"soft_margin_loss", "hinge_embedding_loss", "margin_ranking_loss", "cosine_embedding_loss"}
 
 
-class _Flaw(NamedTuple):
+class Flaw(NamedTuple):
     description: str
     remedy: str
 
@@ -65,7 +65,7 @@ def bad_data(evidence: Evidence) -> Fault | None:
             evidence.batches_read = index + 1
             numbers += sum(each.numel() for each in (*batch.tensors, *batch.target_tensors))
             classes.append(_only_class(batch))
-            flaw = next(_flaws(evidence, batch), None)
+            flaw = next(_flaws(evidence, batch), None) if evidence.setup.can_run else None
             if flaw is None or harmless[flaw.remedy] == _MOST_SUSPECTS:
                 continue
             if _spoils_loss(evidence, batch):
@@ -73,6 +73,27 @@ def bad_data(evidence: Evidence) -> Fault | None:
                 return Fault("failing", evidence.first_row, message, flaw.remedy)
             harmless[flaw.remedy] += 1
     return _sorted_by_class(evidence, classes)
+
+
+def harmful_flaw(evidence: Evidence, batch: Batch) -> Flaw | None:
+    """What is wrong with one batch, if that spoils the loss."""
+    flaw = next(_flaws(evidence, batch), None)
+    return flaw if flaw and _spoils_loss(evidence, batch) else None
+
+
+def not_finite(example: str, kind: str) -> Flaw:
+    """`kind` is "inputs" or "targets"."""
+    return Flaw(
+        f"{example} has NaN or infinite {kind}, which would spoil every weight",
+        f"Drop or fill the missing {kind}. If they were standardised, look for a column that never varies.",
+    )
+
+
+def no_valid_target(cause: str) -> Flaw:
+    return Flaw(
+        f"{cause}, which leaves the loss nothing to average, and makes it NaN",
+        "Skip such batches, or divide by a count that is clamped to at least 1.",
+    )
 
 
 def _only_class(batch: Batch) -> int | None:
@@ -96,15 +117,10 @@ def _sorted_by_class(evidence: Evidence, classes: list[int | None]) -> Fault | N
     )
 
 
-def _flaws(evidence: Evidence, batch: Batch) -> Iterator[_Flaw]:
+def _flaws(evidence: Evidence, batch: Batch) -> Iterator[Flaw]:
     """What may be wrong with a batch."""
     if found := batch.non_finite():
-        kind = "targets" if found[0] == "labels" else "inputs"
-        yield _Flaw(
-            f"{_example(batch, found[1])} has NaN or infinite {kind}, which would spoil every weight",
-            f"Drop or fill the missing {kind}. If they were standardised, look for a column that never "
-            "varies.",
-        )
+        yield not_finite(_example(batch, found[1]), "targets" if found[0] == "labels" else "inputs")
     if not evidence.has_loss:
         return
     first, labels, classes = (
@@ -113,20 +129,19 @@ def _flaws(evidence: Evidence, batch: Batch) -> Iterator[_Flaw]:
         evidence.losses.classes if evidence.losses else 0,
     )
     for targets in _dense(batch.target_tensors or batch.tensors[1:]):
-        if not targets.numel() or (targets.numel() > 1 and (targets == targets.flatten()[0]).all()):
+        is_constant = targets.numel() > 1 and bool((targets == targets.flatten()[0]).all())
+        keeps_all = is_constant and targets.dtype != torch.long and targets.flatten()[0] == 1  # a full mask
+        if not targets.numel() or (is_constant and not keeps_all):
             alike = (
                 f"every target is {targets.flatten()[0].item():g}"
                 if targets.numel()
                 else "there is no target"
             )
-            yield _Flaw(
-                f"{alike}, which leaves the loss nothing to average, and makes it NaN",
-                "Skip such batches, or divide by a count that is clamped to at least 1.",
-            )
+            yield no_valid_target(alike)
     if labels is not None and not labels.is_floating_point() and classes > 1:
         invalid = (labels.long() >= classes) | ((labels < 0) & (labels != IGNORED))
         if invalid.any():
-            yield _Flaw(
+            yield Flaw(
                 f"{_example(batch, invalid)} has the label {int(labels[invalid][0])}, but the output's "
                 f"classes run from 0 to {classes - 1}",
                 "Number the classes from 0, widen the last layer, or name this label as ignore_index.",
@@ -136,13 +151,13 @@ def _flaws(evidence: Evidence, batch: Batch) -> Iterator[_Flaw]:
         if tensor.is_floating_point() and usual.numel():
             outliers = tensor.abs() > _OUTLIER * max(float(usual.abs().max()), 1)
             if outliers.any():
-                yield _Flaw(
+                yield Flaw(
                     f"{_example(batch, outliers)} holds {number(float(tensor[outliers][0]))}, which is far "
                     "outside the other values, and swamps the loss",
                     "If it stands for a missing value, drop or fill it. Otherwise clip it.",
                 )
     if (marked := _not_finite_in_loss(evidence, batch)) is not None:
-        yield _Flaw(
+        yield Flaw(
             f"the targets of {_example(batch, marked)} make the loss NaN or infinite, as when none of them "
             "is valid",
             "Leave such examples out, or divide by a count that is clamped to at least 1.",

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from skipscope._torch import tree_map_only
 from skipscope.capture.outputs import tensors_in
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.fault import Fault
+from skipscope.errors import CannotRunError
 from skipscope.graph import Node, ops
 from skipscope.graph.layers import dropout_rate, learned_weight, norm, uses_batch_statistics
 from skipscope.measurement.angles import root_mean_square as rms
@@ -39,11 +41,15 @@ def eval_mismatch(evidence: Evidence) -> Fault | None:
         _statistics_differ,
         _forgets_statistics,
     )
-    return next(filter(None, (test(evidence) for test in tests)), None)
+    for test in tests:
+        with suppress(CannotRunError):
+            if fault := test(evidence):
+                return fault
+    return None
 
 
 def _stays_random(evidence: Evidence) -> Fault | None:
-    graph = None if evidence.eval_screen else evidence.eval_graph
+    graph = None if not evidence.setup.has_eval_mode or evidence.eval_screen else evidence.eval_graph
     batch = evidence.setup.batch
     # A model that restores its input, as a masked-token model does, is meant to hide parts of it.
     classifies = batch.labels is not None and batch.labels.numel() == batch.count

@@ -31,14 +31,14 @@ _OWN_POSITION = 3
 """An output reads its own position if a change there moves it this many times more than the earlier ones."""
 
 
-class _Targets(NamedTuple):
+class Targets(NamedTuple):
     """What the loss asks for, and where it asks anything. Both are (examples, positions)."""
 
     values: Tensor
     active: Tensor
 
 
-class _Match(NamedTuple):
+class Match(NamedTuple):
     """The target of each position is this feature of the inputs, `shift` positions later along `axis`."""
 
     axis: int | None
@@ -61,14 +61,14 @@ def label_leak(evidence: Evidence) -> Fault | None:
         ):
             continue
         is_autoencoder = tensor.numel() == math.prod(losses.main.shape)
-        for match in _matches(source.batch.split(_widened(tensor)).to(targets.values.device), targets):
+        for match in matches(source.batch.split(_widened(tensor)).to(targets.values.device), targets):
             if match.axis is None and (is_autoencoder or not tensor.is_floating_point()):
                 continue
-            position = _busiest_position(targets.active[:, : targets.active.shape[1] - match.shift])
+            position = busiest_position(targets.active[:, : targets.active.shape[1] - match.shift])
             altered = _altered(_widened(tensor), source.batch, match, position).to(tensor.dtype)
             change = _change(evidence, losses, tensor, altered, targets.active[:, position], position)
             if change is not None and (
-                found := _explained(match, change, position, tensor.is_floating_point())
+                found := explained(match, change, position, tensor.is_floating_point())
             ):
                 return Fault("at_risk" if match.axis is None else "failing", evidence.last_row, *found)
     return None
@@ -91,7 +91,7 @@ def _by_position(losses: LossGraph, prediction: Tensor) -> Tensor:
     return prediction.reshape(len(prediction), -1, prediction.shape[-1])
 
 
-def _targets(losses: LossGraph) -> _Targets | None:
+def _targets(losses: LossGraph) -> Targets | None:
     """Classes are read from the gradient, so that any shifting or masking inside the loss is allowed for."""
     main = losses.main
     zeros = {value: torch.zeros_like(tensor) for value, tensor in losses.predictions.items()}
@@ -101,7 +101,7 @@ def _targets(losses: LossGraph) -> _Targets | None:
     gradient = _by_position(losses, gradient)
     active = gradient.any(-1)
     if losses.classes > 1 and ((gradient < 0).sum(-1) == 1)[active].all():
-        return _Targets(gradient.argmin(-1), active)
+        return Targets(gradient.argmin(-1), active)
     for value in losses.data:
         if value.batch and value.tensor is not None and value.tensor.numel() == gradient.numel():
             values = (
@@ -109,7 +109,7 @@ def _targets(losses: LossGraph) -> _Targets | None:
                 if value.shape == main.shape
                 else value.batch.split(value.tensor)
             )
-            return _Targets(values.reshape(gradient.shape)[..., 0], torch.ones_like(active))
+            return Targets(values.reshape(gradient.shape)[..., 0], torch.ones_like(active))
     return None
 
 
@@ -124,7 +124,7 @@ def _as_sequences(inputs: Tensor, axis: int | None) -> Tensor:
     return inputs.reshape(*inputs.shape[:2], -1)
 
 
-def _matches(inputs: Tensor, targets: _Targets) -> Iterator[_Match]:
+def matches(inputs: Tensor, targets: Targets) -> Iterator[Match]:
     length = targets.values.shape[1]
     if inputs.ndim < 2 or (inputs.ndim > 3 and length == 1):
         return
@@ -142,7 +142,7 @@ def _matches(inputs: Tensor, targets: _Targets) -> Iterator[_Match]:
                 len(wanted) >= _FEWEST_MATCHES
                 and (feature := _matching_feature(given, wanted, axis is None)) is not None
             ):
-                yield _Match(axis, feature, shift)
+                yield Match(axis, feature, shift)
 
 
 def _matching_feature(given: Tensor, wanted: Tensor, is_table: bool) -> int | None:
@@ -157,13 +157,13 @@ def _matching_feature(given: Tensor, wanted: Tensor, is_table: bool) -> int | No
     return int(matching.nonzero()[0]) if matching.any() else None
 
 
-def _busiest_position(active: Tensor) -> int:
+def busiest_position(active: Tensor) -> int:
     """Of those with the most targets, the one nearest to the middle."""
     counts = active.sum(0).tolist()
     return max(range(len(counts)), key=lambda position: (counts[position], -abs(position - len(counts) / 2)))
 
 
-def _altered(tensor: Tensor, batch_axis: BatchAxis, match: _Match, position: int) -> Tensor:
+def _altered(tensor: Tensor, batch_axis: BatchAxis, match: Match, position: int) -> Tensor:
     """Each example gets its neighbour's number, in the one place that matches this position's target."""
     indices = batch_axis.split(torch.arange(tensor.numel(), device=tensor.device).view(tensor.shape))
     sequences = _as_sequences(_in_raster_order(indices), match.axis)
@@ -197,7 +197,7 @@ def _change(
     return None
 
 
-def _explained(match: _Match, change: Tensor, position: int, is_real: bool) -> tuple[str, str] | None:
+def explained(match: Match, change: Tensor, position: int, is_real: bool) -> tuple[str, str] | None:
     """The message and the remedy. None for an autoencoder of sequences, which is meant to see its targets."""
     if match.axis is None:
         return (

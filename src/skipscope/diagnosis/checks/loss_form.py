@@ -213,7 +213,7 @@ def _pull_to_values(evidence: Evidence, losses: LossGraph) -> float:
     if (gradient := losses.gradients(losses.random_predictions(_SMALL_LOGITS)).get(output)) is None:
         return 0.0
     pair = torch.stack([-gradient.float().flatten(), labels.to(gradient.device).float().flatten()])
-    return float(pair.corrcoef()[0, 1].nan_to_num())
+    return float(pair.cpu().double().corrcoef()[0, 1].nan_to_num())
 
 
 def _clamped(evidence: Evidence, losses: LossGraph) -> Mismatch:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.fault import REPAIR, Fault
+from skipscope.diagnosis.profiled_graph import ProfiledGraph
 from skipscope.graph import Node, Value, ops
 from skipscope.graph.nodes import ancestors
 from skipscope.report.format import in_sentence, number
@@ -64,6 +65,9 @@ def overflow(evidence: Evidence) -> Fault | None:
             f"{number(peak.rms)}, and was ten times too large as early as {in_sentence(start.name)}.",
             f"{REPAIR}, or normalise the signal in each block.",
         )
+    if not evidence.setup.can_run:
+        cause, remedy = explained(node)
+        return Fault("failing", row, f"The signal stops being finite at {location}: {cause}", remedy)
     if evidence.profile.predicted:
         return Fault("failing", row, f"The signal overflows {_type_name(node)} at {location}.", f"{REPAIR}.")
     steps = ancestors(node.inputs, lambda value: bool(value.node and value.node.name)) | set(node.outputs)
@@ -72,9 +76,9 @@ def overflow(evidence: Evidence) -> Fault | None:
     keys = {value.node.key for value in steps if value.node}
     nodes = [each for each in again.recorded if each.key in keys]
     culprit = (
-        _first_not_finite(nodes, {value: value.tensor for each in nodes for value in each.outputs}) or node
+        first_not_finite(nodes, {value: value.tensor for each in nodes for value in each.outputs}) or node
     )
-    cause, remedy = _explained(evidence, culprit)
+    cause, remedy = explained(culprit)
     return Fault("failing", row, f"The signal stops being finite at {location}: {cause}", remedy)
 
 
@@ -88,16 +92,14 @@ def _overflow_in_loss(evidence: Evidence) -> Fault | None:
     if evidence.profile.loss is None or math.isfinite(evidence.profile.loss):
         return evidence.trace.faults.get("overflow") if evidence.trace else None
     losses = evidence.losses
-    culprit = losses and _first_not_finite(losses.nodes, dict(losses.run()))
-    cause, remedy = (
-        _explained(evidence, culprit) if culprit else ("it fails after the model's output.", _ANY_DOMAIN)
-    )
+    culprit = losses and first_not_finite(losses.nodes, dict(losses.run()))
+    cause, remedy = explained(culprit) if culprit else ("it fails after the model's output.", _ANY_DOMAIN)
     return Fault(
         "failing", evidence.last_row, f"The loss is {number(evidence.profile.loss)}: {cause}", remedy
     )
 
 
-def _first_not_finite(nodes: list[Node], numbers: dict[Value, Tensor | None]) -> Node | None:
+def first_not_finite(nodes: list[Node], numbers: dict[Value, Tensor | None]) -> Node | None:
     """Minus infinity masks an entry out, and is a fault only where a logarithm or the like has made it."""
     for node in nodes:
         result = numbers.get(node.outputs[0], node.outputs[0].tensor)
@@ -109,9 +111,9 @@ def _first_not_finite(nodes: list[Node], numbers: dict[Value, Tensor | None]) ->
     return None
 
 
-def _explained(evidence: Evidence, node: Node) -> tuple[str, str]:
+def explained(node: Node) -> tuple[str, str]:
     """The cause and the remedy."""
-    cause = f"{evidence.operation(node)} gives NaN or infinity in {_type_name(node)}."
+    cause = f"{ProfiledGraph.operation(node)} gives NaN or infinity in {_type_name(node)}."
     if node.op == "mul" and any(isinstance(each, float) and math.isinf(each) for each in node.args):
         return (
             f"{cause} It multiplies a mask by infinity, and zero times infinity is NaN.",
@@ -119,7 +121,7 @@ def _explained(evidence: Evidence, node: Node) -> tuple[str, str]:
         )
     if "softmax" in node.op and (masking := _masking(node)):
         return (
-            f"{cause} The mask that {evidence.operation(masking)} applies hides every entry of some rows.",
+            f"{cause} The mask that {ProfiledGraph.operation(masking)} applies hides every entry of some rows.",
             "Leave each row at least one entry: mask padding among the keys only, and check which way round "
             "the mask is.",
         )

@@ -28,7 +28,7 @@ def lr_too_high(evidence: Evidence) -> Fault | None:
             "growing."
         )
         return Fault("failing", evidence.last_row, message, "Use a momentum under 1, such as 0.9.")
-    if trace is None or not evidence.remedies:
+    if trace is None or not evidence.sought_remedy:
         return None
     update = trace.first_update
     if cure is None:
@@ -53,7 +53,7 @@ def lr_too_high(evidence: Evidence) -> Fault | None:
 def lr_too_low(evidence: Evidence) -> Fault | None:
     """The set-up learns at a higher rate, or its steps are plainly too small."""
     trace, cure, setup = evidence.trace, evidence.cure, evidence.setup
-    if trace is None or not evidence.remedies:
+    if trace is None or not evidence.sought_remedy:
         return _decays_early(evidence)
     if cure is None and trace.features.get("small_update") and evidence.risk.verdict == "healthy":
         faster = (each for each in evidence.remedies if sum(each.trial.lr) > sum(trace.trial.lr))

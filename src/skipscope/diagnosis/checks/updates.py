@@ -227,7 +227,9 @@ def _cut_off(evidence: Evidence) -> Fault | None:
         evidence.row_near(stop) if stop else evidence.last_row,
         f"No gradient goes back through {_describe_stop(evidence, stop)}, so {plural(len(cut), 'parameter')} "
         f"cannot learn: {_names(cut)}.",
-        "Remove it, or use a smooth function or a straight-through estimator, x + (f(x) - x).detach(). "
+        "Pass use_reentrant=False to checkpoint()."
+        if stop and (first := _first_without_gradient(stop).node) and first.opaque
+        else "Remove it, or use a smooth function or a straight-through estimator, x + (f(x) - x).detach(). "
         "If these weights are to stay, freeze them with requires_grad_(False).",
     )
 
@@ -302,15 +304,24 @@ def _numbers(weight: Value) -> Tensor:
     return weight.tensor.detach().float()
 
 
+def _first_without_gradient(value: Value) -> Value:
+    """Operations on a tensor without a gradient have none either, so go back to the first."""
+    while value.node and (
+        earlier := next(
+            (each for each in value.node.inputs if each.weighted and not each.requires_grad), None
+        )
+    ):
+        value = earlier
+    return value
+
+
 def _describe_stop(evidence: Evidence, stop: Value | None) -> str:
     if stop is None:
         return "the Python number that the loss takes with item() or float()"
-    # Operations on a tensor without a gradient have none either, so go back to the first.
-    while stop.node and (
-        earlier := next((each for each in stop.node.inputs if each.weighted and not each.requires_grad), None)
-    ):
-        stop = earlier
+    stop = _first_without_gradient(stop)
     assert stop.node
+    if stop.node.opaque:
+        return f"the re-entrant checkpoint {evidence.place(stop.node)}, none of whose inputs asks for one"
     if not stop.node.grad_enabled:
         return f"{evidence.operation(stop.node)}, which runs under no_grad"
     if stop.node.op == "unknown":

@@ -17,7 +17,7 @@ Source = Literal["loop", "start", "run"]
 _OVER = " The run has since recovered."
 
 
-class Ledger:
+class FindingLog:
     def __init__(self, on_finding: Callable[[Finding], None]) -> None:
         self._on_finding = on_finding
         self._found: dict[Source, dict[str, Finding]] = {source: {} for source in get_args(Source)}
@@ -73,7 +73,7 @@ class Ledger:
                 )
         self._tell()
 
-    def take_over(self, other: "Ledger") -> None:
+    def take_over(self, other: "FindingLog") -> None:
         """What went wrong before any optimiser had stepped."""
         self._found["run"], self._told, other._found["run"], other._told = (
             other._found["run"],
@@ -90,7 +90,7 @@ class Ledger:
         self._skipped_at_start = list(sentences)
 
     def fault(self, sentence: str, error: BaseException) -> None:
-        """Of the watcher's own."""
+        """Record an error in the watcher itself."""
         if sentence not in self._skipped:
             LOG.warning("%s The training goes on.", sentence)
             LOG.debug("It was raised here.", exc_info=error)

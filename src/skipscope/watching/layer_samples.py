@@ -1,0 +1,72 @@
+"""Samples a few layers of a watched model: in the user's own pass or, if that is compiled, in its graph."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from skipscope.global_state import isolated
+from skipscope.graph import Graph, Node, Value, ops
+from skipscope.graph.layers import dropout, norm
+from skipscope.measurement.sampler import SampledRows
+from skipscope.records import Sample
+from skipscope.watching.device_buffer import DeviceBuffer
+from skipscope.watching.device_pass import DevicePass
+from skipscope.watching.layer_probe import LayerProbe
+from skipscope.watching.recording import Parts
+
+_LAYERS, _EXAMPLES = 8, 16
+"""A sample takes so many rows of each kind. That of a compiled model takes at most so many examples."""
+
+
+class LayerSamples:
+    def __init__(
+        self, parts: Parts, buffer: DeviceBuffer, weights: Callable[[], Mapping[Value, Tensor]]
+    ) -> None:
+        """`weights` gives the user's own, which a compiled model's graph is run with."""
+        graph, _ = parts.graph()
+        self.layers_with_modes = _layers_with_modes(graph)
+        """Those that act otherwise in train mode than in eval mode."""
+        self._rows, self._buffer, self._weights = SampledRows(graph, _LAYERS), buffer, weights
+        is_compiled = any(call.is_compiled for call in parts.model.calls)
+        self._compiled = DevicePass.of(parts, weights(), _EXAMPLES) if is_compiled else None
+        self._prepared: dict[Value, Tensor] | None = None
+
+    @property
+    def needs_pass(self) -> bool:
+        """Whether a probe has to be shown the user's next pass."""
+        return self._compiled is None
+
+    def new_probe(self) -> LayerProbe:
+        return LayerProbe(self._buffer, self._rows.described, self._rows.attention)
+
+    def has_seen(self, probe: LayerProbe) -> bool:
+        return any(key in probe for key in self._rows.names)
+
+    def fill(self, probe: LayerProbe) -> None:
+        """Show it what the user's pass has hidden from it."""
+        if compiled := self._compiled:
+            weights = self._weights()
+            isolated(lambda: self._run(compiled, weights, probe))
+
+    def _run(self, compiled: DevicePass, weights: Mapping[Value, Tensor], probe: LayerProbe) -> None:
+        def observe(node: Node, args: Any, kwargs: Any, outputs: list[Tensor]) -> None:
+            if node.outputs[0].signal and not ops.only_moves(node.op):
+                probe.signal(node.outputs[0], outputs[0], compiled.count)
+            probe.operation(node, args, kwargs, outputs[0])
+
+        self._prepared = self._prepared or compiled.prepared(compiled.data())
+        compiled.run(self._prepared, weights, observe)
+
+    def samples(self, probe: LayerProbe, step: int) -> list[Sample]:
+        """Call it once the buffer has been fetched."""
+        keys = (key for key in self._rows.names if key in probe)
+        return [self._rows.sample(step, key, probe.fields(key), probe.logit(key)) for key in keys]
+
+
+def _layers_with_modes(graph: Graph) -> list[str]:
+    def has_modes(node: Node) -> bool:
+        layer, statistics = dropout(node), norm(node)
+        return bool((layer and layer.rate) or (statistics and statistics.running_mean))
+
+    return list(dict.fromkeys(each.name or each.module or each.op for each in graph.nodes if has_modes(each)))

@@ -1,0 +1,112 @@
+"""The steps that a loop has taken, in the place of a diagnosis's trial."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+
+from torch import Tensor
+
+from skipscope.capture import Batch, preserved
+from skipscope.diagnosis.diagnose import examine
+from skipscope.diagnosis.evidence import Evidence
+from skipscope.diagnosis.forecast import FAINT_GAIN, LossCurve, verdict_by_steps
+from skipscope.diagnosis.trace import Trace
+from skipscope.diagnosis.training_setup import DEFAULT_STEPS, Schedule, TrainingSetup
+from skipscope.diagnosis.trial import BUDGET, FIRST_TRIAL, STAGE, TakenSteps, trace_of
+from skipscope.report import Diagnosis
+from skipscope.watching.optimizer_start import OptimizerStart
+
+_MOST_ODDS = 1.0
+"""A long run's failure is so certain that any short trial of a remedy would look better."""
+_AHEAD = 0.1
+"""A large model learns if it has beaten a constant guess by this much, however slowly it goes on."""
+_LONG_ENOUGH = 16 * FIRST_TRIAL
+"""A large model that has not beaten a constant guess after so many steps is no slow starter."""
+
+
+@dataclass
+class RunAsTrial:
+    optimizers: list[OptimizerStart]
+    losses: list[float]
+    rates: list[tuple[float, ...]]
+    has_one_loss: bool
+    finite: bool
+    is_whole_run: bool
+    batches: Sequence[tuple[int | None, Batch]] = ()
+    """Each with its step."""
+    changes: Sequence[tuple[str | None, Tensor, Tensor]] = ()
+    later: Mapping[Tensor, Tensor] = field(default_factory=dict)
+    """For each weight of the replica, the numbers that the user's has now, if they are known."""
+    entropy: float | None = None
+    """The loss of a constant guess, where the loss cannot be run to find it."""
+    curve: LossCurve | None = None
+    has_penalty: bool = False
+
+    def __post_init__(self) -> None:
+        self.is_whole_run &= len(self.losses) > BUDGET
+        self._steps = len(self.losses) if self.is_whole_run else max(DEFAULT_STEPS, 4 * len(self.losses))
+        groups = [group for each in self.optimizers for group in each.groups]
+        first = tuple(float(group.get("lr") or 0) for group in groups)
+        rates = [(*each, *first[len(each) :])[: len(groups)] for each in self.rates]
+        self._schedule = Schedule.of(rates, self._steps)
+        planned = sum(float(group.get("initial_lr", 0)) for group in groups)
+        is_highest = sum(rates[-1]) == sum(self._schedule.peaks)
+        self._warms_up = is_highest and (self._schedule.warmup > len(rates) / 2 or planned > sum(rates[-1]))
+        if self._warms_up:
+            self._schedule = self._schedule._replace(steps=self._steps)
+
+    def with_schedule(self, setup: TrainingSetup) -> TrainingSetup:
+        return replace(setup, steps=self._steps if self.is_whole_run else None, known_schedule=self._schedule)
+
+    def diagnose(self, start: Evidence) -> Diagnosis:
+        """A run of only a few steps is tried on the replica instead, if that can be trained."""
+        setup, budget = start.setup, len(self.losses) + BUDGET - FIRST_TRIAL
+        is_short = len(self.losses) < STAGE and self.finite and self.has_one_loss and not self._warms_up
+        if not setup.optimizers or (is_short and setup.can_step):
+            return examine(setup, measured=start).diagnosis
+        return examine(setup, budget=budget, trial=self._trace, measured=start).diagnosis
+
+    def _trace(self, start: Evidence) -> Trace:
+        setup, guess = start.setup, start.constant_guess if self.has_one_loss else None
+        _ = start.risk, start.trained  # while the weights are the first
+        units = [size for each in self.optimizers for size in each.unit_updates or [0.0] * len(each.groups)]
+        updates = tuple(size * rate for size, rate in zip(units, self._schedule.peaks, strict=True))
+        taken = TakenSteps(
+            self.losses, self._schedule.peaks, self.finite, self.batches[-1][1], list(self.changes), updates
+        )
+        with preserved(setup.model, list(self.later), changing=self.later):
+            for tensor, numbers in self.later.items():
+                tensor.data = numbers
+            if guess and guess.room:
+                known = {step: guess.loss(batch) for step, batch in self.batches if step is not None}
+                usual = fmean(known.values())
+                self.has_penalty = any(value.parameter for value in guess.losses.values)
+                constants = [known.get(step, usual) for step in range(len(self.losses))]
+                self.curve = LossCurve(guess.room, self.losses, constants)
+            elif self.entropy and self.has_one_loss and not guess:
+                self.curve = LossCurve(self.entropy, self.losses, [self.entropy] * len(self.losses))
+            end = (lambda: Evidence.of(setup)) if self.later else (lambda: start)
+            trace = trace_of(start, taken, self.curve, end, new_weights=False)
+        if len(self.losses) > BUDGET and self.finite and trace.score:
+            trace = replace(trace, score=min(trace.score, _MOST_ODDS))
+        if self.finite and trace.verdict != "healthy" and self._may_yet_learn(start, trace):
+            is_ahead = not setup.can_run and (trace.gain or 0) > _AHEAD
+            return replace(trace, trial=replace(trace.trial, verdict="healthy" if is_ahead else None))
+        if not setup.can_run and trace.verdict not in ("healthy", None) and start.has_degenerate_features:
+            start.risk = replace(start.risk, overruled=True)
+        return trace
+
+    def _may_yet_learn(self, start: Evidence, trace: Trace) -> bool:
+        """The forecast rests on probes of the weights. Without them, only a plain failure is called one."""
+        if self._warms_up and not self.is_whole_run:
+            return True
+        if start.setup.can_run and len(self.losses) >= STAGE:
+            return False
+        if verdict_by_steps(start, trace.first_update) or self.curve is None:
+            return False
+        curve, steps = self.curve, len(self.losses)
+        if curve.has_risen and fmean(self.losses[-max(steps // 3, 1) :]) > self.losses[0]:
+            return False
+        has_stalled = self.is_whole_run and curve.gain() - curve.gain(1) < FAINT_GAIN
+        is_late = steps >= _LONG_ENOUGH or (steps >= FIRST_TRIAL and start.has_degenerate_features)
+        return curve.gain() >= FAINT_GAIN or not (has_stalled or is_late)

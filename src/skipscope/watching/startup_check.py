@@ -1,0 +1,302 @@
+"""The checks of `diagnose`, on a run's first weights and batches. The run itself is the trial."""
+
+import math
+import re
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean, median_low
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from skipscope.diagnosis.checks.eval_mode import eval_mismatch
+from skipscope.diagnosis.evidence import Evidence
+from skipscope.diagnosis.findings import MISTAKE_CODES, Findings
+from skipscope.diagnosis.forecast import FAINT_GAIN, LossCurve
+from skipscope.diagnosis.training_setup import TrainingSetup, rates_of
+from skipscope.diagnosis.trial import FIRST_TRIAL
+from skipscope.graph import Value
+from skipscope.records import Finding
+from skipscope.report import Diagnosis
+from skipscope.report.phrases import listed
+from skipscope.watching import budget
+from skipscope.watching.backward_pass import BackwardPass
+from skipscope.watching.finding_log import LOG
+from skipscope.watching.layer_probe import LayerProbe
+from skipscope.watching.live_evidence import entropy_of_classes, live_evidence
+from skipscope.watching.optimizer_start import Changes, OptimizerStart
+from skipscope.watching.recording import Parts, Recording
+from skipscope.watching.replica_setup import ReplicaSetup
+from skipscope.watching.run_as_trial import RunAsTrial
+from skipscope.watching.token_leak import token_leak
+
+LOOKS = tuple(FIRST_TRIAL * 4**power for power in range(4))
+"""After these steps, a run that has not yet clearly learned is judged again."""
+_DOUBT = 0.1
+"""A gain that puts an earlier finding in doubt."""
+_OWN_WORDS = {
+    r" (in|of) the trial": "",
+    r", or pass steps= if the run is much longer": ", unless the run is much longer",
+    r", and pass it as scheduler= to have it checked": "",
+}
+"""A diagnosis speaks of its trial and its arguments."""
+_ONLY_IN_DIAGNOSE = ("Pass these", "The training loop itself")
+_NEED_A_REPLICA = ("The faults that build up", "The model does not run in eval mode")
+
+
+@dataclass
+class Present:
+    """What is known of the user's weights at a look."""
+
+    changes: Changes
+    weights: Mapping[int, Tensor]
+    """Whole, by their ids. Empty where they are sharded, or too large to copy."""
+    borrowed: Mapping[Value, Tensor]
+    """The user's own, which must only be read."""
+    others: Container[int]
+    """The ids of the weights that other runs train."""
+    measures_progress: bool
+    is_whole_run: bool = False
+    broken: BackwardPass | None = None
+    """The latest pass, if its loss or gradient was not finite."""
+
+
+class StartupCheck:
+    """Keeps what the checks need, until their answer can no longer change. Call `examine` in isolation."""
+
+    def __init__(self) -> None:
+        self.optimizers: list[OptimizerStart] = []
+        self.diagnosis: Diagnosis | None = None
+        self.constant_loss: float | None = None
+        self.is_settled = False
+        self.copy: ReplicaSetup | None = None
+        self.evidence: Evidence | None = None
+        self.first_rows: LayerProbe | None = None
+        """What was measured in the first pass."""
+        self._losses: list[float] = []
+        self._rates: list[tuple[float, ...]] = []
+        self._recorded: list[tuple[int, BackwardPass]] = []
+        self._passes: list[int] = []
+        self._bytes = self._operations = self._looked_at = 0
+        self._has_penalty = self._knows_later_weights = False
+        self._curve: LossCurve | None = None
+        self._leak: tuple[Finding | None, bool] | None = None
+
+    @property
+    def steps(self) -> int:
+        return len(self._losses)
+
+    @property
+    def collects(self) -> bool:
+        has_room = self._bytes < budget.FIRST_BATCHES and self._operations < budget.RECORDED_OPERATIONS
+        return len(self._losses) < FIRST_TRIAL and has_room
+
+    def add(self, passes: Sequence[BackwardPass], rates: tuple[float, ...]) -> None:
+        for each in passes:
+            if self.collects and each.recording:
+                self._recorded.append((len(self._losses), each.for_the_record()))
+                self._bytes += each.recording.bytes
+                self._operations += each.operations
+        self._losses.append(sum(each.loss for each in passes))
+        self._rates.append(rates)
+        self._passes.append(len(passes))
+
+    def last_rates(self, optimizers: Sequence[Optimizer]) -> tuple[float, ...]:
+        return self._rates[-1] if self._rates else rates_of(optimizers)
+
+    def replica_setup(self, others: Container[int]) -> ReplicaSetup | None:
+        recordings = [each.recording for _, each in self._recorded if each.recording]
+        return self.copy or (ReplicaSetup(recordings, (), others) if recordings else None)
+
+    def is_due(self, *, ended: bool) -> bool:
+        """Whether a look at the run could now tell something new. If none ever will, it is settled."""
+        steps = len(self._losses)
+        if steps == self._looked_at or not (ended or steps in LOOKS):
+            return False
+        if self.diagnosis is None:
+            return True
+        assert self._curve and self.diagnosis.trial
+        self._curve.constants += [fmean(self._curve.constants)] * (steps - len(self._curve.constants))
+        if self.diagnosis.verdict != "healthy":
+            self.is_settled = steps >= LOOKS[-1]
+            return self._curve.gain() > _DOUBT
+        looked_well = self.diagnosis.trial.verdict == "healthy" and self._curve.gain() > FAINT_GAIN
+        # A penalty on the weights falls with them, and the constant guess's loss too.
+        self.is_settled = self._curve.is_clear and (looked_well or not self._has_penalty)
+        return not self.is_settled and (ended or steps == LOOKS[-1] or not looked_well)
+
+    def examine(self, present: Present) -> None:
+        self.is_settled, self._looked_at, self._curve = True, len(self._losses), None
+        if not self._recorded:
+            return
+        recorded: list[tuple[int | None, BackwardPass]] = [*self._recorded]
+        if present.broken and present.broken.recording:
+            recorded.append((None, present.broken))
+        passes = {each.recording: (step, each) for step, each in recorded if each.recording}
+        own = {id(weight) for each in self.optimizers for weight in each.weights}
+        self.copy = self.evidence = None
+        copy = ReplicaSetup(list(passes), own, present.others, median_low(self._passes))
+        first = passes[copy.first.recording][1]
+        trial = self._trial(copy, present, passes)
+        self._knows_later_weights = bool(trial.later) or not copy.weights.keys() & own
+        if copy.obstacle is None:
+            try:
+                self._examine_replica(copy, trial, first, present)
+            except Exception as error:  # the model decides in Python what to compute, say
+                LOG.debug("The replica could not be probed.", exc_info=error)
+                copy.give_up("its recorded pass does not run again as it ran")
+        if copy.obstacle:
+            assert self.first_rows
+            trial = replace(trial, later={}, curve=None, entropy=entropy_of_classes(copy, first.loss))
+            setup = self._setup(copy, trial)
+            self.evidence = live_evidence(copy, setup, self.first_rows, first.loss, first.scale)
+            self.diagnosis = trial.diagnose(self.evidence)
+            self._leak = self._leak or _token_leak(copy.first, present.borrowed)
+        assert self.diagnosis
+        self.copy, self._curve, self._has_penalty = copy, trial.curve, trial.has_penalty
+        self.constant_loss = fmean(trial.curve.constants) if trial.curve else None
+        is_mistaken = any(each.code in MISTAKE_CODES and each.severity != "note" for each in self.findings)
+        is_clear = trial.curve is None or (trial.curve.is_clear and self.diagnosis.verdict == "healthy")
+        self.is_settled = is_mistaken or is_clear or bool(present.broken) or len(self._losses) >= LOOKS[-1]
+
+    def _examine_replica(
+        self, copy: ReplicaSetup, trial: RunAsTrial, first: BackwardPass, present: Present
+    ) -> None:
+        factor, evidence = copy.factor, Evidence.of(self._setup(copy, trial))
+        if copy.first.loss and not copy.agrees_with(first.loss, evidence.profile.loss):
+            raise ValueError(f"Its loss is {evidence.profile.loss}, and was {first.loss}.")
+        self.evidence = evidence if copy.factor == factor else Evidence.of(evidence.setup)
+        self.diagnosis = trial.diagnose(self.evidence)
+
+    def _trial(
+        self,
+        copy: ReplicaSetup,
+        present: Present,
+        passes: Mapping[Recording, tuple[int | None, BackwardPass]],
+    ) -> RunAsTrial:
+        losses = {(step, each.structure) for each, (step, _) in passes.items() if step is not None}
+        names = {id(each): name for name, each in copy.replica.model.named_parameters()}
+        return RunAsTrial(
+            self.optimizers,
+            self._losses,
+            self._rates,
+            has_one_loss=present.measures_progress and len(losses) == len({step for step, _ in losses}),
+            finite=present.broken is None,
+            is_whole_run=present.is_whole_run,
+            batches=[
+                (passes[each.recording][0], batch)
+                for each, batch in zip(copy.passes, copy.batches, strict=True)
+            ],
+            changes=[(names.get(id(copy.weights.get(key))), *pair) for key, pair in present.changes.items()],
+            later=copy.with_numbers(present.weights),
+        )
+
+    def _setup(self, copy: ReplicaSetup, trial: RunAsTrial) -> TrainingSetup:
+        setup = copy.setup()
+        if setup.loss is None:
+            return setup
+        in_model = {key for call in copy.first.recording.whole.calls for key in call.weights}
+        optimizers = tuple(each.copy(copy.weights, in_model) for each in self.optimizers)
+        holds_masters = any(each.used - copy.weights.keys() - in_model for each in self.optimizers)
+        if holds_masters:  # it trains the model through flattened or wider copies of its weights
+            held = {
+                id(each)
+                for optimizer in optimizers
+                for group in optimizer.param_groups
+                for each in group["params"]
+            }
+            optimizers[0].param_groups[0]["params"] += [
+                each for each in copy.weights.values() if id(each) not in held
+            ]
+        can_step = copy.affords_trials and all(each.can_be_copied for each in self.optimizers)
+        return trial.with_schedule(replace(setup, optimizers=optimizers, can_step=can_step))
+
+    @property
+    def findings(self) -> list[Finding]:
+        found = self.diagnosis.findings if self.diagnosis else ()
+        is_finite = math.isfinite(self._losses[-1])  # otherwise that is why it has not learned
+        leak = [self._leak[0]] if self._leak and self._leak[0] else []
+        return leak + [_reworded(each) for each in found if is_finite or each.code != "not_learning"]
+
+    @property
+    def checked(self) -> tuple[str, ...]:
+        assert self.diagnosis
+        return tuple(each for each in self.diagnosis.checked if each != "eval mode")
+
+    @property
+    def has_judged_training(self) -> bool:
+        """Whether the optimiser and its rate were checked as well as a diagnosis would check them."""
+        assert self.diagnosis and self.copy
+        trial = self.diagnosis.trial
+        has_told = self.copy.obstacle is None or bool(trial and trial.verdict)
+        return "the optimiser" in self.diagnosis.checked and has_told
+
+    @property
+    def unchecked(self) -> list[str]:
+        assert self.diagnosis and self.copy and self.evidence
+        copy, left_out = self.copy, _ONLY_IN_DIAGNOSE + (_NEED_A_REPLICA if self.copy.obstacle else ())
+        sentences = [each for each in self.diagnosis.unchecked if not each.startswith(left_out)]
+        if copy.obstacle:
+            sentences = [each for each in sentences if not each.startswith("The form of the loss")]
+            missing = {
+                "the form of the loss": self.evidence.losses is None,
+                "leaks from the targets": not (self._leak and self._leak[1]),
+                "the mixing of examples": True,
+                "the statistics of eval mode": True,
+                "the milder faults of depth": True,
+            }
+            sentences.append(
+                f"No copy of the model was probed, since {copy.obstacle}. skipscope.diagnose checks what was "
+                f"left out: {listed([name for name, is_missing in missing.items() if is_missing])}."
+            )
+        elif self.evidence.sought_remedy and not self.evidence.remedies:
+            sentences.append(
+                "No remedy was tried, since the optimiser is not one of PyTorch's own, or the model is too "
+                "large for the watch's budget."
+            )
+        if not (copy.obstacle or self._knows_later_weights):
+            sentences.append(
+                "Only the first weights were probed, since no process holds the later ones whole."
+            )
+        if not copy.first.loss:
+            sentences.append(
+                "The loss and the optimiser were not checked, since the operations from the model's "
+                "output to the loss could not be run again."
+            )
+        return [each.replace("The trial", "The first steps") for each in sentences]
+
+
+def eval_findings(copy: ReplicaSetup, start: Evidence, evaluation: Parts) -> tuple[list[Finding], bool]:
+    """From a pass that the user ran in eval mode; and whether it could be compared with the training's."""
+    if copy.first.recording.autocast:
+        evaluation.widen()
+    is_alike = [(each.dtype, len(each.shape)) for each in evaluation.sources] == [
+        (each.dtype, len(each.shape)) for each in copy.first.sources
+    ]
+    can_run = is_alike and not (copy.obstacle or evaluation.model.hidden_node or copy.first.model.calls[1:])
+    if can_run:
+        copy.replica.add_evaluation(evaluation)
+    setup = replace(start.setup, has_eval_mode=True)
+    evidence = replace(start, setup=setup)
+    if not can_run or not evidence.runs_in_eval_mode:
+        copy.replica.can_run, can_run = False, False
+        evidence.eval_screen, evidence.eval_graph = None, evaluation.graph()[0]
+    findings = Findings(evidence)
+    findings.run({eval_mismatch: ()})
+    copy.replica.can_run = copy.obstacle is None
+    return list(findings.in_order()), can_run
+
+
+def _token_leak(parts: Parts, weights: Mapping[Value, Tensor]) -> tuple[Finding | None, bool]:
+    try:
+        return token_leak(parts, weights)
+    except Exception as error:  # the device may be out of memory, say
+        LOG.debug("The targets could not be checked for a leak.", exc_info=error)
+        return None, False
+
+
+def _reworded(finding: Finding) -> Finding:
+    message, remedy = finding.message, finding.remedy
+    for pattern, words in _OWN_WORDS.items():
+        message, remedy = re.sub(pattern, words, message), re.sub(pattern, words, remedy)
+    return replace(finding, message=message, remedy=remedy)

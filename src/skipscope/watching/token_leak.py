@@ -1,0 +1,70 @@
+"""The check that a language model which has no replica cannot see its targets.
+
+It reads the targets from the recorded cross-entropy, and compares what the head reads, so it needs no logits.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from skipscope.diagnosis.checks.leak import Targets, busiest_position, explained, matches
+from skipscope.diagnosis.loss_graph import predictions_behind
+from skipscope.diagnosis.passes import has_changed
+from skipscope.graph import Value
+from skipscope.graph.layers import uses_batch_statistics, weight_layer
+from skipscope.records import Finding
+from skipscope.watching.copies import CLASS_LOSSES
+from skipscope.watching.device_pass import DevicePass
+from skipscope.watching.loop_checks import finding
+from skipscope.watching.recording import Parts
+
+
+def token_leak(parts: Parts, weights: Mapping[Value, Tensor]) -> tuple[Finding | None, bool]:
+    """Any leak, and whether the check could be made. Call it in isolation."""
+    source, found = next(iter(parts.sources), None), _targets_and_features(parts)
+    if not (source and found) or source.tensor is None or source.tensor.is_floating_point():
+        return None, False
+    (targets, features), tokens = found, source.tensor.long()
+    if tokens.shape != features.shape[:2] or any(map(uses_batch_statistics, parts.model.nodes)):
+        return None, False
+    if (run := DevicePass.of(parts, weights, 2, features)) is None:
+        return None, False
+    data = run.data()
+    for match in matches(tokens, targets):
+        position = busiest_position(targets.active[: run.count, : targets.active.shape[1] - match.shift])
+        place, altered = min(position + match.shift, tokens.shape[1] - 1), data[source].clone()
+        altered[:, place] = _other_tokens(tokens[: run.count, place], targets.values[targets.active], tokens)
+        before, again, after = (
+            run.run(run.prepared(data | {source: each}), weights)[0].cpu()
+            for each in (data[source], data[source], altered)
+        )
+        moves, is_noisy = (has_changed(before[:, position], each[:, position]) for each in (after, again))
+        if (
+            moves
+            and not is_noisy
+            and (leak := explained(match, after.float() - before.float(), position, False))
+        ):
+            return finding("label_leak", "failing", *leak), True
+    return None, True
+
+
+def _targets_and_features(parts: Parts) -> tuple[Targets, Value] | None:
+    """The targets by example and position, if the loss takes one for each position, or for all but the last."""
+    node = next((each for each in parts.nodes if each.op in CLASS_LOSSES), None)
+    heads = (
+        [weight_layer(each.node) for each in predictions_behind(node.inputs[:1]) if each.node] if node else []
+    )
+    if node is None or len(heads) != 1 or (head := heads[0]) is None or len(head.input.shape) != 3:
+        return None
+    labels, (count, length, _) = node.inputs[1].tensor, head.input.shape
+    if labels is None or labels.numel() not in (count * length, count * (length - 1)) or count != parts.count:
+        return None
+    labels = labels.reshape(count, -1)
+    return Targets(labels, labels != node.kwargs.get("ignore_index", -100)), head.input
+
+
+def _other_tokens(present: Tensor, wanted: Tensor, tokens: Tensor) -> Tensor:
+    """Two that are both inputs and targets, and so valid and no padding, take each other's place."""
+    common = wanted[torch.isin(wanted, tokens)].unique()
+    return torch.where(present == common[0], common[-1], common[0])
