@@ -46,7 +46,7 @@ def transformer():
 
 def small_convolutional():
     model, shape = convolutional()
-    return model, (24, *shape[1:])
+    return model, (32, *shape[1:])
 
 
 def large():
@@ -55,9 +55,17 @@ def large():
     return nn.Sequential(nn.Linear(32, 2048), *layers, nn.Linear(2048, 4)), (32, 32)
 
 
+def wide(width):
+    layers = [each for _ in range(2) for each in (nn.Linear(width, width), nn.ReLU())]
+    return nn.Sequential(nn.Linear(32, width), *layers, nn.Linear(width, 4)), (64, 32)
+
+
+def largest_with_trials():
+    return wide(1680)
+
+
 def largest_copied():
-    layers = [each for _ in range(2) for each in (nn.Linear(1900, 1900), nn.ReLU())]
-    return nn.Sequential(nn.Linear(32, 1900), *layers, nn.Linear(1900, 4)), (64, 32)
+    return wide(2470)
 
 
 def tiny():
@@ -130,14 +138,16 @@ class Pair:
     def __init__(self, build, rate=5e-4):
         # Otherwise glibc's page faults vary between processes by more than the watch costs.
         os.environ.update(MALLOC_TRIM_THRESHOLD_="4000000000", MALLOC_MMAP_THRESHOLD_="32000000")
-        context, self.pipes = get_context("spawn"), []
+        context, self.pipes, self.turn = get_context("spawn"), [], 1
         for watched in (False, True):
             ours, theirs = context.Pipe()
             context.Process(target=serve, args=(theirs, build, watched, rate), daemon=True).start()
             self.pipes.append(ours)
 
     def __call__(self, *request):
-        return [(pipe.send(request), pipe.recv())[1] for pipe in self.pipes]
+        """The run that goes second is a little slower, so they go first in turn."""
+        self.turn = -self.turn
+        return [(pipe.send(request), pipe.recv())[1] for pipe in self.pipes[:: self.turn]][:: self.turn]
 
     def seconds(self, steps):
         turns = [self("seconds", TURN) for _ in range(steps // TURN)]
@@ -159,7 +169,9 @@ def cost(build, stretches):
     imported, (alone, watched) = pair.added("begin"), pair.seconds(START)
     later = [pair.seconds(STRETCH) for _ in range(stretches)]
     step, memory = median(each[0] for each in later) / STRETCH, pair.added("peak_mib")
-    counts = (pair.added(name, STRETCH) / STRETCH for name in ("operators", "python_calls"))
+    operators = pair.added("operators", STRETCH)
+    calls = min(pair.added("python_calls", STRETCH) for _ in range(2))  # one of them may write the page
+    counts = operators / STRETCH, calls / STRETCH
     row = [f"{1000 * step:.0f} ms", f"{imported + watched - alone:.1f} s"]
     row += [
         f"{median(watched / alone - 1 for alone, watched in later):.1%}",
@@ -205,7 +217,7 @@ def main():
     rows = [cost(each, options.stretches) for each in networks]
     later = "Later steps", "Operators a step", "Python calls a step"
     print_table(["Sound run", "A step", "The start", *later, "Peak memory"], rows)
-    rows = [failing(each) for each in (transformer, largest_copied, large)]
+    rows = [failing(each) for each in (transformer, largest_with_trials, largest_copied, large)]
     return print_table(["Failing run", "A step", "The start", "Peak memory"], rows)
 
 

@@ -4,7 +4,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from types import FunctionType
 from typing import Any, Self
@@ -110,22 +110,15 @@ def without_dispatch_modes() -> Iterator[None]:
             _push_mode(mode)
 
 
-class unobserved:
+def unobserved() -> AbstractContextManager[Any]:
     """For our own work on the user's tensors, which their modes and subclasses must not see."""
+    return _without_any_mode() if torch._C._len_torch_dispatch_stack() else DisableTorchFunction()
 
-    __slots__ = ("_functions", "_modes")
 
-    def __enter__(self) -> None:
-        self._functions = DisableTorchFunction()
-        self._functions.__enter__()
-        self._modes = DisableTorchDispatch() if torch._C._len_torch_dispatch_stack() else None
-        if self._modes:
-            self._modes.__enter__()
-
-    def __exit__(self, *error: Any) -> None:
-        if self._modes:
-            self._modes.__exit__(*error)
-        self._functions.__exit__(*error)
+@contextmanager
+def _without_any_mode() -> Iterator[None]:
+    with DisableTorchFunction(), DisableTorchDispatch():
+        yield
 
 
 @contextmanager
@@ -147,8 +140,16 @@ def _swap_function_modes(modes: list[Any]) -> list[Any]:
     return earlier[::-1]
 
 
+def _pop_own_mode(mode: TorchFunctionMode) -> None:
+    if (top := torch._C._pop_torch_function_stack()) is not mode:
+        torch._C._push_on_torch_function_stack(top)
+
+
 def set_function_mode(mode: TorchFunctionMode, *, active: bool) -> None:
     """Start or end a mode whose life does not nest with the user's, by keeping it under theirs."""
+    if torch._C._len_torch_function_stack() == (not active):  # there is no other
+        torch._C._push_on_torch_function_stack(mode) if active else _pop_own_mode(mode)
+        return
     others = [each for each in _swap_function_modes([]) if each is not mode]
     if active:  # that of `set_default_device`, unlike that of a `with` block, insists on the lowest place
         others.insert(
@@ -259,7 +260,7 @@ def in_custom_function() -> bool:
 
 def is_transformed() -> bool:
     """Whether tensors now stand for others, as under `torch.jit.trace`, `vmap` or `torch.func.grad`."""
-    return torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+    return torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
 
 
 def is_compiled(module: nn.Module) -> bool:

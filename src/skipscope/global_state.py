@@ -52,9 +52,8 @@ def synchronized(function: Callable[Arguments, Result]) -> Callable[Arguments, R
     return locked
 
 
-def is_synchronized() -> bool:
-    """Whether this thread is inside such a function, whose passes are skipscope's own."""
-    return _IS_SYNCHRONIZED.get()
+is_synchronized = _IS_SYNCHRONIZED.get
+"""Whether this thread is inside such a function, whose passes are skipscope's own."""
 
 
 def isolated(work: Callable[[], Result]) -> Result:

@@ -210,13 +210,13 @@ class PassiveRecorder(Recorder):
 
     tracker: PassiveTracker
 
-    def __init__(self, probe: Probe, listens: Callable[[], bool]) -> None:
+    def __init__(self, probe: Probe, listens: Callable[[], bool], *, is_for_replay: bool = True) -> None:
         super().__init__(PassiveTracker(probe))
         self.error: Exception | None = None
         self.operations = 0
         self.hidden_module: nn.Module | None = None
         """The running module that must not be looked into."""
-        self._listens, self._device = listens, "cpu"
+        self._listens, self._is_for_replay, self._device = listens, is_for_replay, "cpu"
         self._kwargs: Any = None
         self._stand_ins: dict[int, tuple[float, Tensor]] = {}
 
@@ -273,7 +273,8 @@ class PassiveRecorder(Recorder):
             tracker.forget_new()
             return
         tracker.probe.operation(node, args, kwargs, outputs[0])
-        make_portable(node)
+        if self._is_for_replay:
+            make_portable(node)
         if tracker.model and node.overwrites and source_of(node.overwrites) in tracker.names:
             tracker.model.writes.append(node.outputs[0])
 
@@ -324,7 +325,7 @@ class PassiveRecorder(Recorder):
             )
             tracker.latest = None
         for each in dict.fromkeys(given):
-            is_learned = tracker.knows(each) and _is_learned(tracker.value(each))
+            is_learned = tracker.knows(each) and tracker.value(each).is_learned
             value = tracker.value(each) if is_learned else tracker.data(each)  # however it was prepared
             tracker.latest = tracker.latest or value
         tracker.show_new()
@@ -389,10 +390,6 @@ class PassiveRecorder(Recorder):
 def _assign(buffer: Tensor, numbers: Tensor) -> Tensor:
     buffer.data = numbers.detach().clone()
     return numbers
-
-
-def _is_learned(value: Value) -> bool:
-    return value.weighted or bool(value.parameters)
 
 
 def source_of(value: Value) -> Value:

@@ -160,11 +160,7 @@ class Passes:
 
 
 def _has_shape_for(tensor: Tensor, value: Value, count: int) -> bool:
-    if value.batch is None:
-        return False
-    shape = list(value.shape)
-    shape[value.batch.axis] = shape[value.batch.axis] // value.batch.count * count
-    return list(tensor.shape) == shape
+    return value.batch is not None and tensor.shape == value.batch.resized(value.shape, count)
 
 
 def has_changed(before: Tensor, after: Tensor, least: float = 0.0) -> bool:

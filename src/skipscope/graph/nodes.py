@@ -25,6 +25,10 @@ class BatchAxis:
     count: int
     step: int = 1
 
+    def resized(self, shape: tuple[int, ...], count: int) -> tuple[int, ...]:
+        """A tensor's shape for another number of inputs."""
+        return (*shape[: self.axis], shape[self.axis] // self.count * count, *shape[self.axis + 1 :])
+
     def split(self, tensor: Tensor) -> Tensor:
         """The tensor as (inputs, ...). What else was merged into the batch axis comes second."""
         tensor = tensor.movedim(self.axis, 0)
@@ -58,6 +62,11 @@ class Value:
     """Autograd followed it when it was made."""
     position: int = 0
     """For data in a passive record: tells the order in which they were first seen."""
+
+    @property
+    def is_learned(self) -> bool:
+        """Whether it depends on a parameter."""
+        return self.weighted or bool(self.parameters)
 
 
 @dataclass(eq=False, slots=True)

@@ -1,7 +1,7 @@
 """What is known of one backward pass. Its numbers are known once the buffers have been fetched."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -33,7 +33,7 @@ class BackwardPass:
     outputs: list[Glimpse] = field(default_factory=list)
     targets: list[Glimpse] = field(default_factory=list)
     """Whatever the loss read beside the outputs."""
-    losses: Sequence[Reading | float] = ()
+    losses: list[Reading | float] = field(default_factory=list)
     """Without a GradScaler's factor."""
     scaled: Reading | None = None
     """With that factor, if there is one."""

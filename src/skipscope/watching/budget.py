@@ -19,7 +19,7 @@ DEVICE_SIGNAL = 64 * MIB
 WEIGHTS = 48 * MIB
 """A larger model is not copied, and only a corner of each weight is."""
 DATA_OF_A_PASS, FIRST_BATCHES = 32 * MIB, 64 * MIB
-PROBES = 224 * MIB
+PROBES = 256 * MIB
 """For all that the checks hold while they run a replica."""
 
 # In time.

@@ -3,13 +3,19 @@
 from collections import deque
 from collections.abc import Callable
 
+from typing import Any
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from skipscope._torch import local_part
 
 _ALIGNMENT, _MOST_VIEWS = 16, 2048
-_RUN = 16
+_STRIDED, _SCALAR = torch.strided, torch.Size()
+RUN = 16
+"""The number of neighbouring entries in a run of a sample."""
 
 
 class Reading:
@@ -17,7 +23,7 @@ class Reading:
 
     __slots__ = ("_block", "_place")
 
-    def __init__(self, place: tuple[int, torch.Size, torch.dtype], block: list[Tensor]) -> None:
+    def __init__(self, place: tuple[int, torch.Size, torch.dtype], block: list[Any]) -> None:
         self._place, self._block = place, block
 
     @property
@@ -25,8 +31,18 @@ class Reading:
         """On the host. It shares its memory with all that was fetched with it."""
         return _view(self._block[0], *self._place)
 
+    @property
+    def array(self) -> NDArray[Any]:
+        """Its entries in one row. This costs less than `tensor`."""
+        start, shape, dtype = self._place
+        if dtype != torch.float32:
+            return self.tensor.double().numpy().ravel()
+        if len(self._block) == 1:
+            self._block.append(self._block[0].numpy())
+        return np.frombuffer(self._block[1], np.float32, shape.numel(), start)
+
     def __float__(self) -> float:
-        return float(self.tensor)
+        return float(self.array[0])
 
 
 class _Memory:
@@ -35,7 +51,7 @@ class _Memory:
     def __init__(self, capacity: int, device: torch.device) -> None:
         with torch.inference_mode(False):
             self.bytes = torch.empty(capacity, dtype=torch.uint8, device=device)
-        self.used, self.block = 0, list[Tensor]()
+        self.used, self.block = 0, list[Any]()
         self.views: dict[tuple[int, torch.Size, torch.dtype], Tensor] = {}
         """Each stretch of steps fills the same places, and making a view costs more than filling it."""
 
@@ -52,33 +68,43 @@ class DeviceBuffer:
     """Putting a tensor in makes the host wait for nothing, unless the buffer is full."""
 
     def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
+        self.capacity, self.used = capacity, 0
+        """In bytes. The second counts all devices, since the last read."""
         self._memories: dict[torch.device, _Memory] = {}
         self._waiting: deque[Callable[[], object]] = deque()
 
-    def has_room(self, tensor: Tensor) -> bool:
-        memory = self._memories.get(tensor.device)
-        return (memory.used if memory else 0) + tensor.nbytes <= self.capacity
-
     def put(self, tensor: Tensor) -> Reading:
-        device, size = tensor.device, tensor.nbytes
-        if tensor.requires_grad:
-            tensor = tensor.detach()
-        if not 0 < size <= self.capacity:
-            whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+        if not 0 < tensor.nbytes <= self.capacity:
+            whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
             return Reading((0, tensor.shape, tensor.dtype), [whole.view(-1).view(torch.uint8)])
+        view, reading = self._reserve(tensor.device, tensor.shape, tensor.dtype, tensor.nbytes)
+        view.copy_(tensor.detach() if tensor.requires_grad else tensor)
+        return reading
+
+    def put_sum(self, tensor: Tensor, *, by_example: bool = False) -> Reading:
+        """It is finite if all the entries are. The sum of float16 numbers is taken in float32."""
+        dtype = torch.float32 if tensor.dtype is torch.float16 else tensor.dtype
+        shape, axes = (tensor.shape[:1], tuple(range(1, tensor.ndim))) if by_example else (_SCALAR, ())
+        view, reading = self._reserve(tensor.device, shape, dtype, shape.numel() * dtype.itemsize)
+        torch.sum(tensor.detach() if tensor.requires_grad else tensor, axes, dtype=dtype, out=view)
+        return reading
+
+    def _reserve(
+        self, device: torch.device, shape: torch.Size, dtype: torch.dtype, size: int
+    ) -> tuple[Tensor, Reading]:
         if (memory := self._memories.get(device)) is None:
             memory = self._memories[device] = _Memory(self.capacity, device)
         if memory.used + size > self.capacity:
             memory.transfer()
-        place = memory.used, tensor.shape, tensor.dtype
+        place = memory.used, shape, dtype
         if (view := memory.views.get(place)) is None:
             if len(memory.views) == _MOST_VIEWS:
                 memory.views.clear()
             view = memory.views[place] = _view(memory.bytes, *place)
-        view.copy_(tensor)
-        memory.used += size + -size % _ALIGNMENT
-        return Reading(place, memory.block)
+        size += -size % _ALIGNMENT
+        memory.used += size
+        self.used += size
+        return view, Reading(place, memory.block)
 
     def then(self, work: Callable[[], object]) -> None:
         """Have some work done after the next fetch, in the order in which it was asked for."""
@@ -91,11 +117,13 @@ class DeviceBuffer:
 
     def transfer(self) -> None:
         """One read of each device that has anything. The work that waits is not done."""
+        self.used = 0
         for memory in self._memories.values():
             memory.transfer()
 
     def clear(self) -> None:
         """Drop what has not been fetched."""
+        self.used = 0
         for memory in self._memories.values():
             memory.clear()
 
@@ -104,13 +132,20 @@ def _view(memory: Tensor, start: int, shape: torch.Size, dtype: torch.dtype) -> 
     return memory[start : start + shape.numel() * dtype.itemsize].view(dtype).view(shape)
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """False for a tensor whose operators are its own, as a shard's are, or that has no ordinary memory."""
+    kind = type(tensor)
+    has_own_operators = kind is not Tensor and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return not (has_own_operators or tensor.layout is not _STRIDED or tensor.is_meta or tensor.is_nested)
+
+
 def is_readable(tensor: Tensor) -> bool:
-    """False for a tensor whose operators are its own, as a shard's are, or whose memory has been freed."""
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or tensor.layout != torch.strided:
-        return False
-    if tensor.is_meta or tensor.is_nested or tensor.is_quantized:
-        return False
-    return not tensor.numel() or tensor.untyped_storage().nbytes() > 0
+    """For a tensor that no operation has just used. Sharding frees the memory of some between their uses."""
+    return (
+        is_plain(tensor)
+        and not tensor.is_quantized
+        and tensor.untyped_storage().nbytes() >= bool(tensor.numel())
+    )
 
 
 def own_numbers(weight: Tensor | None) -> Tensor | None:
@@ -124,8 +159,8 @@ def own_numbers(weight: Tensor | None) -> Tensor | None:
 
 
 def spread_entries(tensor: Tensor, runs: int) -> Tensor:
-    """A view of so many short runs of entries, spread over the tensor's memory."""
-    if (count := tensor.numel()) <= runs * _RUN:
-        return tensor
-    stride = ((count - _RUN) // runs - 1) | 1  # an odd one seldom keeps to the same columns
-    return tensor.detach().as_strided((runs, _RUN), (stride, 1))
+    """A view of so many short runs of entries, spread over the tensor's memory. In a small one they overlap."""
+    if (count := tensor.numel()) < RUN + runs:
+        return tensor.as_strided((runs, RUN), (int(count >= runs), int(RUN <= count < runs)))
+    stride = ((count - RUN) // runs - 1) | 1  # an odd one seldom keeps to the same columns
+    return tensor.as_strided((runs, RUN), (stride, 1))

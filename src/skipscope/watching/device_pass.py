@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from skipscope.capture.passive import source_of
+from skipscope.errors import ModelError
 from skipscope.graph import BatchAxis, Node, Value, ops
 from skipscope.watching import budget
 from skipscope.watching.device_buffer import is_readable
@@ -45,7 +46,7 @@ class DevicePass:
     ) -> DevicePass | None:
         """Up to `result`, or else as far as the signals fit the budget. None if that cannot be done safely."""
         whole = Program.leading_to([result]) if result else parts.model
-        nodes = [each for each in whole.nodes if each.outputs[0].weighted or each.outputs[0].parameters]
+        nodes = [each for each in whole.nodes if each.outputs[0].is_learned]
         nodes = nodes[
             : max((index + 1 for index, each in enumerate(nodes) if each.outputs[0].batch), default=0)
         ]
@@ -86,12 +87,19 @@ class DevicePass:
 
     def prepared(self, data: Mapping[Value, Tensor]) -> dict[Value, Tensor]:
         """All that the program reads beside the weights, on the device."""
-        wanted = Program.leading_to(each for each in self.program.inputs if not each.parameter)
-        given = {value: tensor.clone() for value, tensor in data.items()}
+        learned = {each for node in self.parts.model.nodes for each in operands(node) if each.is_learned}
+        wanted = Program.leading_to((each for each in self.program.inputs if not each.parameter), learned)
+        given = {each: self._shape_of(each) for each in wanted.inputs if each in learned}
+        given |= {value: tensor.clone() for value, tensor in data.items()}
         made = Replay(given, count=self.count, with_dropout=False).run(wanted)
         return {
             value: tensor.detach().to(self.device) for value, tensor in zip(wanted.results, made, strict=True)
         }
+
+    def _shape_of(self, value: Value) -> Tensor:
+        """For an operand of which only the shape and the type are read."""
+        shape = value.shape if value.batch is None else value.batch.resized(value.shape, self.count)
+        return torch.zeros((), dtype=value.dtype).expand(shape)
 
     def run(
         self,
@@ -99,6 +107,9 @@ class DevicePass:
         weights: Mapping[Value, Tensor],
         observer: Observer | None = None,
     ) -> list[Tensor]:
+        for value in (each for each in self.program.inputs if each.parameter):
+            if value not in weights or weights[value].shape != value.shape:
+                raise ModelError("The model's weights were replaced.")
         given = {value: tensor.clone() for value, tensor in prepared.items()}
         replay = Replay(given, weights, self.count, with_dropout=False, device=self.device, observer=observer)
         dtype = self.parts.recording.autocast

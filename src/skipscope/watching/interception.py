@@ -4,18 +4,21 @@ Modules are seen through a wrapper of `nn.Module.__call__`. A hook on a module w
 it, and a global hook would slow down every inner module, and is not given keyword arguments.
 """
 
+import operator
 import os
 import sys
-import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import wraps
+from threading import get_ident
 from types import FrameType
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -30,6 +33,8 @@ class Listener(Protocol):
     """Only the outermost call of a module with parameters is told, and nothing inside a backward pass."""
 
     collector: PassCollector
+    settled_optimizer: Callable[[], Optimizer | None]
+    """One of whose steps only the end need be told."""
 
     def before_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
     def after_call(self, args: tuple[Any, ...], result: Any) -> None: ...
@@ -51,16 +56,20 @@ class Interception:
 
     def __init__(self, listener: Listener) -> None:
         self.listener = listener
-        self._owner: tuple[int, int] | None = None
+        self._owner: int | None = None
         self._busy = self._in_call = self._has_failed = self._has_captured_step = False
         self._capture_tests: dict[str, Callable[[], bool]] = {}
         self._compiled_frame: FrameType | None = None
-        self._tell = torch.compiler.disable(self._tell_now)
+        self._latest_model: tuple[Callable[[], nn.Module | None], Callable[[], Tensor | None]] | None = None
+        self._tell: Callable[..., bool] = self._tell_now
+        """Inside compiled code it is `_tell_uncompiled`, which costs far more."""
+        self._tell_uncompiled = torch.compiler.disable(self._tell_now)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         def before_step(optimizer: Optimizer, *_: Any) -> None:
-            self._tell("before_step", optimizer)
+            if is_dynamo_compiling() or optimizer is not self.listener.settled_optimizer():
+                self._tell("before_step", optimizer)
 
         def after_step(optimizer: Optimizer, *_: Any) -> None:
             self._tell("after_step", optimizer)
@@ -79,66 +88,77 @@ class Interception:
             stack.enter_context(register_optimizer_step_post_hook(after_step))
             _WATCHES.append(self)
             stack.callback(_WATCHES.remove, self)
-            self._owner = _thread()
+            self._owner = get_ident()
             try:
                 yield
             finally:
                 self._owner = None
 
+    def forget_thread(self) -> None:
+        self._owner = None
+
     def listens(self) -> bool:
-        """False in a DataLoader's workers, under tracing or `vmap`, and in skipscope's own passes.
+        """False in other threads and processes, under tracing or `vmap`, and in skipscope's own passes.
 
-        Also while a CUDA graph is captured: nothing may be read then, and whatever we did would join the graph.
+        Also while a CUDA graph is captured: nothing may be read then, and whatever we did would join it.
         """
-        return self._is_own_thread() and not (self._has_failed or self._is_capturing())
-
-    def _is_own_thread(self) -> bool:
-        return not self._busy and self._owner == _thread() and not (is_synchronized() or is_transformed())
+        if (
+            self._busy
+            or self._has_failed
+            or self._owner != get_ident()
+            or is_synchronized()
+            or is_transformed()
+        ):
+            return False
+        return not (self._capture_tests and self._is_capturing())
 
     def _is_capturing(self) -> bool:
-        return any(test() for test in self._capture_tests.values()) if self._capture_tests else False
+        return any(map(operator.call, self._capture_tests.values()))
 
     def _tell_now(self, event: str, *arguments: Any) -> bool:
         """Whether the listener was told."""
-        if not self._is_own_thread() or (event == "before_call" and not self._is_model(arguments[0])):
+        if self._busy or self._owner != get_ident() or is_synchronized():
             return False
-        if self._has_failed or self._is_capturing():
-            if event == "after_step":
-                event = "unseen_step" if self._has_failed else "step_captured"
-                self._has_captured_step |= not self._has_failed
-                arguments = arguments * self._has_failed
-            elif event != "unseen_step":
-                return False
-        self._guarded(getattr(self.listener, event), *arguments)
-        return True
-
-    def _guarded(self, work: Callable[..., object], *arguments: Any) -> None:
         self._busy = True
         try:
             with unobserved():
-                work(*arguments)
+                if event == "before_call" and (is_transformed() or not self._is_model(arguments[0])):
+                    return False
+                if self._has_failed or (self._capture_tests and self._is_capturing()):
+                    return self._only_count(event, arguments)
+                getattr(self.listener, event)(*arguments)
         except Exception as error:
             raise_if_from_signal(error)
             self._has_failed = True
             self.listener.failed(error)
         finally:
             self._busy = False
+        return True
+
+    def _only_count(self, event: str, arguments: Sequence[Any]) -> bool:
+        if event == "after_step" and not self._has_failed:
+            self._has_captured_step = True
+            self.listener.step_captured()
+        elif event in ("after_step", "unseen_step"):
+            self.listener.unseen_step(*arguments)
+        return False
 
     def _is_model(self, module: nn.Module) -> bool:
         """Transforms and most losses are modules too."""
-        if (weight := next(module.parameters(), None)) is None:
-            return False
-        with unobserved():
-            kind = weight.device.type
-        if kind not in ("cpu", "meta") and kind not in self._capture_tests:
+        weight = self._latest_model[1]() if self._latest_model and self._latest_model[0]() is module else None
+        if weight is None:
+            if (weight := next(module.parameters(), None)) is None:
+                return False
+            self._latest_model = weakref.ref(module), weakref.ref(weight)
+        if not weight.is_cpu and (kind := weight.device.type) not in self._capture_tests:
             self._capture_tests[kind] = getattr(
-                torch.get_device_module(kind), "is_current_stream_capturing", bool
+                getattr(torch, kind, None), "is_current_stream_capturing", bool
             )
         return True
 
     def _call(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or self._busy:
+            if is_dynamo_compiling() or self._busy:
                 return original(module, *args, **kwargs)
             if self._in_call:
                 if self.listener.collector.inside is None or not self.listens():
@@ -150,7 +170,7 @@ class Interception:
                 finally:
                     self._inner_call("leave", module, args, result)
                 return result
-            if not self._tell("before_call", module, args, kwargs):
+            if is_compiling() or not self._tell("before_call", module, args, kwargs):
                 return original(module, *args, **kwargs)
             self._in_call, result = True, None
             try:
@@ -211,15 +231,15 @@ class Interception:
 
     def _switch_compiler(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def switch(callback: Any) -> Any:
-            if self._owner == _thread():
+            if self._owner == get_ident():
                 frame = sys._getframe(1)
                 while frame.f_back and frame.f_code is switch.__code__:  # of another watch
                     frame = frame.f_back
                 if frame is self._compiled_frame:
-                    self._compiled_frame = None
+                    self._compiled_frame, self._tell = None, self._tell_now
                     self.listener.collector.pause(False)
                 elif callback and self._compiled_frame is None and not frame.f_code.co_name.endswith("__"):
-                    self._compiled_frame = frame
+                    self._compiled_frame, self._tell = frame, self._tell_uncompiled
                     self.listener.collector.pause(True)
             return original(callback)
 
@@ -228,7 +248,7 @@ class Interception:
     def _compile_graph(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def compile_graph(compiler: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
             graph = None
-            if self._owner == _thread() and not (compiler.export or getattr(compiler, "package", None)):
+            if self._owner == get_ident() and not (compiler.export or getattr(compiler, "package", None)):
                 with suppress(Exception):  # it then runs unseen
                     graph = CompiledGraph(module)
             compiled = original(compiler, module, *args, **kwargs)
@@ -256,6 +276,9 @@ class Interception:
 
 _WATCHES: list[Interception] = []
 
+if hasattr(os, "register_at_fork"):  # a DataLoader's worker has its parent's thread
+    os.register_at_fork(after_in_child=lambda: [each.forget_thread() for each in _WATCHES])
+
 
 def _seen(graph: CompiledGraph, compiled: Callable[..., Any]) -> Callable[..., Any]:
     """The compiler keeps the result after the watch has ended, so that must hold nothing of the watch."""
@@ -279,7 +302,3 @@ def _replaced(owner: Any, name: str, wrap: Callable[[Any], Callable[..., Any]]) 
     finally:
         if getattr(owner, name) is wrapper:
             setattr(owner, name, original)
-
-
-def _thread() -> tuple[int, int]:
-    return os.getpid(), threading.get_ident()

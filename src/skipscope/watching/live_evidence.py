@@ -99,7 +99,7 @@ def entropy_of_classes(copy: ReplicaSetup, loss: float) -> float | None:
 def _only_class_loss(loss: Value) -> Node | None:
     """Through scalings by numbers that do not depend on the weights."""
     while (node := loss.node) and node.op not in CLASS_LOSSES:
-        learned = [each for each in node.inputs if each.weighted or each.parameters]
+        learned = [each for each in node.inputs if each.is_learned]
         if len(learned) != 1 or learned[0].shape or node.op not in ops.COPIES | {"mul", "div", "mean", "sum"}:
             return None
         loss = learned[0]

@@ -25,7 +25,7 @@ from skipscope.watching.pass_collector import PassCollector
 from skipscope.watching.pass_recorder import PassRecorder
 from skipscope.watching.replica_setup import ReplicaSetup
 from skipscope.watching.unstepped import Unstepped
-from skipscope.watching.weight_sample import gradient_sum, trained_by
+from skipscope.watching.weight_sample import put_gradient_sum, trained_by
 
 MOST_MODELS = 16
 
@@ -63,7 +63,9 @@ class Loop:
         )
         self._owners = weakref.WeakKeyDictionary[Optimizer, ModelRun | None]()
         self._starts = weakref.WeakKeyDictionary[Optimizer, OptimizerStart]()
-        self._stepping: Callable[[], Optimizer | None] = lambda: None
+        self._stepping: weakref.ref[Optimizer] | None = None
+        self.settled_optimizer: Callable[[], Optimizer | None] = lambda: None
+        self._wrappers = weakref.WeakSet[Optimizer]()
         self._scaled: tuple[Tensor, Tensor] | None = None
         self._latest: ModelRun | None = None
         self._last_steps: dict[ModelRun, int] = {}
@@ -71,7 +73,7 @@ class Loop:
         self._steps = self._lost_batches = self._empty_steps = self._idle_steps = 0
         self._backward_passes = self._passes_since_step = 0
         self._actions = weakref.WeakKeyDictionary[nn.Module, Counter[int]]()
-        self._is_broken = self._is_cut_off = self._has_stepped = False
+        self._is_broken = self._is_cut_off = self._has_stepped = self._has_starting_run = False
         self._let_go()
 
     def _let_go(self) -> None:
@@ -85,11 +87,7 @@ class Loop:
 
     @property
     def _is_starting(self) -> bool:
-        return (
-            any(each.is_starting for each in self.runs)
-            if self.runs
-            else self._backward_passes <= _FIRST_PASSES
-        )
+        return self._has_starting_run if self.runs else self._backward_passes <= _FIRST_PASSES
 
     # Forward and backward passes
 
@@ -149,7 +147,7 @@ class Loop:
         for run in self.runs:
             run.after_backward(current)
         self._buffer.then(partial(self._check_finite, current, position))
-        if current.record or self._is_starting:
+        if current.record or self._has_starting_run or (not self.runs and self._is_starting):
             self._look_at_first_pass(current)
         elif self._passes_since_step % _MOST_UNREAD == 0:
             self._read_device()
@@ -167,7 +165,7 @@ class Loop:
             self._recorder.first_rows.gradients.close()
         if not self.runs and current.scaled is None:
             current.gradients += [
-                self._buffer.put(each) for each in map(gradient_sum, weights) if each is not None
+                each for weight in weights for each in put_gradient_sum(weight, self._buffer)
             ]
         self._buffer.fetch()
         kept = sum(each.recording.bytes for each in self._passes[:_KEPT_PASSES] if each.recording)
@@ -200,9 +198,10 @@ class Loop:
     # Steps
 
     def before_step(self, optimizer: Optimizer) -> None:
-        if self._is_inner(optimizer):
-            if (outer := self._stepping()) in self._starts:
-                self._starts[outer].kind = type(optimizer)  # type: ignore[index]
+        if outer := self._wrapper_of(optimizer):
+            self._wrappers.add(outer)
+            if outer in self._starts:
+                self._starts[outer].kind = type(optimizer)
             return
         self._stepping = weakref.ref(optimizer)
         if optimizer not in self._owners:
@@ -217,17 +216,18 @@ class Loop:
         if self._passes and (run := self._owners.get(optimizer)) and run.gradient_checks:
             run.gradient_checks.before_step()
 
-    def _is_inner(self, optimizer: Optimizer) -> bool:
-        """Whether it is stepped by another optimiser, which wraps it."""
-        outer = self._stepping()
-        return outer is not None and outer is not optimizer and weights_of(optimizer) <= weights_of(outer)
+    def _wrapper_of(self, optimizer: Optimizer) -> Optimizer | None:
+        """The optimiser that is now stepping this one, if one is."""
+        outer = self._stepping() if self._stepping else None
+        is_inner = outer is not None and outer is not optimizer and weights_of(optimizer) <= weights_of(outer)
+        return outer if is_inner else None
 
     def after_step(self, optimizer: Optimizer) -> None:
-        if self._is_inner(optimizer):
+        if self._stepping and self._wrapper_of(optimizer):
             return
-        passes, lost_batches, self._stepping = self._passes, self._lost_batches, lambda: None
+        passes, lost_batches, self._stepping = self._passes, self._lost_batches, None
         self._passes, self._lost_batches, self._passes_since_step, self._has_stepped = [], 0, 0, True
-        if start := self._starts.get(optimizer):
+        if self._starts and (start := self._starts.get(optimizer)):
             self._assign(optimizer, start, passes)
         if (run := self._owners.get(optimizer)) is None:
             if optimizer in self._owners:
@@ -235,23 +235,31 @@ class Loop:
                 self._count_unread(None)
                 self.unseen_step(optimizer)
             return
-        run.optimizer_stepped(optimizer)
+        if run.start:
+            run.optimizer_stepped(optimizer)
         if not passes:  # it shares the step of the optimiser before it
             return
         if self._is_cut_off and run.steps == 2:
             run.log.add("run", loop_checks.cut_off(), run.steps)
         run.alternates |= run.steps > 0 and self._latest is not run
-        if is_starting := run.is_starting:
+        if is_starting := run.start is not None and run.is_starting:
             run.acts = self._acts(run, passes[0])
         run.take_step(passes, lost_batches)
         self._latest, self._steps, self._last_steps[run] = run, self._steps + 1, self._steps
         self._read_device() if is_starting else self._count_unread(run)
+        if is_starting or self._recorder.keeps_passes or not self._unread_steps:
+            self._review_runs()
+            is_settled = run.gradient_checks is None and optimizer not in self._wrappers
+            self.settled_optimizer = weakref.ref(optimizer) if is_settled else lambda: None
+        self._on_step(run.steps)
+
+    def _review_runs(self) -> None:
         for each, last in self._last_steps.items():
             if each.start and self._steps - last > _IDLE_STEPS:
                 self._read_device()
                 each.finish()
+        self._has_starting_run = any(each.is_starting for each in self.runs)
         self._recorder.end_step(keeps_passes=self._collects)
-        self._on_step(run.steps)
 
     def _count_unread(self, run: ModelRun | None) -> None:
         self._unread_steps[run] += 1

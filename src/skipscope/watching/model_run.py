@@ -37,7 +37,7 @@ from skipscope.watching.weight_sample import (
     StepSizes,
     WeightCopy,
     WeightSample,
-    gradient_sum,
+    put_gradient_sum,
     trained_by,
 )
 
@@ -155,20 +155,13 @@ class ModelRun:
         if self.gradient_checks:
             self.gradient_checks.after_backward()
         if sample := self._weight_sample:
-            sample.after_backward()
-            if (
-                sample.first is not None
-                and current.scaled is None
-                and (total := gradient_sum(sample.first)) is not None
-            ):
-                current.gradients.append(self._buffer.put(total))
-        if (
-            self._probe in self._recorder.samples
-            and self._probe
-            and self._layers
-            and self._layers.has_seen(self._probe)
-        ):
-            self._recorder.samples.remove(self._probe)
+            if sample.is_armed:
+                sample.after_backward()
+            if sample.first is not None and current.scaled is None:
+                current.gradients += put_gradient_sum(sample.first, self._buffer)
+        probe, shown = self._probe, self._recorder.samples
+        if probe and probe in shown and self._layers and self._layers.has_seen(probe):
+            shown.remove(probe)
 
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
         if self.start and self.is_starting and optimizer in (live := [each() for each in self._optimizers]):
@@ -177,12 +170,13 @@ class ModelRun:
     def take_step(self, passes: Sequence[BackwardPass], lost_batches: int) -> None:
         if self._layers is None and self._can_sample and self.is_starting and passes[0].recording:
             self._learn_layers(passes[0].recording)
-        self._check_loop(passes, lost_batches)
+        if self.gradient_checks:
+            self._check_gradients(self.gradient_checks, lost_batches)
         if self._weight_sample is None:
             self._weight_sample, self._names_of_sample = WeightSample(self.optimizers, self._buffer), []
-        sizes = self._weight_sample.after_step()
+        sizes = self._weight_sample.after_step() if self._weight_sample.is_armed else None
         names = self._sampled_names() if sizes else ()
-        probe, self.steps = self._end_sample(), self.steps + 1
+        probe, self.steps = self._probe and self._end_sample(), self.steps + 1
         look = self._read_changes() if self.start and self.steps in LOOKS else None
         self._buffer.then(partial(self._judge_step, passes, self._rates(), sizes, names, probe, look))
         if self.steps % STRIDE == 0:
@@ -204,23 +198,24 @@ class ModelRun:
             self.log.add("loop", finding, self.steps - 1)
 
     def _rates(self) -> Rates:
-        given = (group.get("lr") for each in self.optimizers for group in each.param_groups)
-        return [self._buffer.put(each) if isinstance(each, Tensor) else float(each or 0) for each in given]
+        rates: list[float | Reading] = []
+        for reference in self._optimizers:
+            for group in getattr(reference(), "param_groups", ()):
+                rate = group.get("lr")
+                rates.append(self._buffer.put(rate) if isinstance(rate, Tensor) else rate or 0.0)
+        return rates
 
-    def _check_loop(self, passes: Sequence[BackwardPass], lost_batches: int) -> None:
-        found: list[Finding | None] = []
-        if checks := self.gradient_checks:
-            found += checks.after_step(lost_batches, self._weight_names)
-            self.gradient_checks = None if checks.is_done else checks
-            if self.alternates and self.steps == loop_checks.OFTEN and not checks.ever_had_gradient:
-                found, self.start = [*found, loop_checks.cut_off()], None
-        modes = passes[0].modes
-        in_eval_mode = not all(modes.values()) and {False} == {
-            training for module, training in modes.items() if self.trains_module(module)
-        }
-        found.append(self._modes.after_step(self.name, in_eval_mode=in_eval_mode))
-        for finding in filter(None, found):
+    def _check_gradients(self, checks: loop_checks.GradientChecks, lost_batches: int) -> None:
+        found = list(checks.after_step(lost_batches, self._weight_names))
+        self.gradient_checks = None if checks.is_done else checks
+        if self.alternates and self.steps == loop_checks.OFTEN and not checks.ever_had_gradient:
+            found, self.start = [*found, loop_checks.cut_off()], None
+        for finding in found:
             self.log.add("loop", finding, self.steps)
+
+    def _in_eval_mode(self, modes: Mapping[nn.Module, bool]) -> bool:
+        own = (training for module, training in modes.items() if self.trains_module(module))
+        return not all(modes.values()) and set(own) == {False}
 
     def _learn_layers(self, recording: Recording) -> None:
         """From the first recorded pass, whose own measurements are the first sample."""
@@ -277,7 +272,12 @@ class ModelRun:
     ) -> None:
         loss, rates, step = sum(each.loss for each in passes), tuple(map(float, given_rates)), self.judged
         self.history.add_loss(loss)
-        if finding := self._schedule.after_step(sum(rates)):
+        in_eval_mode = self._in_eval_mode(passes[0].modes)
+        found = (
+            self._schedule.after_step(sum(rates)),
+            self._modes.after_step(self.name, in_eval_mode=in_eval_mode),
+        )
+        for finding in filter(None, found):
             self.log.add("loop", finding, step)
         if self.start:
             self.start.add(passes, rates)

@@ -157,8 +157,8 @@ def _first_marked(glimpses: Sequence[Glimpse]) -> str | None:
         marked = (
             ~numbers.isfinite() & ~(numbers.isneginf() & (index > 0)) if numbers.is_floating_point() else None
         )
-        if marked is not None and marked.ndim and marked.any():
-            return f"example {int(marked.nonzero()[0, 0])}"
+        if marked is not None and glimpse.shape and marked.any():
+            return f"example {int(marked.nonzero()[0, 0])}" if marked.ndim else "an example"
     return None
 
 

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from skipscope._torch import step_without_hooks
 from skipscope.diagnosis.training_setup import rates_of
 from skipscope.diagnosis.trial import updates_by_group
-from skipscope.watching.device_buffer import DeviceBuffer, Reading, own_numbers, spread_entries
+from skipscope.watching.device_buffer import RUN, DeviceBuffer, Reading, own_numbers, spread_entries
 
 _RUNS = 128
 _OPENING_STEPS = 3
@@ -67,7 +67,7 @@ class OptimizerStart:
         """As they are now. Call the result once the buffer has been fetched."""
         halves = (each for each in self.weights if each.element_size() < 4)
         gradients = {
-            id(each): self._buffer.put(spread_entries(gradient, _RUNS))
+            id(each): self._buffer.put(_some_entries(gradient))
             for each in halves
             if (gradient := own_numbers(each.grad)) is not None
         }
@@ -94,9 +94,7 @@ class OptimizerStart:
 
     def _read(self) -> dict[int, Reading]:
         found = ((each, own_numbers(each)) for each in self.weights if each.requires_grad)
-        return {
-            id(each): self._buffer.put(spread_entries(own, _RUNS)) for each, own in found if own is not None
-        }
+        return {id(each): self._buffer.put(_some_entries(own)) for each, own in found if own is not None}
 
     def _changes(self, present: dict[int, Reading], gradients: dict[int, Reading]) -> Changes:
         changes = {}
@@ -117,6 +115,10 @@ class OptimizerStart:
             for group, rate in zip(self.groups, rates, strict=True)
         ]
         self.unit_updates = updates_by_group(changes.values(), groups, [float(bool(each)) for each in rates])
+
+
+def _some_entries(tensor: Tensor) -> Tensor:
+    return tensor if tensor.numel() <= _RUNS * RUN else spread_entries(tensor.detach(), _RUNS)
 
 
 def _has_own_step(kind: type) -> bool:

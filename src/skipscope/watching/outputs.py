@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 Callback = Callable[[dict[str, Any]], object]
 
-_LEAST_SECONDS, _PATIENCE = 5.0, 300
+_LEAST_SECONDS, _PATIENCE = 5.0, 1000
 """The files are rewritten after so many seconds, or so many times as long as writing them took."""
 _EVENTS_SUFFIX = ".watch"
 """It tells our event files from a script's own in the same folder."""
@@ -94,9 +94,13 @@ class Outputs:
         if is_first_process():
             self._call({"skipscope/finding": "\n".join(shown)})
 
+    @property
+    def is_due(self) -> bool:
+        return self._folder is not None and time.monotonic() >= self._due
+
     def write(self, report: Callable[[], WatchReport], *, is_last: bool = False) -> None:
         began = time.monotonic()
-        if not is_first_process() or self._folder is None or not (is_last or began >= self._due):
+        if self._folder is None or not (is_last or self.is_due) or not is_first_process():
             return
         self.is_up_to_date = False
         try:

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from skipscope._torch import set_function_mode
+from skipscope._torch import local_part, set_function_mode
 from skipscope.capture.outputs import tensors_in
 from skipscope.capture.passive import PassiveRecorder
 from skipscope.watching import budget
 from skipscope.watching.backward_pass import BackwardPass, Glimpse
-from skipscope.watching.device_buffer import DeviceBuffer, is_readable, own_numbers
+from skipscope.watching.device_buffer import DeviceBuffer, is_plain, own_numbers
 from skipscope.watching.loss_inputs import LossInputs
 from skipscope.watching.pass_recorder import PassRecorder
 
-_WHOLE, _SUMMED = budget.MIB // 2, 2**8 * budget.MIB
+_WHOLE, _SUMMED = budget.MIB // 4, 2**8 * budget.MIB
 """Up to the first size a tensor is kept whole, and up to the second it is summed."""
 _MOST_GLIMPSES = 8
 _FEW_CALLS = 8
@@ -55,10 +55,9 @@ class PassCollector:
         if self._is_recorded:
             self.recorder.end_call(args, result)
         for each in _tensors([result]) if self._has_gradients else ():
-            if each.requires_grad:
-                self._glimpse(
-                    each if each.nbytes <= _WHOLE else each.detach()[..., :1], self._pass.outputs, each
-                )
+            if each.requires_grad and is_plain(each):  # a NaN spreads over all of a position's features
+                is_whole = each.nbytes <= _WHOLE
+                self._glimpse(each if is_whole else each.detach()[..., :1], self._pass.outputs, each)
         self._is_in_call = self._is_recorded = False
         self.update_modes()
 
@@ -68,13 +67,11 @@ class PassCollector:
         is_single = len(losses) == 1 and losses[0].numel() == 1
         current.record, current.operations = self.recorder.end_pass(losses[0] if is_single else None)
         self.update_modes()
-        found = (own_numbers(each) for each in losses)
-        current.losses = [
-            self._statistics.put(each if each.numel() == 1 else each.detach().sum())
-            for each in found
-            if each is not None
-        ]
-        if (scaled := own_numbers(scaled)) is not None and is_single:
+        for each in losses:
+            if is_plain(numbers := local_part(each)):
+                put = self._statistics.put_sum if numbers.ndim else self._statistics.put
+                current.losses.append(put(numbers))
+        if scaled is not None and is_single and (scaled := own_numbers(scaled)) is not None:
             current.scaled = self._statistics.put(scaled)
         return current
 
@@ -116,19 +113,21 @@ class PassCollector:
             self._modes = modes
 
     def _glimpse(self, tensor: Tensor, kept: list[Glimpse], whole: Tensor | None = None) -> None:
-        if len(kept) == _MOST_GLIMPSES or not is_readable(tensor):
+        batches, size = self.batches, tensor.nbytes if is_plain(tensor) else 0
+        if not size or len(kept) == _MOST_GLIMPSES or batches.used + _WHOLE > batches.capacity:
             return
-        part, whole = tensor, tensor if whole is None else whole
-        if tensor.nbytes > _WHOLE:
-            if not tensor.is_floating_point() or tensor.nbytes > _SUMMED:
-                return
-            wide = torch.float32 if tensor.dtype == torch.float16 else None
-            part = tensor.detach().sum(list(range(1, tensor.ndim)), dtype=wide)
-        if self.batches.has_room(part):
-            kept.append(Glimpse(self.batches.put(part), tuple(whole.shape), whole.dtype, part is whole))
+        if size <= _WHOLE:
+            given = tensor if whole is None else whole
+            kept.append(Glimpse(batches.put(tensor), given.shape, given.dtype, given is tensor))
+        elif size <= _SUMMED and tensor.is_floating_point():
+            by_example = tensor.ndim > 1 and len(tensor) * tensor.element_size() <= _WHOLE // 2
+            kept.append(
+                Glimpse(batches.put_sum(tensor, by_example=by_example), tensor.shape, tensor.dtype, False)
+            )
 
 
 def _tensors(items: Sequence[Any]) -> Sequence[Tensor]:
-    if all(type(each) is Tensor for each in items):
-        return items
-    return [tensor for _, tensor in tensors_in(items)]
+    for each in items:
+        if type(each) is not Tensor:
+            return [tensor for _, tensor in tensors_in(items)]
+    return items

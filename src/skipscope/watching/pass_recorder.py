@@ -74,16 +74,13 @@ class PassRecorder:
         """It outlasts a pass, since a later loss may use an earlier pass's results."""
         self._interrupted: tuple[PassiveRecorder | None, Evaluation] | None = None
         self._calls: list[ModelCall] = []
+        self._latest: Callable[[], nn.Module | None] = lambda: None
         self._new_models = self._faults = self._without_step = 0
         self._graph_results: list[Value | None] | None = None
 
     def begin_call(self, module: nn.Module, args: Any, kwargs: Any, *, with_gradients: bool) -> bool:
         """Whether it is recorded."""
-        if (
-            self.evaluations
-            and not module.training
-            and (asked := self.evaluations.pop(unwrapped(module), None))
-        ):
+        if not module.training and (asked := self.evaluations.pop(unwrapped(module), None)):
             self._interrupted, self.recorder = (self.recorder, asked), self._eval_recorder(asked)
         elif not with_gradients:
             if not (self.recorder and self.recorder.guarded(self.recorder.reads_signal, args)):
@@ -163,6 +160,9 @@ class PassRecorder:
 
     def _prepare(self, module: nn.Module) -> bool:
         """Choose the recorder for a call with gradients."""
+        if module is self._latest() and not (self.keeps_passes or self.samples or self.recorder):
+            return False
+        self._latest = weakref.ref(module)
         if module not in self._paths and self._new_models < _MOST_NEW_MODELS:
             self._new_models += 1
             self.keeps_passes |= any(each.requires_grad for each in module.parameters())
@@ -176,7 +176,7 @@ class PassRecorder:
             self._keeping = self._keeping or PassiveRecorder(_Probes(Copies(self._buffer), []), self._listens)
             self.recorder = self._keeping
         elif self.samples and self.recorder is None:
-            self.recorder = PassiveRecorder(_Probes(None, []), self._listens)
+            self.recorder = PassiveRecorder(_Probes(None, []), self._listens, is_for_replay=False)
         return self.recorder is not None
 
     def _eval_recorder(self, asked: Evaluation) -> PassiveRecorder:

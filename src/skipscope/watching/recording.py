@@ -121,7 +121,9 @@ class Parts:
     def sources(self) -> list[Value]:
         """The model's inputs. The main one comes first: it is the first that a layer with weights reads."""
         first = next((node for node in self.model.nodes if node.outputs[0].weighted), None)
-        main = Program.leading_to(first.inputs if first else []).data
+        main = sorted(
+            Program.leading_to(first.inputs if first else []).data, key=lambda each: not each.signal
+        )
         return sorted(self.model.data, key=lambda each: (not each.shape, each not in main[:1]))
 
     def widen(self) -> None:

@@ -85,8 +85,7 @@ class Replay:
     def _outputs(self, node: Node, args: list[Any], kwargs: dict[str, Any]) -> list[Tensor]:
         result, count = node.outputs[0], self.count
         if count and result.batch and count != result.batch.count:
-            shape = list(result.shape)
-            shape[result.batch.axis] = shape[result.batch.axis] // result.batch.count * count
+            shape = result.batch.resized(result.shape, count)
             if node.op in ops.RESHAPES and node.inputs[0].dtype == result.dtype and not node.overwrites:
                 return [args[0].reshape(shape)]
             if node.op in ("expand", "broadcast_to"):

@@ -29,7 +29,7 @@ from skipscope.watching.replica import Replica, bind
 
 _FEWEST_EXAMPLES = 16
 """A batch is not made smaller than this."""
-_COPIES_IN_PROBES, _COPIES_IN_TRIALS, _SIGNAL_COPIES = 4, 7, 3
+_COPIES_IN_PROBES, _COPIES_IN_TRIALS, _SIGNAL_COPIES = 5, 11, 3
 """How many times over the checks hold the weights, and a pass's signals."""
 _TOO_LARGE = "the model is too large for the watch's budget"
 
@@ -52,9 +52,11 @@ class ReplicaSetup:
         weights = self.first.recording.weights
         trained = {value for key, value in weights.items() if key in own}
         self.replica = Replica(self.passes, trained.__contains__)
-        for value in self.first.model.constants:
-            if value.requires_grad and any(key in others and each is value for key, each in weights.items()):
-                self.replica.tensors.get(value, torch.empty(0)).requires_grad_(False)
+        theirs = {value for key, value in weights.items() if key in others}
+        for value in theirs.intersection(self.first.model.constants, self.replica.tensors):
+            self.replica.tensors[value].requires_grad_(False)
+        self._is_shared = not theirs.isdisjoint(self.first.recording.whole.constants)
+        """Another run trains some of its weights, and may have changed them since they were copied."""
         self.examples, self.obstacle = self._size()
         self.replica.can_run = self.obstacle is None
         self._targets = _target_positions([each.loss for each in self.passes if each.loss], self.first.count)
@@ -144,7 +146,7 @@ class ReplicaSetup:
 
     def agrees_with(self, recorded: float, replayed: float | None) -> bool:
         """Whether the replica gave the first pass's loss. On fewer examples, a sum is first scaled up."""
-        if replayed is None or not math.isfinite(recorded):
+        if replayed is None or not math.isfinite(recorded) or self._is_shared:
             return True
         recorded *= self.factor
         if self.is_reduced and recorded * replayed > 0:

@@ -135,7 +135,8 @@ class Watch:
         return self._is_own_stop(error)
 
     def _stepped(self, steps: int) -> None:
-        self._write()
+        if self._outputs.is_due:
+            self._write()
         if self._steps is not None and steps >= self._steps:
             self._stop()
 

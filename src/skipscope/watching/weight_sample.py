@@ -1,6 +1,6 @@
 """A few entries of a few weights, which are cheap enough to copy every few steps; and a small model's all."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -10,12 +10,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.optim import Optimizer
 
+from skipscope._torch import local_part
 from skipscope.measurement.sampler import evenly
 from skipscope.watching import budget
-from skipscope.watching.device_buffer import DeviceBuffer, Reading, is_readable, own_numbers, spread_entries
+from skipscope.watching.device_buffer import (
+    RUN,
+    DeviceBuffer,
+    Reading,
+    is_plain,
+    is_readable,
+    own_numbers,
+    spread_entries,
+)
 
 Array = NDArray[np.float64]
-Readings = list[Reading | None]
 
 STRIDE = 10
 """The number of steps from one measured step to the next."""
@@ -31,32 +39,46 @@ class StepSizes(NamedTuple):
     """Relative to the weights."""
 
 
+class _Entries(NamedTuple):
+    rows: list[int]
+    """The places, among the sampled tensors, of those that could be read."""
+    reading: Reading | None
+
+    def array(self, count: int) -> Array:
+        numbers = np.zeros((count, _RUNS * RUN))
+        if self.reading:
+            numbers[self.rows] = self.reading.array.reshape(len(self.rows), -1)
+        return numbers
+
+
 class WeightSample:
     def __init__(self, optimizers: Sequence[Optimizer], buffer: DeviceBuffer) -> None:
         weights = [each for each in trained_by(optimizers) if own_numbers(each) is not None]
+        weights = [each for each in weights if each.device == weights[0].device]
         self.weights = evenly([each for each in weights if each.ndim > 1] or weights, _TENSORS)
         self.first = weights[0] if weights else None
         """A NaN from any later layer flows back to it."""
+        self.is_armed = False
         self._buffer = buffer
-        self._before: Readings | None = None
-        self._gradients: Readings = []
+        self._before = self._gradients = _Entries([], None)
 
     def arm(self) -> None:
         """Have the coming step measured."""
-        self._before, self._gradients = self._read(self.weights), [None] * len(self.weights)
+        self.is_armed, self._before, self._gradients = True, self._read(self.weights), _Entries([], None)
 
     def after_backward(self) -> None:
-        if self._before is not None:
-            self._gradients = self._read([each.grad for each in self.weights])
+        self._gradients = self._read([each.grad for each in self.weights])
 
-    def after_step(self) -> "partial[StepSizes] | None":
+    def after_step(self) -> Callable[[float], StepSizes]:
         """Call the result with any GradScaler's factor, once the buffer has been fetched."""
-        before, self._before = self._before, None
-        return partial(_sizes, before, self._read(self.weights), self._gradients) if before else None
+        self.is_armed = False
+        return partial(_sizes, len(self.weights), self._before, self._read(self.weights), self._gradients)
 
-    def _read(self, tensors: Sequence[Tensor | None]) -> Readings:
-        found = map(own_numbers, tensors)
-        return [None if each is None else self._buffer.put(spread_entries(each, _RUNS)) for each in found]
+    def _read(self, tensors: Sequence[Tensor | None]) -> _Entries:
+        found = {row: own for row, each in enumerate(tensors) if (own := own_numbers(each)) is not None}
+        with torch.no_grad():
+            runs = [spread_entries(each, _RUNS) for each in found.values()]
+            return _Entries(list(found), self._buffer.put(torch.stack(runs)) if runs else None)
 
 
 class WeightCopy:
@@ -86,28 +108,20 @@ def trained_by(optimizers: Sequence[Optimizer]) -> list[Tensor]:
     return [each for group in groups for each in group["params"] if each.requires_grad]
 
 
-def gradient_sum(weight: Tensor) -> Tensor | None:
-    gradient = own_numbers(weight.grad)
-    return (
-        None
-        if gradient is None
-        else gradient.sum(dtype=torch.float32 if gradient.dtype == torch.float16 else None)
-    )
+def put_gradient_sum(weight: Tensor, buffer: DeviceBuffer) -> list[Reading]:
+    """Empty where it has no gradient that can be read."""
+    if (gradient := weight.grad) is None or not is_plain(gradient := local_part(gradient)):
+        return []
+    return [buffer.put_sum(gradient)]
 
 
 @np.errstate(all="ignore")
-def _sizes(before: Readings, after: Readings, gradients: Readings, scale: float) -> StepSizes:
-    first, last, gradient = ([_numbers(each) for each in readings] for readings in (before, after, gradients))
-    size = np.array(list(map(_rms, first)))
-    change = np.array(
-        [_rms(now - then) if now.shape == then.shape else 0 for now, then in zip(last, first, strict=True)]
-    )
-    return StepSizes(np.array(list(map(_rms, gradient))) / scale, change / np.where(size > 0, size, np.inf))
+def _sizes(count: int, before: _Entries, after: _Entries, gradients: _Entries, scale: float) -> StepSizes:
+    first = before.array(count)
+    size = _rms(first)
+    update = _rms(after.array(count) - first) / np.where(size > 0, size, np.inf)
+    return StepSizes(_rms(gradients.array(count)) / scale, update)
 
 
-def _numbers(reading: Reading | None) -> Array:
-    return np.zeros(1) if reading is None else reading.tensor.double().numpy().ravel()
-
-
-def _rms(numbers: Array) -> float:
-    return float(np.sqrt(numbers @ numbers / len(numbers)))
+def _rms(rows: Array) -> Array:
+    return np.sqrt(np.einsum("ij,ij->i", rows, rows) / rows.shape[1])

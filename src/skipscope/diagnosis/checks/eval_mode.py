@@ -210,6 +210,8 @@ def _statistics_differ(evidence: Evidence) -> Fault | None:
         each.module: each.path
         for each in evidence.passes.members
         if each.path in rows and each.path not in sound and each.module.training and _statistics(each.module)
+        if len(list(each.module.buffers()))
+        == len(list(each.module.buffers(recurse=False)))  # it holds no norm
     }
     if not suspects:
         return None
