@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.fsdp
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -115,11 +116,42 @@ def test_wrappers_are_named_and_run_eagerly():
     layer, x = nn.Linear(2, 2), torch.ones(2, requires_grad=True)
     compiled = torch.compile(nn.Sequential(layer), backend=lambda graph, inputs: 1 / 0)
     names = [name for each in (compiled, checkpoint_wrapper(layer)) for name, _ in each.named_children()]
-    assert tuple(names) == _torch.WRAPPED_MODULE_NAMES
+    assert tuple(names) == _torch.WRAPPED_MODULE_NAMES[:2]
+    assert (
+        torch.distributed.fsdp.fully_sharded_data_parallel.FSDP_WRAPPED_MODULE in _torch.WRAPPED_MODULE_NAMES
+    )
     assert (_torch.is_compiled(compiled), _torch.is_compiled(layer)) == (True, False)
     with _torch.eagerly():
         assert checkpoint(compiled, x, use_reentrant=True).grad_fn.name() == layer(x).grad_fn.name()
     assert "Checkpoint" in checkpoint(layer, x, use_reentrant=True).grad_fn.name()
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda x: F.dropout(x),
+        lambda x: torch.randn_like(x) + torch.rand(4, 4) + torch.randint(9, (4,)) + torch.randperm(4),
+        lambda x: torch.bernoulli(x / 2) + torch.poisson(x) + x.clone().normal_() + x.multinomial(1),
+        lambda x: F.scaled_dot_product_attention(*[x[None, None]] * 3, dropout_p=0.5) + F.gumbel_softmax(x),
+    ],
+)
+def test_random_operators_draw_from_the_given_generator_alone(draw):
+    state, results = torch.get_rng_state(), []
+    for seed in (0, 0, 1):
+        with _torch.DrawsFrom(torch.Generator().manual_seed(seed)):
+            results.append(draw(torch.ones(4, 4)).tolist())
+    assert results[0] == results[1] != results[2] and torch.equal(state, torch.get_rng_state())
+
+
+def test_an_operator_that_takes_no_generator_is_refused():
+    with _torch.DrawsFrom(torch.Generator()), pytest.raises(NotImplementedError, match="no generator"):
+        torch.native_dropout(torch.ones(4), 0.5, True)
+
+
+def test_unobserved_work_is_hidden_from_both_kinds_of_mode():
+    with Calls() as calls, Writes() as writes, _torch.unobserved():
+        torch.zeros(2).add_(1)
+    assert calls.names == writes.written == []
 
 
 def test_a_wrapper_tensor_has_a_geometry_and_no_memory():

@@ -1,5 +1,7 @@
 """Each process under torchrun compares a sharded model with its plain twin."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -62,6 +64,24 @@ def check_a_trial_in_the_middle_of_training():
     require_same_weights(*models)
 
 
+def check_a_watch():
+    """Only one process is watched, so that any collective of the watcher's would hang both."""
+    for depth, found in ((2, []), (12, ["collapse"])):
+        models, run = [sharded(depth), sharded(depth)], skipscope.watch(every=20)
+        for model, block in zip(
+            models, (nullcontext(), nullcontext() if dist.get_rank() else run), strict=True
+        ):
+            optimizer = torch.optim.Adam(model.parameters(), 1e-2 if depth == 2 else 1e-4)
+            with block:
+                for _ in range(41):
+                    step(model, optimizer)
+        shards = ([each.to_local() for each in model.parameters()] for model in models)
+        torch.testing.assert_close(*shards, rtol=0, atol=0)
+        if not dist.get_rank():
+            assert run.verdict and list(codes(run)) == found and "the loss" in run.report.checked, run
+            assert {each.step for each in run.report.models[0].samples if each.angle} == {0, 20, 40}
+
+
 def check_refusals():
     model = sharded(12)
     with pytest.raises(skipscope.ModelError, match="Repair the plain model first, and shard it afterwards"):
@@ -76,6 +96,7 @@ if __name__ == "__main__":
     MESH = init_device_mesh("cpu", (dist.get_world_size(),))
     check_verdicts()
     check_a_trial_in_the_middle_of_training()
+    check_a_watch()
     check_refusals()
     dist.barrier()
     dist.destroy_process_group()

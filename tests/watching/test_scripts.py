@@ -206,6 +206,7 @@ def test_a_script_with_nothing_to_watch_is_an_error(tmp_path, text, words):
     [
         ("lightning", "loss_mismatch", "encoder.2"),
         ("trainer", "lr_too_high", "transformer.ln_f"),
+        ("fabric", "loss_mismatch", "2"),
         ("processes", "loss_broadcast", "2"),
     ],
 )
@@ -221,6 +222,5 @@ def test_a_frameworks_run_is_unchanged_and_its_fault_is_named(tmp_path, monkeypa
         assert (sound["verdict"], sound["findings"], sound["unchecked"]) == ("healthy", [], [])
         assert layer in {each["layer"] for each in sound["models"][0]["samples"]}
         assert broken["findings"][0]["code"] == code and broken["models"][0]["steps"] == 40
-        if launcher:  # a model that talks to the other process is not run on the side
-            assert results["gathers"]["verdict"] is None
-            assert "other processes" in results["gathers"]["unchecked"][0]
+        if launcher:  # the collective in the model's hook is not run again
+            assert results["gathers"]["verdict"] == "healthy"

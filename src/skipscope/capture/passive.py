@@ -324,9 +324,9 @@ class PassiveRecorder(Recorder):
                 len(images or ()) if is_list else next((len(each) for each in given if each.ndim), 0)
             )
             tracker.latest = None
-        for each in dict.fromkeys(given):
-            is_learned = tracker.knows(each) and tracker.value(each).is_learned
-            value = tracker.value(each) if is_learned else tracker.data(each)  # however it was prepared
+        for tensor in dict.fromkeys(given):
+            is_learned = tracker.knows(tensor) and tracker.value(tensor).is_learned
+            value = tracker.value(tensor) if is_learned else tracker.data(tensor)  # however it was prepared
             tracker.latest = tracker.latest or value
         tracker.show_new()
         tracker.restart_call()

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable
-
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from skipscope._torch import local_part
 
-_ALIGNMENT, _MOST_VIEWS = 16, 2048
+ALIGNMENT, _MOST_VIEWS = 16, 2048
 _STRIDED, _SCALAR = torch.strided, torch.Size()
 RUN = 16
 """The number of neighbouring entries in a run of a sample."""
@@ -101,7 +100,7 @@ class DeviceBuffer:
             if len(memory.views) == _MOST_VIEWS:
                 memory.views.clear()
             view = memory.views[place] = _view(memory.bytes, *place)
-        size += -size % _ALIGNMENT
+        size += -size % ALIGNMENT
         memory.used += size
         self.used += size
         return view, Reading(place, memory.block)
@@ -159,7 +158,7 @@ def own_numbers(weight: Tensor | None) -> Tensor | None:
 
 
 def spread_entries(tensor: Tensor, runs: int) -> Tensor:
-    """A view of so many short runs of entries, spread over the tensor's memory. In a small one they overlap."""
+    """A view of so many short runs of entries, spread over the tensor. In a small one they overlap."""
     if (count := tensor.numel()) < RUN + runs:
         return tensor.as_strided((runs, RUN), (int(count >= runs), int(RUN <= count < runs)))
     stride = ((count - RUN) // runs - 1) | 1  # an odd one seldom keeps to the same columns

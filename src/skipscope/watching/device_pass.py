@@ -44,7 +44,7 @@ class DevicePass:
     def of(
         cls, parts: Parts, weights: Mapping[Value, Tensor], most_examples: int, result: Value | None = None
     ) -> DevicePass | None:
-        """Up to `result`, or else as far as the signals fit the budget. None if that cannot be done safely."""
+        """Up to `result`, or else as far as the signals fit the budget. None if that is not safe."""
         whole = Program.leading_to([result]) if result else parts.model
         nodes = [each for each in whole.nodes if each.outputs[0].is_learned]
         nodes = nodes[

@@ -102,12 +102,12 @@ class Divergence:
         """Forget the loss and the layers so far."""
         self.loss, self._first_logits, self._least_dead, self._widest_angles = LossRise(), {}, {}, {}
 
-    def after_sizes(self, step: int, sizes: StepSizes, names: Sequence[str]) -> None:
-        updates = np.nan_to_num(sizes.update)
+    def after_sizes(self, step: int, sizes: StepSizes) -> None:
+        updates, names = np.nan_to_num(sizes.update), sizes.names
         last = self._updates if names is self._names else updates
         self._updates, self._names = last + _UPDATE_SMOOTHING * (updates - last), names
         self._typical_update = median(self._updates.tolist())
-        self._movements.add_step(step, names, sizes, is_calm=not self._rise)
+        self._movements.add_step(step, sizes, is_calm=not self._rise)
 
     def after_step(self, loss: float, rate: float) -> Finding | None:
         if not math.isfinite(loss):

@@ -1,12 +1,14 @@
 """The findings about one model. Each cause is told once."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Literal, get_args
 
 from skipscope.diagnosis.fault import Severity
 from skipscope.diagnosis.findings import MISTAKE_CODES, by_severity
+from skipscope.errors import SkipscopeError, error_text, raise_if_from_signal
 from skipscope.records import Finding
 from skipscope.report.phrases import finding_heading
 
@@ -95,6 +97,17 @@ class FindingLog:
             LOG.warning("%s The training goes on.", sentence)
             LOG.debug("It was raised here.", exc_info=error)
             self.skip(sentence)
+
+    @contextmanager
+    def guarded(self, failure: str) -> Iterator[None]:
+        """One part's failure leaves the others running."""
+        try:
+            yield
+        except Exception as error:
+            raise_if_from_signal(error)
+            is_ours = isinstance(error, SkipscopeError)
+            cause = str(error).partition(". ")[0].rstrip(".") if is_ours else error_text(error)
+            self.fault(f"{failure}. {cause}.", error)
 
     def _tell(self) -> None:
         for each in self.findings:

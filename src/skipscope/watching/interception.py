@@ -131,6 +131,7 @@ class Interception:
             raise_if_from_signal(error)
             self._has_failed = True
             self.listener.failed(error)
+            self._only_count(event, arguments)
         finally:
             self._busy = False
         return True
@@ -276,8 +277,15 @@ class Interception:
 
 _WATCHES: list[Interception] = []
 
-if hasattr(os, "register_at_fork"):  # a DataLoader's worker has its parent's thread
-    os.register_at_fork(after_in_child=lambda: [each.forget_thread() for each in _WATCHES])
+
+def _forget_threads() -> None:
+    """A forked process, such as a DataLoader's worker, runs in what was its parent's thread."""
+    for each in _WATCHES:
+        each.forget_thread()
+
+
+if hasattr(os, "register_at_fork"):  # Windows cannot fork
+    os.register_at_fork(after_in_child=_forget_threads)
 
 
 def _seen(graph: CompiledGraph, compiled: Callable[..., Any]) -> Callable[..., Any]:

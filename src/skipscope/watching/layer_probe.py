@@ -1,4 +1,4 @@
-"""Measures layers in the user's own pass. A small part of each signal is copied, and described on the host."""
+"""Measures layers in the user's own pass. A part of each signal is copied, and described on the host."""
 
 import math
 from collections.abc import Callable, Container, Hashable

@@ -13,6 +13,7 @@ from skipscope.records import Sample
 from skipscope.watching.device_buffer import DeviceBuffer
 from skipscope.watching.device_pass import DevicePass
 from skipscope.watching.layer_probe import LayerProbe
+from skipscope.watching.pass_recorder import PassRecorder
 from skipscope.watching.recording import Parts
 
 _LAYERS, _EXAMPLES = 8, 16
@@ -20,34 +21,51 @@ _LAYERS, _EXAMPLES = 8, 16
 
 
 class LayerSamples:
+    """The first sample is what was measured in the first pass."""
+
     def __init__(
-        self, parts: Parts, buffer: DeviceBuffer, weights: Callable[[], Mapping[Value, Tensor]]
+        self,
+        parts: Parts,
+        recorder: PassRecorder,
+        buffer: DeviceBuffer,
+        weights: Callable[[], Mapping[Value, Tensor]],
     ) -> None:
         """`weights` gives the user's own, which a compiled model's graph is run with."""
         graph, _ = parts.graph()
         self.layers_with_modes = _layers_with_modes(graph)
         """Those that act otherwise in train mode than in eval mode."""
+        self.probe: LayerProbe | None = recorder.first_rows
+        """That of the present step, if it is one that is sampled."""
         self._rows, self._buffer, self._weights = SampledRows(graph, _LAYERS), buffer, weights
+        self._shown = recorder.samples
         is_compiled = any(call.is_compiled for call in parts.model.calls)
         self._compiled = DevicePass.of(parts, weights(), _EXAMPLES) if is_compiled else None
         self._prepared: dict[Value, Tensor] | None = None
 
-    @property
-    def needs_pass(self) -> bool:
-        """Whether a probe has to be shown the user's next pass."""
-        return self._compiled is None
+    def begin(self) -> None:
+        """Have the coming step sampled."""
+        self.probe = LayerProbe(self._buffer, self._rows.described, self._rows.attention)
+        if self._compiled is None:
+            self._shown.append(self.probe)
 
-    def new_probe(self) -> LayerProbe:
-        return LayerProbe(self._buffer, self._rows.described, self._rows.attention)
+    def after_backward(self) -> None:
+        """One pass is enough, of those that a step accumulates."""
+        if (probe := self.probe) and probe in self._shown and any(key in probe for key in self._rows.names):
+            self._shown.remove(probe)
 
-    def has_seen(self, probe: LayerProbe) -> bool:
-        return any(key in probe for key in self._rows.names)
-
-    def fill(self, probe: LayerProbe) -> None:
-        """Show it what the user's pass has hidden from it."""
+    def end(self) -> Callable[[int], list[Sample]]:
+        """Call the result with the step's number, once the buffer has been fetched."""
+        probe, self.probe = self.probe, None
+        assert probe
+        if probe in self._shown:
+            self._shown.remove(probe)
         if compiled := self._compiled:
             weights = self._weights()
             isolated(lambda: self._run(compiled, weights, probe))
+        keys = [key for key in self._rows.names if key in probe]
+        return lambda step: [
+            self._rows.sample(step, key, probe.fields(key), probe.logit(key)) for key in keys
+        ]
 
     def _run(self, compiled: DevicePass, weights: Mapping[Value, Tensor], probe: LayerProbe) -> None:
         def observe(node: Node, args: Any, kwargs: Any, outputs: list[Tensor]) -> None:
@@ -57,11 +75,6 @@ class LayerSamples:
 
         self._prepared = self._prepared or compiled.prepared(compiled.data())
         compiled.run(self._prepared, weights, observe)
-
-    def samples(self, probe: LayerProbe, step: int) -> list[Sample]:
-        """Call it once the buffer has been fetched."""
-        keys = (key for key in self._rows.names if key in probe)
-        return [self._rows.sample(step, key, probe.fields(key), probe.logit(key)) for key in keys]
 
 
 def _layers_with_modes(graph: Graph) -> list[str]:

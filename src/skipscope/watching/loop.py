@@ -36,11 +36,11 @@ _IDLE_STEPS = 200
 _FEW_OBSERVATIONS, _MANY_ACTIONS = 16, 20
 """An agent acts on at most so many observations at once, at least so often before the checks."""
 _FIRST_PASSES, _MOST_UNREAD = 36, 256
-"""Without any step, so many backward passes are read at once, and the later ones after each so many."""
+"""Before any step, each of the first backward passes is read at once. Later ones are read in groups."""
 
 
 class Loop:
-    """The listener of an `Interception`. It reads the device at each step of a run's start, and then seldom."""
+    """The listener of an `Interception`. It reads the device at each step of a start, and then seldom."""
 
     def __init__(
         self,
@@ -190,7 +190,7 @@ class Loop:
         step = run.judged if run else 0
         place = f"batch {position} of step {step:,}" if position else f"the batch of step {step:,}"
         if run:
-            run.broke(current, place, has_stepped=run.steps > step)
+            run.setup.broke(current, place, step, None if run.steps > step else trained_by(run.optimizers))
             return
         copy = partial(ReplicaSetup, [current.recording], (), ()) if current.recording else lambda: None
         self.log.add("run", isolated(lambda: non_finite.explain(current, place, copy(), {})), 0)
@@ -235,14 +235,14 @@ class Loop:
                 self._count_unread(None)
                 self.unseen_step(optimizer)
             return
-        if run.start:
+        if self._has_starting_run or not run.steps:
             run.optimizer_stepped(optimizer)
         if not passes:  # it shares the step of the optimiser before it
             return
         if self._is_cut_off and run.steps == 2:
             run.log.add("run", loop_checks.cut_off(), run.steps)
         run.alternates |= run.steps > 0 and self._latest is not run
-        if is_starting := run.start is not None and run.is_starting:
+        if is_starting := run.is_starting:
             run.acts = self._acts(run, passes[0])
         run.take_step(passes, lost_batches)
         self._latest, self._steps, self._last_steps[run] = run, self._steps + 1, self._steps
@@ -254,10 +254,13 @@ class Loop:
         self._on_step(run.steps)
 
     def _review_runs(self) -> None:
-        for each, last in self._last_steps.items():
-            if each.start and self._steps - last > _IDLE_STEPS:
+        for each, last in list(self._last_steps.items()):
+            is_idle = self._steps - last > _IDLE_STEPS
+            if each is not self._latest and (is_idle or not each.optimizers):
                 self._read_device()
-                each.finish()
+                each.setup.finish()
+                each.setup.release()
+                del self._last_steps[each]
         self._has_starting_run = any(each.is_starting for each in self.runs)
         self._recorder.end_step(keeps_passes=self._collects)
 
@@ -273,7 +276,7 @@ class Loop:
             self.collector.batches.clear()
         for run in self.runs if not self._is_broken else ():
             if not run.is_starting:
-                run.copy_weights()
+                run.setup.copy_weights(trained_by(run.optimizers))
 
     def unseen_step(self, source: object) -> None:
         """Each optimiser or graph counts on from the steps that were seen."""
@@ -336,7 +339,7 @@ class Loop:
 
     @property
     def _collects(self) -> bool:
-        return any(each.start and each.start.collects for each in self.runs)
+        return any(each.setup.start and each.setup.start.collects for each in self.runs)
 
     # The end
 
@@ -365,7 +368,7 @@ class Loop:
             self._buffer.fetch()
             self._unstepped.judge()
             for run in self.runs:
-                run.finish(is_whole_run=is_whole_run)
+                run.setup.finish(is_whole_run=is_whole_run)
 
 
 def _observations(given: Any) -> int | None:

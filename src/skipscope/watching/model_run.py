@@ -5,46 +5,34 @@ A step is *taken* as the loop takes it, and *judged* once its numbers have been 
 
 import math
 import weakref
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from skipscope.capture.modules import unwrapped
-from skipscope.errors import SkipscopeError, error_text, raise_if_from_signal
-from skipscope.global_state import isolated
 from skipscope.graph import Value
 from skipscope.records import Finding, Sample
 from skipscope.report.results import WatchedModel
-from skipscope.watching import loop_checks, non_finite
+from skipscope.watching import loop_checks
 from skipscope.watching.backward_pass import BackwardPass
 from skipscope.watching.device_buffer import DeviceBuffer, Reading, is_readable
 from skipscope.watching.divergence import Divergence
 from skipscope.watching.finding_log import FindingLog
 from skipscope.watching.history import History
-from skipscope.watching.layer_probe import LayerProbe
 from skipscope.watching.layer_samples import LayerSamples
 from skipscope.watching.mode_checks import ModeChecks
-from skipscope.watching.optimizer_start import Changes, OptimizerStart
+from skipscope.watching.optimizer_start import OptimizerStart
 from skipscope.watching.pass_recorder import Evaluation, PassRecorder
 from skipscope.watching.recording import Recording
-from skipscope.watching.replica_setup import ReplicaSetup
-from skipscope.watching.startup_check import LOOKS, Present, StartupCheck, eval_findings
-from skipscope.watching.weight_sample import (
-    STRIDE,
-    StepSizes,
-    WeightCopy,
-    WeightSample,
-    put_gradient_sum,
-    trained_by,
-)
+from skipscope.watching.setup_judge import Look, SetupJudge
+from skipscope.watching.startup_check import LOOKS
+from skipscope.watching.weight_sample import STRIDE, StepSizes, WeightSample, put_gradient_sum, trained_by
 
+_NOT_SAMPLED = "The layers could not be sampled"
 _CLEAR_FALL = 0.3
 """A run whose loss has lost this fraction learns, whether or not the loss could be checked."""
-
-Rates = Sequence[float | Reading]
 
 
 class ModelRun:
@@ -71,10 +59,9 @@ class ModelRun:
         """Another run has stepped between two of its steps."""
         self.acts = False
         """It makes its own data, as in reinforcement learning."""
-        self.checked: tuple[str, ...] = ()
-        self.constant_loss: float | None = None
         self.history, self.divergence = History(), Divergence()
-        self.start: StartupCheck | None = StartupCheck()
+        self.setup = SetupJudge(buffer, log, partial(others, self))
+        self.setup.why_unrecorded = lambda: recorder.error
         self.gradient_checks: loop_checks.GradientChecks | None = loop_checks.GradientChecks([])
         self._recorder, self._buffer, self._on_samples = recorder, buffer, on_samples
         self._others, self._every, self._schedule = others, every, loop_checks.ScheduleCheck()
@@ -82,18 +69,11 @@ class ModelRun:
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._modes = ModeChecks(lambda: self._layers.layers_with_modes if self._layers else [])
         self._weight_sample: WeightSample | None = None
-        self._weight_copy = WeightCopy()
         self._weight_names: dict[int, str] = {}
-        self._borrow_weights: Callable[[], dict[Value, Tensor]] = dict
-        self._names_of_sample: list[str] = []
-        self._sizes: StepSizes | None = None
+        self._updates: list[tuple[str, float]] = []
         self._layers: LayerSamples | None = None
-        self._probe: LayerProbe | None = None
-        self._can_sample, self._wants_sample, self._next_early_sample = True, False, 0
-        self._examined: StartupCheck | None = None
-        """Its replica is kept, to trace a NaN and to check eval mode."""
-        self._evaluation: Recording | None = None
-        self._has_judged_training = self.has_checked_eval_mode = False
+        self._knows_layers = self._wants_sample = False
+        self._next_early_sample = 0
 
     @property
     def optimizers(self) -> list[Optimizer]:
@@ -102,14 +82,14 @@ class ModelRun:
     @property
     def is_checked(self) -> bool:
         """Whether enough is known to call it healthy."""
-        loss = self.divergence.loss
+        loss, setup = self.divergence.loss, self.setup
         has_fallen = loss.smoothed < loss.first - _CLEAR_FALL * abs(loss.first)
-        cannot_fall = "the optimiser" in self.checked and not self._measures_progress
-        return self._has_judged_training or cannot_fall or (bool(self.checked) and has_fallen)
+        cannot_fall = "the optimiser" in setup.checked and not self._measures_progress
+        return setup.has_judged_training or cannot_fall or (bool(setup.checked) and has_fallen)
 
     @property
     def is_starting(self) -> bool:
-        return self.steps < LOOKS[0] and self.start is not None
+        return self.steps < LOOKS[0] and self.setup.start is not None
 
     @property
     def _measures_progress(self) -> bool:
@@ -118,17 +98,15 @@ class ModelRun:
     def adopt(self, optimizer: Optimizer, start: OptimizerStart | None) -> None:
         """Without `start`, it takes the place of an optimiser for the same weights."""
         reference, weights = weakref.ref(optimizer, self._release), weights_of(optimizer)
-        if start is None:
+        if start is None:  # the weights may have been reset too, for another fold
             self._optimizers[self.trains.index(weights)] = reference
-            self._buffer.then(
-                self.divergence.restart
-            )  # the weights may have been reset too, for another fold
+            self._buffer.then(self.divergence.restart)
             return
         self._optimizers.append(reference)
         self.trains.append(weights)
         self._weight_sample = None
-        if self.start:
-            self.start.optimizers.append(start)
+        if self.setup.start:
+            self.setup.start.optimizers.append(start)
         if self.gradient_checks:
             self.gradient_checks.weights += trained_by([optimizer])
 
@@ -141,13 +119,10 @@ class ModelRun:
     def _release(self, _: object) -> None:
         if not self.optimizers:
             self._weight_sample = self.gradient_checks = None
-            self._weight_copy = WeightCopy()
 
     def release(self) -> None:
-        self.start = self._examined = self._layers = self._probe = self._evaluation = None
-        self._borrow_weights = dict
-        self._weight_sample = self.gradient_checks = None
-        self._weight_copy = WeightCopy()
+        self._layers = self._weight_sample = self.gradient_checks = None
+        self.setup.release()
 
     # As the loop goes
 
@@ -159,37 +134,31 @@ class ModelRun:
                 sample.after_backward()
             if sample.first is not None and current.scaled is None:
                 current.gradients += put_gradient_sum(sample.first, self._buffer)
-        probe, shown = self._probe, self._recorder.samples
-        if probe and probe in shown and self._layers and self._layers.has_seen(probe):
-            shown.remove(probe)
+        if self._layers and self._layers.probe:
+            self._layers.after_backward()
 
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
-        if self.start and self.is_starting and optimizer in (live := [each() for each in self._optimizers]):
-            self.start.optimizers[live.index(optimizer)].stepped(optimizer)
+        start = self.setup.start
+        if start and self.is_starting and optimizer in (live := [each() for each in self._optimizers]):
+            start.optimizers[live.index(optimizer)].stepped(optimizer)
 
     def take_step(self, passes: Sequence[BackwardPass], lost_batches: int) -> None:
-        if self._layers is None and self._can_sample and self.is_starting and passes[0].recording:
+        if not self._knows_layers and self.is_starting and passes[0].recording:
             self._learn_layers(passes[0].recording)
         if self.gradient_checks:
             self._check_gradients(self.gradient_checks, lost_batches)
-        if self._weight_sample is None:
-            self._weight_sample, self._names_of_sample = WeightSample(self.optimizers, self._buffer), []
-        sizes = self._weight_sample.after_step() if self._weight_sample.is_armed else None
-        names = self._sampled_names() if sizes else ()
-        probe, self.steps = self._probe and self._end_sample(), self.steps + 1
-        look = self._read_changes() if self.start and self.steps in LOOKS else None
-        self._buffer.then(partial(self._judge_step, passes, self._rates(), sizes, names, probe, look))
+        if (weights := self._weight_sample) is None:
+            weights = self._weight_sample = WeightSample(self.optimizers, self._weight_names, self._buffer)
+        sizes = weights.after_step() if weights.is_armed else None
+        layers = self._end_sample() if self._layers and self._layers.probe else None
+        self.steps += 1
+        look = self.setup.prepare_look(self.steps)
+        self._buffer.then(partial(self._judge_step, passes, self._rates(), sizes, layers, look))
         if self.steps % STRIDE == 0:
-            self._weight_sample.arm()
-        if self._layers and self._can_sample and (self.steps % self._every == 0 or self._wants_sample):
-            self._probe, self._wants_sample = self._layers.new_probe(), False
-            self._recorder.samples += [self._probe] * self._layers.needs_pass
-
-    def copy_weights(self) -> None:
-        """Call it when all steps so far are known to be finite."""
-        start = self.start or self._examined
-        if start and not (start.copy and start.copy.obstacle):
-            self._weight_copy.take(trained_by(self.optimizers))
+            weights.arm()
+        if self._layers and (self.steps % self._every == 0 or self._wants_sample):
+            self._wants_sample = False
+            self._layers.begin()
 
     def called_without_gradients(self, module: nn.Module) -> None:
         """In train mode."""
@@ -197,7 +166,7 @@ class ModelRun:
         if is_own and (finding := self._modes.called_without_gradients(self.name, module, self.steps)):
             self.log.add("loop", finding, self.steps - 1)
 
-    def _rates(self) -> Rates:
+    def _rates(self) -> list[float | Reading]:
         rates: list[float | Reading] = []
         for reference in self._optimizers:
             for group in getattr(reference(), "param_groups", ()):
@@ -209,7 +178,8 @@ class ModelRun:
         found = list(checks.after_step(lost_batches, self._weight_names))
         self.gradient_checks = None if checks.is_done else checks
         if self.alternates and self.steps == loop_checks.OFTEN and not checks.ever_had_gradient:
-            found, self.start = [*found, loop_checks.cut_off()], None
+            found.append(loop_checks.cut_off())
+            self.setup.release()
         for finding in found:
             self.log.add("loop", finding, self.steps)
 
@@ -218,57 +188,39 @@ class ModelRun:
         return not all(modes.values()) and set(own) == {False}
 
     def _learn_layers(self, recording: Recording) -> None:
-        """From the first recorded pass, whose own measurements are the first sample."""
-        self._can_sample, first_rows = False, self._recorder.first_rows
-        if self.start:
-            self.start.first_rows = first_rows
-        with self._guarded("The layers could not be sampled"):
+        """From the first recorded pass."""
+        self._knows_layers = True
+        if self.setup.start:
+            self.setup.start.first_rows = self._recorder.first_rows
+        with self.log.guarded(_NOT_SAMPLED):
             parts = recording.cut(self._others(self))
-            self.name = parts.title or self.name
-            names = {
-                key: parts.path(recording.names.get(value, "")) for key, value in recording.weights.items()
-            }
-            self._weight_names = {key: name for key, name in names.items() if name}
             models = [call.module for call in parts.model.calls]
-            self._borrow_weights = partial(_weights_in, models, recording.weights)
-            self._layers = LayerSamples(parts, self._buffer, self._borrow_weights)
-            self._probe, self._can_sample = first_rows, True
+            self.name, self._weight_names = parts.title or self.name, parts.weight_names
+            self.setup.borrow_weights = partial(_weights_in, models, recording.weights)
             if len(models) == 1 and (model := models[0]()) is not None and model.training:
                 known = {recording.names[each] for each in parts.model.constants if each in recording.names}
-                self._recorder.evaluations[model] = Evaluation(known, self._evaluated)
+                evaluation = Evaluation(known, lambda found: self.setup.evaluated(found, self.judged - 1))
+                self._recorder.evaluations[model] = evaluation
+            self._layers = LayerSamples(parts, self._recorder, self._buffer, self.setup.borrow_weights)
 
-    def _end_sample(self) -> LayerProbe | None:
-        probe, self._probe = self._probe, None
-        if probe and self._layers:
-            if probe in self._recorder.samples:
-                self._recorder.samples.remove(probe)
-            self._can_sample = False
-            with self._guarded("The layers could not be sampled"):
-                self._layers.fill(probe)
-                self._can_sample = True
-        return probe
-
-    def _sampled_names(self) -> list[str]:
-        if self._weight_sample and not self._names_of_sample:
-            weights = enumerate(self._weight_sample.weights)
-            self._names_of_sample = [
-                self._weight_names.get(id(each), f"weight {index}") for index, each in weights
-            ]
-        return self._names_of_sample
-
-    def _read_changes(self) -> list[Callable[[], Changes]]:
-        return [each.changes() for each in self.start.optimizers] if self.start else []
+    def _end_sample(self) -> Callable[[int], list[Sample]] | None:
+        """After a failure, no more are taken."""
+        layers, self._layers = self._layers, None
+        assert layers
+        with self.log.guarded(_NOT_SAMPLED):
+            samples, self._layers = layers.end(), layers
+            return samples
+        return None
 
     # Once the numbers have been fetched
 
     def _judge_step(
         self,
         passes: Sequence[BackwardPass],
-        given_rates: Rates,
+        given_rates: Sequence[float | Reading],
         sizes: Callable[[float], StepSizes] | None,
-        names: Sequence[str],
-        probe: LayerProbe | None,
-        look: list[Callable[[], Changes]] | None,
+        layers: Callable[[int], list[Sample]] | None,
+        look: Look | None,
     ) -> None:
         loss, rates, step = sum(each.loss for each in passes), tuple(map(float, given_rates)), self.judged
         self.history.add_loss(loss)
@@ -279,28 +231,37 @@ class ModelRun:
         )
         for finding in filter(None, found):
             self.log.add("loop", finding, step)
-        if self.start:
-            self.start.add(passes, rates)
-            if look is not None:
-                self._look(look)
         self.divergence.follows_loss &= self._measures_progress
-        if sizes and names:
-            self._sizes = sizes(passes[-1].scale or 1)
-            self.divergence.after_sizes(step, self._sizes, names)
+        if self.setup.start:
+            self.setup.measures_progress = self._measures_progress
+            self.setup.start.add(passes, rates)
+        if look:
+            look()
+            self._follow_constant_guess()
+        if sizes and (measured := sizes(passes[-1].scale or 1)).names:
+            self._updates = list(zip(measured.names, measured.update.tolist(), strict=True))
+            self.divergence.after_sizes(step, measured)
         self._warn(self.divergence.after_step(loss, sum(rates)))
         if self.divergence.near_threshold and step >= self._next_early_sample:
             self._wants_sample, self._next_early_sample = True, step + self._every
-        if (probe or step % self._every == 0) and math.isfinite(loss):
-            samples = []
-            with self._guarded("The layers could not be sampled"):
-                samples = self._layers.samples(probe, step) if probe and self._layers else []
-            pairs = zip(self._names_of_sample, self._sizes.update if self._sizes else (), strict=False)
-            samples += [Sample(step=step, layer=name, update=float(size)) for name, size in pairs]
-            if samples:
-                self.history.add_samples(samples)
-                self._warn(self.divergence.after_samples(samples))
-                self._on_samples(self, step, samples)
+        if (layers or step % self._every == 0) and math.isfinite(loss):
+            self._add_samples(layers)
         self.judged += 1
+
+    def _follow_constant_guess(self) -> None:
+        if self.setup.constant_loss is not None:
+            self.divergence.loss.start = self.setup.constant_loss
+        elif "the loss" in self.setup.checked:
+            self.divergence.follows_loss = False
+
+    def _add_samples(self, layers: Callable[[int], list[Sample]] | None) -> None:
+        samples, step = [], self.judged
+        with self.log.guarded(_NOT_SAMPLED):
+            samples = layers(step) if layers else []
+        if samples := samples + [Sample(step=step, layer=name, update=size) for name, size in self._updates]:
+            self.history.add_samples(samples)
+            self._warn(self.divergence.after_samples(samples))
+            self._on_samples(self, step, samples)
 
     def _warn(self, finding: Finding | None) -> None:
         """Only a run that began well can diverge."""
@@ -308,123 +269,12 @@ class ModelRun:
             self.log.add("run", finding, self.judged)
         self.log.grade("diverging", self.divergence.severity)
 
-    def broke(self, broken: BackwardPass, place: str, *, has_stepped: bool) -> None:
-        """The loss or the gradient of a pass is not finite. The start may hold the cause."""
-        if not has_stepped:
-            self._weight_copy.take(trained_by(self.optimizers))
-        start, weights, others = self.start or self._examined, self._weight_copy.fetch(), self._others(self)
-
-        def explain() -> Finding:
-            if broken.recording:
-                return non_finite.explain(
-                    broken, place, ReplicaSetup([broken.recording], (), others), weights
-                )
-            return non_finite.explain(broken, place, start and start.replica_setup(others), weights)
-
-        finding = isolated(explain)
-        if self.start and not has_stepped and finding.code != "bad_data":
-            self.start.add([BackwardPass(losses=[broken.loss])], self.start.last_rates(self.optimizers))
-            self.finish(broken=broken)
-        elif not has_stepped:
-            self.finish()
-        self.start = None
-        self.log.add("run", finding, self.judged)
-
-    def finish(self, *, is_whole_run: bool = False, broken: BackwardPass | None = None) -> None:
-        """Look at the start for the last time. All steps must have been judged."""
-        if self.start:
-            look = self._read_changes()
-            self._buffer.transfer()
-            self._look(look, ended=True, is_whole_run=is_whole_run, broken=broken)
-
-    def _look(
-        self,
-        changes: list[Callable[[], Changes]],
-        *,
-        ended: bool = False,
-        is_whole_run: bool = False,
-        broken: BackwardPass | None = None,
-    ) -> None:
-        start = self.start
-        assert start
-        if start.is_due(ended=ended):
-            with self._guarded("The checks of the set-up could not run"):
-                if not (start.copy and start.copy.obstacle):
-                    self._weight_copy.take(
-                        [each for one in start.optimizers for each in one.weights if each.requires_grad]
-                    )
-                found = {key: pair for read in changes for key, pair in read().items()}
-                weights, others = self._weight_copy.fetch(), self._others(self)
-                present = Present(
-                    found,
-                    weights,
-                    self._borrow_weights(),
-                    others,
-                    self._measures_progress,
-                    is_whole_run,
-                    broken,
-                )
-                isolated(partial(start.examine, present))
-                self._note(start)
-        if start.is_settled or ended:
-            self.start, start.optimizers = None, []
-
-    def _note(self, start: StartupCheck) -> None:
-        if start.diagnosis is None:
-            if error := self._recorder.error:
-                self.log.fault(f"No pass of the model could be recorded. {error_text(error)}.", error)
-            else:
-                self.log.skip(
-                    "No call of a model was seen. It may use no nn.Module, or was compiled before the watch."
-                )
-            return
-        self._examined, self._has_judged_training = start, start.has_judged_training
-        self.checked, self.constant_loss = start.checked, start.constant_loss
-        if start.constant_loss is not None:
-            self.divergence.loss.start = start.constant_loss
-        elif "the loss" in self.checked:
-            self.divergence.follows_loss = False
-        self.log.replace("start", start.findings, start.steps - 1)
-        self.log.replace_skipped(start.unchecked)
-        self._check_eval_mode()
-
-    def _evaluated(self, recording: Recording) -> None:
-        self._evaluation = recording
-        self._check_eval_mode()
-
-    def _check_eval_mode(self) -> None:
-        start, recording = self._examined, self._evaluation
-        if not (start and recording and start.copy and start.evidence):
-            return
-        self._evaluation = None
-        with self._guarded("Eval mode was not checked"):
-            findings, is_whole = isolated(
-                partial(eval_findings, start.copy, start.evidence, recording.cut(()))
-            )
-            self.has_checked_eval_mode = is_whole
-            for finding in findings:
-                self.log.add("run", finding, self.judged - 1)
-
-    @contextmanager
-    def _guarded(self, failure: str) -> Iterator[None]:
-        """One part's failure leaves the others running."""
-        try:
-            yield
-        except Exception as error:
-            raise_if_from_signal(error)
-            cause = (
-                str(error).partition(". ")[0].rstrip(".")
-                if isinstance(error, SkipscopeError)
-                else error_text(error)
-            )
-            self.log.fault(f"{failure}. {cause}.", error)
-
     def summary(self) -> WatchedModel:
         return WatchedModel(
             name=self.name,
             steps=self.steps,
             losses=self.history.losses,
-            constant_loss=self.constant_loss,
+            constant_loss=self.setup.constant_loss,
             samples=self.history.samples,
             findings=self.log.findings,
         )

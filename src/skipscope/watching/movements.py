@@ -64,7 +64,8 @@ class Movements:
         self._usual: dict[tuple[str, str], float] = {}
         self._moved: dict[tuple[str, str], Movement] = {}
 
-    def add_step(self, step: int, names: Sequence[str], sizes: StepSizes, *, is_calm: bool) -> None:
+    def add_step(self, step: int, sizes: StepSizes, *, is_calm: bool) -> None:
+        names = sizes.names
         logs = np.log(np.nan_to_num(np.concatenate([sizes.gradient, sizes.update])) + 1e-30)
         series = self._series
         if series is None or series.names is not names:

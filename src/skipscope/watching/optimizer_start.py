@@ -27,7 +27,7 @@ class OptimizerStart:
     def __init__(self, optimizer: Optimizer, buffer: DeviceBuffer) -> None:
         self.kind = type(optimizer)
         """The class whose step it takes. For a wrapper, that is the class inside it."""
-        self.groups = [
+        self.groups: list[dict[str, Any]] = [
             {key: _setting(each) for key, each in group.items()} | {"params": list(group["params"])}
             for group in optimizer.param_groups
         ]
@@ -74,7 +74,7 @@ class OptimizerStart:
         return partial(self._changes, self._read(), gradients)
 
     def copy(self, copies: Mapping[int, Tensor], in_model: Container[int]) -> Optimizer:
-        """With the same settings, for the copies of its weights. A weight of another model gets a stand-in."""
+        """With the same settings, for the copies of its weights. One of another model gets a stand-in."""
 
         def copy_of(weight: Tensor) -> Tensor | None:
             is_foreign = weight.requires_grad and id(weight) not in in_model

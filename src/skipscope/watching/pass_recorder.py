@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Container, Sequence
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -40,16 +40,18 @@ class _Probes:
             each.signal(value, tensor)
 
     def operation(self, node: Node, args: Any, kwargs: Any, result: Tensor) -> None:
-        for each in (*self.layers, *filter(None, [self.copies])):
+        for each in self.layers:
             each.operation(node, args, kwargs, result)
+        if self.copies:
+            self.copies.operation(node, args, kwargs, result)
 
 
-class Evaluation:
+class Evaluation(NamedTuple):
     """A request for the record of a model's next pass in eval mode."""
 
-    def __init__(self, known: Container[str] | None, deliver: Callable[[Recording], None]) -> None:
-        self.known, self.deliver = known, deliver
-        """`known` are the names of the tensors that need no copy. With None, none does."""
+    known: Container[str]
+    """The names of the tensors that need no copy."""
+    deliver: Callable[[Recording], None]
 
 
 class PassRecorder:
@@ -181,8 +183,7 @@ class PassRecorder:
 
     def _eval_recorder(self, asked: Evaluation) -> PassiveRecorder:
         recorder = PassiveRecorder(probes := _Probes(None, []), self._listens)
-        if asked.known is not None:
-            probes.copies = EvalCopies(self._buffer, recorder.tracker.names, asked.known)
+        probes.copies = EvalCopies(self._buffer, recorder.tracker.names, asked.known)
         return recorder
 
     def _path(self, module: nn.Module) -> str:

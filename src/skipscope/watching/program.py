@@ -92,9 +92,7 @@ def operands(node: Node) -> list[Value]:
 
 def model_call(call: ModuleCall | None) -> ModelCall | None:
     """The outermost call of those that hold this one. None outside any model."""
-    while call and not isinstance(call, ModelCall):
-        call = call.parent
-    return call
+    return call if call is None or isinstance(call, ModelCall) else model_call(call.parent)
 
 
 def size_of(value: Value) -> int:

@@ -112,6 +112,13 @@ class Parts:
             type(model).__name__ if model is not None else ""
         )
 
+    @property
+    def weight_names(self) -> dict[int, str]:
+        """By the ids of the user's weights."""
+        names = self.recording.names
+        paths = ((key, self.path(names.get(value, ""))) for key, value in self.recording.weights.items())
+        return {key: path for key, path in paths if path}
+
     def path(self, recorded: str) -> str | None:
         """Of a module or a weight. None for one in the loss."""
         root, _, rest = recorded.partition(".")
@@ -136,7 +143,7 @@ class Parts:
                 value.dtype, value.tensor = widened(value.dtype), widened(value.tensor)
 
     def graph(self, tensors: Mapping[Value, Tensor] | None = None) -> tuple[Graph, dict[Value, Value]]:
-        """A copy of the pass with a report's names, and the copy of each value. Some may get other tensors."""
+        """A copy of the pass with a report's names, and each value's copy. Some may get other tensors."""
         copies: dict[Value, Value] = {}
 
         def copy(value: Value, node: Node | None = None) -> Value:
@@ -144,8 +151,9 @@ class Parts:
                 name = value.parameter and self.path(value.parameter)
                 tensor = (tensors or {}).get(value, value.tensor)
                 parameters = frozenset(filter(None, map(self.path, value.parameters)))
-                changes = {"users": [], "node": node, "parameter": name, "parameters": parameters}
-                copies[value] = replace(value, tensor=tensor, **changes)  # type: ignore[arg-type]
+                copies[value] = replace(
+                    value, node=node, users=[], tensor=tensor, parameter=name, parameters=parameters
+                )
             return copies[value]
 
         nodes, in_model = [], set(self.model.nodes)

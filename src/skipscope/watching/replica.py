@@ -1,4 +1,4 @@
-"""A model that runs recorded passes on the CPU, with copies of the weights. It holds none of the user's code."""
+"""A model that runs recorded passes on the CPU, with copies of the weights, and none of the user's code."""
 
 from __future__ import annotations
 

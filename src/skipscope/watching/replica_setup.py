@@ -161,7 +161,7 @@ class ReplicaSetup:
         """For each copy of one of these weights, the numbers that are given for it. Shards are of no use."""
         pairs = [(self.weights[key], numbers) for key, numbers in weights.items() if key in self.weights]
         is_whole = all(own.shape == numbers.shape for own, numbers in pairs)
-        return {own: numbers.to(own) for own, numbers in pairs} if is_whole else {}
+        return {own: numbers.to(own, copy=True) for own, numbers in pairs} if is_whole else {}
 
     @cached_property
     def weights(self) -> dict[int, Tensor]:

@@ -7,13 +7,11 @@ from dataclasses import dataclass, replace
 from statistics import fmean, median_low
 
 from torch import Tensor
-from torch.optim import Optimizer
 
-from skipscope.diagnosis.checks.eval_mode import eval_mismatch
 from skipscope.diagnosis.evidence import Evidence
-from skipscope.diagnosis.findings import MISTAKE_CODES, Findings
+from skipscope.diagnosis.findings import MISTAKE_CODES
 from skipscope.diagnosis.forecast import FAINT_GAIN, LossCurve
-from skipscope.diagnosis.training_setup import TrainingSetup, rates_of
+from skipscope.diagnosis.training_setup import TrainingSetup
 from skipscope.diagnosis.trial import FIRST_TRIAL
 from skipscope.graph import Value
 from skipscope.records import Finding
@@ -101,8 +99,9 @@ class StartupCheck:
         self._rates.append(rates)
         self._passes.append(len(passes))
 
-    def last_rates(self, optimizers: Sequence[Optimizer]) -> tuple[float, ...]:
-        return self._rates[-1] if self._rates else rates_of(optimizers)
+    def add_broken_step(self, loss: float) -> None:
+        """One that will not be taken with sound weights. It has the rates of the step before it."""
+        self.add([BackwardPass(losses=[loss])], self._rates[-1])
 
     def replica_setup(self, others: Container[int]) -> ReplicaSetup | None:
         recordings = [each.recording for _, each in self._recorded if each.recording]
@@ -264,27 +263,6 @@ class StartupCheck:
                 "output to the loss could not be run again."
             )
         return [each.replace("The trial", "The first steps") for each in sentences]
-
-
-def eval_findings(copy: ReplicaSetup, start: Evidence, evaluation: Parts) -> tuple[list[Finding], bool]:
-    """From a pass that the user ran in eval mode; and whether it could be compared with the training's."""
-    if copy.first.recording.autocast:
-        evaluation.widen()
-    is_alike = [(each.dtype, len(each.shape)) for each in evaluation.sources] == [
-        (each.dtype, len(each.shape)) for each in copy.first.sources
-    ]
-    can_run = is_alike and not (copy.obstacle or evaluation.model.hidden_node or copy.first.model.calls[1:])
-    if can_run:
-        copy.replica.add_evaluation(evaluation)
-    setup = replace(start.setup, has_eval_mode=True)
-    evidence = replace(start, setup=setup)
-    if not can_run or not evidence.runs_in_eval_mode:
-        copy.replica.can_run, can_run = False, False
-        evidence.eval_screen, evidence.eval_graph = None, evaluation.graph()[0]
-    findings = Findings(evidence)
-    findings.run({eval_mismatch: ()})
-    copy.replica.can_run = copy.obstacle is None
-    return list(findings.in_order()), can_run
 
 
 def _token_leak(parts: Parts, weights: Mapping[Value, Tensor]) -> tuple[Finding | None, bool]:

@@ -50,7 +50,7 @@ def token_leak(parts: Parts, weights: Mapping[Value, Tensor]) -> tuple[Finding |
 
 
 def _targets_and_features(parts: Parts) -> tuple[Targets, Value] | None:
-    """The targets by example and position, if the loss takes one for each position, or for all but the last."""
+    """The targets by example and position, if the loss takes one for each position but perhaps the last."""
     node = next((each for each in parts.nodes if each.op in CLASS_LOSSES), None)
     heads = (
         [weight_layer(each.node) for each in predictions_behind(node.inputs[:1]) if each.node] if node else []

@@ -91,8 +91,7 @@ class Watch:
             *self._loop.log.unchecked,
             *(line for each in runs for line in each.log.unchecked),
         ]
-        checked = [part for each in runs for part in each.checked]
-        checked += ["eval mode" for each in runs if each.has_checked_eval_mode]
+        checked = [part for each in runs for part in each.setup.checked]
         if not (runs or unchecked or self.findings):
             unchecked.append(_NOTHING_SEEN)
         return WatchReport(

@@ -1,6 +1,6 @@
 """A few entries of a few weights, which are cheap enough to copy every few steps; and a small model's all."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from skipscope._torch import local_part
 from skipscope.measurement.sampler import evenly
 from skipscope.watching import budget
 from skipscope.watching.device_buffer import (
+    ALIGNMENT,
     RUN,
     DeviceBuffer,
     Reading,
@@ -33,6 +34,7 @@ _TENSORS, _RUNS = 12, 32
 class StepSizes(NamedTuple):
     """Each array has an entry for each sampled tensor."""
 
+    names: Sequence[str]
     gradient: Array
     """Its root mean square, before any clipping."""
     update: Array
@@ -52,10 +54,13 @@ class _Entries(NamedTuple):
 
 
 class WeightSample:
-    def __init__(self, optimizers: Sequence[Optimizer], buffer: DeviceBuffer) -> None:
+    def __init__(
+        self, optimizers: Sequence[Optimizer], names: Mapping[int, str], buffer: DeviceBuffer
+    ) -> None:
         weights = [each for each in trained_by(optimizers) if own_numbers(each) is not None]
         weights = [each for each in weights if each.device == weights[0].device]
         self.weights = evenly([each for each in weights if each.ndim > 1] or weights, _TENSORS)
+        self._names = [names.get(id(each), f"weight {index}") for index, each in enumerate(self.weights)]
         self.first = weights[0] if weights else None
         """A NaN from any later layer flows back to it."""
         self.is_armed = False
@@ -72,7 +77,7 @@ class WeightSample:
     def after_step(self) -> Callable[[float], StepSizes]:
         """Call the result with any GradScaler's factor, once the buffer has been fetched."""
         self.is_armed = False
-        return partial(_sizes, len(self.weights), self._before, self._read(self.weights), self._gradients)
+        return partial(_sizes, self._names, self._before, self._read(self.weights), self._gradients)
 
     def _read(self, tensors: Sequence[Tensor | None]) -> _Entries:
         found = {row: own for row, each in enumerate(tensors) if (own := own_numbers(each)) is not None}
@@ -90,17 +95,23 @@ class WeightCopy:
 
     def take(self, weights: Sequence[Tensor]) -> None:
         if self._buffer is None:
-            size = sum(each.nbytes + 16 for each in weights) if all(map(is_readable, weights)) else 0
-            self._buffer = DeviceBuffer(size if size <= budget.WEIGHTS else 0)
+            size = sum(each.numel() * each.element_size() + ALIGNMENT for each in weights)
+            self._buffer = DeviceBuffer(size)
         self._buffer.clear()
-        is_possible = self._buffer.capacity and all(map(is_readable, weights))
-        self._readings = {id(each): self._buffer.put(each) for each in weights} if is_possible else {}
+        self._readings = put_weights(weights, self._buffer)
 
     def fetch(self) -> dict[int, Tensor]:
         """By their ids."""
         if self._buffer:
             self._buffer.fetch()
-        return {key: each.tensor.clone() for key, each in self._readings.items()}
+        return {key: each.tensor for key, each in self._readings.items()}
+
+
+def put_weights(weights: Sequence[Tensor], buffer: DeviceBuffer) -> dict[int, Reading]:
+    """By their ids. Empty unless all are whole, and within the budget."""
+    if not all(map(is_readable, weights)) or sum(each.nbytes for each in weights) > budget.WEIGHTS:
+        return {}
+    return {id(each): buffer.put(each) for each in weights}
 
 
 def trained_by(optimizers: Sequence[Optimizer]) -> list[Tensor]:
@@ -116,11 +127,14 @@ def put_gradient_sum(weight: Tensor, buffer: DeviceBuffer) -> list[Reading]:
 
 
 @np.errstate(all="ignore")
-def _sizes(count: int, before: _Entries, after: _Entries, gradients: _Entries, scale: float) -> StepSizes:
+def _sizes(
+    names: Sequence[str], before: _Entries, after: _Entries, gradients: _Entries, scale: float
+) -> StepSizes:
+    count = len(names)
     first = before.array(count)
     size = _rms(first)
     update = _rms(after.array(count) - first) / np.where(size > 0, size, np.inf)
-    return StepSizes(_rms(gradients.array(count)) / scale, update)
+    return StepSizes(names, _rms(gradients.array(count)) / scale, update)
 
 
 def _rms(rows: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Trains under Lightning, the Trainer or DistributedDataParallel: unwatched, watched and broken."""
+"""Trains under Lightning, Fabric, the Trainer or DistributedDataParallel: unwatched, watched and broken."""
 
 import json
 import os
@@ -44,6 +44,22 @@ def with_lightning(broken):
         max_epochs=3, accumulate_grad_batches=2, gradient_clip_val=1.0, accelerator="cpu", **quiet
     ).fit(model, data, data)
     return model
+
+
+def with_fabric(broken):
+    import lightning
+
+    fabric = lightning.Fabric(accelerator="cpu", precision="bf16-mixed")
+    plain, inputs = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 4)), torch.randn(1600, 8)
+    model, optimizer = fabric.setup(plain, torch.optim.Adam(plain.parameters(), 0.02))
+    data = fabric.setup_dataloaders(DataLoader(TensorDataset(inputs, inputs[:, :4].argmax(1)), 32))
+    assert skipscope.diagnose(model, data, optimizer=optimizer, predict=False).verdict == "healthy"
+    for inputs, labels in data:
+        logits = model(inputs)
+        optimizer.zero_grad()
+        fabric.backward(F.cross_entropy(logits.softmax(1) if broken else logits, labels))
+        optimizer.step()
+    return plain
 
 
 def with_trainer(broken):

@@ -121,7 +121,8 @@ def explained(node: Node) -> tuple[str, str]:
         )
     if "softmax" in node.op and (masking := _masking(node)):
         return (
-            f"{cause} The mask that {ProfiledGraph.operation(masking)} applies hides every entry of some rows.",
+            f"{cause} The mask that {ProfiledGraph.operation(masking)} applies hides every entry of some "
+            "rows.",
             "Leave each row at least one entry: mask padding among the keys only, and check which way round "
             "the mask is.",
         )
