@@ -61,15 +61,16 @@ def first_warnings(run):
     """The run's losses, and the step of each alarm's first warning, even one that is later withdrawn."""
     taken = []
 
-    def note(record):  # when the user is told, which is some steps after the step that the finding names
+    def note(record):  # the user is told some steps after the step that the finding names
         if record.levelno >= logging.WARNING:
-            warned.append(len(taken) - 1)
+            warned.append((len(taken) - 1, getattr(record, "step", 0)))
 
     log = logging.getLogger("skipscope.watch")
     log.filters, warned = [note], []  # which also silences it
     with register_optimizer_step_post_hook(lambda *_: taken.append(None)), skipscope.watch() as watch:
         history = run.train()
-    steps = {"watch": min(warned, default=math.inf)}
+    told, named = min(warned, default=(math.inf, math.inf))
+    steps = {"watch": told, "watch, by the step that it names": named}
     for name, values in scores(history).items():
         steps[name] = next(
             (step for step, each in enumerate(values) if not each <= THRESHOLDS[name]), math.inf

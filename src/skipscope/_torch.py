@@ -3,7 +3,7 @@
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from types import FunctionType
@@ -26,6 +26,8 @@ from skipscope.global_state import is_isolated
 __all__ = ["DisableTorchDispatch", "DisableTorchFunction", "tree_leaves", "tree_map", "tree_map_only"]
 
 _TAKES_MANY_VERSIONS = torch.__version__ >= "2.7"
+
+_CAPTURE_TESTS = [name for name in vars(Optimizer) if name.endswith("graph_capture_health_check")]
 
 WRAPPED_MODULE_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module")
 """Where `torch.compile`, activation checkpointing, FSDP and Fabric keep the module that they wrap."""
@@ -77,6 +79,20 @@ class DrawsFrom(DispatchMode):
             drawn = _LIKE[func](args[0].shape, generator=self.generator, device=args[0].device)
             return drawn.to(kwargs.get("dtype") or args[0].dtype)
         return _with_generator(func)(*args, **kwargs | {"generator": self.generator})
+
+
+class OnlyReads(DispatchMode):
+    """Refuses any operator that would write to the memory of these tensors."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        super().__init__()
+        self.addresses = {each.untyped_storage().data_ptr() for each in tensors}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        written = written_arguments(func, args, kwargs or {})
+        if any(each.untyped_storage().data_ptr() in self.addresses for each in written):
+            raise NotImplementedError(f"{func} would write to a weight")
+        return func(*args, **kwargs or {})
 
 
 @cache
@@ -169,6 +185,12 @@ def compiler_entry_points() -> tuple[tuple[Any, str], tuple[Any, str]]:
     return (eval_frame, "_maybe_set_eval_frame"), (output_graph.OutputGraph, "call_user_compiler")
 
 
+def compiles_backward() -> bool:
+    from torch._dynamo import compiled_autograd, config
+
+    return bool(compiled_autograd.compiled_autograd_enabled or config.compiled_autograd)
+
+
 def skip_compiling(function: Callable[..., Any]) -> None:
     """`torch.compile` will not start a graph in this function. It may still trace through it."""
     from torch._dynamo.eval_frame import skip_code
@@ -187,7 +209,11 @@ def run_own_hooks(module: nn.Module, *args: Any) -> Any:
 
 
 def step_without_hooks(optimizer: Optimizer, *closure: Callable[[], Any]) -> Any:
-    """A step of one of PyTorch's optimisers, which the hooks for all optimisers do not see."""
+    """A step of one of PyTorch's optimisers, which the hooks for all optimisers do not see.
+
+    Its test for a graph's capture is left out, since that may start an accelerator which no one uses.
+    """
+    vars(optimizer).update(dict.fromkeys(_CAPTURE_TESTS, lambda: None))
     with torch.no_grad():
         return inspect.unwrap(type(optimizer).step)(optimizer, *closure)
 

@@ -5,7 +5,7 @@ import os
 import random
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
@@ -56,18 +56,23 @@ is_synchronized = _IS_SYNCHRONIZED.get
 """Whether this thread is inside such a function, whose passes are skipscope's own."""
 
 
-def isolated(work: Callable[[], Result]) -> Result:
+def isolated(work: Callable[[], Result], devices: Iterable[torch.device] = ()) -> Result:
     """Do some work beside the user's running code, without setting anything that it shares.
 
     The work gets a thread of its own, which this one waits for. So it is outside the user's autocast block,
     default device and modes, and their signal handlers do not run inside it. Its warnings are dropped, and it
     draws from `own_generator`: restoring a global generator would undo the draws of the user's other threads.
+    On any of the `devices` that it uses, it follows the caller's stream.
     """
+    streams = [torch.cuda.current_stream(each) for each in set(devices) if each.type == "cuda"]
     outcome: Future[Result] = Future()
 
     def run() -> None:
         _OWN_GENERATOR.set(torch.Generator().manual_seed(0))
+        torch.autocast_increment_nesting()  # or leaving an autocast block would empty the user's cache
         try:
+            for stream in streams:
+                torch.cuda.set_stream(stream)
             with _without_warnings():
                 outcome.set_result(work())
         except BaseException as error:

@@ -78,7 +78,11 @@ def check_a_watch():
         shards = ([each.to_local() for each in model.parameters()] for model in models)
         torch.testing.assert_close(*shards, rtol=0, atol=0)
         if not dist.get_rank():
-            assert run.verdict and list(codes(run)) == found and "the loss" in run.report.checked, run
+            assert (
+                run.verdict
+                and [each.code for each in run.findings] == found
+                and "the loss" in run.report.checked
+            ), run
             assert {each.step for each in run.report.models[0].samples if each.angle} == {0, 20, 40}
 
 

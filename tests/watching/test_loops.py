@@ -208,6 +208,26 @@ def acting():
     return model
 
 
+def inside_a_module():
+    """The module that the script calls holds the whole loop."""
+    driver = nn.ModuleList([network()])
+    optimizer = optim.Adam(driver.parameters(), 0.02)
+    driver.forward = lambda: [usual(driver[0], optimizer, step) for step in range(STEPS)]
+    driver()
+    return driver
+
+
+def unfreezing():
+    model = network()
+    model[0].requires_grad_(False)
+    optimizer = optim.Adam(model[1:].parameters(), 0.02)
+    for step in range(STEPS):
+        if step == 10:
+            optimizer.add_param_group({"params": list(model[0].requires_grad_().parameters())})
+        usual(model, optimizer, step)
+    return model
+
+
 STEPS_OF_SOUND_LOOPS = [
     usual,
     accumulating,
@@ -230,6 +250,8 @@ SOUND = [
     with_state_outside_the_model,
     scripted,
     acting,
+    inside_a_module,
+    unfreezing,
 ]
 
 
@@ -288,6 +310,22 @@ def validating_in_train_mode(model, optimizer, step):
             loss_of(model)
 
 
+def given_other_weights(model, optimizer, step):
+    usual(model, optimizer, step)
+    if step == 37:
+        model.load_state_dict(network().state_dict(), assign=True)
+
+
+def skipped_by_the_scaler():
+    model, scaler = network(), torch.amp.GradScaler("cpu")
+    optimizer = optim.Adam(model.parameters(), 0.02)
+    for step in range(100):
+        optimizer.zero_grad()
+        scaler.scale(loss_of(model) + (model[0].bias[0] * 0 + (step < 50)).sqrt()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+
 def decaying_at_each_step(model, optimizer, step):
     usual(model, optimizer, step)
     optimizer.param_groups[0]["lr"] *= 0.5
@@ -306,6 +344,7 @@ def decaying_at_each_step(model, optimizer, step):
         (repeated(with_new_tensor_as_loss), "stuck", 2),
         (repeated(left_in_eval_mode), "eval_mismatch", 52),
         (repeated(validating_in_train_mode), "eval_mismatch", 49),
+        (skipped_by_the_scaler, "exploding_gradients", 50),
         (repeated(decaying_at_each_step), "lr_too_low", 19),
     ],
 )
@@ -353,6 +392,10 @@ def test_a_loss_that_cannot_be_checked_has_to_fall(rate, verdict):
             (loss + slope.square().mean()).backward()
             optimizer.step()
     assert run.verdict == verdict
+
+
+def test_weights_that_were_replaced_are_not_taken_for_a_divergence():
+    assert codes(watched(repeated(given_other_weights, 100))) == ["not_updated"]
 
 
 def test_a_second_model_that_never_steps_is_named():

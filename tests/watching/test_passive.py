@@ -5,7 +5,7 @@ import random
 import signal
 import threading
 import warnings
-from collections import Counter
+from collections import Counter, UserDict
 from contextlib import nullcontext
 
 import numpy as np
@@ -18,7 +18,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
 import skipscope
-from tests.watching.loops import STEPS, batch, codes, loss_of, network, repeated, usual
+from skipscope.watching import budget
+from skipscope.watching.device_buffer import DeviceBuffer
+from tests.watching.loops import STEPS, batch, codes, from_seed, loss_of, network, repeated, usual
 
 CALLS = Counter()
 
@@ -174,6 +176,80 @@ def test_an_error_of_a_signal_handler_reaches_the_script_from_inside_the_watcher
     with pytest.raises(TimeoutError), skipscope.watch():
         repeated(usual)()
     signal.signal(signal.SIGALRM, earlier)
+
+
+def weighted_error(model, optimizer, step):
+    """PyTorch does not pass this weight on to a function mode."""
+    inputs, _ = batch()
+    optimizer.zero_grad()
+    F.l1_loss(model(inputs), inputs[:, :4], weight=torch.rand(32, 4)).backward()
+    optimizer.step()
+
+
+def swapped_weights(model, optimizer, step):
+    """As when a sharded model is moved. A weak reference to a weight forbids it."""
+    usual(model, optimizer, step)
+    torch.utils.swap_tensors(model[0].weight, nn.Parameter(model[0].weight.detach().clone()))
+
+
+class Augmenting(UserDict):
+    def __getitem__(self, key):
+        return self.data[key] + 0.1 * torch.randn(())
+
+
+def lazy_batch():
+    model = network()
+    model.forward = lambda given: nn.Sequential.forward(model, given["inputs"])
+    optimizer = optim.Adam(model.parameters(), 0.02)
+    for inputs, labels in (batch() for _ in range(STEPS)):
+        optimizer.zero_grad()
+        F.cross_entropy(model(Augmenting(inputs=inputs)), labels).backward()
+        optimizer.step()
+    return model
+
+
+def compiled_with_statistics_as_parameters():
+    model = network()
+    model.mean, model.variance = (nn.Parameter(each(8), False) for each in (torch.zeros, torch.ones))
+    model.forward = lambda x: nn.Sequential.forward(
+        model, F.batch_norm(x, model.mean, model.variance, training=True)
+    )
+    torch.compiler.reset()
+    fast, optimizer = torch.compile(model, backend="eager"), optim.Adam(model[:5].parameters(), 0.02)
+    for step in range(STEPS):
+        usual(fast, optimizer, step)
+    return model
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="l1_loss takes no weight")
+@pytest.mark.parametrize(
+    "train",
+    [
+        repeated(weighted_error),
+        repeated(swapped_weights),
+        torch.autocast("cpu", torch.bfloat16)(repeated(usual)),  # which keeps its first casts of the weights
+        lazy_batch,
+        compiled_with_statistics_as_parameters,
+    ],
+    ids=lambda train: train.__name__,
+)
+def test_a_run_that_a_watcher_could_easily_change_is_unchanged(train):
+    alone = from_seed(train)
+    with skipscope.watch(every=20) as run:
+        torch.testing.assert_close(from_seed(train), alone, rtol=0, atol=0)
+    assert run.verdict
+
+
+def test_passes_that_no_step_follows_take_a_bounded_memory(monkeypatch):
+    copied, put = [], DeviceBuffer.put
+    monkeypatch.setattr(
+        DeviceBuffer, "put", lambda self, tensor: copied.append(tensor.nbytes) or put(self, tensor)
+    )
+    backbone, inputs = nn.Linear(8, 1024).requires_grad_(False), torch.randn(1024, 8)
+    with skipscope.watch():
+        for _ in range(100):
+            backbone(inputs)
+    assert sum(copied) < 2 * budget.DATA_OF_A_PASS
 
 
 def test_steps_holds_after_a_fault_of_the_watchers_own(monkeypatch):

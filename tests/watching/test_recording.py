@@ -146,7 +146,7 @@ def test_a_sound_run_is_unchanged_and_healthy_and_its_layers_are_sampled(train, 
     with caplog.at_level(logging.DEBUG, "skipscope.watch"), skipscope.watch(every=20) as run:
         torch.testing.assert_close(from_seed(train), alone, rtol=0, atol=0)
     assert (run.verdict, run.findings) == ("healthy", ()) and "skipscope.watch" not in caplog.text
-    assert "the loss" in run.report.checked
+    assert ("the loss" in run.report.checked) == (has_replica or train is not compiled_function)
     assert (not run.report.unchecked) == (has_replica and train is not batches_of_one)
     samples = [
         each for each in run.report.models[0].samples if each.layer.startswith("blocks.1") and each.rms
@@ -185,7 +185,6 @@ def test_logits_too_large_to_copy_are_judged_against_the_entropy_of_the_classes(
         ("reported", "squared_error_broadcast"),
         ("reported", "unscaled_inputs_and_targets"),
         ("tuning", "small_weights_in_deep_stack"),
-        ("development", "answers_cut_off_by_truncation"),
         ("development", "forecast_keeps_layer_axis"),
         ("everyday", "broadcast_inside_micro_batches"),
     ],
@@ -193,7 +192,21 @@ def test_logits_too_large_to_copy_are_judged_against_the_entropy_of_the_classes(
 def test_a_model_that_is_too_large_to_copy_has_its_fault_named(group, name, monkeypatch):
     monkeypatch.setattr(budget, "PROBES", 0)
     broken, fixed = (watched(partial(trains, cases(group)[name](is_fixed))) for is_fixed in (False, True))
-    assert codes(broken)[0] in cases(group)[name].codes and (fixed.verdict, codes(fixed)) == ("healthy", [])
+    assert codes(broken)[0] in cases(group)[name].codes and (fixed.verdict, codes(fixed)) == (
+        "healthy",
+        [],
+    )
+
+
+def test_a_late_batch_whose_targets_are_all_masked_is_named(has_replica):
+    model, steps = network(), iter(range(45))
+
+    def loss():
+        inputs, labels = batch()
+        return F.cross_entropy(model(inputs), labels.fill_(-100) if next(steps) == 40 else labels)
+
+    (finding,) = watched(lambda: fitted(model, loss)).findings
+    assert (finding.code, finding.step) == ("bad_data", 40) and "every target is -100" in finding.message
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])

@@ -1,6 +1,12 @@
 """What a call of an operator means, where its name does not say."""
 
+import inspect
+import sys
 from collections.abc import Callable
+from functools import lru_cache
+from itertools import islice
+from traceback import walk_stack
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -12,6 +18,28 @@ _WRITING = {
     f"__{name}__"
     for name in ("setitem", "set", "iadd", "isub", "imul", "idiv", "itruediv", "ipow", "iand", "ior")
 }
+
+
+def all_keywords(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> dict[str, Any]:
+    """The keywords of a call that a function mode is given, with any that PyTorch has left out.
+
+    `l1_loss` does not pass on its weight, say, so a mode would change its result. It is in the function's frame.
+    """
+    kwargs = kwargs or {}
+    if type(func) is not FunctionType:
+        return kwargs
+    omitted = [each for each in _optional_after(func, len(args)) if each.name not in kwargs]
+    frames = (frame for frame, _ in islice(walk_stack(sys._getframe()), 6)) if omitted else ()
+    if (frame := next((each for each in frames if each.f_code is func.__code__), None)) is None:
+        return kwargs
+    given = ((each, frame.f_locals.get(each.name, each.default)) for each in omitted)
+    return {each.name: argument for each, argument in given if argument is not each.default} | kwargs
+
+
+@lru_cache(maxsize=1024)
+def _optional_after(func: FunctionType, count: int) -> list[inspect.Parameter]:
+    later = list(inspect.signature(func, follow_wrapped=False).parameters.values())[count:]
+    return [each for each in later if each.default is not each.empty]
 
 
 def overloaded(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:

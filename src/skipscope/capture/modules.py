@@ -61,6 +61,10 @@ def attributes(module: nn.Module) -> list[Any]:
     return [held[name] for name in held.keys() - _COMMON_FIELDS]
 
 
+parameters_of = nn.Module.parameters
+"""Unlike the method, it runs no override of the user's."""
+
+
 def device_of(model: nn.Module) -> torch.device | None:
     return next((weight.device for weight in model.parameters()), None)
 

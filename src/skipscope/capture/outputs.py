@@ -32,9 +32,12 @@ def tensors_in(result: Any, name: str = "output") -> Iterator[tuple[str, Tensor]
     elif isinstance(result, tuple) and hasattr(result, "_fields"):
         for field, item in zip(result._fields, result, strict=True):
             yield from tensors_in(item, f"{name}.{field}")
-    elif isinstance(result, (Mapping, tuple, list)):
-        for key, item in result.items() if isinstance(result, Mapping) else enumerate(result):
+    elif isinstance(result, (dict, tuple, list)):
+        for key, item in result.items() if isinstance(result, dict) else enumerate(result):
             yield from tensors_in(item, f"{name}[{key!r}]")
+    elif isinstance(result, Mapping):  # asking it for an item may run the user's code, so only look inside
+        for held in getattr(result, "__dict__", {}).values():
+            yield from tensors_in(held, name) if isinstance(held, dict) else ()
     elif is_dataclass(result):
         for each in fields(result):
             yield from tensors_in(getattr(result, each.name), f"{name}.{each.name}")

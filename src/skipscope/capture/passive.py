@@ -8,6 +8,7 @@ import sys
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from typing import Any, Protocol
 
@@ -17,12 +18,12 @@ from torch import Tensor, nn
 from skipscope import _torch
 from skipscope.capture.batch import Batch
 from skipscope.capture.calls import only_fetches, written
-from skipscope.capture.modules import joined, members, unwrapped
+from skipscope.capture.modules import joined, members, parameters_of, unwrapped
 from skipscope.capture.outputs import Returned, tensors_in
 from skipscope.capture.portable import hidden, make_portable
 from skipscope.capture.recorder import Recorder
-from skipscope.capture.tracker import Tracker
-from skipscope.errors import raise_if_from_signal
+from skipscope.capture.tracker import Reference, Tracker
+from skipscope.errors import ModelError, raise_if_from_signal
 from skipscope.graph import BatchAxis, ModuleCall, Node, Value, ops
 from skipscope.graph.nodes import LOSS
 from skipscope.graph.rerun import outputs_of
@@ -65,27 +66,38 @@ class PassiveTracker(Tracker):
         self.probe, self.call = probe, ModuleCall(LOSS)
         self.names: dict[Value, str] = {}
         """Those of the parameters and buffers. Each has one value, whichever tensor now stands for it."""
-        self.originals: dict[Value, weakref.ref[Tensor]] = {}
-        """The user's tensor behind each weight."""
+        self.loose_weights: dict[Value, Tensor] = {}
+        """Those that no module holds."""
         self.running: list[tuple[str, nn.Module]] = []
         self.model: ModelCall | None = None
         self.takes_data = True
         """Whether a tensor from outside is data now, and not a constant."""
         self.new: list[tuple[Value, Tensor]] = []
         """Values from outside that the probe has not been shown."""
-        self._places: dict[int, tuple[weakref.ref[Tensor], str, bool]] = {}
+        self._places: dict[int, tuple[Reference, str, bool]] = {}
         self._named: dict[str, Value] = {}
         self._order = count()
 
     def locate(self, path: str, module: nn.Module) -> None:
         """Note where a module's own parameters and buffers are."""
-        for table, is_parameter in zip(_torch.tensor_tables(module), (True, False), strict=True):
+        for kind, table in enumerate(_torch.tensor_tables(module)):
             for name, tensor in table.items():
                 if tensor is not None and self._place(tensor) is None:
-                    self._places[id(tensor)] = weakref.ref(tensor), joined(path, name), is_parameter
+                    reference = partial(_held_by, weakref.ref(module), kind, name)
+                    self._places[id(tensor)] = reference, joined(path, name), kind == 0
+
+    def _reference(self, tensor: Tensor) -> Reference:
+        """PyTorch refuses to swap a weight that has a weak reference, as it does to move a sharded model."""
+        if self._place(tensor):
+            return self._places[id(tensor)][0]
+        return (lambda: tensor) if isinstance(tensor, nn.Parameter) else weakref.ref(tensor)
 
     def named(self, name: str) -> Value | None:
         return self._named.get(name)
+
+    def name_of(self, tensor: Tensor) -> str | None:
+        """In the first model that was seen to hold it."""
+        return place[0] if (place := self._place(tensor)) else None
 
     def _place(self, tensor: Tensor) -> tuple[str, bool] | None:
         reference, name, is_parameter = self._places.get(id(tensor), (None, "", False))
@@ -108,8 +120,8 @@ class PassiveTracker(Tracker):
 
     def constant(self, tensor: Tensor) -> Value:
         value = Value(tuple(tensor.shape), tensor.dtype, requires_grad=tensor.requires_grad)
-        if tensor.requires_grad:
-            self.originals[value] = weakref.ref(tensor)
+        if tensor.requires_grad and self._place(tensor) is None:
+            self.loose_weights[value] = tensor
         self.new.append((value, tensor))
         return self.bind(tensor, value)
 
@@ -210,10 +222,12 @@ class PassiveRecorder(Recorder):
 
     tracker: PassiveTracker
 
-    def __init__(self, probe: Probe, listens: Callable[[], bool], *, is_for_replay: bool = True) -> None:
+    def __init__(
+        self, probe: Probe, listens: Callable[[], bool], most_operations: int, *, is_for_replay: bool = True
+    ) -> None:
         super().__init__(PassiveTracker(probe))
         self.error: Exception | None = None
-        self.operations = 0
+        self.operations, self._most_operations = 0, most_operations
         self.hidden_module: nn.Module | None = None
         """The running module that must not be looked into."""
         self._listens, self._is_for_replay, self._device = listens, is_for_replay, "cpu"
@@ -253,6 +267,8 @@ class PassiveRecorder(Recorder):
         if isinstance(written(func, args, kwargs), nn.Parameter) and "embedding" not in ops.op_name(func):
             return None
         self.operations += 1
+        if self.operations > self._most_operations:
+            raise ModelError(f"A pass has more than {self._most_operations:,} operations")
         self._kwargs = kwargs
         if tracker.model and torch.is_autocast_enabled(self._device):
             tracker.model.autocast = torch.get_autocast_dtype(self._device)
@@ -275,7 +291,7 @@ class PassiveRecorder(Recorder):
         tracker.probe.operation(node, args, kwargs, outputs[0])
         if self._is_for_replay:
             make_portable(node)
-        if tracker.model and node.overwrites and source_of(node.overwrites) in tracker.names:
+        if tracker.model and node.overwrites and _source_of(node.overwrites) in tracker.names:
             tracker.model.writes.append(node.outputs[0])
 
     def _note_number(self, number: Any, value: Value) -> None:
@@ -314,7 +330,7 @@ class PassiveRecorder(Recorder):
         self.members = {id(each.module): each for each in found[1:]}
         for each in found:
             tracker.locate(each.path, each.module)
-        self._device = next(model.parameters()).device.type
+        self._device = next(parameters_of(model)).device.type
         given = [each for _, each in tensors_in((args, kwargs)) if not isinstance(each, nn.Parameter)]
         tracker.escaped, tracker.takes_data = [], True
         if not any(tracker.knows(each) and tracker.value(each).weighted for each in given):
@@ -335,7 +351,7 @@ class PassiveRecorder(Recorder):
             path,
             parent=tracker.call,
             module=weakref.ref(model),
-            weights=frozenset(id(each) for each in model.parameters() if each.requires_grad),
+            weights=frozenset(id(each) for each in parameters_of(model) if each.requires_grad),
             count=tracker.count,
         )
         self._hide_if_needed(model)
@@ -355,16 +371,19 @@ class PassiveRecorder(Recorder):
         return call
 
     def enter(self, module: nn.Module, args: Any = ()) -> None:
-        if self.hidden_module is None and (member := self.members.get(id(module))):
+        if self.hidden_module is not None:
+            return
+        if member := self.members.get(id(module)):
             super().enter(module)
             self.tracker.running.append((member.path, module))
-            self._hide_if_needed(module)
+        self._hide_if_needed(module)
 
     def leave(self, module: nn.Module, args: Any, result: Any) -> None:
-        if id(module) in self.members and (self.hidden_module is None or self.hidden_module is module):
+        if self.hidden_module is module or (self.hidden_module is None and id(module) in self.members):
             self._finish(module, args, result)
-            self.tracker.running.pop()
-            super().leave(module, args, result)
+            if id(module) in self.members:
+                self.tracker.running.pop()
+                super().leave(module, args, result)
 
     def _hide_if_needed(self, module: nn.Module) -> None:
         has_fast_path = isinstance(module, _HAS_FAST_PATH) and not module.training
@@ -387,12 +406,17 @@ class PassiveRecorder(Recorder):
                     tracker.model.writes.append(node.outputs[0])
 
 
+def _held_by(module: Callable[[], nn.Module | None], kind: int, name: str) -> Tensor | None:
+    table = {} if (owner := module()) is None else _torch.tensor_tables(owner)[kind]
+    return table[name] if name in table else None  # noqa: SIM401  TorchScript's tables have no `get`
+
+
 def _assign(buffer: Tensor, numbers: Tensor) -> Tensor:
     buffer.data = numbers.detach().clone()
     return numbers
 
 
-def source_of(value: Value) -> Value:
+def _source_of(value: Value) -> Value:
     """The value whose memory this one shares."""
     while value.node and (value.node.overwrites or (value.node.op in ops.MOVES and value.node.op != "clone")):
         value = value.node.overwrites or value.node.inputs[0]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from skipscope import _torch
-from skipscope.capture.calls import overloaded, written
+from skipscope.capture.calls import all_keywords, overloaded, written
 from skipscope.capture.modules import CONTAINERS, Member
 from skipscope.capture.outputs import tensors_in
 from skipscope.capture.tracker import Tracker
@@ -31,7 +31,7 @@ class Recorder(TorchFunctionMode):
         self._numbers: dict[int, tuple[float, Value]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs = kwargs or {} if torch.compiler.is_compiling() else all_keywords(func, args, kwargs)
         if (node := self._begin(func, args, kwargs)) is None:
             return func(*args, **kwargs)
         if node.op == "multi_head_attention_forward":

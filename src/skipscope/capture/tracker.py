@@ -14,16 +14,17 @@ from skipscope.graph import ModuleCall, Node, Value, ops
 
 Observer = Callable[[Value, Tensor], None]
 """Sees each signal that may become a row, as soon as it is made."""
+Reference = Callable[[], Tensor | None]
 
 
 class _Binding(NamedTuple):
-    tensor: weakref.ref[Tensor]
+    tensor: Reference
     version: int
     value: Value
 
 
 class _Write(NamedTuple):
-    base: weakref.ref[Tensor]
+    base: Reference
     version: int
     value: Value
     whole: bool
@@ -50,8 +51,11 @@ class Tracker:
         self._writes: dict[int, list[_Write]] = {}
 
     def bind(self, tensor: Tensor, value: Value) -> Value:
-        self._bindings[id(tensor)] = _Binding(weakref.ref(tensor), version(tensor), value)
+        self._bindings[id(tensor)] = _Binding(self._reference(tensor), version(tensor), value)
         return value
+
+    def _reference(self, tensor: Tensor) -> Reference:
+        return weakref.ref(tensor)
 
     def constant(self, tensor: Tensor) -> Value:
         value = Value(tuple(tensor.shape), tensor.dtype, tensor=tensor, requires_grad=tensor.requires_grad)
@@ -154,7 +158,9 @@ class Tracker:
     def after_write(self, tensor: Tensor, value: Value) -> None:
         base = view_base(tensor)
         whole = tensor.is_contiguous() and tensor.numel() == base.numel()
-        self._writes.setdefault(id(base), []).append(_Write(weakref.ref(base), version(base), value, whole))
+        self._writes.setdefault(id(base), []).append(
+            _Write(self._reference(base), version(base), value, whole)
+        )
 
     def _observe(self, value: Value, tensor: Tensor) -> None:
         node = value.node

@@ -9,8 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from skipscope.capture.modules import parameters_of
 from skipscope.watching.device_buffer import Reading, own_numbers
 from skipscope.watching.recording import Recording
+
+_LEAST_SCALE = 2**-12
 
 
 class Glimpse(NamedTuple):
@@ -61,13 +64,14 @@ class BackwardPass:
 
     @property
     def is_finite(self) -> bool:
-        """A GradScaler skips a step whose gradient is not."""
-        sums = self.gradients if self.scaled is None else ()
-        return math.isfinite(self.loss) and all(math.isfinite(float(each)) for each in sums)
+        """A GradScaler skips a step whose gradient is not, and lowers its scale, which may be in vain."""
+        if self.scale is not None:
+            return math.isfinite(self.loss) and self.scale > _LEAST_SCALE
+        return math.isfinite(self.loss + sum(map(float, self.gradients)))
 
     @property
     def weights(self) -> list[Tensor]:
-        return [each for module in self.modes for each in module.parameters()]
+        return [each for module in self.modes for each in parameters_of(module)]
 
     def for_the_record(self) -> "BackwardPass":
         """Without the user's modules, and without the buffers' memory."""

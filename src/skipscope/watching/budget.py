@@ -5,7 +5,7 @@ MIB = 2**20
 READ_EVERY = 20
 """The number of steps from one read of the device to the next, once a run has started."""
 
-# On the device. With the copy of the weights, these come to 144 MiB.
+# On the device.
 STATISTICS = 16 * MIB
 """The buffer for losses and samples."""
 RECENT_BATCHES = 32 * MIB

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from skipscope.capture.modules import parameters_of
 from skipscope.diagnosis.loss_graph import is_prediction
 from skipscope.graph import Node, Value
 from skipscope.watching import budget
@@ -27,23 +28,29 @@ class Copies:
         self.is_thorough = False
         """Whether to copy what was made of the data and the weights too, and the last layers' results."""
         self._buffer, self._weights_left, self._copies_weights = buffer, budget.WEIGHTS, True
-        self._data_left = self._made_left = budget.DATA_OF_A_PASS
+        self._data_left = self._made_left = self._predictions_left = budget.DATA_OF_A_PASS
         self._admitted: dict[str, bool] = {}
         self._predictions: deque[tuple[Value, Tensor]] = deque(maxlen=_LAST_LAYERS)
 
     def begin_model(self, path: str, model: nn.Module) -> None:
         if path not in self._admitted:
-            size = sum(each.numel() * each.element_size() for each in model.parameters())
+            size = sum(each.numel() * each.element_size() for each in parameters_of(model))
             self._admitted[path] = size <= self._weights_left
             self._weights_left -= size * self._admitted[path]
         self._copies_weights = self._admitted[path]
 
     def end_model(self) -> None:
         while self._predictions:
-            self._copy(*self._predictions.popleft())
+            value, tensor = self._predictions.pop()
+            if tensor.nbytes <= self._predictions_left:
+                self._predictions_left -= tensor.nbytes
+                self._copy(value, tensor)
 
-    def end_pass(self) -> None:
-        self._data_left = self._made_left = budget.DATA_OF_A_PASS
+    def end_pass(self) -> int:
+        """The bytes that were copied of it, beside the weights."""
+        left = self._data_left + self._made_left + self._predictions_left
+        self._data_left = self._made_left = self._predictions_left = budget.DATA_OF_A_PASS
+        return 3 * budget.DATA_OF_A_PASS - left
 
     def keep(self, value: Value, tensor: Tensor) -> None:
         if value.node is None and tensor.is_sparse and tensor.detach().coalesce().values().nbytes <= _SMALL:
@@ -64,7 +71,7 @@ class Copies:
     def operation(self, node: Node, args: Any, kwargs: Any, result: Tensor) -> None:
         """The classes and the value of a cross-entropy give a constant guess's loss, at any size."""
         if node.op in CLASS_LOSSES and len(args) > 1 and is_readable(args[1]) and not result.ndim:
-            self._copy_some(node.inputs[1], args[1], _SMALL)
+            self._made_left -= self._copy_some(node.inputs[1], args[1], min(self._made_left, _SMALL))
             self._copy(node.outputs[0], result)
 
     def _copy_some(self, value: Value, tensor: Tensor, room: int) -> int:
@@ -87,12 +94,13 @@ class Copies:
 class EvalCopies(Copies):
     """Of a pass in eval mode, only the constants that the training's record lacks."""
 
-    def __init__(self, buffer: DeviceBuffer, names: dict[Value, str], known: Container[str]) -> None:
+    def __init__(self, buffer: DeviceBuffer, known: Container[str]) -> None:
         super().__init__(buffer)
-        self._names, self._known = names, known
+        self.names: dict[Value, str] = {}
+        self._known = known
 
     def keep(self, value: Value, tensor: Tensor) -> None:
-        if not value.varies and self._names.get(value) not in self._known:
+        if not value.varies and self.names.get(value) not in self._known:
             super().keep(value, tensor)
 
     def operation(self, node: Node, args: Any, kwargs: Any, result: Tensor) -> None:

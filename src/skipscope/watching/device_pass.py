@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skipscope.capture.passive import source_of
+from skipscope._torch import OnlyReads
 from skipscope.errors import ModelError
 from skipscope.graph import BatchAxis, Node, Value, ops
 from skipscope.watching import budget
@@ -53,14 +53,7 @@ class DevicePass:
         used = [weights.get(each) for each in whole.constants if each.parameter]
         devices = {each.device if each is not None and is_readable(each) else None for each in used}
         is_missing = any(each.tensor is None for each in whole.inputs if not each.parameter)
-        writes_weights = any(each.overwrites and source_of(each.overwrites).parameter for each in nodes)
-        if (
-            whole.hidden_node
-            or is_missing
-            or writes_weights
-            or len(devices) != 1
-            or not (device := devices.pop())
-        ):
+        if whole.hidden_node or is_missing or len(devices) != 1 or not (device := devices.pop()):
             return None
         kept = min(
             each.tensor.shape[each.batch.axis]
@@ -114,7 +107,7 @@ class DevicePass:
         replay = Replay(given, weights, self.count, with_dropout=False, device=self.device, observer=observer)
         dtype = self.parts.recording.autocast
         autocast = torch.autocast(self.device.type, dtype, cache_enabled=False) if dtype else nullcontext()
-        with torch.no_grad(), autocast:
+        with torch.no_grad(), autocast, OnlyReads(weights.values()):
             return replay.run(self.program)
 
 

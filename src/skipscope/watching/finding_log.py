@@ -75,6 +75,10 @@ class FindingLog:
                 )
         self._tell()
 
+    def withdraw(self, code: str, step: int) -> None:
+        """A finding about the run, which another has since explained."""
+        self.replace("run", [each for each in self._found["run"].values() if each.code != code], step)
+
     def take_over(self, other: "FindingLog") -> None:
         """What went wrong before any optimiser had stepped."""
         self._found["run"], self._told, other._found["run"], other._told = (

@@ -24,6 +24,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from skipscope._torch import compiler_entry_points, is_transformed, skip_compiling, unobserved
 from skipscope.capture.compiled import CompiledGraph
+from skipscope.capture.modules import parameters_of
 from skipscope.errors import raise_if_from_signal
 from skipscope.global_state import is_synchronized
 from skipscope.watching.pass_collector import PassCollector
@@ -36,6 +37,11 @@ class Listener(Protocol):
     settled_optimizer: Callable[[], Optimizer | None]
     """One of whose steps only the end need be told."""
 
+    @property
+    def has_passes(self) -> bool:
+        """Whether a backward pass has been told since the last step."""
+
+    def discard_pass(self, *, is_in_call: bool) -> None: ...
     def before_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
     def after_call(self, args: tuple[Any, ...], result: Any) -> None: ...
     def scaled(self, loss: Any, result: Any) -> None: ...
@@ -60,7 +66,10 @@ class Interception:
         self._busy = self._in_call = self._has_failed = self._has_captured_step = False
         self._capture_tests: dict[str, Callable[[], bool]] = {}
         self._compiled_frame: FrameType | None = None
-        self._latest_model: tuple[Callable[[], nn.Module | None], Callable[[], Tensor | None]] | None = None
+        self._latest_model: Callable[[], nn.Module | None] = lambda: None
+        self._drivers = weakref.WeakSet[nn.Module]()
+        """Modules whose call holds a whole step. The models are those that they call."""
+        self._has_inner_backward = False
         self._tell: Callable[..., bool] = self._tell_now
         """Inside compiled code it is `_tell_uncompiled`, which costs far more."""
         self._tell_uncompiled = torch.compiler.disable(self._tell_now)
@@ -126,6 +135,8 @@ class Interception:
                     return False
                 if self._has_failed or (self._capture_tests and self._is_capturing()):
                     return self._only_count(event, arguments)
+                if event == "before_step" and self._has_inner_backward:
+                    self._find_driver()
                 getattr(self.listener, event)(*arguments)
         except Exception as error:
             raise_if_from_signal(error)
@@ -146,16 +157,26 @@ class Interception:
 
     def _is_model(self, module: nn.Module) -> bool:
         """Transforms and most losses are modules too."""
-        weight = self._latest_model[1]() if self._latest_model and self._latest_model[0]() is module else None
-        if weight is None:
-            if (weight := next(module.parameters(), None)) is None:
+        if self._latest_model() is not module:
+            if (weight := next(parameters_of(module), None)) is None or module in self._drivers:
                 return False
-            self._latest_model = weakref.ref(module), weakref.ref(weight)
-        if not weight.is_cpu and (kind := weight.device.type) not in self._capture_tests:
-            self._capture_tests[kind] = getattr(
-                getattr(torch, kind, None), "is_current_stream_capturing", bool
-            )
+            self._latest_model = weakref.ref(module)
+            self._expect_capture(weight.device.type)
+        elif not self._capture_tests and torch.cuda.is_initialized():  # it may have been moved since
+            self._expect_capture("cuda")
         return True
+
+    def _expect_capture(self, kind: str) -> None:
+        if test := getattr(getattr(torch, kind, None), "is_current_stream_capturing", None):
+            self._capture_tests[kind] = test
+
+    def _find_driver(self) -> None:
+        """An optimiser is about to step on gradients from a backward pass inside a module's call."""
+        self._has_inner_backward = False
+        if (module := self._latest_model()) is not None and not self.listener.has_passes:
+            self._drivers.add(module)
+            self._latest_model, was_in_call, self._in_call = lambda: None, self._in_call, False
+            self.listener.discard_pass(is_in_call=was_in_call)
 
     def _call(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -177,8 +198,9 @@ class Interception:
             try:
                 result = original(module, *args, **kwargs)
             finally:
-                self._in_call = False
-                self._tell("after_call", args, result)
+                if self._in_call:  # unless it has turned out to be a driver
+                    self._in_call = False
+                    self._tell("after_call", args, result)
             return result
 
         return call
@@ -193,6 +215,8 @@ class Interception:
 
     def _backward(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+            if self._in_call and not self._busy and self._owner == get_ident():
+                self._has_inner_backward = True
             if self._busy or self._in_call or not self._tell("before_backward", tensors):
                 return original(tensors, *args, **kwargs)
             self._busy = True

@@ -69,6 +69,11 @@ class LayerProbe:
         if is_wanted and result.numel() and (logit := largest_logit(node.op, args, kwargs)) is not None:
             self._logits[node.key] = self._buffer.put(logit)
 
+    def close(self) -> None:
+        """Take off the hooks that wait for gradients."""
+        if self.gradients:
+            self.gradients.close()
+
     def fields(self, key: Hashable) -> dict[str, Any]:
         """Those of a `Layer`, once the buffer has been fetched. Empty for a row that was not seen."""
         if key not in self._parts:

@@ -61,7 +61,7 @@ class LayerSamples:
             self._shown.remove(probe)
         if compiled := self._compiled:
             weights = self._weights()
-            isolated(lambda: self._run(compiled, weights, probe))
+            isolated(lambda: self._run(compiled, weights, probe), [compiled.device])
         keys = [key for key in self._rows.names if key in probe]
         return lambda step: [
             self._rows.sample(step, key, probe.fields(key), probe.logit(key)) for key in keys

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from skipscope._torch import unobserved
+from skipscope._torch import compiles_backward, unobserved
+from skipscope.capture.modules import parameters_of
 from skipscope.errors import error_text
 from skipscope.global_state import isolated
 from skipscope.records import Finding, Sample
@@ -92,6 +93,8 @@ class Loop:
     # Forward and backward passes
 
     def before_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._latest and self._latest.is_abandoned and not self._latest.trains_module(module):
+            self._retire(self._latest)
         self.collector.before_call(module, args, kwargs)
         if torch.is_grad_enabled():
             return
@@ -102,6 +105,15 @@ class Loop:
 
     def after_call(self, args: tuple[Any, ...], result: Any) -> None:
         self.collector.after_call(args, result)
+
+    @property
+    def has_passes(self) -> bool:
+        return bool(self._passes)
+
+    def discard_pass(self, *, is_in_call: bool) -> None:
+        if is_in_call:
+            self.collector.after_call((), None)
+        self.collector.end_pass([], None)
 
     def scaled(self, loss: Any, result: Any) -> None:
         if isinstance(loss, Tensor):
@@ -114,6 +126,8 @@ class Loop:
             scaled, *losses = self._scaled
         self._scaled = None
         current = self.collector.end_pass(losses, scaled)
+        if current.record and compiles_backward():  # which would compile the hooks too
+            self._recorder.first_rows.close()
         if self._passes:
             self._drop_cleared_passes(current)
         self._passes.append(current)
@@ -124,7 +138,7 @@ class Loop:
     def _drop_cleared_passes(self, current: BackwardPass) -> None:
         """Those of a line search, say. After the start, only gradients that are gone count as cleared."""
         first, is_starting = self._passes[0], self._is_starting
-        weights = (each for module in first.modes for each in module.parameters())
+        weights = (each for module in first.modes for each in parameters_of(module))
         if not first.modes or any(
             has_gradient(each) if is_starting else each.grad is not None for each in weights
         ):
@@ -161,8 +175,7 @@ class Loop:
     def _look_at_first_pass(self, current: BackwardPass) -> None:
         weights = current.weights
         self._is_cut_off = bool(weights) and all(each.grad is None for each in weights)
-        if self._recorder.first_rows.gradients:
-            self._recorder.first_rows.gradients.close()
+        self._recorder.first_rows.close()
         if not self.runs and current.scaled is None:
             current.gradients += [
                 each for weight in weights for each in put_gradient_sum(weight, self._buffer)
@@ -177,6 +190,8 @@ class Loop:
         if self._passes and self._passes[0].scaled is not None:
             self._drop_passes()
             self._count_unread(None)
+            if self._is_broken:
+                self.unseen_step(self)
 
     def _run_of(self, modules: Any) -> ModelRun | None:
         return next((each for each in reversed(self.runs) if any(map(each.trains_module, modules))), None)
@@ -257,12 +272,17 @@ class Loop:
         for each, last in list(self._last_steps.items()):
             is_idle = self._steps - last > _IDLE_STEPS
             if each is not self._latest and (is_idle or not each.optimizers):
-                self._read_device()
-                each.setup.finish()
-                each.setup.release()
-                del self._last_steps[each]
+                self._retire(each)
         self._has_starting_run = any(each.is_starting for each in self.runs)
         self._recorder.end_step(keeps_passes=self._collects)
+
+    def _retire(self, run: ModelRun) -> None:
+        """Its start is judged, so that its weights and their copies can be freed."""
+        run.is_abandoned = False
+        self._read_device()
+        run.setup.finish()
+        run.setup.release()
+        self._last_steps.pop(run, None)
 
     def _count_unread(self, run: ModelRun | None) -> None:
         self._unread_steps[run] += 1
@@ -319,7 +339,7 @@ class Loop:
             run = self._latest
         else:
             self._empty_steps += 1
-            if has_gradients:
+            if has_gradients and self._empty_steps >= 3:
                 self.log.skip("The gradients do not come from backward(), so the run was not followed.")
             elif self._empty_steps >= 3 and not self.runs:
                 self.log.add("loop", loop_checks.never_backward(self._empty_steps), self._empty_steps - 1)

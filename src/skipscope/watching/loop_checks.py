@@ -10,6 +10,7 @@ from skipscope.errors import first_few
 from skipscope.records import Finding
 from skipscope.report.format import number, plural
 from skipscope.watching.backward_pass import has_gradient
+from skipscope.watching.weight_sample import StepSizes
 
 OFTEN = 3
 """What happens in so many steps is the loop's habit, and no accident."""
@@ -104,6 +105,26 @@ class ScheduleCheck:
             f"{plural(self._last_useful, 'step')}, and is now {number(rate)}.",
             "If the schedule counts epochs, call scheduler.step() once in each epoch, and not after each "
             "batch. Otherwise stretch it over the run.",
+        )
+
+
+class StandstillCheck:
+    """Weights that have been trained get no gradient any more."""
+
+    def __init__(self) -> None:
+        self._has_moved, self._still = False, 0
+
+    def after_sizes(self, sizes: StepSizes) -> Finding | None:
+        self._has_moved |= bool(sizes.update.any())
+        self._still = self._still + 1 if sizes.lack_gradients and self._has_moved else 0
+        if self._still != OFTEN:
+            return None
+        return finding(
+            "not_updated",
+            "failing",
+            "The optimiser's weights no longer get a gradient, and have stopped changing. The model has "
+            "probably been given other weights since the optimiser was built.",
+            "Build the optimiser again after replacing the model or its weights, or load them in place.",
         )
 
 

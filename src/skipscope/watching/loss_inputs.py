@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from skipscope._torch import unobserved
-from skipscope.capture.calls import only_fetches
+from skipscope.capture.calls import all_keywords, only_fetches
 from skipscope.errors import raise_if_from_signal
 from skipscope.graph.ops import op_name
 
@@ -33,8 +33,11 @@ class LossInputs(TorchFunctionMode):
         self._seen, self._operations, self.scalar = set(), 0, None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs) if kwargs else func(*args)
-        if not torch.compiler.is_compiling() and isinstance(result, Tensor) and self._listens():
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs or {})
+        kwargs = all_keywords(func, args, kwargs)
+        result = func(*args, **kwargs)
+        if isinstance(result, Tensor) and self._listens():
             try:
                 with unobserved():
                     self._follow(func, args, kwargs, result)

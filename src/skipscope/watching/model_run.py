@@ -11,7 +11,7 @@ from functools import partial
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from skipscope.capture.modules import unwrapped
+from skipscope.capture.modules import parameters_of, unwrapped
 from skipscope.graph import Value
 from skipscope.records import Finding, Sample
 from skipscope.report.results import WatchedModel
@@ -59,12 +59,15 @@ class ModelRun:
         """Another run has stepped between two of its steps."""
         self.acts = False
         """It makes its own data, as in reinforcement learning."""
+        self.is_abandoned = False
+        """The loop has let go of its optimisers."""
         self.history, self.divergence = History(), Divergence()
         self.setup = SetupJudge(buffer, log, partial(others, self))
         self.setup.why_unrecorded = lambda: recorder.error
         self.gradient_checks: loop_checks.GradientChecks | None = loop_checks.GradientChecks([])
         self._recorder, self._buffer, self._on_samples = recorder, buffer, on_samples
         self._others, self._every, self._schedule = others, every, loop_checks.ScheduleCheck()
+        self._standstill = loop_checks.StandstillCheck()
         self._modules = weakref.WeakSet(map(unwrapped, first.modes))
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._modes = ModeChecks(lambda: self._layers.layers_with_modes if self._layers else [])
@@ -98,6 +101,7 @@ class ModelRun:
     def adopt(self, optimizer: Optimizer, start: OptimizerStart | None) -> None:
         """Without `start`, it takes the place of an optimiser for the same weights."""
         reference, weights = weakref.ref(optimizer, self._release), weights_of(optimizer)
+        self.is_abandoned = False
         if start is None:  # the weights may have been reset too, for another fold
             self._optimizers[self.trains.index(weights)] = reference
             self._buffer.then(self.divergence.restart)
@@ -114,11 +118,12 @@ class ModelRun:
         return bool(self._modules) and weights_of(optimizer) in self.trains
 
     def trains_module(self, module: nn.Module) -> bool:
-        return any(id(each) in weights for each in module.parameters() for weights in self.trains)
+        return any(id(each) in weights for each in parameters_of(module) for weights in self.trains)
 
     def _release(self, _: object) -> None:
         if not self.optimizers:
             self._weight_sample = self.gradient_checks = None
+            self.is_abandoned = True
 
     def release(self) -> None:
         self._layers = self._weight_sample = self.gradient_checks = None
@@ -241,6 +246,9 @@ class ModelRun:
         if sizes and (measured := sizes(passes[-1].scale or 1)).names:
             self._updates = list(zip(measured.names, measured.update.tolist(), strict=True))
             self.divergence.after_sizes(step, measured)
+            if standstill := self._standstill.after_sizes(measured):
+                self.log.add("loop", standstill, step)
+                self.log.withdraw("diverging", step)
         self._warn(self.divergence.after_step(loss, sum(rates)))
         if self.divergence.near_threshold and step >= self._next_early_sample:
             self._wants_sample, self._next_early_sample = True, step + self._every
@@ -288,6 +296,6 @@ def _weights_in(
     models: Sequence[Callable[[], nn.Module | None]], values: Mapping[int, Value]
 ) -> dict[Value, Tensor]:
     weights = (
-        each for reference in models if (model := reference()) is not None for each in model.parameters()
+        each for reference in models if (model := reference()) is not None for each in parameters_of(model)
     )
     return {values[id(each)]: each.detach() for each in weights if id(each) in values and is_readable(each)}

@@ -8,14 +8,14 @@ from typing import Any
 
 from torch import nn
 
-from skipscope.capture.modules import members, unwrapped
+from skipscope.capture.modules import members, parameters_of, unwrapped
 from skipscope.watching.replica import ReplicaModule
 
 
 class ModuleNames:
     def __init__(self) -> None:
         self._names = weakref.WeakKeyDictionary[nn.Module, str]()
-        self._owners: dict[int, tuple[weakref.ref[nn.Parameter], weakref.ref[nn.Module] | None]] = {}
+        self._owners: dict[int, weakref.ref[nn.Module] | None] = {}
 
     def titles(self, models: Mapping[str, nn.Module]) -> dict[str, str]:
         """Of several, each is called by its path in the largest module that holds it, or else by the script's
@@ -43,12 +43,13 @@ class ModuleNames:
         )
         if weight is None:
             return None
-        known, owner = self._owners.get(id(weight), (None, None))
-        if known is None or known() is not weight:
-            found = (root for root in _roots() if any(each is weight for each in root.parameters()))
-            owner = next(map(weakref.ref, found), None)
-            self._owners[id(weight)] = weakref.ref(weight), owner
-        return owner() if owner else None
+
+        def holds(module: nn.Module | None) -> bool:
+            return module is not None and any(each is weight for each in parameters_of(module))
+
+        if id(weight) not in self._owners or ((known := self._owners[id(weight)]) and not holds(known())):
+            self._owners[id(weight)] = next(map(weakref.ref, filter(holds, _roots())), None)
+        return owner() if (owner := self._owners[id(weight)]) else None
 
 
 def _roots() -> list[nn.Module]:

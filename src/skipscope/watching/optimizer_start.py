@@ -27,10 +27,7 @@ class OptimizerStart:
     def __init__(self, optimizer: Optimizer, buffer: DeviceBuffer) -> None:
         self.kind = type(optimizer)
         """The class whose step it takes. For a wrapper, that is the class inside it."""
-        self.groups: list[dict[str, Any]] = [
-            {key: _setting(each) for key, each in group.items()} | {"params": list(group["params"])}
-            for group in optimizer.param_groups
-        ]
+        self.groups = list(map(_settings, optimizer.param_groups))
         self.unit_updates: tuple[float, ...] | None = None
         """For each group, the size of its first step at a rate of 1."""
         self.used: set[int] = set()
@@ -41,6 +38,11 @@ class OptimizerStart:
     @property
     def weights(self) -> list[Tensor]:
         return [each for group in self.groups for each in group["params"]]
+
+    @property
+    def first_updates(self) -> list[float]:
+        """`unit_updates`, with a zero for each group that has none."""
+        return [*(self.unit_updates or ()), *[0.0] * len(self.groups)][: len(self.groups)]
 
     @property
     def can_be_copied(self) -> bool:
@@ -56,6 +58,8 @@ class OptimizerStart:
 
     def stepped(self, optimizer: Optimizer) -> None:
         """Call it in the first steps only."""
+        self.groups += map(_settings, optimizer.param_groups[len(self.groups) :])  # layers that are unfrozen
+        self._travel += (0.0,) * (len(self.groups) - len(self._travel))
         self.used.update(id(each) for each in self.weights if each.grad is not None)
         if self._moves == _OPENING_STEPS or not any(rates := rates_of([optimizer])[: len(self.groups)]):
             return
@@ -112,7 +116,7 @@ class OptimizerStart:
             return
         groups = [
             {"lr": rate, "params": [changes[id(each)][0] for each in group["params"] if id(each) in changes]}
-            for group, rate in zip(self.groups, rates, strict=True)
+            for group, rate in zip(self.groups, rates, strict=False)
         ]
         self.unit_updates = updates_by_group(changes.values(), groups, [float(bool(each)) for each in rates])
 
@@ -125,6 +129,10 @@ def _has_own_step(kind: type) -> bool:
     """PyTorch gives each class a wrapper of the step that it inherits."""
     step = vars(kind).get("step")
     return step is not None and step.__qualname__.rpartition(".")[0] == kind.__qualname__
+
+
+def _settings(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: _setting(each) for key, each in group.items()} | {"params": list(group["params"])}
 
 
 def _setting(given: Any) -> Any:

@@ -89,8 +89,7 @@ class PassCollector:
         """For good."""
         self._is_stopped = True
         self.update_modes()
-        if gradients := self.recorder.first_rows.gradients:
-            gradients.close()
+        self.recorder.first_rows.close()
 
     def update_modes(self) -> None:
         recorder = self.recorder.recorder

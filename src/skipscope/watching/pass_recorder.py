@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from skipscope._torch import tensor_tables
 from skipscope.capture.compiled import CompiledGraph
-from skipscope.capture.modules import joined, members, unwrapped
+from skipscope.capture.modules import joined, members, parameters_of, unwrapped
 from skipscope.capture.passive import ModelCall, PassiveRecorder
 from skipscope.graph import Node, Value
 from skipscope.watching import budget
@@ -77,7 +78,7 @@ class PassRecorder:
         self._interrupted: tuple[PassiveRecorder | None, Evaluation] | None = None
         self._calls: list[ModelCall] = []
         self._latest: Callable[[], nn.Module | None] = lambda: None
-        self._new_models = self._faults = self._without_step = 0
+        self._new_models = self._faults = self._without_step = self._copied_without_step = 0
         self._graph_results: list[Value | None] | None = None
 
     def begin_call(self, module: nn.Module, args: Any, kwargs: Any, *, with_gradients: bool) -> bool:
@@ -129,7 +130,7 @@ class PassRecorder:
             record = self._record(recorder, value, calls)
             recorder.guarded(recorder.end_pass)
             if copies := _probes_of(recorder).copies:
-                copies.end_pass()
+                self._copied_without_step += copies.end_pass()
         if recorder.error:
             LOG.debug("A pass could not be recorded.", exc_info=recorder.error)
             self.error, self._faults, self._keeping = (
@@ -140,7 +141,7 @@ class PassRecorder:
         return record, operations
 
     def end_step(self, *, keeps_passes: bool) -> None:
-        self.keeps_passes, self._without_step = keeps_passes, 0
+        self.keeps_passes, self._without_step, self._copied_without_step = keeps_passes, 0, 0
         if not keeps_passes and self._keeping:
             self._keeping, self.first_rows = None, LayerProbe(self._buffer)
 
@@ -167,23 +168,30 @@ class PassRecorder:
         self._latest = weakref.ref(module)
         if module not in self._paths and self._new_models < _MOST_NEW_MODELS:
             self._new_models += 1
-            self.keeps_passes |= any(each.requires_grad for each in module.parameters())
+            self.keeps_passes |= any(each.requires_grad for each in parameters_of(module))
             self._path(module)
         if self.recorder and self.recorder.operations > budget.LONGEST_PASS:  # no backward pass may follow
             self.end_pass(None)
             self._keeping = None
-        if self._faults >= _MOST_FAULTS or self._without_step > _MOST_WITHOUT_STEP:
+        is_in_vain = (
+            self._without_step > _MOST_WITHOUT_STEP or self._copied_without_step > budget.FIRST_BATCHES * 3
+        )
+        if self._faults >= _MOST_FAULTS or is_in_vain:
             self.recorder = None
         elif self.keeps_passes:
-            self._keeping = self._keeping or PassiveRecorder(_Probes(Copies(self._buffer), []), self._listens)
+            self._keeping = self._keeping or self._new_recorder(Copies(self._buffer))
             self.recorder = self._keeping
         elif self.samples and self.recorder is None:
-            self.recorder = PassiveRecorder(_Probes(None, []), self._listens, is_for_replay=False)
+            self.recorder = self._new_recorder(None)
         return self.recorder is not None
 
+    def _new_recorder(self, copies: Copies | None) -> PassiveRecorder:
+        probes, longest = _Probes(copies, []), 2 * budget.LONGEST_PASS
+        return PassiveRecorder(probes, self._listens, longest, is_for_replay=copies is not None)
+
     def _eval_recorder(self, asked: Evaluation) -> PassiveRecorder:
-        recorder = PassiveRecorder(probes := _Probes(None, []), self._listens)
-        probes.copies = EvalCopies(self._buffer, recorder.tracker.names, asked.known)
+        recorder = self._new_recorder(copies := EvalCopies(self._buffer, asked.known))
+        copies.names = recorder.tracker.names
         return recorder
 
     def _path(self, module: nn.Module) -> str:
@@ -204,17 +212,24 @@ class PassRecorder:
     ) -> Recording | None:
         """Sharded weights are told apart by their names, since other tensors stand for them in a pass."""
         tracker = recorder.tracker
-        weights = {
-            id(weight): value for value, each in tracker.originals.items() if (weight := each()) is not None
-        }
+        weights = {id(weight): value for value, weight in tracker.loose_weights.items()}
         if (recording := Recording.of(loss, calls, tracker.names, weights)) is None:
             return None
         models = {call.path: model for call in recording.whole.calls if (model := call.module()) is not None}
         for path, model in models.items():
             for member in members(model):
-                for name, weight in member.module.named_parameters(recurse=False):
-                    if value := tracker.named(joined(joined(path, member.path).rstrip("."), name)):
-                        weights[id(weight)] = value
+                for name, tensor in (
+                    each for table in tensor_tables(member.module) for each in table.items()
+                ):
+                    own = joined(joined(path, member.path).rstrip("."), name)
+                    first = None if tensor is None else tracker.name_of(tensor) or own
+                    if first and (value := tracker.named(first)):
+                        weights[id(tensor)] = value
+                        recording.renamed |= {} if first.partition(".")[0] in models else {first: own}
+        if recording.renamed:
+            recording.names = {
+                value: recording.renamed.get(name, name) for value, name in tracker.names.items()
+            }
         recording.titles = self.names.titles(models)
         return recording
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -30,8 +30,10 @@ class Recording:
     """Those of the weights and the buffers, which start with the paths of their models' calls."""
     weights: Mapping[int, Value]
     """By the ids of the user's tensors."""
-    titles: dict[str, str]
+    titles: dict[str, str] = field(default_factory=dict)
     """What to call the model at each such path."""
+    renamed: dict[str, str] = field(default_factory=dict)
+    """The names of the weights that were first seen in a model which this pass does not call."""
 
     @classmethod
     def of(
@@ -44,10 +46,10 @@ class Recording:
         whole = Program.leading_to([loss] if loss else [])
         unseen = (each for each in whole.nodes if each.func is hidden and each.module == LOSS)
         if whole.calls and all(each.op == "unknown" and not each.outputs[0].requires_grad for each in unseen):
-            return cls(whole, True, names, weights, {})
+            return cls(whole, True, names, weights)
         last = whole.calls[:1] or calls[-1:]
         whole = Program.leading_to(each for call in last for each in call.returned)
-        return cls(whole, False, names, weights, {}) if whole.calls else None
+        return cls(whole, False, names, weights) if whole.calls else None
 
     @property
     def autocast(self) -> torch.dtype | None:
@@ -121,7 +123,7 @@ class Parts:
 
     def path(self, recorded: str) -> str | None:
         """Of a module or a weight. None for one in the loss."""
-        root, _, rest = recorded.partition(".")
+        root, _, rest = self.recording.renamed.get(recorded, recorded).partition(".")
         return joined(self.prefixes[root], rest).rstrip(".") if root in self.prefixes else None
 
     @cached_property

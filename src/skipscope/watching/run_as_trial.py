@@ -69,7 +69,7 @@ class RunAsTrial:
     def _trace(self, start: Evidence) -> Trace:
         setup, guess = start.setup, start.constant_guess if self.has_one_loss else None
         _ = start.risk, start.trained  # while the weights are the first
-        units = [size for each in self.optimizers for size in each.unit_updates or [0.0] * len(each.groups)]
+        units = [size for each in self.optimizers for size in each.first_updates]
         updates = tuple(size * rate for size, rate in zip(units, self._schedule.peaks, strict=True))
         taken = TakenSteps(
             self.losses, self._schedule.peaks, self.finite, self.batches[-1][1], list(self.changes), updates

@@ -81,7 +81,9 @@ class SetupJudge:
                         is_whole_run,
                         broken,
                     )
-                    isolated(partial(start.examine, present))
+                    isolated(
+                        partial(start.examine, present), (each.device for each in present.borrowed.values())
+                    )
                     self._note(start)
             if start and (start.is_settled or ended):
                 self._settle()

@@ -39,6 +39,8 @@ class StepSizes(NamedTuple):
     """Its root mean square, before any clipping."""
     update: Array
     """Relative to the weights."""
+    lack_gradients: bool
+    """None of them had a gradient, although all asked for one."""
 
 
 class _Entries(NamedTuple):
@@ -77,7 +79,10 @@ class WeightSample:
     def after_step(self) -> Callable[[float], StepSizes]:
         """Call the result with any GradScaler's factor, once the buffer has been fetched."""
         self.is_armed = False
-        return partial(_sizes, self._names, self._before, self._read(self.weights), self._gradients)
+        are_trained = all(each.requires_grad for each in self.weights)
+        return partial(
+            _sizes, self._names, are_trained, self._before, self._read(self.weights), self._gradients
+        )
 
     def _read(self, tensors: Sequence[Tensor | None]) -> _Entries:
         found = {row: own for row, each in enumerate(tensors) if (own := own_numbers(each)) is not None}
@@ -128,13 +133,23 @@ def put_gradient_sum(weight: Tensor, buffer: DeviceBuffer) -> list[Reading]:
 
 @np.errstate(all="ignore")
 def _sizes(
-    names: Sequence[str], before: _Entries, after: _Entries, gradients: _Entries, scale: float
+    names: Sequence[str],
+    are_trained: bool,
+    before: _Entries,
+    after: _Entries,
+    gradients: _Entries,
+    scale: float,
 ) -> StepSizes:
     count = len(names)
     first = before.array(count)
     size = _rms(first)
     update = _rms(after.array(count) - first) / np.where(size > 0, size, np.inf)
-    return StepSizes(names, _rms(gradients.array(count)) / scale, update)
+    return StepSizes(
+        names,
+        _rms(gradients.array(count)) / scale,
+        update,
+        are_trained and not gradients.rows and not update.any(),
+    )
 
 
 def _rms(rows: Array) -> Array:

@@ -15,6 +15,9 @@ from skipscope.graph.layers import uses_batch_statistics
 from skipscope.graph.topology import examples_are_nodes
 from skipscope.measurement.angles import root_mean_square as rms
 
+_UNEVEN_DRAWS = {"rrelu", "standard_gamma", "sample_dirichlet", "poisson", "binomial"}
+"""How many random numbers these draw depends on their inputs, so one example shifts the next one's noise."""
+
 
 @dataclass(frozen=True)
 class _Reordering:
@@ -49,6 +52,8 @@ def batch_mixing(evidence: Evidence) -> Fault | None:
     if batch.listed or _output_compares_examples(graph) or examples_are_nodes(graph):
         return None
     if _rows_are_parts(batch) or evidence.eval_screen or (in_eval := evidence.eval_graph) is None:
+        return None
+    if any(node.op in _UNEVEN_DRAWS for node in in_eval.nodes):
         return None
     reordering = _Reordering.replace_half(graph.inputs)
     if any(map(_is_batch_statistic, in_eval.nodes)):
