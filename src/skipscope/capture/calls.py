@@ -23,7 +23,7 @@ _WRITING = {
 def all_keywords(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> dict[str, Any]:
     """The keywords of a call that a function mode is given, with any that PyTorch has left out.
 
-    `l1_loss` does not pass on its weight, say, so a mode would change its result. It is in the function's frame.
+    `l1_loss` does not pass on its weight, say, so a mode would change its result. Its frame has it.
     """
     kwargs = kwargs or {}
     if type(func) is not FunctionType:

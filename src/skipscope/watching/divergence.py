@@ -13,7 +13,7 @@ from skipscope.report.format import degrees, number, percent, share
 from skipscope.watching.movements import Movement, Movements
 from skipscope.watching.weight_sample import Array, StepSizes
 
-THRESHOLD = 0.0028
+THRESHOLD = 0.0034
 """For the loss's rise times the typical relative update. Healthy runs have one or the other, but not both."""
 _LARGEST_UPDATE = 0.03
 """Larger ones count as this, since a network whose norms undo their scale can bear them."""

@@ -96,7 +96,7 @@ class ModelRun:
 
     @property
     def _measures_progress(self) -> bool:
-        return not (self.alternates or self.acts)
+        return not (self.alternates or self.acts or self.setup.has_moving_targets)
 
     def adopt(self, optimizer: Optimizer, start: OptimizerStart | None) -> None:
         """Without `start`, it takes the place of an optimiser for the same weights."""
@@ -236,13 +236,13 @@ class ModelRun:
         )
         for finding in filter(None, found):
             self.log.add("loop", finding, step)
-        self.divergence.follows_loss &= self._measures_progress
         if self.setup.start:
             self.setup.measures_progress = self._measures_progress
             self.setup.start.add(passes, rates)
         if look:
             look()
             self._follow_constant_guess()
+        self.divergence.follows_loss &= self._measures_progress
         if sizes and (measured := sizes(passes[-1].scale or 1)).names:
             self._updates = list(zip(measured.names, measured.update.tolist(), strict=True))
             self.divergence.after_sizes(step, measured)

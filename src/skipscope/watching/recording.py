@@ -107,6 +107,12 @@ class Parts:
         return {path: self.recording.titles[path] if paths[1:] else "" for path in paths}
 
     @property
+    def has_moving_targets(self) -> bool:
+        """Whether a loss's targets are made of the model's own predictions, as a two-stage detector's are."""
+        losses = (node for node in self.nodes if node.op.endswith(("_loss", "entropy")) and node.inputs[1:])
+        return any(node.inputs[1].weighted and not node.inputs[1].requires_grad for node in losses)
+
+    @property
     def title(self) -> str:
         """The names of its models, or the class of its only one."""
         model = self.model.calls[0].module()

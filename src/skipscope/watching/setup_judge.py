@@ -32,7 +32,7 @@ class SetupJudge:
         """Until its answer can no longer change."""
         self.checked: tuple[str, ...] = ()
         self.constant_loss: float | None = None
-        self.has_judged_training = False
+        self.has_judged_training = self.has_moving_targets = False
         self.measures_progress = True
         self.borrow_weights: Callable[[], dict[Value, Tensor]] = dict
         self.why_unrecorded: Callable[[], Exception | None] = lambda: None
@@ -105,7 +105,7 @@ class SetupJudge:
         if start.diagnosis is not None:
             self._examined, self.has_judged_training = start, start.has_judged_training
             self.checked = start.checked + tuple({"eval mode"}.intersection(self.checked))
-            self.constant_loss = start.constant_loss
+            self.constant_loss, self.has_moving_targets = start.constant_loss, start.has_moving_targets
             self._log.replace("start", start.findings, start.steps - 1)
             self._log.replace_skipped(start.unchecked)
             self._check_eval_mode()

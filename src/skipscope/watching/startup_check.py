@@ -231,6 +231,12 @@ class StartupCheck:
         return "the optimiser" in self.diagnosis.checked and has_told
 
     @property
+    def has_moving_targets(self) -> bool:
+        """Where the loss could be run, a constant guess tells whether it measures progress."""
+        assert self.copy
+        return "the loss" not in self.checked and self.copy.first.has_moving_targets
+
+    @property
     def unchecked(self) -> list[str]:
         assert self.diagnosis and self.copy and self.evidence
         copy, left_out = self.copy, _ONLY_IN_DIAGNOSE + (_NEED_A_REPLICA if self.copy.obstacle else ())
