@@ -1,7 +1,7 @@
 """Traces a loss or a gradient that is not finite to its batch and, where it can, to the first operation."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -37,13 +37,20 @@ def explain(
         copy: Made of recorded passes of the same model.
         weights: The latest that are known to be sound.
     """
-    for trace in (_in_replica, _in_loss) if copy else ():
-        try:
-            if copy and (found := trace(broken, place, copy, weights)):
-                return found
-        except Exception as error:
-            LOG.debug("A NaN could not be traced to its operation.", exc_info=error)
-    return _by_stage(broken, place)
+    return (
+        (copy and _attempted(lambda: _in_replica(broken, place, copy, weights)))
+        or _in_data(broken, place)
+        or (copy and _attempted(lambda: _in_loss(broken, place, copy)))
+        or _by_stage(broken, place)
+    )
+
+
+def _attempted(trace: Callable[[], Finding | None]) -> Finding | None:
+    try:
+        return trace()
+    except Exception as error:
+        LOG.debug("A NaN could not be traced to its operation.", exc_info=error)
+        return None
 
 
 def _in_replica(
@@ -81,14 +88,10 @@ def _batch_of(broken: BackwardPass, copy: ReplicaSetup) -> Batch | None:
     return None
 
 
-def _in_loss(broken: BackwardPass, place: str, copy: ReplicaSetup, _: object) -> Finding | None:
+def _in_loss(broken: BackwardPass, place: str, copy: ReplicaSetup) -> Finding | None:
     """From the model's own results, which the replica's older weights may not give."""
     parts = copy.first
-    if (
-        not parts.loss
-        or math.isfinite(broken.loss)
-        or _first_marked([*broken.inputs, *broken.outputs, *broken.targets])
-    ):
+    if not parts.loss or math.isfinite(broken.loss) or _first_marked(broken.outputs):
         return None
     results = _matched([each for each in parts.loss.inputs if each in parts.model.results], broken.outputs)
     if results is None or (targets := _matched(copy.targets_of(parts), broken.targets)) is None:
@@ -122,8 +125,7 @@ def _matched(values: Sequence[Value], glimpses: Sequence[Glimpse]) -> dict[Value
     return found
 
 
-def _by_stage(broken: BackwardPass, place: str) -> Finding:
-    """The first of the data, the forward pass, the loss and the gradient that was not finite."""
+def _in_data(broken: BackwardPass, place: str) -> Finding | None:
     for kind, glimpses in (("inputs", broken.inputs), ("targets", broken.targets)):
         if example := _first_marked(glimpses):
             return _bad_data(not_finite(example, kind), place)
@@ -132,6 +134,11 @@ def _by_stage(broken: BackwardPass, place: str) -> Finding:
     ):
         if math.isnan(broken.loss) and labels.numel() and (labels == IGNORED).all():
             return _bad_data(no_valid_target(f"every target is {IGNORED}"), place)
+    return None
+
+
+def _by_stage(broken: BackwardPass, place: str) -> Finding:
+    """The first of the forward pass, the loss and the gradient that was not finite."""
     if _first_marked(broken.outputs):
         message = f"The model's output is NaN or infinite for {place}, although its inputs are finite."
         return finding("overflow", "failing", message, f"Lower the learning rate, or {_FIND_IT}")
