@@ -1,16 +1,16 @@
 """The examples do what the manual says of them."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
-from typer.testing import CliRunner
 
 import skipscope
 from examples.findings import EXAMPLES
 from examples.train import make_loader, make_model, train
-from skipscope.cli.app import build
 
 ROOT = Path(__file__).parents[1]
 
@@ -35,8 +35,8 @@ def words(text):
 def test_the_readme_shows_the_real_output(capsys):
     blocks = (ROOT / "README.md").read_text(encoding="utf-8").split("```")
     command, _, shown = blocks[3].strip().partition("\n")
-    _, _, name, script = command.split()
-    result = CliRunner().invoke(build(), [name, str(ROOT / script)])
+    arguments = [sys.executable, "-m", *command.split()[1:]]
+    result = subprocess.run(arguments, cwd=ROOT, capture_output=True, encoding="utf-8", check=True)
     assert words(result.stdout + result.stderr.partition("\n\n")[2]) == words(shown)
 
     torch.manual_seed(0)
