@@ -290,3 +290,16 @@ def test_a_recorded_evaluation_keeps_the_fast_path_of_a_transformer():
 
     with skipscope.watch():
         assert train()
+
+
+def test_a_large_model_that_learns_only_how_often_each_class_comes_is_not_healthy(monkeypatch):
+    monkeypatch.setattr(budget, "PROBES", 0)
+    model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 1000))
+    optimizer = optim.AdamW(model.parameters(), 0.01)
+    with skipscope.watch() as run:
+        for _ in range(170):
+            optimizer.zero_grad()
+            F.cross_entropy(model(torch.randn(256, 8)), torch.randint(4, (256,))).backward()
+            optimizer.step()
+        assert run.verdict is None
+    assert run.verdict != "healthy"

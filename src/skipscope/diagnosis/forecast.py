@@ -60,6 +60,11 @@ class LossCurve:
         return self.gain() > CLEAR_GAIN
 
     @property
+    def has_stalled(self) -> bool:
+        """Whether the loss has stopped falling, and has not beaten the guess's."""
+        return self.gain() < FAINT_GAIN and self.gain() - self.gain(1) < FAINT_GAIN
+
+    @property
     def has_risen(self) -> bool:
         return max(self.losses) > self.losses[0] + max(abs(self.losses[0]), self.room) / 2
 

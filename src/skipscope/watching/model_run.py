@@ -86,7 +86,7 @@ class ModelRun:
     def is_checked(self) -> bool:
         """Whether enough is known to call it healthy."""
         loss, setup = self.divergence.loss, self.setup
-        has_fallen = loss.smoothed < loss.first - _CLEAR_FALL * abs(loss.first)
+        has_fallen = loss.smoothed < loss.first - _CLEAR_FALL * abs(loss.first) and not setup.has_stalled
         cannot_fall = "the optimiser" in setup.checked and not self._measures_progress
         return setup.has_judged_training or cannot_fall or (bool(setup.checked) and has_fallen)
 

@@ -107,6 +107,6 @@ class RunAsTrial:
         curve, steps = self.curve, len(self.losses)
         if curve.has_risen and fmean(self.losses[-max(steps // 3, 1) :]) > self.losses[0]:
             return False
-        has_stalled = self.is_whole_run and curve.gain() - curve.gain(1) < FAINT_GAIN
+        has_stalled = self.is_whole_run and curve.has_stalled
         is_late = steps >= _LONG_ENOUGH or (steps >= FIRST_TRIAL and start.has_degenerate_features)
         return curve.gain() >= FAINT_GAIN or not (has_stalled or is_late)

@@ -32,7 +32,7 @@ class SetupJudge:
         """Until its answer can no longer change."""
         self.checked: tuple[str, ...] = ()
         self.constant_loss: float | None = None
-        self.has_judged_training = self.has_moving_targets = False
+        self.has_judged_training = self.has_stalled = self.has_moving_targets = False
         self.measures_progress = True
         self.borrow_weights: Callable[[], dict[Value, Tensor]] = dict
         self.why_unrecorded: Callable[[], Exception | None] = lambda: None
@@ -103,7 +103,8 @@ class SetupJudge:
 
     def _note(self, start: StartupCheck) -> None:
         if start.diagnosis is not None:
-            self._examined, self.has_judged_training = start, start.has_judged_training
+            self._examined = start
+            self.has_judged_training, self.has_stalled = start.has_judged_training, start.has_stalled
             self.checked = start.checked + tuple({"eval mode"}.intersection(self.checked))
             self.constant_loss, self.has_moving_targets = start.constant_loss, start.has_moving_targets
             self._log.replace("start", start.findings, start.steps - 1)

@@ -231,6 +231,10 @@ class StartupCheck:
         return "the optimiser" in self.diagnosis.checked and has_told
 
     @property
+    def has_stalled(self) -> bool:
+        return self._curve is not None and self._curve.has_stalled
+
+    @property
     def has_moving_targets(self) -> bool:
         """Where the loss could be run, a constant guess tells whether it measures progress."""
         assert self.copy
