@@ -16,19 +16,18 @@ class EventFile:
         now = time.time()
         self.path = folder / f"events.out.tfevents.{now:.0f}.{os.getpid()}"
         # A start at step 0 makes a running TensorBoard forget what it read before a resume.
-        self._pending = [
-            Event(wall_time=now, file_version="brain.Event:2"),
-            Event(wall_time=now, step=0, session_log=SessionLog(status=SessionLog.START)),
-        ]
+        start = Event(wall_time=now, step=0, session_log=SessionLog(status=SessionLog.START))
+        version = Event(wall_time=now, file_version="brain.Event:2")
+        self._pending: list[bytes] = [version.SerializeToString(), start.SerializeToString()]
 
     def add_scalar(self, tag: str, value: float, step: float) -> None:
         summary = Summary(value=[Summary.Value(tag=tag, simple_value=value)])
-        self._pending.append(Event(wall_time=time.time(), step=int(step), summary=summary))
+        self._pending.append(Event(wall_time=time.time(), step=int(step), summary=summary).SerializeToString())
 
     def flush(self) -> None:
         self.path.parent.mkdir(exist_ok=True)
         with self.path.open("ab") as file:
             records = RecordWriter(file)
             for event in self._pending:
-                records.write(event.SerializeToString())
+                records.write(event)
         self._pending = []
