@@ -25,7 +25,7 @@ from skipscope.models.registry import FAMILIES
 from skipscope.theory.registry import RULES
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 COMMAND_LINE = re.compile(r"(?:^|^\$ |-m )skipscope (.+)")
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

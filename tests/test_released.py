@@ -13,7 +13,10 @@ import pytest
 from tests.test_public import interface
 
 TESTS = Path(__file__).parent
-RELEASES = {"1a9113b": "487b68914d7780b485345bd5d43474c86e405daee37aaf076fdec47b43d2b5f6"}
+RELEASES = {
+    "1a9113b": "487b68914d7780b485345bd5d43474c86e405daee37aaf076fdec47b43d2b5f6",
+    "561f72d": "88526c90ffca7eab3bd88887a605d346579200a31ac5163aaaf1932a6b415dfa",
+}
 CALL = re.compile(r"(\S+  | *[\w.]+)(\(.*\))")
 
 each_release = pytest.mark.parametrize("release", RELEASES)
