@@ -22,7 +22,8 @@ class EventFile:
 
     def add_scalar(self, tag: str, value: float, step: float) -> None:
         summary = Summary(value=[Summary.Value(tag=tag, simple_value=value)])
-        self._pending.append(Event(wall_time=time.time(), step=int(step), summary=summary).SerializeToString())
+        event = Event(wall_time=time.time(), step=int(step), summary=summary)
+        self._pending.append(event.SerializeToString())
 
     def flush(self) -> None:
         self.path.parent.mkdir(exist_ok=True)
