@@ -13,6 +13,7 @@ from skipscope.diagnosis.training_setup import TrainingSetup
 from skipscope.graph import Graph, Node, Value, ops
 from skipscope.graph.nodes import LOSS, ancestors
 from skipscope.graph.topology import is_gate
+from skipscope.measurement.loss import IGNORED
 from skipscope.records import Layer
 from skipscope.report import Profile
 from skipscope.watching.copies import CLASS_LOSSES
@@ -110,5 +111,5 @@ def _classes(node: Node) -> torch.Tensor | None:
     labels = node.inputs[1].tensor
     if labels is None or labels.is_floating_point() or labels.shape != node.inputs[1].shape:
         return None
-    kept = labels[labels != node.kwargs.get("ignore_index", -100)]
+    kept = labels[labels != node.kwargs.get("ignore_index", IGNORED)]
     return kept if len(kept) else None

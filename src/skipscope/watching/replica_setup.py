@@ -152,7 +152,7 @@ class ReplicaSetup:
         if self.is_reduced and recorded * replayed > 0:
             share = self.examples / self.first.count
             if replayed / recorded < math.sqrt(share):
-                self.factor, replayed, recorded = self.factor / share, replayed / share, recorded
+                self.factor, replayed = self.factor / share, replayed / share
         if self.first.recording.whole.is_random:
             return math.isfinite(replayed)
         return math.isclose(recorded, replayed, rel_tol=0.6 if self.is_reduced else 0.1, abs_tol=1e-2)

@@ -13,6 +13,7 @@ from skipscope.diagnosis.loss_graph import predictions_behind
 from skipscope.diagnosis.passes import has_changed
 from skipscope.graph import Value
 from skipscope.graph.layers import uses_batch_statistics, weight_layer
+from skipscope.measurement.loss import IGNORED
 from skipscope.records import Finding
 from skipscope.watching.copies import CLASS_LOSSES
 from skipscope.watching.device_pass import DevicePass
@@ -61,7 +62,7 @@ def _targets_and_features(parts: Parts) -> tuple[Targets, Value] | None:
     if labels is None or labels.numel() not in (count * length, count * (length - 1)) or count != parts.count:
         return None
     labels = labels.reshape(count, -1)
-    return Targets(labels, labels != node.kwargs.get("ignore_index", -100)), head.input
+    return Targets(labels, labels != node.kwargs.get("ignore_index", IGNORED)), head.input
 
 
 def _other_tokens(present: Tensor, wanted: Tensor, tokens: Tensor) -> Tensor:
