@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from skipscope._torch import tensor_tables
 from skipscope.capture.compiled import CompiledGraph
 from skipscope.capture.modules import joined, members, parameters_of, unwrapped
-from skipscope.capture.passive import ModelCall, PassiveRecorder
+from skipscope.capture.passive import PassiveRecorder
+from skipscope.capture.passive_tracker import ModelCall
 from skipscope.graph import Node, Value
 from skipscope.watching import budget
 from skipscope.watching.copies import Copies, EvalCopies

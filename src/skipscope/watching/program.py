@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from skipscope.capture.passive import ModelCall
+from skipscope.capture.passive_tracker import ModelCall
 from skipscope.capture.portable import hidden
 from skipscope.graph import ModuleCall, Node, Value, ops
 from skipscope.graph.layers import recurrent_cells, weight_layer

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from skipscope.capture.modules import joined
 from skipscope.capture.outputs import scored_by
-from skipscope.capture.passive import ModelCall
+from skipscope.capture.passive_tracker import ModelCall
 from skipscope.capture.portable import hidden, widened
 from skipscope.capture.rows import leading_to, name_rows
 from skipscope.graph import Graph, Node, Value
