@@ -1,5 +1,6 @@
 """Each process under torchrun compares a sharded model with its plain twin."""
 
+import os
 from contextlib import nullcontext
 
 import pytest
@@ -104,4 +105,5 @@ if __name__ == "__main__":
     check_refusals()
     dist.barrier()
     dist.destroy_process_group()
-    print("passed")
+    print("passed", flush=True)
+    os._exit(0)  # a device mesh keeps gloo's threads alive, and they can abort an interpreter that shuts down
