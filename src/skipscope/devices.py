@@ -1,5 +1,8 @@
 """Which device to run on."""
 
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -36,6 +39,12 @@ def accelerator_of(model: object) -> torch.device | None:
     """The device of the first weight, if this is a module on an accelerator."""
     weight = next(model.parameters(), None) if isinstance(model, nn.Module) else None
     return None if weight is None or weight.is_cpu or weight.is_meta else weight.device
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """For statistics, since a caller's autocast would round their products to 2 or 3 digits."""
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
 
 
 def move(model: nn.Module, device: torch.device) -> nn.Module:

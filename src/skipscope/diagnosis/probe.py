@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from skipscope.capture.lazy_init.tensor import entries
+from skipscope.devices import without_autocast
 from skipscope.diagnosis.held_signals import HeldSignals
 from skipscope.diagnosis.padding import real_positions
 from skipscope.diagnosis.passes import Passes
@@ -23,7 +24,6 @@ from skipscope.graph.nodes import ancestors
 from skipscope.graph.rerun import rerun_move
 from skipscope.graph.topology import Head, source_row
 from skipscope.measurement.angles import root_mean_square as rms
-from skipscope.measurement.angles import without_autocast
 
 LEARNING_RATE = 3e-4
 _SMALLEST_HEAD = 0.02

@@ -17,11 +17,12 @@ from skipscope.capture.backup import COPIED_AT_ONCE, saved_copy
 from skipscope.capture.loss import call_loss
 from skipscope.capture.modules import device_of, unwrapped
 from skipscope.capture.outputs import tensors_in
+from skipscope.devices import without_autocast
 from skipscope.diagnosis.training_setup import TrainingSetup
 from skipscope.errors import wrap_user_errors
 from skipscope.global_state import on_callers_device
 from skipscope.graph import Graph
-from skipscope.measurement.angles import root_mean_square, without_autocast
+from skipscope.measurement.angles import root_mean_square
 from skipscope.measurement.loss import total_of
 
 _LONGEST_WARMUP = 10

@@ -10,6 +10,7 @@ from math import ceil, floor, inf, log, sqrt
 import torch
 from torch import Tensor
 
+from skipscope.devices import without_autocast
 from skipscope.graph.layers import learned_weight, norm
 from skipscope.graph.nodes import Graph, Node
 
@@ -113,7 +114,7 @@ def structure(weight: Tensor) -> str | None:
         return "off-centre"
     if rows < 4 or columns < 4:
         return None
-    with torch.autocast("cpu", enabled=False):
+    with without_autocast(block.device):
         overlap = ((block @ block.T).square().sum() / columns - rows * columns) / (rows * (rows - 1))
     fourth = block.square().square()
     kurtosis = (

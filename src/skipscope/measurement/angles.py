@@ -1,7 +1,6 @@
 """Norms and angles that stay accurate when vectors are huge, tiny or nearly parallel."""
 
 import math
-from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -10,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.linalg import vector_norm
+
+from skipscope.devices import without_autocast
 
 Array = NDArray[np.float64]
 
@@ -92,12 +93,6 @@ def _gram(vectors: Tensor) -> Tensor:
     """The products of all pairs, in the vectors' own type, on the CPU."""
     with without_autocast(vectors.device):
         return (vectors @ vectors.mT).cpu()
-
-
-def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    """For statistics, since a caller's autocast would round their products to 2 or 3 digits."""
-    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
 
 
 def _at_least_float32(tensor: Tensor) -> Tensor:

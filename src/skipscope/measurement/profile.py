@@ -11,10 +11,11 @@ from skipscope.capture import Batch, LazyTensor, Loss, Observer, preserved, reco
 from skipscope.capture.batch_reader import BatchReader
 from skipscope.capture.loss import ADVICE
 from skipscope.capture.whole_weights import whole_weights
+from skipscope.devices import without_autocast
 from skipscope.errors import InputError, ModelError, is_out_of_memory
 from skipscope.global_state import paused_gc, synchronized
 from skipscope.graph import Graph
-from skipscope.measurement.angles import MOST_INPUTS, mean_angle, without_autocast
+from skipscope.measurement.angles import MOST_INPUTS, mean_angle
 from skipscope.measurement.gradients import Gradients
 from skipscope.measurement.loss import BackwardTarget, backward_target
 from skipscope.measurement.row_statistics import RowStatistics

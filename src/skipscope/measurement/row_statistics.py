@@ -7,10 +7,11 @@ from torch import Tensor
 
 from skipscope._torch import version
 from skipscope.capture import Observer
+from skipscope.devices import without_autocast
 from skipscope.graph import Node, Value
 from skipscope.graph.nodes import LOSS
 from skipscope.graph.topology import is_gate
-from skipscope.measurement.angles import same_class, without_autocast
+from skipscope.measurement.angles import same_class
 from skipscope.measurement.channels import ChannelTracker
 from skipscope.measurement.gradients import Gradients
 from skipscope.measurement.statistics import describe

@@ -7,10 +7,9 @@ device. A batch is made smaller only if no index can then point outside it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,12 +21,10 @@ from skipscope.watching import budget
 from skipscope.watching.device_buffer import is_readable
 from skipscope.watching.program import Program, operands, size_of
 from skipscope.watching.recording import Parts
-from skipscope.watching.replay import Replay, with_count
+from skipscope.watching.replay import Observer, Replay, with_count
 
 _TAKE_NO_INDEX = ops.ELEMENTWISE | ops.COPIES | {"embedding", "scaled_dot_product_attention", "cat"}
 """These read integers or flags that stay valid in a smaller batch."""
-
-Observer = Callable[[Node, Any, Any, list[Tensor]], None]
 
 
 @dataclass

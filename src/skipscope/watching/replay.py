@@ -14,6 +14,8 @@ from skipscope.graph.nodes import substitute
 from skipscope.graph.rerun import call, outputs_of
 from skipscope.watching.program import Program
 
+Observer = Callable[[Node, Any, Any, list[Tensor]], None]
+
 _ALIGNED = ops.ELEMENTWISE | {
     "cat",
     "stack",
@@ -39,7 +41,7 @@ class Replay:
     with_dropout: bool = True
     with_batch_statistics: bool = True
     device: torch.device | None = None
-    observer: Callable[[Node, Any, Any, list[Tensor]], None] | None = None
+    observer: Observer | None = None
 
     def run(self, program: Program) -> list[Tensor]:
         for node in program.nodes:
