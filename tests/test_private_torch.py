@@ -112,6 +112,18 @@ def test_the_inside_of_a_custom_function_is_told_from_no_grad():
             assert not _torch.in_custom_function()
 
 
+def test_a_new_iterator_leaves_the_loaders_own_alone():
+    loader = torch.utils.data.DataLoader(range(3), None)
+    own, new = iter(loader), _torch.new_iterator(loader)
+    assert isinstance(own, _torch.LoaderIterator) and (list(new), list(own)) == ([0, 1, 2], [0, 1, 2])
+
+
+def test_an_active_dispatch_mode_is_seen():
+    with Writes():
+        assert _torch.has_dispatch_mode(Writes)
+    assert not _torch.has_dispatch_mode(Writes)
+
+
 def test_wrappers_are_named_and_run_eagerly():
     layer, x = nn.Linear(2, 2), torch.ones(2, requires_grad=True)
     compiled = torch.compile(nn.Sequential(layer), backend=lambda graph, inputs: 1 / 0)

@@ -17,13 +17,27 @@ from torch._C import _DisableTorchDispatch as DisableTorchDispatch
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode_stack,
+    _pop_mode,
+    _push_mode,
+)
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.checkpoint import CheckpointFunction
+from torch.utils.data import DataLoader
+from torch.utils.data.dataloader import _BaseDataLoaderIter as LoaderIterator
 
 from skipscope.global_state import is_isolated
 
-__all__ = ["DisableTorchDispatch", "DisableTorchFunction", "tree_leaves", "tree_map", "tree_map_only"]
+__all__ = [
+    "DisableTorchDispatch",
+    "DisableTorchFunction",
+    "LoaderIterator",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+]
 
 _TAKES_MANY_VERSIONS = torch.__version__ >= "2.7"
 
@@ -126,6 +140,10 @@ def without_dispatch_modes() -> Iterator[None]:
             _push_mode(mode)
 
 
+def has_dispatch_mode(kind: type) -> bool:
+    return any(isinstance(each, kind) for each in _get_current_dispatch_mode_stack())
+
+
 def unobserved() -> AbstractContextManager[Any]:
     """For our own work on the user's tensors, which their modes and subclasses must not see."""
     return _without_any_mode() if torch._C._len_torch_dispatch_stack() else DisableTorchFunction()
@@ -221,6 +239,11 @@ def step_without_hooks(optimizer: Optimizer, *closure: Callable[[], Any]) -> Any
 def local_part(tensor: Tensor) -> Tensor:
     """This process's shard of a DTensor. Any other tensor is its own."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def new_iterator(loader: DataLoader[Any]) -> LoaderIterator:
+    """One with workers of its own, even where the loader keeps a single iterator for all its epochs."""
+    return loader._get_iterator()
 
 
 def custom_function_of(tensor: Tensor) -> type | None:

@@ -166,7 +166,12 @@ def compiled(model):
     return torch.compile(model, backend="eager")
 
 
-@pytest.mark.parametrize("wrap", [compiled, nn.DataParallel, lambda model: compiled(nn.DataParallel(model))])
+def parallel(model):
+    """It would move the model to a machine's only GPU."""
+    return nn.DataParallel(model).cpu()
+
+
+@pytest.mark.parametrize("wrap", [compiled, parallel, lambda model: compiled(parallel(model))])
 def test_wrappers(mlp, wrap):
     x = torch.randn(5, 6)
     assert rows(wrap(mlp), x) == rows(mlp, x)

@@ -9,7 +9,7 @@ import os
 import random
 import threading
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, lru_cache, partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -133,6 +133,35 @@ def guarded_from_outside():
     return Net(forward, a=nn.Linear(4, 4), local=local, helper=helper)
 
 
+SET_UP, NOISE = set(), None
+
+
+class SetsItselfUp(nn.Linear):
+    """It notes elsewhere that it has done so."""
+
+    done = ()
+
+    def __init__(self, guard):
+        super().__init__(4, 4)
+        self.guard, self.token = guard, object()
+
+    def set_up(self):
+        self.register_buffer("scale", torch.arange(4.0))
+
+    cached, recently_cached = cache(set_up), lru_cache(8)(set_up)
+
+    def forward(self, x):
+        if "cached" in self.guard:
+            getattr(self, self.guard)()
+        elif self.token not in (*SET_UP, *SetsItselfUp.done):
+            self.bias.data.fill_(1) if self.guard == "weights" else self.set_up()
+            if self.guard == "class":
+                SetsItselfUp.done += (self.token,)
+            else:
+                SET_UP.add(self.token)
+        return super().forward(x if self.guard == "weights" else x * self.scale)
+
+
 def keeps_stale_views():
     layer = nn.Linear(4, 4)
     layer.halves, layer.unused = layer.weight.chunk(2), [nn.LazyLinear(4)]
@@ -161,6 +190,7 @@ def shrinks_sparse(m, x):
 
 STATEFUL = [
     guarded_from_outside,
+    *(partial(SetsItselfUp, each) for each in ("cached", "recently_cached", "global", "class", "weights")),
     keeps_stale_views,
     iterators,
     lambda: Net(shrinks_sparse, matrix=torch.eye(4).to_sparse_csr()),
@@ -179,7 +209,7 @@ STATEFUL = [
 
 
 class Tripwire:
-    """Makes the model raise at the end of a pass, once it is armed. A class's attributes are not restored."""
+    """Makes the model raise at the end of a pass, once it is armed."""
 
     passes = None
 
@@ -289,6 +319,21 @@ def test_a_dry_repair_of_a_failing_model_with_state():
     assert_twins(build, inputs, "repair", None)
 
 
+def test_a_global_generator_is_put_back_and_what_a_hook_collects_is_kept(monkeypatch):
+    monkeypatch.setitem(globals(), "NOISE", np.random.default_rng(0))
+    model, seen = Net(lambda m, x: m.a(x) * NOISE.random(), a=nn.Linear(4, 4)), []
+    model.register_forward_hook(lambda *_: seen.append(1))
+    skipscope.measure(model, torch.randn(8, 4))
+    assert (NOISE.random(), seen) == (np.random.default_rng(0).random(), [1])
+
+
+def test_a_model_that_draws_from_a_generator_function_is_refused_before_it_does():
+    model = Net(lambda m, x: m.a(x) * next(m.scales), a=nn.Linear(4, 4), scales=(n for n in range(1, 9)))
+    with pytest.raises(skipscope.InputError, match="generator that cannot be rewound"):
+        skipscope.diagnose(model, torch.randn(8, 4))
+    assert next(model.scales) == 1
+
+
 def test_large_weights_are_copied_only_before_a_write():
     model = nn.Sequential(nn.Embedding(4096, 4096), nn.Linear(4096, 4096))
     weight = model[0].weight[0].clone()
@@ -327,12 +372,12 @@ def test_a_loss_may_read_what_the_model_kept():
 
 
 def test_arguments_and_a_loaders_generator_are_left_as_they_were():
-    cache, generator = collections.Counter(), torch.Generator()
+    counts, generator = collections.Counter(), torch.Generator()
     model = Net(lambda m, x, cache=None: (cache and cache.update("a")) or m.a(x), a=nn.Linear(4, 4))
-    cache["a"], before = 1, generator.get_state()
-    skipscope.diagnose(model, (torch.randn(8, 4), cache))
+    counts["a"], before = 1, generator.get_state()
+    skipscope.diagnose(model, (torch.randn(8, 4), counts))
     skipscope.diagnose(model, DataLoader(TensorDataset(torch.randn(8, 4)), 8, True, generator=generator))
-    assert cache == {"a": 1}
+    assert counts == {"a": 1}
     assert torch.equal(generator.get_state(), before)
 
 

@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from typer.testing import CliRunner
 
 import skipscope
+from examples.findings import EXAMPLES
+from skipscope.capture import preserved
 from skipscope.cli.app import build
 from skipscope.measurement import pair_angles
 from tests.devices import stand_in
@@ -214,6 +216,80 @@ def test_autocast_changes_no_result_of_a_model_that_stays_in_float32(call):
     expected = call(*moved(*arguments))
     with torch.autocast("sim", torch.bfloat16):
         assert call(*moved(*arguments)) == expected
+
+
+@pytest.fixture
+def working_device():
+    yield
+    has_failed = stand_in.has_failed()
+    stand_in.reset()
+    assert not has_failed
+
+
+def on_device(*items, **options):
+    return torch.tensor(*items, device=DEVICE, **options)
+
+
+BAD_VALUES = {
+    "embedding": lambda x, bad: F.embedding(on_device([0, 3 + bad]), x),
+    "bags": lambda x, bad: F.embedding_bag(on_device([0, 1]), x, on_device([0, 2 + bad])),
+    "subscripts": lambda x, bad: x[None][x[:1, 0] == x[:1, 0], :, on_device([-4 - bad])],
+    "assignment": lambda x, bad: x.clone().index_put_((on_device([3 + bad]),), x[0]),
+    "index_select": lambda x, bad: x.index_select(-1, on_device([0 - bad])),
+    "gather": lambda x, bad: x.gather(1, on_device([[3 + bad]])),
+    "index_add": lambda x, bad: x.index_add(0, on_device([3 + bad]), x[:1]),
+    "take": lambda x, bad: x.take(on_device([15 + bad])),
+    "cross-entropy": lambda x, bad: F.cross_entropy(x, on_device([0, -100, 1, 3 + bad])),
+    "pixels": lambda x, bad: F.cross_entropy(x[None, :, None], on_device([[[0, 1, 2, -bad]]])),
+    "binary": lambda x, bad: F.binary_cross_entropy(x.sigmoid() + bad, x.sigmoid()),
+    "multinomial": lambda x, bad: (x.sigmoid() - bad).multinomial(1),
+}
+
+
+@pytest.mark.parametrize("name", BAD_VALUES)
+def test_a_value_that_would_end_the_devices_work_raises_an_error_instead(name, working_device):
+    (model,), x = moved(mlp(1)), INPUTS[:4, :4].to(DEVICE)
+    with preserved(model):
+        BAD_VALUES[name](x, 0)
+        with pytest.raises((IndexError, RuntimeError), match=r"out of bounds|Probabilities"):
+            BAD_VALUES[name](x, 1)
+    assert not stand_in.has_failed()
+    with pytest.raises(RuntimeError, match="device-side assert"):
+        BAD_VALUES[name](x, 1)
+    stand_in.reset()
+
+
+def test_a_later_label_that_is_no_class_is_reported(working_device):
+    (model,), labels = moved(mlp(1)), torch.cat([LABELS[:-1], torch.tensor([4])])
+    found = skipscope.diagnose(model, DataLoader(TensorDataset(INPUTS, labels), 8), loss=F.cross_entropy)
+    assert found.findings[0].code == "bad_data" and "has the label 4" in found.findings[0].message
+
+
+def test_a_trial_whose_steps_take_the_loss_out_of_its_domain_has_diverged(working_device):
+    model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(3)), nn.Linear(16, 1))
+    model, inputs, labels = moved(model, INPUTS, (LABELS[:, None] > 1).float())
+
+    def loss(scores, labels):
+        return F.binary_cross_entropy(scores.exp() / (1 + scores.exp()), labels)
+
+    optimizer = torch.optim.SGD(model.parameters(), 1e4, foreach=False)
+    found = skipscope.diagnose(model, inputs, labels=labels, loss=loss, optimizer=optimizer, predict=False)
+    assert (found.verdict, found.findings[0].code) == ("failing", "lr_too_high")
+
+
+@pytest.mark.parametrize("code", sorted(EXAMPLES.keys() - {"stale_gradients", "diverging"}))
+def test_each_finding_is_made_on_a_default_device_without_float64(code, working_device, monkeypatch):
+    def diagnose(model, inputs, **options):
+        new = dict(zip(list(model.parameters()), model.to(DEVICE).parameters(), strict=True))
+        for group in getattr(options.get("optimizer"), "param_groups", ()):
+            group.update(params=[new.get(each, each) for each in group["params"]], foreach=False)
+        with restricted():
+            return original(model, inputs, **options)
+
+    original = skipscope.diagnose
+    monkeypatch.setattr(skipscope, "diagnose", diagnose)
+    torch.manual_seed(0)
+    assert code in [each.code for each in EXAMPLES[code]().findings]
 
 
 def test_the_generator_of_the_device_is_seeded_by_repair_and_left_as_it_was():

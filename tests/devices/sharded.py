@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import skipscope
+from tests.devices import replicated
 from tests.devices.networks import INPUTS, LABELS, codes, mlp
 
 
@@ -103,6 +104,7 @@ if __name__ == "__main__":
     check_a_trial_in_the_middle_of_training()
     check_a_watch()
     check_refusals()
+    replicated.check()
     dist.barrier()
     dist.destroy_process_group()
     print("passed", flush=True)

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn, optim
 from torch.optim import lr_scheduler
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, Subset, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, Subset, TensorDataset
 
 import skipscope
 from benchmarks.pairs.networks import mlp
@@ -171,19 +171,37 @@ def test_an_optimiser_that_needs_a_closure_gets_one():
     assert trial.losses[-1] < trial.losses[0] / 2
 
 
-def test_no_more_is_taken_from_a_stream_than_the_trial_needs():
-    class Stream(IterableDataset):
-        items = iter(list(loader()) * 3)
+def test_a_rate_that_is_a_tensor_stays_one():
+    class Strict(optim.Adam):
+        def step(self, closure=None):
+            assert all(isinstance(group["lr"], torch.Tensor) for group in self.param_groups)
+            return super().step(closure)
 
-        def __iter__(self):
-            return self.items
+    model, rate = mlp(64, 64, 10), torch.tensor(2**-8)
+    optimizer = Strict(model.parameters(), rate)
+    expected = diagnose(model, optimizer=optim.Adam(model.parameters(), 2**-8)).trial.losses
+    assert diagnose(model, optimizer=optimizer).trial.losses == pytest.approx(expected, rel=1e-4)
+    assert skipscope.find_lr(model, loader(), optimizer=optimizer).lr
+    assert optimizer.param_groups[0]["lr"] is rate and rate == 2**-8
 
-    model = mlp(64, 64, 10)
-    diagnosis = diagnose(
-        model, DataLoader(Stream(), batch_size=None), optimizer=optim.Adam(model.parameters(), 3e-3)
-    )
-    assert diagnosis.verdict == "healthy"
-    assert len(list(Stream.items)) == 3 * 28 - 60
+
+class Spectral(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.modes = nn.Parameter(torch.randn(33, 33, dtype=torch.cfloat) / 8)
+
+    def forward(self, x):
+        return torch.relu(x + torch.fft.irfft(torch.fft.rfft(x) @ self.modes))
+
+
+def test_complex_weights_are_diagnosed_and_tried():
+    model = nn.Sequential(nn.Linear(64, 64), Spectral(), Spectral(), nn.Linear(64, 10))
+    assert skipscope.diagnose(model, IMAGES[:32], predict=False).verdict == "healthy"
+    optimizer = optim.Adam(model.parameters(), 3e-3)
+    found = diagnose(model, optimizer=optimizer)
+    assert found.verdict == "healthy" and 0.01 < found.trial.updates["1.modes"] < 1
+    assert 1e-3 <= skipscope.find_lr(model, loader(), optimizer=optimizer).lr <= 0.1
+    assert diagnose(model, optimizer=optim.Adam(model.parameters(), 1e-8)).findings[0].code == "lr_too_low"
 
 
 def test_a_loss_that_fails_only_once_the_model_is_confident_is_named():

@@ -28,6 +28,9 @@ class Backup:
         self._guard = guard = _CopyBeforeWrite(
             {each for each in storages if each is not None and each.nbytes()}
         )
+        self._weights = {_storage(each) for each in tensors if isinstance(each, nn.Parameter)}
+        self.has_changed_weights = False
+        """Whether the last block gave any parameter other numbers."""
         room = COPIED_AT_ONCE
         for tensor in updated:
             guard.copy(_storage(tensor))
@@ -40,22 +43,25 @@ class Backup:
     @contextmanager
     def guarding(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.callback(_restore_all, self._states)
+            stack.callback(self._restore_states)
             for state in self._states:
                 state.set_gradient_aside()
-            stack.callback(self._guard.restore)
+            stack.callback(self._restore_numbers)
             stack.callback(_active.reset, _active.set((*_active.get(), self._guard)))
             if self._guard.watched:
                 stack.enter_context(self._guard)
             yield
 
+    def _restore_numbers(self) -> None:
+        self.has_changed_weights = not self._weights.isdisjoint(self._guard.restore())
 
-def _restore_all(states: list["_TensorState"]) -> None:
-    """An error in one does not keep the others from being restored."""
-    with ExitStack() as stack:
-        for state in states:
-            if state.has_changed():
-                stack.callback(state.restore)
+    def _restore_states(self) -> None:
+        """An error in one does not keep the others from being restored."""
+        with ExitStack() as stack:
+            for state in self._states:
+                if state.has_changed():
+                    self.has_changed_weights |= isinstance(state.tensor, nn.Parameter) and state.has_moved()
+                    stack.callback(state.restore)
 
 
 def back_up_now(tensor: Tensor) -> None:
@@ -93,12 +99,16 @@ class _CopyBeforeWrite(_torch.DispatchMode):
             self.watched.remove(storage)
             self.copies[storage] = _bits(storage).clone()
 
-    def restore(self) -> None:
+    def restore(self) -> list[UntypedStorage]:
+        """Returns those that had changed."""
+        changed = []
         for storage, saved in self.copies.items():
             if storage.nbytes() != saved.nbytes:
                 storage.resize_(saved.nbytes)
             if not torch.equal(bits := _bits(storage), saved):  # the memory may be mapped read-only
                 bits.copy_(saved)
+                changed.append(storage)
+        return changed
 
 
 class _TensorState:
@@ -128,15 +138,18 @@ class _TensorState:
             or any(_torch.tensor_hooks(tensor))
             or (self.leaf and (not tensor.is_leaf or tensor.grad is not self.grad))
             or tensor.requires_grad != self.requires_grad
-            or (self.data is not None and not tensor.is_sparse and _moved(tensor, self.data))
+            or self.has_moved()
         )
+
+    def has_moved(self) -> bool:
+        return self.data is not None and not self.tensor.is_sparse and _moved(self.tensor, self.data)
 
     def restore(self) -> None:
         tensor, written = self.tensor, _torch.version(self.tensor) != self.version
         if self.leaf and not tensor.is_leaf:
             tensor.detach_()  # a signal was added to it in place
         with torch.inference_mode(tensor.is_inference()):
-            if self.data is not None and (written if tensor.is_sparse else _moved(tensor, self.data)):
+            if self.data is not None and (written if tensor.is_sparse else self.has_moved()):
                 tensor.data = self.data.clone() if tensor.is_sparse else self.data
             if self.leaf:
                 tensor.requires_grad, tensor.grad = self.requires_grad, self.grad

@@ -1,58 +1,126 @@
-"""Reads a user's DataLoader, and leaves its generators as they were."""
+"""Reads a user's DataLoader, so that it then gives the batches that it would have given anyway."""
 
-from collections.abc import Generator, Mapping
-from contextlib import closing
+import io
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from itertools import islice
+from numbers import Number
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, IterableDataset
 
-from skipscope.capture.snapshot import GENERATORS, Snapshot
+from skipscope import _torch
+from skipscope.capture.snapshot import CHANNELS, Refusal, Snapshot, smallest
+from skipscope.capture.variables import is_users_class, variables_of
 from skipscope.errors import InputError, wrap_user_errors
 from skipscope.global_state import fork_rng, on_callers_device
 
 LABEL_KEYS = "labels", "label"
 
+_WRAPPED_LOADER_NAMES = "_dataloader", "base_dataloader"
+"""Where Fabric and Accelerate keep the loader that they wrap."""
+
 
 def unwrapped_loader(inputs: Any) -> Any:
-    """The DataLoader inside Fabric's wrapper, which would count our reading as an epoch. Else the inputs."""
-    inner = getattr(inputs, "__dict__", {}).get("_dataloader")
-    return inner if isinstance(inner, DataLoader) else inputs
+    """A framework's wrapper would count our reading as an epoch, and may wait for the other processes."""
+    for name in _WRAPPED_LOADER_NAMES:
+        if isinstance(inner := getattr(inputs, "__dict__", {}).get(name), DataLoader):
+            return unwrapped_loader(inner)
+    return inputs
+
+
+class _LoaderState(Snapshot):
+    """That of the loader, its samplers, its data set and its transforms."""
+
+    not_saved = (Optimizer,)
+    largest_container = 256
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        super().__init__([loader])
+        self._is_stream = isinstance(loader.dataset, IterableDataset)
+        parts = list(self.seen.values())
+        # Any variable may hold a sampler's or a stream's position. Elsewhere, plain ones hold statistics.
+        self.add(variables_of(each for each in parts if self._is_stream or isinstance(each, Iterable)))
+        self.add(each for each in variables_of(parts) if not isinstance(each.read(), Number | list | dict))
+        for each in self._unsaved if self._is_stream else ():
+            if _feeds_stream(each):
+                raise InputError(self._refusal(each))
+        data = [each for each in self.tensors if each.layout == torch.strided and not each.requires_grad]
+        for each in smallest(data):
+            self._on_exit(_undo_writes, each, _torch.version(each), each.clone())
+
+    def _is_shared(self, item: Any) -> bool:
+        is_model = isinstance(item, nn.Module) and any(each.requires_grad for each in item.parameters())
+        return is_model or super()._is_shared(item)
+
+    def _substitute(self, item: Any) -> Any:
+        if isinstance(item, io.IOBase) and self._is_stream and not item.closed and not item.writable():
+            return Refusal(self._refusal(item))
+        return super()._substitute(item)
+
+    def _substitutes(self) -> Iterator[dict[int, Any]]:
+        """A loader that keeps its iterator, as with persistent workers, gets another."""
+        loaders = [each for each in self.seen.values() if isinstance(each, DataLoader)]
+        wrappers = {id(each): inner for each in loaders if (inner := unwrapped_loader(each)) is not each}
+        kept = [
+            (loader, name)
+            for loader in loaders
+            for name, held in vars(loader).items()
+            if isinstance(held, _torch.LoaderIterator)
+        ]
+        yield wrappers
+        yield from super()._substitutes()
+        for loader, name in kept:
+            vars(loader)[name] = _torch.new_iterator(loader)
+
+    def _refusal(self, item: Any) -> str:
+        return (
+            f"The DataLoader is fed by a stream that cannot start again ({type(item).__name__}), so "
+            "reading it would use up batches, and none was read. Pass a DataLoader of a list of batches, or "
+            "of an IterableDataset that opens its source in __iter__. Or use skipscope.watch, which reads no "
+            "batch itself."
+        )
+
+
+def _feeds_stream(shared: Any) -> bool:
+    """Whether it is a queue or a socket, or a part of a stream that another thread or process works on."""
+    if isinstance(shared, IterableDataset):
+        return True
+    held = (shared, *getattr(shared, "__dict__", {}).values()) if is_users_class(type(shared)) else [shared]
+    return any(issubclass(type(each), CHANNELS) for each in held)
+
+
+def _undo_writes(tensor: Tensor, version: int, saved: Tensor) -> None:
+    if _torch.version(tensor) != version:
+        tensor.copy_(saved)
 
 
 def items(loader: DataLoader[Any]) -> Generator[Any, None, None]:
     """One epoch. Read it under `fork_rng`, and close it."""
+    loader = unwrapped_loader(loader)
     advice = "Check that iterating over it runs."
-    with (
-        Snapshot(_random_parts(loader)),
-        wrap_user_errors("The DataLoader failed", advice, raises=InputError),
-    ):
-        with on_callers_device():
+    with ExitStack() as stack, wrap_user_errors("The DataLoader failed", advice, raises=InputError):
+        with _as_the_caller():
+            stack.enter_context(_LoaderState(loader))
             epoch = iter(loader)
+        if isinstance(epoch, Generator):  # so that its clean-up runs before the state is restored
+            stack.callback(epoch.close)
         while True:
-            with on_callers_device():  # the default must not reach the code that reads the item
+            with _as_the_caller():
                 taken = list(islice(epoch, 1))
             if not taken:
                 return
             yield taken.pop()
 
 
-def _random_parts(loader: DataLoader[Any]) -> list[Any]:
-    """The samplers, and the generators and transforms of the data set and of any inside it."""
-    parts, pending = (
-        [loader.generator, loader.sampler, loader.batch_sampler, loader.collate_fn],
-        [loader.dataset],
-    )
-    while pending:
-        for each in getattr(pending.pop(), "__dict__", {}).values():
-            inner = each if isinstance(each, list) and each and isinstance(each[0], Dataset) else [each]
-            pending += [
-                dataset
-                for dataset in inner
-                if isinstance(dataset, Dataset) and all(dataset is not part for part in parts)
-            ]
-            parts += [part for part in inner if callable(part) or isinstance(part, (*GENERATORS, Dataset))]
-    return parts
+@contextmanager
+def _as_the_caller() -> Iterator[None]:
+    """The caller's default device must not reach the code that reads an item, nor our modes the workers."""
+    with on_callers_device(), _torch.without_dispatch_modes():
+        yield
 
 
 def first_item(loader: DataLoader[Any]) -> Any:

@@ -1,14 +1,17 @@
 """Leaves a model, and the random state, as they were found."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from skipscope.capture.backup import Backup
-from skipscope.capture.snapshot import Snapshot
+from skipscope.capture.index_checks import checked_indices
+from skipscope.capture.snapshot import GENERATORS, Snapshot
+from skipscope.capture.variables import variables_of
 from skipscope.capture.whole_weights import whole_weights
 from skipscope.errors import ModelError
 from skipscope.global_state import fork_rng, paused_gc
@@ -41,14 +44,43 @@ class SavedState:
         with paused_gc():
             modules = list(model.modules())
             self._snapshot = Snapshot([*modules, *others])
+            variables = variables_of(self._snapshot.seen.values())
+            self._snapshot.add(each for each in variables if isinstance(each.read(), (*GENERATORS, Iterator)))
             self._backup = Backup(self._snapshot.tensors, changing, updated)
+            # The passes before a trial have already shown whether the model sets itself up.
+            self._variables = Snapshot(() if updated else variables, self._snapshot.seen)
+        self._model, self._parallel = model, [each for each in self._snapshot.modules if _local_forward(each)]
         self._has_eval_rnn = any(isinstance(each, nn.RNNBase) and not each.training for each in modules)
 
     @contextmanager
     def restored(self) -> Iterator[None]:
         backend = _without_cudnn() if self._has_eval_rnn else nullcontext()
-        with fork_rng(), self._snapshot, self._backup.guarding(), _no_cast_cache(), backend:
-            yield
+        try:
+            with (
+                fork_rng(),
+                self._snapshot,
+                self._backup.guarding(),
+                checked_indices(self._model),
+                _no_cast_cache(),
+                backend,
+            ):
+                for module in self._parallel:
+                    vars(module)["forward"] = _local_forward(module)
+                yield
+        finally:
+            # A model that has changed itself may have noted that outside, and would not do it again.
+            if self._snapshot.has_changed or self._backup.has_changed_weights:
+                self._variables.restore()
+
+
+def _local_forward(module: nn.Module) -> Callable[..., Any] | None:
+    """For a module that works with other devices or processes, what it computes without them."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return module.module.__call__
+    is_synchronized = (
+        isinstance(module, nn.SyncBatchNorm) and type(module).forward is nn.SyncBatchNorm.forward
+    )
+    return MethodType(nn.BatchNorm1d.forward, module) if is_synchronized else None
 
 
 def _require_weights(model: nn.Module) -> None:

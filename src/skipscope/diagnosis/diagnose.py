@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from skipscope.capture import Loss, preserved
 from skipscope.capture.modules import members, unwrapped
-from skipscope.capture.whole_weights import whole_weights
+from skipscope.capture.one_process import in_one_process
 from skipscope.diagnosis.coverage import what_was_checked, what_was_not
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.findings import (
@@ -108,7 +108,7 @@ def diagnose(
                 "predict=False. Call the function, and pass the model that it returns."
             )
         return predicted_diagnosis(model, inputs, labels, batch_axis, memory, progress)
-    with whole_weights(model, optimizer):
+    with in_one_process(model, optimizer):
         setup = TrainingSetup.of(
             model,
             inputs,

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from skipscope.diagnosis.passes import Passes, has_changed
 from skipscope.errors import ModelError
-from skipscope.graph import Value, ops
+from skipscope.graph import Value
+from skipscope.graph.topology import may_index_examples
 from skipscope.measurement.angles import root_mean_square as rms
 
 _BATCHES = [2, 1, 3], [3, 1, 4]
@@ -60,14 +61,12 @@ def _agree(first: Tensor, second: Tensor) -> bool:
 
 
 def _can_be_cut(passes: Passes) -> bool:
-    """Indices of examples, such as a graph's edges, would point outside a smaller batch."""
+    """Whether every index stays valid in a smaller batch, which a graph's edges or a list of boxes do not."""
     batch = passes.batch
     if batch.listed or batch.count <= max(map(max, _BATCHES)):
         return False
-    indices = [each for each in batch.tensors if not each.is_floating_point() and each.dtype != torch.bool]
-    is_graph = any(batch.axis_in(each) is None or each.shape == (2, batch.count) for each in indices)
-    scatters = batch.tensors[0].ndim < 3 and batch.tensors[0].is_floating_point()
-    return not (is_graph or (scatters and any(node.op in ops.SCATTERS for node in passes.graph.nodes)))
+    is_per_example = all(batch.axis_in(each) or batch.is_mask(each) for each in batch.tensors)
+    return is_per_example and not any(map(may_index_examples, passes.graph.recorded))
 
 
 def _run(passes: Passes, values: list[Value], examples: list[int]) -> dict[Value, Tensor] | None:

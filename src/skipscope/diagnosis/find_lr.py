@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from skipscope.capture import Loss
-from skipscope.capture.whole_weights import whole_weights
+from skipscope.capture.one_process import in_one_process
 from skipscope.diagnosis.diagnose import as_in_training, examine, require_loss
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.rate_search import RUN_STEPS, WARMUP, RateSearch
@@ -58,7 +58,7 @@ def find_lr(
         raise InputError(
             "find_lr needs the optimiser, such as optimizer=torch.optim.AdamW(model.parameters())."
         )
-    with whole_weights(model, optimizer), fork_rng(0):
+    with in_one_process(model, optimizer), fork_rng(0):
         setup = TrainingSetup.of(
             model,
             inputs,

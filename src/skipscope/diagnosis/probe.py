@@ -23,6 +23,7 @@ from skipscope.graph.layers import dropout_rate
 from skipscope.graph.nodes import ancestors
 from skipscope.graph.rerun import rerun_move
 from skipscope.graph.topology import Head, source_row
+from skipscope.measurement.angles import as_real
 from skipscope.measurement.angles import root_mean_square as rms
 
 LEARNING_RATE = 3e-4
@@ -248,7 +249,7 @@ def _adam_update_size(centred: _Sample, shared: _Sample, centred_scale: float, s
 
 def _sample(gradient: Tensor) -> _Sample:
     """The stride is prime to the size, so that it meets every row and column."""
-    entries = gradient.to_dense().reshape(-1)
+    entries = as_real(gradient.to_dense()).reshape(-1)
     stride = max(len(entries) // _SAMPLED, 1)
     while math.gcd(stride, len(entries) or 1) > 1:
         stride += 1

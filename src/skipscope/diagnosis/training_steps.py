@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from skipscope.capture.modules import device_of, unwrapped
 from skipscope.capture.outputs import tensors_in
 from skipscope.devices import without_autocast
 from skipscope.diagnosis.training_setup import TrainingSetup
-from skipscope.errors import wrap_user_errors
+from skipscope.errors import SkipscopeError, wrap_user_errors
 from skipscope.global_state import on_callers_device
 from skipscope.graph import Graph
 from skipscope.measurement.angles import root_mean_square
@@ -109,7 +109,9 @@ class TrainingSteps:
         if factor is None:
             factor = min((len(self.losses) + 1) / (min(self.setup.schedule.warmup, _LONGEST_WARMUP) + 1), 1)
         for group, rate in zip(self.setup.groups, self.rates, strict=True):
-            if rate:
+            if rate and isinstance(group["lr"], Tensor):  # a capturable or quantised optimiser needs one
+                group["lr"] = torch.full_like(group["lr"], rate * factor)
+            elif rate:
                 group["lr"] = rate * factor
         self.losses.append(float(self._backward()))
         for optimizer in self.setup.optimizers if self.finite else ():
@@ -133,17 +135,32 @@ class TrainingSteps:
         for parameter in self._trained:
             parameter.grad = None
 
+    def _loss(self) -> Tensor:
+        """NaN if the steps have broken the pass, as when a loss refuses the NaN that it is given."""
+        with eagerly():
+            try:
+                return loss_on(self.setup, self.graph, self.loss, self.batch)
+            except SkipscopeError:
+                if not self.losses or self._runs(self.setup.batch):
+                    raise
+        return torch.tensor(math.nan)
+
+    def _runs(self, batch: Batch) -> bool:
+        with suppress(SkipscopeError):
+            loss_on(self.setup, self.graph, self.loss, batch)
+            return True
+        return False
+
     def _backward(self) -> Any:
         self.clear_gradients()
-        with eagerly():
-            loss = loss_on(self.setup, self.graph, self.loss, self.batch)
+        loss = self._loss()
         self.finite = bool(loss.isfinite())
         if loss.requires_grad and self._trained and self.finite:
             with (
                 wrap_user_errors("The backward pass failed", "Check that loss.backward() runs at each step."),
                 without_autocast(loss.device),
             ):
-                loss.backward(inputs=self._trained)
+                _set_gradients(loss, self._trained)
             gradients = [
                 each.grad for each in self._trained if each.grad is not None and not each.grad.is_sparse
             ]
@@ -151,6 +168,19 @@ class TrainingSteps:
             if self.setup.clip:
                 torch.nn.utils.clip_grad_norm_(self._trained, self.setup.clip)
         return loss.detach()
+
+
+def _set_gradients(loss: Tensor, weights: list[Tensor]) -> None:
+    """As `backward`, but without the hooks that follow it, such as those of DDP's reducer."""
+    weights = list(dict.fromkeys(weights))
+    found = list(torch.autograd.grad(loss, weights, allow_unused=True))
+    for weight in reversed(weights):
+        if (gradient := found.pop()) is None:
+            continue
+        if weight.grad is not None:  # a reversible layer has run a backward pass of its own
+            weight.grad = weight.grad + gradient
+        else:  # a copy, since gradients may share their memory, or have another layout than their weights
+            weight.grad = gradient if gradient.is_sparse else torch.empty_like(weight).copy_(gradient)
 
 
 def relative_change(now: Tensor, before: Tensor) -> float:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from statistics import median
 from typing import Any, NamedTuple
@@ -17,6 +18,8 @@ from skipscope.diagnosis.forecast import LossCurve, features, is_too_early, scor
 from skipscope.diagnosis.scores import verdict_at
 from skipscope.diagnosis.trace import Trace
 from skipscope.diagnosis.training_steps import TrainingSteps, relative_change
+from skipscope.errors import SkipscopeError
+from skipscope.measurement.angles import as_real
 from skipscope.progress import Progress, silent
 from skipscope.records import Trial, Verdict
 
@@ -105,7 +108,9 @@ def trace_of(
     """Call it while the model still has the trained weights, whose evidence `measure_end` gives."""
     changes, first_updates = [(now, before) for _, now, before in run.changes], run.first_updates
     unchanged = _unchanged(changes)
-    end = measure_end()
+    end = start
+    with suppress(*[] if run.finite else [SkipscopeError]):
+        end = measure_end()
     end.trained = start.trained
     updates = {id(now): relative_change(now, before) for now, before in changes}
     of_matrices = (
@@ -174,14 +179,12 @@ def _unchanged(changes: list[tuple[Tensor, Tensor]]) -> float:
 
 
 def _shrinkage(changes: list[tuple[Tensor, Tensor]]) -> float:
+    matrices = ((as_real(now.detach()), as_real(before)) for now, before in changes if now.ndim > 1)
     cosines = [
         float(
-            torch.cosine_similarity(
-                (before - now.detach()).flatten().float(), before.flatten().float(), 0, eps=1e-30
-            )
+            torch.cosine_similarity((before - now).flatten().float(), before.flatten().float(), 0, eps=1e-30)
         )
-        for now, before in changes
-        if now.ndim > 1
+        for now, before in matrices
     ]
     return median(cosines or [0.0])
 
@@ -191,7 +194,10 @@ def _numerical_faults(evidence: Evidence, run: TakenSteps) -> dict[str, Fault]:
     *earlier, _ = run.losses
     if earlier and earlier[-1] > earlier[0] + abs(earlier[0]):
         return {}
-    last = Evidence.of(replace(evidence.setup, batch=run.batch))
+    try:
+        last = Evidence.of(replace(evidence.setup, batch=run.batch))
+    except SkipscopeError:  # the model or the loss refuses what is not finite
+        return {}
     if growth(last) > EXPLODED * growth(evidence):
         return {}
     for check in (overflow, exploding_gradients):

@@ -39,6 +39,11 @@ ELEMENTWISE = _names(
 SUMS = _names("add lerp addcmul")
 REDUCTIONS = _names("mean sum var std var_mean std_mean norm vector_norm amax amin max min logsumexp")
 SCATTERS = _names("index_add index_reduce scatter_add scatter_reduce")
+LOOKUPS = _names("getitem index_select gather take take_along_dim")
+TAKE_POSITIONS = SCATTERS | _names(
+    "scatter setitem index_put index_copy index_fill put embedding_bag segment_reduce unknown"
+)
+"""These are given positions in a tensor whose size may follow that of the batch."""
 PRODUCTS = _names("matmul mm bmm baddbmm einsum")
 
 READS_NOTHING = _names(

@@ -93,6 +93,18 @@ def examples_are_nodes(graph: Graph) -> bool:
     return len(graph.sources[0].shape) < 3 and any(map(passes_messages, graph.nodes))
 
 
+def may_index_examples(node: Node) -> bool:
+    """Whether it takes an index that may point outside a smaller batch. A constant table keeps its size."""
+    has_integers = any(
+        not (each.dtype.is_floating_point or each.dtype == torch.bool) for each in node.inputs[1:]
+    )
+    if node.op == "embedding":
+        return any(each.varies for each in node.inputs[1:])
+    if node.op in ops.LOOKUPS:
+        return has_integers and node.inputs[0].varies
+    return has_integers and (node.op in ops.TAKE_POSITIONS or "sparse" in node.op)
+
+
 def is_normalised_in_loss(graph: Graph) -> bool:
     """Whether the loss reads only the output's direction, as a cosine or an angular margin does."""
     behind = ancestors(graph.loss_values, lambda value: bool(value.node and value.node.op in _SCALE_FREE))

@@ -130,8 +130,14 @@ def root_mean_square(tensor: Tensor) -> float:
     return scale * (float(length) / math.sqrt(tensor.numel())) if math.isfinite(scale) else scale
 
 
+def as_real(tensor: Tensor) -> Tensor:
+    """A complex entry becomes a pair of real ones, along a new last axis."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def as_vectors(features: Tensor) -> Tensor:
     """(inputs, ...) to (inputs, size), with the features in the order of memory, which spares a copy."""
+    features = as_real(features)
     if not features.is_contiguous():
         features = features.permute(0, *sorted(range(1, features.ndim), key=features.stride, reverse=True))
     return features.detach().reshape(features.shape[0], -1)

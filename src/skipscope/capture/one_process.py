@@ -1,0 +1,39 @@
+"""Keeps an analysis within its own process.
+
+How many passes it takes depends on its batches, so the other processes would not join its collectives.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from skipscope import _torch
+from skipscope.capture.index_checks import checked_indices
+from skipscope.capture.whole_weights import whole_weights
+from skipscope.errors import ModelError
+
+
+@contextmanager
+def in_one_process(model: object, optimizers: object = None) -> Iterator[None]:
+    """For an analysis of many passes. Any shards are gathered first."""
+    with whole_weights(model, optimizers), ExitStack() as stack:
+        if isinstance(model, nn.Module):
+            stack.enter_context(checked_indices(model))
+        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            stack.enter_context(_WithoutCollectives())
+        yield
+
+
+class _WithoutCollectives(_torch.DispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            raise ModelError(
+                f"The model, the loss or the optimiser exchanges tensors with other processes ({func}). "
+                "Those would not join a diagnosis's passes, so it was stopped before the exchange. Make "
+                "the call before init_process_group, pass a loss and an optimiser that work alone, or use "
+                "skipscope.watch."
+            )
+        return func(*args, **kwargs or {})
