@@ -26,7 +26,7 @@ PRIVATE = {
     "Loaded": {"inferred"},
     "Run": {"manifest"},
     "Watch": {"__init__"},
-    "Data": {"imagenet_indices"},
+    "Data": {"imagenet_indices", "may_be_regression"},
     "Tensors": {"fitted"},
     "ImageFiles": {"fitted", "augment", "preprocessing"},
     "Coco": {"scenes", "fingerprint"},

@@ -148,7 +148,7 @@ def test_other_kinds_of_row_numbers(tmp_path, name, cell, note):
     assert f"{note}: {name!r}" in data.notes[0] if note else not data.notes
 
 
-@pytest.mark.parametrize("header", ["400,410,420,430", "1,2,3,4", "-1,0,1,2"])
+@pytest.mark.parametrize("header", ["400,410,420,430", "0,1,2,3"])
 def test_a_header_can_be_all_numbers(tmp_path, header):
     data = read(tmp_path, numbered(header, lambda i: f"0.{i},{i % 4}.5,{i % 5}.5,{i % 2}"))
     assert (len(data.train), data.classes) == (30, ("0", "1"))
@@ -157,7 +157,7 @@ def test_a_header_can_be_all_numbers(tmp_path, header):
 def test_a_table_of_names_needs_no_header(tmp_path):
     rows = [f"{'abc'[i % 3]},{'uv'[i % 5 > 1]},{'xy'[i % 2]}" for i in range(60)]
     data = read(tmp_path, "\n".join(rows), ":3")
-    assert data.train.labels.tolist() == [0, 1] * 30 and "Line 1 is taken as data" in data.notes[0]
+    assert data.train.labels.tolist() == [0, 1] * 30
 
 
 @pytest.mark.parametrize("separator", " ,\t")
@@ -191,9 +191,96 @@ def test_numbers_can_be_a_header(tmp_path, header):
     assert "Line 1 is taken as the header" in data.notes[-1]
 
 
-def test_a_rare_class_in_the_first_row_is_no_header(tmp_path):
-    data = read(tmp_path, numbered("0.3,0.1,0.2,c", lambda i: f"0.{i},0.{i % 4},0.{i % 5},{'ab'[i % 2]}"))
-    assert data.classes == ("a", "b", "c") and "Line 1 is taken as data" in data.notes[-1]
+def measured(i):
+    return f"0.{i},0.{i % 4},0.{i % 5},{'ab'[i % 2]}"
+
+
+def counted(i):
+    return f"{i % 3},{i % 4},{i % 5},{i % 7}"
+
+
+@pytest.mark.parametrize(
+    ("first", "row"),
+    [
+        ("0.3,0.1,0.2,c", measured),
+        ("#DIV/0!,#VALUE!,#REF!,a", measured),
+        ("#DIV/0!,1,2,3", counted),
+        ("none,1,4,0", counted),
+        ("0,1,2,3", counted),
+        ("70,90,80,50", counted),
+    ],
+)
+def test_a_first_row_that_is_partly_unlike_the_others_is_refused(tmp_path, first, row):
+    with pytest.raises(InputError, match=r"Line 1 .* could be a header or a row of data"):
+        read(tmp_path, numbered(first, row))
+
+
+def test_the_name_or_the_number_of_the_label_settles_the_first_row(tmp_path):
+    text = numbered("0.3,0.1,0.2,c", measured)
+    assert read(tmp_path, text, ":4").classes == ("a", "b", "c")
+    assert read(tmp_path, text, ":C").classes == ("a", "b")
+    with pytest.raises(InputError, match=r"Line 1 .* 'none' in column '1'"):
+        read(tmp_path, numbered("none,1,3,0", counted), ":4")
+
+
+@pytest.mark.parametrize("cell", ["#DIV/0!", "n.a.", "<0.1"])
+def test_a_bad_cell_in_the_first_row_is_refused_as_in_any_other(tmp_path, cell):
+    with pytest.raises(InputError, match=f"Line 1 .* '{cell}' in column '1'"):
+        read(tmp_path, numbered(f"{cell},0.1,0.2,a", measured))
+
+
+def test_a_class_that_is_called_target_makes_no_header(tmp_path):
+    data = read(tmp_path, numbered("0.5,target", lambda i: f"0.{i},{['target', 'noise'][i % 2]}"))
+    assert len(data.train) == 31
+
+
+COLUMNS = {
+    "name": lambda i: "abc"[i % 3],
+    "flag": lambda i: i % 5 // 3,
+    "age": lambda i: 18 + 7 * i % 50,
+    "size": lambda i: i % 9 / 8,
+    "remark": lambda i: f"remark {i}",
+}
+
+
+def table_of(layout):
+    """From words such as "size name=class", for a column of each kind under its own name or another."""
+    kinds, names = zip(*((word.split("=")[0], word.split("=")[-1]) for word in layout.split()), strict=True)
+    return numbered(",".join(names), lambda i: ",".join(str(COLUMNS[kind](i)) for kind in kinds), 200)
+
+
+@pytest.mark.parametrize(
+    ("layout", "label"),
+    [
+        ("age size name", "name"),
+        ("age size flag remark", "flag"),
+        ("name flag=Target size", "Target"),
+        ("name=class size flag", "class"),
+        ("name size flag=y", "y"),
+        ("size age", None),
+    ],
+)
+def test_a_label_is_taken_by_its_name_or_as_the_only_classes_and_last(tmp_path, layout, label):
+    found = read(tmp_path, table_of(layout)).table.label
+    assert (found and found.name) == label
+    assert read(tmp_path, table_of(layout).replace(",", ";").replace(".", ",")).table.label == found
+
+
+@pytest.mark.parametrize(
+    ("layout", "rivals"),
+    [
+        ("name size flag", "'name', 'flag'"),
+        ("size flag name", "'flag', 'name'"),
+        ("name size age", "'name'"),
+        ("flag name=class size flag=alone", "'flag', 'class', 'alone'"),
+        ("size=x flag=y name", "'y', 'name'"),
+        ("name=label size flag=target", "'label', 'target'"),
+    ],
+)
+def test_any_other_label_must_be_named(tmp_path, layout, rivals):
+    with pytest.raises(InputError, match=f"{rivals} of .* could be the label.*pets.csv:COLUMN"):
+        read(tmp_path, table_of(layout))
+    assert read(tmp_path, table_of(layout), ":").train.labels is None
 
 
 @pytest.mark.parametrize("classes", ["ab", "01"])

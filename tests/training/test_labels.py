@@ -7,9 +7,12 @@ import torch
 from sklearn.datasets import load_diabetes
 from torch import nn
 from torch.utils.data import TensorDataset
+from typer.testing import CliRunner
 
 import skipscope
+from skipscope.cli.app import build
 from skipscope.data import load_data
+from skipscope.loading.batch_for_model import load_with_batch
 
 QUICK = {"tensorboard": False, "snapshots": 0, "epochs": 1}
 
@@ -66,3 +69,34 @@ def test_regression_is_named(tmp_path, form, scale):
     for model in ("mlp-2", nn.Linear(10, 1)):
         with pytest.raises(skipscope.InputError, match=r"regression.*a loop of your own"):
             skipscope.train(model, forms.get(form, tmp_path / f"d.{form}"), **QUICK)
+
+
+PRICES = 80_000 + 2_150 * (np.arange(260) * 5 % 97)
+
+
+@pytest.mark.parametrize(
+    "targets", [PRICES, 18 + np.arange(600) % 50, PRICES[:15]], ids=["prices", "ages", "few rows"]
+)
+def test_a_quantity_is_regression_however_often_its_values_recur(targets):
+    with pytest.raises(skipscope.InputError, match=r"regression.*num_classes="):
+        skipscope.train("mlp-2", (torch.randn(len(targets), 3), targets), **QUICK)
+
+
+@pytest.fixture
+def houses(tmp_path):
+    table = pd.DataFrame({"size": np.arange(260) / 8, "age": np.arange(260) % 6, "target": PRICES})
+    table.to_csv(tmp_path / "houses.csv", index=False)
+    return str(tmp_path / "houses.csv")
+
+
+def test_such_numbers_are_classes_if_the_user_says_so(houses, tmp_path):
+    assert len(skipscope.train("mlp-2", (torch.randn(260, 3), PRICES.astype(str)), **QUICK).classes) == 97
+    run = skipscope.train("mlp-2", houses, options={"num_classes": 97}, out=tmp_path / "run", **QUICK)
+    assert skipscope.evaluate(run.folder, houses).loss == pytest.approx(run.metrics["loss"])
+    assert len(skipscope.train("mlp-2", houses, out=run.folder, resume=True, epochs=2).history) == 2
+    assert load_with_batch(str(run.folder), data=houses).labels is not None
+
+
+def test_the_other_commands_do_not_take_a_quantity_for_classes(houses):
+    assert load_with_batch("mlp-2", data=houses).labels is None
+    assert "regression" in CliRunner().invoke(build(), ["fewshot", "--data", houses]).stderr

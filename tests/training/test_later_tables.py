@@ -58,7 +58,7 @@ def run(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SKIPSCOPE_CACHE", str(folder / "cache"))
         patch.setattr(RunWriter, "draw", lambda *_: None)
-        return skipscope.train("mlp-2", folder / "train.csv", out=folder / "run", **QUICK)
+        return skipscope.train("mlp-2", folder / "train.csv", label="fate", out=folder / "run", **QUICK)
 
 
 @pytest.fixture
@@ -110,7 +110,7 @@ def test_any_few_rows_in_any_order_of_columns_are_read_as_in_training(run, save,
 
 
 def test_the_decimal_mark_is_remembered(save):
-    run = skipscope.train("mlp-2", save(FORMS["German"](TRAIN)), **QUICK)
+    run = skipscope.train("mlp-2", save(FORMS["German"](TRAIN)), label="fate", **QUICK)
     result = skipscope.evaluate(run, save("age;fare;port;deck;fate\n40,125;1.200;Cork;A;lost"))
     row = {"age": 40.125, "fare": 1200, "port": "Cork", "deck": "A", "fate": "lost"}
     assert result.loss == expected_loss(run, pd.DataFrame([row]))
@@ -141,7 +141,7 @@ def test_what_does_not_match_is_named(run, save, content, message):
 
 def test_loaded_data_is_read_again_and_keeps_its_rows(run, save):
     table = TEST[TEST.port != "York"].iloc[:, ::-1].reset_index(drop=True)
-    data = load_data(path := save(table))
+    data = load_data(path := save(table), label="fate")
     path.unlink()
     loaded = skipscope.load_model(run.folder)
     assert skipscope.evaluate(loaded, data).loss == expected_loss(run, table)
@@ -152,10 +152,10 @@ def test_loaded_data_is_read_again_and_keeps_its_rows(run, save):
 
 
 def test_data_that_was_changed_after_loading_is_never_replaced_by_its_file(run, save):
-    data = load_data(save(TRAIN))
+    data = load_data(save(TRAIN), label="fate")
     changed = replace(data, train=Tensors(data.train.inputs * 0, data.train.labels))
     assert len(skipscope.evaluate(run, changed).predictions.unique()) == 1
-    data = load_data(save(TRAIN.iloc[:, ::-1]))
+    data = load_data(save(TRAIN.iloc[:, ::-1]), label="fate")
     data.train.inputs.mul_(2)
     with pytest.raises(skipscope.InputError, match="cannot be read again"):
         skipscope.evaluate(run, data)
@@ -184,6 +184,18 @@ def test_a_run_of_the_first_release_reads_its_table_as_it_did(save):
         skipscope.evaluate(RELEASED, save("sales;label\n0.5;EU"))
 
 
+def test_a_run_of_the_first_release_keeps_the_label_that_it_guessed(save):
+    """Today any of these columns could be the label."""
+    rows = "".join(f"{i % 3};{i % 4};{['EU', 'NA'][i % 2]}\n" for i in range(20))
+    assert skipscope.evaluate(RELEASED, save("Nr;sales;region\n" + rows)).labels.tolist() == [0, 1] * 10
+
+
+def test_a_bad_cell_in_the_first_row_of_a_later_table_makes_no_header(save):
+    run = skipscope.train("mlp-2", save("".join(f"{i}.5,{'ab'[i % 2]}\n" for i in range(20))), **QUICK)
+    with pytest.raises(skipscope.InputError, match=r"Line 1 .* '#DIV/0!'"):
+        skipscope.evaluate(run, save("#DIV/0!,a\n1.5,b\n2.5,a"))
+
+
 def test_a_run_of_the_first_release_resumes(tmp_path):
     folder = shutil.copytree(RELEASED, tmp_path / "run")
     run = skipscope.train("highway-1", RELEASED / "table.csv", out=folder, resume=True, epochs=3)
@@ -208,6 +220,8 @@ def test_fine_tuning_on_the_same_columns_keeps_their_meaning(run, save, tmp_path
     assert len(skipscope.train(run.folder, path, out=out, resume=True, epochs=3).history) == 3
 
     renamed = save(TRAIN.rename(columns={"fate": "outcome"}))
-    assert skipscope.train(run.folder, renamed, **QUICK).classes == run.classes
+    with pytest.raises(skipscope.InputError, match="lacks the label column 'fate'"):
+        skipscope.train(run.folder, renamed, **QUICK)
+    assert skipscope.train(run.folder, renamed, label="outcome", **QUICK).classes == run.classes
     with pytest.raises(skipscope.InputError, match=r"lacks columns .* train a new model"):
-        skipscope.train(run.folder, save(TRAIN.drop(columns="age")), **QUICK)
+        skipscope.train(run.folder, save(TRAIN.drop(columns="age")), label="fate", **QUICK)

@@ -1,6 +1,7 @@
 """`skipscope fewshot`."""
 
-from typing import Annotated, Literal
+from enum import StrEnum
+from typing import Annotated
 
 import typer
 
@@ -10,6 +11,11 @@ from skipscope.cli.console import note, progress_bar
 from skipscope.cli.outputs import print_and_save_scores
 
 FAMILIES = ["mlp-3", "mlp-20", "highway-20", "residual-20", "residual-bn-20"]
+
+
+class Kind(StrEnum):
+    NNGP = "nngp"
+    NTK = "ntk"
 
 
 def fewshot(
@@ -24,8 +30,8 @@ def fewshot(
     ] = None,
     draws: Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="Labelled sets to sample.")] = 5,
     kind: Annotated[
-        Literal["nngp", "ntk"], typer.Option(case_sensitive=False, help="Which kernel to classify with.")
-    ] = "nngp",
+        Kind, typer.Option(case_sensitive=False, help="Which kernel to classify with.")
+    ] = Kind.NNGP,
     test_size: Annotated[int, typer.Option(min=1, metavar="N", help="The most test inputs to score.")] = 1000,
     option: opt.ModelOptions = None,
     input_shape: opt.InputShape = None,
@@ -42,10 +48,12 @@ def fewshot(
     options, shape, budget = opt.parse_options(option), opt.parse_shape(input_shape), opt.parse_memory(memory)
     with progress_bar() as progress:
         from skipscope.data import load_data
+        from skipscope.data.sets import refuse_regression
         from skipscope.kernels.fewshot import compare_kernels
         from skipscope.kernels.tile_plan import MEMORY
 
         source = load_data(data, progress=progress)
+        refuse_regression(source)
         note(*source.notes)
         loaded = {
             name: skipscope.load_model(
@@ -62,7 +70,7 @@ def fewshot(
             source,
             labels_per_class=labels_per_class or [10],
             draws=draws,
-            kind=kind,
+            kind=kind.value,
             test_size=test_size,
             seed=seed,
             memory=budget or MEMORY,

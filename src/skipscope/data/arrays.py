@@ -22,8 +22,7 @@ LABEL_WORDS = {"y", "label", "labels", "target", "targets"}
 TEST_WORDS = ("test", "val", "valid", "validation")
 GAP_WORDS = {"", "?", "na", "n/a", "n.a.", "<na>", "#n/a", "nan", "null", "none", "missing"}
 MAX_EXACT_FLOAT = 2**53  # beyond this, different whole numbers are the same float
-FEW_CLASSES = 20  # up to this many whole numbers are classes, however they are spread
-RARE_FRACTION = 0.2  # of a measured quantity's values, at least this fraction occur only once
+FEW_CLASSES = 20  # up to this many whole numbers are classes if they recur, and half as many in any case
 
 
 def read_numpy(path: Path) -> Data:
@@ -103,7 +102,7 @@ def from_arrays(source: Path, *pairs: Pair, names: Sequence[str] | None = None) 
     given = [None if y is None else _labels(y, len(x), source) for x, y in pairs]
     labels: list[Tensor | None] = [None] * len(pairs)
     classes: tuple[str, ...] = ()
-    notes = []
+    notes, is_quantity = [], False
     if any(y is not None and found is None for (_, y), found in zip(pairs, given, strict=True)):
         notes.append(
             f"The targets of {source.name} are left out, as for regression or segmentation: they have gaps, "
@@ -115,36 +114,32 @@ def from_arrays(source: Path, *pairs: Pair, names: Sequence[str] | None = None) 
             values, classes = np.arange(len(names)), tuple(names)
         else:
             classes = tuple(map(str, values.tolist()))
+            is_quantity = values.dtype.kind == "i" and looks_like_quantity(values, sum(map(len, inputs)))
         labels = [
             y if y is None else torch.from_numpy(values.searchsorted(y.astype(values.dtype))) for y in given
         ]
-    if _scattered_numbers(classes):
+    if is_quantity:
         notes.append(
-            f"The labels are taken as {len(classes):,} classes, though they may be a target for regression."
+            f"The labels of {source.name} look like a target for regression. They count as classes only for "
+            f"a model that was built with an output for each of their {len(classes):,} values."
         )
     if gaps := [repr(name) for name in classes if name.strip().lower() in GAP_WORDS]:
         notes.append(f"Labels that may mark a gap are taken as classes: {', '.join(gaps)}.")
     train, *test = map(Tensors, inputs, labels)
     return Data(
-        name=source.name, train=train, test=test[0] if test else None, classes=classes, notes=tuple(notes)
+        name=source.name,
+        train=train,
+        test=test[0] if test else None,
+        classes=classes,
+        notes=tuple(notes),
+        may_be_regression=is_quantity,
     )
 
 
-def _scattered_numbers(classes: Sequence[str]) -> list[int]:
-    """The classes, if they are many whole numbers that do not simply count from 0 or 1."""
-    if len(classes) <= FEW_CLASSES or not all(name.removeprefix("-").isdecimal() for name in classes):
-        return []
-    numbers = sorted(map(int, classes))
-    return [] if numbers[0] in (0, 1) and numbers[-1] - numbers[0] < len(numbers) else numbers
-
-
-def looks_like_regression(data: Data) -> bool:
-    """Whether whole-number labels are a quantity: many occur once, and they are not a sample of 0, 1, 2, …"""
-    numbers = _scattered_numbers(data.classes)
-    if not numbers or (numbers[0] in (0, 1) and numbers[-1] < 2 * len(numbers)):
-        return False
-    labels = [split.labels for split in (data.train, data.test) if split and split.labels is not None]
-    return int((torch.cat(labels).bincount() == 1).sum()) >= RARE_FRACTION * len(numbers)
+def looks_like_quantity(values: np.ndarray, examples: int) -> bool:
+    """Whether these different whole numbers are many, and are not most of those from 0 or 1 upwards."""
+    many = FEW_CLASSES if examples >= 2 * len(values) else FEW_CLASSES // 2
+    return len(values) > many and not (values.min() in (0, 1) and values.max() < 2 * len(values))
 
 
 def _are_pixels(array: object) -> bool:

@@ -28,7 +28,7 @@ def load_data(
 
     The names are digits, photos, mnist, fashion-mnist, cifar10 and cifar100. A folder in the working
     directory with one of those names takes its place. A table's column may also follow its path, as in
-    "iris.csv:species".
+    "iris.csv:species". "iris.csv:" has no label.
     """
     if table := find_table(source, label):
         from skipscope.data.tables.reader import read_table  # pandas is slow to import
@@ -79,9 +79,9 @@ def find_table(source: str | os.PathLike[str], label: str | None) -> tuple[Path,
     path = expand_user(source)
     with reading(path):
         found = plain_name(path.name).endswith(TABLES) and path.exists() and not path.is_dir()
-    return (path, label or column) if found else None
+    return (path, column if label is None else label) if found else None
 
 
 def _split_label(source: str | os.PathLike[str]) -> tuple[str, str | None]:
-    table = re.fullmatch(r"(.+\.(?:csv|tsv|txt)(?:\.\w+)?):(.+)", str(source), re.IGNORECASE)
+    table = re.fullmatch(r"(.+\.(?:csv|tsv|txt)(?:\.\w+)?):(.*)", str(source), re.IGNORECASE)
     return (table[1], table[2]) if table else (str(source), None)

@@ -18,6 +18,10 @@ OWN_LOOP = (
 )
 
 
+class AmbiguousError(InputError):
+    """A table does not show which column is its label, or whether its first row is a header."""
+
+
 class ColumnsError(InputError):
     """A table does not have the columns that a model was trained on."""
 
@@ -36,6 +40,8 @@ class Data:
     """Where the classes are WordNet ids, and this is known, their indices among ImageNet's 1,000."""
     table: TableSchema | None = field(default=None, repr=False)
     """How a table's columns became the features."""
+    may_be_regression: bool = field(default=False, repr=False)
+    """Private. Whether the labels are whole numbers that look like a quantity, such as prices or ages."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -86,6 +92,14 @@ def require_labels(data: Data, split: Split) -> Tensor:
         advice = "Give each input one class, by a folder per class, an array named y or a label column."
         raise InputError(" ".join([f"{data.name} has no class labels.", *data.notes, advice, OWN_LOOP]))
     return split.labels
+
+
+def refuse_regression(data: Data, way_out: str = "give them names") -> None:
+    if data.may_be_regression:
+        raise InputError(
+            f"The labels of {data.name} are {len(data.classes):,} different numbers that do not count up "
+            f"from 0 or 1, so this looks like regression. {OWN_LOOP} If they are classes, {way_out}."
+        )
 
 
 def match_classes(data: Data, classes: Sequence[str], class_ids: Sequence[str] | None = None) -> Data:

@@ -86,7 +86,8 @@ def load_with_batch(
         source = None
         if data is not None and not coco:
             source = _read(data, training_record(name, weights), progress)
-        classes = len(source.classes) if source and source.classes else None
+        has_classes = source and source.classes and (weights or not source.may_be_regression)
+        classes = len(source.classes) if source and has_classes else None
         loaded = load(input_shape or (source.shape if source else None), classes)
         pair = _with_examples(name, loaded, coco or source, input_shape, batch_size, seed, for_trial)
     return _on_device(pair, device) if allocate else pair
@@ -173,7 +174,7 @@ def _on_device(pair: ModelAndBatch, choice: Device) -> ModelAndBatch:
     elif device != CPU and not accelerator_of(model):
         try:
             with preserved(move(model, device)):
-                record(model, TrainingSetup.of(model, **pair.arguments()).batch)
+                record(model, TrainingSetup.of(model, **pair.arguments()).batch, varied=False)
         except ModelError as error:
             move(model, CPU)
             cause = error_text(error.__cause__ or error)

@@ -1,12 +1,13 @@
 """Fits a classifier and a data set together: the split, the preprocessing, the labels and the head."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from skipscope.data import Data, fit_preprocessing
-from skipscope.data.arrays import looks_like_regression
 from skipscope.data.image_scan import with_pixel_range
-from skipscope.data.sets import OWN_LOOP, match_classes, with_numbered_classes
+from skipscope.data.sets import match_classes, refuse_regression, with_numbered_classes
 from skipscope.data.splits import pixel_range_of
 from skipscope.errors import InputError, ModelError
 from skipscope.loading.model import materialised
@@ -43,7 +44,9 @@ def preprocessing_for(loaded: Loaded, data: Data, prepared: bool) -> Preprocessi
     return Preprocessing(shape=data.shape, mean=(), std=())
 
 
-def match_for_training(loaded: Loaded, data: Data, *, prepared: bool, seed: int) -> tuple[Loaded, Data, bool]:
+def match_for_training(
+    loaded: Loaded, data: Data, options: Mapping[str, Any], *, prepared: bool, seed: int
+) -> tuple[Loaded, Data, bool]:
     """The model with this run's preprocessing and classes, and data whose labels index its outputs.
 
     A trained head is kept only for the classes that it knows. Otherwise the model gets a new one, and
@@ -51,11 +54,8 @@ def match_for_training(loaded: Loaded, data: Data, *, prepared: bool, seed: int)
     """
     preprocessing = _training_preprocessing(loaded, data, prepared)
     loaded = replace(materialised(loaded, preprocessing.shape), preprocessing=preprocessing)
-    if looks_like_regression(data) and not _was_built_for(loaded, len(data.classes)):
-        raise InputError(
-            f"The labels of {data.name} are {len(data.classes):,} different numbers, many of which occur "
-            f"only once, so this looks like regression. {OWN_LOOP} If they are classes, give them names."
-        )
+    if not _was_built_for(loaded, len(data.classes), options):
+        refuse_regression(data, f"give them names, or build the model with num_classes={len(data.classes)}")
     if prepared and _labels_index_outputs(loaded, numbered := with_numbered_classes(data)):
         data = numbered
     if (count := len(data.classes)) < 2:
@@ -93,12 +93,12 @@ def _labels_index_outputs(loaded: Loaded, numbered: Data) -> bool:
     return outputs is None or max(outputs, 2) >= len(classes)
 
 
-def _was_built_for(loaded: Loaded, classes: int) -> bool:
+def _was_built_for(loaded: Loaded, classes: int, options: Mapping[str, Any]) -> bool:
     """Whether the model has an output for each class, other than by being fitted to the data just now."""
     if loaded.classes:
         return len(loaded.classes) >= classes
     outputs = loaded.inferred.outputs or 0
-    return outputs > classes if loaded.name else outputs >= classes
+    return outputs > classes if loaded.name and "num_classes" not in options else outputs >= classes
 
 
 def _has_head_for(loaded: Loaded, classes: int) -> bool:

@@ -80,7 +80,7 @@ def prepare_classifier(
         model, weights, options, input_shape=whole.shape, num_classes=classes, seed=given.seed
     )
     loaded, data, has_new_head = match_for_training(
-        original, hold_out(whole, given), prepared=dataset.is_prepared(source), seed=given.seed
+        original, hold_out(whole, given), options, prepared=dataset.is_prepared(source), seed=given.seed
     )
     if resumed:
         loaded = replace(loaded, preprocessing=resumed.manifest.preprocessing)

@@ -59,6 +59,8 @@ def read_columns(
 
     So does a column such as 950, 1.200, whose points could mark thousands, unless `legacy` is set.
     """
+    if not preview.sample:
+        raise InputError(f"{file.path} has no rows of data. Put one example on each line under the header.")
     samples = [set(cells_at(preview.sample, index)) - {""} for index in range(len(preview.names))]
     gaps = [MISSING if any("." in cell for cell in sample) else [""] for sample in samples]
     text = {*text} | {
@@ -111,8 +113,6 @@ def _read(file: StoredFile, preview: Preview, text: set[int], gaps: list[list[st
             for part, (index, values) in zip(parts, chunk.items(), strict=False):
                 part.append(values.array[rows] if index in text else _compact(values.to_numpy()[rows]))
 
-    if not any(rows.any() for rows in lines):
-        raise InputError(f"{file.path} has no rows of data. Put one example on each line under the header.")
     numbers = pd.Index(np.flatnonzero(np.concatenate(lines)) + 1)
     return [_concatenated(part, numbers, name) for part, name in zip(parts, preview.names, strict=True)]
 

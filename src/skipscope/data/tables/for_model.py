@@ -8,7 +8,7 @@ from functools import partial
 
 from skipscope.data.archives import StoredFile
 from skipscope.data.readers import find_table
-from skipscope.data.sets import ColumnsError, Data, with_notes
+from skipscope.data.sets import AmbiguousError, ColumnsError, Data, with_notes
 from skipscope.errors import InputError
 from skipscope.preprocessing import Preprocessing
 
@@ -50,15 +50,12 @@ def read_for_model(
 
 def _for_fine_tuning(read: Callable[..., Data], preprocessing: Preprocessing) -> Data:
     try:
-        known = read(preprocessing.table)
+        return read(preprocessing.table)
     except ColumnsError as error:
         if not _fits(data := read(None), preprocessing):
             raise ColumnsError(f"{error} For other columns, train a new model.") from error
         note = f"{data.name} has other columns than the model was trained on, and is read as a new table."
         return with_notes(data, note)
-    if not known.classes and _fits(data := read(None), preprocessing) and data.classes:
-        return data  # the label has a new name
-    return known
 
 
 def _without_schema(
@@ -71,10 +68,10 @@ def _without_schema(
     if legacy and is_training_data and is_training_data(legacy):
         return legacy
     legacy = legacy if legacy and _fits(legacy, preprocessing) else None
-    # Without `is_training_data`, this may be the training table, so the old reading comes first.
-    data = legacy if legacy and not is_training_data else read(None)
-    if legacy and not _fits(data, preprocessing):
-        data = legacy
+    data = legacy or read(None)
+    if legacy and is_training_data:  # without it, this may be the training table, so the old reading stays
+        with suppress(AmbiguousError):
+            data = today if _fits(today := read(None), preprocessing) else legacy
     if not _fits(data, preprocessing):
         raise ColumnsError(
             f"{data.name} gives {data.shape[0]:,} features, and the model takes {preprocessing.shape}. "

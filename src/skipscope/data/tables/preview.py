@@ -10,15 +10,15 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
-from skipscope.data.tables.cells import BOOLEANS, MISSING, NUMBER, normalised
+from skipscope.data.sets import AmbiguousError
+from skipscope.data.tables.cells import BOOLEANS, MISSING, NUMBER, normalised, quoted
 from skipscope.errors import InputError
 from skipscope.table_schema import TableSchema
 
 SEPARATORS = {"\t": 1, ";": 1, "|": 1, ",": 0.9, " ": 0.5}
 """Each with its weight. Commas and spaces count for less, since they also occur inside cells."""
-LABEL_NAMES = ("label", "labels", "class", "target")
+LABEL_NAMES = {"label", "labels", "class", "target"}
 PLAIN_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-MIN_REPEATS = 4  # numbers that occur this often on average are classes, and not measurements
 
 Row = list[str]
 
@@ -31,7 +31,7 @@ class Preview:
     """The number of lines above the data, the header's included."""
     sample: list[Row]
     """The first rows of data."""
-    notes: tuple[str, ...]
+    notes: list[str]
 
     @property
     def names(self) -> Row:
@@ -39,10 +39,11 @@ class Preview:
         return self.header or [str(number + 1) for number in range(max(map(len, self.sample)))]
 
 
-def preview_table(lines: list[str], path: Path, schema: TableSchema | None, *, legacy: bool) -> Preview:
+def preview_table(
+    lines: list[str], path: Path, schema: TableSchema | None, label: str | None, *, legacy: bool
+) -> Preview:
     """What a `schema` knows is not guessed. `legacy` keeps to the rules of the first release."""
     tables = {separator: _rows(lines, separator) for separator in SEPARATORS}
-    notes: list[str] = []
     if schema and schema.has_header and (found := _find_header(tables, schema)):
         (separator, start), has_header = found, True
     else:
@@ -50,21 +51,24 @@ def preview_table(lines: list[str], path: Path, schema: TableSchema | None, *, l
         start = _first_row(tables[separator], path)
         rows = [row for _, row in tables[separator]]
         first, *rest = rows[start:]
-        has_header = not _is_data(first, schema) if schema else _is_header(first, rest)
-        if not (schema or legacy):
-            has_header, notes = _check_against_rows(has_header, first, rest, tables[separator][start][0])
+        if schema or legacy:
+            has_header = not _is_data(first, schema) if schema else _was_header(first, rest)
+        else:
+            place = f"Line {tables[separator][start][0]} of {path}"
+            has_header = _is_header(first, rest, (label or "").strip().lower(), place)
         while start and not (has_header or legacy) and _is_row_with_gaps(rows[start - 1], first):
             start -= 1
 
     title_lines = tables[separator][start - 1][0] if start else 0
-    if title_lines:
-        notes.insert(0, f"The text above line {title_lines + 1} is skipped as a title.")
+    notes = [f"The text above line {title_lines + 1} is skipped as a title."] if title_lines else []
     line, first = tables[separator][start]
     sample = [row for _, row in tables[separator][start + has_header :]]
     if not has_header:
-        return Preview(separator, None, title_lines, sample, tuple(notes))
+        return Preview(separator, None, title_lines, sample, notes)
+    if not schema and _plain_numbers(first):
+        notes.append(f"Line {line} is taken as the header, though it holds numbers.")
     header = first if legacy else _without_comment_mark(first, sample, separator)
-    return Preview(separator, header, line, sample, tuple(notes))
+    return Preview(separator, header, line, sample, notes)
 
 
 def _find_header(tables: dict[str, list[tuple[int, Row]]], schema: TableSchema) -> tuple[str, int] | None:
@@ -141,52 +145,51 @@ def _is_row_with_gaps(row: Row, example: Row) -> bool:
     return len(row) == len(example) and len(same) > 1 and all(same)
 
 
-def _is_header(first: Row, rest: list[Row]) -> bool:
-    above_numbers = [
-        cell
-        for index, cell in enumerate(first)
-        if 2 * sum(bool(NUMBER.fullmatch(each)) for each in cells_at(rest, index)) > len(rest)
-    ]
-    filled = [cell for cell in first if cell]
-    return (
-        not above_numbers
-        or not all(map(_is_number_or_gap, above_numbers))
-        or any(cell.lower() in LABEL_NAMES for cell in first)
-        or (len(first) > 3 and filled == list(map(str, range(len(filled)))))
-    )
+def _holds_numbers(rows: list[Row], index: int) -> bool:
+    return 2 * sum(bool(NUMBER.fullmatch(each)) for each in cells_at(rows, index)) > len(rows)
 
 
-def _check_against_rows(has_header: bool, first: Row, rest: list[Row], line: int) -> tuple[bool, list[str]]:
-    """Whether the first row is a header after all, with a note where that is a guess.
+def _was_header(first: Row, rest: list[Row]) -> bool:
+    """By the rule of the first release."""
+    fitting = [_is_number_or_gap(cell) for index, cell in enumerate(first) if _holds_numbers(rest, index)]
+    names_label = any(cell.lower() in LABEL_NAMES for cell in first)
+    return not (fitting and all(fitting)) or names_label or _counts_columns(first)
 
-    A row of names that all recur below is data. A row such as `400,410,420,type` is a header if it shows two
-    signs: evenly spaced numbers, numbers far from those below, and a value that never recurs.
-    """
-    as_data = f"Line {line} is taken as data. If it is the header, give a column a new word as its name."
-    if has_header:
-        others = [row for row in rest if row != first]  # a header may be repeated
-        if all(cell in cells_at(others, index) for index, cell in enumerate(first)):
-            return False, [as_data]
-        return True, []
 
-    numbers, far = [], []
-    new_name = new_class = new_category = False
+def _counts_columns(row: Row) -> bool:
+    """As in the header that pandas writes for columns without names."""
+    return len(row) > 3 and all(cell == str(number) for number, cell in enumerate(filter(None, row)))
+
+
+def _is_header(first: Row, rest: list[Row], label: str, place: str) -> bool:
+    """Whether the first row is unlike the others. If it is only partly so, `label` must settle that."""
+    rest = [row for row in rest if row != first] or rest  # a header may be repeated
+    words, recurring, far = set(), 0, 0
     for index, cell in enumerate(first):
-        below = cells_at(rest, index)
-        if number := _plain_numbers([cell]):
-            values = _plain_numbers(below)
-            low, high = min(values, default=0), max(values, default=0)
-            numbers += number
-            far.append(len(values) > 2 and not 2 * low - high <= number[0] <= 2 * high - low)
-            new_class |= number[0] not in values and 0 < MIN_REPEATS * len(set(values)) <= len(values)
-        elif not _is_number_or_gap(cell) and normalised(cell) not in map(normalised, below):
-            new_name = True
-            new_category |= 2 * len(set(below)) <= len(below)
+        below, name = cells_at(rest, index), normalised(cell)
+        if _is_number_or_gap(cell):
+            if (number := _plain_numbers([cell])) and len(values := _plain_numbers(below)) > 2:
+                far += not 2 * min(values) - max(values) <= number[0] <= 2 * max(values) - min(values)
+        elif name in map(normalised, below):
+            recurring += 1
+        elif name in LABEL_NAMES or _holds_numbers(rest, index) or 2 * len(set(below)) <= len(below):
+            words.add(name)
+    numbers, alike = _plain_numbers(first), recurring + sum(bool(NUMBER.fullmatch(cell)) for cell in first)
     steps = {round(after - before, 6) for before, after in pairwise(numbers)}
-    spaced, distant = len(numbers) > 2 and len(steps) == 1 and steps != {0}, 2 * sum(far) > len(far)
-    if (distant and (new_name or spaced)) or (spaced and (new_category or new_class)):
-        return True, [f"Line {line} is taken as the header, though it holds numbers."]
-    return False, [as_data] if new_category or distant else []
+    signs = (len(numbers) > 2 and len(steps) == 1 and steps != {0}) + (2 * far > len(numbers))
+    names = {word for word in words if not re.fullmatch(r"#.+[!?]", word)}  # a spreadsheet's errors are none
+    is_counted = _counts_columns(first) and not all(cell in cells_at(rest, i) for i, cell in enumerate(first))
+    has_two_signs = not recurring and signs + bool(names) > 1
+    if not alike or len(names) > 2 * alike or words & LABEL_NAMES or is_counted or has_two_signs:
+        return True
+    if not (words or signs) or (recurring and alike > 2 * len(words)):
+        return False
+    if label and label.isdecimal() != (label in map(str.lower, first)):
+        return not label.isdecimal()
+    raise AmbiguousError(
+        f"{place} could be a header or a row of data: {quoted(first)}. Name the label as FILE:COLUMN, by its "
+        "name in that line if it is the header, or else by its number from 1. Or add a header of words."
+    )
 
 
 def _plain_numbers(cells: Row) -> list[float]:
@@ -201,7 +204,6 @@ def _is_data(row: Row, schema: TableSchema) -> bool:
         return False
     pairs = list(zip(row, schema.columns, strict=False))
     numbers = [cell for cell, column in pairs if column.kind == "number"]
-    if numbers:
-        fitting = sum(_is_number_or_gap(cell) or cell.lower() in BOOLEANS for cell in numbers)
-        return 2 * fitting >= len(numbers)
-    return any(normalised(cell) in map(normalised, column.categories) for cell, column in pairs)
+    fitting = sum(_is_number_or_gap(cell) or cell.lower() in BOOLEANS for cell in numbers)
+    has_category = any(normalised(cell) in map(normalised, each.categories) for cell, each in pairs if cell)
+    return has_category or 2 * fitting >= len(numbers) > 0

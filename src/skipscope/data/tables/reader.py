@@ -40,7 +40,8 @@ class TableRows(Tensors):
 
     file: StoredFile = field(repr=False)
     label: str | None = field(repr=False)
-    """The column that the user named, if any."""
+    schema: TableSchema | None = field(repr=False)
+    """The label and the schema that were given, if any."""
     lines: Tensor = field(repr=False)
 
     def subset(self, indices: Tensor) -> Self:
@@ -55,9 +56,9 @@ def read_table(
 
     `legacy` infers it by the rules of the first release, whose runs store none.
     """
-    path = file.path
+    path, given = file.path, schema
     with parsing(path):
-        preview = preview_table(read_head(file), path, schema, legacy=legacy)
+        preview = preview_table(read_head(file), path, schema, label, legacy=legacy)
         if schema:
             schema, positions, notes = match_columns(schema, preview, label, path)
             text = [position for index, position in positions.items() if schema.columns[index].categories]
@@ -80,11 +81,14 @@ def read_table(
     lines = torch.tensor(found[0].index.to_numpy())
     if data.train.labels is not None and not (schema.label and schema.label.categories):
         notes += _rare_class_notes(data.train.labels, data.classes, lines)
+    if own := schema.label:
+        named = replace(own, categories=tuple(dict.fromkeys(own.categories + data.classes)))
+        schema = replace(schema, columns=tuple(named if each is own else each for each in schema.columns))
     return replace(
         data,
-        train=TableRows(inputs, data.train.labels, file=file, label=label, lines=lines),
+        train=TableRows(inputs, data.train.labels, file=file, label=label, schema=given, lines=lines),
         notes=(*notes, *preview.notes, *data.notes),
-        table=_with_classes(schema, data.classes),
+        table=schema,
     )
 
 
@@ -95,16 +99,6 @@ def _rare_class_notes(labels: Tensor, classes: tuple[str, ...], lines: Tensor) -
         return []
     names = quoted([classes[label] for label in labels[rare]])
     return [f"Classes with only one row: {names}. Check that line {lines[rare[0]]} is an example."]
-
-
-def _with_classes(schema: TableSchema, classes: tuple[str, ...]) -> TableSchema:
-    columns = (
-        replace(each, categories=tuple(dict.fromkeys(each.categories + classes)))
-        if each.kind == "label"
-        else each
-        for each in schema.columns
-    )
-    return replace(schema, columns=tuple(columns))
 
 
 def _labels(
@@ -201,7 +195,7 @@ def _read_again(
     """These rows as the training split. None if they, or their file, have changed since they were read."""
     if not isinstance(rows, TableRows) or rows.file.has_changed():
         return None
-    before = read_table(rows.file, rows.label)
+    before = read_table(rows.file, rows.label, rows.schema)
     same = _at_lines(before.train, rows.lines)
     pairs = (same.inputs, rows.inputs), (same.labels, rows.labels)
     if before.classes != classes or not all(np.array_equal(np.asarray(a), np.asarray(b)) for a, b in pairs):

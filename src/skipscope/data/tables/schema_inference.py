@@ -1,4 +1,4 @@
-"""Infers the schema of a table that is read for the first time. Each guess makes a note."""
+"""Infers the schema of a table that is read for the first time. Each choice makes a note."""
 
 import math
 import re
@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from skipscope.data.arrays import looks_like_quantity
+from skipscope.data.sets import AmbiguousError
 from skipscope.data.tables.cells import (
     as_names,
     as_numbers,
@@ -42,12 +44,13 @@ def infer_schema(
     present = {index: column for index, column in enumerate(columns) if column.count()}
     empty = [column.name for index, column in enumerate(columns) if column.name and index not in present]
     found = {}
-    if (position := _label_position(present, label, preview.header is not None, path)) is None:
-        notes.append(f"No column of {path.name} looks like classes. Name one as {path.name}:COLUMN.")
-    else:
+    position = _label_position(present, label, preview.header is not None, path, legacy=legacy)
+    if position is not None:
         found[position] = ColumnSchema(name=(name := present.pop(position).name), kind="label")
         if label is None and name.lower() not in LABEL_NAMES:
             notes.append(f"Column {name!r} is taken as the label. Name another as {path.name}:COLUMN.")
+    elif label is None:
+        notes.append(f"No column of {path.name} looks like classes. Name one as {path.name}:COLUMN.")
 
     ids = [i for i, column in present.items() if column.name.lower() in ID_NAMES and column.is_unique]
     numeric = [i for i, column in present.items() if i not in ids and holds_numbers(column)]
@@ -90,42 +93,43 @@ def infer_schema(
 
 
 def _label_position(
-    columns: dict[int, pd.Series], label: str | None, has_header: bool, path: Path
+    columns: dict[int, pd.Series], label: str | None, has_header: bool, path: Path, *, legacy: bool
 ) -> int | None:
-    wanted = LABEL_NAMES if label is None else [label.strip().lower()]
-    named = [index for index, column in columns.items() if column.name.lower() in wanted]
-    if label is not None and not named:
-        names = quoted([column.name for column in columns.values()], 20)
-        raise InputError(f"{path} has no column {label!r}. Choose one of {names}.")
-    if not named:
-        # The label is usually called y, or is the last column before any free text, or the first.
-        first = min(columns)
-        last = next(
-            (i for i in reversed(columns) if not is_text(columns[i]) or _holds_classes(columns[i])), first
-        )
-        candidates = [
-            *(index for index, column in columns.items() if column.name.lower() == "y"),
-            last,
-            first,
-        ]
-        named = [index for index in dict.fromkeys(candidates) if _holds_classes(columns[index])]
-        text = [index for index in named if is_text(columns[index])]
-        named = named[:1] if has_header else text if len(text) == 1 else named
-    if len(named) > 1:
-        raise InputError(
-            f"Either of the columns {quoted([columns[index].name for index in named])} of {path} could be "
-            f"the label. Give them different names, or choose one as {path.name}:COLUMN."
-        )
-    return named[0] if named else None
+    """The column that has a label's name, or else the last, if no other holds classes. "" names no label."""
+    names = {index: column.name.lower() for index, column in columns.items()}
+    wanted = LABEL_NAMES - {"class"} if label is None else {label.strip().lower()} - {""}
+    chosen = possible = [index for index in names if names[index] in wanted]
+    if label and not chosen:
+        known = quoted([column.name for column in columns.values()], 20)
+        raise InputError(f"{path} has no column {label!r}. Choose one of {known}.")
+    if label is None and not chosen:
+        possible = [index for index, column in columns.items() if _holds_classes(column, legacy=legacy)]
+        last = next((i for i in reversed(columns) if i in possible or not is_text(columns[i])), -1)
+        ends = [index for index in dict.fromkeys([last, min(columns)]) if index in possible]
+        usual = [i for i in names if names[i] == "class"] + [i for i in possible if names[i] == "y"]
+        if legacy:
+            chosen = (usual + ends)[:1] if has_header else [i for i in ends if is_text(columns[i])] or ends
+        else:  # amid other classes, "class" may be a passenger's, and beside "x", "y" is a coordinate
+            usual = [i for i in usual if names[i] != "y" or "x" not in names.values()]
+            chosen = [i for i in usual if i not in possible[1:-1]] or (ends if possible == [last] else [])
+    if len(chosen) == 1 or not (rivals := [columns[index].name for index in chosen or possible]):
+        return next(iter(chosen), None)
+    which = {1: "Column", 2: "Either of the columns"}.get(len(rivals), "Any of the columns")
+    raise AmbiguousError(
+        f"{which} {quoted(rivals, 20)} of {path} could be the label. Choose it by a name that no other "
+        f"column has, as {path.name}:COLUMN, or write {path.name}: if there is no label."
+    )
 
 
-def _holds_classes(column: pd.Series) -> bool:
-    cells, rows = column.dropna(), len(column)
+def _holds_classes(column: pd.Series, *, legacy: bool) -> bool:
+    spellings, rows = pd.Series(column.dropna().unique().tolist()), len(column)
     if is_text(column):
-        cells, rows = cells.map(normalised), len(cells)
-    elif (pd.to_numeric(pd.Series(cells.unique().tolist()), errors="coerce") % 1 > 0).any():
-        return False
-    return 2 <= cells.nunique() <= max(2, min(MAX_GUESSED_CLASSES, rows * 2 // 3))
+        spellings, rows = spellings.map(normalised), column.count()
+    else:
+        values = pd.to_numeric(spellings.replace(",", ".", regex=True), errors="coerce")
+        if (values % 1 > 0).any() or (not legacy and looks_like_quantity(values.to_numpy(), rows)):
+            return False
+    return 2 <= spellings.nunique() <= max(2, min(MAX_GUESSED_CLASSES, rows * 2 // 3))
 
 
 def _categories(column: pd.Series) -> tuple[str, ...]:
@@ -148,10 +152,8 @@ def _could_be_id(column: pd.Series) -> bool:
 
 
 def _is_sorted_id(column: pd.Series) -> bool:
-    if not _could_be_id(column):
-        return False
     values = column.dropna()
-    return bool(values.is_monotonic_increasing or values.is_monotonic_decreasing)
+    return _could_be_id(column) and bool(values.is_monotonic_increasing or values.is_monotonic_decreasing)
 
 
 def _is_row_number(column: pd.Series) -> bool:

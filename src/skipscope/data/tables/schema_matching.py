@@ -26,7 +26,7 @@ def match_columns(
     matched = set(positions.values())
     extra = [i for i, name in enumerate(names) if name and i not in matched and _is_filled(preview, i)]
     label_position = positions.get(schema.columns.index(schema.label)) if schema.label else None
-    if label is not None:
+    if label:
         label_position = _find_label(label, names, label_position, path)
     elif label_position is None:
         usual = [position for position in extra if normalised(names[position]) in LABEL_NAMES]
