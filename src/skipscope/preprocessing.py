@@ -28,12 +28,14 @@ class Preprocessing:
     """If timm or transformers resizes the images: timm's crop mode, or an image processor's config."""
     pixel_range: PixelRange = None
     """The values of a 16-bit or float image that become black and white. With None, the data's are used."""
+    colour_bits: Literal[8, 16] = 16
+    """With 8, the range does not apply to 16-bit colour images, and their upper 8 bits are read."""
 
     @model_validator(mode="before")
     @classmethod
     def _upgrade(cls, stored: Any) -> Any:
-        """A run that was stored without this key scaled each image by its own brightest pixel."""
-        return {"pixel_range": "per_image"} | stored if isinstance(stored, dict) else stored
+        """A run that was stored without one of these keys read its images in that way."""
+        return {"pixel_range": "per_image", "colour_bits": 8} | stored if isinstance(stored, dict) else stored
 
     @model_validator(mode="after")
     def _check_range(self) -> "Preprocessing":

@@ -3,6 +3,7 @@
 import json
 import struct
 import zlib
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from skipscope import InputError, Preprocessing, detection
 from skipscope.coco.scenes import Scene
 from skipscope.data import load_data
 from skipscope.data.preparing import take
+from skipscope.loading.detector_batch import scaled_for
 from skipscope.training import classify_images as classifying
 
 RAMP = np.tile(np.linspace(0, 1, 8), (8, 1))
@@ -52,18 +54,83 @@ def test_a_narrow_range_of_floats_keeps_its_contrast(tmp_path, low, span):
     assert brightest(load_data(tmp_path).train) == [51, 255]
 
 
-def test_16_bit_colour_gets_a_note(tmp_path):
+def png(pixels):
+    height, width, channels = pixels.shape
+    rows = pixels.astype(">u2").reshape(height, -1).view(np.uint8)
+    filtered = np.c_[np.full(height, 2, np.uint8), np.diff(rows, axis=0, prepend=np.uint8(0))]
     chunks = (
-        b"IHDR" + struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0),
-        b"IDAT" + zlib.compress(bytes(7)),
+        b"IHDR" + struct.pack(">IIBBBBB", width, height, 16, {2: 4, 3: 2, 4: 6}[channels], 0, 0, 0),
+        b"IDAT" + zlib.compress(filtered.tobytes()),
         b"IEND",
     )
     framed = (
         struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks
     )
-    (tmp_path / "deep.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
-    Image.new("RGB", (1, 1)).save(tmp_path / "plain.png")
-    assert load_data(tmp_path).notes[0].startswith("16-bit colour images: 1.")
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+def tiff(pixels, order="<", *, deflate=False, planar=1):
+    body = pixels.astype(f"{order}u2").tobytes()
+    body = zlib.compress(body) if deflate else body
+    tags = {
+        256: 8,
+        257: 8,
+        258: 16,
+        259: 8 if deflate else 1,
+        262: 2,
+        273: 8,
+        277: 3,
+        279: len(body),
+        284: planar,
+    }
+    entries = b"".join(struct.pack(f"{order}HHIHH", tag, 3, 1, value, 0) for tag, value in tags.items())
+    start = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 8 + len(body))
+    return start + body + struct.pack(f"{order}H", len(tags)) + entries + bytes(4)
+
+
+TWELVE_BITS = np.random.default_rng(0).integers(4096, size=(8, 8, 3))
+OPAQUE = np.full((8, 8), 65535)
+DEEP_COLOUR = {
+    "rgb.png": png(TWELVE_BITS),
+    "alpha.png": png(np.dstack([TWELVE_BITS, OPAQUE])),
+    "grey and alpha.png": png(np.dstack([TWELVE_BITS[..., 0], OPAQUE])),
+    "little-endian.tif": tiff(TWELVE_BITS),
+    "big-endian.tif": tiff(TWELVE_BITS, ">"),
+    "deflated.tif": tiff(TWELVE_BITS, ">", deflate=True),
+    "rgb.ppm": b"P6 8 8 65535\n" + TWELVE_BITS.astype(">u2").tobytes(),
+}
+
+
+@pytest.mark.parametrize("name", DEEP_COLOUR)
+def test_16_bit_colour_is_scaled_as_grey_is(tmp_path, name):
+    (path := tmp_path / name).write_bytes(DEEP_COLOUR[name])
+    expected = np.rint(TWELVE_BITS[..., [0, 0, 0] if "grey" in name else [0, 1, 2]] * (255 / 4095))
+    split = load_data(tmp_path).train
+    assert split.preprocessing.pixel_range == (0, 4095)
+    assert np.array_equal(split[0][0].permute(1, 2, 0), expected)
+    assert np.array_equal(Scene(id=1, path=path, width=8, height=8).picture(), expected)
+
+
+def test_16_bit_colour_shares_the_scale_of_its_set(tmp_path):
+    for name, top in (("a.png", 819), ("b.png", 4095)):
+        (tmp_path / name).write_bytes(png(np.full((8, 8, 3), top)))
+    assert brightest(load_data(tmp_path).train) == [51, 255]
+
+
+def test_16_bit_colour_in_planes_is_refused(tmp_path):
+    (tmp_path / "planes.tif").write_bytes(tiff(TWELVE_BITS, planar=2))
+    with pytest.raises(InputError, match="separate planes"):
+        load_data(tmp_path).train[0]
+
+
+@pytest.mark.parametrize("shape", [[3, 8, 8], [192]])
+def test_a_run_that_was_stored_without_colour_bits_reads_the_upper_eight(tmp_path, shape):
+    (path := tmp_path / "a.png").write_bytes(png(TWELVE_BITS))
+    stored = json.dumps({"shape": shape, "mean": [0], "std": [1], "pixel_range": None})
+    old = TypeAdapter(Preprocessing).validate_json(stored)
+    assert np.array_equal(load_data(tmp_path).train.fitted(old)[0][0].permute(1, 2, 0), TWELVE_BITS >> 8)
+    (scene,) = scaled_for(SimpleNamespace(preprocessing=old), [Scene(id=1, path=path, width=8, height=8)])
+    assert np.array_equal(scene.picture(), TWELVE_BITS >> 8)
 
 
 @pytest.mark.parametrize("model", ["mlp-2", "cifar-resnet8"])

@@ -10,7 +10,7 @@ from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
 from skipscope.coco.masks import Polygons, Rle
-from skipscope.data.images import eight_bit, opened
+from skipscope.data.images import eight_bit, opened, scale_deep_colour
 from skipscope.preprocessing import PixelRange
 
 
@@ -35,10 +35,13 @@ class Scene:
     height: int
     instances: list[Instance] = field(default_factory=list, repr=False)
     pixel_range: PixelRange = field(default=None, repr=False)
+    colour_bits: int = field(default=16, repr=False)
 
     def picture(self) -> Image.Image:
         """In colour, and upright unless the annotations give the size that it has as stored."""
         with opened(self.path) as stored:
+            if self.colour_bits == 16:
+                scale_deep_colour(stored, self.pixel_range)
             upright = ImageOps.exif_transpose(stored)
             image = upright if upright.size == (self.width, self.height) else stored
             return eight_bit(image, self.pixel_range).convert("RGB")
@@ -59,9 +62,12 @@ class Scene:
         return (left, top, right, bottom) if min(right - left, bottom - top) > 0.01 else None
 
 
-def with_range(scenes: Sequence[Scene], pixel_range: PixelRange) -> tuple[Scene, ...]:
+def with_range(scenes: Sequence[Scene], pixel_range: PixelRange, colour_bits: int = 16) -> tuple[Scene, ...]:
     """The scenes, with their 16-bit images read by this range if there is one."""
-    return tuple(replace(scene, pixel_range=pixel_range) if pixel_range else scene for scene in scenes)
+    return tuple(
+        replace(scene, pixel_range=pixel_range or scene.pixel_range, colour_bits=colour_bits)
+        for scene in scenes
+    )
 
 
 def sizes_of(path: Path) -> tuple[tuple[int, int], tuple[int, int]]:

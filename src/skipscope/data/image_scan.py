@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from skipscope.data.deep_colour import MAX_UINT16, is_deep_colour
 from skipscope.data.images import covering_range, extrema, has_high_depth, opened
 from skipscope.errors import InputError
 from skipscope.preprocessing import PixelRange, Preprocessing
@@ -14,7 +15,6 @@ from skipscope.progress import Progress, silent
 
 PLAIN_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".bmp")
 """These have 8 bits and one picture, so they need not be opened."""
-MAX_UINT16 = 2**16 - 1
 DARK_FRACTION = 1 / 32
 """Images that fill less of a range keep fewer than 8 of their 256 grey levels."""
 
@@ -29,20 +29,18 @@ class ImageScan:
 def scan_images(paths: Sequence[Path], progress: Progress = silent) -> ImageScan:
     """Read the headers, and the pixels of 16-bit and float images."""
     paths = [path for path in paths if path.suffix.lower() not in PLAIN_SUFFIXES]
-    low, high, multipage, deep_colour = math.inf, -math.inf, [], 0
+    low, high, multipage = math.inf, -math.inf, []
     modes: Counter[str] = Counter()
     for done, path in enumerate(paths, start=1):
         with suppress(InputError), opened(path) as image:  # a damaged image is named when it is used
             if getattr(image, "is_animated", False):
                 multipage.append(path)
-            if has_high_depth(image):
+            if has_high_depth(image) or is_deep_colour(image):
                 modes[image.mode] += 1
                 is_full = low <= high and _shared_range(low, high) == (0, MAX_UINT16)
-                if not (image.mode.startswith("I;16") and is_full):  # or else no pixel can widen the range
+                if image.mode in ("I", "F") or not is_full:  # or else no pixel can widen the range
                     darkest, brightest = extrema(image)
                     low, high = min(low, darkest), max(high, brightest)
-            elif any(";16" in str(tile[3]) for tile in image.tile):  # the file's own mode, such as RGB;16B
-                deep_colour += 1
         progress("Checking the images", done, len(paths))
 
     notes = []
@@ -50,10 +48,6 @@ def scan_images(paths: Sequence[Path], progress: Progress = silent) -> ImageScan
         notes.append(
             f"Only the first page or frame is read of files that have several: {len(multipage):,}, "
             f"such as {multipage[0]}."
-        )
-    if deep_colour:
-        notes.append(
-            f"16-bit colour images: {deep_colour:,}. Only the upper 8 bits are read, so 12-bit data is dark."
         )
     pixel_range = _shared_range(low, high) if modes else None
     if pixel_range:
@@ -79,7 +73,7 @@ def with_pixel_range(preprocessing: Preprocessing, found: PixelRange) -> Preproc
     known = preprocessing.pixel_range
     if isinstance(known, tuple):
         found = (min(known[0], found[0]), max(known[1], found[1])) if isinstance(found, tuple) else known
-    return replace(preprocessing, pixel_range=found)
+    return replace(preprocessing, pixel_range=found, colour_bits=16)
 
 
 def range_notes(preprocessing: Preprocessing | None, found: PixelRange) -> tuple[str, ...]:

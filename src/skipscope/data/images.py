@@ -16,6 +16,7 @@ import torch
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
+from skipscope.data.deep_colour import deep_pixels, is_deep_colour
 from skipscope.errors import InputError
 from skipscope.preprocessing import PixelRange, Preprocessing
 from skipscope.processors import process
@@ -70,6 +71,8 @@ def read_image(
         if augment or not preprocessing.processor:
             # JPEG decodes far faster at a fraction of its size; keep enough that resizing still smooths.
             image.draft(None, (4 * max(height, width),) * 2)
+        if preprocessing.colour_bits == 16:
+            scale_deep_colour(image, preprocessing.pixel_range)
         upright = eight_bit(ImageOps.exif_transpose(image), preprocessing.pixel_range)
         upright = upright.convert("L" if channels == 1 else "RGB")
     if not augment:
@@ -139,7 +142,7 @@ def has_high_depth(image: Image.Image) -> bool:
 
 
 def extrema(image: Image.Image) -> tuple[float, float]:
-    values = _finite_values(image)
+    values = deep_pixels(image) if is_deep_colour(image) else _finite_values(image)
     return float(values.min()), float(values.max())
 
 
@@ -153,12 +156,22 @@ def _finite_values(image: Image.Image) -> np.ndarray:
     return np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
 
 
+def _scaled(values: np.ndarray, pixel_range: PixelRange) -> np.ndarray:
+    low, high = pixel_range if isinstance(pixel_range, tuple) else covering_range(values.min(), values.max())
+    return np.rint((values - low) * (255 / (high - low))).clip(0, 255).astype(np.uint8)
+
+
+def scale_deep_colour(image: Image.Image, pixel_range: PixelRange) -> None:
+    """Load a 16-bit colour image with its pixels scaled as grey ones are. Other images stay as they are."""
+    if is_deep_colour(image):
+        colours = _scaled(deep_pixels(image).astype(np.float32), pixel_range)
+        image.paste(Image.fromarray(np.dstack([colours, np.asarray(image)[..., 3:]])))
+
+
 def eight_bit(image: Image.Image, pixel_range: PixelRange) -> Image.Image:
     """Scale 16-bit and float images, which Pillow would clip to white, and lay transparent ones on white."""
     if has_high_depth(image):
-        low, high = pixel_range if isinstance(pixel_range, tuple) else covering_range(*extrema(image))
-        scaled = (_finite_values(image) - low) * (255 / (high - low))
-        return Image.fromarray(np.rint(scaled).clip(0, 255).astype(np.uint8))
+        return Image.fromarray(_scaled(_finite_values(image), pixel_range))
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image

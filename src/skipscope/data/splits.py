@@ -67,7 +67,7 @@ class ImageFiles(Dataset[tuple[Tensor, int]]):
         """The same files at a model's size; `augment` crops and flips them at random."""
         pixel_range = preprocessing.pixel_range or self.preprocessing.pixel_range
         if len(preprocessing.shape) != 3:  # `prepare` flattens them
-            preprocessing = self.preprocessing
+            preprocessing = replace(self.preprocessing, colour_bits=preprocessing.colour_bits)
         preprocessing = replace(preprocessing, pixel_range=pixel_range)
         return replace(self, preprocessing=preprocessing, augment=augment)
 

@@ -53,8 +53,8 @@ def sample_for_detector(
         loader = lazy_loader(read, [part for part in parts if len(part) == len(images)])
     else:
         loader = None
-        pixel_range = loaded.preprocessing.pixel_range if loaded.preprocessing else None
-        pixels = unstandardised(shape, pixel_range=pixel_range)
+        known = loaded.preprocessing or unstandardised(shape)
+        pixels = unstandardised(shape, pixel_range=known.pixel_range, colour_bits=known.colour_bits)
         sample = sample_batch(data, shape=shape, preprocessing=pixels, size=size, seed=seed)
         images, targets = list(sample.inputs), [_synthetic_target(image) for image in sample.inputs]
         notes += sample.notes
@@ -91,4 +91,5 @@ def _synthetic_target(image: Tensor) -> Target:
 
 def scaled_for(loaded: Loaded, scenes: Sequence[Scene]) -> tuple[Scene, ...]:
     """The scenes, with 16-bit images read as the model's run read them."""
-    return with_range(scenes, loaded.preprocessing.pixel_range if loaded.preprocessing else None)
+    known = loaded.preprocessing
+    return with_range(scenes, known.pixel_range, known.colour_bits) if known else tuple(scenes)
