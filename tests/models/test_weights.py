@@ -8,7 +8,11 @@ from safetensors.torch import save_file, save_model
 from torch import nn
 
 from skipscope import ModelError, create_model
-from skipscope.models.weights import load_weights, read_weights
+from skipscope.models.weights import assign, read_weights
+
+
+def load_weights(model, path):
+    assign(model, read_weights(path), path)
 
 
 def small(seed=0, **options):

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,13 @@ from torch import nn
 
 from skipscope.errors import InputError, ModelError
 from skipscope.files import expand_user
+from skipscope.loading.allocation_limit import build_within_limit
 from skipscope.models.building import Loaded, build_model, with_new_head
 from skipscope.models.detector_weights import pixel_options
 from skipscope.models.detectors import names_detector
 from skipscope.models.names import names_library
 from skipscope.models.shape_inference import Shape, infer_shapes, input_shapes_for, is_lazy, materialise
-from skipscope.models.weights import load_weights
+from skipscope.models.weights import StateDict, assign, read_weights
 from skipscope.runs.allowlist import allowed_options, trusted
 from skipscope.runs.integrity import verify_weights
 from skipscope.runs.manifest import MANIFEST, WEIGHTS, Manifest, find_manifest, is_run, read_manifest
@@ -51,9 +53,10 @@ def load_model(
     path = _weights_path(weights) if weights else None
     is_backbone = manifest and manifest.outputs and names_detector(name)  # a classifier's run, in a detector
     if manifest and path and not is_backbone:
-        loaded = rebuild(manifest, name, given)
+        state = read_weights(path)
+        loaded = rebuild(manifest, name, given, state, path)
         try:
-            load_weights(loaded.model, path, has_checksum=CHECKSUM in read_metadata(path))
+            assign(loaded.model, state, path, has_checksum=CHECKSUM in read_metadata(path))
         except ModelError as error:
             for note in loaded.notes:  # options that were left out may be the cause
                 error.add_note(note)
@@ -141,8 +144,14 @@ def materialised(loaded: Loaded, shape: Shape) -> Loaded:
     )
 
 
-def rebuild(manifest: Manifest, spec: str, options: dict[str, Any]) -> Loaded:
-    """The run's network under `spec`, in eval mode, and as yet without the run's weights."""
+def rebuild(
+    manifest: Manifest, spec: str, options: dict[str, Any], state: StateDict, source: object
+) -> Loaded:
+    """The run's network under `spec`, in eval mode, and as yet without the run's weights, `state`."""
+    return build_within_limit(partial(_rebuild, manifest, spec, options), state, source)
+
+
+def _rebuild(manifest: Manifest, spec: str, options: dict[str, Any]) -> Loaded:
     stored, notes = allowed_options(manifest, spec, options)
     options = stored | options
     bare = options | {"pretrained": False} if names_library(spec) else options

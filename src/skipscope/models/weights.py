@@ -1,6 +1,7 @@
 """Checkpoints: read without running anything in them, and checked in full before a model changes."""
 
 import copy
+import hashlib
 import pickle
 import re
 import sys
@@ -70,13 +71,8 @@ def _read_file(path: Path) -> StateDict:
     )
 
 
-def load_weights(model: nn.Module, source: WeightsSource, *, has_checksum: bool = False) -> None:
-    """Set every weight from a file or "hf:REPO", or raise ModelError and leave the model as it was."""
-    assign(model, read_weights(source), source, has_checksum=has_checksum)
-
-
-def assign(model: nn.Module, state: StateDict, source: object, *, has_checksum: bool = False) -> None:
-    """NaN in a buffer is taken for damage, unless the file has a checksum or the model starts with it."""
+def require_fit(model: nn.Module, state: StateDict, source: object) -> StateDict:
+    """The weights under the model's names, if they have the names and shapes of its tensors."""
     own = {
         name: value for name, value in model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)
     }
@@ -102,6 +98,15 @@ def assign(model: nn.Module, state: StateDict, source: object, *, has_checksum: 
             f"The weights in {source} do not fit the model. {'. '.join(mismatches)}. "
             "Name the architecture, and options such as num_classes or width, that they were saved from."
         )
+    return state
+
+
+def assign(model: nn.Module, state: StateDict, source: object, *, has_checksum: bool = False) -> None:
+    """Set every weight, or raise ModelError and leave the model as it was.
+
+    NaN in a buffer is taken for damage, unless the file has a checksum or the model starts with it.
+    """
+    state = require_fit(model, state, source)
     buffers = (
         pair for pair in model.named_buffers(remove_duplicate=False) if not nn.parameter.is_lazy(pair[1])
     )
@@ -135,6 +140,16 @@ def check_values(
                 f"{name} in {source} holds NaN or infinity: the file is damaged, or its run diverged. "
                 "Use an earlier checkpoint."
             )
+
+
+def published_checksum(url: str) -> str:
+    """The name of a file that torchvision publishes ends in the start of its SHA-256."""
+    return Path(url).stem.rpartition("-")[2]
+
+
+def has_checksum_of(path: Path, url: str) -> bool:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest().startswith(published_checksum(url))
 
 
 def has_fresh_statistics(state: StateDict) -> bool:

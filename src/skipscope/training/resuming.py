@@ -11,7 +11,8 @@ from skipscope.errors import InputError
 from skipscope.loading.model import ModelSource, rebuild, spec_of
 from skipscope.models.building import Loaded
 from skipscope.runs.allowlist import without_secrets
-from skipscope.runs.folder import saved_results
+from skipscope.runs.checkpoint import read_checkpoint
+from skipscope.runs.folder import CHECKPOINT, saved_results
 from skipscope.runs.integrity import fine_tuning_advice, verify_checkpoint
 from skipscope.runs.manifest import Manifest, model_name, read_manifest
 from skipscope.runs.recipe import MAY_CHANGE, wants_search
@@ -38,7 +39,10 @@ class Resumed:
             for name, value in without_secrets(spec, options).items():
                 if to_jsonable_python(value, fallback=repr) != earlier.options.get(name):
                     raise _refusal(f"did not build its model with {name}={value}")
-        return rebuild(earlier, spec, options) if spec and isinstance(model, str | Path) else None
+        if not (spec and isinstance(model, str | Path)):
+            return None
+        checkpoint, _ = read_checkpoint(path := self.folder / CHECKPOINT)
+        return rebuild(earlier, spec, options, dict(checkpoint.weights), path)
 
 
 def open_run(folder: Path, asked: dict[str, Any]) -> tuple[Resumed | None, dict[str, Any]]:
