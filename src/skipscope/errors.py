@@ -1,10 +1,13 @@
 """The errors that skipscope raises. Each message gives the cause and the next step."""
 
+import importlib
+import re
 import signal
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 
 
 class SkipscopeError(Exception):
@@ -17,6 +20,10 @@ class InputError(SkipscopeError, ValueError):
 
 class ModelError(SkipscopeError):
     """A model cannot be found, built, loaded or run."""
+
+
+class MissingPackageError(ModelError):
+    """A model needs a package of an extra, which is not installed or cannot be imported."""
 
 
 class CannotRunError(SkipscopeError):
@@ -35,6 +42,35 @@ class DivergedError(SkipscopeError):
 
 class OutputError(SkipscopeError, OSError):
     """A result cannot be written."""
+
+
+def import_library(name: str) -> ModuleType:
+    """A package of an extra, or an error that says how to install it beside the PyTorch that is there."""
+    if name == "timm":
+        import_library("torchvision")  # or else `pip install timm` would choose one, and with it a PyTorch
+    try:
+        return importlib.import_module(name)
+    except Exception as error:  # a torchvision for another PyTorch raises RuntimeError or AttributeError
+        is_missing = isinstance(error, ModuleNotFoundError) and error.name == name
+        state = "is not installed" if is_missing else f"cannot be imported ({error_text(error)})"
+        first = "Run" if is_missing else "Uninstall it, and then run"
+        command = _torchvision_command() if name == "torchvision" else f"pip install {name} (the hub extra)."
+        raise MissingPackageError(
+            f"This model needs the package {name}, which {state}. {first}: {command}"
+        ) from error
+
+
+def _torchvision_command() -> str:
+    """Each torchvision requires one release of PyTorch, and works only with the same build of it."""
+    from importlib import metadata  # slow to import
+
+    release, _, build = metadata.version("torch").partition("+")
+    is_published = re.fullmatch(r"cpu|xpu|cu\d+|rocm[\d.]+", build)
+    channel = "nightly/" if "dev" in release else ""
+    index = f" --index-url https://download.pytorch.org/whl/{channel}{build}" if is_published else ""
+    return (
+        f"pip install torchvision torch=={release}{index} (naming your PyTorch keeps pip from replacing it)."
+    )
 
 
 def is_out_of_memory(error: BaseException) -> bool:

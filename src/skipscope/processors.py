@@ -4,19 +4,16 @@ They only resize and crop here, so that images stay uint8 until a whole batch is
 come from someone else's run, so it can name only a processor of transformers' own, and pass it only numbers.
 """
 
-import importlib
-import importlib.util
 import json
 import re
 from collections.abc import Callable
 from functools import lru_cache
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from skipscope.errors import InputError, ModelError, wrap_user_errors
+from skipscope.errors import InputError, ModelError, import_library, wrap_user_errors
 from skipscope.preprocessing import Preprocessing
 
 TYPE_KEY = "image_processor_type"
@@ -28,12 +25,6 @@ MAX_ASPECT = 1000
 """The libraries enlarge a whole image before they crop it, so a longer strip would take gigabytes."""
 
 Resize = Callable[[Image.Image], Image.Image]
-
-
-def import_library(name: str) -> ModuleType:
-    if importlib.util.find_spec(name) is None:
-        raise ModelError(f"This model needs the package {name}. Run: pip install {name} (the hub extra).")
-    return importlib.import_module(name)
 
 
 def process(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:

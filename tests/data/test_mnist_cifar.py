@@ -14,6 +14,7 @@ from torchvision import datasets
 
 from skipscope import InputError
 from skipscope.data import load_data
+from skipscope.data.builtin import DOWNLOADS
 
 RANDOM = np.random.default_rng(0)
 DIGITS = RANDOM.integers(256, size=(10, 28, 28), dtype=np.uint8)
@@ -135,11 +136,10 @@ def mirror(tmp_path, monkeypatch, isolated):
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     address = f"http://127.0.0.1:{server.server_port}/"
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(datasets.CIFAR10, "url", address + "cifar-10-python.tar.gz")
-    monkeypatch.setattr(datasets.CIFAR10, "tgz_md5", sums.pop("cifar-10-python.tar.gz"))
-    for mnist in (datasets.MNIST, datasets.FashionMNIST):
-        monkeypatch.setattr(mnist, "mirrors", [address + "moved/", address])
-        monkeypatch.setattr(mnist, "resources", list(sums.items()))
+    cifar = {"cifar-10-python.tar.gz": sums.pop("cifar-10-python.tar.gz")}
+    files = {"cifar10": cifar, "mnist": sums, "fashion-mnist": sums}
+    served = {name: ([address + "moved/", address], each) for name, each in files.items()}
+    monkeypatch.setattr("skipscope.data.builtin.DOWNLOADS", served)
     yield folder
     server.shutdown()
     server.server_close()
@@ -154,6 +154,13 @@ def test_a_set_is_downloaded_once(mirror, name, first):
     assert steps[0][0].startswith("Downloading")
     shutil.rmtree(mirror)
     assert load_data(name).classes[0] == first
+
+
+def test_the_checksums_are_those_that_torchvision_has():
+    for name, theirs in {"mnist": datasets.MNIST, "fashion-mnist": datasets.FashionMNIST}.items():
+        assert DOWNLOADS[name][1] == dict(theirs.resources)
+    for name, theirs in {"cifar10": datasets.CIFAR10, "cifar100": datasets.CIFAR100}.items():
+        assert DOWNLOADS[name][1] == {theirs.filename: theirs.tgz_md5}
 
 
 @pytest.mark.parametrize("spoil", [lambda path: path.unlink(), lambda path: path.write_text("<html>")])

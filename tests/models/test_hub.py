@@ -1,8 +1,8 @@
 """Hub models against their own libraries, from local folders and a hand-made offline cache."""
 
-import importlib.util
 import json
 import shutil
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -209,10 +209,8 @@ def test_a_config_cannot_name_a_kernel(tmp_path):
 def test_weights_without_the_hub_extra(tmp_path, monkeypatch):
     saved(tmp_path / "theirs", vit(), "ConvNext")
     timm_folder(tmp_path / "timm", crop_pct=0.9)
-    find_spec = importlib.util.find_spec
-    monkeypatch.setattr(
-        "importlib.util.find_spec", lambda name: None if name in ("timm", "transformers") else find_spec(name)
-    )
+    for name in ("timm", "transformers"):
+        monkeypatch.setitem(sys.modules, name, None)
     for folder, crop, notes in (("theirs", 0.875, 1), ("timm", 0.9, 0)):
         card = read_weights_metadata(tmp_path / folder)
         assert (card.preprocessing.crop, len(card.notes)) == (crop, notes)
@@ -317,3 +315,18 @@ def test_fine_tuning_keeps_the_scale_of_16_bit_images(tmp_path):
     skipscope.train(f"hf:{tmp_path / 'model'}", tmp_path / "set", out=tmp_path / "run", epochs=1)
     assert load_model(tmp_path / "run").preprocessing.pixel_range == (0, 4095)
     assert any("clipped" in note for note in skipscope.evaluate(tmp_path / "run", tmp_path / "later").notes)
+
+
+@pytest.mark.parametrize(
+    ("names", "classes"),
+    [
+        (["cat", "dog", "eel"], ("cat", "dog", "eel")),
+        ({2: "eel", 0: "cat", 1: "dog"}, ("cat", "dog", "eel")),
+        ({0: "cat", 2: "eel"}, ("cat", "1", "eel")),
+        (["cat", "dog"], None),
+    ],
+)
+def test_timm_names_its_classes_by_a_list_or_by_indices(tmp_path, names, classes):
+    model = timm.create_model("test_resnet", num_classes=3)
+    timm.models.save_for_hf(model, tmp_path, {"label_names": names})
+    assert read_weights_metadata(tmp_path).classes == classes

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import sys
 
@@ -10,6 +11,7 @@ from torch import nn
 from skipscope import ModelError, create_model
 from skipscope.models import replace_head
 from skipscope.models.building import build_model
+from skipscope.models.libraries import torchvision_preprocessing
 from skipscope.models.shape_inference import infer_shapes
 from skipscope.preprocessing import Preprocessing
 
@@ -183,6 +185,14 @@ def test_torchvision_files_bring_their_preprocessing(tmp_path):
     assert loaded.preprocessing.crop == 224 / 232
     assert (loaded.classes[1], loaded.class_ids[1]) == ("goldfish", "n01443537")
     assert "ImageNet" in loaded.notes[0]
+
+
+def test_a_renamed_torchvision_file_is_known_by_its_checksum(tmp_path, monkeypatch):
+    (path := tmp_path / "mine.pth").write_bytes(b"weights")
+    assert torchvision_preprocessing("resnet50", path).crop == 224 / 256
+    url = f"resnet50-{hashlib.sha256(b'weights').hexdigest()[:8]}.pth"
+    monkeypatch.setattr(torchvision.models.ResNet50_Weights.IMAGENET1K_V2.value, "url", url)
+    assert torchvision_preprocessing("resnet50", path).crop == 224 / 232
 
 
 def test_a_timm_repository(tmp_path):

@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
+from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
@@ -17,6 +18,13 @@ from skipscope.cli.train import RunFlags
 from skipscope.errors import InputError
 
 detect = typer.Typer(help="Train, score and run detectors on data in COCO's format.", no_args_is_help=True)
+
+
+class SplitName(StrEnum):
+    TRAIN = "train"
+    VAL = "val"
+    TEST = "test"
+
 
 Model = Annotated[
     str,
@@ -36,7 +44,7 @@ Weights = Annotated[
     ),
 ]
 Split = Annotated[
-    Literal["train", "val", "test"] | None,
+    SplitName | None,
     typer.Option(help="The folder's split; by default the held-out one."),
 ]
 Images = Annotated[

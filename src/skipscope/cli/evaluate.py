@@ -1,6 +1,7 @@
 """`skipscope evaluate`."""
 
-from typing import Annotated, Literal
+from enum import StrEnum
+from typing import Annotated
 
 import typer
 
@@ -9,8 +10,15 @@ from skipscope.cli import options as opt
 from skipscope.cli.console import note, progress_bar
 from skipscope.cli.outputs import print_and_save_scores
 
+
+class SplitName(StrEnum):
+    TEST = "test"
+    TRAIN = "train"
+    ALL = "all"
+
+
 Split = Annotated[
-    Literal["test", "train", "all"] | None,
+    SplitName | None,
     typer.Option(help="By default the test split, else what the run held out, else all."),
 ]
 
@@ -37,7 +45,7 @@ def evaluate(
             data,
             weights=weights,
             options=opt.parse_options(option),
-            split=split,
+            split=split.value if split else None,
             label=label,
             batch_size=batch_size,
             device=device,

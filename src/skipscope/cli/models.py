@@ -21,6 +21,7 @@ def models(
     """List the built-in networks, with their depth, parameters and multiply-adds."""
     with progress_bar():
         from skipscope.models import catalogue, describe
+        from skipscope.models.registry import FAMILIES
 
         entries = [describe(name) for name in names] if names else catalogue()
     if json:
@@ -39,3 +40,6 @@ def models(
     say(table)
     if not names:
         say("\nOther depths work too, such as mlp-37 or cifar-resnet26.")
+        shown = {entry.name for entry in entries}
+        if others := [name for family in FAMILIES for name in family.listed if name not in shown]:
+            say(f"These need torchvision: {', '.join(others)}.")

@@ -36,14 +36,14 @@ def check_writable(*paths: Path | None) -> None:
             )
 
 
-def output_check(*suffixes: str) -> Callable[[list[Path] | None], list[Path] | None]:
+def output_check(*suffixes: str) -> Callable[[list[Path] | None], list[Path]]:
     """A callback for a flag, which refuses files that cannot be written or have another suffix."""
 
-    def check(paths: list[Path] | None) -> list[Path] | None:
+    def check(paths: list[Path] | None) -> list[Path]:
         for path in paths or ():
             report_suffix(path, suffixes)
             check_writable(path)
-        return paths
+        return paths or []
 
     return check
 

@@ -30,6 +30,35 @@ DIRECTORY_NAMES = {
         *("cifar-100-binary.tar.gz", "cifar-100-python.tar.gz"),
     ],
 }
+# Each set's mirrors, and the MD5 sums of its files.
+DOWNLOADS = {
+    "mnist": (
+        ["https://ossci-datasets.s3.amazonaws.com/mnist/", "http://yann.lecun.com/exdb/mnist/"],
+        {
+            "train-images-idx3-ubyte.gz": "f68b3c2dcbeaaa9fbdd348bbdeb94873",
+            "train-labels-idx1-ubyte.gz": "d53e105ee54ea40749a09fcbcd1e9432",
+            "t10k-images-idx3-ubyte.gz": "9fb629c4189551a2d022fa330f9573f3",
+            "t10k-labels-idx1-ubyte.gz": "ec29112dd5afa0611ce80d1b7f02629c",
+        },
+    ),
+    "fashion-mnist": (
+        ["http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/"],
+        {
+            "train-images-idx3-ubyte.gz": "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
+            "train-labels-idx1-ubyte.gz": "25c81989df183df01b3e8a0aad5dffbe",
+            "t10k-images-idx3-ubyte.gz": "bef4ecab320f06d8554ea6380940ec79",
+            "t10k-labels-idx1-ubyte.gz": "bb300cfdad3c16e7a12a480ee83cd310",
+        },
+    ),
+    "cifar10": (
+        ["https://www.cs.toronto.edu/~kriz/"],
+        {"cifar-10-python.tar.gz": "c58f30108f718f92721af3b95e74349a"},
+    ),
+    "cifar100": (
+        ["https://www.cs.toronto.edu/~kriz/"],
+        {"cifar-100-python.tar.gz": "eb9058c3a382ffc7106e4002c42a8d85"},
+    ),
+}
 NAMES = ("digits", "photos", *DIRECTORY_NAMES)
 SYSTEM_FOLDER = Path("/usr/share/datasets")
 MAX_DOWNLOAD_BYTES = 2**29  # three times the largest of the files
@@ -79,23 +108,12 @@ def _on_disk(name: str) -> Path | None:
     return None
 
 
-def _downloads(name: str) -> dict[str, tuple[list[str], str]]:
-    """Each file's URLs and MD5 sum, from torchvision, which keeps them up to date."""
-    from torchvision import datasets  # slow to import
-
-    if name.startswith("cifar"):
-        cifar = datasets.CIFAR10 if name == "cifar10" else datasets.CIFAR100
-        return {cifar.filename: ([cifar.url], cifar.tgz_md5)}
-    mnist = datasets.MNIST if name == "mnist" else datasets.FashionMNIST
-    return {file: ([mirror + file for mirror in mnist.mirrors], md5) for file, md5 in mnist.resources}
-
-
 def _download(name: str, progress: Progress) -> Path:
-    folder, files = cache_folder() / name, _downloads(name)
-    for file, (urls, md5) in files.items():
+    folder, (mirrors, files) = cache_folder() / name, DOWNLOADS[name]
+    for file, md5 in files.items():
         if (folder / file).is_file() or (folder / file.removesuffix(".gz")).is_file():
             continue
-        for url in urls:
+        for url in (mirror + file for mirror in mirrors):
             try:
                 content = _fetch(url, md5, f"Downloading {file}", progress)
                 break
@@ -112,7 +130,6 @@ def _download(name: str, progress: Progress) -> Path:
 
 
 def _fetch(url: str, md5: str, task: str, progress: Progress) -> bytearray:
-    """torchvision's `download_url` is not used, since it prints its own progress bar and has no timeout."""
     content = bytearray()
     with urllib.request.urlopen(url, timeout=30) as response:
         total = int(response.headers.get("Content-Length") or 0)

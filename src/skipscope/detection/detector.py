@@ -7,13 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchvision.models.detection import FasterRCNN
-from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 from skipscope.coco.masks import encode
 from skipscope.coco.scenes import Scene
 from skipscope.detection.metrics import CocoResult
-from skipscope.errors import ModelError
+from skipscope.errors import ModelError, import_library
 from skipscope.global_state import on_callers_device
 from skipscope.loading.model import ModelSource, as_loaded
 from skipscope.models.building import Loaded
@@ -32,6 +30,8 @@ class Detector:
     @torch.no_grad()
     def detect(self, scene: Scene, device: torch.device) -> list[CocoResult]:
         """One image at a time, since the padding of a batch would make results depend on its other images."""
+        from torchvision.models.detection.roi_heads import paste_masks_in_image  # of an extra
+
         with self.model.roi_heads.register_forward_hook(_keep_masks_small):
             pixels = scene.pixels().to(device)
             with on_callers_device(device):
@@ -58,8 +58,9 @@ class Detector:
 def load_detector(
     model: ModelSource, weights: str | Path | None, options: Mapping[str, Any] | None, seed: int = 0
 ) -> Loaded:
+    detection = import_library("torchvision").models.detection
     loaded = as_loaded(model, weights, options, seed=seed)
-    if not isinstance(loaded.model, FasterRCNN):
+    if not isinstance(loaded.model, detection.FasterRCNN):
         raise ModelError(
             f"{loaded.name or type(loaded.model).__name__} is not a Faster R-CNN or Mask R-CNN. "
             "Name one, such as faster-rcnn-resnet50, or the folder of a run of `detect train`."

@@ -44,8 +44,8 @@ class Architecture:
     """The shape of its usual input."""
     sizes: Mapping[str, str] = field(default_factory=dict)
     """Its own names for the options in_features, in_channels and num_classes, where it has them."""
-    imagenet: Callable[[str], Preprocessing] | None = None
-    """From the name of a file of its ImageNet weights to their preprocessing."""
+    imagenet: Callable[[Path | None], Preprocessing] | None = None
+    """From a file of its ImageNet weights to their preprocessing."""
     weights: Repository | None = None
     """The weights that the name stands for."""
     restore: Callable[..., Restored] | None = None

@@ -1,9 +1,9 @@
 """Builds a named model, gives it its weights, and collects what is known about it."""
 
-import importlib.util
 import math
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from skipscope.errors import ModelError, wrap_user_errors
+from skipscope.errors import MissingPackageError, ModelError, import_library, wrap_user_errors
+from skipscope.files import expand_user
 from skipscope.global_state import fork_rng, on_callers_device
 from skipscope.models.architecture import SCRIPT_ERRORS, Architecture, Restored
 from skipscope.models.detector_weights import COCO_LABELS, coco_classes, read_initial_weights
@@ -31,7 +32,7 @@ from skipscope.models.shape_inference import (
     resize_head,
 )
 from skipscope.models.weights import StateDict, assign, has_fresh_statistics, read_weights, remap_keys
-from skipscope.preprocessing import Preprocessing
+from skipscope.preprocessing import IMAGENET, Preprocessing
 
 IMAGENET_CLASSES = 1000
 
@@ -129,7 +130,7 @@ def build_model(
         metadata = replace(metadata, classes=None)
     assumed = bool(state) and not metadata.preprocessing and sizes.get("num_classes") == IMAGENET_CLASSES
     if assumed and architecture.imagenet:
-        metadata = replace(metadata, preprocessing=architecture.imagenet(Path(weights or "").name))
+        metadata = _with_imagenet_preprocessing(metadata, architecture.imagenet, expand_user(weights or ""))
     shapes = _likely_shapes(architecture, resolved, input_shape)
     inferred = infer_shapes(
         model, [metadata.preprocessing.shape, *shapes] if metadata.preprocessing else shapes
@@ -207,6 +208,16 @@ def _with_default_preprocessing(
     return WeightsMetadata(own.preprocessing, metadata.classes, (note, *own.notes))
 
 
+def _with_imagenet_preprocessing(
+    metadata: WeightsMetadata, published: Callable[[Path], Preprocessing], file: Path
+) -> WeightsMetadata:
+    try:
+        return replace(metadata, preprocessing=published(file))
+    except MissingPackageError as error:
+        note = f"The classes are only numbered, and the crop may not be that of {file.name}. {error}"
+        return replace(metadata, preprocessing=IMAGENET, notes=(*metadata.notes, note))
+
+
 def _as_pretrained(loaded: Loaded, metadata: WeightsMetadata, *, imagenet: bool, assumed: bool) -> Loaded:
     loaded = replace(loaded, model=loaded.model.eval(), classes=metadata.classes, pretrained=True)
     if metadata.preprocessing is None:
@@ -279,13 +290,10 @@ def _likely_shapes(architecture: Architecture, options: Mapping[str, Any], data:
     return shapes
 
 
-def _imagenet_classes() -> tuple[tuple[str, ...], tuple[str, ...] | None]:
-    """Their names from torchvision, and their WordNet ids from timm if it is installed."""
-    from torchvision.models import ResNet18_Weights  # slow to import
-
-    names = tuple(ResNet18_Weights.DEFAULT.meta["categories"])
-    if importlib.util.find_spec("timm") is None:
-        return names, None
-    from timm.data import ImageNetInfo
-
-    return names, tuple(ImageNetInfo().label_names())
+def _imagenet_classes() -> tuple[tuple[str, ...] | None, tuple[str, ...] | None]:
+    """Their names from torchvision and their WordNet ids from timm, as far as those are installed."""
+    names = ids = None
+    with suppress(MissingPackageError):
+        names = tuple(import_library("torchvision").models.ResNet18_Weights.DEFAULT.meta["categories"])
+        ids = tuple(import_library("timm").data.ImageNetInfo().label_names())
+    return names, ids

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import FiniteFloat, PositiveInt
 from torch import Tensor, nn
 
-from skipscope.errors import ModelError
+from skipscope.errors import ModelError, import_library
 from skipscope.models.blocks import (
     ConvBlock,
     NormOption,
@@ -227,9 +227,7 @@ def classic(
     name: str, depth: str, *, num_classes: PositiveInt = 1000, in_channels: PositiveInt = 3
 ) -> nn.Module:
     """The networks that came before shortcuts."""
-    from torchvision.models import get_model  # slow to import, and needed by few names
-
-    model = get_model(name + depth, num_classes=num_classes)
+    model = import_library("torchvision").models.get_model(name + depth, num_classes=num_classes)
     if in_channels != 3:
         old = model.features[0]
         model.features[0] = nn.Conv2d(in_channels, old.out_channels, old.kernel_size, old.stride, old.padding)

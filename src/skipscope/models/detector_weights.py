@@ -1,6 +1,5 @@
 """What a detector can start from: a detector's weights, a classifier's, or torchvision's for COCO."""
 
-import hashlib
 import os
 import re
 from dataclasses import dataclass
@@ -10,14 +9,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from skipscope.errors import ModelError
+from skipscope.errors import ModelError, import_library
 from skipscope.models.hub import read_weights_metadata
 from skipscope.models.repository import weight_files
 from skipscope.models.weights import (
     WRAPPERS,
     StateDict,
     assign,
+    has_checksum_of,
     has_fresh_statistics,
+    published_checksum,
     read_weights,
     remap_keys,
 )
@@ -100,21 +101,11 @@ def _current_name(name: str) -> str:
 
 
 def _published(spec: str) -> Any:
-    from torchvision.models import get_model_weights  # slow to import
-
-    return get_model_weights(PUBLISHED[spec])["COCO_V1"]
-
-
-def _checksum(url: str) -> str:
-    """A published file's name ends in the start of its SHA-256."""
-    return Path(url).stem.rpartition("-")[2]
+    return import_library("torchvision").models.get_model_weights(PUBLISHED[spec])["COCO_V1"]
 
 
 def _is_published(spec: str, path: Path) -> bool:
-    if spec not in PUBLISHED:
-        return False
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest().startswith(_checksum(_published(spec).url))
+    return spec in PUBLISHED and has_checksum_of(path, _published(spec).url)
 
 
 def _download(spec: str) -> Path:
@@ -129,7 +120,7 @@ def _download(spec: str) -> Path:
     try:
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
-            torch.hub.download_url_to_file(url, str(path), _checksum(url), progress=False)
+            torch.hub.download_url_to_file(url, str(path), published_checksum(url), progress=False)
     except (OSError, RuntimeError) as error:
         raise ModelError(
             f"Cannot download {url}: {error}. Fetch it by hand, and pass it as --weights or put it at {path}."

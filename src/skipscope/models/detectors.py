@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, FiniteFloat, PositiveFloat
 from torch import nn
 
-from skipscope.errors import ModelError
+from skipscope.errors import ModelError, import_library
 from skipscope.models.registry import create_model, register
 
 DETECTOR = r"(faster|mask)-rcnn-([a-z-]+)(\d*)"
@@ -47,7 +47,8 @@ def rcnn(
     image_std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None,
 ) -> nn.Module:
     """Ren et al. (2015) and He et al. (2017), with a feature pyramid. The defaults are torchvision's."""
-    from torchvision.models.detection import anchor_utils, faster_rcnn, mask_rcnn  # slow to import
+    import_library("torchvision")
+    from torchvision.models.detection import anchor_utils, faster_rcnn, mask_rcnn
     from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
 
     from skipscope.models.rcnn import FasterRCNN, MaskRCNN

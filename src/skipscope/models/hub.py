@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from skipscope.errors import ModelError, wrap_user_errors
+from skipscope.data.sets import MAX_CLASSES
+from skipscope.errors import ModelError, import_library, wrap_user_errors
 from skipscope.models.repository import CONFIG, WEIGHT_FILES, Repository, WeightsSource, locate, read_json
 from skipscope.preprocessing import IMAGENET, Preprocessing
-from skipscope.processors import flips_channels, import_library, process, storable_config
+from skipscope.processors import flips_channels, process, storable_config
 
 PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
 PILLOW_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
@@ -43,17 +44,30 @@ def read_weights_metadata(source: WeightsSource) -> WeightsMetadata:
         return WeightsMetadata(notes=() if repository.is_local else (note,))
     config = read_json(path)
     try:
-        labels = config.get("id2label") or {}
-        names = config.get("label_names") or [labels[key] for key in sorted(labels, key=int)]
-        named = names and names[0] != "LABEL_0"  # transformers' placeholder
         metadata = WeightsMetadata()
         if "pretrained_cfg" in config or {"architecture", "input_size"} <= config.keys():
             metadata = WeightsMetadata(timm_preprocessing(config.get("pretrained_cfg", config)))
         elif _takes_images(config):
             metadata = _processor_metadata(repository, config.get("num_channels", 3))
-        return replace(metadata, classes=tuple(map(str, names)) if named else None)
-    except (LookupError, TypeError, ValueError) as error:
+        return replace(metadata, classes=_class_names(config))
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ModelError(f"Cannot use the config of {repository} ({error!r}). Fetch it again.") from error
+
+
+def _class_names(config: Mapping[str, Any]) -> tuple[str, ...] | None:
+    """From a list, or from a mapping of indices, in which timm allows gaps. A gap keeps its number."""
+    timm = {**config.get("pretrained_cfg", {}), **config} if "architecture" in config else {}
+    names = config.get("label_names") or config.get("id2label") or timm.get("label_names", timm.get("labels"))
+    pairs = names.items() if isinstance(names, Mapping) else enumerate(names or ())
+    given = {int(index): str(name) for index, name in pairs}
+    count = timm.get("num_classes", len(given))
+    if not given or given.get(0) == "LABEL_0":  # transformers' placeholder
+        return None
+    if len(given) == count:
+        return tuple(given[index] for index in sorted(given))
+    if isinstance(names, Mapping) and max(given) < count <= MAX_CLASSES:
+        return tuple(given.get(index, str(index)) for index in range(count))
+    return None  # they are those of an earlier head
 
 
 def timm_preprocessing(config: Mapping[str, Any]) -> Preprocessing:

@@ -11,14 +11,13 @@ from typing import Any
 
 from torch import nn
 
-from skipscope.errors import ModelError, first_few
+from skipscope.errors import ModelError, first_few, import_library
 from skipscope.models.architecture import Architecture, Restored
 from skipscope.models.hub import quiet_transformers, timm_preprocessing
 from skipscope.models.registry import suggest
 from skipscope.models.repository import CONFIG, Repository, read_json
-from skipscope.models.weights import StateDict, assign, check_values, read_weights
+from skipscope.models.weights import StateDict, assign, check_values, has_checksum_of, read_weights
 from skipscope.preprocessing import IMAGENET, Preprocessing
-from skipscope.processors import import_library
 
 TIMM_SIZES = {"num_classes": "num_classes", "in_channels": "in_chans"}
 HUB_KERNEL = re.compile(r'implementation\w*": (\{[^}]*)?"[^"]*/')
@@ -26,9 +25,7 @@ HUB_KERNEL = re.compile(r'implementation\w*": (\{[^}]*)?"[^"]*/')
 
 
 def from_torchvision(name: str) -> Architecture:
-    from torchvision import models  # slow to import
-
-    name = name.lower()
+    models, name = import_library("torchvision").models, name.lower()
     if name not in models.list_models():
         raise ModelError(
             f"torchvision has no model {name!r}.{suggest(name, models.list_models())} "
@@ -51,18 +48,19 @@ def from_torchvision(name: str) -> Architecture:
         return Architecture(build=build)
     imagenet = partial(torchvision_preprocessing, name)
     return Architecture(
-        build=build, shape=imagenet("").shape, sizes={"num_classes": "num_classes"}, imagenet=imagenet
+        build=build, shape=imagenet(None).shape, sizes={"num_classes": "num_classes"}, imagenet=imagenet
     )
 
 
-def torchvision_preprocessing(name: str, file: str) -> Preprocessing:
-    """That of the published weights with this file name, else of the first that were published."""
-    from torchvision import models  # slow to import
-
+def torchvision_preprocessing(name: str, file: Path | None) -> Preprocessing:
+    """That of the published weights that this file holds or is named after, else of the earliest."""
+    models = import_library("torchvision").models
     published = list(models.get_model_weights(name)) if name in models.list_models(models) else []
     if not published:
         return IMAGENET
-    preset = next((w for w in published if Path(w.url).stem == Path(file).stem), published[0]).transforms()
+    preset = next(
+        (each for each in published if file and _is_copy(file, each.url)), published[0]
+    ).transforms()
     side = preset.crop_size[0]
     return Preprocessing(
         shape=(3, side, side),
@@ -71,6 +69,10 @@ def torchvision_preprocessing(name: str, file: str) -> Preprocessing:
         crop=side / preset.resize_size[0],
         interpolation=preset.interpolation.value,
     )
+
+
+def _is_copy(file: Path, url: str) -> bool:
+    return file.stem == Path(url).stem or (file.is_file() and has_checksum_of(file, url))
 
 
 def from_timm(name: str, hub_options: Mapping[str, Any]) -> Architecture:

@@ -1,6 +1,7 @@
 """The sizes of the built-in networks, counted without initialising any weights."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from skipscope.errors import MissingPackageError
 from skipscope.models.registry import FAMILIES, create_model, find
 
 
@@ -26,8 +28,12 @@ class Entry:
 
 
 def catalogue() -> list[Entry]:
-    """The usual members of each built-in family."""
-    return [describe(name) for family in FAMILIES for name in family.listed]
+    """The usual members of each built-in family, but for those that need a package which is missing."""
+    entries: list[Entry] = []
+    for family in FAMILIES:
+        with suppress(MissingPackageError):
+            entries += map(describe, family.listed)
+    return entries
 
 
 def describe(name: str) -> Entry:

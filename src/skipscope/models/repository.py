@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from skipscope.errors import ModelError
+from skipscope.errors import ModelError, import_library
 from skipscope.files import expand_user
 
 CONFIG = "config.json"
@@ -56,15 +56,17 @@ class Repository:
             folder = Path(self.location, self.options.get("subfolder", ""))
             return next((folder / name for name in names if (folder / name).is_file()), None)
 
-        from huggingface_hub import errors, hf_hub_download  # slow to import
+        import_library("huggingface_hub")
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.utils import EntryNotFoundError, LocalEntryNotFoundError
 
         failure: Exception | None = None
         for name in names:
             try:
                 return Path(hf_hub_download(self.name, name, **self.options))
-            except errors.LocalEntryNotFoundError as error:  # offline, the cache may have the next
+            except LocalEntryNotFoundError as error:  # offline, the cache may have the next
                 failure = error if required else None
-            except errors.EntryNotFoundError:
+            except EntryNotFoundError:
                 continue
             except Exception as error:  # the hub's errors share no base class with its HTTP client's
                 failure = error
