@@ -14,6 +14,7 @@ from skipscope import InputError, detection, load_model
 from skipscope.cli.app import build
 from skipscope.coco import masks
 from skipscope.detection.drawing import draw_detections
+from skipscope.devices import resolve_device
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "run-v1-detector"
 MODEL = "mask-rcnn-cifar-resnet8"
@@ -66,11 +67,16 @@ def test_predictions_are_the_models_own(run, shapes, tmp_path):
         run, [shapes / "val2017/0.png", shapes / "train2017/0.png"], out=tmp_path / "out"
     )
     assert {path.name for path in (tmp_path / "out").iterdir()} == {"1-0.jpg", "2-0.jpg", "results.json"}
+    device = resolve_device()  # a GPU rounds its convolutions otherwise, which may change the detections
     with torch.no_grad():
-        own = load_model(run).model([detection.read_coco(shapes).scenes[0].pixels()])[0]
+        own = load_model(run).model.to(device)([detection.read_coco(shapes).scenes[0].pixels().to(device)])[0]
     first = [result for result in results if result["image_id"] == 1]
     assert [r["category_id"] for r in first] == [[None, 3, 17, 40][label] for label in own["labels"]]
-    assert np.array_equal([masks.decode(r["segmentation"]) for r in first], own["masks"][:, 0] > 0.5)
+    found, expected = (
+        np.array([masks.decode(r["segmentation"]) for r in first]),
+        own["masks"][:, 0].cpu().numpy(),
+    )
+    assert np.array_equal(found[abs(expected - 0.5) > 1e-4], expected[abs(expected - 0.5) > 1e-4] > 0.5)
 
 
 def test_categories_are_matched_by_name(run, shapes, edited):

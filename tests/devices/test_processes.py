@@ -31,7 +31,9 @@ def run(*arguments, **variables):
     not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"),
     reason="this PyTorch takes no device that is written in Python",
 )
-@pytest.mark.parametrize("names", [("stand_in_rules", "on_stand_in"), ("watching_on_stand_in",)])
+@pytest.mark.parametrize(
+    "names", [("stand_in_rules", "on_stand_in"), ("watching_on_stand_in",), ("commands_on_stand_in",)]
+)
 def test_on_a_stand_in_accelerator(names):
     files = [str(HERE / f"{name}.py") for name in names]
     run("pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *files)

@@ -73,8 +73,11 @@ def test_diagnose_adds_one_pass_to_those_of_the_library(capsys):
     model = skipscope.load_model("nets.py:counted").model
     skipscope.diagnose(model, torch.randn(32, 64), labels=torch.arange(32) % 10)
     expected = passes(capsys.readouterr().out)
-    assert passes(CliRunner().invoke(build(), ["diagnose", "nets.py:counted"]).stderr) == expected
     assert expected[0] == 1
+    test_pass = int(torch.accelerator.is_available())  # which shows whether the model runs there
+    for device, more in (("cpu", 0), ("auto", test_pass)):
+        result = CliRunner().invoke(build(), ["diagnose", "nets.py:counted", "--device", device])
+        assert passes(result.stderr) == (1, expected[1] + more)
 
 
 @pytest.mark.filterwarnings("ignore:.*before training")
