@@ -1,6 +1,7 @@
-"""Holds the package to each release's interface. The files in `released/` are never edited.
+"""Holds the package to each release's interface. A break needs an upgrade step in CHANGELOG.md.
 
-A release adds a copy of `public.txt` there, with the checksums of the stored samples that other tests open.
+A release adds a copy of `public.txt` to `released/`, with the checksums of the samples that other tests open.
+Those files are never edited.
 """
 
 import ast
@@ -13,6 +14,7 @@ import pytest
 from tests.test_public import interface
 
 TESTS = Path(__file__).parent
+HEADINGS = {"1a9113b": "0.1.0", "561f72d": "0.2.0"}
 RELEASES = {
     "1a9113b": "487b68914d7780b485345bd5d43474c86e405daee37aaf076fdec47b43d2b5f6",
     "561f72d": "88526c90ffca7eab3bd88887a605d346579200a31ac5163aaaf1932a6b415dfa",
@@ -68,11 +70,26 @@ def breaks(released, current):
     return broken + [key for key in new.keys() - old.keys() if key[1] in commands and "(required)" in key[2]]
 
 
+def unlisted(broken, changelog, version):
+    """A break is listed if an upgrade step of a later version names it as code, with its class or command."""
+    later = changelog[: changelog.index(f"\n## {version}\n")]
+    sections = re.findall(r"^### Upgrading\n(.*?)(?=^#|\Z)", later, re.MULTILINE | re.DOTALL)
+    steps = [step for section in sections for step in section.split("\n- ")]
+    named = [set(re.findall(r"[\w-]+", " ".join(re.findall(r"`(.+?)`", step)))) for step in steps]
+
+    def words(owner, name):
+        return {re.findall(r"[\w-]+", owner)[-1], re.findall(r"[\w-]+", name.split(" = ")[0])[-1]}
+
+    return [key for key in broken if not any(words(*key[1:]) <= each for each in named)]
+
+
 @each_release
 def test_a_program_written_against_a_release_still_works(release):
     frozen = TESTS / "released" / f"{release}.txt"
     assert checksum(frozen) == RELEASES[release]
-    assert breaks(frozen.read_text(encoding="utf-8"), interface()) == []
+    broken = breaks(frozen.read_text(encoding="utf-8"), interface())
+    changelog = (TESTS.parent / "CHANGELOG.md").read_text(encoding="utf-8")
+    assert unlisted(broken, changelog, HEADINGS[release]) == []
 
 
 @each_release
@@ -102,3 +119,17 @@ def test_the_stored_samples_of_a_release_are_unchanged(release):
 )
 def test_only_additions_pass(old, new, broken):
     assert bool(breaks(old, new)) == broken
+
+
+@pytest.mark.parametrize(
+    ("changelog", "is_listed"),
+    [
+        ("## 2\n### Upgrading\n\n- Other.\n- `run --top` is now 3. Pass 5.\n\n## 1\n", True),
+        ("## 2\n`run --top` is now 3.\n### Upgrading\n\n- Other.\n\n## 1\n", False),
+        ("## 2\n### Upgrading\n\n- `other --top` is now 3.\n- `run` is faster.\n\n## 1\n", False),
+        ("## 2\n\n## 1\n### Upgrading\n\n- `run --top` is now 3.\n", False),
+    ],
+)
+def test_a_break_passes_only_with_a_later_upgrade_step(changelog, is_listed):
+    broken = breaks("run\n    --top = 5", "run\n    --top = 3")
+    assert unlisted(broken, changelog, "1") == ([] if is_listed else broken)

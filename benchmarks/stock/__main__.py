@@ -84,7 +84,7 @@ def run(case, seed, theory):
     diagnosis = runs[-1][0]
     errors = angle_errors(diagnosis)
     return Result(
-        diagnosis.verdict,
+        diagnosis.verdict or "unclear",
         [finding.code for finding in diagnosis.findings if finding.severity != "note"],
         bare,
         tuple(seconds / bare for _, seconds in runs),

@@ -1,7 +1,7 @@
 """How often the verdict foretells a whole run, and how often a repair cures one that fails.
 
-A verdict is right if it is "healthy" and the run trains, or anything else and the run fails. Runs that end
-between the two are counted but not scored.
+A verdict is right if it is "healthy" and the run trains, or a warning and the run fails. An unclear one is
+never right. Runs that end between the two are counted but not scored.
 """
 
 import argparse
@@ -16,6 +16,10 @@ from benchmarks.output import fraction, print_table
 from benchmarks.repair import PEERS
 from benchmarks.survey.outcomes import outcome, share, train, use_one_thread
 from benchmarks.survey.population import HALVES, population
+
+
+def is_right(verdict, result):
+    return verdict is not None and (verdict == "healthy") == (result == "trains")
 
 
 def diagnosed(recipe):
@@ -37,7 +41,7 @@ def verdicts(half):
         steps.append(sum(len(each.losses) for each in (tried.trial, *tried.remedy_trials) if each))
         if result == "between":
             continue
-        marks = [(each.verdict == "healthy") == (result == "trains") for each in (tried, untried)]
+        marks = [is_right(each.verdict, result) for each in (tried, untried)]
         rate = "Customary rates" if recipe.has_customary_rate else "Other rates"
         for group in ("All", rate):
             right.setdefault(group, []).append(marks)
@@ -57,8 +61,8 @@ def verdicts(half):
     print_table(
         ["Verdict with the optimiser", *map(str.capitalize, results)],
         [
-            [verdict, *(str(counts[verdict, each]) for each in results)]
-            for verdict in ("healthy", "at_risk", "failing")
+            [verdict or "unclear", *(str(counts[verdict, each]) for each in results)]
+            for verdict in ("healthy", None, "at_risk", "failing")
         ],
     )
     print(f"A diagnosis takes {sum(steps) / len(steps):.0f} steps on average, and {max(steps)} at most.")
@@ -72,7 +76,7 @@ def without_weights(half):
             inputs = recipe.task.batches[0][0]
             predicted = skipscope.diagnose(recipe.model, inputs).verdict
             counts[skipscope.diagnose(recipe.model(), inputs, predict=False).verdict, predicted] += 1
-            right += (predicted == "healthy") == (result == "trains")
+            right += is_right(predicted, result)
     total = counts.total()
     same = sum(count for (measured, predicted), count in counts.items() if measured == predicted)
     print(

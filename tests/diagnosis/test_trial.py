@@ -328,7 +328,7 @@ def test_targets_come_in_many_forms(items, loss):
 def test_a_long_run_may_start_far_above_the_constant_guess():
     model, targets = mlp(64, 32, 1), 5 + IMAGES[:, 20:22].mean(1, keepdim=True)
     diagnosis = diagnose(model, loader(targets), optimizer=optim.Adam(model.parameters()), steps=3000)
-    assert (diagnosis.verdict, diagnosis.trial.verdict) == ("healthy", None)
+    assert (diagnosis.verdict, diagnosis.trial.verdict, diagnosis.findings) == (None, None, ())
     assert any("cannot tell" in sentence for sentence in diagnosis.unchecked)
 
 

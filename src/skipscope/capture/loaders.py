@@ -1,7 +1,7 @@
 """Reads a user's DataLoader, so that it then gives the batches that it would have given anyway."""
 
 import io
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from itertools import islice
 from numbers import Number
@@ -98,14 +98,16 @@ def _undo_writes(tensor: Tensor, version: int, saved: Tensor) -> None:
         tensor.copy_(saved)
 
 
-def items(loader: DataLoader[Any]) -> Generator[Any, None, None]:
+def items(
+    loader: DataLoader[Any], order: Callable[[DataLoader[Any]], Iterator[Any]] = iter
+) -> Generator[Any, None, None]:
     """One epoch. Read it under `fork_rng`, and close it."""
     loader = unwrapped_loader(loader)
     advice = "Check that iterating over it runs."
     with ExitStack() as stack, wrap_user_errors("The DataLoader failed", advice, raises=InputError):
         with _as_the_caller():
             stack.enter_context(_LoaderState(loader))
-            epoch = iter(loader)
+            epoch = order(loader)
         if isinstance(epoch, Generator):  # so that its clean-up runs before the state is restored
             stack.callback(epoch.close)
         while True:
@@ -114,6 +116,20 @@ def items(loader: DataLoader[Any]) -> Generator[Any, None, None]:
             if not taken:
                 return
             yield taken.pop()
+
+
+def spread_out(loader: DataLoader[Any], count: int, start: int) -> Iterator[Any]:
+    """Evenly spaced batches of a data set with indices. The others are not loaded."""
+    if isinstance(loader.dataset, IterableDataset) or type(loader).__iter__ is not DataLoader.__iter__:
+        return iter(())
+    is_batched = loader.batch_sampler is not None
+    sampler: Any = loader.batch_sampler if is_batched else loader.sampler
+    later = list(islice(sampler, start, start + len(loader.dataset)))  # type: ignore[arg-type]
+    chosen = later[::-1][:: len(later) // count or 1][:count]
+    options: dict[str, Any] = (
+        {"batch_sampler": chosen} if is_batched else {"sampler": chosen, "batch_size": None}
+    )
+    return iter(DataLoader(loader.dataset, collate_fn=loader.collate_fn, **options))
 
 
 @contextmanager

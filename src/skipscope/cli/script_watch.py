@@ -30,6 +30,10 @@ class ScriptWatch(Watch):
         return self._has_stopped
 
     @property
+    def has_checked(self) -> bool:
+        return self._has_checked
+
+    @property
     def has_written(self) -> bool:
         return self._outputs.is_up_to_date
 

@@ -141,7 +141,7 @@ class WatchedProcess:
                     self._note("", report.summary(full=True))
             if self._out and self._watch.has_written:
                 self._note(f"Wrote {self._out / 'watch.html'}")
-        if self._check and report.verdict is None:
+        if self._check and report.verdict is None and not self._watch.has_checked:
             return ERROR if has_failed else self._fail("The set-up was not checked, so --check cannot pass.")
         return int(self._check and report.verdict == "failing")
 

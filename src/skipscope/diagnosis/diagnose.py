@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from skipscope.capture import Loss, preserved
 from skipscope.capture.modules import members, unwrapped
 from skipscope.capture.one_process import in_one_process
-from skipscope.diagnosis.coverage import what_was_checked, what_was_not
+from skipscope.diagnosis.coverage import can_tell, what_was_checked, what_was_not
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.findings import (
     BEFORE_TRIAL,
@@ -36,7 +36,6 @@ from skipscope.graph import Graph
 from skipscope.graph.layers import norm, uses_batch_statistics
 from skipscope.graph.trained import is_unused_batch_norm
 from skipscope.progress import Progress, silent
-from skipscope.records import Finding
 from skipscope.report import Diagnosis
 from skipscope.theory.prediction import MEMORY
 
@@ -82,7 +81,8 @@ def diagnose(
     """Tell whether a network will train, and where and why not.
 
     Each check runs if what it needs is given. The model, the inputs, the optimiser, the scheduler and the
-    random state are left exactly as they were.
+    random state are left exactly as they were. The verdict is None if no fault was found, but the checks
+    cannot tell that there is none.
 
     Args:
         model: Any module, in the mode in which it will be trained. Or a function that builds one, whose
@@ -156,10 +156,10 @@ def examine(
                 "The findings are for the batch statistics that training will use."
             )
         evidence.trace = trace
-        found = _findings(
+        findings = _findings(
             evidence, trial or partial(run_trial, progress=progress), budget, new_weights, progress
         )
-        checked, unchecked = what_was_checked(evidence), what_was_not(evidence)
+        found, checked, unchecked = findings.in_order(), what_was_checked(findings), what_was_not(evidence)
     if evidence.trained and not evidence.trace:
         notes.append("The weights look trained, so only faults that would stop any further learning count.")
     if evidence.graph.inputs < _FEW_INPUTS:
@@ -167,7 +167,7 @@ def examine(
             f"The verdict rests on only {evidence.graph.inputs} inputs. With 32 or more it is more certain."
         )
     diagnosis = Diagnosis(
-        verdict=verdict_of(found),
+        verdict=verdict_of(found, can_tell=can_tell(evidence)),
         findings=found,
         measured=measured.profile,
         notes=tuple(notes),
@@ -189,7 +189,7 @@ def require_loss(evidence: Evidence) -> None:
 
 def _findings(
     evidence: Evidence, trial: FirstTrial, budget: int, new_weights: bool, progress: Progress
-) -> tuple[Finding, ...]:
+) -> Findings:
     """Run the trial, look for a mistake and, if none explains a failure, try remedies."""
     require_loss(evidence)
     findings = Findings(evidence)
@@ -209,7 +209,7 @@ def _findings(
     findings.run(MATTERS_OF_DEGREE)
     if not set(findings.faults) - _HARMLESS_IN_TRIAL:
         findings.run(LAST_RESORT)
-    return findings.in_order()
+    return findings
 
 
 def _opens_in_training(evidence: Evidence) -> bool:

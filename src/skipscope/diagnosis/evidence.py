@@ -45,6 +45,16 @@ _MOST_INPUTS = 256
 
 
 @dataclass
+class DataRead:
+    """How far the search for bad batches got."""
+
+    batches: int = 0
+    is_partial: bool = False
+    """It ended before the epoch did."""
+    has_one_class: bool = False
+
+
+@dataclass
 class Evidence(ProfiledGraph):
     """A measured pass, and what further passes and trials have added."""
 
@@ -60,7 +70,7 @@ class Evidence(ProfiledGraph):
     """The trials with other rates or weights, once they have."""
     sought_remedy: bool = False
     """No mistake explains the trial's failure, so remedies were tried or, where none can be, wanted."""
-    batches_read: int = 0
+    data: DataRead = field(default_factory=DataRead)
     _recorded_loss: tuple[LossGraph, float] | None = None
 
     @classmethod

@@ -106,12 +106,17 @@ class Findings:
 
     def __init__(self, evidence: Evidence) -> None:
         self.evidence, self.complete = evidence, False
+        self.reached: set[Check] = set()
+        """Those that have run, or whose fault is explained."""
         self._found: list[Finding] = []
         self._explained: set[Check] = set()
 
     def run(self, checks: Checks) -> None:
         for check, effects in checks.items():
-            if self.complete or check in self._explained or (fault := self._fault(check)) is None:
+            if self.complete:
+                return
+            self.reached.add(check)
+            if check in self._explained or (fault := self._fault(check)) is None:
                 continue
             severity, row, message, remedy = fault
             message = f"The{message[3:]}" if message.startswith("the ") else message
@@ -145,6 +150,9 @@ def by_severity(found: Iterable[Finding]) -> tuple[Finding, ...]:
     return tuple(sorted(found, key=lambda finding: -_rank(finding.severity)))
 
 
-def verdict_of(found: Iterable[Finding]) -> Verdict:
+def verdict_of(found: Iterable[Finding], *, can_tell: bool) -> Verdict | None:
+    """None where no fault was found, but the checks cannot tell that there is none."""
     severities = {finding.severity for finding in found}
-    return "failing" if "failing" in severities else "at_risk" if "at_risk" in severities else "healthy"
+    if "failing" in severities:
+        return "failing"
+    return "at_risk" if "at_risk" in severities else "healthy" if can_tell else None

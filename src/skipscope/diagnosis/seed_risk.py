@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from skipscope.capture import Loss
-from skipscope.capture.whole_weights import whole_weights
+from skipscope.capture.one_process import in_one_process
 from skipscope.diagnosis.diagnose import examine
 from skipscope.diagnosis.training_setup import TrainingSetup
 from skipscope.errors import InputError, ModelError, SkipscopeError
@@ -53,7 +53,7 @@ def seed_risk(
     verdicts, causes = [], Counter[str]()
     for seed in range(seeds):
         progress("Trying seeds", seed, seeds)
-        with whole_weights(model := _built(factory, seed)):
+        with in_one_process(model := _built(factory, seed)):
             diagnosis, *_ = examine(
                 TrainingSetup.of(model, inputs, labels=labels, loss=loss, batch_axis=batch_axis)
             )

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from numbers import Integral
 from typing import Any, NamedTuple, TypeVar
@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from skipscope._torch import tree_leaves
 from skipscope.capture import Batch, Loss, SavedState, preserved
 from skipscope.capture.batch_reader import BatchReader
-from skipscope.capture.loaders import first_item, items, split_item, unwrapped_loader
+from skipscope.capture.loaders import first_item, items, split_item, spread_out, unwrapped_loader
 from skipscope.capture.modules import device_of
 from skipscope.errors import InputError, wrap_user_errors
 from skipscope.global_state import fork_rng
@@ -98,7 +98,7 @@ class TrainingSetup:
         loader: DataLoader[Any] | list[Any] | None = None
         if isinstance(inputs, DataLoader) and labels is None:
             reader.stacked = inputs.batch_size if inputs.collate_fn is default_collate else None
-            loader = _source(inputs, _STREAMED if optimizers else 1)
+            loader = _source(inputs)
             inputs, labels = reader.split(loader[0] if isinstance(loader, list) else first_item(loader))
         else:
             inputs = split_item(first_item(inputs))[0] if isinstance(inputs, DataLoader) else inputs
@@ -128,6 +128,12 @@ class TrainingSetup:
             return
         with closing(items(self.loader)) as epoch:
             yield from map(self.reader.read, epoch)
+
+    def spread_batches(self, count: int, start: int) -> Generator[Batch, None, None]:
+        """A few from all over the epoch, from batch `start` on. A stream has none."""
+        if isinstance(self.loader, DataLoader):
+            with closing(items(self.loader, partial(spread_out, count=count, start=start))) as epoch:
+                yield from map(self.reader.read, epoch)
 
     def prepared(self, batch: Batch, graph: Graph) -> Batch:
         """A copy on the model's device, in the number type that the model took in `graph`."""
@@ -177,13 +183,13 @@ def rates_of(optimizers: Iterable[Optimizer]) -> tuple[float, ...]:
     return tuple(float(group.get("lr") or 0.0) for each in optimizers for group in each.param_groups)
 
 
-def _source(loader: DataLoader[Any], count: int) -> DataLoader[Any] | list[Any]:
-    """A stream may not start again, so only its first items are taken, and only once."""
+def _source(loader: DataLoader[Any]) -> DataLoader[Any] | list[Any]:
+    """A stream may be slow to open, so only its first items are taken, and only once."""
     if not isinstance(loader.dataset, IterableDataset):
         return loader
     taken, size = [], 0
     with fork_rng(), closing(items(loader)) as stream:
-        for item in islice(stream, count):
+        for item in islice(stream, _STREAMED):
             taken.append(item)
             size += sum(each.nbytes for each in tree_leaves(item) if isinstance(each, Tensor))
             if size > _STREAMED_BYTES:

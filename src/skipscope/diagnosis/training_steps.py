@@ -5,7 +5,8 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
+from traceback import walk_tb
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from skipscope.capture.modules import device_of, unwrapped
 from skipscope.capture.outputs import tensors_in
 from skipscope.devices import without_autocast
 from skipscope.diagnosis.training_setup import TrainingSetup
-from skipscope.errors import SkipscopeError, wrap_user_errors
+from skipscope.errors import SkipscopeError, is_out_of_memory, wrap_user_errors
 from skipscope.global_state import on_callers_device
 from skipscope.graph import Graph
 from skipscope.measurement.angles import root_mean_square
@@ -136,20 +137,14 @@ class TrainingSteps:
             parameter.grad = None
 
     def _loss(self) -> Tensor:
-        """NaN if the steps have broken the pass, as when a loss refuses the NaN that it is given."""
-        with eagerly():
-            try:
+        """NaN too where the steps have led to a NaN that the pass refuses, as a binary cross-entropy does."""
+        try:
+            with eagerly():
                 return loss_on(self.setup, self.graph, self.loss, self.batch)
-            except SkipscopeError:
-                if not self.losses or self._runs(self.setup.batch):
-                    raise
+        except SkipscopeError as error:
+            if not (self.losses and _was_given_nan(error.__cause__)):
+                raise
         return torch.tensor(math.nan)
-
-    def _runs(self, batch: Batch) -> bool:
-        with suppress(SkipscopeError):
-            loss_on(self.setup, self.graph, self.loss, batch)
-            return True
-        return False
 
     def _backward(self) -> Any:
         self.clear_gradients()
@@ -168,6 +163,16 @@ class TrainingSteps:
             if self.setup.clip:
                 torch.nn.utils.clip_grad_norm_(self._trained, self.setup.clip)
         return loss.detach()
+
+
+def _was_given_nan(error: BaseException | None) -> bool:
+    """Whether the functions that raised it hold a tensor with one."""
+    if not isinstance(error, RuntimeError | ValueError) or is_out_of_memory(error):
+        return False
+    held = (each for frame, _ in walk_tb(error.__traceback__) for each in frame.f_locals.values())
+    return any(
+        isinstance(each, Tensor) and each.layout == torch.strided and each.isnan().any() for each in held
+    )
 
 
 def _set_gradients(loss: Tensor, weights: list[Tensor]) -> None:

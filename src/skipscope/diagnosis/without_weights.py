@@ -10,6 +10,7 @@ from torch import nn
 
 from skipscope.capture import Batch, LazyTensor, preserved, record, without_weights
 from skipscope.capture.batch_reader import BatchReader
+from skipscope.diagnosis.coverage import can_tell
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.findings import MATTERS_OF_DEGREE, WITHOUT_NUMBERS, Findings, verdict_of
 from skipscope.diagnosis.passes import Passes
@@ -52,7 +53,7 @@ def predicted_diagnosis(
     if row := next((row for row in profile if row.source == "measured"), None):
         unchecked.append(f"The gradient through {row.name} was not checked, since theory has no rule for it.")
     return Diagnosis(
-        verdict=verdict_of(found),
+        verdict=verdict_of(found, can_tell=can_tell(evidence) and not profile.unreliable_from),
         findings=found,
         measured=profile,
         predicted=profile,

@@ -9,8 +9,8 @@ from itertools import pairwise
 import numpy as np
 
 from skipscope.graph.layers import WEIGHT_OPS
-from skipscope.records import Finding, Layer, Trial, Verdict
-from skipscope.report.format import degrees, magnitude
+from skipscope.records import Finding, Layer, Trial
+from skipscope.report.format import degrees, magnitude, verdict_name
 from skipscope.report.phrases import SETUP_CODES
 from skipscope.report.results import Comparison, Diagnosis, Profile, Repair, Result
 
@@ -94,7 +94,8 @@ class Network:
     profile: Profile
     """The measurement where there is one, and otherwise the prediction."""
     prediction: Profile | None = None
-    verdict: Verdict | None = None
+    verdict: str | None = None
+    """Its name, for a diagnosis."""
     findings: tuple[Finding, ...] = ()
     trials: tuple[Trial, ...] = ()
     """That of the user's own set-up, and then those of the remedies."""
@@ -105,7 +106,9 @@ class Network:
             return cls(label or result.model, result, result if result.predicted else None)
         label = label or result.measured.model
         trials = tuple(each for each in (result.trial, *result.remedy_trials) if each and each.losses)
-        return cls(label, result.measured, result.predicted, result.verdict, result.findings, trials)
+        return cls(
+            label, result.measured, result.predicted, verdict_name(result.verdict), result.findings, trials
+        )
 
     @cached_property
     def ends(self) -> list[int]:

@@ -87,5 +87,9 @@ def in_sentence(name: str) -> str:
     return f"module {name}" if name.replace(".", "").isdigit() else name
 
 
+def verdict_name(verdict: str | None) -> str:
+    return verdict or "unclear"
+
+
 def humanise(code: str) -> str:
     return code.replace("_", " ")

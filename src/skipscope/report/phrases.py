@@ -19,10 +19,13 @@ _HIGH_PEAK = 10
 """A trial's highest loss is worth telling if it is this many times both the first and the last."""
 
 
-def outlook(diagnosis: Diagnosis) -> str:
+def outlook(diagnosis: Diagnosis | WatchReport) -> str:
     """What the verdict means. A healthy one reaches only as far as the checks do."""
+    no_fault = f"No fault was found by the checks of {listed(diagnosis.checked) or 'the network itself'}"
+    if diagnosis.verdict is None:
+        return f"{no_fault}, but they cannot tell whether this set-up will learn."
     if diagnosis.verdict == "healthy":
-        return f"No fault was found by the checks of {listed(diagnosis.checked) or 'the network itself'}."
+        return f"{no_fault}."
     if diagnosis.verdict == "failing":
         return "This set-up is not expected to learn."
     return "This set-up is expected to learn much slower or worse than it could."

@@ -142,7 +142,7 @@ class Profile(Result):
 class SeedRisk:
     """How often a network fails when its weights are drawn afresh."""
 
-    verdicts: tuple[Verdict, ...]
+    verdicts: tuple[Verdict | None, ...]
     """The verdict at each seed."""
     failing: float
     """The fraction of seeds that fail."""
@@ -164,7 +164,8 @@ class SeedRisk:
 class Diagnosis(Result):
     """Whether a network will train, and where and why not."""
 
-    verdict: Verdict
+    verdict: Verdict | None
+    """None if no fault was found, but the checks cannot tell that there is none. `unchecked` says why."""
     findings: tuple[Finding, ...]
     measured: Profile
     """For a model without weights, the predicted profile stands here too, with `predicted=True`."""

@@ -19,6 +19,7 @@ from skipscope.report.format import (
     printable,
     share,
     shortened,
+    verdict_name,
 )
 from skipscope.report.results import Comparison, Diagnosis, LearningRate, Profile, Repair, Result, WatchReport
 from skipscope.report.sparkline import angle_bars, column, decade_bars, loss_bars, sparkline
@@ -61,8 +62,9 @@ def summary(result: Result, *, width: int, full: bool = False) -> Text:
     return Text("\n").join(lines)
 
 
-def _verdict(verdict: str) -> Text:
-    return Text(humanise(verdict).upper(), f"bold {COLOURS[verdict]}")
+def _verdict(verdict: str | None) -> Text:
+    name = verdict_name(verdict)
+    return Text(humanise(name).upper(), f"bold {COLOURS[name]}")
 
 
 def _curve(name: str, first: str, bars: str, last: str, beside: str = "") -> Text:
@@ -176,9 +178,9 @@ class Writer:
         return _paragraphs(head, findings, losses, notes)
 
     def watch(self, report: WatchReport) -> Lines:
-        head = self.heading(_verdict(report.verdict or "unclear"), "", phrases.watch_summary(report))
-        if report.verdict == "healthy":
-            head += self.entry("", f"No fault was found by the checks of {phrases.listed(report.checked)}.")
+        head = self.heading(_verdict(report.verdict), "", phrases.watch_summary(report))
+        if report.verdict == "healthy" or (report.checked and not report.verdict):
+            head += self.entry("", phrases.outlook(report))
         findings = [self.finding(each, f"{phrases.finding_heading(each)}. ") for each in report.findings]
         skipped = [self.entry("skipped", sentence) for sentence in report.unchecked]
         return _paragraphs(head, *findings, *skipped)

@@ -17,7 +17,7 @@ from skipscope.loading.flag_wording import advised_rate, for_training
 from skipscope.progress import Progress
 from skipscope.report import Diagnosis
 from skipscope.report.curves import Network
-from skipscope.report.format import humanise, plural
+from skipscope.report.format import humanise, plural, verdict_name
 from skipscope.report.phrases import own_advice, subject, with_layer_name
 from skipscope.runs.recipe import Recipe
 from skipscope.training.devices import on_device, training_mode
@@ -140,7 +140,7 @@ def _repair_with_notes(model: nn.Module, notes: list[str], **setup: Any) -> Diag
     result = repair(model, **setup)
     if result.applied and result.changes:
         changed = plural(len({change.parameter for change in result.changes}), "parameter")
-        verdicts = (humanise(each.verdict) for each in (result.before, result.after))
+        verdicts = (humanise(verdict_name(each.verdict)) for each in (result.before, result.after))
         notes.append(f"Repaired {changed}: {' became '.join(verdicts)}.")
     else:
         notes.append("The repair changed nothing.")
@@ -151,7 +151,7 @@ def _repair_with_notes(model: nn.Module, notes: list[str], **setup: Any) -> Diag
 
 
 def _warning(diagnosis: Diagnosis, recipe: Recipe) -> str | None:
-    if diagnosis.verdict == "healthy":
+    if diagnosis.verdict == "healthy" or diagnosis.verdict is None:
         return None
     faults = Network.of(diagnosis).faults
     lines = [f"Warning: the {subject(diagnosis)} is {humanise(diagnosis.verdict)} before training."]

@@ -55,7 +55,8 @@ class Loop:
         self.log = FindingLog(on_finding)
         """For what belongs to no model."""
         self.interception = Interception(self)
-        self.has_failed = False
+        self.has_failed = self.has_missed = False
+        """The second is whether any model's steps went unseen, after a fault or past `MOST_MODELS`."""
         self._every, self._on_step, self._on_samples, self._on_finding = (
             every,
             on_step,
@@ -225,7 +226,7 @@ class Loop:
                 self._owners[optimizer] = run
             elif len(self.runs) == MOST_MODELS:
                 self.log.skip(f"Only the first {MOST_MODELS} models were watched.")
-                self._owners[optimizer] = None
+                self._owners[optimizer], self.has_missed = None, True
             elif optimizer not in self._starts:
                 self._starts[optimizer] = OptimizerStart(optimizer, self._buffer)
         if self._passes and (run := self._owners.get(optimizer)) and run.gradient_checks:
@@ -364,7 +365,7 @@ class Loop:
     # The end
 
     def failed(self, error: Exception) -> None:
-        self.has_failed = True
+        self.has_failed = self.has_missed = True
         self.stop()
         self.log.fault(f"The watch has stopped, after a fault of its own: {error_text(error)}.", error)
 

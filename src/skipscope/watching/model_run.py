@@ -33,6 +33,8 @@ from skipscope.watching.weight_sample import STRIDE, StepSizes, WeightSample, pu
 _NOT_SAMPLED = "The layers could not be sampled"
 _CLEAR_FALL = 0.3
 """A run whose loss has lost this fraction learns, whether or not the loss could be checked."""
+_LEAD = 0.1
+"""So does one whose loss lies this fraction below a constant guess's."""
 
 
 class ModelRun:
@@ -84,11 +86,19 @@ class ModelRun:
 
     @property
     def is_checked(self) -> bool:
+        return "the optimiser" in self.setup.found.checked or self.can_tell
+
+    @property
+    def can_tell(self) -> bool:
         """Whether enough is known to call it healthy."""
-        loss, setup = self.divergence.loss, self.setup
-        has_fallen = loss.smoothed < loss.first - _CLEAR_FALL * abs(loss.first) and not setup.has_stalled
-        cannot_fall = "the optimiser" in setup.checked and not self._measures_progress
-        return setup.has_judged_training or cannot_fall or (bool(setup.checked) and has_fallen)
+        loss, found = self.divergence.loss, self.setup.found
+        if found.constant_loss is None or not self._measures_progress:
+            cannot_fall = not self._measures_progress or "the loss" in found.checked
+            has_fallen = loss.smoothed < loss.first - _CLEAR_FALL * abs(loss.first)
+            learns = has_fallen or (cannot_fall and "the optimiser" in found.checked)
+        else:
+            learns = loss.smoothed < found.constant_loss - _LEAD * abs(found.constant_loss)
+        return found.has_judged_training or (bool(found.checked) and learns)
 
     @property
     def is_starting(self) -> bool:
@@ -96,7 +106,7 @@ class ModelRun:
 
     @property
     def _measures_progress(self) -> bool:
-        return not (self.alternates or self.acts or self.setup.has_moving_targets)
+        return not (self.alternates or self.acts or self.setup.found.has_moving_targets)
 
     def adopt(self, optimizer: Optimizer, start: OptimizerStart | None) -> None:
         """Without `start`, it takes the place of an optimiser for the same weights."""
@@ -257,9 +267,9 @@ class ModelRun:
         self.judged += 1
 
     def _follow_constant_guess(self) -> None:
-        if self.setup.constant_loss is not None:
-            self.divergence.loss.start = self.setup.constant_loss
-        elif "the loss" in self.setup.checked:
+        if (constant := self.setup.found.constant_loss) is not None:
+            self.divergence.loss.start = constant
+        elif "the loss" in self.setup.found.checked:
             self.divergence.follows_loss = False
 
     def _add_samples(self, layers: Callable[[int], list[Sample]] | None) -> None:
@@ -282,7 +292,7 @@ class ModelRun:
             name=self.name,
             steps=self.steps,
             losses=self.history.losses,
-            constant_loss=self.setup.constant_loss,
+            constant_loss=self.setup.found.constant_loss,
             samples=self.history.samples,
             findings=self.log.findings,
         )

@@ -19,7 +19,7 @@ from skipscope.watching.eval_check import eval_findings
 from skipscope.watching.finding_log import FindingLog
 from skipscope.watching.recording import Recording
 from skipscope.watching.replica_setup import ReplicaSetup
-from skipscope.watching.startup_check import LOOKS, Present, StartupCheck
+from skipscope.watching.startup_check import LOOKS, Outcome, Present, StartupCheck
 from skipscope.watching.weight_sample import WeightCopy, put_weights
 
 Look = Callable[..., None]
@@ -30,9 +30,7 @@ class SetupJudge:
         """`others` gives the ids of the weights that other runs train."""
         self.start: StartupCheck | None = StartupCheck()
         """Until its answer can no longer change."""
-        self.checked: tuple[str, ...] = ()
-        self.constant_loss: float | None = None
-        self.has_judged_training = self.has_stalled = self.has_moving_targets = False
+        self.found, self._has_checked_eval_mode = Outcome(), False
         self.measures_progress = True
         self.borrow_weights: Callable[[], dict[Value, Tensor]] = dict
         self.why_unrecorded: Callable[[], Exception | None] = lambda: None
@@ -41,6 +39,10 @@ class SetupJudge:
         """Its replica is kept, to trace a NaN and to check eval mode."""
         self._evaluation: tuple[Recording, int] | None = None
         self._sound_weights = WeightCopy()
+
+    @property
+    def checked(self) -> tuple[str, ...]:
+        return self.found.checked + ("eval mode",) * self._has_checked_eval_mode
 
     @property
     def _needs_weights(self) -> bool:
@@ -104,9 +106,7 @@ class SetupJudge:
     def _note(self, start: StartupCheck) -> None:
         if start.diagnosis is not None:
             self._examined = start
-            self.has_judged_training, self.has_stalled = start.has_judged_training, start.has_stalled
-            self.checked = start.checked + tuple({"eval mode"}.intersection(self.checked))
-            self.constant_loss, self.has_moving_targets = start.constant_loss, start.has_moving_targets
+            self.found = start.outcome
             self._log.replace("start", start.findings, start.steps - 1)
             self._log.replace_skipped(start.unchecked)
             self._check_eval_mode()
@@ -129,7 +129,7 @@ class SetupJudge:
             findings, is_whole = isolated(
                 partial(eval_findings, start.copy, start.evidence, recording.cut(()))
             )
-            self.checked += ("eval mode",) * is_whole
+            self._has_checked_eval_mode |= is_whole
             for finding in findings:
                 self._log.add("run", finding, step)
 

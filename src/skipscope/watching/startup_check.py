@@ -5,6 +5,7 @@ import re
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, median_low
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -59,13 +60,22 @@ class Present:
     """The latest pass, if its loss or gradient was not finite."""
 
 
+class Outcome(NamedTuple):
+    """What a run needs to know of its latest look, beside the findings."""
+
+    checked: tuple[str, ...] = ()
+    constant_loss: float | None = None
+    has_judged_training: bool = False
+    """The trial has told whether the run learns."""
+    has_moving_targets: bool = False
+
+
 class StartupCheck:
     """Keeps what the checks need, until their answer can no longer change. Call `examine` in isolation."""
 
     def __init__(self) -> None:
         self.optimizers: list[OptimizerStart] = []
         self.diagnosis: Diagnosis | None = None
-        self.constant_loss: float | None = None
         self.is_settled = False
         self.copy: ReplicaSetup | None = None
         self.evidence: Evidence | None = None
@@ -116,7 +126,7 @@ class StartupCheck:
             return True
         assert self._curve and self.diagnosis.trial
         self._curve.constants += [fmean(self._curve.constants)] * (steps - len(self._curve.constants))
-        if self.diagnosis.verdict != "healthy":
+        if self.diagnosis.verdict in ("at_risk", "failing"):
             self.is_settled = steps >= LOOKS[-1]
             return self._curve.gain() > _DOUBT
         looked_well = self.diagnosis.trial.verdict == "healthy" and self._curve.gain() > FAINT_GAIN
@@ -153,7 +163,6 @@ class StartupCheck:
             self._leak = self._leak or _token_leak(copy.first, present.borrowed)
         assert self.diagnosis
         self.copy, self._curve, self._has_penalty = copy, trial.curve, trial.has_penalty
-        self.constant_loss = fmean(trial.curve.constants) if trial.curve else None
         is_mistaken = any(each.code in MISTAKE_CODES and each.severity != "note" for each in self.findings)
         is_clear = trial.curve is None or (trial.curve.is_clear and self.diagnosis.verdict == "healthy")
         self.is_settled = is_mistaken or is_clear or bool(present.broken) or len(self._losses) >= LOOKS[-1]
@@ -218,27 +227,19 @@ class StartupCheck:
         return leak + [_reworded(each) for each in found if is_finite or each.code != "not_learning"]
 
     @property
-    def checked(self) -> tuple[str, ...]:
-        assert self.diagnosis
-        return tuple(each for each in self.diagnosis.checked if each != "eval mode")
-
-    @property
-    def has_judged_training(self) -> bool:
-        """Whether the optimiser and its rate were checked as well as a diagnosis would check them."""
-        assert self.diagnosis and self.copy
-        trial = self.diagnosis.trial
-        has_told = self.copy.obstacle is None or bool(trial and trial.verdict)
-        return "the optimiser" in self.diagnosis.checked and has_told
-
-    @property
-    def has_stalled(self) -> bool:
-        return self._curve is not None and self._curve.has_stalled
-
-    @property
-    def has_moving_targets(self) -> bool:
+    def outcome(self) -> Outcome:
         """Where the loss could be run, a constant guess tells whether it measures progress."""
-        assert self.copy
-        return "the loss" not in self.checked and self.copy.first.has_moving_targets
+        assert self.diagnosis and self.copy
+        checked, trial = (
+            tuple(each for each in self.diagnosis.checked if each != "eval mode"),
+            self.diagnosis.trial,
+        )
+        return Outcome(
+            checked,
+            fmean(self._curve.constants) if self._curve else None,
+            has_judged_training=bool(trial and trial.verdict),
+            has_moving_targets="the loss" not in checked and self.copy.first.has_moving_targets,
+        )
 
     @property
     def unchecked(self) -> list[str]:

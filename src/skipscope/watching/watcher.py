@@ -78,10 +78,15 @@ class Watch:
 
     @property
     def verdict(self) -> Verdict | None:
-        """None while nothing has been found, but not every model's set-up has been checked."""
-        runs, verdict = self._loop.runs, verdict_of(self.findings)
-        is_checked = runs and all(each.is_checked for each in runs) and not self._loop.has_failed
-        return verdict if verdict != "healthy" or is_checked else None
+        """None while nothing has been found, but not every model has been checked and seen to learn."""
+        learns = all(each.can_tell for each in self._loop.runs)
+        return verdict_of(self.findings, can_tell=self._has_checked and learns)
+
+    @property
+    def _has_checked(self) -> bool:
+        """Whether every model's set-up has been checked."""
+        loop = self._loop
+        return bool(loop.runs) and all(each.is_checked for each in loop.runs) and not loop.has_missed
 
     @property
     def report(self) -> WatchReport:

@@ -24,6 +24,8 @@ from skipscope.report.format import number, percent
 
 _MOST_BATCHES, _MOST_NUMBERS = 500, 2**25
 """The search for bad batches ends after this many batches, or numbers in them."""
+_SPREAD_BATCHES = 12
+"""So many more, from all over the epoch, show whether it is sorted by class."""
 _MOST_SUSPECTS = 3
 """If the loss copes with this many batches that look bad in one way, it was written for them."""
 _FEWEST_ALIKE = 8
@@ -57,12 +59,13 @@ _ROUNDING = 1e-6
 
 def bad_data(evidence: Evidence) -> Fault | None:
     """A batch holds NaN, an outlier, or no valid target; or the batches are sorted by class."""
-    numbers, harmless, classes = 0, Counter[str](), []
+    numbers, harmless, classes, read = 0, Counter[str](), [], evidence.data
     with fork_rng(), closing(evidence.setup.batches()) as batches:
         for index, batch in enumerate(batches):
             if index == _MOST_BATCHES or numbers > _MOST_NUMBERS:
+                read.is_partial = True
                 break
-            evidence.batches_read = index + 1
+            read.batches = index + 1
             numbers += sum(each.numel() for each in (*batch.tensors, *batch.target_tensors))
             classes.append(_only_class(batch))
             flaw = next(_flaws(evidence, batch), None) if evidence.setup.can_run else None
@@ -72,6 +75,12 @@ def bad_data(evidence: Evidence) -> Fault | None:
                 message = f"In batch {index} (counted from 0), {flaw.description}."
                 return Fault("failing", evidence.first_row, message, flaw.remedy)
             harmless[flaw.remedy] += 1
+    if read.is_partial and classes.count(None) <= len(classes) / 2:  # the next class may be far off
+        with fork_rng(), closing(evidence.setup.spread_batches(_SPREAD_BATCHES, read.batches)) as batches:
+            classes += map(_only_class, batches)
+        read.batches = len(classes)
+    is_classifier = evidence.losses is not None and evidence.losses.classes > 1
+    read.has_one_class = len(classes) > 1 and len(set(classes)) == 1 and None not in classes and is_classifier
     return _sorted_by_class(evidence, classes)
 
 
