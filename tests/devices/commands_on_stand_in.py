@@ -6,10 +6,12 @@ import torchvision  # noqa: F401  its operators are offered below
 from torch import nn
 
 import skipscope
+from tests.capture import test_models
 from tests.detection import test_commands as detection
 from tests.detection.conftest import make_shapes, shapes  # noqa: F401
 from tests.devices import stand_in
-from tests.training.conftest import own_cache, undrawn  # noqa: F401
+from tests.training.conftest import blobs, own_cache, undrawn  # noqa: F401
+from tests.training.test_initial_diagnosis import test_the_trial_does_not_change_the_run  # noqa: F401
 from tests.training.test_later_tables import (  # noqa: F401
     run,
     save,
@@ -39,6 +41,15 @@ def test_a_detectors_predictions_are_its_own(shapes, tmp_path):  # noqa: F811
 @pytest.mark.parametrize("flags", ["--train", "--steps 2 --batch-size 2"])
 def test_a_detector_is_diagnosed(shapes, flags):  # noqa: F811
     detection.skipscope("diagnose", detection.SAMPLE, "--data", shapes, "--no-predict", *flags.split())
+
+
+@pytest.mark.parametrize("device", ["cpu", stand_in.DEVICE])
+def test_a_wrapper_for_several_devices_is_bypassed(device):
+    model, inputs = nn.Sequential(nn.Linear(6, 4), nn.ReLU(), nn.Linear(4, 2)), torch.randn(5, 6)
+    inner = nn.DataParallel(model[0])
+    assert inner.device_ids == [0]
+    wrapped = nn.Sequential(inner, *model[1:]).to(device)
+    assert test_models.rows(wrapped, inputs) == test_models.rows(model, inputs)
 
 
 class ShortContext(nn.Module):
