@@ -230,3 +230,19 @@ def test_a_repair_says_which_rate_suits_its_weights(dry_run):
     )
     assert result.changes and result.applied != dry_run and result.lr[0] < 0.01
     assert whole_run(twin, optim.Adam, result.lr[0], find(twin)) < 0.5
+
+
+@pytest.mark.parametrize("size", [4, 16])
+def test_sgd_with_momentum_survives_a_long_run_on_small_batches(size):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
+    optimizer = optim.SGD(model.parameters(), 1e-3, momentum=0.9)
+    batches = DataLoader(TensorDataset(IMAGES, LABELS), size, shuffle=True)
+    found = skipscope.find_lr(model, batches, optimizer=optimizer, steps=1000)
+    assert f"small batches, so the rate is multiplied by {(size / 64) ** 0.5:g}." in found.reason
+    for step, rows in enumerate(torch.randint(len(IMAGES), (1000, size))):
+        optimizer.param_groups[0]["lr"] = found.lr * found.schedule(step)
+        optimizer.zero_grad()
+        F.cross_entropy(model(IMAGES[rows]), LABELS[rows]).backward()
+        optimizer.step()
+    assert F.cross_entropy(model(IMAGES), LABELS) < 0.1

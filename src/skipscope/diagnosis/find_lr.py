@@ -22,7 +22,6 @@ from skipscope.report import LearningRate
 from skipscope.report.format import plural
 from skipscope.report.phrases import listed, trial_outcome
 
-_SMALL_BATCH = 8
 _LONGEST_WARMUP = 2000
 """By then an adaptive optimiser's statistics have settled, and longer warm-ups are rare in practice."""
 
@@ -135,6 +134,10 @@ def _adjustments(search: RateSearch) -> list[str]:
     if round(factor := 10 ** (search.length_shift / 2), 1) != 1:
         steps = plural(search.evidence.setup.planned_steps, "step")
         sentences.append(f"For a run of {steps}, the rate is multiplied by {factor:.2g}.")
+    if round(factor := 10 ** (search.noise_shift / 2), 1) != 1:
+        sentences.append(
+            f"Momentum adds up the noise of small batches, so the rate is multiplied by {factor:.2g}."
+        )
     return sentences
 
 
@@ -153,10 +156,6 @@ def _notes(search: RateSearch) -> tuple[str, ...]:
         notes.append(f"No {side} rate was tried, for lack of steps, and one may do better.")
     if best.score is None:
         notes.append("This loss may not measure progress, but the runs were ranked by it all the same.")
-    if (inputs := search.evidence.graph.inputs) < _SMALL_BATCH:
-        notes.append(
-            f"Batches of {inputs} make short runs noisy, and the advice may be too high. Prefer the low end."
-        )
     if setup.loader is None:
         notes.append("The runs repeated one batch, which favours high rates. Pass the DataLoader.")
     if setup.steps is None:

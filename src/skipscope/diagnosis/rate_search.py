@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import scipy
-from torch.optim import Adagrad
+from torch.optim import SGD, Adagrad
 
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.forecast import CLEAR_GAIN, FAINT_GAIN
@@ -41,6 +41,10 @@ _ALIKE, _CLIFF = 0.1, 0.3
 """Regrets of a short run: one that did about as well as the best, and one that did far worse."""
 _UNSHIFTED_STEPS, _LENGTH_POWER = 400, 0.25
 """A longer run gets a lower rate, by this power of its length."""
+_QUIET_BATCH = 64
+"""With fewer targets in a batch, SGD with momentum gets a lower rate, by the square root of their number."""
+_OFF_PLATEAU = 2 * FAINT_GAIN
+"""A run that has gained less needs all of its rate to get going."""
 
 
 @dataclass
@@ -135,16 +139,25 @@ class RateSearch:
             return 2 * _LENGTH_POWER * math.log10(min(setup.planned_steps, _UNSHIFTED_STEPS) / RUN_STEPS)
         return -2 * _LENGTH_POWER * math.log10(max(setup.planned_steps / _UNSHIFTED_STEPS, 1))
 
+    @property
+    def noise_shift(self) -> float:
+        """With momentum, a long run on small batches dies at rates that the short runs bear."""
+        setup, losses = self.evidence.setup, self.evidence.losses
+        has_momentum = all(isinstance(each, SGD) for each in setup.optimizers) and any(
+            group["momentum"] for group in setup.groups
+        )
+        if not has_momentum or (self.traces[self.best].gain or 0.0) < _OFF_PLATEAU:
+            return 0.0
+        targets = math.prod(losses.main.shape) / losses.classes if losses else 0
+        return math.log10(min(max(targets, self.evidence.graph.inputs) / _QUIET_BATCH, 1))
+
     def advice(self) -> tuple[float, float, float]:
         """The lowest rate that should do well in the planned run, the best, and the highest."""
         middle = self.best + self.shift
         highest = middle if self.blows_up_suddenly else max(self._alike) - (0.5 if self.is_near_cliff else 0)
         low, best, high = min(middle - 1, *self._alike), middle, max(middle, highest)
-        return (
-            rate_at(low + self.length_shift),
-            rate_at(best + self.length_shift),
-            rate_at(high + self.length_shift),
-        )
+        shift = self.length_shift + self.noise_shift
+        return rate_at(low + shift), rate_at(best + shift), rate_at(high + shift)
 
     @property
     def learns(self) -> bool:
