@@ -58,7 +58,7 @@ assert "pip install huggingface_hub" in run("diagnose resnet18 --weights hf:timm
 model = skipscope.create_model("resnet18")
 model.bn1.running_var.mul_(2)
 torch.save(model.state_dict(), "resnet18.pth")
-assert "pip install torchvision" in skipscope.load_model("resnet18", weights="resnet18.pth").notes[0]
+assert "pip install torchvision" in skipscope.load_model("resnet18", weights="resnet18.pth").notes[-1]
 """
 
 

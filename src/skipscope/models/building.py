@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -213,8 +212,8 @@ def _with_imagenet_preprocessing(
 ) -> WeightsMetadata:
     try:
         return replace(metadata, preprocessing=published(file))
-    except MissingPackageError as error:
-        note = f"The classes are only numbered, and the crop may not be that of {file.name}. {error}"
+    except MissingPackageError:
+        note = f"ImageNet's usual crop is used, since only torchvision knows that of {file.name}."
         return replace(metadata, preprocessing=IMAGENET, notes=(*metadata.notes, note))
 
 
@@ -231,12 +230,21 @@ def _as_pretrained(loaded: Loaded, metadata: WeightsMetadata, *, imagenet: bool,
     loaded = replace(loaded, preprocessing=preprocessing)
     if not imagenet or (metadata.classes and not metadata.classes[0].startswith("tench")):
         return loaded
-    names, ids = _imagenet_classes()
-    note = (
-        f"The {IMAGENET_CLASSES:,} outputs are taken to be ImageNet's classes, with its usual preprocessing."
-    )
-    notes = (*loaded.notes, note) if assumed else loaded.notes
-    return replace(loaded, classes=metadata.classes or names, class_ids=ids, notes=notes)
+    notes, names, ids = list(loaded.notes), metadata.classes, None
+    if assumed:
+        notes.append(
+            f"The {IMAGENET_CLASSES:,} outputs are taken to be ImageNet's classes, "
+            "with its usual preprocessing."
+        )
+    try:
+        names = names or tuple(
+            import_library("torchvision").models.ResNet18_Weights.DEFAULT.meta["categories"]
+        )
+        ids = tuple(import_library("timm").data.ImageNetInfo().label_names())
+    except MissingPackageError as error:
+        if not names:
+            notes.append(f"The classes are only numbered, since their names are not known. {error}")
+    return replace(loaded, classes=names, class_ids=ids, notes=tuple(notes))
 
 
 def _has_tuned_head(state: StateDict, inferred: InferredShapes, num_classes: int) -> bool:
@@ -288,12 +296,3 @@ def _likely_shapes(architecture: Architecture, options: Mapping[str, Any], data:
         too_small = min(data[-2:]) < usual[1] / 8  # the later stages would see a single pixel
         shapes.insert(0, (channels, 32, 32) if too_small else (channels, *data[-2:]))
     return shapes
-
-
-def _imagenet_classes() -> tuple[tuple[str, ...] | None, tuple[str, ...] | None]:
-    """Their names from torchvision and their WordNet ids from timm, as far as those are installed."""
-    names = ids = None
-    with suppress(MissingPackageError):
-        names = tuple(import_library("torchvision").models.ResNet18_Weights.DEFAULT.meta["categories"])
-        ids = tuple(import_library("timm").data.ImageNetInfo().label_names())
-    return names, ids

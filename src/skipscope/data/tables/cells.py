@@ -84,7 +84,7 @@ def as_numbers(column: pd.Series, decimal: DecimalMark, path: Path) -> pd.Series
         cells = cells.mask(cells.isin(MISSING)).str.lower().replace(BOOLEANS)
         group = r"[.'\s]" if decimal == "," else r"[,'\s]"
         cells = cells.str.replace(rf"(?<=\d){group}(?=\d{{3}}(?!\d))", "", regex=True)
-        cells = cells.str.replace(decimal or ".", ".").str.replace("−", "-")
+        cells = cells.str.replace(decimal or ".", ".", regex=False).str.replace("−", "-")
         values = pd.to_numeric(cells, errors="coerce").to_numpy(np.float64, na_value=np.nan)
         numbers = pd.Series(np.append(values, np.nan)[column.cat.codes], column.index, name=column.name)
         _refuse(
