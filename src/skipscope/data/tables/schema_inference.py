@@ -108,7 +108,8 @@ def _label_position(
         ends = [index for index in dict.fromkeys([last, min(columns)]) if index in possible]
         usual = [i for i in names if names[i] == "class"] + [i for i in possible if names[i] == "y"]
         if legacy:
-            chosen = (usual + ends)[:1] if has_header else [i for i in ends if is_text(columns[i])] or ends
+            text = [index for index in ends if is_text(columns[index])]
+            chosen = possible = (usual + ends)[:1] if has_header else text or ends
         else:  # amid other classes, "class" may be a passenger's, and beside "x", "y" is a coordinate
             usual = [i for i in usual if names[i] != "y" or "x" not in names.values()]
             chosen = [i for i in usual if i not in possible[1:-1]] or (ends if possible == [last] else [])
