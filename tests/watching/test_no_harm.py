@@ -66,6 +66,18 @@ def test_a_model_carries_nothing_of_the_watch_and_is_freed_when_the_loop_drops_i
     assert run.verdict == "healthy" and [each.steps for each in run.report.models] == [STEPS, STEPS]
 
 
+def test_the_weights_of_a_model_that_has_learned_are_freed_before_another_is_built():
+    with skipscope.watch() as run:
+        model = network()
+        optimizer, weight = optim.Adam(model.parameters(), 1e-2), weakref.ref(model[0].weight)
+        for step in range(45):
+            usual(model, optimizer, step)
+        del model, optimizer
+        gc.collect()
+        assert weight() is None
+    assert (run.verdict, run.report.models[0].steps) == ("healthy", 45)
+
+
 def test_the_users_hooks_and_output_see_nothing_of_the_remedies(capsys):
     model, steps = network(), []
     model[0].register_forward_hook(lambda *_: print("forward"))

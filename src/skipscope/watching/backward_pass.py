@@ -28,7 +28,9 @@ class Glimpse(NamedTuple):
 @dataclass(eq=False)
 class BackwardPass:
     modes: dict[nn.Module, bool] = field(default_factory=dict)
-    """For each model that was called with gradients, whether it was in train mode."""
+    """For each model that was called with gradients, whether it was in train mode. Emptied at its step."""
+    run: int | None = None
+    """The place, among the loop's runs, of the one whose step has used it."""
     count: int = 0
     """The number of examples."""
     wants_input_gradient: bool = False

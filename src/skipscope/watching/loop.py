@@ -202,7 +202,8 @@ class Loop:
             return
         self._is_broken = True
         self.collector.batches.transfer()
-        run = self._run_of(current.modes) or self._latest
+        run = self._run_of(current.modes) if current.run is None else self.runs[current.run]
+        run = run or self._latest
         step = run.judged if run else 0
         place = f"batch {position} of step {step:,}" if position else f"the batch of step {step:,}"
         if run:
@@ -261,6 +262,8 @@ class Loop:
         if is_starting := run.is_starting:
             run.acts = self._acts(run, passes[0])
         run.take_step(passes, lost_batches)
+        for each in passes:  # which wait for the next read, while the loop may free the model
+            each.modes, each.run = {}, self.runs.index(run)
         self._latest, self._steps, self._last_steps[run] = run, self._steps + 1, self._steps
         self._read_device() if is_starting else self._count_unread(run)
         if is_starting or self._recorder.keeps_passes or not self._unread_steps:

@@ -168,7 +168,8 @@ class ModelRun:
         layers = self._end_sample() if self._layers and self._layers.probe else None
         self.steps += 1
         look = self.setup.prepare_look(self.steps)
-        self._buffer.then(partial(self._judge_step, passes, self._rates(), sizes, layers, look))
+        in_eval_mode = self._in_eval_mode(passes[0].modes)
+        self._buffer.then(partial(self._judge_step, passes, self._rates(), sizes, layers, look, in_eval_mode))
         if self.steps % STRIDE == 0:
             weights.arm()
         if self._layers and (self.steps % self._every == 0 or self._wants_sample):
@@ -236,10 +237,10 @@ class ModelRun:
         sizes: Callable[[float], StepSizes] | None,
         layers: Callable[[int], list[Sample]] | None,
         look: Look | None,
+        in_eval_mode: bool,
     ) -> None:
         loss, rates, step = sum(each.loss for each in passes), tuple(map(float, given_rates)), self.judged
         self.history.add_loss(loss)
-        in_eval_mode = self._in_eval_mode(passes[0].modes)
         found = (
             self._schedule.after_step(sum(rates)),
             self._modes.after_step(self.name, in_eval_mode=in_eval_mode),
