@@ -14,10 +14,10 @@ from skipscope.errors import import_library
 ROOT = Path(__file__).parents[1]
 WITHOUT_EXTRAS = """
 import sys
-for name in ("torchvision", "timm", "transformers", "huggingface_hub", "pycocotools", "tensorboard"):
+for name in ("torchvision", "timm", "transformers", "huggingface_hub", "pycocotools", "tensorboard", "numba"):
     sys.modules[name] = None
 
-import importlib, pkgutil
+import importlib, pkgutil, warnings
 from pathlib import Path
 import numpy as np, torch
 from PIL import Image
@@ -26,7 +26,7 @@ import skipscope
 from skipscope.cli.app import build
 
 for module in pkgutil.walk_packages(skipscope.__path__, "skipscope."):
-    if not module.name.endswith(("__main__", "rcnn", "tensorboard_events")):
+    if not module.name.endswith(("__main__", "rcnn", "tensorboard_events")) and ".fused." not in module.name:
         importlib.import_module(module.name)
 
 def run(line, status=0):
@@ -49,6 +49,10 @@ with skipscope.watch() as watcher:
         optimizer.step()
 assert watcher.report.models[0].steps == 3
 
+with warnings.catch_warnings(record=True, action="always") as caught:
+    assert skipscope.kernel(model, torch.randn(600, 4)).shape == (600, 600)
+assert "pip install numba" in str(caught[0].message)
+
 listed = run("models")
 assert "resnet50" in listed and "These need torchvision: " in listed
 for name in ("vgg19", "torchvision:resnet18", "timm:resnet18", "faster-rcnn-resnet18"):
@@ -65,7 +69,7 @@ assert "pip install torchvision" in skipscope.load_model("resnet18", weights="re
 def test_no_required_package_is_capped_or_ties_itself_to_one_pytorch():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     required = list(map(Requirement, project["dependencies"]))
-    assert not {"torchvision", "timm", "torchaudio"} & {each.name for each in required}
+    assert not {"torchvision", "timm", "numba"} & {each.name for each in required}
     assert {bound.operator for each in required for bound in each.specifier} == {">="}
 
 

@@ -12,13 +12,14 @@ import scipy.optimize
 import scipy.special
 import torch
 from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
+from sklearn.utils import validation
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
 from skipscope.capture import Batch, preserved, record
 from skipscope.devices import CPU, resolve_device
-from skipscope.errors import InputError, ModelError, UnsupportedError
+from skipscope.errors import InputError, MissingPackageError, ModelError, UnsupportedError
 from skipscope.global_state import on_cpu
 from skipscope.kernels.inputs import float64_device
 from skipscope.kernels.matrix import kernel
@@ -64,8 +65,13 @@ class _KernelRidge(BaseEstimator):
             raise InputError(
                 f"The ridge is {self.ridge!r}. Pass a number from 0 up, or None to have it chosen."
             )
+        if not hasattr(validation, "validate_data"):
+            raise MissingPackageError(
+                "The kernel estimators need scikit-learn 1.6 or later. "
+                "Run: pip install --upgrade scikit-learn (the kernels extra)."
+            )
         with _as_input_error():
-            return validate_data(self, _numpy(X), _numpy(y), allow_nd=True, **options)
+            return validation.validate_data(self, _numpy(X), _numpy(y), allow_nd=True, **options)
 
     def _fit(self, X: Any, targets: Array, counted: Any, progress: Progress) -> tuple[Solution, LeftOut]:
         self._offset, self._std = 0.0, 1.0
@@ -119,7 +125,7 @@ class _KernelRidge(BaseEstimator):
         """Test inputs, some at a time, and their kernel with the training inputs."""
         check_is_fitted(self)
         with _as_input_error():
-            X = validate_data(self, _numpy(X), allow_nd=True, reset=False)
+            X = validation.validate_data(self, _numpy(X), allow_nd=True, reset=False)
         if X.shape[1:] != self.X_fit_.shape[1:]:
             raise InputError(
                 f"Each input has shape {X.shape[1:]}, but those of fit had {self.X_fit_.shape[1:]}. "

@@ -1,6 +1,7 @@
 """Sets of inputs: checked, cut into tiles and joined."""
 
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from skipscope._torch import tree_leaves, tree_map
 from skipscope.capture import Batch
+from skipscope.capture.loaders import items
 from skipscope.errors import InputError
 from skipscope.global_state import fork_rng
 
@@ -17,8 +19,8 @@ from skipscope.global_state import fork_rng
 def inputs_of(given: Any, name: str, like: Batch | None = None) -> Batch:
     """All of a tensor, an array, a tuple of arguments, a mapping of keywords or a DataLoader."""
     if isinstance(given, DataLoader):
-        with fork_rng():
-            parts = [Batch.of(_without_labels(each)) for each in given]
+        with fork_rng(), closing(items(given)) as epoch:
+            parts = [Batch.of(_without_labels(each)) for each in epoch]
         if not parts:
             raise InputError(f"The DataLoader given as {name} yields no batch. Check its data set.")
         given = join(parts)

@@ -1,26 +1,26 @@
 """One kernel matrix to be computed: by which path, and in which tiles."""
 
+import warnings
 from collections.abc import Iterator
 from functools import cached_property
 from math import ceil, isqrt
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from skipscope.capture import Batch
-from skipscope.errors import InputError, ModelError, UnsupportedError
+from skipscope.errors import InputError, MissingPackageError, ModelError, UnsupportedError, import_library
 from skipscope.global_state import on_cpu
 from skipscope.graph import Graph
 from skipscope.kernels import rule_path
 from skipscope.kernels.fused.expressions import NotFusedError
-from skipscope.kernels.fused.lookup_table import tabulated
-from skipscope.kernels.fused.lowering import Lowering
-from skipscope.kernels.fused.moments import SMALLEST
-from skipscope.kernels.fused.program import Program
 from skipscope.kernels.inputs import inputs_of, join, select_inputs, subsample_inputs
 from skipscope.kernels.recording import Recording, has_batch_statistics, most_positions
 from skipscope.theory.context import require_budget
+
+if TYPE_CHECKING:
+    from skipscope.kernels.fused.lowering import Lowering
 
 MEMORY = 2 << 30
 Tile = tuple[slice, slice]
@@ -136,7 +136,11 @@ class TilePlan:
         second = first if self.symmetric and rows == columns else append(self.x2, columns)
         return join(parts), first, second
 
-    def _by_program(self, lowering: Lowering, rows: slice, columns: slice) -> Tensor:
+    def _by_program(self, lowering: "Lowering", rows: slice, columns: slice) -> Tensor:
+        from skipscope.kernels.fused.lookup_table import tabulated  # these need numba, of an extra
+        from skipscope.kernels.fused.moments import SMALLEST
+        from skipscope.kernels.fused.program import Program
+
         batch, first, second = self._joint_batch(rows, columns)
         with on_cpu():
             expr = lowering.expr(self.recording.features(batch))
@@ -151,8 +155,11 @@ class TilePlan:
 
     def _fused_side(self, sample: Batch) -> int:
         """The side of the fused path's tiles, or 0 if that path does not apply."""
-        if self.reference:
+        if self.reference or not _has_numba():
             return 0
+        from skipscope.kernels.fused.lowering import Lowering
+        from skipscope.kernels.fused.program import Program
+
         lowering, features = Lowering(self.recording.nodes, self.tangents), self.recording.features(sample)
         try:
             with on_cpu():
@@ -224,6 +231,16 @@ def reference_of(given: Any, x1: Batch, graph: Graph) -> Batch | None:
 def require_choice(name: str, given: Any, choices: tuple[str, ...]) -> None:
     if not isinstance(given, str) or given not in choices:
         raise InputError(f"Unknown {name} {given!r}. Choose {' or '.join(map(repr, choices))}.")
+
+
+def _has_numba() -> bool:
+    """It is not required, since it caps NumPy's version."""
+    try:
+        return bool(import_library("numba"))
+    except MissingPackageError:
+        advice = "Run: pip install numba (the kernels extra)."
+        warnings.warn(f"Without numba, most kernels take some fifty times as long. {advice}", stacklevel=1)
+        return False
 
 
 def _length(part: slice) -> int:
