@@ -3,6 +3,7 @@
 import json
 import struct
 import zlib
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -115,6 +116,16 @@ def test_16_bit_colour_shares_the_scale_of_its_set(tmp_path):
     for name, top in (("a.png", 819), ("b.png", 4095)):
         (tmp_path / name).write_bytes(png(np.full((8, 8, 3), top)))
     assert brightest(load_data(tmp_path).train) == [51, 255]
+
+
+@pytest.mark.parametrize("top", [1, 60_000])
+def test_floats_and_integers_in_other_units_are_refused(tmp_path, top):
+    ramp = np.linspace(0, 1, 64).reshape(8, 8)
+    for name, pixels in (("a", (ramp * top).astype(np.float32)), ("b", (ramp * 60_000).astype(np.uint16))):
+        (tmp_path / name).mkdir()
+        Image.fromarray(pixels).save(tmp_path / name / "0.tif")
+    with pytest.raises(InputError, match="same units") if top == 1 else nullcontext():
+        assert len(load_data(tmp_path).train) == 2
 
 
 def test_16_bit_colour_in_planes_is_refused(tmp_path):

@@ -30,7 +30,7 @@ def scan_images(paths: Sequence[Path], progress: Progress = silent) -> ImageScan
     """Read the headers, and the pixels of 16-bit and float images."""
     paths = [path for path in paths if path.suffix.lower() not in PLAIN_SUFFIXES]
     low, high, multipage = math.inf, -math.inf, []
-    modes: Counter[str] = Counter()
+    modes, peaks = Counter[str](), dict[bool, float]()
     for done, path in enumerate(paths, start=1):
         with suppress(InputError), opened(path) as image:  # a damaged image is named when it is used
             if getattr(image, "is_animated", False):
@@ -38,11 +38,18 @@ def scan_images(paths: Sequence[Path], progress: Progress = silent) -> ImageScan
             if has_high_depth(image) or is_deep_colour(image):
                 modes[image.mode] += 1
                 is_full = low <= high and _shared_range(low, high) == (0, MAX_UINT16)
-                if image.mode in ("I", "F") or not is_full:  # or else no pixel can widen the range
+                is_float = image.mode == "F"
+                if is_float or image.mode == "I" or not (is_full and False in peaks):  # or no pixel matters
                     darkest, brightest = extrema(image)
                     low, high = min(low, darkest), max(high, brightest)
+                    peaks[is_float] = max(peaks.get(is_float, 0), brightest)
         progress("Checking the images", done, len(paths))
 
+    if len(peaks) > 1 and min(peaks.values()) < DARK_FRACTION * max(peaks.values()):
+        raise InputError(
+            f"The float images reach {peaks[True]:,.10g} and the integer ones {peaks[False]:,.10g}, so on "
+            "one scale some would be black. Save all in the same units."
+        )
     notes = []
     if multipage:
         notes.append(
@@ -54,10 +61,6 @@ def scan_images(paths: Sequence[Path], progress: Progress = silent) -> ImageScan
         notes.append(
             f"16-bit or float images: {modes.total():,}. They share one scale, from {_span(pixel_range)}, "
             "unless a run has stored its own."
-        )
-    if "F" in modes and len(modes) > 1:
-        notes.append(
-            "Float and integer images are mixed. Save all in the same units, or some will look black."
         )
     return ImageScan(pixel_range, tuple(notes))
 

@@ -47,25 +47,19 @@ class Data:
     def shape(self) -> tuple[int, ...]:
         return self.train.shape
 
-    def with_validation(self, fraction: float = 0.1, *, seed: int = 0) -> Self:
+    def with_validation(self, fraction: float = 0.1, *, seed: int = 0) -> "Data":
         """Hold out this fraction of each class, unless there is a test split already."""
         if self.test is not None:
             return self
         if not 0 < fraction < 1:
             raise InputError(f"The validation fraction must lie between 0 and 1, not {fraction}.")
-        held = torch.zeros(len(self.train), dtype=torch.bool)
-        for members in self._shuffled_classes(seed).values():
-            held[members[: min(len(members) - 1, max(1, round(fraction * len(members))))]] = True
-        if not held.any():
-            raise InputError(f"{self.name} has one example a class, so none can be held out. Add more.")
-        train, test = (self.train.subset(mask.nonzero()[:, 0]) for mask in (~held, held))
-        return replace(self, train=train, test=test)
+        return holding_out(self, random_part(self, fraction, seed))
 
     def few_labels(self, per_class: int, *, seed: int = 0) -> Self:
         """Keep this many training examples of each class. With one seed, larger subsets hold smaller ones."""
         if per_class < 1:
             raise InputError(f"Choose at least one label per class, not {per_class}.")
-        groups = self._shuffled_classes(seed)
+        groups = _shuffled_classes(self, seed)
         label, rarest = min(groups.items(), key=lambda group: len(group[1]))
         if len(rarest) < per_class:
             raise InputError(
@@ -75,12 +69,28 @@ class Data:
         chosen = torch.cat([members[:per_class] for members in groups.values()])
         return replace(self, train=self.train.subset(chosen.sort().values))
 
-    def _shuffled_classes(self, seed: int) -> dict[int, Tensor]:
-        labels = require_labels(self, self.train)
-        order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
-        order = order[labels[order].argsort(stable=True)]
-        present, counts = labels.unique(return_counts=True)
-        return dict(zip(present.tolist(), order.split(counts.tolist()), strict=True))
+
+def _shuffled_classes(data: Data, seed: int) -> dict[int, Tensor]:
+    labels = require_labels(data, data.train)
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
+    order = order[labels[order].argsort(stable=True)]
+    present, counts = labels.unique(return_counts=True)
+    return dict(zip(present.tolist(), order.split(counts.tolist()), strict=True))
+
+
+def random_part(data: Data, fraction: float, seed: int) -> Tensor:
+    """A mask of the training examples, with this fraction of each class."""
+    held = torch.zeros(len(data.train), dtype=torch.bool)
+    for members in _shuffled_classes(data, seed).values():
+        held[members[: min(len(members) - 1, max(1, round(fraction * len(members))))]] = True
+    if not held.any():
+        raise InputError(f"{data.name} has one example a class, so none can be held out. Add more.")
+    return held
+
+
+def holding_out(data: Data, held: Tensor) -> Data:
+    train, test = (data.train.subset(mask.nonzero()[:, 0]) for mask in (~held, held))
+    return replace(data, train=train, test=test)
 
 
 def with_notes(data: Data, *notes: str) -> Data:

@@ -43,6 +43,8 @@ class Manifest(BaseModel):
     recipe: Recipe
     verdict: str | None = None
     notes: tuple[str, ...] = ()
+    held_out: str = ""
+    """The `identities` of the examples that it is validated on, unless the data has a test split."""
 
     @field_validator("preprocessing")
     @classmethod
@@ -73,7 +75,7 @@ class Manifest(BaseModel):
         return next((name for name in mine if mine[name] != theirs[name]), None)
 
     def _fixed_fields(self) -> dict[str, Any]:
-        fields = self.model_dump(exclude={"data", "verdict", "notes", "recipe"})
+        fields = self.model_dump(exclude={"data", "verdict", "notes", "recipe", "held_out"})
         return fields | self.recipe.model_dump(exclude=set(MAY_CHANGE)) | {"model": model_name(self.model)}
 
 

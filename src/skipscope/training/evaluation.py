@@ -95,7 +95,7 @@ def evaluate(
     record = model.manifest if isinstance(model, Run) else dataset.training_record(model, weights)
     source, prepared = dataset.as_data(data, label, progress, record), dataset.is_prepared(data)
     if isinstance(record, Manifest) and dataset.is_training_data(record, source):
-        source = hold_out(source, record.recipe)
+        source, _ = hold_out(source, record.recipe, record.held_out)
     progress("Loading the model", 0, 0)
     loaded = _load(trained_model(model), source, prepared, weights, options)
     preprocessing = preprocessing_for(loaded, source, prepared)

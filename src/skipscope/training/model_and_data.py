@@ -3,11 +3,21 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
+import torch
+
 from skipscope.data import Data, fit_preprocessing
+from skipscope.data.identities import identities
 from skipscope.data.image_scan import with_pixel_range
-from skipscope.data.sets import match_classes, refuse_regression, with_numbered_classes
+from skipscope.data.sets import (
+    holding_out,
+    match_classes,
+    random_part,
+    refuse_regression,
+    with_numbered_classes,
+)
 from skipscope.data.splits import pixel_range_of
 from skipscope.errors import InputError, ModelError
 from skipscope.loading.model import materialised
@@ -24,11 +34,22 @@ def require_classifier(loaded: Loaded) -> None:
         )
 
 
-def hold_out(data: Data, recipe: Recipe) -> Data:
-    """Split the data into what a run trains on, and what it is validated on."""
-    if recipe.validation and len(data.train) > len(data.classes):
-        data = data.with_validation(recipe.validation, seed=recipe.seed)
-    return data.few_labels(recipe.labels_per_class, seed=recipe.seed) if recipe.labels_per_class else data
+def hold_out(data: Data, recipe: Recipe, earlier: str = "") -> tuple[Data, str]:
+    """Split the data into what a run trains on, and what it is validated on, and name the latter.
+
+    If most of an `earlier` run's held-out examples are here, only those are held out. Its weights may have
+    seen the others.
+    """
+    held_out = ""
+    if recipe.validation and not data.test and len(data.train) > len(data.classes):
+        names, wanted = identities(data.train), set(earlier.split())
+        held = torch.tensor([each in wanted for each in names], dtype=torch.bool)
+        if not len(wanted) / 2 < held.sum() < len(held):
+            held = random_part(data, recipe.validation, recipe.seed)
+        data, held_out = holding_out(data, held), " ".join(compress(names, held.tolist()))
+    if recipe.labels_per_class:
+        data = data.few_labels(recipe.labels_per_class, seed=recipe.seed)
+    return data, held_out
 
 
 def preprocessing_for(loaded: Loaded, data: Data, prepared: bool) -> Preprocessing:

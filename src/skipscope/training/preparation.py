@@ -14,6 +14,7 @@ from skipscope.loading import dataset
 from skipscope.loading.model import ModelSource, as_loaded
 from skipscope.models.building import Loaded
 from skipscope.progress import Progress
+from skipscope.runs.manifest import Manifest
 from skipscope.runs.recipe import LEARNING_RATES, PRESETS, Recipe, default_settings, make_recipe
 from skipscope.training.classification_task import ClassificationTask
 from skipscope.training.devices import has_running_statistics
@@ -41,6 +42,8 @@ class Job:
     """Inputs and their classes, on which the network is monitored, and diagnosed where there is no trial."""
     loss: Loss | None = None
     """The task's, for a trial of the recipe."""
+    held_out: str = ""
+    """The names of the examples that are held out, as the run stores them."""
     cached: HeadTask | None = None
     """Takes the place of `task` in the loop, where the features of a frozen body have been computed once."""
 
@@ -79,8 +82,12 @@ def prepare_classifier(
     original = rebuilt or as_loaded(
         model, weights, options, input_shape=whole.shape, num_classes=classes, seed=given.seed
     )
+    earlier = ""
+    if isinstance(record, Manifest) and asked.get("validation") in (None, record.recipe.validation):
+        earlier = record.held_out
+    data, held_out = hold_out(whole, given, earlier)
     loaded, data, has_new_head = match_for_training(
-        original, hold_out(whole, given), options, prepared=dataset.is_prepared(source), seed=given.seed
+        original, data, options, prepared=dataset.is_prepared(source), seed=given.seed
     )
     if resumed:
         loaded = replace(loaded, preprocessing=resumed.manifest.preprocessing)
@@ -94,7 +101,7 @@ def prepare_classifier(
     notes = whole.notes
     if data.test and not whole.test:
         notes += (f"The data has no test split, so {len(data.test):,} examples are held out.",)
-    return Job(loaded, task, recipe, whole.name, fingerprint, notes, task.sample(), task.as_loss())
+    return Job(loaded, task, recipe, whole.name, fingerprint, notes, task.sample(), task.as_loss(), held_out)
 
 
 def classifier_defaults(loaded: Loaded, given: Recipe, *, examples: int) -> dict[str, Any]:

@@ -185,6 +185,7 @@ def _new_manifest(job: Job, recipe: Recipe, notes: tuple[str, ...], run_id: str)
         fingerprint=job.fingerprint,
         recipe=recipe,
         notes=notes,
+        held_out=job.held_out,
     )
 
 
