@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 
 import pytest
 import torch
@@ -35,7 +36,6 @@ def test_a_deep_normalised_stack_bears_the_rate_of_a_shallow_one(norm):
     blocks = [each for _ in range(40) for each in (norm(32), nn.ReLU(), nn.Linear(32, 32))]
     model = nn.Sequential(nn.Linear(64, 32), *blocks, nn.ReLU(), nn.Linear(32, 10))
     assert skipscope.repair(model, batch()).applied
-    assert model.eval()(batch()).isfinite().all()
     assert train(model, optimizer=torch.optim.SGD(model.parameters(), 0.03, 0.9)) > 0.8
 
 
@@ -157,17 +157,50 @@ def test_the_last_layer_of_a_stack_without_biases_keeps_a_usual_scale():
     assert 0.2 < model.blocks(inputs).std() < 2
 
 
-@pytest.mark.parametrize("kind", ["usual", "slow", "frozen"])
-def test_weights_grow_only_before_running_statistics_that_will_follow(kind):
+@pytest.mark.parametrize("kind", ["usual", "slow", "cumulative", "frozen", "instance", "in_eval_mode"])
+def test_a_repaired_stack_with_running_statistics_works_in_eval_mode_at_once(kind):
     def block():
-        norm = nn.BatchNorm1d(32, momentum=0.01 if kind == "slow" else 0.1)
-        return nn.Linear(32, 32), norm.requires_grad_(kind != "frozen"), nn.ReLU()
+        momentum = {"slow": 0.001, "cumulative": None}.get(kind, 0.1)
+        norm = nn.InstanceNorm1d if kind == "instance" else nn.BatchNorm1d
+        norm = norm(16, momentum=momentum, affine=True, track_running_stats=True)
+        return nn.Conv1d(16, 16, 1), norm.requires_grad_(kind != "frozen"), nn.ReLU()
 
-    model, inputs = (
-        nn.Sequential(*(each for _ in range(40) for each in block()), nn.Linear(32, 4)),
-        torch.randn(64, 32),
-    )
-    result = skipscope.repair(model, inputs)
-    assert result.applied
-    is_huge = model.eval()(inputs).std() > 10
-    assert is_huge == any("50 steps" in each for each in result.advice) == (kind == "usual")
+    model = nn.Sequential(*(each for _ in range(40) for each in block()), nn.Flatten(), nn.Linear(512, 4))
+    inputs, unseen = torch.randn(2, 16, 16, 32)
+    assert skipscope.repair(model.train(kind != "in_eval_mode"), inputs).applied
+    in_eval_mode = model.eval()(unseen)
+    assert 0.2 < in_eval_mode.std() < 0.8
+    assert F.cosine_similarity(in_eval_mode.flatten(), model.train()(unseen).flatten(), 0) > 0.7
+
+
+@pytest.mark.parametrize("normalised", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+@pytest.mark.parametrize("training", [True, False])
+def test_a_spectrally_normalised_stack_works_at_once_and_learns(normalised, training):
+    model = networks.plain(F.relu, lambda: normalised(linear()), depth=40).train(training)
+    assert skipscope.repair(model, batch()).after.verdict == "healthy"
+    assert 0.2 < model.eval()(digits()[0]).std() < 0.8
+    if training:
+        assert train(model) > 0.8
+
+
+def siren(depth):
+    return networks.plain(lambda x: torch.sin(30 * x), depth=depth)
+
+
+def test_a_chaotic_siren_learns_at_the_rate_that_its_repair_names():
+    model = siren(10)
+    (advice,) = skipscope.repair(model, batch()).advice
+    rate = float(re.search(r"about (\S+) under Adam", advice)[1])
+    assert train(copy.deepcopy(model)) < 0.5
+    assert train(model, 150, torch.optim.Adam(model.parameters(), rate)) > 0.8
+
+
+def test_a_siren_that_is_initialised_as_published_is_left_alone():
+    model = siren(9)
+    model[0] = networks.Block(lambda x, f: torch.sin(30 * f(x)), model[0])
+    nn.init.uniform_(model[0].parts[0].weight, -1 / 64, 1 / 64)
+    for weight in list(model.parameters())[2::2]:
+        nn.init.uniform_(weight, -math.sqrt(6 / WIDTH) / 30, math.sqrt(6 / WIDTH) / 30)
+    result = skipscope.repair(model, batch())
+    assert result.before.verdict == "at_risk"
+    assert not result.applied and "sines" in result.advice[0]

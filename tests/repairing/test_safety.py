@@ -30,11 +30,11 @@ def hopeless():
 
 
 @pytest.mark.parametrize("name", ["absurd_eps", "weight_norm", "shared_layer"])
-def test_exactly_the_listed_parameters_change(name):
+def test_exactly_the_listed_tensors_change(name):
     model = SICK[name]()
     old, parameters, random, inputs = state(model), list(model.parameters()), torch.get_rng_state(), batch()
     result = skipscope.repair(model, inputs)
-    named = dict(model.named_parameters(remove_duplicate=False))
+    named = model.state_dict(keep_vars=True)
     assert {named[each.parameter] for each in result.changes} == {named[key] for key in differing(model, old)}
     assert all(change.action and change.reason for change in result.changes)
     assert all(a is b and a.grad is None for a, b in zip(parameters, model.parameters(), strict=True))
@@ -137,6 +137,7 @@ def test_lightly_trained_weights_are_known_by_the_labels_under_any_loss(loss):
     old = state(model)
     result = skipscope.repair(model, inputs, labels=labels, loss=loss)
     assert result.before.verdict != "healthy" and not differing(model, old)
+    assert "beats a constant guess" in result.advice[0]
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])

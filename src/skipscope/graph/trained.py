@@ -1,7 +1,7 @@
 """Whether weights look like independent random draws, or show what training leaves.
 
-`structure` is the one test of a weight. A diagnosis and a repair each apply it so as to err on their safe
-side: a network counts as trained only if many of its layers do, and a repair keeps any layer that does.
+`structure` is the one test of a weight. It finds only the marks of long training in wide layers, so the
+lack of one is no evidence that a weight is fresh. A repair asks `repairing.fresh_layers` for that.
 """
 
 from itertools import islice

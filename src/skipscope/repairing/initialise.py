@@ -12,6 +12,7 @@ from skipscope.capture import Batch, preserved, record
 from skipscope.global_state import reseed
 from skipscope.graph import Value
 from skipscope.measurement.angles import root_mean_square as rms
+from skipscope.repairing.buffers import refresh_running_statistics, refresh_singular_vectors
 from skipscope.repairing.operating_point import HEAD_STD, STEM_STD
 from skipscope.repairing.orthogonal_init import OrthogonalInit
 from skipscope.repairing.plan import LayerPlan, RepairPlan, Target
@@ -19,7 +20,8 @@ from skipscope.repairing.writable_layers import WritableLayer
 from skipscope.repairing.writable_weights import WritableWeight
 
 Actions = dict[int, tuple[str, str]]
-"""By the id of each parameter that was set: what was done to it, and why."""
+"""By the id of each parameter or buffer that was set: what was done to it, and why."""
+_FOR_EVAL_MODE = "eval mode then gives what train mode does"
 
 
 def initialise(model: nn.Module, batch: Batch, plan: RepairPlan, seed: int) -> Actions:
@@ -31,17 +33,17 @@ def initialise(model: nn.Module, batch: Batch, plan: RepairPlan, seed: int) -> A
         layer_plan = plan.layers[layer]
         reason = "; ".join(dict.fromkeys(target.reason for target in (layer_plan.target, *layer_plan.parts)))
         if layer.weight:
-            _log_action(actions, layer.weight, _initialise_weight(layer, plan, init), reason)
+            log_action(actions, layer.weight, _initialise_weight(layer, plan, init), reason)
         if layer.bias:
             layer.bias.tensor.zero_()
             layer.bias.store()
             means = dict.fromkeys(
                 f"{target.point.mean:g}" for target in (layer_plan.target, *layer_plan.parts)
             )
-            _log_action(actions, layer.bias, f"set for an output mean of {' and '.join(means)}", reason)
+            log_action(actions, layer.bias, f"set for an output mean of {' and '.join(means)}", reason)
     for recurrence in plan.recurrences:
         for weight, action in recurrence.initialise(init.orthogonal):
-            _log_action(
+            log_action(
                 actions, weight, action, "each recurrent layer passes on about as much signal as it gets"
             )
     limit = _embedding_std(plan)
@@ -50,15 +52,21 @@ def initialise(model: nn.Module, batch: Batch, plan: RepairPlan, seed: int) -> A
             offset.weight.tensor.mul_(limit / rms(offset.weight.tensor))
             offset.weight.store()
             reason = "it is added to every input alike, and would drown the signal"
-            _log_action(actions, offset.weight, f"scaled to a size of {limit:.2g}", reason)
+            log_action(actions, offset.weight, f"scaled to a size of {limit:.2g}", reason)
+    unscalable = [layer.weight for layer in plan.layers if layer.weight and not layer.weight.scalable]
+    normalised = {id(each) for weight in unscalable for each in weight.parameters}
+    for buffer in refresh_singular_vectors(model, batch, normalised):
+        actions[id(buffer)] = "set to a singular vector of the new weight", _FOR_EVAL_MODE
 
     def calibrate(layer: WritableLayer, output: Tensor) -> None:
         if layer.kind != "embedding":
             _calibrate(layer, plan.layers[layer], output)
 
-    _run_with_callback(model, batch, [layer for layers in uses for layer in layers], calibrate, seed)
+    run_with_callback(model, batch, [layer for layers in uses for layer in layers], calibrate, seed)
     if any(len(layers) > 1 for layers in uses):  # setting a second use has changed the first
-        _run_with_callback(model, batch, [layers[0] for layers in uses if len(layers) == 1], calibrate, seed)
+        run_with_callback(model, batch, [layers[0] for layers in uses if len(layers) == 1], calibrate, seed)
+    for buffer in refresh_running_statistics(model, batch, plan.nodes, set(actions), seed):
+        actions[id(buffer)] = "set to the batch's statistics", _FOR_EVAL_MODE
     return actions
 
 
@@ -68,7 +76,7 @@ def rescale_head(model: nn.Module, batch: Batch, plan: RepairPlan, seed: int) ->
     A head that is also an embedding is left, since shrinking it would let the positions drown the tokens.
     """
     actions: Actions = {}
-    if _tied_head(plan):
+    if tied_head(plan):
         return actions
 
     def shrink(layer: WritableLayer, output: Tensor) -> None:
@@ -76,14 +84,14 @@ def rescale_head(model: nn.Module, batch: Batch, plan: RepairPlan, seed: int) ->
         for weight in filter(None, (layer.weight, layer.bias)):
             weight.tensor.mul_(factor)
             weight.store()
-            _log_action(actions, weight, f"multiplied by {factor:.2g}", plan.layers[layer].target.reason)
+            log_action(actions, weight, f"multiplied by {factor:.2g}", plan.layers[layer].target.reason)
 
     heads = [layer for layer, each in plan.layers.items() if each.head]
-    _run_with_callback(model, batch, heads, shrink, seed)
+    run_with_callback(model, batch, heads, shrink, seed)
     return actions
 
 
-def _log_action(actions: Actions, weight: WritableWeight, action: str, reason: str) -> None:
+def log_action(actions: Actions, weight: WritableWeight, action: str, reason: str) -> None:
     actions.update(dict.fromkeys(map(id, weight.parameters), (action, reason)))
 
 
@@ -133,7 +141,7 @@ def _initialise_weight(layer: WritableLayer, plan: RepairPlan, init: OrthogonalI
     else:
         for target, channels in _slices(layer, layer_plan):
             width = layer.width if isinstance(channels, slice) else len(channels)
-            layer.filters[channels] = init.filters(layer, target, width).to(tensor)
+            layer.filters[channels] = layer_plan.enlargement * init.filters(layer, target, width).to(tensor)
         mirrored = layer_plan.target.point.mirrored or layer_plan.reads_pairs
         action = "mirrored orthogonal" if mirrored else "orthogonal"
     layer.weight.store()
@@ -141,7 +149,7 @@ def _initialise_weight(layer: WritableLayer, plan: RepairPlan, init: OrthogonalI
     return f"{action}, for an output standard deviation of {' and '.join(stds)}"
 
 
-def _tied_head(plan: RepairPlan) -> WritableLayer | None:
+def tied_head(plan: RepairPlan) -> WritableLayer | None:
     tables = {layer.weight.identity for layer in plan.layers if layer.kind == "embedding" and layer.weight}
     heads = (layer for layer, layer_plan in plan.layers.items() if layer_plan.head)
     return next((layer for layer in heads if layer.weight and layer.weight.identity in tables), None)
@@ -149,7 +157,7 @@ def _tied_head(plan: RepairPlan) -> WritableLayer | None:
 
 def _embedding_std(plan: RepairPlan) -> float:
     """The size of all embeddings. A table that is also the head has to be small, and none may drown it."""
-    head = _tied_head(plan)
+    head = tied_head(plan)
     return HEAD_STD / math.sqrt(head.in_width) if head else STEM_STD
 
 
@@ -185,7 +193,7 @@ def _significant_mean(samples: Tensor) -> Tensor:
     return mean if rms(mean) ** 2 * len(samples) > 2 * rms(samples - mean) ** 2 else torch.zeros_like(mean)
 
 
-def _run_with_callback(
+def run_with_callback(
     model: nn.Module,
     batch: Batch,
     layers: list[WritableLayer],

@@ -16,6 +16,7 @@ from skipscope.graph.elementwise import Function
 from skipscope.graph.layers import dropout, norm, uses_batch_statistics
 from skipscope.graph.merges import Merge
 from skipscope.repairing.branch_targets import branch_targets
+from skipscope.repairing.buffers import momentum
 from skipscope.repairing.operating_point import (
     HEAD_STD,
     STEM_STD,
@@ -33,9 +34,8 @@ from skipscope.repairing.writable_layers import Offset, WritableLayer
 _SELF_ATTENTION_STD = 2.0  # equal queries and keys of this size make a token attend mostly to itself
 _FEW_ACTIVATIONS = 3  # so many ReLUs need no special operating point
 _USUAL_DEPTH = 6  # that for which customary rates are right
-_MOST_GROWTH = 1e25  # in eval mode, until BatchNorm's running statistics have followed the weights
+_FEW_NORMALISED = 3  # so many spectrally normalised layers bear customary rates
 _ENLARGED = "large weights before a norm keep each step of a deep stack small"
-STALE_STATISTICS = f"{_ENLARGED}, and its running statistics have yet to follow"
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,8 @@ class LayerPlan:
     previous: WritableLayer | None = None
     """The linear layer before it on the main path."""
     reads_pairs: bool = False
+    enlargement: float = 1.0
+    """A factor on a weight whose scale the model divides out again."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,8 @@ class RepairPlan:
     """The variance that dropout adds along the main path, relative to the signal's."""
     rerouted: bool
     """The main path runs beside weak skips, and has to keep each feature where they put it."""
+    nodes: list[Node]
+    """All operations of the pass."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +112,7 @@ class _Planner:
         for layer in main:
             if layer.kind != "norm":
                 self._plan_segment(layer, ahead, depth)
+        self._enlarge_normalised_weights(main)
         self._find_pair_readers()
         scales = self._keep_scales(
             {layer for layer, each in self.layers.items() if not each.main and not each.head}
@@ -125,7 +130,9 @@ class _Planner:
         ]
         noise = sum(rate / (1 - rate) for rate in rates if rate < 1)
         graph = self.graph
-        return RepairPlan(self.layers, graph.offsets, graph.recurrences, noise, graph.rerouted)
+        return RepairPlan(
+            self.layers, graph.offsets, graph.recurrences, noise, graph.rerouted, graph.recorded
+        )
 
     def _assign(self, layer: WritableLayer, target: Target) -> None:
         if target.channels is None:
@@ -232,17 +239,24 @@ class _Planner:
         layer_plan, found = self.layers[layer], norm(normalising)
         if not found or layer_plan.previous is None or layer.strided:
             return
-        factor, reason = math.sqrt(depth / _USUAL_DEPTH), _ENLARGED
-        if found.running_var:
-            is_frozen = found.weight and not found.weight.requires_grad
-            if is_frozen or not found.batch_statistics or normalising.arg(6, "momentum", 0.1) < 0.1:
-                return  # the statistics would follow late, or never
-            factor, reason = min(factor, _MOST_GROWTH ** (1 / max(depth, 1))), STALE_STATISTICS
-        if factor > 1:
+        if found.running_var and not momentum(normalising):
+            return  # its statistics are fixed
+        if (factor := math.sqrt(depth / _USUAL_DEPTH)) > 1:
             point = layer_plan.target.point
             layer_plan.target = Target(
-                replace(point, std=factor * point.std), f"{layer_plan.target.reason}; {reason}"
+                replace(point, std=factor * point.std), f"{layer_plan.target.reason}; {_ENLARGED}"
             )
+
+    def _enlarge_normalised_weights(self, main: list[WritableLayer]) -> None:
+        """Under spectral normalisation, a step that stretches one direction shrinks all the others.
+
+        Over a stack these losses multiply, so each step has to be smaller in proportion to the depth.
+        """
+        normalised = [layer for layer in main if layer.weight and not layer.weight.scalable]
+        for layer in normalised if len(normalised) > _FEW_NORMALISED else ():
+            layer_plan = self.layers[layer]
+            layer_plan.enlargement = len(normalised) / _FEW_NORMALISED
+            layer_plan.target = replace(layer_plan.target, reason=f"{layer_plan.target.reason}; {_ENLARGED}")
 
     def _find_pair_readers(self) -> None:
         """A layer reads pairs if all that reaches it comes from mirrored layers."""

@@ -41,6 +41,7 @@ class ResidualGraph:
 
     def __init__(self, graph: Graph, locked: Collection[str], *, reroute: bool = False) -> None:
         self.output, self.rerouted = graph.output, False
+        self.recorded = graph.recorded or graph.nodes
         nodes = [node for node in graph.nodes if carries_signal(node.outputs[0])]
         layers = {node: layer for node in nodes if (layer := layer_at(node, locked))}
         biases = {layer.node for node, layer in layers.items() if layer.node is not node}
