@@ -2,12 +2,17 @@
 
 import io
 import itertools
+import multiprocessing
 import queue
 import random
+import sqlite3
+import threading
 from collections import deque
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from accelerate.data_loader import DataLoaderDispatcher, prepare_data_loader
@@ -132,6 +137,37 @@ def from_queue():
     return stream(lambda self: iter(self.queue.get_nowait, None), queue=rows)
 
 
+def lines():
+    return io.BufferedReader(io.BytesIO(b"1\n2\n3\n" * 20))
+
+
+def half_read():
+    next(file := io.TextIOWrapper(lines()))
+    return file
+
+
+def shared_epoch(stream):
+    stream.epoch.value += 1
+    return random.Random(stream.epoch.value).sample(range(96), 96)
+
+
+class Balanced:
+    """A sampler that shuffles a list for each of many classes, and has a flag for another thread."""
+
+    def __init__(self):
+        self.members, self.stop = {n: [n % 96, 2 * n % 96, 5] for n in range(300)}, threading.Event()
+
+    def __iter__(self):
+        for members in self.members.values():
+            random.shuffle(members)
+            yield members[0]
+
+
+def with_database():
+    cursor = sqlite3.connect(":memory:").cursor()
+    return DataLoader(Noisy(lambda self: self.cursor.execute("select 1").fetchone()[0], cursor=cursor), 8)
+
+
 def generated():
     return (row for row in range(200))
 
@@ -162,6 +198,10 @@ READABLE = {
     "stream of a global list": lambda: with_global(list(range(200)), popped),
     "stream of an iterator": lambda: stream(lambda self: self.left, left=iter(range(200))),
     "stream that makes its generator": lambda: stream(restarted, current=generated()),
+    "stream of an open file": lambda: stream(lambda self: self.file, file=lines()),
+    "stream with a shared count": lambda: stream(shared_epoch, epoch=multiprocessing.Value("i", 0)),
+    "sampler with many lists": lambda: DataLoader(DATA, 32, sampler=Balanced()),
+    "database": with_database,
     "chained streams": lambda: DataLoader(ChainDataset([Stream(next_epoch, epoch=n) for n in (0, 9)]), 8),
     "accelerate": lambda: accelerated(use_seedable_sampler=True),
     "accelerate's dispatcher": lambda: accelerated(dispatch_batches=True, put_on_device=True),
@@ -172,8 +212,9 @@ USED_UP = {
     "generators in a tuple": lambda: stream(lambda self: itertools.chain(*self.left), left=(generated(),)),
     "mapped generator": lambda: stream(lambda self: self.left, left=map(abs, generated())),
     "global generator": lambda: with_global(generated()),
-    "open file": lambda: stream(
-        lambda self: self.file, file=io.BufferedReader(io.BytesIO(b"1\n2\n3\n" * 70))
+    "file that a loop is reading": lambda: stream(lambda self: self.file, file=half_read()),
+    "table in chunks": lambda: stream(
+        lambda self: (each.iat[0, 0] for each in self.chunks), chunks=pd.read_csv(lines(), chunksize=1)
     ),
     "queue": from_queue,
     "sampler": lambda: DataLoader(DATA, 8, sampler=(row % 96 for row in range(200))),
@@ -233,6 +274,20 @@ def test_a_stream_that_cannot_start_again_is_refused_and_loses_nothing(name, ana
         return pytest.raises(skipscope.InputError, match=r"cannot start again.*none was read.*watch")
 
     assert batches(USED_UP[name], ANALYSES[analysis], refused) == batches(USED_UP[name], None, None)
+
+
+def test_what_others_write_meanwhile_to_settings_that_the_data_set_reads_is_kept():
+    settings, scale = SimpleNamespace(noise=0.1, stop=False, records=[]), 1.0
+
+    def progress(*_):
+        nonlocal scale
+        settings.stop, scale = True, 2.0
+        settings.records.append(next(calls))
+
+    model, calls = nn.Linear(8, 3), itertools.count()
+    loader = DataLoader(Noisy(lambda self: self.settings.noise * scale, settings=settings), 8)
+    skipscope.diagnose(model, loader, optimizer=torch.optim.Adam(model.parameters()), progress=progress)
+    assert (settings.stop, scale, settings.records) == (True, 2.0, list(range(next(calls))))
 
 
 def test_accelerate_does_not_take_a_diagnosis_for_an_open_epoch():

@@ -153,6 +153,10 @@ class SetsItselfUp(nn.Linear):
     def forward(self, x):
         if "cached" in self.guard:
             getattr(self, self.guard)()
+        elif self.guard == "new name":
+            if not hasattr(self.set_up.__func__, "tokens") or self.token not in self.set_up.tokens:
+                self.set_up()
+                SetsItselfUp.set_up.tokens = (*getattr(self.set_up, "tokens", ()), self.token)
         elif self.token not in (*SET_UP, *SetsItselfUp.done):
             self.bias.data.fill_(1) if self.guard == "weights" else self.set_up()
             if self.guard == "class":
@@ -190,7 +194,10 @@ def shrinks_sparse(m, x):
 
 STATEFUL = [
     guarded_from_outside,
-    *(partial(SetsItselfUp, each) for each in ("cached", "recently_cached", "global", "class", "weights")),
+    *(
+        partial(SetsItselfUp, each)
+        for each in ("cached", "recently_cached", "global", "class", "weights", "new name")
+    ),
     keeps_stale_views,
     iterators,
     lambda: Net(shrinks_sparse, matrix=torch.eye(4).to_sparse_csr()),
@@ -214,10 +221,8 @@ class Tripwire:
     passes = None
 
     def __call__(self, module, args, output):
-        if Tripwire.passes is not None:
-            Tripwire.passes -= 1
-            if Tripwire.passes < 0:
-                raise RuntimeError("tripped")
+        if Tripwire.passes is not None and not Tripwire.passes.acquire(blocking=False):
+            raise RuntimeError("tripped")
 
 
 def two_steps(model, inputs):
@@ -241,7 +246,8 @@ def assert_twins(build, inputs, analysis, good_passes):
         twin = build()
     model.register_forward_hook(Tripwire())
     expected = contextlib.suppress(*[] if good_passes is None else [skipscope.ModelError])
-    with mock.patch.object(Tripwire, "passes", good_passes), expected:
+    passes = None if good_passes is None else threading.Semaphore(good_passes)  # which is not restored
+    with mock.patch.object(Tripwire, "passes", passes), expected:
         ANALYSES[analysis](model, inputs)
     assert two_steps(model, inputs) == two_steps(twin, inputs)
 
@@ -325,6 +331,19 @@ def test_a_global_generator_is_put_back_and_what_a_hook_collects_is_kept(monkeyp
     model.register_forward_hook(lambda *_: seen.append(1))
     skipscope.measure(model, torch.randn(8, 4))
     assert (NOISE.random(), seen) == (np.random.default_rng(0).random(), [1])
+
+
+def test_a_count_of_steps_that_anneals_the_model_is_put_back():
+    steps = 0
+
+    def forward(m, x):
+        nonlocal steps
+        steps += 1
+        return m.a(x) / steps
+
+    model, x = Net(forward, a=nn.Linear(4, 4)), torch.randn(8, 4)
+    skipscope.diagnose(model, x, labels=x.argmax(1), optimizer=torch.optim.Adam(model.parameters()))
+    assert steps == 0
 
 
 def test_a_model_that_draws_from_a_generator_function_is_refused_before_it_does():

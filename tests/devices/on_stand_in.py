@@ -259,6 +259,15 @@ def test_a_value_that_would_end_the_devices_work_raises_an_error_instead(name, w
     stand_in.reset()
 
 
+@pytest.mark.parametrize("mode", [nullcontext, torch.inference_mode])
+def test_sound_calls_pass_the_checks_and_a_bad_label_does_not(mode, working_device):
+    (model,), x = moved(mlp(1)), INPUTS[:4, :4].to(DEVICE)
+    with preserved(model), mode():
+        x.clone().bernoulli_(0.5), F.dropout1d(x), x.repeat_interleave(2, 1), x.sigmoid().bernoulli()
+        with pytest.raises(IndexError, match="out of bounds"):
+            BAD_VALUES["cross-entropy"](x, 1)
+
+
 def test_a_later_label_that_is_no_class_is_reported(working_device):
     (model,), labels = moved(mlp(1)), torch.cat([LABELS[:-1], torch.tensor([4])])
     found = skipscope.diagnose(model, DataLoader(TensorDataset(INPUTS, labels), 8), loss=F.cross_entropy)

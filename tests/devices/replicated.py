@@ -59,6 +59,9 @@ def check_one_process_alone():
         for options in ({"loss": gathered}, {"optimizer": sharded}):
             with pytest.raises(skipscope.ModelError, match="exchanges tensors with other processes"):
                 skipscope.diagnose(model, loader, **options)
+        for call in (skipscope.measure, skipscope.repair):
+            with pytest.raises(skipscope.ModelError, match="exchanges tensors with other processes"):
+                call(model, loader, loss=gathered)
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
         assert skipscope.diagnose(model, loader, predict=False).measured.layers == expected.measured.layers
     dist.barrier()

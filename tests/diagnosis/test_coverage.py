@@ -24,7 +24,7 @@ def noise(seed):
 def test_labels_that_are_noise_are_never_healthy(seed):
     model, loader, optimizer = noise(seed)
     assert diagnose(model, loader, loss=F.cross_entropy, optimizer=optimizer).verdict != "healthy"
-    with skipscope.watch(steps=40) as run:
+    with skipscope.watch(steps=20 + 20 * (seed % 2)) as run:
         for inputs, labels in loader:
             optimizer.zero_grad()
             F.cross_entropy(model(inputs), labels).backward()
@@ -78,6 +78,18 @@ def test_large_photos_that_are_sorted_by_class_are_found(each):
     assert (found.verdict, found.findings[0].code) == ("at_risk", "bad_data")
     assert "19 batches" in found.checked and 19 <= len({row // 32 for row in READ}) <= 20
     assert "Only 19 batches were searched for bad values." in found.unchecked
+
+
+@pytest.mark.parametrize("size", [4, 32])
+@pytest.mark.parametrize(
+    "form", [lambda y: y, lambda y: F.one_hot(y, 10).float()], ids=["numbers", "one-hot"]
+)
+def test_sorted_classes_are_found_in_any_form_and_size_of_batch(form, size):
+    order, model = LABELS.argsort(), mlp(64, 64, 10)
+    data = TensorDataset(IMAGES[order], form(LABELS[order]))
+    assert diagnose(model, DataLoader(data, size), loss=F.cross_entropy).findings[0].code == "bad_data"
+    assert not diagnose(model, DataLoader(data, size, True), loss=F.cross_entropy).findings
+    assert diagnose(model, data[:32][0], labels=data[:32][1], loss=F.cross_entropy).verdict is None
 
 
 def test_a_stream_of_which_only_one_class_was_read_is_unclear():

@@ -185,6 +185,15 @@ def test_a_rate_that_is_a_tensor_stays_one():
     assert optimizer.param_groups[0]["lr"] is rate and rate == 2**-8
 
 
+def test_the_trial_runs_the_users_hooks_on_accumulated_gradients():
+    model = mlp(64, 64, 10)
+    for weight in model.parameters():
+        weight.register_post_accumulate_grad_hook(lambda each: each.grad.mul_(1e-3) is None or None)
+    optimizer = optim.SGD(model.parameters(), 100)
+    trial = diagnose(model, loss=F.cross_entropy, optimizer=optimizer).trial
+    assert list(trial.losses) == train(model, optimizer, loader(), len(trial.losses))
+
+
 class Spectral(nn.Module):
     def __init__(self):
         super().__init__()

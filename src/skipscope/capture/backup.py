@@ -28,9 +28,8 @@ class Backup:
         self._guard = guard = _CopyBeforeWrite(
             {each for each in storages if each is not None and each.nbytes()}
         )
-        self._weights = {_storage(each) for each in tensors if isinstance(each, nn.Parameter)}
-        self.has_changed_weights = False
-        """Whether the last block gave any parameter other numbers."""
+        self.changed: set[int] = set()
+        """The ids of the tensors that the last block gave other numbers, or froze or unfroze."""
         room = COPIED_AT_ONCE
         for tensor in updated:
             guard.copy(_storage(tensor))
@@ -53,14 +52,18 @@ class Backup:
             yield
 
     def _restore_numbers(self) -> None:
-        self.has_changed_weights = not self._weights.isdisjoint(self._guard.restore())
+        storages = set(self._guard.restore())
+        self.changed = {
+            id(each.tensor) for each in self._states if storages and _storage(each.tensor) in storages
+        }
 
     def _restore_states(self) -> None:
         """An error in one does not keep the others from being restored."""
         with ExitStack() as stack:
             for state in self._states:
                 if state.has_changed():
-                    self.has_changed_weights |= isinstance(state.tensor, nn.Parameter) and state.has_moved()
+                    if state.has_moved() or state.tensor.requires_grad != state.requires_grad:
+                        self.changed.add(id(state.tensor))
                     stack.callback(state.restore)
 
 

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from skipscope._torch import tree_leaves, tree_map_only
-from skipscope.capture.loaders import first_item, split_item, unwrapped_loader
+from skipscope.capture.loader_state import unwrapped_loader
+from skipscope.capture.loaders import first_item, split_item
 from skipscope.errors import InputError
 from skipscope.graph import BatchAxis
 

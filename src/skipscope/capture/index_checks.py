@@ -23,6 +23,10 @@ def checked_indices(model: nn.Module) -> AbstractContextManager[Any]:
 
 class _CheckedIndices(_torch.DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.is_inference_mode_enabled() and hasattr(func, "decompose"):  # autograd has not done that
+            with self:
+                if (result := func.decompose(*args, **kwargs or {})) is not NotImplemented:
+                    return result
         if (check := _check_of(func)) and not (args[0].is_cpu or args[0].is_meta):
             check(*args)
         return func(*args, **kwargs or {})
@@ -88,10 +92,9 @@ def _enough_values(target: Tensor, mask: Tensor, values: Tensor) -> None:
     _require(wanted <= values.numel(), "The mask selects more entries than there are values")
 
 
-def _probabilities(*operands: Any) -> None:
+def _probabilities(*operands: Tensor) -> None:
     for each in operands:
-        if isinstance(each, Tensor):
-            _require((each >= 0) & (each <= 1), "Probabilities must lie between 0 and 1")
+        _require((each >= 0) & (each <= 1), "Probabilities must lie between 0 and 1")
 
 
 def _weights_of_draws(weights: Tensor, *_: Any) -> None:
@@ -105,13 +108,14 @@ _CHECKS: dict[str, Callable[..., None]] = {
     "index_select index_add index_copy index_reduce gather scatter scatter_add scatter_reduce": _along_axis,
     "index_fill": _filled,
     "take put": _flat,
-    "index index_put index_put_impl": _subscripts,
+    "index index_put index_put_impl unsafe_index unsafe_index_put": _subscripts,
     "nll_loss_forward nll_loss2d_forward": _classes,
     "multi_margin_loss": _margin_classes,
     "max_unpool2d max_unpool3d": _unpooled,
     "masked_scatter": _enough_values,
     "binary_cross_entropy": lambda given, target, *_: _probabilities(given, target),
-    "bernoulli": lambda given, *rest: _probabilities(*rest or [given]),
+    "bernoulli.default": _probabilities,
+    "bernoulli.Tensor": lambda _, given: _probabilities(given),
     "multinomial": _weights_of_draws,
     "poisson repeat_interleave": lambda counts, *_: _require(counts >= 0, "Counts must not be negative"),
     "assert_async": lambda holds, message="An assertion failed": _require(holds != 0, message),
@@ -120,6 +124,7 @@ _CHECKS: dict[str, Callable[..., None]] = {
 
 @cache
 def _check_of(func: Any) -> Callable[..., None] | None:
-    name = func.__name__.partition(".")[0].strip("_")
-    found = (check for names, check in _CHECKS.items() if name in names.split())
+    name, _, overload = func.__name__.partition(".")
+    spellings = {name.strip("_"), f"{name.strip('_')}.{overload}"}
+    found = (check for names, check in _CHECKS.items() if spellings.intersection(names.split()))
     return next(found, None) if func.namespace == "aten" else None

@@ -4,7 +4,7 @@ How many passes it takes depends on its batches, so the other processes would no
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch.distributed as dist
@@ -19,12 +19,15 @@ from skipscope.errors import ModelError
 @contextmanager
 def in_one_process(model: object, optimizers: object = None) -> Iterator[None]:
     """For an analysis of many passes. Any shards are gathered first."""
-    with whole_weights(model, optimizers), ExitStack() as stack:
-        if isinstance(model, nn.Module):
-            stack.enter_context(checked_indices(model))
-        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-            stack.enter_context(_WithoutCollectives())
+    indices = checked_indices(model) if isinstance(model, nn.Module) else nullcontext()
+    with whole_weights(model, optimizers), indices, without_collectives():
         yield
+
+
+def without_collectives() -> AbstractContextManager[Any]:
+    is_shared = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    is_needed = is_shared and not _torch.has_dispatch_mode(_WithoutCollectives)
+    return _WithoutCollectives() if is_needed else nullcontext()
 
 
 class _WithoutCollectives(_torch.DispatchMode):
@@ -32,7 +35,7 @@ class _WithoutCollectives(_torch.DispatchMode):
         if "c10d" in func.namespace:
             raise ModelError(
                 f"The model, the loss or the optimiser exchanges tensors with other processes ({func}). "
-                "Those would not join a diagnosis's passes, so it was stopped before the exchange. Make "
+                "Those would not join skipscope's passes, so it was stopped before the exchange. Make "
                 "the call before init_process_group, pass a loss and an optimiser that work alone, or use "
                 "skipscope.watch."
             )

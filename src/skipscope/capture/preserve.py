@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from skipscope.capture.backup import Backup
 from skipscope.capture.index_checks import checked_indices
+from skipscope.capture.one_process import without_collectives
 from skipscope.capture.snapshot import GENERATORS, Snapshot
-from skipscope.capture.variables import variables_of
+from skipscope.capture.variables import UserCode, Variable
 from skipscope.capture.whole_weights import whole_weights
 from skipscope.errors import ModelError
 from skipscope.global_state import fork_rng, paused_gc
@@ -44,12 +45,14 @@ class SavedState:
         with paused_gc():
             modules = list(model.modules())
             self._snapshot = Snapshot([*modules, *others])
-            variables = variables_of(self._snapshot.seen.values())
-            self._snapshot.add(each for each in variables if isinstance(each.read(), (*GENERATORS, Iterator)))
+            variables = UserCode().variables_of(self._snapshot.seen.values())
+            self._snapshot.add(filter(_steers_each_pass, variables))
             self._backup = Backup(self._snapshot.tensors, changing, updated)
             # The passes before a trial have already shown whether the model sets itself up.
             self._variables = Snapshot(() if updated else variables, self._snapshot.seen)
         self._model, self._parallel = model, [each for each in self._snapshot.modules if _local_forward(each)]
+        norms = (each for each in modules if getattr(each, "track_running_stats", False))
+        self._statistics = {id(buffer) for each in norms for buffer in each.buffers()}
         self._has_eval_rnn = any(isinstance(each, nn.RNNBase) and not each.training for each in modules)
 
     @contextmanager
@@ -61,6 +64,7 @@ class SavedState:
                 self._snapshot,
                 self._backup.guarding(),
                 checked_indices(self._model),
+                without_collectives(),
                 _no_cast_cache(),
                 backend,
             ):
@@ -69,8 +73,15 @@ class SavedState:
                 yield
         finally:
             # A model that has changed itself may have noted that outside, and would not do it again.
-            if self._snapshot.has_changed or self._backup.has_changed_weights:
+            if self._snapshot.has_changed or self._backup.changed - self._statistics:
                 self._variables.restore()
+
+
+def _steers_each_pass(variable: Variable) -> bool:
+    """As a generator does, or a count of steps that anneals something. A flag may guard a one-off."""
+    value = variable.read()
+    is_number = type(value) in (int, float) and variable.is_assigned and not variable.is_tally
+    return is_number or issubclass(type(value), (*GENERATORS, Iterator))
 
 
 def _local_forward(module: nn.Module) -> Callable[..., Any] | None:

@@ -16,12 +16,10 @@ import queue
 import random
 import socket
 import threading
-from collections import OrderedDict, deque
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Container, Generator, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial, singledispatchmethod
-from itertools import accumulate
-from operator import is_
 from types import BuiltinMethodType, CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NoReturn, Self
 
@@ -31,14 +29,14 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from skipscope._torch import LoaderIterator
-from skipscope.capture.variables import CACHED_FUNCTION, Variable
+from skipscope.capture.containers import CONTAINERS, contents, refill
+from skipscope.capture.variables import CACHED_FUNCTION, Variable, is_users_class
 from skipscope.errors import InputError
 
-COPIED_BYTES = 2**26
-"""The smallest arrays are copied, up to this total. The rest are taken for data that is only read."""
+LARGEST_CONTAINER = 4096
+"""One with more items is taken for data, such as a vocabulary, and its items are not looked into."""
 
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
-_CONTAINERS = (OrderedDict, dict, list, set, deque, bytearray)
 _NEVER_SAVED = (type, ModuleType, logging.Filterer, io.IOBase, LoaderIterator)
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _PART_OF_A_PASS = (nn.Module, Tensor, FunctionType, Iterator, *GENERATORS, bool, type(None))
@@ -47,32 +45,35 @@ CHANNELS = (
     *(queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue, multiprocessing.queues.SimpleQueue),
     *(multiprocessing.connection.Connection, socket.socket),
 )
-_CONCURRENT = (*CHANNELS, threading.Thread, threading.Condition, threading.Event, asyncio.AbstractEventLoop)
+WORKERS, SIGNALS = (threading.Thread, asyncio.AbstractEventLoop), (threading.Condition, threading.Event)
 
 
 class Refusal:
     """Takes the place of something that would be used up, so that only a real use of it is refused."""
 
-    def __init__(self, message: str) -> None:
-        self.message = message
+    def __init__(self, message: str, original: Any = None) -> None:
+        """The methods of any `original` can still be called, such as those of a database's cursor."""
+        self._message, self._original = message, lambda: original
 
     def _refuse(self, *_: Any) -> NoReturn:
-        raise InputError(self.message)
+        raise InputError(self._message)
 
     __iter__ = __next__ = __enter__ = __reduce_ex__ = _refuse
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        self._refuse()
+        return self._refuse() if self._original() is None else getattr(self._original(), name)
 
 
 class Snapshot:
     """Each time that it is left, it restores the Python objects. It lists their tensors and modules."""
 
     not_saved: tuple[type, ...] = (Dataset, DataLoader)
-    largest_container = 4096
-    """One with more items is taken for data, such as a vocabulary, and its items are not looked into."""
+    concurrent: tuple[type, ...] = (*CHANNELS, *WORKERS, *SIGNALS)
+    """An object that holds one of these serves other threads or processes too."""
+    copied_bytes = 2**26
+    """The smallest arrays are copied, up to this total. The rest are taken for data that is only read."""
 
     def __init__(self, roots: Iterable[Any], skipped: Container[int] = ()) -> None:
         """The objects whose ids are `skipped` are left to another snapshot."""
@@ -88,6 +89,7 @@ class Snapshot:
         self._classes: list[tuple[Any, type]] = []
         self._arrays: list[np.ndarray] = []
         self._unsaved: list[Any] = []
+        self._substituted: list[tuple[Variable, Any]] = []
         self._skipped = skipped
         self.add(roots)
 
@@ -98,7 +100,7 @@ class Snapshot:
             if type(item) in _IMMUTABLE or id(item) in seen or id(item) in skipped:
                 continue
             seen[id(item)] = item
-            if type(item) in _CONTAINERS:
+            if type(item) in CONTAINERS:
                 if item:
                     pending += self._save_container(item)
                 else:  # as are most of the tables that a module holds
@@ -108,15 +110,23 @@ class Snapshot:
             else:
                 pending += self._save_attributes(item)
                 pending += save(item)
-        for array in smallest(self._arrays):
-            self._on_exit(np.copyto, array, array.copy())
+        for array in self._affordable(self._arrays):
+            self._on_exit(_undo_writes, array, array.copy())
         self._arrays.clear()
 
+    def _affordable(self, arrays: list[Any]) -> Iterator[Any]:
+        for each in sorted(arrays, key=lambda each: each.nbytes):
+            if each.nbytes <= self.copied_bytes:
+                self.copied_bytes -= each.nbytes
+                yield each
+
     def _is_shared(self, item: Any) -> bool:
-        """Whether an object serves more than the roots."""
+        """Whether an object serves more than the roots, or is an iterator whose position is out of sight."""
         if isinstance(item, nn.Module):
             return False
-        return issubclass(type(item), (*_NEVER_SAVED, *self.not_saved)) or _is_concurrent(item)
+        if issubclass(type(item), Iterator) and not (is_users_class(type(item)) or isinstance(item, Dataset)):
+            return True
+        return issubclass(type(item), (*_NEVER_SAVED, *self.not_saved)) or holds(item, self.concurrent)
 
     def __enter__(self) -> Self:
         """Whoever holds something that cannot be put back is given a substitute for it."""
@@ -124,9 +134,10 @@ class Snapshot:
             on_error.callback(self.restore)
             for substitutes in self._substitutes():
                 for container, _ in self._containers if substitutes else ():
-                    _refill(container, [substitutes.get(id(item), item) for item in _items(container)])
+                    refill(container, [substitutes.get(id(item), item) for item in contents(container)])
                 for variable, value in self._variables:
                     if id(value) in substitutes:
+                        self._substituted.append((variable, value))
                         variable.write(substitutes[id(value)])
             on_error.pop_all()
         return self
@@ -151,10 +162,10 @@ class Snapshot:
         """An iterator cannot be rewound, so a copy is used. A generator or a loader's iterator has none."""
         if not isinstance(item, Iterator) or isinstance(item, io.IOBase):
             return item
-        if not self._is_shared(item):
+        if not (isinstance(item, LoaderIterator) or holds(item, self.concurrent)):
             with suppress(Exception):
                 return copy.deepcopy(item, {key: each for key, each in self.seen.items() if each is not item})
-        return Refusal(self._refusal(item))
+        return Refusal(self._refusal(item), None if isinstance(item, Generator) else item)
 
     def _refusal(self, item: Any) -> str:
         return (
@@ -171,9 +182,13 @@ class Snapshot:
         for container in filter(None, self._empty):
             container.clear()
         for container, items in self._containers:
-            self.has_changed |= _refill(container, items)
-        for variable, value in self._variables:
+            self.has_changed |= refill(container, items)
+        for variable, value in [
+            *self._substituted,
+            *(each for each in self._variables if each[0].is_assigned),
+        ]:
             variable.write(value)
+        self._substituted.clear()
         for item, kind in self._classes:
             if type(item) is not kind:  # registering a parametrisation changes a module's class
                 object.__setattr__(item, "__class__", kind)
@@ -191,16 +206,16 @@ class Snapshot:
     @singledispatchmethod
     def _save(self, item: Any) -> Iterable[Any]:
         """Save what an object holds apart from its attributes, and return the objects that it refers to."""
-        if isinstance(item, Iterator) and not type(item).__dictoffset__:
-            self._unsaved.append(item)
         return ()
 
     @_save.register
     def _save_container(self, container: dict | list | set | deque | bytearray) -> list[Any]:
-        items = _items(container)
+        items = contents(container)
         self._containers.append((container, items))
-        is_data = len(container) > self.largest_container and not isinstance(items[-1], Dataset | Iterator)
-        return [] if is_data else items
+        return self._to_look_into(items, len(container))
+
+    def _to_look_into(self, items: Any, count: int) -> Any:
+        return items if count <= LARGEST_CONTAINER else ()
 
     @_save.register
     def _(self, variable: Variable) -> Iterable[Any]:
@@ -217,7 +232,7 @@ class Snapshot:
 
     @_save.register
     def _(self, items: tuple | frozenset) -> Iterable[Any]:
-        return items if len(items) <= self.largest_container else ()
+        return self._to_look_into(items, len(items))
 
     @_save.register
     def _(self, local: threading.local) -> Iterable[Any]:
@@ -254,7 +269,7 @@ class Snapshot:
     def _(self, array: np.ndarray) -> Iterable[Any]:
         if array.flags.writeable and not isinstance(array, np.memmap):
             self._arrays.append(array)
-        return array.flat if array.dtype == object and array.size <= self.largest_container else ()
+        return self._to_look_into(array.flat, array.size) if array.dtype == object else ()
 
     @_save.register
     def _(self, generator: torch.Generator | np.random.RandomState) -> Iterable[Any]:
@@ -273,51 +288,18 @@ class Snapshot:
         return ()
 
 
-def _is_concurrent(item: Any) -> bool:
-    """Whether it is or holds a thread, a queue or a socket, and so serves other threads or processes."""
+def holds(item: Any, kinds: tuple[type, ...]) -> bool:
+    """Whether it or one of its attributes is of these kinds."""
     held = object.__getattribute__(item, "__dict__").values() if type(item).__dictoffset__ else ()
-    return any(issubclass(type(each), _CONCURRENT) for each in (item, *held))
+    return any(issubclass(type(each), kinds) for each in (item, *held))
 
 
-def smallest(arrays: list[Any]) -> list[Any]:
-    """As many arrays or tensors as `COPIED_BYTES` allows."""
-    ordered = sorted(arrays, key=lambda each: each.nbytes)
-    totals = accumulate(each.nbytes for each in ordered)
-    return [each for each, total in zip(ordered, totals, strict=True) if total <= COPIED_BYTES]
+def _undo_writes(array: np.ndarray, saved: np.ndarray) -> None:
+    """One that is unchanged is not written to, since its memory may be mapped from a file."""
+    if array.tobytes() != saved.tobytes():
+        np.copyto(array, saved)
 
 
 def _keep_only(table: dict[Any, Any], keys: set[Any]) -> None:
     for key in table.keys() - keys:
         del table[key]
-
-
-def _items(container: Any) -> list[Any]:
-    """A container's contents. A dict's are its keys and then its values."""
-    if type(container) is dict:  # by far the commonest
-        return [*container, *container.values()]
-    if isinstance(container, dict):
-        kind = _builtin_class(container)
-        return [*kind.keys(container), *kind.values(container)]
-    return list(_builtin_class(container).__iter__(container))
-
-
-def _refill(container: Any, items: list[Any]) -> bool:
-    """Give a container these contents, unless it has them. Returns whether more than flags differed."""
-    current = _items(container)
-    if len(current) == len(items) and all(map(is_, current, items)):
-        return False
-    kind = _builtin_class(container)
-    kind.clear(container)
-    if isinstance(container, dict):
-        for key, value in zip(items, items[len(items) // 2 :], strict=False):
-            kind.__setitem__(container, key, value)
-    else:
-        (kind.update if kind is set else kind.extend)(container, items)
-    return len(current) != len(items) or any(
-        now is not before and type(before) is not bool for now, before in zip(current, items, strict=True)
-    )
-
-
-def _builtin_class(container: Any) -> Any:
-    """A subclass may forbid writes or redefine them, as `Counter.update` does."""
-    return next(kind for kind in _CONTAINERS if isinstance(container, kind))

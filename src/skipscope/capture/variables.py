@@ -1,18 +1,27 @@
-"""Finds the state that the user's code keeps outside its objects: globals, closures and class attributes."""
+"""Finds the state that the user's code keeps outside its own objects, by the names that it reads and writes.
 
+That is its globals, closures and class attributes, and the attributes of plain objects such as settings.
+"""
+
+import dis
 import sys
 import sysconfig
+from argparse import Namespace
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 MISSING = object()
-
 CACHED_FUNCTION = type(cache(int))
+
 _NOT_THE_USERS = sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<frozen"
+_PROTOCOLS = frozenset({"__call__", "__iter__", "__next__", "__getitem__", "__getitems__", "__len__"})
+_READS = {"LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD"}
+_WRITES = {"STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"}
 
 
 class Variable(NamedTuple):
@@ -21,19 +30,25 @@ class Variable(NamedTuple):
     get: Callable[[], Any]
     set: Callable[[Any], None]
     delete: Callable[[], None]
-
-    @classmethod
-    def attribute(cls, owner: Any, name: str) -> "Variable":
-        return cls(lambda: vars(owner)[name], partial(setattr, owner, name), partial(delattr, owner, name))
-
-    @classmethod
-    def entry(cls, table: dict[str, Any], name: str) -> "Variable":
-        return cls(*(partial(each, name) for each in (table.__getitem__, table.__setitem__, table.pop)))
+    name: str = ""
+    code: "UserCode | None" = None
+    """That which reaches it by this name."""
 
     @classmethod
     def descriptor(cls, descriptor: Any, owner: Any) -> "Variable":
-        methods = descriptor.__get__, descriptor.__set__, descriptor.__delete__
-        return cls(*(partial(each, owner) for each in methods))
+        get, put, delete = descriptor.__get__, descriptor.__set__, descriptor.__delete__
+        return cls(partial(get, owner), partial(put, owner), partial(delete, owner))
+
+    @property
+    def is_assigned(self) -> bool:
+        """If it is not, any change is someone else's, such as a signal handler's, and must stay."""
+        return self.code is None or self.name in self.code.writes
+
+    @property
+    def is_tally(self) -> bool:
+        """Whether it is only added to, as a count of calls is."""
+        reads, writes = (self.code.reads[self.name], self.code.writes[self.name]) if self.code else (1, 0)
+        return isinstance(self.read(), int | float) and reads <= writes
 
     def read(self) -> Any:
         with suppress(AttributeError, KeyError, ValueError):
@@ -45,24 +60,87 @@ class Variable(NamedTuple):
             self.delete() if value is MISSING else self.set(value)
 
 
-def variables_of(objects: Iterable[Any]) -> list[Variable]:
-    """Those that these functions and these objects' methods can reach by name, and so on from there."""
-    found, seen = [], set()
-    pending = [each if isinstance(each, FunctionType) else type(each) for each in objects]
-    while pending:
-        if id(code := pending.pop()) in seen:
-            continue
-        seen.add(id(code))
-        for variable in _of_class(code) if isinstance(code, type) else _of_function(code):
-            value = variable.read()
-            pending += _code_in(value)
-            if not isinstance(value, type | FunctionType | ModuleType):
-                found.append(variable)
-    return found
+class UserCode:
+    """The functions that some objects may run, outside installed libraries. It grows with each call."""
+
+    def __init__(self) -> None:
+        self.reads, self.writes = Counter[str](), Counter[str]()
+        """How often each name occurs in them."""
+        self._called = set(_PROTOCOLS)
+        """The methods that Python or a library may call."""
+        self._entered: dict[int, Any] = {}
+        self._owners: list[tuple[Any, set[str]]] = []
+        """Each namespace or dict of globals, with the names that were already looked up in it."""
+
+    def variables_of(self, objects: Iterable[Any]) -> list[Variable]:
+        """Those that were not found earlier."""
+        given = list(objects)
+        kinds = set(map(type, given))
+        own = {each for each in kinds if each is FunctionType or is_plain_class(each)}
+        pending, found = [*kinds, *(each for each in given if type(each) in own)], []
+        while pending:
+            new = [variable for each in pending for variable in self._enter(each)] + list(self._by_name())
+            found += new
+            pending = [each.read() for each in new]
+        return [each for each in found if not isinstance(each.read(), type | FunctionType | ModuleType)]
+
+    def _enter(self, item: Any) -> Iterator[Variable]:
+        if id(item) in self._entered:
+            return
+        self._entered[id(item)], kind = item, type(item)
+        if issubclass(kind, type):
+            own = list(filter(is_users_class, item.__mro__))
+            self._owners += [(each, set()) for each in own]
+            self._called.update(*(vars(each) for each in item.__mro__[:-1] if own and each not in own))
+            self._called.discard("__init__")
+        elif kind is FunctionType and is_users_function(item):
+            yield from self._enter_function(item)
+        elif is_plain_class(kind) or (kind is ModuleType and _is_users_module(item)):
+            self._owners.append((vars(item), set()))
+        for inner in _code_in(item):
+            yield from self._enter(inner)
+
+    def _enter_function(self, function: FunctionType) -> Iterator[Variable]:
+        reads, writes = _names_in(function.__code__)
+        self.reads.update(reads)
+        self.writes.update(writes)
+        for table in (function.__globals__, vars(function)):
+            if self._entered.setdefault(id(table), function) is function:
+                self._owners.append((table, set()))
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            yield Variable.descriptor(CellType.cell_contents, cell)._replace(name=name, code=self)
+        yield Variable.descriptor(vars(FunctionType)["__defaults__"], function)._replace(code=self)
+
+    def _by_name(self) -> Iterator[Variable]:
+        """Names that are assigned count even before they exist, as in a test by `hasattr`."""
+        for owner, known in self._owners:
+            is_class = isinstance(owner, type)
+            table = vars(owner) if is_class else owner
+            wanted = {each for each in table if each in self.reads}
+            if is_class:
+                wanted |= {key for key in table if key in self._called or type(table[key]) is CACHED_FUNCTION}
+            for name in wanted.union(self.writes) - known:
+                known.add(name)
+                put = partial(setattr, owner) if is_class else table.__setitem__
+                delete = partial(delattr, owner) if is_class else table.pop
+                yield Variable(
+                    partial(table.__getitem__, name), partial(put, name), partial(delete, name), name, self
+                )
+
+
+def is_plain_class(kind: type) -> bool:
+    """Whether its objects only hold settings or records, which more than a model or a loader may use."""
+    if not kind.__dictoffset__ or kind in (Namespace, SimpleNamespace):
+        return bool(kind.__dictoffset__)
+    return all(is_users_class(each) and _PROTOCOLS.isdisjoint(vars(each)) for each in kind.__mro__[:-1])
 
 
 def is_users_class(kind: type) -> bool:
     return _is_users_module(sys.modules.get(kind.__module__))
+
+
+def is_users_function(function: Any) -> bool:
+    return hasattr(function, "__code__") and _is_users_file(function.__code__.co_filename)
 
 
 def _is_users_module(module: Any) -> bool:
@@ -75,37 +153,22 @@ def _is_users_file(path: str) -> bool:
     return not (path.startswith(_NOT_THE_USERS) or "site-packages" in path or "dist-packages" in path)
 
 
-def _of_class(kind: type) -> Iterator[Variable]:
-    for each in filter(is_users_class, kind.__mro__):
-        yield from (Variable.attribute(each, name) for name in vars(each))
+@lru_cache(maxsize=4096)
+def _names_in(code: CodeType) -> tuple[list[str], list[str]]:
+    """Those that it reads and those that it assigns, with any functions inside it."""
+    steps = list(dis.get_instructions(code))
+    reads, writes = ([each.argval for each in steps if each.opname in kind] for kind in (_READS, _WRITES))
+    for inner in (_names_in(each) for each in code.co_consts if isinstance(each, CodeType)):
+        reads, writes = reads + inner[0], writes + inner[1]
+    return reads, writes
 
 
-def _of_function(function: FunctionType) -> Iterator[Variable]:
-    if not _is_users_file(function.__code__.co_filename):
-        return
-    for cell in function.__closure__ or ():
-        yield Variable.descriptor(type(cell).cell_contents, cell)
-    yield Variable.descriptor(FunctionType.__dict__["__defaults__"], function)
-    names, tables = _names_in(function.__code__), [function.__globals__]
-    used = (tables[0].get(name) for name in names)
-    tables += [vars(each) for each in used if isinstance(each, ModuleType) and _is_users_module(each)]
-    yield from (Variable.entry(table, name) for table in tables for name in names if name in table)
-
-
-def _names_in(code: CodeType) -> set[str]:
-    return set(code.co_names).union(
-        *(_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
-    )
-
-
-def _code_in(value: Any) -> list[Any]:
-    """A class or a function, or those that a decorator has wrapped."""
-    if isinstance(value, type):
-        return [value]
-    if isinstance(value, property):
-        return _code_in(value.fget)
-    if isinstance(value, staticmethod | classmethod | MethodType):
-        return _code_in(value.__func__)
-    if isinstance(value, FunctionType | CACHED_FUNCTION):
-        return [value] * isinstance(value, FunctionType) + _code_in(vars(value).get("__wrapped__"))
-    return [type(value)]
+def _code_in(item: Any) -> list[Any]:
+    """What a decorator has wrapped, or else an object's class."""
+    if isinstance(item, property):
+        return [item.fget]
+    if isinstance(item, staticmethod | classmethod | MethodType):
+        return [item.__func__]
+    if isinstance(item, FunctionType | CACHED_FUNCTION):
+        return [vars(item).get("__wrapped__")]
+    return [type(item)]

@@ -9,7 +9,7 @@ small_angle, risk: How far the features' angle lies below one radian, and the ri
 
 import math
 from dataclasses import dataclass, field
-from statistics import fmean
+from statistics import fmean, stdev
 
 import torch
 
@@ -58,6 +58,14 @@ class LossCurve:
     @property
     def is_clear(self) -> bool:
         return self.gain() > CLEAR_GAIN
+
+    @property
+    def is_tied(self) -> bool:
+        """Whether the gain is faint, and within two of its standard errors."""
+        gains = [constant - loss for constant, loss in zip(self.constants, self.losses, strict=True)]
+        last = gains[-max(len(gains) // 3, 2) :]
+        error = stdev(last) / math.sqrt(len(last)) / self.room if len(last) > 1 else 0.0
+        return self.gain() < min(2 * error, 2 * FAINT_GAIN)
 
     @property
     def has_stalled(self) -> bool:

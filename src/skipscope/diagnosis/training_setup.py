@@ -6,30 +6,27 @@ import warnings
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import islice
+from functools import cached_property
 from numbers import Integral
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, default_collate
 
-from skipscope._torch import tree_leaves
 from skipscope.capture import Batch, Loss, SavedState, preserved
 from skipscope.capture.batch_reader import BatchReader
-from skipscope.capture.loaders import first_item, items, split_item, spread_out, unwrapped_loader
+from skipscope.capture.loader_state import unwrapped_loader
+from skipscope.capture.loaders import Loader, first_item, split_item
 from skipscope.capture.modules import device_of
 from skipscope.errors import InputError, wrap_user_errors
-from skipscope.global_state import fork_rng
 from skipscope.graph import Graph
 
 DEFAULT_STEPS = 1000
 """The length that is assumed for a run whose own is not given."""
 _MOST_SCHEDULED = 20_000
 """A longer schedule is followed this far, by which point warm-ups are over."""
-_STREAMED, _STREAMED_BYTES = 60, 2**28
 
 Item = TypeVar("Item")
 
@@ -61,8 +58,8 @@ class TrainingSetup:
     batch: Batch
     """The first one, with zeros for any inputs that are not finite."""
     reader: BatchReader
-    loader: DataLoader[Any] | list[Any] | None = None
-    """The source of further batches, or a stream's first items."""
+    loader: Loader | list[Any] | None = None
+    """The source of further batches, or a watched run's first ones."""
     loss: Loss | None = None
     optimizers: tuple[Optimizer, ...] = ()
     schedulers: tuple[Any, ...] = ()
@@ -95,11 +92,11 @@ class TrainingSetup:
         optimizers, schedulers = _as_tuple(optimizer), _as_tuple(scheduler)
         _require_valid(optimizers, schedulers, steps, clip)
         reader, inputs = BatchReader(model, loss, batch_axis), unwrapped_loader(inputs)
-        loader: DataLoader[Any] | list[Any] | None = None
+        loader = None
         if isinstance(inputs, DataLoader) and labels is None:
             reader.stacked = inputs.batch_size if inputs.collate_fn is default_collate else None
-            loader = _source(inputs)
-            inputs, labels = reader.split(loader[0] if isinstance(loader, list) else first_item(loader))
+            loader = Loader(inputs)
+            inputs, labels = reader.split(first_item(loader.epoch()))
         else:
             inputs = split_item(first_item(inputs))[0] if isinstance(inputs, DataLoader) else inputs
             Batch.unchecked(inputs, labels, batch_axis).require_finite()
@@ -118,6 +115,11 @@ class TrainingSetup:
     def optimised(self) -> list[Tensor]:
         return [parameter for group in self.groups for parameter in group["params"]]
 
+    @property
+    def is_cut(self) -> bool:
+        """Whether `batches` gives only the start of an epoch."""
+        return isinstance(self.loader, Loader) and self.loader.is_cut
+
     def batches(self) -> Generator[Batch, None, None]:
         """One epoch. Read it under `fork_rng`, and close it."""
         if self.loader is None:
@@ -126,13 +128,13 @@ class TrainingSetup:
         if isinstance(self.loader, list):
             yield from map(self.reader.read, self.loader)
             return
-        with closing(items(self.loader)) as epoch:
+        with closing(self.loader.epoch()) as epoch:
             yield from map(self.reader.read, epoch)
 
     def spread_batches(self, count: int, start: int) -> Generator[Batch, None, None]:
         """A few from all over the epoch, from batch `start` on. A stream has none."""
-        if isinstance(self.loader, DataLoader):
-            with closing(items(self.loader, partial(spread_out, count=count, start=start))) as epoch:
+        if isinstance(self.loader, Loader):
+            with closing(self.loader.spread_out(count, start)) as epoch:
                 yield from map(self.reader.read, epoch)
 
     def prepared(self, batch: Batch, graph: Graph) -> Batch:
@@ -181,20 +183,6 @@ class TrainingSetup:
 def rates_of(optimizers: Iterable[Optimizer]) -> tuple[float, ...]:
     """The present rate of each parameter group."""
     return tuple(float(group.get("lr") or 0.0) for each in optimizers for group in each.param_groups)
-
-
-def _source(loader: DataLoader[Any]) -> DataLoader[Any] | list[Any]:
-    """A stream may be slow to open, so only its first items are taken, and only once."""
-    if not isinstance(loader.dataset, IterableDataset):
-        return loader
-    taken, size = [], 0
-    with fork_rng(), closing(items(loader)) as stream:
-        for item in islice(stream, _STREAMED):
-            taken.append(item)
-            size += sum(each.nbytes for each in tree_leaves(item) if isinstance(each, Tensor))
-            if size > _STREAMED_BYTES:
-                break
-    return taken or loader
 
 
 def _as_tuple(given: Item | list[Item] | tuple[Item, ...] | None) -> tuple[Item, ...]:

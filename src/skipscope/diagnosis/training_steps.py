@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skipscope._torch import eagerly, tree_map_only
+from skipscope._torch import eagerly, tensor_hooks, tree_map_only
 from skipscope.capture import Batch, Loss
 from skipscope.capture.backup import COPIED_AT_ONCE, saved_copy
 from skipscope.capture.loss import call_loss
 from skipscope.capture.modules import device_of, unwrapped
 from skipscope.capture.outputs import tensors_in
+from skipscope.capture.variables import is_users_function
 from skipscope.devices import without_autocast
 from skipscope.diagnosis.training_setup import TrainingSetup
 from skipscope.errors import SkipscopeError, is_out_of_memory, wrap_user_errors
@@ -176,7 +177,7 @@ def _was_given_nan(error: BaseException | None) -> bool:
 
 
 def _set_gradients(loss: Tensor, weights: list[Tensor]) -> None:
-    """As `backward`, but without the hooks that follow it, such as those of DDP's reducer."""
+    """As `backward`. But of the hooks that follow it, only the user's own run, and no reducer's."""
     weights = list(dict.fromkeys(weights))
     found = list(torch.autograd.grad(loss, weights, allow_unused=True))
     for weight in reversed(weights):
@@ -186,6 +187,9 @@ def _set_gradients(loss: Tensor, weights: list[Tensor]) -> None:
             weight.grad = weight.grad + gradient
         else:  # a copy, since gradients may share their memory, or have another layout than their weights
             weight.grad = gradient if gradient.is_sparse else torch.empty_like(weight).copy_(gradient)
+        for hook in filter(is_users_function, list((tensor_hooks(weight)[1] or {}).values())):
+            with torch.no_grad():
+                hook(weight)
 
 
 def relative_change(now: Tensor, before: Tensor) -> float:

@@ -129,7 +129,7 @@ def trace_of(
         found = features(curve, end, median(of_matrices))
         odds = score(curve, found)
         too_early = odds > 0 and is_too_early(start, end, curve, found, max(first_updates))
-        verdict = None if too_early else verdict_at(odds)
+        verdict = None if too_early or (verdict_at(odds) == "healthy" and curve.is_tied) else verdict_at(odds)
     rows = [row for row in start.profile if row.trunk and row.name in end.profile]
     trial = Trial(
         verdict=verdict,

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from skipscope._torch import tree_leaves, tree_map
 from skipscope.capture import Batch
-from skipscope.capture.loaders import items
+from skipscope.capture.loaders import Loader
 from skipscope.errors import InputError
 from skipscope.global_state import fork_rng
 
@@ -19,7 +19,7 @@ from skipscope.global_state import fork_rng
 def inputs_of(given: Any, name: str, like: Batch | None = None) -> Batch:
     """All of a tensor, an array, a tuple of arguments, a mapping of keywords or a DataLoader."""
     if isinstance(given, DataLoader):
-        with fork_rng(), closing(items(given)) as epoch:
+        with fork_rng(), closing(Loader(given).whole_epoch()) as epoch:
             parts = [Batch.of(_without_labels(each)) for each in epoch]
         if not parts:
             raise InputError(f"The DataLoader given as {name} yields no batch. Check its data set.")

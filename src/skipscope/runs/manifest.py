@@ -75,7 +75,7 @@ class Manifest(BaseModel):
         return next((name for name in mine if mine[name] != theirs[name]), None)
 
     def _fixed_fields(self) -> dict[str, Any]:
-        fields = self.model_dump(exclude={"data", "verdict", "notes", "recipe", "held_out"})
+        fields = self.model_dump(exclude={"data", "verdict", "notes", "recipe"})
         return fields | self.recipe.model_dump(exclude=set(MAY_CHANGE)) | {"model": model_name(self.model)}
 
 

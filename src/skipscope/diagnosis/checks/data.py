@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import NamedTuple
 
@@ -49,6 +49,9 @@ _PROBABILITY_TARGETS = {
 _SIGN_TARGETS = {"soft_margin_loss", "hinge_embedding_loss", "margin_ranking_loss", "cosine_embedding_loss"}
 
 
+Class = tuple[float, ...]
+
+
 class Flaw(NamedTuple):
     description: str
     remedy: str
@@ -59,29 +62,38 @@ _ROUNDING = 1e-6
 
 def bad_data(evidence: Evidence) -> Fault | None:
     """A batch holds NaN, an outlier, or no valid target; or the batches are sorted by class."""
-    numbers, harmless, classes, read = 0, Counter[str](), [], evidence.data
-    with fork_rng(), closing(evidence.setup.batches()) as batches:
-        for index, batch in enumerate(batches):
-            if index == _MOST_BATCHES or numbers > _MOST_NUMBERS:
-                read.is_partial = True
-                break
-            read.batches = index + 1
-            numbers += sum(each.numel() for each in (*batch.tensors, *batch.target_tensors))
+    harmless, classes, examples = Counter[str](), list[Class | None](), 0
+    with fork_rng(), closing(_searched_batches(evidence, classes)) as batches:
+        for place, batch in batches:
+            evidence.data.batches, examples = evidence.data.batches + 1, examples + batch.count
             classes.append(_only_class(batch))
             flaw = next(_flaws(evidence, batch), None) if evidence.setup.can_run else None
             if flaw is None or harmless[flaw.remedy] == _MOST_SUSPECTS:
                 continue
             if _spoils_loss(evidence, batch):
-                message = f"In batch {index} (counted from 0), {flaw.description}."
-                return Fault("failing", evidence.first_row, message, flaw.remedy)
+                return Fault("failing", evidence.first_row, f"In {place}, {flaw.description}.", flaw.remedy)
             harmless[flaw.remedy] += 1
-    if read.is_partial and classes.count(None) <= len(classes) / 2:  # the next class may be far off
-        with fork_rng(), closing(evidence.setup.spread_batches(_SPREAD_BATCHES, read.batches)) as batches:
-            classes += map(_only_class, batches)
-        read.batches = len(classes)
-    is_classifier = evidence.losses is not None and evidence.losses.classes > 1
-    read.has_one_class = len(classes) > 1 and len(set(classes)) == 1 and None not in classes and is_classifier
+    is_one_class = examples >= _FEWEST_ALIKE and len(set(classes)) == 1 and None not in classes
+    evidence.data.has_one_class = is_one_class and evidence.has_loss
     return _sorted_by_class(evidence, classes)
+
+
+def _searched_batches(
+    evidence: Evidence, classes: list[Class | None]
+) -> Generator[tuple[str, Batch], None, None]:
+    """Each with its place. If the `classes` of the first ones look sorted, a few later ones follow."""
+    setup, read, numbers = evidence.setup, evidence.data, 0
+    with closing(setup.batches()) as batches:
+        for index, batch in enumerate(batches):
+            if index == _MOST_BATCHES or numbers > _MOST_NUMBERS:
+                read.is_partial = True
+                break
+            numbers += sum(each.numel() for each in (*batch.tensors, *batch.target_tensors))
+            yield f"batch {index} (counted from 0)", batch
+    read.is_partial |= setup.is_cut
+    if read.is_partial and classes.count(None) <= len(classes) / 2:
+        with closing(setup.spread_batches(_SPREAD_BATCHES, len(classes))) as batches:
+            yield from (("a later batch", batch) for batch in batches)
 
 
 def harmful_flaw(evidence: Evidence, batch: Batch) -> Flaw | None:
@@ -105,17 +117,21 @@ def no_valid_target(cause: str) -> Flaw:
     )
 
 
-def _only_class(batch: Batch) -> int | None:
+def _only_class(batch: Batch) -> Class | None:
+    """That of all its examples, as a number or as a row of zeros and ones."""
     labels = batch.labels
-    if labels is None or labels.is_floating_point() or not _FEWEST_ALIKE <= labels.numel() == batch.count:
+    if labels is None or labels.shape[:1] != (batch.count,) or labels.ndim > 2 or (labels != labels[0]).any():
         return None
-    return int(labels.min()) if labels.min() == labels.max() else None
+    is_number = not labels.is_floating_point() and labels[0].numel() == 1
+    return tuple(labels[0].flatten().tolist()) if is_number or ((labels == 0) | (labels == 1)).all() else None
 
 
-def _sorted_by_class(evidence: Evidence, classes: list[int | None]) -> Fault | None:
-    """`classes` holds, for each batch, the class of all its examples or None."""
-    pure = [each for each in classes if each is not None]
-    if len(set(pure)) < 2 or len(pure) < max(len(classes) / 2, 4):
+def _sorted_by_class(evidence: Evidence, classes: list[Class | None]) -> Fault | None:
+    """Small batches may be of one class by chance, so a few in a row are taken together."""
+    run = math.ceil(_FEWEST_ALIKE / evidence.setup.batch.count)
+    runs = (classes[start : start + run] for start in range(0, len(classes) - run + 1, run))
+    pure = [each for alike in runs if len(set(alike)) == 1 for each in alike if each is not None]
+    if len(set(pure)) < 2 or len(pure) < max(len(classes) / 2, 4 * run):
         return None
     return Fault(
         "at_risk",
