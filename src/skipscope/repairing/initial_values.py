@@ -98,15 +98,16 @@ def _customary_bounds(weight: Tensor) -> set[float]:
 def _known_uniform(values: Tensor, bounds: set[float]) -> Pattern | None:
     """A uniform draw is one of 2²⁴ evenly spaced numbers, and near zero float32 has many more than that.
 
-    A processor without a fused multiply-add rounds these to the multiples of a power of two.
+    A processor without a fused multiply-add rounds once more, before it subtracts the bound.
     """
     for bound in torch.tensor(sorted(bounds), dtype=torch.float32, device="cpu").tolist():
-        for step in (2 * bound * _ROUNDING, 2 ** math.floor(math.log2(bound)) * _ROUNDING):
-            nearest = (values / step).round() * step
-            if values.abs().max() <= bound and torch.equal(nearest.float(), values.float()):
-                bits = _bits(_spacing(values[values != 0]) / step) - math.log2(2 * len(bounds))
-                # Numbers that all lie near the bound fit any step, and a draw has many smaller ones.
-                return Pattern("uniform", max(bits, 0)) if bits > len(values) / 4 - 8 else None
+        step = 2 * bound * _ROUNDING
+        draws = ((values / step).round() + values.new_tensor([-1, 0, 1])[:, None]) * step
+        ways = draws.float(), (draws + bound).float() - bound
+        if values.abs().max() <= bound and any((each == values).any(0).all() for each in ways):
+            bits = _bits(_spacing(values[values != 0]) / step) - math.log2(len(ways) * len(bounds))
+            # Numbers that all lie near the bound fit any step, and a draw has many smaller ones.
+            return Pattern("uniform", max(bits, 0)) if bits > len(values) / 2 - 8 else None
     return None
 
 
