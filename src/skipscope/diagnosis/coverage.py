@@ -44,10 +44,10 @@ def what_was_not(evidence: Evidence) -> tuple[str, ...]:
     }
     if names := [name for name, is_missing in missing.items() if is_missing]:
         sentences.append(f"Pass these to have them checked too: {'; '.join(names)}.")
-    if evidence.data.has_one_class:
+    if evidence.data.has_one_class and not (trace and trace.gain is None):  # as a generator's targets are
         sentences.append(
             "All examples that were read are of one class, so they cannot show whether the run will learn. "
-            "Shuffle the data."
+            "If the data is sorted, shuffle it."
         )
     elif evidence.data.is_partial:
         sentences.append(f"Only {evidence.data.batches:,} batches were searched for bad values.")
