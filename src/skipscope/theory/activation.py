@@ -1,5 +1,6 @@
 """An elementwise function of a state."""
 
+from dataclasses import replace
 from math import log
 
 import torch
@@ -8,7 +9,7 @@ from skipscope.errors import UnsupportedError
 from skipscope.gaussian.marginal import Marginal
 from skipscope.gaussian.pairs import all_pairs, neighbour_pairs
 from skipscope.gaussian.piecewise import PiecewiseLinear, PiecewiseLinearMoments
-from skipscope.gaussian.quadrature import expectations
+from skipscope.gaussian.quadrature import EVEN_NODES, EVEN_WEIGHTS, expectations
 from skipscope.gaussian.series import SeriesMoments
 from skipscope.graph.elementwise import Function
 from skipscope.theory.context import Context
@@ -23,6 +24,8 @@ def activate(state: GaussianState, function: Function, context: Context) -> Gaus
     log_scale = state.log_scale if piecewise else 0.0
     if state.fixed:
         return GaussianState.uniform(_finite(function(state.mean))).scale_log(log_scale)
+    if piecewise and state.fine:
+        return state.fine.activate(state, piecewise, lambda cells: activate(cells, function, context))
 
     moments: PiecewiseLinearMoments | SeriesMoments
     if piecewise and not (state.marginal or state.mean.any()):
@@ -39,7 +42,27 @@ def activate(state: GaussianState, function: Function, context: Context) -> Gaus
         marginal, gain = (state.marginal or Marginal.gaussian()).through(function, *typical)
     tangent = derive(state.shape, (state.tangent, slopes, log(gain or 1e-300)))
     result = GaussianState(moments.mean, moments.var, variogram, lag1, log_scale, tangent, marginal=marginal)
+    if state.power_covariance is not None:
+        result = _with_unequal_units(result, state.rebased(log_scale), function)
     return result.normalised()
+
+
+def _with_unequal_units(result: GaussianState, state: GaussianState, function: Function) -> GaussianState:
+    """A unit in which an input has more variance gives that input a larger mean, at all its positions."""
+    assert state.power_covariance is not None
+    values = function(state.mean[..., None] + state.var.sqrt()[..., None] * EVEN_NODES)
+    slopes = values @ (EVEN_WEIGHTS * (EVEN_NODES.square() - 1) / 2)  # d mean / d log(var)
+    inputs, spread = len(state.power_covariance), state.power_covariance.diagonal()[:, None]
+    by_points = slopes.unflatten(1, (inputs, -1))
+    covariance = by_points[..., None, None] * (
+        state.power_covariance[:, None, :, None] * by_points[:, None, None]
+    )
+    exponent = (slopes / result.mean).nan_to_num(0, 0, 0).clamp(0, 1).view_as(by_points)
+    mean = result.mean * ((exponent * (exponent - 1) * spread / 2).exp()).flatten(1)
+    added = GaussianState.of_covariance(mean, covariance.reshape(result.shape))
+    return replace(
+        result, mean=mean, var=result.var + added.var, variogram=result.variogram + added.variogram
+    )
 
 
 def expected(state: GaussianState, function: Function) -> GaussianState:

@@ -6,7 +6,7 @@ import numpy as np
 
 from skipscope.gaussian.marginal import Array
 from skipscope.graph import Graph, Node, ops
-from skipscope.graph.layers import uses_batch_statistics, weight_layer
+from skipscope.graph.layers import weight_layer
 from skipscope.theory.context import MOST_CHANNEL_GROUPS, Context, count_positions, require_budget
 
 _WORKING_MATRICES = 64  # the budget for the rules' temporary matrices, beside those kept for gradients
@@ -19,7 +19,7 @@ _NODE_COST = 350_000  # of calling one of the model's operations
 _STEP_COST = 10_000_000  # of one operation of the theory, on the fewest points
 _MOST_PASSES, _FEWEST_STEPS = 12, 2500
 _FEWEST_POINTS, _MOST_POINTS = 102, 300
-_FEWEST_INPUTS, _FEWEST_IN_BATCH_NORM = 6, 4  # BatchNorm needs the positions more
+_FEWEST_INPUTS = 6
 _QUICK_TOLERANCE = 3e-3
 
 
@@ -39,8 +39,7 @@ def within_time(graph: Graph, memory: int) -> Context:
     steps = sum(node.op not in ops.MOVES for node in weighted) * _groups(weighted)
     points = isqrt(sum(map(_cost, weighted)) // (_PAIR_COST * max(1, steps)))
     points = min(max(points, _FEWEST_POINTS), _MOST_POINTS, _points_in_memory(weighted, memory))
-    fewest = _FEWEST_IN_BATCH_NORM if any(map(uses_batch_statistics, weighted)) else _FEWEST_INPUTS
-    inputs = min(graph.inputs, max(fewest, points // _real_positions(graph)))
+    inputs = min(graph.inputs, max(_FEWEST_INPUTS, points // _real_positions(graph)))
     return Context(
         inputs,
         max(1, points // inputs),

@@ -54,6 +54,8 @@ def squared_row_norms(weight: Tensor) -> Tensor:
 
 
 def mean_square(weight: Tensor) -> float:
+    if isinstance(weight, LazyTensor):
+        return weight.sample.double().square().mean().item()
     return squared_row_norms(weight).sum().item() / weight.numel()
 
 

@@ -185,7 +185,7 @@ def _collapse(
     if not probing and (shares_variables or is_one_variable):
         return signal, None
     result = signal.with_layout(signal.layout)
-    result.source = signal.source
+    result.source, result.filters = signal.source, signal.filters
     if shares_variables and len(signal.terms) < _MOST_TERMS:
         marker = context.constant(0, None, signal.layout.positions).normalised().probed()
         result.terms = polynomial.plus(signal.terms, {(marker,): 1.0})

@@ -26,6 +26,7 @@ from skipscope.theory.signal_layout import (
     refined,
     same,
 )
+from skipscope.theory.small_filters import FirstFilters, GroupedFilters
 from skipscope.theory.state import GaussianState
 from skipscope.theory.tensor_like import TensorLike
 
@@ -48,6 +49,8 @@ class Signal(TensorLike):
         """The earlier state from which this one is a linear map of positions, and the matrix of that map."""
         self.affine: tuple[Signal, Callable[[Terms], Terms]] | None = None
         """The signal of which this is a multiple or a shift, as 1 − T is of T, and the map of its terms."""
+        self.filters: FirstFilters | GroupedFilters | None = None
+        """Set on the result of a convolution with small filters, for the BatchNorm that follows."""
         if terms is not None:
             self.terms = {(terms,): 1.0} if isinstance(terms, GaussianState) else terms
 

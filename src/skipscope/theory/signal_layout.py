@@ -18,7 +18,7 @@ from skipscope.errors import UnsupportedError
 from skipscope.graph import BatchAxis
 
 Shape = tuple[int, ...]
-_MOST_SAMPLES, _SAMPLED_FEATURES = 16, 4096
+_MOST_SAMPLES, _SAMPLED_FEATURES, _USUAL_POSITIONS = 32, 4096, 64
 Dims = int | Sequence[int] | None
 
 
@@ -103,13 +103,14 @@ class SignalLayout:
         first.scatter_reduce_(0, position[order], torch.arange(len(order)), "amin", include_self=False)
         return coordinates[:, order[first]]
 
-    def samples(self, features: int) -> Tensor:
+    def samples(self, features: int, most: int = _SAMPLED_FEATURES) -> Tensor:
         """(axes, positions, samples): real positions of each cell, which all lie alike within their cells.
 
         Moments that are averaged over them stand for the whole cell. There are fewer where each has many
         `features`, and only the centre unless this is a coarse, regular grid.
         """
-        count = min(_MOST_SAMPLES, _SAMPLED_FEATURES // max(1, features))
+        scale = max(1, _USUAL_POSITIONS / self.positions)  # so that each input's moments are as precise
+        count = int(scale * min(_MOST_SAMPLES, most / max(1, features)))
         if not (self.grid and self.coarse and count > 1):
             return self.centres[..., None]
         position = self.per_input(self.position)[0]

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from math import exp, inf, log
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -20,11 +21,14 @@ from skipscope.gaussian.pairs import Pairing, all_pairs, neighbour_pairs
 from skipscope.theory import covariance_maps
 from skipscope.theory.tangent import CovarianceMap, Tangent, derive
 
+if TYPE_CHECKING:
+    from skipscope.theory.fine_grid import FineGrid
+
 _LOG_ZERO = -1e9  # the log scale of a state that is zero
 ZERO_BELOW = -1e8  # later gains move that log scale, but it stays under this
 SATURATED_LOG_SCALE = 60.0  # beyond exp(±60), every activation has long reached its limit
 _RESCALE_BELOW, _RESCALE_ABOVE = 1e-12, 1e12  # inside these, products of a few states cannot overflow
-_MOST_SMOOTHED = 0.95  # the fraction of a variance that smoothing may remove, so that it stays positive
+MOST_SMOOTHED = 0.95  # the fraction of a variance that smoothing may remove, so that it stays positive
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -45,6 +49,10 @@ class GaussianState:
     """Every unit equals the mean."""
     marginal: Marginal | None = None
     """The shape of a unit's distribution at a typical point. None where it is taken to be Gaussian."""
+    fine: FineGrid | None = None
+    """On a coarse grid, how the moments vary within its cells."""
+    power_covariance: Tensor | None = None
+    """(inputs, inputs): where units differ in each input's variance, the covariance of its logarithms."""
 
     @classmethod
     def uniform(cls, mean: Tensor, var: Tensor | None = None) -> GaussianState:
@@ -63,12 +71,16 @@ class GaussianState:
         """The moments of known values, (points, units). `neighbours` holds those of the next positions."""
         mean = units.mean(1)
         units = units - mean[:, None]
-        var = units.square().mean(1)
-        difference = units - units[0]  # keeps the precision of nearly equal points
-        covariance = difference @ difference.T / units.shape[1]
-        variogram = cls.of_covariance(mean[None], covariance[None]).variogram
         lag1 = None if neighbours is None else cls.lag1_of_units(units, neighbours - neighbours.mean(1, True))
-        return cls(mean[None], var[None], variogram, lag1)
+        return replace(cls.of_deviations(units[None]), mean=mean[None], lag1_variogram=lag1)
+
+    @classmethod
+    def of_deviations(cls, units: Tensor) -> GaussianState:
+        """A state of mean zero with the second moments of known values, (groups, points, units)."""
+        var = units.square().mean(2)
+        difference = units - units[:, :1]  # keeps the precision of nearly equal points
+        covariance = difference @ difference.mT / units.shape[2]
+        return replace(cls.of_covariance(torch.zeros_like(var), covariance), var=var)
 
     @staticmethod
     def lag1_of_units(units: Tensor, neighbours: Tensor) -> Tensor:
@@ -112,10 +124,10 @@ class GaussianState:
     def uncentred(self) -> GaussianState:
         """A state of mean zero with the same second moments: what zero-mean weights see."""
         if not self.mean.any():
-            return replace(self, fixed=False, marginal=None)
+            return replace(self, fixed=False, marginal=None, power_covariance=None)
         difference = torch.sub(*all_pairs(self.mean))
         variogram = self.variogram.addcmul(difference, difference, value=0.5)
-        return replace(self.centred(), var=self.power, variogram=variogram, fixed=False, marginal=None)
+        return replace(self.centred(), var=self.power, variogram=variogram).uncentred()
 
     def expectation(self) -> GaussianState:
         return GaussianState.uniform(self.mean).scale_log(self.log_scale)
@@ -167,7 +179,7 @@ class GaussianState:
         size = weights.square().mean().item() or 1
         linear_map = covariance_maps.scaled_both(weights / size**0.5)
         tangent = derive(variogram.shape, (self.tangent, linear_map, log(size)))
-        return replace(self, mean=mean, var=var, variogram=variogram, lag1_variogram=lag1, tangent=tangent)
+        return GaussianState(mean, var, variogram, lag1, self.log_scale, tangent, self.fixed, self.marginal)
 
     def __add__(self, other: GaussianState) -> GaussianState:
         """The sum of independent states."""
@@ -180,7 +192,8 @@ class GaussianState:
         lag1 = reduce(torch.add, parts) if parts else None
         tangent = derive(variogram.shape, (x.tangent, None, 0), (y.tangent, None, 0))
         marginal = _marginal_of_sum(x, y, var) if x.marginal or y.marginal else None
-        return GaussianState(mean, var, variogram, lag1, scale, tangent, x.fixed and y.fixed, marginal)
+        fixed = x.fixed and y.fixed
+        return GaussianState(mean, var, variogram, lag1, scale, tangent, fixed, marginal, _fine_grid([x, y]))
 
     def __mul__(self, other: GaussianState) -> GaussianState:
         """The product of independent states: second moments multiply."""
@@ -244,7 +257,7 @@ class GaussianState:
         mean, var = self.mean[:, index], self.var[:, index]
         lag1 = self.map_lag1(lambda values: values[:, index])
         tangent = derive(variogram.shape, (self.tangent, linear_map, 0))
-        return replace(self, mean=mean, var=var, variogram=variogram, lag1_variogram=lag1, tangent=tangent)
+        return GaussianState(mean, var, variogram, lag1, self.log_scale, tangent, self.fixed, self.marginal)
 
     def regrouped(self, fractions: Tensor) -> GaussianState:
         """New channel groups, each a mixture of the old ones in the `fractions` of one row."""
@@ -258,7 +271,7 @@ class GaussianState:
             variogram = variogram + GaussianState.of_covariance(mean, offsets.mT @ offsets).variogram
         var, lag1 = fractions @ self.var + offsets.square().sum(1), self.map_lag1(fractions.matmul)
         tangent = derive(variogram.shape, (self.tangent, linear_map, 0))
-        return GaussianState(mean, var, variogram, lag1, self.log_scale, tangent)
+        return GaussianState(mean, var, variogram, lag1, self.log_scale, tangent, fine=self.fine)
 
     def smoothed(self, amount: Tensor, positions: int, kept: Tensor | float) -> GaussianState:
         """Remove a variance `amount` that is independent between cells, as averaging within each cell does.
@@ -266,7 +279,7 @@ class GaussianState:
         Between two inputs, that part is as correlated as their increments from one cell to the next. The
         fraction `kept` of a perturbation stays.
         """
-        amount = amount.minimum(_MOST_SMOOTHED * self.var)
+        amount = amount.minimum(MOST_SMOOTHED * self.var)
         removed = torch.add(*all_pairs(amount / 2))
         blocks = by_input(self.variogram, positions)
         here, following = blocks.diagonal(dim1=2, dim2=4), blocks.roll(-1, 4).diagonal(dim1=2, dim2=4)
@@ -277,7 +290,7 @@ class GaussianState:
         )  # rounding can make an increment's variance negative
         shared = increments * root[:, None] * root[:, :, None]  # (groups, inputs, inputs, positions)
         by_input(removed, positions).diagonal(dim1=2, dim2=4).sub_(shared)
-        variogram = self.variogram - removed.clamp_(-self.variogram, _MOST_SMOOTHED * self.variogram)
+        variogram = self.variogram - removed.clamp_(-self.variogram, MOST_SMOOTHED * self.variogram)
         tangent = derive(self.shape, (self.tangent, covariance_maps.scaled_diagonal(kept), 0))
         return replace(self, var=self.var - amount, variogram=variogram, tangent=tangent)
 
@@ -299,7 +312,12 @@ def stack_groups(states: Sequence[GaussianState]) -> GaussianState:
     slots = torch.eye(len(variogram), dtype=torch.float64).split([len(each.variogram) for each in states], 1)
     maps = map(covariance_maps.mix_groups, slots)
     links = [(state.tangent, linear_map, 0) for state, linear_map in zip(states, maps, strict=True)]
-    return GaussianState(mean, var, variogram, lag1, scale, derive(variogram.shape, *links))
+    tangent = derive(variogram.shape, *links)
+    return GaussianState(mean, var, variogram, lag1, scale, tangent, fine=_fine_grid(states))
+
+
+def _fine_grid(parts: Sequence[GaussianState]) -> FineGrid | None:
+    return next((part.fine.summed(parts) for part in parts if part.fine), None)
 
 
 def by_input(matrix: Tensor, positions: int) -> Tensor:

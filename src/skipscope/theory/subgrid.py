@@ -13,7 +13,7 @@ from torch import Tensor
 
 from skipscope.gaussian.quadrature import fixed_normal
 from skipscope.theory.signal_layout import SignalLayout
-from skipscope.theory.state import GaussianState
+from skipscope.theory.state import MOST_SMOOTHED, GaussianState
 
 DEFAULT_EXPONENT = 0.5  # where h cannot be estimated
 _MOST_EXPONENT = 1.9  # a power variogram is valid only for h < 2
@@ -47,6 +47,20 @@ def exponent(state: GaussianState, layout: SignalLayout) -> float:
     if spacing < _LEAST_SPACING or lag1 <= 0 or far <= 0:
         return DEFAULT_EXPONENT
     return round(min(_MOST_EXPONENT, max(0.0, log(far / lag1) / log(spacing))), 2)
+
+
+def spacings(layout: SignalLayout) -> tuple[float, ...]:
+    """The size of a cell of a regular grid of images, along each axis after the channels."""
+    assert layout.grid
+    return tuple(size / cells for size, cells in zip(layout.shape[2:], layout.grid[1:], strict=True))
+
+
+def within_cells(state: GaussianState, layout: SignalLayout) -> Tensor:
+    """The part of each point's variance that an average over its cell takes away."""
+    if state.lag1_variogram is None or not layout.grid or len(layout.shape) < 3 or layout.unit_axes != (1,):
+        return torch.zeros_like(state.var)
+    smoothing = window(spacings(layout), 1, exponent(state, layout), False).smoothing
+    return (state.lag1_variogram * smoothing).minimum(MOST_SMOOTHED * state.var)
 
 
 @lru_cache(maxsize=256)

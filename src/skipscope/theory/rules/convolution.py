@@ -2,28 +2,29 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, reduce
 from math import prod
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from skipscope.errors import UnsupportedError
 from skipscope.graph import Node
-from skipscope.graph.layers import WEIGHT_OPS
-from skipscope.theory import subgrid
+from skipscope.graph.layers import WEIGHT_OPS, uses_batch_statistics
+from skipscope.theory import constants, subgrid
 from skipscope.theory.covariance_maps import ConvAverage
+from skipscope.theory.fine_grid import FineGrid, fine_layout
+from skipscope.theory.patches import Geometry, Patches
 from skipscope.theory.registry import RuleCall, builtin
 from skipscope.theory.rules.linear import is_centred, project, seen_by_weights
 from skipscope.theory.signal import Signal
-from skipscope.theory.signal_layout import SignalLayout, neighbours
+from skipscope.theory.signal_layout import SignalLayout
+from skipscope.theory.small_filters import FirstFilters, GroupedFilters, relative_power_covariance
 from skipscope.theory.state import GaussianState
 
 Sizes = int | Sequence[int]
-Geometry = tuple[int, int, int, int]
-"""Along one axis: the kernel's size, the stride, the padding before, and the dilation."""
+_MOST_WHITENED = 512  # entries of a patch, whose covariance is diagonalised
 
 
 def with_dimensions(*names: str) -> list[str]:
@@ -57,12 +58,42 @@ def convolution(
     geometry, layout = conv_geometry(call.node), call.regular(1)
     if isinstance(input, Tensor) and layer.transposed:
         input = Signal.of_inputs(input, call.batch, (1,), call.context)
+    normalised = any(map(uses_batch_statistics, call.node.outputs[0].users))
     centred = not layer.transposed and is_centred(weight)
     if isinstance(input, Tensor):
-        moments = call.context.probe_input(input, _patches(input, geometry, layout, call, centred))
+        patches = Patches(input, geometry, layout, call.context, _less_mean if centred else torch.as_tensor)
+        fine = None if normalised else patches.fine_grid()
+        moments = call.context.probe_input(input, replace(patches.moments(), fine=fine))
     else:
         moments = _filtered(input, geometry, layout, layer.transposed, centred)
-    return project(moments, layout, weight, bias, call, layer.fan_in, int(layer.transposed), unit_axis=1)
+    result = project(moments, layout, weight, bias, call, layer.fan_in, int(layer.transposed), unit_axis=1)
+    if not normalised or layer.transposed:
+        return result
+    kernel = prod(weight.shape[2:])
+    if isinstance(input, Tensor):
+        if (
+            layout.coarse
+            and layer.groups == 1
+            and layer.fan_in <= _MOST_WHITENED
+            and (var := constants.mean_square(weight))
+        ):
+            result.filters = FirstFilters(patches, var)
+    elif layer.groups > 1 and kernel > 1 and not centred:
+        root, function = input.chain
+        fractions = root.layout.position_fractions
+        result.filters = GroupedFilters(
+            _smooth_part(input, moments, geometry, layout).times(
+                (layer.fan_in * constants.mean_square(weight)) ** 0.5
+            ),
+            layer.fan_in // kernel,
+            kernel,
+            relative_power_covariance(root.pooled(), function, fractions) if input.source else None,
+        )
+    return result
+
+
+def _less_mean(patches: Tensor) -> Tensor:
+    return patches - patches.mean(-1, keepdim=True)
 
 
 def _filtered(
@@ -81,13 +112,66 @@ def _filtered(
         lag1 = moments.lag1_variogram if own.coarse else subgrid.variogram_to_next_cell(moments, own)
         if lag1 is not None and stride > 1:
             lag1 = (lag1 * stride ** subgrid.exponent(moments, own)).minimum(lag1.maximum(moments.var))
+    axes = _axes(own, layout, geometry, transposed)
+    result = replace(moments, lag1_variogram=lag1).conv_average(axes, pooled.mean if centred else None)
+    if (
+        result.lag1_variogram is not None and not transposed
+    ):  # neighbours at the border read more or less padding
+        inside = reduce(torch.kron, [axis.single.sum(1) for axis in axes]).repeat(signal.context.inputs)
+        steps = sum(axis[2] + 1 for axis in geometry)
+        lag1 = result.lag1_variogram + result.var * (1 / inside.clamp_min(0.5) - 1) / steps
+        result = replace(result, lag1_variogram=lag1)
+    if pooled.fine and (fine := fine_grid_after(signal, geometry, layout, transposed)):
+        # Real positions at the border have less variance than their cell, and so lose less to the padding.
+        estimate = reduce(torch.kron, [axis.single for axis in axes]) @ pooled.fine.cell_variances()
+        gains = (fine.cell_variances() / estimate).nan_to_num(1, 1).sqrt()
+        result = replace(result.weighted(gains.repeat(1, signal.context.inputs)), fine=fine)
+    return result
+
+
+def fine_grid_after(
+    signal: Signal, geometry: list[Geometry], layout: SignalLayout, transposed: bool = False
+) -> FineGrid | None:
+    """The signal's fine grid, averaged under a kernel. `layout` is that of the result."""
+    fine, finer = signal.state.fine, fine_layout(layout, signal.context.inputs) if signal.state.fine else None
+    if not (fine and finer):
+        return None
+    return fine.averaged(
+        [axis.single for axis in _axes(fine.layout, finer, geometry, transposed)], finer, layout
+    )
+
+
+def _smooth_part(
+    signal: Signal, moments: GaussianState, geometry: list[Geometry], layout: SignalLayout
+) -> GaussianState:
+    """The second moments of the signal's mean under the kernel. `moments` are those that all weights see."""
+    signal = signal.on_regular_grid((1,))
+    own, state = signal.layout, replace(signal.pooled(), tangent=None).uncentred()
+    average = reduce(torch.kron, [axis.single for axis in _axes(own, layout, geometry, False)])
+    smooth = state.mixed(average)
+    if not (own.coarse or layout.coarse):
+        return smooth
+    lag1 = state.lag1_or_zero if own.coarse else subgrid.variogram_to_next_cell(state, own)
+    lag1 = (lag1.view(-1, own.positions) @ average.T).view(1, -1)
+    sizes = tuple(axis[0] for axis in geometry)
+    window = subgrid.window(sizes, geometry[-1][1], subgrid.exponent(state, own), False)
+    if own.coarse:
+        smooth = smooth.smoothed(
+            (lag1 * window.smoothing - (moments.var - smooth.var)).clamp_min(0), layout.positions, 1
+        )
+    return replace(smooth, lag1_variogram=(lag1 * window.lag1_variogram).minimum(moments.lag1_or_zero))
+
+
+def _axes(
+    own: SignalLayout, layout: SignalLayout, geometry: list[Geometry], transposed: bool
+) -> list[ConvAverage]:
+    assert own.grid and layout.grid
     rest = own.shape[0] // own.batch.count
     sizes = zip((rest, *own.shape[2:]), own.grid, (rest, *layout.shape[2:]), layout.grid, strict=True)
-    axes = [
+    return [
         _conv_average(*size, axis, transposed)
         for size, axis in zip(sizes, [(1, 1, 0, 1), *geometry], strict=True)
     ]
-    return replace(moments, lag1_variogram=lag1).conv_average(axes, pooled.mean if centred else None)
 
 
 @lru_cache(maxsize=64)
@@ -107,32 +191,3 @@ def _conv_average(
     return ConvAverage(
         torch.where((source >= 0) & (source < old), source * old_cells // old, -1).flatten(0, 1), old_cells
     )
-
-
-def _patches(
-    images: Tensor, geometry: list[Geometry], layout: SignalLayout, call: RuleCall, centred: bool
-) -> GaussianState:
-    """The second moments of the real patches under each position."""
-    images = call.context.followed(layout.per_input(images.detach())).cpu().movedim(2, -1)
-    images = F.pad(images, [0, 0] + [0, 1] * len(geometry))  # index -1 reads this zero
-
-    def under(samples: Tensor) -> Tensor:
-        centres = samples.flatten(1)
-        index = [centres[0].view(-1, *[1] * len(geometry))]
-        for axis, (kernel, stride, padding, dilation) in enumerate(geometry):
-            source = centres[2 + axis, :, None] * stride - padding + torch.arange(kernel) * dilation
-            shape = [len(source)] + [kernel if each == axis else 1 for each in range(len(geometry))]
-            index.append(source.clamp(-1, images.shape[2 + axis] - 1).view(shape))
-        patches = images[:, *index].flatten(2).double()  # type: ignore[index]
-        patches = patches - patches.mean(2, keepdim=True) if centred else patches
-        return patches.reshape(len(patches) * layout.positions, -1)
-
-    samples = layout.samples(images.shape[-1] * prod(axis[0] for axis in geometry))
-    patches = under(samples)
-    # With their negatives, the patches have a mean of zero and the same second moments.
-    state = GaussianState.of_units(torch.cat([patches, -patches], 1))
-    if layout.coarse:  # neighbours differ more along some axes than along others
-        adjacent = (under(neighbours(samples, axis)) for axis in range(2, len(layout.centres)))
-        variograms = [GaussianState.lag1_of_units(patches, each) for each in adjacent]
-        state = replace(state, lag1_variogram=torch.stack(variograms).mean(0))
-    return state.normalised()

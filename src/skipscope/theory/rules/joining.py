@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from skipscope.errors import UnsupportedError
+from skipscope.gaussian.quadrature import EVEN_NODES
 from skipscope.graph import ops
+from skipscope.graph.elementwise import Function
 from skipscope.theory.context import MOST_CHANNEL_GROUPS
 from skipscope.theory.registry import RuleCall, builtin
 from skipscope.theory.signal import Signal, joint_layout
@@ -68,8 +70,20 @@ def _join(tensors: Sequence[Signal | Tensor], axis: int, call: RuleCall) -> Sign
         _interleaves(axis, call) and template.layout.unit.shape[axis - 1] > 1
     )
     if along_units and all(part.layout.position.shape[axis] == 1 for part in parts):
-        return _join_channels(parts, axis, shape, call)
+        result = _join_channels(parts, axis, shape, call)
+        if any("max" in user.op for user in call.node.outputs[0].users) and (
+            function := _shared_function(parts)
+        ):
+            result.source = _join_channels([part.chain[0] for part in parts], axis, shape, call), function
+        return result
     return _join_positions(parts, axis, shape, call)
+
+
+def _shared_function(parts: list[Signal]) -> Function | None:
+    """The function of earlier signals that all parts are, if any. A maximum is best taken before it."""
+    functions = [part.source[1] for part in parts if part.source]
+    values = [function(2 * EVEN_NODES) for function in functions]
+    return functions[0] if len(functions) == len(parts) and all(map(values[0].equal, values)) else None
 
 
 def _interleaves(axis: int, call: RuleCall) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 from skipscope.errors import UnsupportedError
 from skipscope.graph import Node
 from skipscope.graph.layers import Norm, norm
-from skipscope.theory.batch_statistics import plus_eps, standardise
+from skipscope.theory.batch_statistics import BatchPoints, plus_eps, standardise
 from skipscope.theory.registry import RuleCall, builtin
 from skipscope.theory.signal import Signal
 from skipscope.theory.signal_layout import Shape
@@ -34,14 +34,8 @@ def batch_norm(input: Signal, *_: Any, call: RuleCall, **__: Any) -> Signal:
     counted = (torch.arange(context.inputs) < (context.reference or context.inputs)).double()
     counted /= counted.sum()
     if len(fractions) == 1:
-        state = standardise(
-            input.state,
-            torch.kron(counted, fractions[0]),
-            eps,
-            context.inputs,
-            context.batch_size or context.inputs,
-            context.quick,
-        )
+        method = input.filters.standardise if input.filters else standardise
+        state = method(input.state, BatchPoints(torch.kron(counted, fractions[0]), layout, context), eps)
     else:  # after flattening, each position is a channel of its own
         averaging = torch.kron(counted.repeat(context.inputs, 1), fractions[layout.read(member)])
         state = _centred(input.state, torch.eye(len(averaging)) - averaging)

@@ -11,8 +11,9 @@ from torch import Tensor
 from skipscope.errors import UnsupportedError
 from skipscope.theory import subgrid
 from skipscope.theory.activation import activate
+from skipscope.theory.fine_grid import FineGrid
 from skipscope.theory.registry import RuleCall, builtin
-from skipscope.theory.rules.convolution import Sizes, each_axis, with_dimensions
+from skipscope.theory.rules.convolution import Sizes, each_axis, fine_grid_after, with_dimensions
 from skipscope.theory.rules.reduction import drop_reduced_axes
 from skipscope.theory.signal import Signal
 from skipscope.theory.signal_layout import Dims, Shape, SignalLayout
@@ -44,6 +45,7 @@ def resample(input: Signal, *_: Any, call: RuleCall, **__: Any) -> Signal:
         if call.node.op == "interpolate":
             windows = [1] * len(ratios)
         state = _within_cells(signal, windows, ratios[-1], maximum=False).mixed(matrix)
+        state = replace(state, fine=_fine_grid(signal, windows, layout))
         result.collapse_to(state if layout.coarse else replace(state, lag1_variogram=None))
     return result
 
@@ -154,6 +156,7 @@ def _pooled(signal: Signal, windows: list[tuple[Tensor, Tensor]], shape: tuple[i
         for axis, index in enumerate(chosen):
             lag1 = lag1.index_select(2 + axis, index)
         state = replace(state, lag1_variogram=lag1.flatten(1).minimum(state.var))
+    state = replace(state, fine=_fine_grid(signal, lengths, layout))
     return signal.with_state(state, layout)
 
 
@@ -187,15 +190,25 @@ def _within_cells(signal: Signal, windows: Sequence[float], stride: float, maxim
     own, state = signal.layout, signal.state
     assert own.grid
     lag1 = state.lag1_or_zero if own.coarse else subgrid.variogram_to_next_cell(state, own)
-    spacings = [size / cells for size, cells in zip(own.shape[2:], own.grid[1:], strict=True)]
     sizes = tuple(
         max(1, size / max(1, round(size / spacing))) if spacing > 1 else 1
-        for size, spacing in zip(windows, spacings, strict=True)
+        for size, spacing in zip(windows, subgrid.spacings(own), strict=True)
     )
     window = subgrid.window(sizes, stride, subgrid.exponent(state, own), maximum)
     state = state.smoothed(lag1 * window.smoothing, own.positions, 1 if maximum else 1 / prod(sizes))
     mean = state.mean + window.mean * lag1.sqrt()
     return replace(state, mean=mean, lag1_variogram=(lag1 * window.lag1_variogram).minimum(state.var))
+
+
+def _fine_grid(signal: Signal, windows: Sequence[float], layout: SignalLayout) -> FineGrid | None:
+    """That of a pooling's result, as if the windows were evenly spaced."""
+    geometry = []
+    for window, old, new in zip(windows, signal.shape[2:], layout.shape[2:], strict=True):
+        if new > old:
+            return None
+        size, stride = round(window), round(old / new)
+        geometry.append((size, stride, max(0, (new - 1) * stride + size - old) // 2, 1))
+    return fine_grid_after(signal, geometry, layout)
 
 
 def _on_grid(signal: Signal, call: RuleCall) -> Signal:
