@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Verdict = Literal["healthy", "at_risk", "failing"]
-Source = Literal["measured", "exact", "approximate", "resumed"]
+Source = Literal["measured", "exact", "approximate", "resumed", "unreliable"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -27,7 +27,8 @@ class Layer:
     """Whether all of the signal passes through this row, rather than some of it around it."""
     source: Source = "measured"
     """Where the numbers come from. A predicted row is "exact" at infinite width, "approximate" from the
-    first approximate rule on, "measured" at an operator with no rule, and "resumed" after one."""
+    first approximate rule on, "measured" at an operator with no rule, and "resumed" after one. It is
+    "unreliable" where the theory expects its own angle to be over 6° off."""
 
     angle_std: float | None = None
     angle_within: float | None = None

@@ -1,6 +1,7 @@
 """Whatever the architecture, a model that runs gets a verdict, and is left as it was."""
 
 import random
+import warnings
 
 import numpy as np
 import torch
@@ -156,7 +157,7 @@ def make(body, head, width, count, gain, dtype, ids, training, labelled):
     stem = nn.Embedding(99, width) if ids else nn.Linear(3, width)
     model = nn.Sequential(stem, build(body, width), HEADS[head](width)).to(dtype).train(training)
     for weight in model.parameters():
-        weight.data *= gain
+        weight.data.mul_(gain).add_(0)  # which turns −0 into 0
     stem.weight.grad = torch.randn_like(stem.weight)
     inputs = torch.randint(99, (count, TOKENS)) if ids else torch.randn(count, TOKENS, 3, dtype=dtype)
     model(inputs)
@@ -178,8 +179,14 @@ def state(model, inputs):
 def check(case):
     model, inputs, labels = make(**case)
     before = state(model, inputs)
-    diagnosis = skipscope.diagnose(model, inputs, labels=labels)
-    assert not [note for note in diagnosis.notes if "the theory failed" in note]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)  # which reports a bug in the theory
+        diagnosis = skipscope.diagnose(model, inputs, labels=labels)
+    assert (
+        diagnosis.predicted
+        or any("Theory has no rule" in note for note in diagnosis.notes)
+        or diagnosis.verdict == "failing"
+    )
     assert diagnosis.verdict.replace("_", " ").upper() in str(diagnosis)
     assert state(model, inputs) == before
     skipscope.repair(model, inputs, labels=labels, dry_run=True)

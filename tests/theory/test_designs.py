@@ -45,13 +45,13 @@ def test_recurrence_by_hand_is_marked_or_right():
     assert_marked_or_right(diagnose(model, torch.randint(50, (8, 6))))
 
 
-def test_units_of_unequal_variance_before_a_batch_norm_are_marked():
+def test_units_of_unequal_variance_before_a_batch_norm_are_measured():
     def forward(x, stem, norm, head):
         places = torch.randn(6, 192, generator=torch.Generator().manual_seed(0)) * (torch.arange(192) < 24)
         return head(norm((stem(x) + 4 * places).mT).mT)
 
-    diagnosis = diagnose(Wired(forward, dense(12), nn.BatchNorm1d(192), dense()), torch.randn(8, 6, 12))
-    assert diagnosis.predicted.unreliable_from == "layers.1"
+    profile = predict(Wired(forward, dense(12), nn.BatchNorm1d(192), dense()), torch.randn(8, 6, 12))
+    assert [row.source for row in profile][-2:] == ["measured", "resumed"]
 
 
 def test_two_views_joined_along_the_batch_keep_it():
@@ -73,7 +73,7 @@ def test_theory_resumes_after_a_graphs_edges():
         return second(torch.zeros(16, 192).index_add(0, target, messages)).relu()
 
     profile = predict(Wired(forward, dense(12), dense()), smooth(16, 12))
-    assert [row.source for row in profile] == ["exact", "measured", "resumed", "resumed"]
+    assert [row.source for row in profile] == ["approximate", "measured", "resumed", "resumed"]
     assert "No axis runs over the inputs after index_select" in profile.notes[-1]
     assert not any("relu" in note for note in profile.notes)
 

@@ -191,7 +191,7 @@ def attend(scores: AttentionScores, value: Signal, shape: Shape) -> Signal:
         links += [(q.tangent, by_query, gain + 2 * k.log_scale), (k.tangent, by_key, gain + 2 * q.log_scale)]
 
     layout = query.layout.with_new_units(shape, query.layout.position)
-    return query.with_state(replace(state, tangent=derive(state.shape, *links)).normalised(), layout)
+    return value.with_state(replace(state, tangent=derive(state.shape, *links)).normalised(), layout)
 
 
 def _deviations(state: GaussianState, units: int, seed: int) -> Tensor:

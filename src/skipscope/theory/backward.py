@@ -25,8 +25,13 @@ class Backward:
     def __init__(self, graph: Graph, context: Context):
         self.graph, self.context = graph, context
         self._probes: dict[Node, list[Tangent]] = {}
+        self._bypasses: dict[Node, float] = {}
+        self.estimated: set[Node] = set()
+        """After `log_rms`: the operations whose gradient is estimated from those of the next ones."""
 
     def watch(self, result: NodeResult) -> None:
+        if (gain := result.call.bypass_gain) is not None and not result.unsupported:
+            self._bypasses[result.node] = log(gain) if gain else -inf
         if result.probe:
             self._probes[result.node] = [result.probe]
         elif isinstance(result.output, Tensor) and result.node.outputs[0].signal:
@@ -43,9 +48,14 @@ class Backward:
         squares = {self.graph.nodes[-1]: self._log_count(self.graph.nodes[-1])}
         for node in reversed(self.graph.nodes):
             reached = [found[probe] for probe in self._probes.get(node, []) if probe in found]
-            if not reached:  # a step inside an activation or a pooling takes the next operation's gradient
-                users = {user: None for value in node.outputs for user in value.users}
-                reached = [squares[user] for user in users if user in squares and user.op not in DETACHES]
+            users = {user: None for value in node.outputs for user in value.users if user in squares}
+            if users and (not reached or not self._bypasses.keys().isdisjoint(users)):
+                self.estimated.add(node)
+            if not reached:  # a step with no probe of its own takes the next operations' gradients
+                reached = [
+                    squares[user] for user in users if user.op not in DETACHES and user not in self._bypasses
+                ]
+            reached += [squares[user] + self._bypasses[user] for user in users if user in self._bypasses]
             squares[node] = float(np.logaddexp.reduce(reached)) if reached else squares.get(node, -inf)
         return {node: (square - self._log_count(node)) / 2 for node, square in squares.items()}
 

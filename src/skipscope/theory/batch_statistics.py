@@ -52,7 +52,7 @@ def standardise(state: GaussianState, batch: BatchPoints, eps: float) -> Gaussia
     var = batch_variance(state, weights) + 2 * within * weights - (within @ weights.square())[:, None]
     mean = state.mean - (state.mean @ weights)[:, None]
     if inputs < batch_size:
-        var = var + _variance_of_mean(state, weights, inputs) * (1 - inputs / batch_size)
+        var = var + _variance_of_mean(state, within, weights, inputs) * (1 - inputs / batch_size)
     total, top = plus_eps((var + mean**2) @ weights, state.log_scale, eps)
     inverse = 1 / total.clamp_min(1e-200)[:, None]
 
@@ -108,12 +108,13 @@ def inverse_variance(fractions: Tensor, counts: Tensor | float) -> tuple[Tensor,
     return gain, ((density * _TIMES)[..., None] * (2 / counts) / stretch).sum(1)
 
 
-def _variance_of_mean(state: GaussianState, weights: Tensor, inputs: int) -> Tensor:
+def _variance_of_mean(state: GaussianState, within: Tensor, weights: Tensor, inputs: int) -> Tensor:
     """How far the mean of these inputs lies from that of all possible ones, estimated from their spread."""
-    within = weights.view(inputs, -1)[0] * inputs
-    between = (by_input(state.variogram, len(within)) @ within).transpose(2, 3) @ within
+    fractions = weights.view(inputs, -1)[0] * inputs
+    between = (by_input(state.variogram, len(fractions)) @ fractions).transpose(2, 3) @ fractions
     own = between.diagonal(dim1=1, dim2=2).mean(1)
-    return ((between.mean((1, 2)) - own).clamp_min(0) / (inputs - 1))[:, None]
+    spread = between.mean((1, 2)) - own - within @ weights.square() * (inputs - 1)
+    return (spread.clamp_min(0) / (inputs - 1))[:, None]
 
 
 def plus_eps(var: Tensor, log_scale: float, eps: float) -> Scaled:

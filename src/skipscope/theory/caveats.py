@@ -1,16 +1,24 @@
 """How far each predicted row can be trusted, and the notes that say so."""
 
-from collections.abc import Hashable
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from math import degrees, log, prod
 
 from skipscope.capture import LazyTensor
+from skipscope.gaussian.marginal import Array
 from skipscope.graph import Graph, Node, Value
 from skipscope.graph.layers import learned_weight
-from skipscope.records import Source
+from skipscope.graph.nodes import ancestors
+from skipscope.records import Layer, Source
+from skipscope.theory.agreement import TOLERANCE
 from skipscope.theory.backward import own_labels
 from skipscope.theory.context import Context
 from skipscope.theory.propagate import NodeResult
+from skipscope.theory.signal import Signal
 
 _FROM_BEST_TO_WORST: list[Source] = ["exact", "approximate", "resumed"]
+_FEWEST_COMPARED = 4  # inputs, for one of them to stand out
+_LEAST_KEPT = log(0.05)  # of the power, by an average
 _MOST_NOTES = 2  # for operators without a rule; the others share one note
 
 
@@ -20,9 +28,11 @@ class Caveats:
         self.unreliable_from: str | None = None
         self._ranks: dict[Node | None, int] = {}
         self._unsupported: dict[str, list[tuple[str, str]]] = {}
+        self._cancelled: set[Node | None] = set()
         self._unbatched: list[str] = []
         self._warning: str | None = None
         self._weights: set[Hashable] = set()
+        self._entries_read: Counter[frozenset[str]] = Counter()
 
     def source(self, result: NodeResult) -> Source:
         """Record a node's result, and say where its numbers come from."""
@@ -33,6 +43,8 @@ class Caveats:
         if self._warning and not self.unreliable_from:
             self.unreliable_from = node.name
         if result.unsupported is None:
+            if self._cancels(result):
+                self._cancelled.add(node)
             return _FROM_BEST_TO_WORST[self._ranks[node]]
         name = node.name or node.module or "the model"
         if all(value.batch is None for value in node.outputs):
@@ -41,7 +53,34 @@ class Caveats:
             self._unsupported.setdefault(result.unsupported, []).append((node.op, name))
         return "measured"
 
-    def notes(self) -> list[str]:
+    def is_fragile(self, result: NodeResult, powers: Array, reach: float) -> bool:
+        """Whether an angle may be over `TOLERANCE` off. `reach` is how far its band goes from it.
+
+        An average over all positions of a coarse grid is known to a few degrees. The error grows where that
+        nearly cancels, in a narrow layer, and where BatchNorms have given one input most of the power.
+        """
+        dominated = len(powers) >= _FEWEST_COMPARED and powers.max() > powers.sum() / 2
+        return self._is_average(result) and (reach > TOLERANCE or dominated or result.node in self._cancelled)
+
+    def _is_average(self, result: NodeResult) -> bool:
+        signal = result.output
+        return self.context.coarsened and isinstance(signal, Signal) and signal.layout.positions == 1
+
+    def _cancels(self, result: NodeResult) -> bool:
+        """Whether little is left after this average over positions, or after one that it is made from."""
+        signals = {value: each for value, each in result.call.operands.items() if isinstance(each, Signal)}
+        if not (signals and isinstance(result.output, Signal) and self._is_average(result)):
+            return False
+        if result.node.op == "mean" or "avg_pool" in result.node.op:
+            (before,) = signals.values()
+            if (
+                before.layout.positions > 1
+                and before.layout.unit.numel() == result.output.layout.unit.numel()
+            ):
+                return result.output.state.log_power - before.state.log_power < _LEAST_KEPT
+        return all(value.node in self._cancelled for value in signals)
+
+    def notes(self, rows: Iterable[Layer]) -> list[str]:
         notes, count = [], self.context.inputs
         budget = (
             f"To {'save time' if self.context.quick else 'stay within the memory budget'}, theory follows"
@@ -53,6 +92,12 @@ class Caveats:
             notes.append(
                 f"{budget} a grid of at most {self.context.positions} positions in each input, "
                 "and estimates what lies between them."
+            )
+        if fragile := [row.name for row in rows if row.source == "unreliable"]:
+            more = f" and {len(fragile) - 1} more" if len(fragile) > 1 else ""
+            notes.append(
+                f"The angle at {fragile[0]}{more} may be over {degrees(TOLERANCE):.0f}° off. These rows "
+                "follow an average over all positions, and are faint, narrow or dominated by one input."
             )
         for reason, refused in list(self._unsupported.items())[:_MOST_NOTES]:
             operators = ", ".join(dict.fromkeys(op for op, _ in refused))
@@ -88,6 +133,11 @@ class Caveats:
             return None
         reused = (fingerprint := _fingerprint(weight)) in self._weights
         self._weights.add(fingerprint)
+        # Layers may each take a part of a matrix. If they read more entries than it has, they share some.
+        for source in ancestors([weight]):
+            if source.node is None and source.parameters and len(source.shape) > 1:
+                self._entries_read[source.parameters] += min(prod(source.shape), prod(weight.shape))
+                reused |= self._entries_read[source.parameters] > prod(source.shape)
         return "its weights are the same as an earlier layer's" if reused else None
 
 

@@ -9,10 +9,12 @@ from torch import Tensor
 from skipscope.capture import LazyTensor
 from skipscope.capture.lazy_init.tensor import entries
 from skipscope.theory.context import Context
+from skipscope.theory.lineage import Lineage
 from skipscope.theory.signal_layout import SignalLayout, neighbours
 from skipscope.theory.state import GaussianState
 
 _SIGNIFICANT_MEAN = 4.5  # standard errors: a zero-mean sample exceeds this about 7 times in a million
+_UNEVEN = 0.5  # the spread of the units' variances over their mean, beyond that of a sample
 _FEWEST_FOR_VARIANCE = 5  # with fewer values, the mean cannot be separated from the variance
 
 
@@ -57,6 +59,23 @@ def mean_square(weight: Tensor) -> float:
     if isinstance(weight, LazyTensor):
         return weight.sample.double().square().mean().item()
     return squared_row_norms(weight).sum().item() / weight.numel()
+
+
+def lineage_of(tensor: Tensor, layout: SignalLayout, context: Context) -> Lineage:
+    """Known tensors depend on each other if they share a parameter, or both are inputs, or both are masks."""
+    names = {name for value in context.parameters.get(tensor, ()) for name in value.parameters}
+    sizes = [1] * (len(layout.shape) - tensor.ndim) + list(tensor.shape)
+    of_inputs = sizes[layout.batch.axis] > 1 and not names
+    others = [axis for axis, size in enumerate(sizes) if size > 1 and axis not in layout.unit_axes]
+    count = prod(sizes[axis] for axis in others)
+    if of_inputs or (not names and count == 1 and len(entries(tensor).unique()) == 2):
+        names = {"the inputs" if of_inputs else "masks of units"}
+    lineage = context.new_source(*names) if names else Lineage()
+    if count in (1, prod(sizes)) or isinstance(tensor, LazyTensor):
+        return lineage
+    variances = tensor.detach().reshape(sizes).float().var(others)
+    uneven = variances.std() > variances.mean() * (_UNEVEN + 2 * sqrt(2 / count))
+    return replace(lineage, gaussian=not of_inputs, uneven=bool(uneven))
 
 
 def per_unit(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from math import inf, prod
 from numbers import Real
@@ -14,6 +15,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from skipscope.errors import InputError
 from skipscope.graph import Node
 from skipscope.graph.layers import channel_axis, weight_layer
+from skipscope.theory.lineage import Lineage
 from skipscope.theory.state import GaussianState
 from skipscope.theory.tangent import Tangent
 
@@ -50,7 +52,15 @@ class Context:
     input_probes: dict[int, list[Tangent]] = field(default_factory=dict, repr=False)
     """By the id of a tensor of known inputs, the probes at which it enters the theory."""
     coarsened: bool = False
+    approximated: bool = False
+    """Whether the present operation's arithmetic has left out a weak dependence."""
     weights_seen: int = 0
+    _sources: dict[Hashable, int] = field(default_factory=dict, repr=False)
+
+    def new_source(self, *names: str) -> Lineage:
+        """That of independent Gaussian units. Equal names give the same source again."""
+        keys = names or (len(self._sources),)
+        return Lineage({(): sum(1 << self._sources.setdefault(key, len(self._sources)) for key in keys)})
 
     def followed(self, tensor: Tensor) -> Tensor:
         """The followed inputs of a tensor whose first axis runs over the batch, or has size 1."""

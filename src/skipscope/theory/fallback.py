@@ -11,6 +11,7 @@ from skipscope.capture.rows import MOST_SCORE_STEPS
 from skipscope.errors import UnsupportedError
 from skipscope.graph import BatchAxis, Graph, Node, Value, ops
 from skipscope.theory.attention_scores import AttentionScores
+from skipscope.theory.lineage import Lineage
 from skipscope.theory.propagate import AbstractValue, op_in_module, real_outputs, release_inputs
 from skipscope.theory.registry import RuleCall
 from skipscope.theory.row_statistics import log_rms
@@ -84,14 +85,19 @@ def _before_product(node: Node) -> bool:
 
 
 def _measured_value(value: Value, tensor: Tensor, call: RuleCall) -> AbstractValue:
-    if not (value.signal and value.batch and len(value.shape) > 1 and tensor.isfinite().all()):
+    if tensor.is_complex() or not (
+        value.signal and value.batch and tensor.ndim > 1 and tensor.isfinite().all()
+    ):
         return tensor
     signals = [operand for operand in call.operands.values() if isinstance(operand, Signal)]
     result = Signal.of_inputs(
         tensor, value.batch, _unit_axes(value.shape, value.batch, signals), call.context
     )
     links = [_gradient_link(_integrable_state(signal), result.state) for signal in signals]
-    return result.with_state(replace(result.state, tangent=derive(result.state.shape, *links)))
+    has_weights = any(each.parameters and len(each.shape) > 1 for each in call.node.inputs)
+    parts = [call.context.new_source(), *(() if has_weights else (each.lineage for each in signals))]
+    state = replace(result.state, tangent=derive(result.state.shape, *links))
+    return Signal.of(state, replace(Lineage.joint(parts), uneven=False), result.layout, call.context)
 
 
 def _integrable_state(signal: Signal) -> GaussianState:
@@ -107,6 +113,8 @@ def _unit_axes(shape: Shape, batch: BatchAxis, operands: list[Signal]) -> Shape:
         axes = operand.layout.unit_axes
         if axes and len(operand.shape) == len(shape) and batch.axis not in axes:
             return axes
+        if axes == (len(operand.shape) - 1,) and operand.shape[-1] == shape[-1]:
+            return (len(shape) - 1,)
     return usual_unit_axes(shape, batch)
 
 

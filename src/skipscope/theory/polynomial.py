@@ -25,6 +25,11 @@ def times(first: Terms, second: Terms) -> Terms:
     return _collected([(left + right, a * b) for left, a in first.items() for right, b in second.items()])
 
 
+def substitute(terms: Terms, variable: Any, replacement: Terms) -> Terms:
+    factor, rest = _split(terms, variable)
+    return plus(times(factor, replacement), rest)
+
+
 def variables(terms: Terms) -> Iterator[Any]:
     return (variable for product in terms for variable in product if not variable.fixed)
 
@@ -42,14 +47,19 @@ def evaluate(terms: Terms, one: Variable) -> Variable:
     if shared is None:
         products = (reduce(mul, product or (one,)).times(factor) for product, factor in terms.items())
         return reduce(add, products)
-    factor = {
-        tuple(variable for variable in product if variable is not shared): coefficient
-        for product, coefficient in terms.items()
-        if shared in product
-    }
-    rest = {product: coefficient for product, coefficient in terms.items() if shared not in product}
+    factor, rest = _split(terms, shared)
     rest = plus(times(factor, {(shared.expectation(),): 1}), rest)
     return shared.centred() * evaluate(factor, one) + evaluate(rest, one)
+
+
+def _split(terms: Terms, variable: Any) -> tuple[Terms, Terms]:
+    """A and B, where the polynomial is variable·A + B."""
+    factor = {
+        tuple(each for each in product if each is not variable): coefficient
+        for product, coefficient in terms.items()
+        if variable in product
+    }
+    return factor, {product: coefficient for product, coefficient in terms.items() if variable not in product}
 
 
 def _collected(entries: list[tuple[tuple[Any, ...], float]]) -> Terms:

@@ -82,7 +82,7 @@ def predict_graph(
             if not node.name:
                 finite_width.pass_through(result)
                 continue
-            layers[node] = _layer(result, source, finite_width, agreement)
+            layers[node] = _layer(result, source, caveats, finite_width, agreement)
             progress("Predicting", len(layers), total)
             if observer:
                 observer(result)
@@ -95,6 +95,8 @@ def predict_graph(
         else:
             gradients = backward.log_rms(result.output, labels)
             for node, layer in layers.items():
+                if layer.source == "exact" and node in backward.estimated and gradients[node] > -inf:
+                    layer = replace(layer, source="approximate")
                 layers[node] = replace(
                     layer, grad_rms=_exp(gradients[node]), log10_grad_rms=gradients[node] / log(10)
                 )
@@ -104,14 +106,18 @@ def predict_graph(
         inputs=graph.inputs,
         input_angle=measured.input_angle if measured else _input_angle(graph.sources[0]),
         output=graph.output_name,
-        notes=(*graph.notes, *caveats.notes()),
+        notes=(*graph.notes, *caveats.notes(layers.values())),
         unreliable_from=caveats.unreliable_from,
     )
     return agreement.marked(profile) if agreement else profile
 
 
 def _layer(
-    result: NodeResult, source: Source, finite_width: FiniteWidth, agreement: Agreement | None
+    result: NodeResult,
+    source: Source,
+    caveats: Caveats,
+    finite_width: FiniteWidth,
+    agreement: Agreement | None,
 ) -> Layer:
     """A row, still without its gradient."""
     node = result.node
@@ -125,6 +131,8 @@ def _layer(
     angles = row_statistics.angles_from_variogram(power * (log_rms > -inf), variogram)
     angle, angle_std = row_statistics.mean_and_std(angles)
     low, median, high = finite_width.band(result, angles, log_rms)
+    if source == "approximate" and caveats.is_fragile(result, power, max(angle - low, high - angle)):
+        source = "unreliable"
     return Layer(
         name=node.name or "",
         angle=angle,

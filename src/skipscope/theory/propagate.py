@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from skipscope.errors import UnsupportedError
@@ -17,6 +18,7 @@ from skipscope.theory.attention_scores import AttentionScores
 from skipscope.theory.channel_attention import compares_channels
 from skipscope.theory.context import Context
 from skipscope.theory.decomposition import Decomposition
+from skipscope.theory.lineage import Lineage, linear_fit
 from skipscope.theory.registry import RULES, RuleCall, batch_of
 from skipscope.theory.signal import Signal
 from skipscope.theory.signal_layout import usual_unit_axes
@@ -112,12 +114,15 @@ def _apply(call: RuleCall) -> list[AbstractValue]:
         if has_parameters and node.outputs[0].weighted and call.context.computes_ntk:
             raise UnsupportedError("its parameters act on the inputs before any layer of weights")
         return list(real_outputs(node, call.operands))
+    if any(value.dtype.is_complex for value in (*node.inputs, *node.outputs)):
+        raise UnsupportedError("it works on complex numbers")
     if rule is None or (known and rule.built_in and not rule.accepts_tensors):
         raise UnsupportedError("its origin is unknown" if node.op == "unknown" else "none is registered")
 
     if not rule.built_in:
         call.operands = {value: _as_signal(value, each, call) for value, each in call.operands.items()}
     args, kwargs = arguments(node, call.operands.get)
+    call.context.approximated = False
     if rule.built_in:
         kwargs = {_NUMPY_KEYWORDS.get(key, key): each for key, each in kwargs.items()}
     if node.op not in ops.PRODUCTS and any(isinstance(operand, AttentionScores) for operand in operands):
@@ -128,8 +133,17 @@ def _apply(call: RuleCall) -> list[AbstractValue]:
         _require_arguments(rule.function, len(args), tuple(kwargs))
         with nullcontext() if rule.built_in else Decomposition(call, _apply):
             result = rule.function(*args, **kwargs)
-    call.exact &= rule.exact
-    return list(result) if isinstance(result, (list, tuple)) else [result]
+    results = list(result) if isinstance(result, (list, tuple)) else [result]
+    call.exact &= rule.exact and not call.context.approximated and not _assumes_gaussian(results[0])
+    return results
+
+
+def _assumes_gaussian(signal: AbstractValue) -> bool:
+    """Whether a signal is a nonlinear function of one that is only taken to be Gaussian."""
+    if not (isinstance(signal, Signal) and signal.source and signal.pending):
+        return False
+    root, function = signal.source
+    return not (root.lineage.gaussian or linear_fit(torch.clone, function))
 
 
 @lru_cache(maxsize=512)
@@ -177,11 +191,14 @@ def _collapse(
         _ = signal.draws  # which its row needs, and which may be refused
     if not isinstance(signal, Signal) or (signal.pending and not probing):
         return signal, None
-    others = (other for other in live.values() if isinstance(other, Signal) and other is not signal)
-    shares_variables = any(
-        not other.pending and polynomial.share_variables(signal.terms, other.terms) for other in others
-    )
+    others = [other for other in live.values() if isinstance(other, Signal) and other is not signal]
     is_one_variable = len(signal.terms) == 1 == len(list(polynomial.variables(signal.terms)))
+    own = signal.lineage if others and (signal.source or not is_one_variable) else Lineage()
+    shares_variables = any(
+        own.overlaps(other.lineage)
+        or (not other.pending and polynomial.share_variables(signal.terms, other.terms))
+        for other in others
+    )
     if not probing and (shares_variables or is_one_variable):
         return signal, None
     result = signal.with_layout(signal.layout)
@@ -189,6 +206,7 @@ def _collapse(
     if shares_variables and len(signal.terms) < _MOST_TERMS:
         marker = context.constant(0, None, signal.layout.positions).normalised().probed()
         result.terms = polynomial.plus(signal.terms, {(marker,): 1.0})
+        result.lineages = signal.lineages | {marker: Lineage()}
         result.state = signal.state + marker
         return result, marker.tangent
     result.collapse_to(signal.state.probed() if probing else signal.state)

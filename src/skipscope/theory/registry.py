@@ -94,6 +94,9 @@ class RuleCall:
     """A rule that is exact only in some cases clears this in the others."""
     warning: str | None = None
     """Why the operation's weights break the theory's assumptions, if they do."""
+    bypass_gain: float | None = None
+    """Set by a rule that goes around its operand, to the signal of which that is a function. It is the factor
+    by which the operation scales the gradient's square."""
 
     @property
     def shape(self) -> Shape:

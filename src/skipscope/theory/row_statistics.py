@@ -3,6 +3,7 @@
 from math import inf, log, nan, sqrt
 
 import numpy as np
+import torch
 
 from skipscope.gaussian.marginal import Array
 from skipscope.graph import Value
@@ -35,6 +36,7 @@ def between_inputs(output: AbstractValue, value: Value) -> tuple[Array, Array, f
         features = value.batch.split(output) if value.batch else output
     if not features.numel():
         return np.zeros(1), np.zeros((1, 1)), 0.0
+    features = torch.view_as_real(features.resolve_conj()) if features.is_complex() else features
     features = features.detach().reshape(len(features) if features.ndim else 1, -1)
     state = GaussianState.of_units(features[:_MOST_INPUTS].cpu().double()).uncentred()
     return state.var[0].numpy(), state.variogram[0].numpy(), 0.0

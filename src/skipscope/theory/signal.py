@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
+from math import log
 
 import torch
 from torch import Tensor
@@ -13,9 +14,10 @@ from skipscope.errors import UnsupportedError
 from skipscope.gaussian.pairs import all_pairs
 from skipscope.graph import BatchAxis
 from skipscope.graph.elementwise import Function
-from skipscope.theory import constants, polynomial
+from skipscope.theory import constants, lineage, polynomial
 from skipscope.theory.activation import activate
 from skipscope.theory.context import Context
+from skipscope.theory.lineage import Lineage, Lineages
 from skipscope.theory.polynomial import Terms
 from skipscope.theory.signal_layout import (
     Dims,
@@ -31,6 +33,8 @@ from skipscope.theory.state import GaussianState
 from skipscope.theory.tensor_like import TensorLike
 
 _MOST_GROUPS = 4  # in the result of arithmetic; each costs a covariance matrix
+_FEW_UNITS = 0.05  # the fraction of units that a flip or a shuffle may leave in place
+_NEGLIGIBLE = log(1e4)  # between the powers of two terms, whose correlation then adds under 1% to the scale
 
 
 class Signal(TensorLike):
@@ -41,7 +45,7 @@ class Signal(TensorLike):
     a signal also takes the place of a tensor in any operator that has a rule.
     """
 
-    def __init__(self, layout: SignalLayout, context: Context, terms: Terms | GaussianState | None):
+    def __init__(self, layout: SignalLayout, context: Context):
         self.layout, self.context = layout, context
         self.source: tuple[Signal, Function] | None = None
         """An earlier signal of which this is an elementwise function, and that function."""
@@ -51,14 +55,19 @@ class Signal(TensorLike):
         """The signal of which this is a multiple or a shift, as 1 − T is of T, and the map of its terms."""
         self.filters: FirstFilters | GroupedFilters | None = None
         """Set on the result of a convolution with small filters, for the BatchNorm that follows."""
-        if terms is not None:
-            self.terms = {(terms,): 1.0} if isinstance(terms, GaussianState) else terms
+
+    @classmethod
+    def of(cls, state: GaussianState, lineage: Lineage, layout: SignalLayout, context: Context) -> Signal:
+        signal = cls(layout, context)
+        signal.terms, signal.lineages = {(state,): 1.0}, {state: lineage}
+        return signal
 
     @classmethod
     def of_inputs(cls, tensor: Tensor, batch: BatchAxis, unit_axes: Shape, context: Context) -> Signal:
         """The moments of a real tensor that depends on the inputs."""
         layout = SignalLayout.regular(tuple(tensor.shape), batch, unit_axes, context.positions)
-        return cls(layout, context, constants.per_point(tensor, layout, context))
+        lineage = constants.lineage_of(tensor, layout, context)
+        return cls.of(constants.per_point(tensor, layout, context), lineage, layout, context)
 
     @property
     def shape(self) -> Shape:
@@ -67,7 +76,7 @@ class Signal(TensorLike):
     def apply(self, function: Function) -> Signal:
         """An elementwise function of the signal. A chain of them counts as one."""
         root, inner = self.chain
-        result = Signal(self.layout, self.context, None)
+        result = Signal(self.layout, self.context)
         result.source = root, (function if root is self else lambda z: function(inner(z)))
         return result
 
@@ -100,6 +109,21 @@ class Signal(TensorLike):
         return {(activate(root.state, function, self.context),): 1.0}
 
     @cached_property
+    def lineages(self) -> Lineages:
+        """Of the variables in `terms`."""
+        if self.affine:
+            return self.affine[0].lineages
+        root, function = self.chain
+        own = replace(root.lineage, gaussian=False, function=(root.state, function))
+        return dict.fromkeys(polynomial.variables(self.terms), own)
+
+    @property
+    def lineage(self) -> Lineage:
+        if self.pending:
+            return replace(self.chain[0].lineage, gaussian=False)
+        return lineage.of_polynomial(self.terms, self.lineages)
+
+    @cached_property
     def state(self) -> GaussianState:
         (product, factor), *others = self.terms.items()
         if len(product) == 1 and not others:
@@ -120,10 +144,18 @@ class Signal(TensorLike):
         return axes_within_inputs(self.shape, self.layout.batch, dim)
 
     def with_state(self, state: GaussianState, layout: SignalLayout | None = None) -> Signal:
-        return Signal(layout or self.layout, self.context, state)
+        """A signal that is made from this one."""
+        return Signal.of(state, self.lineage, layout or self.layout, self.context)
+
+    def with_terms(self, terms: Terms, lineages: Lineages, layout: SignalLayout | None = None) -> Signal:
+        """`lineages` are those of the variables that this signal does not have."""
+        result, lineages = Signal(layout or self.layout, self.context), self.lineages | lineages
+        result.terms, result.lineages = terms, {each: lineages[each] for each in polynomial.variables(terms)}
+        return result
 
     def collapse_to(self, state: GaussianState) -> None:
         """Replace the polynomial by this one state."""
+        self.lineages = {state: self.lineage}
         self.terms, self.state = {(state,): 1.0}, state
 
     def pooled(self) -> GaussianState:
@@ -136,7 +168,7 @@ class Signal(TensorLike):
         variogram = torch.ne(*all_pairs(draw[None])) * ones * var
         coarse = self.state.lag1_variogram is not None and len(draw.unique()) == len(draw)
         noise = GaussianState(ones, ones * var, variogram, ones * var if coarse else None)
-        return self.with_state(self.state * noise)
+        return self.with_terms(polynomial.times(self.terms, {(noise,): 1.0}), {noise: Lineage()})
 
     def mixed(self, matrix: Tensor, layout: SignalLayout) -> Signal:
         """Linear combinations of the signal's positions. `matrix` is (new, old)."""
@@ -154,7 +186,7 @@ class Signal(TensorLike):
 
     def with_layout(self, layout: SignalLayout) -> Signal:
         """The same state, for a tensor whose elements have moved."""
-        result = Signal(layout, self.context, self.terms)
+        result = self.with_terms(self.terms, {}, layout)
         result.state, result.origin = self.state, self.origin
         return result
 
@@ -175,12 +207,13 @@ class Signal(TensorLike):
         layout = replace(layout, position=position, unit=unit, group=group)
         keeps_all = len(positions) == self.layout.positions
         signal = self.with_layout(layout) if keeps_all else self.select_positions(positions, layout)
-        if len(units) == len(self.layout.unit.unique()):
+        if len(units) in (0, len(self.layout.unit.unique())):
             return signal
         state = signal.state  # a subset of the units, which is independent of the others
         if len(state.mean) > 1:
             state = state.regrouped(torch.eye(len(state.mean), dtype=torch.float64)[groups])
-        return signal.with_state(replace(state))
+        moved = signal.lineage.moved((int(units[0]), len(units)), self.layout.unit)
+        return Signal.of(replace(state), moved, signal.layout, self.context)
 
     def reindex(self, layout: SignalLayout) -> Signal:
         """The signal, read at the positions and groups of another layout of its shape."""
@@ -220,7 +253,7 @@ class Signal(TensorLike):
         )
         varies = any(size > 1 and axis not in units for axis, size in enumerate(tensor.shape))
         layout = SignalLayout.regular(shape, batch, units, self.context.positions if varies else 1)
-        return Signal(layout, self.context, None).broadcast_constant(tensor)
+        return Signal(layout, self.context).broadcast_constant(tensor)
 
     def broadcast_constant(self, tensor: Tensor) -> Signal:
         """A known tensor as a signal that broadcasts with this one."""
@@ -234,7 +267,7 @@ class Signal(TensorLike):
                 own = SignalLayout.regular(own.shape, own.batch, own.unit_axes, self.context.positions)
             state = constants.per_point(tensor, own, self.context)
         layout = own if own.group.numel() == 1 else replace(own, group=constant_map(own.shape))
-        return self.with_state(state, layout)
+        return Signal.of(state, constants.lineage_of(tensor, own, self.context), layout, self.context)
 
     def operand(self, tensor: Signal | Tensor | float) -> Signal | float:
         """The other operand of arithmetic with this signal, as a signal or a number."""
@@ -259,9 +292,9 @@ class Signal(TensorLike):
         if self.pending:
             result.affine = self, lambda terms: combine(terms, {(): number})
             return result
-        result.terms = combine(self.terms, {(): number})
+        result.terms, result.lineages = combine(self.terms, {(): number}), self.lineages
         if op is torch.mul and len(self.terms) == 1:
-            base, matrix = self._as_image()
+            base, matrix = self.as_image()
             result.origin = base, matrix * number
         return result
 
@@ -271,30 +304,61 @@ class Signal(TensorLike):
             return root.apply(lambda z: op(first(z), second(z)))
         layout = joint_layout([self, other])
         x, y = self.reindex(layout), other.reindex(layout)
-        aligned = same(self.layout.broadcast(layout.shape).unit, other.layout.broadcast(layout.shape).unit)
-        terms, dependent = y.terms, polynomial.share_variables(x.terms, y.terms)
+        ours, theirs = (each.layout.broadcast(layout.shape).unit for each in (self, other))
+        aligned = same(ours, theirs)
+        dependent = polynomial.share_variables(x.terms, y.terms)
         if aligned and not dependent and (x.origin or y.origin) and (related := x._related(y, layout, op)):
             return related
-        if dependent:
-            if aligned and op is torch.mul and x.state is y.state:
-                return x.apply(torch.square)
-            if op is torch.mul or not aligned:
-                terms = {(replace(y.state),): 1.0}
-        return Signal(layout, self.context, combine(x.terms, terms))
+        if aligned and op is torch.mul and dependent and x.state is y.state:
+            return x.apply(torch.square)
+        if aligned:
+            return x.with_terms(combine(x.terms, x._independent_terms(y, op)), y.lineages, layout)
+        own, single = y.lineage, min(ours.numel(), theirs.numel()) == 1
+        apart = single or (
+            own.in_order and x.lineage.in_order and (ours == theirs).float().mean() < _FEW_UNITS
+        )
+        repeated = any(len(each.unique()) < each.numel() for each in (ours, theirs)) and not single
+        if (
+            x.lineage.moved(None, ours).overlaps(own.moved(None, theirs))
+            if repeated
+            else not apart and x.lineage.overlaps(own)
+        ):
+            raise UnsupportedError("its operands share some of their units")
+        if single and not (dependent or x.lineage.overlaps(own)):
+            return x.with_terms(combine(x.terms, y.terms), y.lineages, layout)
+        y = Signal.of(
+            replace(y.state), own.moved(None, theirs), layout, self.context
+        )  # each element meets another unit
+        return x.with_terms(combine(x.terms, y.terms), y.lineages, layout)
 
-    def _as_image(self) -> tuple[GaussianState, Tensor]:
+    def _independent_terms(self, other: Signal, op: Callable[..., Tensor]) -> Terms:
+        """The other operand's terms, in variables that are the same as this one's or independent of them."""
+        lineages = self.lineages | other.lineages
+        terms = lineage.unified(self.terms, other.terms, lineages)
+        if op is torch.mul:
+            if polynomial.share_variables(self.terms, terms) or any(
+                lineage.dependent_pairs(self.terms, terms, lineages)
+            ):
+                raise UnsupportedError("its factors are different functions of one signal")
+        elif lineage.are_correlated(self.terms, terms, lineages):
+            if not abs(self.state.log_power - other.state.log_power) > _NEGLIGIBLE:
+                raise UnsupportedError("its terms are different functions of one signal")
+            self.context.approximated = True
+        return terms
+
+    def as_image(self) -> tuple[GaussianState, Tensor]:
         return self.origin or (self.state, torch.eye(self.layout.positions, dtype=torch.float64))
 
     def _related(self, other: Signal, layout: SignalLayout, op: Callable[..., Tensor]) -> Signal | None:
         """The sum of two linear images of one state, such as a signal and its local average."""
-        (base, first), (other_base, second) = self._as_image(), other._as_image()
+        (base, first), (other_base, second) = self.as_image(), other.as_image()
         if base is not other_base or base.fixed:
             return None
         # A coarse grid does not hold the covariance between real neighbours, which a local sum needs.
         local = not (first.all() or second.all())
         if op is torch.mul or (local and base.lag1_variogram is not None):
             raise UnsupportedError("its operands are different positions of one signal")
-        result = Signal(layout, self.context, base.mixed(first + second))
+        result = self.with_state(base.mixed(first + second), layout)
         result.origin = base, first + second
         return result
 

@@ -111,6 +111,7 @@ class SignalLayout:
         """
         scale = max(1, _USUAL_POSITIONS / self.positions)  # so that each input's moments are as precise
         count = int(scale * min(_MOST_SAMPLES, most / max(1, features)))
+        count = min(count, 4 * (self.position.numel() - 1) // self.positions)  # more would repeat themselves
         if not (self.grid and self.coarse and count > 1):
             return self.centres[..., None]
         position = self.per_input(self.position)[0]

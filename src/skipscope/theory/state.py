@@ -98,6 +98,11 @@ class GaussianState:
         return self.var.addcmul(self.mean, self.mean)
 
     @property
+    def log_power(self) -> float:
+        """The logarithm of the true mean square."""
+        return self.power.mean().log().item() + 2 * self.log_scale
+
+    @property
     def scale(self) -> float:
         """exp(`log_scale`), clipped so that it cannot overflow."""
         return exp(max(-SATURATED_LOG_SCALE, min(SATURATED_LOG_SCALE, self.log_scale)))
@@ -290,7 +295,7 @@ class GaussianState:
         )  # rounding can make an increment's variance negative
         shared = increments * root[:, None] * root[:, :, None]  # (groups, inputs, inputs, positions)
         by_input(removed, positions).diagonal(dim1=2, dim2=4).sub_(shared)
-        variogram = self.variogram - removed.clamp_(-self.variogram, MOST_SMOOTHED * self.variogram)
+        variogram = self.variogram - removed.clamp_(-self.variogram, self.variogram)
         tangent = derive(self.shape, (self.tangent, covariance_maps.scaled_diagonal(kept), 0))
         return replace(self, var=self.var - amount, variogram=variogram, tangent=tangent)
 

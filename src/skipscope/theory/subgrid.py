@@ -4,10 +4,13 @@ Within a cell the variogram follows a power law, lag1·distanceʰ. The exponent 
 meets the variogram between neighbouring cells.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import lru_cache
-from math import log
+from itertools import product
+from math import ceil, log, prod
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,11 +21,10 @@ from skipscope.theory.state import MOST_SMOOTHED, GaussianState
 DEFAULT_EXPONENT = 0.5  # where h cannot be estimated
 _MOST_EXPONENT = 1.9  # a power variogram is valid only for h < 2
 _LEAST_SPACING = 1.05  # the estimate of h divides by the logarithm of the cells' spacing
-_DRAWS = 4096
+_DRAWS, _MOST_SAMPLED = 2048, 5  # patches, and positions along each of their axes
 
 
-@dataclass(frozen=True)
-class Window:
+class Window(NamedTuple):
     """What pooling a window does, in units of `lag1_variogram` (or its root, for the mean)."""
 
     mean: float
@@ -46,7 +48,7 @@ def exponent(state: GaussianState, layout: SignalLayout) -> float:
     lag1, far = state.lag1_or_zero.mean().item(), variogram_to_next_cell(state, layout).mean().item()
     if spacing < _LEAST_SPACING or lag1 <= 0 or far <= 0:
         return DEFAULT_EXPONENT
-    return round(min(_MOST_EXPONENT, max(0.0, log(far / lag1) / log(spacing))), 2)
+    return round(25 * min(_MOST_EXPONENT, max(0.0, log(far / lag1) / log(spacing)))) / 25  # for the cache
 
 
 def spacings(layout: SignalLayout) -> tuple[float, ...]:
@@ -63,10 +65,26 @@ def within_cells(state: GaussianState, layout: SignalLayout) -> Tensor:
     return (state.lag1_variogram * smoothing).minimum(MOST_SMOOTHED * state.var)
 
 
-@lru_cache(maxsize=256)
-def window(sizes: tuple[float, ...], stride: float, power: float, maximum: bool) -> Window:
-    """The moments of a window's mean or maximum, integrated over a fixed sample of Gaussian patches."""
-    axes = [torch.linspace(0, size - 1, min(5, max(1, round(size))), dtype=torch.float64) for size in sizes]
+def window(sizes: Sequence[float], stride: float, power: float, maximum: bool) -> Window:
+    """The moments of a window's mean or maximum. A size between whole numbers is a mixture of the two."""
+
+    def whole_sizes(size: float) -> list[tuple[int, float]]:
+        if size > _MOST_SAMPLED or size == int(size):
+            return [(round(size), 1)]
+        larger = size % 1 * ceil(size) / size  # the fraction of positions that lie in the larger windows
+        return [(int(size), 1 - larger), (ceil(size), larger)]
+
+    total = np.zeros(3)
+    for axes in product(*(whole_sizes(max(1, size)) for size in sizes)):
+        whole, fractions = zip(*axes, strict=True)
+        total += prod(fractions) * np.array(_whole_window(whole, stride, power, maximum))
+    return Window(*total.tolist())
+
+
+@lru_cache(maxsize=512)
+def _whole_window(sizes: tuple[int, ...], stride: float, power: float, maximum: bool) -> Window:
+    """Integrated over a fixed sample of Gaussian patches."""
+    axes = [torch.linspace(0, size - 1, min(_MOST_SAMPLED, size), dtype=torch.float64) for size in sizes]
     offsets = torch.cartesian_prod(*axes).view(-1, len(sizes))
     shifted = offsets.clone()
     shifted[:, -1] += stride

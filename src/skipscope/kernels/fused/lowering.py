@@ -6,8 +6,10 @@ It covers layers of shape (inputs, units, *grid), and gives up at anything else.
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, reduce
+from itertools import combinations, product
 from math import prod
+from operator import or_
 from typing import Any, TypeVar
 
 import numpy as np
@@ -40,8 +42,6 @@ class SymbolicSignal:
 
     def __init__(self, positions: int, terms: Callable[[], Terms], source: ElementwiseSource | None = None):
         self.positions, self._terms, self.source = positions, terms, source
-        self.base: SymbolicSignal | None = source[0].base if source else None
-        """The signal whose positions were moved or mixed to make this one."""
         self.parent: SymbolicSignal | None = None
         """The signal of which this is a multiple or a shift."""
 
@@ -80,13 +80,16 @@ class Lowering:
         self.inputs = len(next(iter(features.values())))
         self.features = features
         self.live: dict[Value, SymbolicSignal] = {}
+        self._parameters: set[str] = set()
+        self._sources: dict[Moments, int] = {}
+        """For each variable, a bit for each layer of weights, or the inputs, that it is a function of."""
         with np.errstate(all="ignore"):
             for node in self.nodes:
                 signal = self._apply(node)
                 release_inputs(node, self.live)
                 self.live[node.outputs[0]] = self._collapse(signal)
             output = self._averaged(signal)
-        self.features, self.live = {}, {}
+        self.features, self.live, self._sources = {}, {}, {}
         return output.second if self.tangents == "none" else output.tangent
 
     def _apply(self, node: Node) -> SymbolicSignal:
@@ -114,9 +117,7 @@ class Lowering:
             _require(op in (*LINEAR_POOLS, "mean", "sum"), node)
             stencil_op, stencil = self._cached(node, lambda: stencils.pooling_stencil(node))
         moments = signal.moments.through(stencil_op, stencil, self.inputs)
-        result = SymbolicSignal.of(stencil.index.shape[1], moments)
-        result.base = signal.base or signal.root
-        return result
+        return SymbolicSignal.of(stencil.index.shape[1], self._made_from(signal, moments))
 
     def _weights(self, node: Node, layer: WeightLayer) -> SymbolicSignal:
         read, weight, bias = layer.input, layer.weight, layer.bias
@@ -137,6 +138,7 @@ class Lowering:
         if bias is not None:
             _require(len(bias.shape) == 1 and not bias.varies, node)
             result += self._constant(bias)
+        self._sources[result] = 2 << len(self._sources)
         return SymbolicSignal.of(prod(node.outputs[0].shape[2:]), result)
 
     def _norm(self, node: Node, signal: SymbolicSignal) -> SymbolicSignal:
@@ -152,7 +154,7 @@ class Lowering:
             moments = signal.moments.normalised(eps, node.op == "layer_norm")
         moments = moments if weight is None else moments * self._constant(weight)
         moments = moments if bias is None else moments + self._constant(bias)
-        return SymbolicSignal.of(signal.positions, moments)
+        return SymbolicSignal.of(signal.positions, self._made_from(signal, moments))
 
     def _elementwise(self, node: Node) -> SymbolicSignal:
         shape = node.outputs[0].shape
@@ -165,8 +167,14 @@ class Lowering:
             for value in numbers:
                 sizes = (1,) * (len(shape) - len(value.shape)) + value.shape
                 _require(prod(sizes) == prod(sizes[1:2]) and first.positions == prod(shape[2:]), node)
-            related = [each.base or each.root for each in signals.values()]
-            _require(len(set(related)) == len(related), node)
+                _require(numbers[value] is not None or self._parameters.isdisjoint(value.parameters), node)
+                self._parameters |= value.parameters
+            variables = [set(polynomial.variables(each.terms)) for each in signals.values()]
+            pairs = (pair for both in combinations(variables, 2) for pair in product(*both))
+            _require(
+                not any(x is not y and self._sources.get(x, 0) & self._sources.get(y, 0) for x, y in pairs),
+                node,
+            )
             terms = self._arithmetic(node, signals, numbers)
             return SymbolicSignal(first.positions, lambda: terms)
 
@@ -174,7 +182,7 @@ class Lowering:
 
         def activated() -> Terms:
             piecewise = self._cached(node, lambda: PiecewiseLinear.of(function))
-            return {(first.root.moments.activated(function, piecewise),): 1.0}
+            return {(self._made_from(first.root, first.root.moments.activated(function, piecewise)),): 1.0}
 
         _require(all(value.dtype != torch.bool for value in numbers), node)
         scales = node.op == "div" and node.args[0] in signals and not node.kwargs
@@ -224,7 +232,7 @@ class Lowering:
                 raise NotFusedError("the inputs are not features")
             positions = prod(tensor.shape[2:])
             moments = Moments.of_inputs(tensor.flatten(1 if positions == 1 else 2))
-            self.live[value] = SymbolicSignal.of(positions, moments)
+            self.live[value], self._sources[moments] = SymbolicSignal.of(positions, moments), 1
         return self.live[value]
 
     def _collapse(self, signal: SymbolicSignal) -> SymbolicSignal:
@@ -234,7 +242,12 @@ class Lowering:
         others = (each for each in self.live.values() if each is not signal and not each.pending)
         if any(polynomial.share_variables(signal.terms, each.terms) for each in others):
             return signal
-        return SymbolicSignal.of(signal.positions, signal.moments)
+        return SymbolicSignal.of(signal.positions, self._made_from(signal, signal.moments))
+
+    def _made_from(self, signal: SymbolicSignal, moments: Moments) -> Moments:
+        sources = (self._sources.get(each, 0) for each in polynomial.variables(signal.terms))
+        self._sources[moments] = reduce(or_, sources, 0)
+        return moments
 
     def _averaged(self, signal: SymbolicSignal) -> Moments:
         if signal.positions == 1:

@@ -47,6 +47,8 @@ def dot_products(query: Signal, key: Signal) -> AttentionScores:
     """q·kᵀ"""
     if len(query.shape) != len(key.shape) or len(query.shape) < 3:
         raise UnsupportedError("it is not attention between the positions of each input")
+    if query.lineage.overlaps(key.lineage):
+        raise UnsupportedError("its queries and keys are made from the same units")
     return AttentionScores(query, key, torch.zeros(()), (*query.shape[:-1], key.shape[-2]))
 
 

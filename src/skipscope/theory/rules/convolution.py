@@ -24,6 +24,7 @@ from skipscope.theory.small_filters import FirstFilters, GroupedFilters, relativ
 from skipscope.theory.state import GaussianState
 
 Sizes = int | Sequence[int]
+_FEWEST_CHANNELS = 16  # in a group, for a sum over them to be Gaussian
 _MOST_WHITENED = 512  # entries of a patch, whose covariance is diagonalised
 
 
@@ -67,6 +68,8 @@ def convolution(
     else:
         moments = _filtered(input, geometry, layout, layer.transposed, centred)
     result = project(moments, layout, weight, bias, call, layer.fan_in, int(layer.transposed), unit_axis=1)
+    if layer.groups > 1 and input.shape[1] // layer.groups < _FEWEST_CHANNELS:
+        result.lineages = {result.state: replace(result.lineage, gaussian=False)}
     if not normalised or layer.transposed:
         return result
     kernel = prod(weight.shape[2:])

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from skipscope.errors import UnsupportedError
-from skipscope.gaussian.quadrature import fixed_normal
+from skipscope.gaussian.quadrature import EVEN_NODES, EVEN_WEIGHTS, fixed_normal, with_slopes
 from skipscope.graph import ops
 from skipscope.graph.elementwise import as_function
 from skipscope.graph.layers import DROPOUTS, dropout_rate
 from skipscope.theory import constants
+from skipscope.theory.lineage import Lineage
 from skipscope.theory.registry import RuleCall, builtin
 from skipscope.theory.signal import Signal
 from skipscope.theory.state import GaussianState
@@ -33,8 +34,18 @@ def activation(*_: Any, call: RuleCall, **__: Any) -> Signal:
     if any(signal.chain[0] is not root for signal in signals) or None in known.values():
         raise UnsupportedError("it is not one function of one signal")
     chains = {value: operand.chain[1] for value, operand in call.operands.items() if value not in known}
-    result = Signal(root.layout, root.context, None)
+    result = Signal(root.layout, root.context)
     result.source = root, as_function(call.node, known | chains)
+    if (
+        len(chains) == 1
+        and signals[0].source
+        and call.context.tangents == "backward"
+        and not signals[0].pending
+    ):
+        mean, std = (each.mean() * root.state.scale for each in (root.state.mean, root.state.var.sqrt()))
+        own = as_function(call.node, known | dict.fromkeys(chains, torch.clone))
+        slopes = with_slopes(own, signals[0].source[1](mean + std * EVEN_NODES))[1]
+        call.bypass_gain = float(slopes.square().nan_to_num(0, 0) @ EVEN_WEIGHTS)
     return result
 
 
@@ -97,7 +108,12 @@ def extreme(input: Operand, other: Operand, *, call: RuleCall) -> Signal:
     if not (isinstance(input, Signal) and isinstance(other, Signal)) or input.chain[0] is other.chain[0]:
         return activation(call=call)
     call.exact = False
-    return (input + other) * 0.5 + (input - other).apply(torch.abs) * (0.5 if "max" in call.node.op else -0.5)
+    middle, excess = (
+        (input + other) * 0.5,
+        (input - other).apply(torch.abs) * (0.5 if "max" in call.node.op else -0.5),
+    )
+    result = middle + Signal.of(excess.state, Lineage(gaussian=False), excess.layout, call.context)
+    return result.with_state(result.state)
 
 
 def _sum(first: Any, second: Any, factor: float) -> Any:
@@ -122,6 +138,11 @@ def dropout(input: Signal, *_: Any, call: RuleCall, **__: Any) -> Signal:
         return input * (1 - p)
     if call.node.op == "dropout":
         return input.scale_variance(1 / (1 - p))
+    if 1 not in input.layout.unit_axes or (call.node.op, len(input.shape)) in (
+        ("dropout1d", 2),
+        ("dropout3d", 4),
+    ):
+        raise UnsupportedError("it drops whole inputs or positions, and not channels")
     owners = torch.arange(call.context.inputs).repeat_interleave(input.layout.positions)
     return input.noisy(p / (1 - p), owners)
 

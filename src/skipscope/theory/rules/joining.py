@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
+from itertools import accumulate
 from math import prod
 from operator import add
 from typing import Any
@@ -15,6 +16,7 @@ from skipscope.gaussian.quadrature import EVEN_NODES
 from skipscope.graph import ops
 from skipscope.graph.elementwise import Function
 from skipscope.theory.context import MOST_CHANNEL_GROUPS
+from skipscope.theory.lineage import Lineage
 from skipscope.theory.registry import RuleCall, builtin
 from skipscope.theory.signal import Signal, joint_layout
 from skipscope.theory.signal_layout import Shape, SignalLayout, compressed, constant_map
@@ -107,12 +109,18 @@ def _join_channels(parts: list[Signal], axis: int, shape: Shape, call: RuleCall)
         [part.layout.group for part in parts], [len(x.mean) for x in states], parts, axis
     )
     units = [part.layout.unit for part in parts]
-    unit = _concatenated_apart(units, [int(each.max()) + 1 for each in units], parts, axis)
+    counts = [int(each.max()) + 1 for each in units]
+    unit = _concatenated_apart(units, counts, parts, axis)
     channels = group.flatten().bincount().double()
     if len(channels) > MOST_CHANNEL_GROUPS:
         states, merged = _merge_groups(states, channels)
         group, call.exact = merged[group], False
-    return Signal(SignalLayout(shape, call.batch, position, unit, group), call.context, stack_groups(states))
+    lineage = Lineage.joint(
+        part.lineage.moved((count - end, -count), part.layout.unit)
+        for part, count, end in zip(parts, counts, accumulate(counts), strict=True)
+    )
+    layout = SignalLayout(shape, call.batch, position, unit, group)
+    return Signal.of(stack_groups(states), lineage, layout, call.context)
 
 
 def _merge_groups(states: list[GaussianState], channels: Tensor) -> tuple[list[GaussianState], Tensor]:
@@ -136,7 +144,7 @@ def _merge_groups(states: list[GaussianState], channels: Tensor) -> tuple[list[G
 
 
 def _join_positions(parts: list[Signal], axis: int, shape: Shape, call: RuleCall) -> Signal:
-    """The parts are independent of each other. Past the limit, neighbouring positions are merged."""
+    """Past the limit, neighbouring positions are merged."""
     counts = [part.layout.positions for part in parts]
     total = sum(counts)
     most = call.context.positions
@@ -144,18 +152,33 @@ def _join_positions(parts: list[Signal], axis: int, shape: Shape, call: RuleCall
     call.context.coarsened |= positions < total
     merged = torch.arange(total) * positions // total
     kept = torch.eye(total, dtype=torch.float64)[torch.searchsorted(merged, torch.arange(positions))]
-    states: list[GaussianState] = [
-        part.pooled().mixed(block)
-        for part, block in zip(parts, kept.split(counts, 1), strict=True)
-        if block.any()
-    ]
+    state = _placed(parts, kept.split(counts, 1), call)
     maps = [ids[part.layout.position] for part, ids in zip(parts, merged.split(counts), strict=True)]
     position = _concatenated(maps, parts, axis)
     unit = max((part.layout.unit for part in parts), key=Tensor.numel)
     if any(part.layout.unit.shape[axis] > 1 for part in parts):
         unit = _concatenated([part.layout.unit for part in parts], parts, axis)
     layout = SignalLayout(shape, call.batch, position, unit, constant_map(shape))
-    return Signal(layout, call.context, reduce(add, states))
+    return Signal.of(state, Lineage.joint(part.lineage for part in parts), layout, call.context)
+
+
+def _placed(parts: list[Signal], blocks: Sequence[Tensor], call: RuleCall) -> GaussianState:
+    """Each part at the positions that its (new, old) block gives.
+
+    Parts that are linear maps of one state are one such map together. The others are taken as independent.
+    """
+    matrices: dict[GaussianState, Tensor] = {}
+    earlier: list[Signal] = []
+    for part, block in zip(parts, blocks, strict=True):
+        base, matrix = (part if len(part.state.mean) == 1 else part.with_state(part.pooled())).as_image()
+        if base not in matrices:
+            related = [each for each in earlier if each.lineage.overlaps(part.lineage)]
+            if any(each.shape == part.shape for each in related):
+                raise UnsupportedError("its parts are different functions of one signal")
+            call.exact &= not related
+            earlier.append(part)
+        matrices[base] = block @ matrix + matrices.get(base, 0)
+    return reduce(add, (base.mixed(matrix) for base, matrix in matrices.items()))
 
 
 def _concatenated(maps: list[Tensor], parts: list[Signal], axis: int) -> Tensor:

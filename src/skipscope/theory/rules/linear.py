@@ -122,11 +122,11 @@ def project(
             state += constants.per_unit(bias, layout.positions, context, part, parts)
         states.append(state.normalised())
     if parts == 1:
-        return Signal(layout, context, states[0])
+        return Signal.of(states[0], context.new_source(), layout, context)
     shape = [1] * len(layout.shape)
     shape[unit_axis] = -1
     group = torch.arange(parts).repeat_interleave(layout.shape[unit_axis] // parts).view(shape)
-    return Signal(replace(layout, group=group), context, stack_groups(states))
+    return Signal.of(stack_groups(states), context.new_source(), replace(layout, group=group), context)
 
 
 def _row_powers(weight: Tensor, out_axis: int, call: RuleCall) -> Tensor:
@@ -194,4 +194,5 @@ def embedding(input: Tensor, weight: Tensor, *_: object, call: RuleCall, **__: o
     state = state.times(var**0.5)
     if context.trains(weight):
         state = replace(state, tangent=context.learned(equal.double() * not_padding, 0, var))
-    return Signal(layout, context, state)
+    names = [name for value in context.parameters.get(weight, ()) for name in value.parameters]
+    return Signal.of(state, context.new_source(*names), layout, context)

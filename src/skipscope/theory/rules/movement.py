@@ -4,6 +4,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch.nn.functional as F
+
 from skipscope.errors import UnsupportedError
 from skipscope.graph import ops
 from skipscope.theory.registry import RuleCall, batch_of, builtin
@@ -28,6 +30,8 @@ def reshape(input: Signal, *_: Any, call: RuleCall, **__: Any) -> Signal:
 def rearrange(input: Signal, *_: Any, call: RuleCall, **__: Any) -> list[Signal]:
     if any(isinstance(held, Signal) and held is not input for held in call.operands.values()):
         raise UnsupportedError("the signal chooses which of its elements to keep")
+    if call.node.func is F.unfold:
+        raise UnsupportedError("it puts positions among the channels")
     call.exact = not any(value.varies for value in call.node.inputs[1:])
     outputs = enumerate(call.node.outputs)
     return [input.moved(partial(call.rerun, output=i), each.shape, batch_of(each)) for i, each in outputs]

@@ -30,6 +30,8 @@ def batch_norm(input: Signal, *_: Any, call: RuleCall, **__: Any) -> Signal:
     layout, context = input.layout, call.context
     if layout.batch.axis == 1 or (layout.position.shape[1] > 1 and layout.unit.shape[1] == 1):
         raise UnsupportedError("its channels are not the units of a layer")
+    if input.lineage.uneven:
+        raise UnsupportedError("its channels have very unequal variances")
     member, fractions = layout.reduction_weights(axis for axis in range(len(layout.shape)) if axis != 1)
     counted = (torch.arange(context.inputs) < (context.reference or context.inputs)).double()
     counted /= counted.sum()

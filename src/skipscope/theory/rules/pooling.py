@@ -91,7 +91,7 @@ def maximum_along(input: Signal, dim: Dims = None, keepdim: bool = False, *, cal
         raise UnsupportedError("it is not a maximum over positions")
     order = [0, units[0], *(axis for axis in range(1, len(input.shape)) if axis not in units)]
     pooled = tuple(1 if axis in axes else input.shape[axis] for axis in order)
-    root, function = _increasing_source(input)
+    root, function = _increasing_source(input, call)
     root = root.permuted(order).on_regular_grid((1,))
     result = _pooled(root, _adaptive_windows(root.shape, pooled), pooled)
     result = result.permuted([order.index(axis) for axis in range(len(order))])
@@ -99,12 +99,12 @@ def maximum_along(input: Signal, dim: Dims = None, keepdim: bool = False, *, cal
 
 
 def _maximum(signal: Signal, windows: list[tuple[Tensor, Tensor]], call: RuleCall) -> Signal:
-    root, function = _increasing_source(signal)
+    root, function = _increasing_source(signal, call)
     result = _pooled(_on_grid(root, call), windows, call.shape)
     return result if function is None else result.apply(function)
 
 
-def _increasing_source(signal: Signal) -> tuple[Signal, Any]:
+def _increasing_source(signal: Signal, call: RuleCall) -> tuple[Signal, Any]:
     """A maximum commutes with an increasing function, and is more accurate on the Gaussian before it.
 
     The shallow dip of a GELU or a SiLU matters only where a whole window is negative.
@@ -112,6 +112,7 @@ def _increasing_source(signal: Signal) -> tuple[Signal, Any]:
     if signal.source:
         steps = signal.source[1](_RAMP).diff()
         if steps.clamp_max(0).sum() > -_MOST_DECREASE * steps.sum():
+            call.bypass_gain = 1
             return signal.source
     return signal, None
 

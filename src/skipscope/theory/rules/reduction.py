@@ -9,10 +9,13 @@ import torch
 from skipscope.errors import UnsupportedError
 from skipscope.theory import subgrid
 from skipscope.theory.activation import expected
+from skipscope.theory.lineage import linear_fit
 from skipscope.theory.registry import RuleCall, builtin
 from skipscope.theory.signal import Signal
 from skipscope.theory.signal_layout import Dims, SignalLayout, constant_map
 from skipscope.theory.state import GaussianState
+
+_FEWEST_UNITS = 16  # for their average to be near its expectation
 
 
 def average(signal: Signal, axes: tuple[int, ...], noisy: bool = False) -> Signal:
@@ -30,6 +33,8 @@ def average(signal: Signal, axes: tuple[int, ...], noisy: bool = False) -> Signa
         root, function = signal.chain
         state = expected(root.state, function) if signal.pending and not noisy else signal.state
         state = replace(state, mean=own.group_fractions[None] @ state.mean).expectation().normalised()
+        if noisy and signal.lineage.repeats:
+            raise UnsupportedError("it adds up units that are functions of each other")
         if noisy:
             state += signal.pooled().centred().times(units**-0.5)
         state = state if position is own.position else state.mixed(fractions)
@@ -53,7 +58,12 @@ def drop_reduced_axes(signal: Signal, call: RuleCall) -> Signal:
 @builtin("mean", "sum", exact=True)
 def mean(input: Signal, dim: Dims = None, keepdim: bool = False, *, call: RuleCall, **_: object) -> Signal:
     axes = input.axes(dim)
-    result = drop_reduced_axes(average(input, axes, noisy=call.node.trunk), call)
+    # A norm that is written by hand subtracts a mean, and divides by a mean of squares.
+    centres = call.node.op == "mean" and all(user.op == "sub" for user in call.node.outputs[0].users)
+    is_statistic = centres or bool(input.source and not linear_fit(torch.clone, input.source[1]))
+    noisy = call.node.trunk or not is_statistic
+    call.exact = noisy or not 1 < prod(input.layout.unit.shape[axis] for axis in axes) < _FEWEST_UNITS
+    result = drop_reduced_axes(average(input, axes, noisy), call)
     return result * (prod(input.shape[each] for each in axes) if call.node.op == "sum" else 1)
 
 
