@@ -18,6 +18,8 @@ from benchmarks.trial import mnist
 from skipscope import create_model, diagnose, measure, predict
 from skipscope.measurement import mean_angle
 
+DIAGNOSED = ("VGG-19", "MobileNetV3", "SqueezeNet")
+
 
 def seeded(build, seed):
     torch.manual_seed(seed)
@@ -28,36 +30,51 @@ def numbers(profile):
     return np.array([(row.angle, row.rms, row.grad_rms) for row in profile.layers])
 
 
-def against_seeds(build, inputs, seeds):
-    """One seed's prediction, each row's error in degrees, and the factors by which its two scales are off."""
-    profile = predict(seeded(build, 0), inputs)
-    sampled = np.array([numbers(measure(seeded(build, seed), inputs, seed=seed)) for seed in range(seeds)])
+def sample(build, inputs, seeds):
+    return np.array([numbers(measure(seeded(build, seed), inputs, seed=seed)) for seed in range(seeds)])
+
+
+def against(profile, sampled):
+    """Each row's error in degrees, and the factors by which its two scales are off."""
     predicted = numbers(profile)
     errors = np.degrees(abs(predicted[:, 0] - sampled[:, :, 0].mean(0)))
     logs = np.log((predicted[:, 1:] + 1e-300) / (np.sqrt((sampled[:, :, 1:] ** 2).mean(0)) + 1e-300))
-    return profile, errors, np.exp(abs(logs))
+    return errors, np.exp(abs(logs))
 
 
 def architectures():
+    from torchvision import models
+
     from benchmarks.architectures import LANGUAGE, VISION, photos, text
 
-    for builders, inputs in ((VISION, photos(8, 224)), (LANGUAGE, text(8, 64))):
+    vision = VISION | {
+        "SqueezeNet": models.squeezenet1_1,
+        "GoogLeNet": partial(models.googlenet, aux_logits=False, init_weights=True),
+    }
+    for builders, inputs in ((vision, photos(8, 224)), (LANGUAGE, text(8, 64))):
         for name, build in builders.items():
-            profile, errors, factors = against_seeds(build, inputs, 5)
+            profile, sampled = predict(seeded(build, 0), inputs), sample(build, inputs, 5)
+            errors, factors = against(profile, sampled)
+            marked = sum(row.source == "unreliable" for row in profile.layers)
             fallbacks = sum(row.source in ("measured", "resumed") for row in profile.layers)
             scale, gradient = factors.mean(0)
             yield (
                 name,
                 f"{errors.mean():.2f}° ({errors.max():.1f}°), ×{scale:.2f}, ×{gradient:.2f}"
-                + (f", with {fallbacks} rows measured" if fallbacks else ""),
+                + (f", with {fallbacks} rows measured" if fallbacks else "")
+                + (f", with {marked} of {len(errors)} rows marked as unreliable" if marked else ""),
             )
+            if name in DIAGNOSED:
+                errors, _ = against(diagnose(seeded(build, 0), inputs).predicted, sampled)
+                yield f"{name}, in a diagnosis", f"{errors.mean():.2f}° ({errors.max():.1f}°)"
 
 
 def families():
     inputs = mnist("t10k")[0][:32]
     for family in ("mlp", "highway", "residual", "residual-bn"):
         build = partial(create_model, f"{family}-100", width=1024)
-        profile, errors, _ = against_seeds(build, inputs, 10)
+        profile = predict(seeded(build, 0), inputs)
+        errors, _ = against(profile, sample(build, inputs, 10))
         ends = {row.block: error for row, error in zip(profile.layers, errors, strict=True) if row.block}
         yield f"{family}-100, width 1,024", f"worst of {len(ends)} blocks {max(ends.values()):.2f}°"
 

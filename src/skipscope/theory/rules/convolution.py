@@ -59,40 +59,33 @@ def convolution(
     geometry, layout = conv_geometry(call.node), call.regular(1)
     if isinstance(input, Tensor) and layer.transposed:
         input = Signal.of_inputs(input, call.batch, (1,), call.context)
-    normalised = any(map(uses_batch_statistics, call.node.outputs[0].users))
-    centred = not layer.transposed and is_centred(weight)
+    normalised = not layer.transposed and any(map(uses_batch_statistics, call.node.outputs[0].users))
+    centred, kernel = not layer.transposed and is_centred(weight), prod(weight.shape[2:])
+    filters: FirstFilters | GroupedFilters | None = None
     if isinstance(input, Tensor):
         patches = Patches(input, geometry, layout, call.context, _less_mean if centred else torch.as_tensor)
-        fine = None if normalised else patches.fine_grid()
-        moments = call.context.probe_input(input, replace(patches.moments(), fine=fine))
+        whitened = normalised and layout.coarse and layer.groups == 1 and layer.fan_in <= _MOST_WHITENED
+        if whitened and (var := constants.mean_square(weight)):
+            filters = FirstFilters(patches, var)
+        moments = replace(patches.moments(rough=whitened), fine=None if normalised else patches.fine_grid())
+        moments = call.context.probe_input(input, moments)
     else:
         moments = _filtered(input, geometry, layout, layer.transposed, centred)
+        if normalised and layer.groups > 1 and kernel > 1 and not centred:
+            gain = (layer.fan_in * constants.mean_square(weight)) ** 0.5
+            smooth = _smooth_part(input, moments, geometry, layout).times(gain)
+            filters = GroupedFilters(smooth, layer.fan_in // kernel, kernel, _power_covariance(input))
     result = project(moments, layout, weight, bias, call, layer.fan_in, int(layer.transposed), unit_axis=1)
+    result.filters = filters
     if layer.groups > 1 and input.shape[1] // layer.groups < _FEWEST_CHANNELS:
         result.lineages = {result.state: replace(result.lineage, gaussian=False)}
-    if not normalised or layer.transposed:
-        return result
-    kernel = prod(weight.shape[2:])
-    if isinstance(input, Tensor):
-        if (
-            layout.coarse
-            and layer.groups == 1
-            and layer.fan_in <= _MOST_WHITENED
-            and (var := constants.mean_square(weight))
-        ):
-            result.filters = FirstFilters(patches, var)
-    elif layer.groups > 1 and kernel > 1 and not centred:
-        root, function = input.chain
-        fractions = root.layout.position_fractions
-        result.filters = GroupedFilters(
-            _smooth_part(input, moments, geometry, layout).times(
-                (layer.fan_in * constants.mean_square(weight)) ** 0.5
-            ),
-            layer.fan_in // kernel,
-            kernel,
-            relative_power_covariance(root.pooled(), function, fractions) if input.source else None,
-        )
     return result
+
+
+def _power_covariance(signal: Signal) -> Tensor | None:
+    root, function = signal.chain
+    fractions = root.layout.position_fractions
+    return relative_power_covariance(root.pooled(), function, fractions) if signal.source else None
 
 
 def _less_mean(patches: Tensor) -> Tensor:
@@ -117,9 +110,8 @@ def _filtered(
             lag1 = (lag1 * stride ** subgrid.exponent(moments, own)).minimum(lag1.maximum(moments.var))
     axes = _axes(own, layout, geometry, transposed)
     result = replace(moments, lag1_variogram=lag1).conv_average(axes, pooled.mean if centred else None)
-    if (
-        result.lag1_variogram is not None and not transposed
-    ):  # neighbours at the border read more or less padding
+    if result.lag1_variogram is not None and not transposed:
+        # Neighbours at the border read different amounts of padding.
         inside = reduce(torch.kron, [axis.single.sum(1) for axis in axes]).repeat(signal.context.inputs)
         steps = sum(axis[2] + 1 for axis in geometry)
         lag1 = result.lag1_variogram + result.var * (1 / inside.clamp_min(0.5) - 1) / steps
