@@ -273,3 +273,9 @@ def test_what_has_no_kernel_is_refused(message):
 def test_bad_input_names_its_cause(options, message):
     with pytest.raises(skipscope.SkipscopeError, match=message):
         kernel(normed(), **{"x1": torch.randn(4, 6)} | options)
+
+
+def test_changing_the_result_leaves_its_file_alone(tmp_path):
+    model, x = normed(), torch.randn(12, 6)
+    kernel(model, x, out=tmp_path / "kernel.npy").zero_()
+    torch.testing.assert_close(kernel(model, x, out=tmp_path / "kernel.npy"), kernel(model, x))

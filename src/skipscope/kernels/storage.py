@@ -90,7 +90,7 @@ class KernelFile:
 
     def write(self, rows: slice, columns: slice, block: Tensor) -> None:
         """Not through the memory map, where a full disk would kill the process with a bus error."""
-        first = self.matrix.offset + 8 * (rows.start * self.shape[1] + columns.start)
+        first = self._offset + 8 * (rows.start * self.shape[1] + columns.start)
         with self._opened() as file:
             for row, numbers in enumerate(block.to("cpu", torch.float64).contiguous().numpy()):
                 file.seek(first + 8 * row * self.shape[1])
@@ -116,12 +116,19 @@ class KernelFile:
             raise unwritable(self.path, error) from error
 
     @cached_property
+    def _offset(self) -> int:
+        return self.matrix.offset
+
+    @property
     def matrix(self) -> np.memmap:
         try:
             mapped = np.lib.format.open_memmap(self.path, "r")
             if mapped.shape != self.shape or mapped.dtype != np.float64:
                 raise ValueError(f"it holds {mapped.dtype} of shape {mapped.shape}")
-            return np.lib.format.open_memmap(self.path, "r+")  # which would pad a truncated file
+            try:  # copy on write, so that changing the result does not spoil the file for the next call
+                return np.lib.format.open_memmap(self.path, "c")
+            except OSError:  # the system will not promise memory for a copy of all of it
+                return np.lib.format.open_memmap(self.path, "r+")
         except (OSError, ValueError) as error:
             raise OutputError(
                 f"Cannot open {self.path} as this kernel: {error}. Delete the file to start again. "

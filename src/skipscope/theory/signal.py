@@ -5,17 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from math import log
 
 import torch
 from torch import Tensor
 
-from skipscope.errors import UnsupportedError
 from skipscope.gaussian.pairs import all_pairs
 from skipscope.graph import BatchAxis
 from skipscope.graph.elementwise import Function
 from skipscope.theory import constants, lineage, polynomial
 from skipscope.theory.activation import activate
+from skipscope.theory.arithmetic import combined
 from skipscope.theory.context import Context
 from skipscope.theory.lineage import Lineage, Lineages
 from skipscope.theory.polynomial import Terms
@@ -25,16 +24,11 @@ from skipscope.theory.signal_layout import (
     SignalLayout,
     axes_within_inputs,
     constant_map,
-    refined,
     same,
 )
 from skipscope.theory.small_filters import FirstFilters, GroupedFilters
 from skipscope.theory.state import GaussianState
 from skipscope.theory.tensor_like import TensorLike
-
-_MOST_GROUPS = 4  # in the result of arithmetic; each costs a covariance matrix
-_FEW_UNITS = 0.05  # the fraction of units that a flip or a shuffle may leave in place
-_NEGLIGIBLE = log(1e4)  # between the powers of two terms, whose correlation then adds under 1% to the scale
 
 
 class Signal(TensorLike):
@@ -285,7 +279,7 @@ class Signal(TensorLike):
         """`op` is `torch.add` or `torch.mul`."""
         combine, identity = (polynomial.times, 1) if op is torch.mul else (polynomial.plus, 0)
         if isinstance(other := self.operand(other), Signal):
-            return self._with_signal(other, combine, op)
+            return combined(self, other, op)
         if (number := float(other)) == identity:
             return self
         result = self.apply(lambda z: op(z, number))
@@ -298,98 +292,6 @@ class Signal(TensorLike):
             result.origin = base, matrix * number
         return result
 
-    def _with_signal(self, other: Signal, combine: Callable[..., Terms], op: Callable[..., Tensor]) -> Signal:
-        (root, first), (other_root, second) = self.chain, other.chain
-        if root is other_root:
-            return root.apply(lambda z: op(first(z), second(z)))
-        layout = joint_layout([self, other])
-        x, y = self.reindex(layout), other.reindex(layout)
-        ours, theirs = (each.layout.broadcast(layout.shape).unit for each in (self, other))
-        aligned = same(ours, theirs)
-        dependent = polynomial.share_variables(x.terms, y.terms)
-        if aligned and not dependent and (x.origin or y.origin) and (related := x._related(y, layout, op)):
-            return related
-        if aligned and op is torch.mul and dependent and x.state is y.state:
-            return x.apply(torch.square)
-        if aligned:
-            return x.with_terms(combine(x.terms, x._independent_terms(y, op)), y.lineages, layout)
-        own, single = y.lineage, min(ours.numel(), theirs.numel()) == 1
-        apart = single or (
-            own.in_order and x.lineage.in_order and (ours == theirs).float().mean() < _FEW_UNITS
-        )
-        repeated = any(len(each.unique()) < each.numel() for each in (ours, theirs)) and not single
-        if (
-            x.lineage.moved(None, ours).overlaps(own.moved(None, theirs))
-            if repeated
-            else not apart and x.lineage.overlaps(own)
-        ):
-            raise UnsupportedError("its operands share some of their units")
-        if single and not (dependent or x.lineage.overlaps(own)):
-            return x.with_terms(combine(x.terms, y.terms), y.lineages, layout)
-        y = Signal.of(
-            replace(y.state), own.moved(None, theirs), layout, self.context
-        )  # each element meets another unit
-        return x.with_terms(combine(x.terms, y.terms), y.lineages, layout)
-
-    def _independent_terms(self, other: Signal, op: Callable[..., Tensor]) -> Terms:
-        """The other operand's terms, in variables that are the same as this one's or independent of them."""
-        lineages = self.lineages | other.lineages
-        terms = lineage.unified(self.terms, other.terms, lineages)
-        if op is torch.mul:
-            if polynomial.share_variables(self.terms, terms) or any(
-                lineage.dependent_pairs(self.terms, terms, lineages)
-            ):
-                raise UnsupportedError("its factors are different functions of one signal")
-        elif lineage.are_correlated(self.terms, terms, lineages):
-            if not abs(self.state.log_power - other.state.log_power) > _NEGLIGIBLE:
-                raise UnsupportedError("its terms are different functions of one signal")
-            self.context.approximated = True
-        return terms
-
     def as_image(self) -> tuple[GaussianState, Tensor]:
+        """`origin`, or the signal's own state and the identity."""
         return self.origin or (self.state, torch.eye(self.layout.positions, dtype=torch.float64))
-
-    def _related(self, other: Signal, layout: SignalLayout, op: Callable[..., Tensor]) -> Signal | None:
-        """The sum of two linear images of one state, such as a signal and its local average."""
-        (base, first), (other_base, second) = self.as_image(), other.as_image()
-        if base is not other_base or base.fixed:
-            return None
-        # A coarse grid does not hold the covariance between real neighbours, which a local sum needs.
-        local = not (first.all() or second.all())
-        if op is torch.mul or (local and base.lag1_variogram is not None):
-            raise UnsupportedError("its operands are different positions of one signal")
-        result = self.with_state(base.mixed(first + second), layout)
-        result.origin = base, first + second
-        return result
-
-
-def joint_layout(signals: list[Signal]) -> SignalLayout:
-    """A layout that separates the positions and channel groups of all these signals, within the limits."""
-    shapes = {signal.shape for signal in signals}
-    shape = shapes.pop() if len(shapes) == 1 else tuple(torch.broadcast_shapes(*shapes))
-    first, *others = (signal.layout.broadcast(shape) for signal in signals)
-    position, unit, group = first.position, first.unit, first.group
-    for layout in others:
-        if layout.batch != first.batch:
-            raise UnsupportedError("it combines different inputs of the batch")
-        position = _within(position, layout.position, signals[0].context.positions)
-        group = _within(group, layout.group, _MOST_GROUPS)
-        unit = max(unit, layout.unit, key=Tensor.numel)
-    if position is first.position and unit is first.unit and group is first.group:
-        return first
-    # An axis on which only one operand has units, and another has positions, is an axis of positions.
-    for axis in range(len(shape)):
-        if position.shape[axis] > 1 and all(
-            min(each.unit.shape[axis], each.position.shape[axis]) == 1 for each in (first, *others)
-        ):
-            unit = unit.narrow(axis, 0, 1)
-    return SignalLayout(shape, first.batch, position, unit, group)
-
-
-def _within(first: Tensor, second: Tensor, most: int) -> Tensor:
-    """The common refinement of two maps, or the finer map where that has too many entries."""
-    both = refined(first, second)
-    if both is first or both is second:
-        return both
-    finer = max(first, second, key=lambda each: int(each.max()))
-    return finer if both.max() >= most or both.max() == finer.max() else both

@@ -15,10 +15,11 @@ from skipscope.errors import UnsupportedError
 from skipscope.gaussian.quadrature import EVEN_NODES
 from skipscope.graph import ops
 from skipscope.graph.elementwise import Function
+from skipscope.theory.arithmetic import joint_layout
 from skipscope.theory.context import MOST_CHANNEL_GROUPS
 from skipscope.theory.lineage import Lineage
 from skipscope.theory.registry import RuleCall, builtin
-from skipscope.theory.signal import Signal, joint_layout
+from skipscope.theory.signal import Signal
 from skipscope.theory.signal_layout import Shape, SignalLayout, compressed, constant_map
 from skipscope.theory.state import GaussianState, stack_groups
 
