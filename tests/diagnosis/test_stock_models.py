@@ -18,7 +18,7 @@ from skipscope.theory import agreement
 CASES = cases("tuning") | cases("further") | cases("related")
 CHAOTIC = ["efficientnet_b0", "inception_v3_timm", "dla46_c", "deeplabv3"]
 SOUND = ["repvgg_a0", "llama_left_padded", "lstm_language_model", "vae_two_latents", "vq_vae", "clip"]
-SOUND += ["data2vec_xvector", "unimp", "gcnii", "glpn", "lightgcn", "mpnn", "pan", "sew"]
+SOUND += ["data2vec_xvector", "unimp", "gcnii", "glpn", "lightgcn", "pan", "sew"]
 WITH_RULES = ["xcit", "edgenext", "convnextv2", "clip", "x_decoder_rotary", "raft_small"]
 MEAN_ERRORS = {"mixtral": 5, "nf_regnet_b0": 9, "rwkv": 7}  # in degrees. These are narrow, and seeds differ
 BEYOND_THEORY = ["nf_regnet_b0", "cait_xxs24_224", "deberta", "mixtral", "gcn", "gat", "rwkv", "patchtst"]
@@ -41,6 +41,11 @@ def stock(name, seed=0):
 @pytest.mark.parametrize("name", SOUND)
 def test_it_is_healthy(name):
     assert skipscope.diagnose(*stock(name), predict=False).verdict == "healthy"
+
+
+def test_a_network_in_which_no_axis_runs_over_the_inputs_gets_no_alarm_and_no_verdict():
+    diagnosis = skipscope.diagnose(*stock("mpnn"), predict=False)
+    assert diagnosis.verdict is None and not diagnosis.findings
 
 
 @pytest.mark.parametrize("name", CHAOTIC)

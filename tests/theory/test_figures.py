@@ -173,3 +173,10 @@ def test_depth_scale_is_the_rate_at_which_the_angle_settles(weight_var):
     scales = depth_scales(torch.tanh, weight_var=weight_var, bias_var=0.05)
     assert -1 / np.log(steps[-1] / steps[-2]) == pytest.approx(scales.angle, rel=0.02)
     assert (scales.slope > 1) == (weight_var > 1.761)
+
+
+def test_critical_points_do_not_use_the_default_device():
+    with torch.device("meta"):
+        found = critical_point(torch.tanh, bias_var=0.05)
+        scales = depth_scales(torch.tanh, weight_var=1.0, bias_var=0.05)
+    assert found.weight_var == pytest.approx(1.760955) and scales.angle == pytest.approx(3.6, abs=0.05)

@@ -16,6 +16,7 @@ from skipscope.gaussian.pairs import all_pairs
 from skipscope.gaussian.piecewise import PiecewiseLinear
 from skipscope.gaussian.quadrature import expectations
 from skipscope.gaussian.series import SeriesMoments
+from skipscope.global_state import on_cpu
 from skipscope.graph.elementwise import Function
 
 _LEAST_VARIANCE, _MOST_VARIANCE = 1e-18, 1e18  # outside these, the variance vanishes or diverges
@@ -43,6 +44,7 @@ class DepthScales:
     """The factor by which a layer multiplies a small squared difference: under 1 collapse, over 1 chaos."""
 
 
+@on_cpu()
 def critical_point(activation: Function, *, bias_var: float = 0.0) -> CriticalPoint:
     """Solve weight_var·E[f′²] = 1 and q = weight_var·E[f²] + bias_var, for any elementwise f."""
     function = _in_float64(activation)
@@ -69,6 +71,7 @@ def critical_point(activation: Function, *, bias_var: float = 0.0) -> CriticalPo
     return CriticalPoint(1 / _moments(function, variance)[1], bias_var, variance)
 
 
+@on_cpu()
 def depth_scales(activation: Function, *, weight_var: float, bias_var: float = 0.0) -> DepthScales:
     """How deep a plain stack with this initialisation carries scale, angles and gradients."""
     if weight_var <= 0 or bias_var < 0:
