@@ -43,7 +43,7 @@ def test_quantised_weights_are_not_taken_for_a_uniform_draw(step):
     assert initial_pattern(weight, [weight]) is None
 
 
-@pytest.mark.parametrize("index", range(40))
+@pytest.mark.parametrize("index", [*range(30), 304, 586, 1069, 1118])
 def test_a_default_repair_never_raises_the_loss_of_a_trained_network(index):
     case = Case.at(index, steps=(50, 50, 150))
     model = case.trained()

@@ -31,7 +31,7 @@ class Freshness:
     doubtful: str | None
     """The last layer's parameter that is not shown to be fresh."""
     is_certain: bool
-    """All layers are fresh, by exact patterns and not only by their ranges."""
+    """All layers are fresh, and the head by an exact pattern of its own."""
     bits: dict[int, float]
     """The evidence for each parameter that was recognised, by its id."""
 
@@ -107,7 +107,9 @@ def freshness(graph: Graph) -> Freshness:
         kept = {name for layer in layers for name in layer.tensors}
         doubtful = doubtful or layers
     last = next(iter(doubtful[-1].tensors)) if doubtful else None
-    is_certain = not doubtful and all(layer.is_exact for layer in layers[-1:])
+    # A head is often trained alone, and then only its own numbers tell.
+    heads = [layer for layer in layers if layer.has_matrix][-1:]
+    is_certain = not doubtful and all(head.is_exact and head.bits >= _PROOF / 2 for head in heads)
     return Freshness(frozenset(kept), last, is_certain, bits)
 
 
