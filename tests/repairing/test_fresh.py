@@ -37,6 +37,12 @@ def test_an_initialiser_is_recognised_until_the_smallest_update(name):
     assert initial_pattern(weight, [weight]) is None
 
 
+@pytest.mark.parametrize("draw", [torch.rand, torch.randn])
+def test_complex_weights_are_recognised(draw):
+    weight = draw(30, 30, dtype=torch.cfloat) / 900
+    assert initial_pattern(weight, [weight]).bits > 50
+
+
 @pytest.mark.parametrize("step", [2**-9, 1e-3, 1e-5])
 def test_quantised_weights_are_not_taken_for_a_uniform_draw(step):
     weight = ((torch.rand(40, 40) - 0.5) / step).round() * step

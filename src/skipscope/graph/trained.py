@@ -80,7 +80,7 @@ def _is_fresh(tensor: Tensor) -> bool:
     """All zeros, within the bound of the default initialisation, or larger than training makes a weight."""
     if tensor.ndim < 2 or not tensor.any():
         return not tensor.any()
-    scaled = tensor.float() * sqrt(tensor[0].numel())
+    scaled = tensor.real.float() * sqrt(tensor[0].numel())
     return bool(
         _DEFAULT_BOUND[0] < scaled.abs().max() <= _DEFAULT_BOUND[1] or scaled.std() > _LARGEST_TRAINED_GAIN
     )
@@ -94,7 +94,7 @@ def structure(weight: Tensor) -> str | None:
     """
     if weight.ndim < 2 or weight.numel() < 16:
         return None
-    matrix = weight.detach().flatten(1)
+    matrix = weight.detach().real.flatten(1)
     block = matrix[:: -(-len(matrix) // _ROWS), :_COLUMNS].cpu()
     block = block.to(torch.promote_types(block.dtype, torch.float32))
     largest = block.abs().max()

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from skipscope.devices import without_autocast
+from skipscope.measurement.angles import as_real
 
 _BLOCK = 16
 """PyTorch makes normal numbers in blocks of this size."""
@@ -37,7 +38,7 @@ class Pattern(NamedTuple):
 
 def initial_pattern(tensor: Tensor, layer: Sequence[Tensor]) -> Pattern | None:
     """None if there is none. `layer` holds all the layer's parameters, whose shapes set the usual bounds."""
-    if not _is_dense_float(tensor):
+    if not _is_dense_float(tensor := as_real(tensor)):
         return None
     flat = tensor.detach().flatten()
     if not flat.any():
