@@ -130,3 +130,13 @@ def test_complex_weights_are_measured():
     predicted, measured = predict(model, X), measure(model, X)
     assert "complex numbers" in predicted.notes[0] and predicted[-1].source == "resumed"
     assert predicted[-1].angle == pytest.approx(measured[-1].angle, abs=radians(4))
+
+
+def test_tables_of_each_inputs_own_positions_do_not_tie_queries_to_keys():
+    def forward(ids, embedding, projection):
+        table = (ids.cumsum(1)[..., None] * torch.linspace(0, 1, 64)).cos()
+        q, k, v = projection(embedding(ids)).chunk(3, -1)
+        return F.scaled_dot_product_attention(q * table, k * table, v)
+
+    model = Wired(forward, nn.Embedding(9, 64), dense(64, 192))
+    assert predict(model, torch.randint(9, (6, 5)))[-1].source == "approximate"

@@ -65,7 +65,7 @@ def lineage_of(tensor: Tensor, layout: SignalLayout, context: Context) -> Lineag
     """Known tensors depend on each other if they share a parameter, or both are inputs, or both are masks."""
     names = {name for value in context.parameters.get(tensor, ()) for name in value.parameters}
     sizes = [1] * (len(layout.shape) - tensor.ndim) + list(tensor.shape)
-    of_inputs = sizes[layout.batch.axis] > 1 and not names
+    of_inputs = tensor in context.signals and not names
     others = [axis for axis, size in enumerate(sizes) if size > 1 and axis not in layout.unit_axes]
     count = prod(sizes[axis] for axis in others)
     if of_inputs or (not names and count == 1 and len(entries(tensor).unique()) == 2):

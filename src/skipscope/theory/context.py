@@ -49,6 +49,8 @@ class Context:
 
     parameters: WeakTensorKeyDictionary = field(default_factory=WeakTensorKeyDictionary, repr=False)
     """For each tensor that is made from parameters, the set of the graph's values that it is made from."""
+    signals: WeakTensorKeyDictionary = field(default_factory=WeakTensorKeyDictionary, repr=False)
+    """Its keys are the known tensors that hold a signal, as the inputs do and their positions do not."""
     input_probes: dict[int, list[Tangent]] = field(default_factory=dict, repr=False)
     """By the id of a tensor of known inputs, the probes at which it enters the theory."""
     coarsened: bool = False
@@ -75,7 +77,9 @@ class Context:
         return self.computes_ntk and tensor in self.parameters
 
     def derived(self, result: Tensor, *operands: object) -> Tensor:
-        """Count what is made from a parameter as that parameter, as the graph does."""
+        """Count what is made from a parameter as that parameter, as the graph does, and so for a signal."""
+        if any(isinstance(each, Tensor) and each in self.signals for each in operands):
+            self.signals[result] = True
         sources = (self.parameters.get(each, ()) for each in operands if isinstance(each, Tensor))
         if (found := set().union(*sources)) and result.is_floating_point():
             self.parameters[result] = found

@@ -56,11 +56,13 @@ class Lineage:
         """After a move of the units that this map numbers. A part that is put back is recognised again."""
         if len(units.unique()) < units.numel():  # some occur twice, so any of them may be anywhere
             return replace(self, sources={(None,): reduce(or_, self.sources.values(), 0)}, function=None)
-        move = move if bool((units.flatten().diff() > 0).all()) else None
+        in_order = bool((units.flatten().diff() > 0).all())
 
         def after(path: Path) -> Path:
             if path[-1:] == (None,):
                 return path
+            if move and not in_order:
+                return (*path, move, None)
             return path[:-1] if move and path[-1:] == ((-move[0], -move[1]),) else (*path, move)
 
         parts = [Lineage({after(path): bits}) for path, bits in self.sources.items()]

@@ -17,7 +17,7 @@ from skipscope.theory.state import GaussianState
 
 Geometry = tuple[int, int, int, int]
 """Along one axis: the kernel's size, the stride, the padding before, and the dilation."""
-_FEATURES, _ROUGH_FEATURES, _FINE_FEATURES = 2560, 512, 128  # sampled for each position of a grid
+_FEATURES, FEW_FEATURES, _FINE_FEATURES = 4096, 512, 128  # sampled for each position of a grid
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,13 @@ class Patches:
     def features(self) -> int:
         return self.images.shape[1] * prod(axis[0] for axis in self.geometry)
 
-    def moments(self, rough: bool = False) -> GaussianState:
-        """The second moments of the followed inputs' patches, as a state of mean zero."""
+    def moments(self, features: int = _FEATURES) -> GaussianState:
+        """The second moments of the followed inputs' patches, as a state of mean zero.
+
+        About so many `features` are sampled for each position.
+        """
         layout, images = self.layout, self._padded(self.context.followed)
-        samples = layout.samples(self.features, _ROUGH_FEATURES if rough else _FEATURES)
+        samples = layout.samples(self.features, features)
         points = len(images) * layout.positions
         patches = self._under(images, samples).reshape(points, -1)
         state = GaussianState.of_deviations(patches[None])
@@ -63,7 +66,7 @@ class Patches:
         """The mean and the covariance of a patch's entries, over a sample from the whole batch."""
         step = -(-self.layout.batch.count // (2 * self.context.inputs))
         patches = self._under(
-            self._padded(lambda images: images[::step]), self.layout.samples(self.features, _ROUGH_FEATURES)
+            self._padded(lambda images: images[::step]), self.layout.samples(self.features, FEW_FEATURES)
         )
         patches = patches.flatten(0, 1)
         return patches.mean(0), patches.T.cov(correction=0).view(self.features, -1)

@@ -93,6 +93,8 @@ def op_in_module(node: Node) -> str:
 
 def _operand(value: Value, live: dict[Value, AbstractValue], context: Context) -> AbstractValue | None:
     output = live.get(value, value.tensor)
+    if isinstance(output, Tensor) and value.signal:
+        context.signals[output] = True
     if isinstance(output, Tensor) and value.parameters and output.is_floating_point():
         context.parameters[output] = {value}
     elif isinstance(output, Tensor) and value.signal and value.node and context.tangents == "backward":

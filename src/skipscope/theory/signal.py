@@ -206,7 +206,7 @@ class Signal(TensorLike):
         state = signal.state  # a subset of the units, which is independent of the others
         if len(state.mean) > 1:
             state = state.regrouped(torch.eye(len(state.mean), dtype=torch.float64)[groups])
-        moved = signal.lineage.moved((int(units[0]), len(units)), self.layout.unit)
+        moved = signal.lineage.moved((int(units[0]), len(units)), self.layout.per_input(self.layout.unit)[0])
         return Signal.of(replace(state), moved, signal.layout, self.context)
 
     def reindex(self, layout: SignalLayout) -> Signal:

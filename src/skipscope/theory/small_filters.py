@@ -27,6 +27,8 @@ from skipscope.theory.patches import Patches
 from skipscope.theory.state import GaussianState
 from skipscope.theory.tangent import derive
 
+_WHITENED_FEATURES = 2560  # sampled for each position
+
 
 @dataclass(frozen=True)
 class FirstFilters:
@@ -42,7 +44,9 @@ class FirstFilters:
         fractions = values.clamp_min(0)[None] / total
         gain, loss = inverse_variance(fractions, 1)
         gains = (gain - loss * fractions).clamp_min(0)
-        result = self.patches.mapped(lambda each: (each - mean) @ (vectors * gains.sqrt())).moments()
+        result = self.patches.mapped(lambda each: (each - mean) @ (vectors * gains.sqrt())).moments(
+            _WHITENED_FEATURES
+        )
         power = float(result.var[0] @ batch.weights) or 1
         result = replace(result, log_scale=0).times(sqrt(float((gains * fractions).sum()) / power))
         log_gain = log(gain.item() / total / self.weight_var)

@@ -15,7 +15,7 @@ from skipscope.graph.layers import WEIGHT_OPS, uses_batch_statistics
 from skipscope.theory import constants, subgrid
 from skipscope.theory.covariance_maps import ConvAverage
 from skipscope.theory.fine_grid import FineGrid, fine_layout
-from skipscope.theory.patches import Geometry, Patches
+from skipscope.theory.patches import FEW_FEATURES, Geometry, Patches
 from skipscope.theory.registry import RuleCall, builtin
 from skipscope.theory.rules.linear import is_centred, project, seen_by_weights
 from skipscope.theory.signal import Signal
@@ -67,7 +67,8 @@ def convolution(
         whitened = normalised and layout.coarse and layer.groups == 1 and layer.fan_in <= _MOST_WHITENED
         if whitened and (var := constants.mean_square(weight)):
             filters = FirstFilters(patches, var)
-        moments = replace(patches.moments(rough=whitened), fine=None if normalised else patches.fine_grid())
+        moments = patches.moments(FEW_FEATURES) if whitened else patches.moments()  # then only for this row
+        moments = replace(moments, fine=None if normalised else patches.fine_grid())
         moments = call.context.probe_input(input, moments)
     else:
         moments = _filtered(input, geometry, layout, layer.transposed, centred)

@@ -117,7 +117,7 @@ def _join_channels(parts: list[Signal], axis: int, shape: Shape, call: RuleCall)
         states, merged = _merge_groups(states, channels)
         group, call.exact = merged[group], False
     lineage = Lineage.joint(
-        part.lineage.moved((count - end, -count), part.layout.unit)
+        part.lineage.moved((count - end, -count), part.layout.per_input(part.layout.unit)[0])
         for part, count, end in zip(parts, counts, accumulate(counts), strict=True)
     )
     layout = SignalLayout(shape, call.batch, position, unit, group)
