@@ -67,6 +67,15 @@ def check_one_process_alone():
     dist.barrier()
 
 
+def check_repairs():
+    model, own = DistributedDataParallel(mlp(12)), INPUTS[dist.get_rank() :: 2]
+    assert skipscope.repair(model, own, dry_run=True).changes
+    with pytest.raises(skipscope.ModelError, match="Repair the model before you wrap it"):
+        skipscope.repair(model, own)
+    torch.testing.assert_close(model.module.state_dict(), mlp(12).state_dict(), rtol=0, atol=0)
+
+
 def check():
+    check_repairs()
     check_reducers()
     check_one_process_alone()

@@ -30,6 +30,16 @@ def without_collectives() -> AbstractContextManager[Any]:
     return _WithoutCollectives() if is_needed else nullcontext()
 
 
+def require_no_replicas(model: nn.Module) -> None:
+    """Before its weights are changed, which the other processes would not learn of."""
+    wrappers = (each for each in model.modules() if isinstance(each, nn.parallel.DistributedDataParallel))
+    if any(each.process_group.size() > 1 for each in wrappers):
+        raise ModelError(
+            "New weights would differ between the processes of DistributedDataParallel, so nothing was "
+            "changed. Repair the model before you wrap it. The wrapper then gives all the same weights."
+        )
+
+
 class _WithoutCollectives(_torch.DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in func.namespace:

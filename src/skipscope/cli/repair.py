@@ -31,7 +31,7 @@ def repair(
         bool, typer.Option("--dry-run", help="Show the changes, and write no weights.")
     ] = False,
     overwrite_trained: Annotated[
-        bool, typer.Option("--overwrite-trained", help="Also replace weights that look trained.")
+        bool, typer.Option("--overwrite-trained", help="Also replace weights that are, or may be, trained.")
     ] = False,
     weights: opt.Weights = None,
     flags: RepairFlags,

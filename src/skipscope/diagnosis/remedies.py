@@ -43,7 +43,7 @@ def try_remedies(
             break
         reinitialise = None
         if reinitialises:
-            graph = ResidualGraph(evidence.graph, trained_parameters(evidence.graph, None))
+            graph = ResidualGraph(evidence.graph, trained_parameters(evidence.graph))
             reinitialise = partial(initialise, setup.model, setup.batch, plan(graph), 0)
         steps = min(left if tried else max(left // 2, STAGE), FIRST_TRIAL)
         tried.append(run_trial(evidence, steps, rates=rates, reinitialise=reinitialise, progress=progress))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from skipscope.capture import Batch, Loss
+from skipscope.capture.one_process import in_one_process, require_no_replicas
 from skipscope.capture.whole_weights import require_plain
 from skipscope.diagnosis.constant_guess import ConstantGuess
 from skipscope.diagnosis.diagnose import Examination, as_in_training, examine
@@ -83,17 +84,25 @@ def repair(
     if not isinstance(seed, int) or not 0 <= seed < 2**63:
         raise InputError(f"The seed must be a whole number from 0 to 2**63 - 1, not {seed!r}.")
     require_plain(model, "repair")
-    setup = TrainingSetup.of(
-        model,
-        inputs,
-        labels=labels,
-        loss=loss,
-        batch_axis=batch_axis,
-        optimizer=optimizer,
-        scheduler=scheduler,
-        steps=steps,
-        clip=clip,
-    )
+    with in_one_process(model):
+        setup = TrainingSetup.of(
+            model,
+            inputs,
+            labels=labels,
+            loss=loss,
+            batch_axis=batch_axis,
+            optimizer=optimizer,
+            scheduler=scheduler,
+            steps=steps,
+            clip=clip,
+        )
+        return _repair(setup, seed, dry_run, overwrite_trained, progress)
+
+
+def _repair(
+    setup: TrainingSetup, seed: int, dry_run: bool, overwrite_trained: bool, progress: Progress
+) -> Repair:
+    model = setup.model
     progress("Diagnosing", 0, 3)
     with fork_rng(seed):
         before = examine(setup, budget=_BUDGET)
@@ -106,6 +115,8 @@ def repair(
     try:
         progress("Setting weights", 1, 3)
         best, changes, advice = _set_best_weights(setup, before, original, overwrite_trained, seed, progress)
+        if changes and not dry_run:
+            require_no_replicas(model)
         with fork_rng(seed):
             lr = _suitable_rates(setup, best, progress)
         kept = original if dry_run else {}
@@ -258,7 +269,7 @@ def _attempts(
         yield initialise(model, batch, plan(rerouted), seed)
 
 
-def _writable(model: nn.Module) -> dict[str, Tensor]:
+def writable_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The parameters, and the buffers that may be running statistics or singular vectors."""
     buffers = {
         name: each for name, each in model.named_buffers() if each.ndim == 1 and each.is_floating_point()
@@ -267,11 +278,13 @@ def _writable(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _snapshot(model: nn.Module) -> dict[str, Tensor]:
-    return {name: parameter.detach().to("cpu", copy=True) for name, parameter in _writable(model).items()}
+    return {
+        name: parameter.detach().to("cpu", copy=True) for name, parameter in writable_tensors(model).items()
+    }
 
 
 def _load(model: nn.Module, weights: dict[str, Tensor]) -> None:
-    for name, parameter in _writable(model).items():
+    for name, parameter in writable_tensors(model).items():
         # The memory may be mapped read-only.
         if name in weights and not torch.equal(parameter.detach().cpu(), weights[name]):
             parameter.data.copy_(weights[name])
@@ -281,7 +294,7 @@ def _load(model: nn.Module, weights: dict[str, Tensor]) -> None:
 def _changes(model: nn.Module, original: dict[str, Tensor], actions: Actions) -> tuple[Change, ...]:
     return tuple(
         Change(parameter=name, action=actions[id(parameter)][0], reason=actions[id(parameter)][1])
-        for name, parameter in _writable(model).items()
+        for name, parameter in writable_tensors(model).items()
         if id(parameter) in actions and not torch.equal(parameter.detach().cpu(), original[name])
     )
 

@@ -5,7 +5,7 @@ lack of one is no evidence that a weight is fresh. A repair asks `repairing.fres
 """
 
 from itertools import islice
-from math import ceil, floor, inf, log, sqrt
+from math import ceil, floor, inf, sqrt
 
 import torch
 from torch import Tensor
@@ -49,7 +49,7 @@ def is_initial_variance(running_var: Tensor) -> bool:
     return bool((running_var == 1).all())
 
 
-def trained_parameters(graph: Graph, loss: float | None) -> frozenset[str]:
+def trained_parameters(graph: Graph) -> frozenset[str]:
     """The names of the trained weights, and of all that come before them.
 
     A trained layer is of no use once the layers that feed it have changed, so a trained backbone is kept
@@ -57,9 +57,6 @@ def trained_parameters(graph: Graph, loss: float | None) -> frozenset[str]:
     """
     read = [value for node in graph.nodes for value in node.inputs]
     unseen = {value.parameter: value.tensor for value in read if value.parameter and value.tensor is not None}
-    classes = min(graph.output.shape[1:], default=1)
-    if loss is not None and loss < log(classes) / 2:  # far better than a guess
-        return frozenset(unseen)
     seen: list[str] = []
     kept, trained = 0, False
     for node in graph.nodes:

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from skipscope.diagnosis.diagnose import diagnose
 from skipscope.diagnosis.rate_search import RUN_STEPS
-from skipscope.diagnosis.repair import repair
+from skipscope.diagnosis.repair import repair, writable_tensors
 from skipscope.diagnosis.trial import BUDGET
 from skipscope.errors import SkipscopeError, error_text
 from skipscope.loading.flag_wording import advised_rate, for_training
@@ -131,7 +131,7 @@ def repair_on_sample(job: Job, processes: Processes, progress: Progress) -> list
                 _repair_with_notes(
                     training_mode(model, job.recipe), notes, inputs=inputs, labels=labels, progress=progress
                 )
-        processes.broadcast(weight.data for weight in model.parameters())
+        processes.broadcast(each.data for each in writable_tensors(model).values())
     return processes.gather(notes)[0]
 
 

@@ -125,7 +125,7 @@ def _at_rate_zero(evidence: Evidence, wanting: list[Value]) -> Fault | None:
 
 def _look_trained(evidence: Evidence, weights: list[Value]) -> bool:
     """Whether they are a trained backbone, which is probably left alone on purpose."""
-    return {value.parameter for value in weights} <= trained_parameters(evidence.graph, None)
+    return {value.parameter for value in weights} <= trained_parameters(evidence.graph)
 
 
 def _names(weights: list[Value]) -> str:
