@@ -52,7 +52,7 @@ def _at_other_units(x: Signal, y: Signal, ours: Tensor, theirs: Tensor, shares_v
         if not (shares_variables or own.overlaps(other)):
             return y
         meet = False
-    elif any(len(each.unique()) < each.numel() for each in (ours, theirs)):
+    elif lineage.has_copies(ours) or lineage.has_copies(theirs):
         meet = own.moved(None, ours).overlaps(other.moved(None, theirs))
     else:
         apart = own.in_order and other.in_order and (ours == theirs).float().mean() < _FEW_UNITS

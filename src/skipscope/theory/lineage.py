@@ -54,9 +54,9 @@ class Lineage:
 
     def moved(self, move: Move, units: Tensor) -> Lineage:
         """After a move of the units that this map numbers. A part that is put back is recognised again."""
-        if len(units.unique()) < units.numel():  # some occur twice, so any of them may be anywhere
+        if has_copies(units):  # then any of them may be anywhere
             return replace(self, sources={(None,): reduce(or_, self.sources.values(), 0)}, function=None)
-        in_order = bool((units.flatten().diff() > 0).all())
+        in_order = bool((_first_head(units).diff() > 0).all())
 
         def after(path: Path) -> Path:
             if path[-1:] == (None,):
@@ -85,7 +85,17 @@ class Lineage:
 
 
 def _covers(path: Path, other: Path) -> bool:
-    return path[-1:] == (None,) and other[: len(path) - 1] == path[:-1]
+    """Whether `path` ends at unknown places, and the two go the same way as far as both are known."""
+    return path[-1:] == (None,) and all(a == b for a, b in zip(path[:-1], other, strict=False))
+
+
+def has_copies(units: Tensor) -> bool:
+    """Whether a map of units repeats some within a head. Whole heads repeat in grouped-query attention."""
+    return len(_first_head(units).unique()) < len(_first_head(units))
+
+
+def _first_head(units: Tensor) -> Tensor:
+    return units.flatten()[: next((size for size in reversed(units.shape) if size > 1), 1)]
 
 
 Lineages = dict[GaussianState, Lineage]
