@@ -83,6 +83,11 @@ def test_an_activation_of_what_is_not_gaussian_is_approximate(wiring):
     assert predict(block(wiring), X)[-1].source == "approximate"
 
 
+def test_a_mean_over_all_units_that_they_then_share_is_approximate():
+    shared = block(lambda a, b, g: (8 * a.mean(-1, keepdim=True)).expand_as(b) + b)
+    assert predict(shared, X)[-1].source == "approximate"
+
+
 def test_a_weight_is_recognised_in_its_transpose():
     model = Wired(lambda x, a, b: F.linear(b(a(x)), b.weight.T), dense(12), dense())
     assert predict(model, X).unreliable_from == "linear"

@@ -146,7 +146,10 @@ class Network:
 
     @cached_property
     def _least_reliability(self) -> str:
-        return max(filter(None, self.reliability), key=list(MARKS).index)
+        """An unreliable angle on a side branch says little of the gradient."""
+        marks = zip(self.reliability, self.profile.layers, strict=True)
+        counted = ("approximate" if mark == "unreliable" and not row.trunk else mark for mark, row in marks)
+        return max(filter(None, counted), key=list(MARKS).index)
 
     @property
     def faults(self) -> list[Finding]:

@@ -1,5 +1,6 @@
 """Means, sums, variances and norms along axes."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 
 from skipscope.errors import UnsupportedError
+from skipscope.graph import Node, ops
 from skipscope.theory import subgrid
 from skipscope.theory.activation import expected
 from skipscope.theory.lineage import linear_fit
@@ -62,9 +64,23 @@ def mean(input: Signal, dim: Dims = None, keepdim: bool = False, *, call: RuleCa
     centres = call.node.op == "mean" and all(user.op == "sub" for user in call.node.outputs[0].users)
     is_statistic = centres or bool(input.source and not linear_fit(torch.clone, input.source[1]))
     noisy = call.node.trunk or not is_statistic
-    call.exact = noisy or not 1 < prod(input.layout.unit.shape[axis] for axis in axes) < _FEWEST_UNITS
+    units = prod(input.layout.unit.shape[axis] for axis in axes)
+    # One random number that many units then share does not average out, however wide they are.
+    is_shared = noisy and any(
+        prod(each.outputs[0].shape) > prod(call.shape) for each in _spread_by(call.node)
+    )
+    call.exact = units == 1 or (not is_shared if noisy else units >= _FEWEST_UNITS)
     result = drop_reduced_axes(average(input, axes, noisy), call)
     return result * (prod(input.shape[each] for each in axes) if call.node.op == "sum" else 1)
+
+
+def _spread_by(node: Node) -> Iterator[Node]:
+    """The operations without weights that read its result, and so on past any that keep its size."""
+    for user in node.outputs[0].users:
+        if user.op in ops.MOVES | ops.ELEMENTWISE:
+            yield user
+            if prod(user.outputs[0].shape) <= prod(node.outputs[0].shape):
+                yield from _spread_by(user)
 
 
 def _mean_square(signal: Signal, axes: tuple[int, ...], call: RuleCall) -> Signal:
