@@ -163,6 +163,17 @@ class Balanced:
             yield members[0]
 
 
+class Rotating:
+    def __iter__(self):
+        STATE["order"].append(STATE["order"].pop(0))
+        return iter(STATE["order"][:])
+
+
+def with_global_order():
+    STATE["order"] = list(range(96))
+    return DataLoader(DATA, 8, sampler=Rotating())
+
+
 def with_database():
     cursor = sqlite3.connect(":memory:").cursor()
     return DataLoader(Noisy(lambda self: self.cursor.execute("select 1").fetchone()[0], cursor=cursor), 8)
@@ -201,6 +212,10 @@ READABLE = {
     "stream of an open file": lambda: stream(lambda self: self.file, file=lines()),
     "stream with a shared count": lambda: stream(shared_epoch, epoch=multiprocessing.Value("i", 0)),
     "sampler with many lists": lambda: DataLoader(DATA, 32, sampler=Balanced()),
+    "helper with a list": lambda: DataLoader(
+        Noisy(lambda self: self.helper.left.pop() % 3, helper=SimpleNamespace(left=list(range(10**4)))), 8
+    ),
+    "sampler of a global list": with_global_order,
     "database": with_database,
     "chained streams": lambda: DataLoader(ChainDataset([Stream(next_epoch, epoch=n) for n in (0, 9)]), 8),
     "accelerate": lambda: accelerated(use_seedable_sampler=True),

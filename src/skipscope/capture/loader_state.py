@@ -22,6 +22,7 @@ from skipscope.errors import InputError
 _FILES = io.IOBase, mmap.mmap
 _FEW_ITEMS, _MOST_OBJECTS = 64, 20_000
 """A container of more than a few items is looked into only until so many objects have been saved."""
+_COPIED_ON_DEVICE = 2**20
 _COPIED_OF_STREAM = 2**30
 """A stream may shuffle its data in place. It is opened only once."""
 _WRAPPED_LOADER_NAMES = "_dataloader", "base_dataloader"
@@ -43,15 +44,15 @@ class LoaderState(Snapshot):
     concurrent = (*CHANNELS, *WORKERS)
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        self._is_stream, self._has_workers = (
-            isinstance(loader.dataset, IterableDataset),
-            loader.num_workers > 0,
-        )
-        self._context = loader.multiprocessing_context
+        self._is_stream = isinstance(loader.dataset, IterableDataset)
+        self._has_workers, self._context = loader.num_workers > 0, loader.multiprocessing_context
         self._deferred, self._rewound = deque[Any](), set[int]()
         if self._is_stream:
             self.copied_bytes = _COPIED_OF_STREAM
         super().__init__([loader])
+        self._has_order = self._is_stream or any(
+            isinstance(each, Iterable) and is_users_class(type(each)) for each in self.seen.values()
+        )
         code, done = UserCode(), 0
         while done < len(self.seen):
             while self._deferred and len(self.seen) < _MOST_OBJECTS:
@@ -62,13 +63,13 @@ class LoaderState(Snapshot):
             if self._is_stream and _feeds_stream(each):
                 raise InputError(self._refusal(each))
             self._save_position(each)
-        data = [each for each in self.tensors if each.layout == torch.strided and not each.requires_grad]
-        for each in self._affordable(data):
+        for each in self._affordable(list(filter(_is_own_data, self.tensors))):
             self._on_exit(_undo_writes, each, each.clone())
 
     def _may_steer(self, variable: Variable) -> bool:
-        """A stream may use up any list or dict. Elsewhere, one that is no attribute holds records."""
-        return self._is_stream or not (variable.is_tally or isinstance(variable.read(), list | dict))
+        """A stream or a sampler may use up any list or dict. Elsewhere, a global one holds records."""
+        holds_records = variable.is_tally or isinstance(variable.read(), list | dict)
+        return self._has_order or variable.is_attribute or not holds_records
 
     def _to_look_into(self, items: Any, count: int) -> Any:
         if count <= _FEW_ITEMS or (isinstance(items, list) and isinstance(items[-1], Dataset | Iterator)):
@@ -124,6 +125,13 @@ class LoaderState(Snapshot):
             "of an IterableDataset that opens its source in __iter__. Or use skipscope.watch, which reads no "
             "batch itself."
         )
+
+
+def _is_own_data(tensor: Tensor) -> bool:
+    """Other processes may be filling shared memory, and an accelerator has no room for a large copy."""
+    if tensor.layout != torch.strided or tensor.requires_grad or tensor.is_meta:
+        return False
+    return not tensor.is_shared() if tensor.is_cpu else tensor.nbytes <= _COPIED_ON_DEVICE
 
 
 def _is_read_only(file: Any) -> bool:

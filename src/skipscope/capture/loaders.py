@@ -61,10 +61,8 @@ class Loader:
         advice = "Check that iterating over it runs."
         with ExitStack() as stack, wrap_user_errors("The DataLoader failed", advice, raises=InputError):
             with _as_the_caller():
-                state, self._state = (
-                    self._state or LoaderState(self._loader),
-                    None,
-                )  # a nested one needs its own
+                state = self._state or LoaderState(self._loader)
+                self._state = None  # a reading inside this one needs a state of its own
                 stack.callback(setattr, self, "_state", state)
                 stack.enter_context(state)
                 epoch = order(self._loader)
@@ -93,10 +91,8 @@ def _as_the_caller() -> Iterator[None]:
 
 
 def first_item(loader: DataLoader[Any] | Items) -> Any:
-    with (
-        fork_rng(),
-        closing(Loader(loader).whole_epoch() if isinstance(loader, DataLoader) else loader) as epoch,
-    ):
+    items = Loader(loader).whole_epoch() if isinstance(loader, DataLoader) else loader
+    with fork_rng(), closing(items) as epoch:
         item = next(epoch, None)
     if item is None:
         raise InputError("The DataLoader yields no batch. Check its data set, batch size and drop_last.")

@@ -33,6 +33,8 @@ class Variable(NamedTuple):
     name: str = ""
     code: "UserCode | None" = None
     """That which reaches it by this name."""
+    is_attribute: bool = False
+    """Whether a plain object holds it."""
 
     @classmethod
     def descriptor(cls, descriptor: Any, owner: Any) -> "Variable":
@@ -68,6 +70,7 @@ class UserCode:
         """How often each name occurs in them."""
         self._called = set(_PROTOCOLS)
         """The methods that Python or a library may call."""
+        self._attributes: set[int] = set()
         self._entered: dict[int, Any] = {}
         self._owners: list[tuple[Any, set[str]]] = []
         """Each namespace or dict of globals, with the names that were already looked up in it."""
@@ -95,7 +98,10 @@ class UserCode:
             self._called.discard("__init__")
         elif kind is FunctionType and is_users_function(item):
             yield from self._enter_function(item)
-        elif is_plain_class(kind) or (kind is ModuleType and _is_users_module(item)):
+        elif is_plain_class(kind):
+            self._owners.append((vars(item), set()))
+            self._attributes.add(id(vars(item)))
+        elif kind is ModuleType and _is_users_module(item):
             self._owners.append((vars(item), set()))
         for inner in _code_in(item):
             yield from self._enter(inner)
@@ -123,9 +129,8 @@ class UserCode:
                 known.add(name)
                 put = partial(setattr, owner) if is_class else table.__setitem__
                 delete = partial(delattr, owner) if is_class else table.pop
-                yield Variable(
-                    partial(table.__getitem__, name), partial(put, name), partial(delete, name), name, self
-                )
+                get, is_attribute = partial(table.__getitem__, name), id(table) in self._attributes
+                yield Variable(get, partial(put, name), partial(delete, name), name, self, is_attribute)
 
 
 def is_plain_class(kind: type) -> bool:

@@ -14,7 +14,7 @@ OPEN_UP_TO = 60
 KEY = {
     "approximate": "follows an approximate rule.",
     "resumed": "was resumed from measurement, after an operator with no rule.",
-    "unreliable": "is unreliable, as for weights that are not independent draws, or the measurement differs.",
+    "unreliable": "is unreliable, because the theory does not hold there or the measurement differs.",
 }
 
 FIELDS: dict[str, tuple[str, str, Callable[[float | None], str]]] = {
