@@ -28,6 +28,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import skipscope
 from skipscope.capture import backup, preserved
 from skipscope.capture.outputs import tensors_in
+from skipscope.capture.variables import UserCode
 from skipscope.global_state import fork_rng
 from tests.capture.test_preserve import PARTS
 from tests.measurement.reference import Net
@@ -344,6 +345,13 @@ def test_a_count_of_steps_that_anneals_the_model_is_put_back():
     model, x = Net(forward, a=nn.Linear(4, 4)), torch.randn(8, 4)
     skipscope.diagnose(model, x, labels=x.argmax(1), optimizer=torch.optim.Adam(model.parameters()))
     assert steps == 0
+
+
+def test_the_variables_of_a_large_program_do_not_grow_with_its_square():
+    steps = [f"def step{n}(m):\n    m.value{n} = 1\n    step{n + 1}(m)\n" for n in range(200)]
+    exec(compile("".join(steps), "program.py", "exec"), program := {})
+    code = UserCode()
+    assert len(code.variables_of([program["step0"]])) < 400 and len(code.writes) == 200
 
 
 def test_a_model_that_draws_from_a_generator_function_is_refused_before_it_does():

@@ -70,7 +70,10 @@ class UserCode:
         """How often each name occurs in them."""
         self._called = set(_PROTOCOLS)
         """The methods that Python or a library may call."""
+        self._created: set[str] = set()
         self._attributes: set[int] = set()
+        self._makers: set[int] = set()
+        """The ids of the globals and the attributes of the functions that create names."""
         self._entered: dict[int, Any] = {}
         self._owners: list[tuple[Any, set[str]]] = []
         """Each namespace or dict of globals, with the names that were already looked up in it."""
@@ -95,7 +98,6 @@ class UserCode:
             own = list(filter(is_users_class, item.__mro__))
             self._owners += [(each, set()) for each in own]
             self._called.update(*(vars(each) for each in item.__mro__[:-1] if own and each not in own))
-            self._called.discard("__init__")
         elif kind is FunctionType and is_users_function(item):
             yield from self._enter_function(item)
         elif is_plain_class(kind):
@@ -107,9 +109,12 @@ class UserCode:
             yield from self._enter(inner)
 
     def _enter_function(self, function: FunctionType) -> Iterator[Variable]:
-        reads, writes = _names_in(function.__code__)
-        self.reads.update(reads)
-        self.writes.update(writes)
+        names = _names_in(function.__code__)
+        self.reads.update(names.reads)
+        self.writes.update(names.writes)
+        self._created.update(names.created)
+        if names.created:
+            self._makers.update((id(function.__globals__), id(vars(function))))
         for table in (function.__globals__, vars(function)):
             if self._entered.setdefault(id(table), function) is function:
                 self._owners.append((table, set()))
@@ -118,14 +123,15 @@ class UserCode:
         yield Variable.descriptor(vars(FunctionType)["__defaults__"], function)._replace(code=self)
 
     def _by_name(self) -> Iterator[Variable]:
-        """Names that are assigned count even before they exist, as in a test by `hasattr`."""
         for owner, known in self._owners:
             is_class = isinstance(owner, type)
             table = vars(owner) if is_class else owner
-            wanted = {each for each in table if each in self.reads}
+            wanted = {each for each in table if each in self.reads or each in self.writes}
             if is_class:
                 wanted |= {key for key in table if key in self._called or type(table[key]) is CACHED_FUNCTION}
-            for name in wanted.union(self.writes) - known:
+            if is_class or id(table) in self._attributes or id(table) in self._makers:
+                wanted |= self._created
+            for name in wanted - known - {"__init__"}:  # which has already run
                 known.add(name)
                 put = partial(setattr, owner) if is_class else table.__setitem__
                 delete = partial(delattr, owner) if is_class else table.pop
@@ -158,14 +164,23 @@ def _is_users_file(path: str) -> bool:
     return not (path.startswith(_NOT_THE_USERS) or "site-packages" in path or "dist-packages" in path)
 
 
+class _Names(NamedTuple):
+    reads: list[str]
+    writes: list[str]
+    created: list[str]
+    """Those that may not exist yet: it assigns them, and also has them as text, as for `hasattr`."""
+
+
 @lru_cache(maxsize=4096)
-def _names_in(code: CodeType) -> tuple[list[str], list[str]]:
-    """Those that it reads and those that it assigns, with any functions inside it."""
+def _names_in(code: CodeType) -> _Names:
+    """With those of any functions inside it."""
     steps = list(dis.get_instructions(code))
     reads, writes = ([each.argval for each in steps if each.opname in kind] for kind in (_READS, _WRITES))
+    found = _Names(reads, writes, [each for each in writes if each in code.co_consts])
     for inner in (_names_in(each) for each in code.co_consts if isinstance(each, CodeType)):
-        reads, writes = reads + inner[0], writes + inner[1]
-    return reads, writes
+        for own, more in zip(found, inner, strict=True):
+            own.extend(more)
+    return found
 
 
 def _code_in(item: Any) -> list[Any]:
