@@ -72,6 +72,28 @@ def test_a_narrow_regressor_with_large_outputs_is_kept(labelled):
     assert "4.weight may be trained" in " ".join(result.advice)
 
 
+@pytest.mark.parametrize("labelled", [False, True])
+def test_a_tiny_head_that_was_trained_alone_is_kept(labelled):
+    case = Case(620, "large", "dense", 12, 2, nn.SiLU, None, "he", None, 0, 150, "body", "state_dict")
+    model = case.trained()
+    old = state(model)
+    result = skipscope.repair(model, **case.arguments(model, labelled))
+    assert not differing(model, old) and "2.weight may be trained: it has too few" in result.advice[0]
+
+
+def test_labels_can_show_that_a_tiny_head_is_not_worth_keeping():
+    case = Case(0, "small", "dense", 12, 6, nn.SiLU, None, "unit", None, 0, 0, None, None)
+    model = case.build()
+    assert "give labels" in skipscope.repair(model, **case.arguments(model, False)).advice[0]
+    assert skipscope.repair(model, **case.arguments(model, True)).after.verdict == "healthy"
+
+
+def test_the_slow_start_of_a_zero_head_is_not_blamed_on_the_architecture():
+    model = Case(166, "plain", "dense", 8, 10, nn.ReLU, None, "small", "normal", 0, 0, None, None).build()
+    (advice,) = skipscope.repair(model, digits()[0][:64]).advice
+    assert advice.startswith("The new head is zero")
+
+
 def test_a_stuck_network_is_kept_after_three_small_steps_until_it_is_given_up():
     model = SICK["relu"]()
     train(model, 3, torch.optim.SGD(model.parameters(), 1e-4))

@@ -19,6 +19,7 @@ from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.rate_search import RUN_STEPS, RateSearch
 from skipscope.diagnosis.remedies import Rates
 from skipscope.diagnosis.repair_advice import (
+    _OVERWRITE,
     HAS_LEARNED,
     NOT_OF_WEIGHTS,
     faults_of_weights,
@@ -33,7 +34,7 @@ from skipscope.progress import Progress, silent
 from skipscope.records import Change
 from skipscope.repairing.fresh_layers import freshness
 from skipscope.repairing.initialise import Actions, initialise, rescale_head
-from skipscope.repairing.mean_output import keep_outputs, outputs_to_keep
+from skipscope.repairing.mean_output import are_unchanged, head_outputs, keep_means, means_to_keep
 from skipscope.repairing.plan import RepairPlan, plan
 from skipscope.repairing.residual_graph import ResidualGraph
 from skipscope.report import Diagnosis, Repair
@@ -43,6 +44,12 @@ _BUDGET = 180
 """The steps of each diagnosis. It is enough to give each remedy a whole trial."""
 _LEARNED = 0.05
 """A loss that lies so much of the way from a constant guess's to the best possible has been trained."""
+_ROUNDING = 1e-5
+"""A loss that rises by a smaller fraction has stayed the same."""
+_ZERO_HEAD = (
+    "The new head is zero, since the old one may have learned its mean output. That slows the first steps. "
+    f"For a head of the usual size, start from the old weights and {_OVERWRITE}."
+)
 
 
 @synchronized
@@ -139,8 +146,14 @@ def _set_best_weights(
     fresh = None if overwrite_trained else freshness(graph)
     locked = fresh.kept if fresh else frozenset()
     usual = plan(ResidualGraph(graph, locked))
-    means = outputs_to_keep(model, batch, usual, fresh, seed) if fresh else {}
-    learned = _learned_loss(setup, before) if fresh else None
+    outputs = head_outputs(model, batch, usual, seed) if fresh else {}
+    means = means_to_keep(outputs, usual, fresh) if fresh else {}
+    old_loss, has_learned = _loss_so_far(setup, before) if fresh else (None, False)
+
+    def does_no_harm() -> bool:
+        if old_loss is None:
+            return are_unchanged(outputs, head_outputs(model, batch, usual, seed))
+        return _loss(Evidence.of(setup)) <= old_loss + _ROUNDING * abs(old_loss)
 
     def examined() -> Examination:
         progress("Confirming", 2, 3)
@@ -151,7 +164,7 @@ def _set_best_weights(
     for actions in _attempts(model, batch, graph, locked, usual, before.diagnosis, seed):
         if not _changes(model, original, actions):
             continue
-        if learned is not None and not _loss(Evidence.of(setup)) <= learned:
+        if has_learned and not does_no_harm():
             is_refused = True
         elif _is_better(last := examined(), best):
             best, chosen, done = last, _snapshot(model), actions
@@ -160,12 +173,19 @@ def _set_best_weights(
     _load(model, chosen)
     if is_refused and not done:
         return before, (), (HAS_LEARNED,)
-    # The body is chosen under a usual head, since a head of zeros hides how much better it has become.
-    if done and means:
-        done |= keep_outputs(means)
-        best = examined()
+    # The body is chosen and judged under a usual head, since one of zeros hides how good it has become.
     advice = remaining(model, graph, (best if done else last).diagnosis, bool(done), fresh)
-    if done and not best.trace:
+    if not done:
+        return before, (), advice
+    done |= keep_means(means)
+    if fresh and fresh.unproven_head and not does_no_harm():
+        _load(model, original)
+        return before, (), (_why_head_was_kept(fresh.unproven_head, has_loss=old_loss is not None),)
+    if means:
+        with_usual_head, best = best, examined()
+        if _severity(best.diagnosis) > _severity(with_usual_head.diagnosis):
+            advice += (_ZERO_HEAD,)
+    if not best.trace:
         advice += rate_limit(best.graph)
     return best, _changes(model, original, done), advice
 
@@ -187,16 +207,25 @@ def _reason_to_leave(examined: Examination) -> str | None:
     return None
 
 
-def _learned_loss(setup: TrainingSetup, examined: Examination) -> float | None:
-    """The loss on the batch, if it is clearly lower than a constant guess's."""
+def _why_head_was_kept(name: str, has_loss: bool) -> str:
+    effect, proof = ("raised the loss", "") if has_loss else ("changed the outputs", "give labels or ")
+    return (
+        f"{name} may be trained: it has too few numbers to show otherwise. New weights {effect}, so the old "
+        f"ones were kept. To replace them, {proof}{_OVERWRITE}."
+    )
+
+
+def _loss_so_far(setup: TrainingSetup, examined: Examination) -> tuple[float | None, bool]:
+    """The loss on the batch, if there is one, and whether it is clearly lower than a constant guess's."""
     if setup.batch.labels is None and not examined.graph.loss_values:
-        return None
+        return None, False
     evidence = Evidence.of(setup)
     if evidence.losses is None:
-        return None
+        return None, False
     with fork_rng():
         guess, loss = ConstantGuess(evidence.losses, [setup.batch]), _loss(evidence)
-    return loss if guess.room and loss < guess.mean_loss - _LEARNED * guess.room else None
+    has_learned = guess.room is not None and loss < guess.mean_loss - _LEARNED * guess.room
+    return math.inf if math.isnan(loss) else loss, has_learned
 
 
 def _loss(evidence: Evidence) -> float:

@@ -18,6 +18,10 @@ _PROOF = 16
 """The bits of evidence that rule out chance."""
 _WITNESS = 12
 """With so many, one parameter speaks for the others of its layer, which are trained along with it."""
+_HINT = 4
+"""With fewer, a head could as well be trained."""
+_SMALL_HEAD = 100
+"""In fewer numbers, training leaves no structure that could be seen."""
 _OVERSIZED_GAIN = 3
 """A head's standard deviation times √fan_in. He's initialisation has 1.4."""
 
@@ -32,6 +36,8 @@ class Freshness:
     """The last layer's parameter that is not shown to be fresh."""
     is_certain: bool
     """All layers are fresh, and the head by an exact pattern of its own."""
+    unproven_head: str | None
+    """The weight of a head that passes for fresh only because it is too small to show anything."""
     bits: dict[int, float]
     """The evidence for each parameter that was recognised, by its id."""
 
@@ -44,6 +50,15 @@ class _Layer:
     tensors: dict[str, Tensor]
     patterns: dict[str, Pattern]
     is_fresh: bool = False
+
+    @property
+    def name(self) -> str:
+        """That of its largest parameter."""
+        return max(self.tensors, key=lambda name: self.tensors[name].numel())
+
+    @property
+    def size(self) -> int:
+        return sum(each.numel() for each in self.tensors.values())
 
     @property
     def unknown(self) -> list[Tensor]:
@@ -106,11 +121,12 @@ def freshness(graph: Graph) -> Freshness:
     if not _are_replaceable(free, doubtful, graph.output):
         kept = {name for layer in layers for name in layer.tensors}
         doubtful = doubtful or layers
-    last = next(iter(doubtful[-1].tensors)) if doubtful else None
+    last = doubtful[-1].name if doubtful else None
     # A head is often trained alone, and then only its own numbers tell.
     heads = [layer for layer in layers if layer.has_matrix][-1:]
     is_certain = not doubtful and all(head.is_exact and head.bits >= _PROOF / 2 for head in heads)
-    return Freshness(frozenset(kept), last, is_certain, bits)
+    unproven_head = next((head.name for head in heads if head.bits < _HINT and head.size < _SMALL_HEAD), None)
+    return Freshness(frozenset(kept), last, is_certain, unproven_head, bits)
 
 
 def _layers(graph: Graph) -> list[_Layer]:
