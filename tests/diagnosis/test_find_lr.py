@@ -3,6 +3,7 @@
 import copy
 import math
 import random
+from itertools import pairwise
 
 import pytest
 import torch
@@ -232,17 +233,44 @@ def test_a_repair_says_which_rate_suits_its_weights(dry_run):
     assert whole_run(twin, optim.Adam, result.lr[0], find(twin)) < 0.5
 
 
-@pytest.mark.parametrize("size", [4, 16])
-def test_sgd_with_momentum_survives_a_long_run_on_small_batches(size):
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
+def default_mlp(seed, activation, *widths):
+    torch.manual_seed(seed)
+    hidden = [each for pair in pairwise((64, *widths)) for each in (nn.Linear(*pair), activation())]
+    return nn.Sequential(*hidden, nn.Linear(widths[-1], 10))
+
+
+def long_run_with_momentum(model, size):
+    """The advice, and the loss after 1,000 steps that follow it."""
     optimizer = optim.SGD(model.parameters(), 1e-3, momentum=0.9)
     batches = DataLoader(TensorDataset(IMAGES, LABELS), size, shuffle=True)
     found = skipscope.find_lr(model, batches, optimizer=optimizer, steps=1000)
-    assert f"small batches, so the rate is multiplied by {(size / 64) ** 0.5:g}." in found.reason
     for step, rows in enumerate(torch.randint(len(IMAGES), (1000, size))):
         optimizer.param_groups[0]["lr"] = found.lr * found.schedule(step)
         optimizer.zero_grad()
         F.cross_entropy(model(IMAGES[rows]), LABELS[rows]).backward()
         optimizer.step()
-    assert F.cross_entropy(model(IMAGES), LABELS) < 0.1
+    return found, F.cross_entropy(model(IMAGES), LABELS)
+
+
+@pytest.mark.parametrize("size", [4, 16])
+def test_sgd_with_momentum_survives_a_long_run_on_small_batches(size):
+    found, loss = long_run_with_momentum(default_mlp(0, nn.ReLU, 64, 64), size)
+    assert f"small batches, so the rate is multiplied by {(size / 64) ** 0.5:g}." in found.reason
+    assert loss < 0.1
+
+
+@pytest.mark.parametrize(
+    "network, size, comparison",
+    [((2, nn.GELU, *[48] * 4), 8, "cannot be ranked"), ((101, nn.ReLU, *[96] * 5), 32, "did best")],
+    ids=["no run leaves it", "only the fastest runs leave it"],
+)
+def test_a_rate_that_is_stable_only_on_a_plateau_is_not_advised(network, size, comparison):
+    found, loss = long_run_with_momentum(default_mlp(*network), size)
+    assert loss < 0.3 and found.high == found.lr
+    assert comparison in found.reason and "plateau" in found.reason
+
+
+def test_runs_that_show_no_way_off_a_plateau_get_no_rate():
+    model = default_mlp(0, nn.GELU, *[48] * 12)
+    found = find(model, optim.SGD(model.parameters(), 1e-3, momentum=0.9), steps=1000)
+    assert found.lr is None and "cannot be ranked" in found.reason and found.diagnosis.findings

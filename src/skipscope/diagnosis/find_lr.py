@@ -90,7 +90,7 @@ def _advice(search: RateSearch, planned: int) -> LearningRate:
         "notes": _notes(search),
         "model": search.evidence.profile.model,
     }
-    if best.verdict in ("at_risk", "failing"):
+    if not search.learns or best.verdict in ("at_risk", "failing"):
         found["diagnosis"] = examine(setup, budget=0, trace=best).diagnosis
     if not search.learns:
         return LearningRate(**_no_rate(planned), reason=_comparison(search), **found)
@@ -114,6 +114,9 @@ def _no_rate(planned: int) -> dict[str, Any]:
 def _comparison(search: RateSearch) -> str:
     tried = listed([f"{rate_at(index):g}" for index in sorted(search.traces)])
     outcome = trial_outcome(search.traces[search.best].trial)
+    if search.is_tied:
+        tied = f"In {RUN_STEPS} steps, no run at {tried} beat a constant guess, so they cannot be ranked."
+        return tied if search.learns else f"{tied} None showed that it would later, so no rate is advised."
     if not search.learns:
         return f"Short runs at {tried} all failed. At {rate_at(search.best):g}, {outcome}."
     return f"Of short runs at {tried}, that at {rate_at(search.best):g} did best: {outcome}."
@@ -122,7 +125,12 @@ def _comparison(search: RateSearch) -> str:
 def _adjustments(search: RateSearch) -> list[str]:
     lower, higher = (f"{rate_at(search.best + side):g}" for side in (-1, 1))
     shifted, sentences = rate_at(search.best + search.shift), []
-    if search.blows_up_suddenly:
+    if search.has_plateau:
+        sentences.append(
+            f"The loss starts on a plateau, where {rate_at(search.plateau_edge):g} is stable. "
+            "It gets sharper once it falls, so the advice keeps a margin."
+        )
+    elif search.blows_up_suddenly:
         sentences.append(f"The range test blew up with no warning, so the advice is lowered to {lower}.")
     elif search.is_near_cliff:
         margin = ", so the advice keeps a margin" if shifted < rate_at(search.best) else ""
@@ -134,7 +142,7 @@ def _adjustments(search: RateSearch) -> list[str]:
     if round(factor := 10 ** (search.length_shift / 2), 1) != 1:
         steps = plural(search.evidence.setup.planned_steps, "step")
         sentences.append(f"For a run of {steps}, the rate is multiplied by {factor:.2g}.")
-    if round(factor := 10 ** (search.noise_shift / 2), 1) != 1:
+    if not search.has_plateau and round(factor := 10 ** (search.noise_shift / 2), 1) != 1:
         sentences.append(
             f"Momentum adds up the noise of small batches, so the rate is multiplied by {factor:.2g}."
         )
@@ -144,14 +152,18 @@ def _adjustments(search: RateSearch) -> list[str]:
 def _notes(search: RateSearch) -> tuple[str, ...]:
     setup, best = search.evidence.setup, search.traces[search.best]
     notes = []
-    if search.learns and best.verdict in ("at_risk", "failing"):
+    if search.has_plateau:
+        notes.append("New initial weights from repair often remove a plateau. Search again after it.")
+    elif search.learns and best.verdict in ("at_risk", "failing"):
         notes.append("Even the best run learned little, so a rate may not be all that this set-up needs.")
     if search.is_trained:
         notes.append(
             "The weights look trained, and short runs then favour low rates. A higher one may do better."
         )
-    elif search.learns and (
-        side := {min(search.traces): "lower", max(search.traces): "higher"}.get(search.best)
+    elif (
+        search.learns
+        and not search.has_plateau
+        and (side := {min(search.traces): "lower", max(search.traces): "higher"}.get(search.best))
     ):
         notes.append(f"No {side} rate was tried, for lack of steps, and one may do better.")
     if best.score is None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import scipy
-from torch.optim import SGD, Adagrad
+from torch.optim import ASGD, SGD, Adagrad
 
 from skipscope.diagnosis.evidence import Evidence
 from skipscope.diagnosis.forecast import CLEAR_GAIN, FAINT_GAIN
@@ -43,8 +43,12 @@ _UNSHIFTED_STEPS, _LENGTH_POWER = 400, 0.25
 """A longer run gets a lower rate, by this power of its length."""
 _QUIET_BATCH = 64
 """With fewer targets in a batch, SGD with momentum gets a lower rate, by the square root of their number."""
-_OFF_PLATEAU = 2 * FAINT_GAIN
-"""A run that has gained less needs all of its rate to get going."""
+_SGD_MARGIN, _ADAPTIVE_MARGIN = 8, 3
+"""After a plateau, the rate must be so many times lower. SGD's steps grow with the gradient, too."""
+_EXCESS_UPDATE = 0.75
+"""A rate is too high for a plateau if it changes a weight matrix by this much more than the mean needs."""
+_PLATEAU_STEPS = 3 * RUN_STEPS
+"""A run of this length needs the whole rate to leave a plateau in time, and a longer one needs less."""
 
 
 @dataclass
@@ -109,6 +113,39 @@ class RateSearch:
         return middle - last > first - middle
 
     @property
+    def is_tied(self) -> bool:
+        """Whether the runs learned the mean output and no more, so that their order is noise."""
+        return bool(self._flat) and all((each.gain or 0.0) < FAINT_GAIN for each in self.traces.values())
+
+    @property
+    def has_plateau(self) -> bool:
+        """Whether the runs are tied, or the best is only the first to leave the plateau.
+
+        A plateau is flat, so it bears rates that ruin the run once the loss starts to fall.
+        """
+        stuck = any(index < self.best for index in self._flat)
+        return self.is_tied or (stuck and (self._has_momentum or self.starts_late))
+
+    @property
+    def plateau_edge(self) -> int:
+        """The highest rate that left the plateau clearly, or reached it with moderate updates."""
+        limit = _EXCESS_UPDATE + min(self.traces[index].largest_update for index in self._flat)
+        return max(
+            index
+            for index, trace in self.traces.items()
+            if trace.gain is not None
+            and trace.gain > (-FAINT_GAIN if trace.largest_update < limit else CLEAR_GAIN / 2)
+        )
+
+    @property
+    def plateau_shift(self) -> float:
+        """From `plateau_edge` to a rate that is safe after the plateau, as far as the run's length allows."""
+        setup = self.evidence.setup
+        is_sgd = any(isinstance(each, SGD | ASGD) for each in setup.optimizers)
+        margin = _SGD_MARGIN if is_sgd else _ADAPTIVE_MARGIN
+        return -2 * math.log10(min(max(setup.planned_steps / _PLATEAU_STEPS, 1), margin))
+
+    @property
     def blows_up_suddenly(self) -> bool:
         """Whether the range test's loss exploded straight from its lowest, as a very deep network's can.
 
@@ -142,17 +179,18 @@ class RateSearch:
     @property
     def noise_shift(self) -> float:
         """With momentum, a long run on small batches dies at rates that the short runs bear."""
-        setup, losses = self.evidence.setup, self.evidence.losses
-        has_momentum = all(isinstance(each, SGD) for each in setup.optimizers) and any(
-            group["momentum"] for group in setup.groups
-        )
-        if not has_momentum or (self.traces[self.best].gain or 0.0) < _OFF_PLATEAU:
+        if not self._has_momentum:
             return 0.0
+        losses = self.evidence.losses
         targets = math.prod(losses.main.shape) / losses.classes if losses else 0
         return math.log10(min(max(targets, self.evidence.graph.inputs) / _QUIET_BATCH, 1))
 
     def advice(self) -> tuple[float, float, float]:
         """The lowest rate that should do well in the planned run, the best, and the highest."""
+        if self.has_plateau:
+            usual = (self.plateau_edge if self.is_tied else self.best + self.shift) + self.noise_shift
+            safe = min(self.plateau_edge + self.plateau_shift, usual) + self.length_shift
+            return rate_at(safe - 1), rate_at(safe), rate_at(safe)
         middle = self.best + self.shift
         highest = middle if self.blows_up_suddenly else max(self._alike) - (0.5 if self.is_near_cliff else 0)
         low, best, high = min(middle - 1, *self._alike), middle, max(middle, highest)
@@ -162,6 +200,8 @@ class RateSearch:
     @property
     def learns(self) -> bool:
         """Whether the best run is not forecast to fail, beat a constant guess, or is well on its way to."""
+        if self.is_tied:
+            return any(self.traces[index].verdict != "failing" for index in self._flat)
         trace = self.traces[self.best]
         gain, losses = trace.gain or 0.0, trace.trial.losses
         on_its_way = gain < -CLEAR_GAIN and final(losses) < losses[0] / 2
@@ -173,6 +213,19 @@ class RateSearch:
         trial, guess = self.traces[self.best].trial, self.evidence.constant_guess
         return bool(
             guess and guess.room and trial.constant_losses[0] - trial.losses[0] > CLEAR_GAIN * guess.room
+        )
+
+    @property
+    def _flat(self) -> list[int]:
+        """The runs that ended level with a constant guess."""
+        gains = {index: trace.gain for index, trace in self.traces.items()}
+        return [index for index, gain in gains.items() if gain is not None and abs(gain) < FAINT_GAIN]
+
+    @property
+    def _has_momentum(self) -> bool:
+        setup = self.evidence.setup
+        return all(isinstance(each, SGD) for each in setup.optimizers) and any(
+            group["momentum"] for group in setup.groups
         )
 
     @property
@@ -191,14 +244,20 @@ class RateSearch:
         return math.inf if trace.score == math.inf else final(trace.trial.losses)
 
     def _next_index(self) -> int | None:
-        """A neighbour of the best run or, if that learned nothing, a rate a decade beyond those tried."""
-        trace, lowest = self.traces[self.best], min(self.traces)
-        on_plateau = trace.gain is not None and abs(trace.gain) < FAINT_GAIN and self.regret(lowest) < _ALIKE
-        if on_plateau or not self._final_loss(self.best) < self._untrained_loss:
-            highest = self.traces[max(self.traces)]
-            hardly_moved = highest.largest_update < _CENTRAL_UPDATE and highest.score != math.inf
-            return max(self.traces) + 2 if hardly_moved else lowest - 2
-        return next((each for each in (self.best - 1, self.best + 1) if each not in self.traces), None)
+        """A neighbour of the best run, or of a plateau's edge, or else a decade beyond the rates tried."""
+        lowest, highest, middle = min(self.traces), max(self.traces), self.best
+        if self.is_tied or not self._final_loss(self.best) < self._untrained_loss:
+            if self._hardly_moved(highest):
+                return highest + 2
+            if not self.is_tied or (lowest in self._flat and not self._hardly_moved(lowest)):
+                return lowest - 2
+            middle = self.plateau_edge
+        sides = (1, -1) if self.is_tied else (-1, 1)
+        return next((middle + side for side in sides if middle + side not in self.traces), None)
+
+    def _hardly_moved(self, index: int) -> bool:
+        trace = self.traces[index]
+        return trace.largest_update < _CENTRAL_UPDATE and trace.score != math.inf
 
     def _central(self) -> float:
         """One step tells it, since the size of an optimiser's first step is proportional to its rate."""
