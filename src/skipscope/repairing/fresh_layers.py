@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -16,7 +17,7 @@ from skipscope.repairing.initial_values import SMALLEST_SIZES, Pattern, initial_
 
 _PROOF = 16
 """The bits of evidence that rule out chance."""
-_WITNESS = 12
+_LAYER_PROOF = 12
 """With so many, one parameter speaks for the others of its layer, which are trained along with it."""
 _HINT = 4
 """With fewer, a head could as well be trained."""
@@ -64,12 +65,9 @@ class _Layer:
     def unknown(self) -> list[Tensor]:
         return [tensor for name, tensor in self.tensors.items() if name not in self.patterns]
 
-    def kind(self, name: str) -> str | None:
-        return self.patterns[name].kind if name in self.patterns else None
-
     @property
     def bits(self) -> float:
-        return sum(pattern.bits for pattern in self.patterns.values())
+        return _bits(self.patterns.values())
 
     @property
     def trainable_patterns(self) -> dict[str, Pattern]:
@@ -77,13 +75,9 @@ class _Layer:
         return {name: each for name, each in self.patterns.items() if self.tensors[name].requires_grad}
 
     @property
-    def witnesses(self) -> list[Pattern]:
-        return list(self.trainable_patterns.values())
-
-    @property
     def is_exact(self) -> bool:
         """It is known by more than its range."""
-        return self.is_witnessed or all(each.kind != "bounded" for each in self.patterns.values())
+        return self.is_proven or all(each.kind != "bounded" for each in self.patterns.values())
 
     @property
     def looks_trained(self) -> bool:
@@ -92,8 +86,9 @@ class _Layer:
         return any(each.shape in shapes or structure(each) == "trained" for each in self.unknown)
 
     @property
-    def is_witnessed(self) -> bool:
-        return sum(each.bits for each in self.witnesses) >= _WITNESS and not self.looks_trained
+    def is_proven(self) -> bool:
+        """By its trainable parameters, which speak for the others."""
+        return _bits(self.trainable_patterns.values()) >= _LAYER_PROOF and not self.looks_trained
 
     @property
     def has_matrix(self) -> bool:
@@ -101,7 +96,12 @@ class _Layer:
 
     @property
     def has_constants(self) -> bool:
-        return sum(each.bits for each in self.witnesses if each.kind == "constant") >= _WITNESS
+        constants = (each for each in self.trainable_patterns.values() if each.kind == "constant")
+        return _bits(constants) >= _LAYER_PROOF
+
+
+def _bits(patterns: Iterable[Pattern]) -> float:
+    return sum(each.bits for each in patterns)
 
 
 def freshness(graph: Graph) -> Freshness:
@@ -110,23 +110,30 @@ def freshness(graph: Graph) -> Freshness:
     _mark_fresh(layers)
     _accept_weights_between_constants(layers)
     fresh = {name for layer in layers if layer.is_fresh for name in layer.tensors}
-    unproven = [layer for layer in layers if not fresh.issuperset(layer.tensors)]
-    doubtful = [layer for layer in unproven if not _is_incidental(layer, is_last=layer is layers[-1])]
+    others = [layer for layer in layers if not fresh.issuperset(layer.tensors)]
+    doubtful = [layer for layer in others if not _is_incidental(layer, is_last=layer is layers[-1])]
     feeding = ancestors(value for layer in doubtful for value in layer.node.inputs)
     kept = {name for value in feeding for name in value.parameters}
-    kept |= {name for layer in unproven for name in layer.tensors}
+    kept |= {name for layer in others for name in layer.tensors}
 
-    bits = {id(layer.tensors[name]): each.bits for layer in layers for name, each in layer.patterns.items()}
     free = [layer for layer in layers if kept.isdisjoint(layer.tensors)]
     if not _are_replaceable(free, doubtful, graph.output):
         kept = {name for layer in layers for name in layer.tensors}
         doubtful = doubtful or layers
-    last = doubtful[-1].name if doubtful else None
+
     # A head is often trained alone, and then only its own numbers tell.
     heads = [layer for layer in layers if layer.has_matrix][-1:]
-    is_certain = not doubtful and all(head.is_exact and head.bits >= _PROOF / 2 for head in heads)
-    unproven_head = next((head.name for head in heads if head.bits < _HINT and head.size < _SMALL_HEAD), None)
-    return Freshness(frozenset(kept), last, is_certain, unproven_head, bits)
+    return Freshness(
+        kept=frozenset(kept),
+        doubtful=doubtful[-1].name if doubtful else None,
+        is_certain=not doubtful and all(head.is_exact and head.bits >= _PROOF / 2 for head in heads),
+        unproven_head=next(
+            (each.name for each in heads if each.bits < _HINT and each.size < _SMALL_HEAD), None
+        ),
+        bits={
+            id(layer.tensors[name]): each.bits for layer in layers for name, each in layer.patterns.items()
+        },
+    )
 
 
 def _layers(graph: Graph) -> list[_Layer]:
@@ -154,11 +161,11 @@ def _mark_fresh(layers: list[_Layer]) -> None:
     latest: dict[bool, _Layer] = {}
     for before, layer in zip([None, *layers], layers, strict=False):
         alike = latest.get(layer.has_matrix)
-        if layer.bits >= _WITNESS:
-            layer.is_fresh = layer.is_witnessed or not layer.unknown
+        if layer.bits >= _LAYER_PROOF:
+            layer.is_fresh = layer.is_proven or not layer.unknown
         elif alike and alike.is_fresh:
             layer.is_fresh = _is_like(layer, alike)
-            if layer.is_fresh and layer.witnesses:
+            if layer.is_fresh and layer.trainable_patterns:
                 continue  # its kinds may be chance, so the next layer is compared with the same one
         else:
             layer.is_fresh = not layer.unknown and (before is None or before.is_fresh)
@@ -167,17 +174,21 @@ def _mark_fresh(layers: list[_Layer]) -> None:
 
 def _is_like(layer: _Layer, before: _Layer) -> bool:
     """Whether a layer has the patterns of an earlier, fresh one, as far as its size lets them show."""
-    kinds = {tensor.ndim > 1: before.kind(name) for name, tensor in before.tensors.items()}
+    earlier = {tensor.ndim > 1: before.patterns.get(name) for name, tensor in before.tensors.items()}
 
     def agrees(name: str, tensor: Tensor) -> bool:
-        expected, pattern = kinds.get(tensor.ndim > 1, "absent"), layer.patterns.get(name)
-        if pattern and (pattern.bits >= _WITNESS / 2 or expected in (pattern.kind, "absent")):
+        is_matrix, pattern = tensor.ndim > 1, layer.patterns.get(name)
+        if is_matrix not in earlier:
+            return pattern is not None
+        expected = earlier[is_matrix]
+        if pattern and (pattern.bits >= _LAYER_PROOF / 2 or (expected and expected.kind == pattern.kind)):
             return True
-        is_too_small = tensor.numel() < SMALLEST_SIZES.get(expected or "normal", 0)
-        is_foreign = (
-            expected is None and tensor.ndim > 1 and bool(layer.witnesses) and not layer.looks_trained
-        )
-        return bool(before.witnesses) and (is_too_small or is_foreign)
+        if not before.trainable_patterns:
+            return False
+        if tensor.numel() < SMALLEST_SIZES.get(expected.kind if expected else "normal", 0):
+            return True
+        # Both weights may come from another generator.
+        return not expected and is_matrix and bool(layer.trainable_patterns) and not layer.looks_trained
 
     return all(agrees(name, tensor) for name, tensor in layer.tensors.items())
 
@@ -216,7 +227,7 @@ def _is_incidental(layer: _Layer, is_last: bool) -> bool:
 def _are_replaceable(free: list[_Layer], doubtful: list[_Layer], output: Value) -> bool:
     """Whether the layers that seem fresh are so beyond chance, and the others have no need of them."""
     trainable = {name: each for layer in free for name, each in layer.trainable_patterns.items()}
-    if sum(each.bits for each in trainable.values()) < _PROOF:
+    if _bits(trainable.values()) < _PROOF:
         return False
     if not doubtful:
         return True

@@ -45,19 +45,21 @@ def initial_pattern(tensor: Tensor, layer: Sequence[Tensor]) -> Pattern | None:
         return Pattern("constant", math.inf)
     values = flat[:: math.ceil(len(flat) / _SAMPLE)].cpu().double()
     if not values.isfinite().all() or not values.any():
-        return _orthogonal(tensor)
+        return _orthogonal(tensor)  # the sample may miss all the ones of an identity
     if constant := _constant(values, most=2 if tensor.ndim < 2 else 1):
         return constant
     defaults = {each[0].numel() ** -0.5 for each in layer if each.ndim > 1 and each.numel()}
     bounds = defaults | _customary_bounds(tensor)
     is_float32 = torch.equal(values, values.float().double()) and not _is_half(values)
-    exact = is_float32 and (
-        _known_uniform(values, bounds) or _normal(flat) or _round_uniform(values) or _any_uniform(values)
-    )
-    if pattern := exact or _orthogonal(tensor):
-        return pattern
-    has_other_digits = not is_float32 or tensor.device.type != "cpu"
-    return _bounded(values, defaults if len(layer) > 1 else bounds) if has_other_digits else None
+    pattern = (_drawn(flat, values, bounds) if is_float32 else None) or _orthogonal(tensor)
+    if pattern or (is_float32 and tensor.device.type == "cpu"):
+        return pattern  # a fresh draw would have shown its last digits
+    return _bounded(values, defaults if len(layer) > 1 else bounds)
+
+
+def _drawn(flat: Tensor, values: Tensor, bounds: set[float]) -> Pattern | None:
+    """The last digits that PyTorch's generator leaves in float32. `values` is a sample of `flat`."""
+    return _known_uniform(values, bounds) or _normal(flat) or _round_uniform(values) or _any_uniform(values)
 
 
 def is_rounded_to_half(tensor: Tensor) -> bool:
@@ -116,9 +118,8 @@ def _round_uniform(values: Tensor) -> Pattern | None:
     """The same for a bound that is set by hand: 1, 2 or 5 times a power of ten."""
     largest = float(values.abs().max())
     unit = 10.0 ** math.floor(math.log10(largest))
-    found = _known_uniform(
-        values, {next(each * unit for each in (1, 2, 5, 10, 20) if each * unit >= largest)}
-    )
+    bound = next(each * unit for each in (1, 2, 5, 10, 20) if each * unit >= largest)
+    found = _known_uniform(values, {bound})
     return Pattern("any uniform", found.bits) if found and found.bits > _FEWEST_SEARCHED_BITS else None
 
 
@@ -175,9 +176,8 @@ def _orthogonal(tensor: Tensor) -> Pattern | None:
     with without_autocast(rows.device):
         products = rows @ rows.T
     # A single row is orthogonal whatever it holds, so its gain has to be 1.
-    errors = products / (products.diagonal().mean() if len(rows) > 1 else 1) - torch.eye(
-        len(rows), device="cpu"
-    )
+    squared_gain = products.diagonal().mean() if len(rows) > 1 else 1
+    errors = products / squared_gain - torch.eye(len(rows), device="cpu")
     return Pattern("orthogonal", 8 + 8 * errors.numel()) if errors.abs().max() < 32 * _ROUNDING else None
 
 
