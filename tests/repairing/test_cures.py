@@ -30,13 +30,15 @@ def test_the_short_run_fails_without_repair(name):
     assert train(SICK[name]()) < 0.7
 
 
-@pytest.mark.parametrize("norm", [nn.BatchNorm1d, nn.LayerNorm])
-def test_a_deep_normalised_stack_bears_the_rate_of_a_shallow_one(norm):
+@pytest.mark.parametrize(("norm", "rate"), [(nn.BatchNorm1d, 0.05), (nn.LayerNorm, 0.02)])
+def test_a_deep_normalised_stack_bears_the_rate_of_a_shallow_one(norm, rate):
     torch.manual_seed(0)
     blocks = [each for _ in range(40) for each in (norm(32), nn.ReLU(), nn.Linear(32, 32))]
     model = nn.Sequential(nn.Linear(64, 32), *blocks, nn.ReLU(), nn.Linear(32, 10))
     assert skipscope.repair(model, batch()).applied
-    assert train(model, optimizer=torch.optim.SGD(model.parameters(), 0.03, 0.9)) > 0.8
+    train(model, 70, torch.optim.SGD(model.parameters(), rate, 0.9, fused=True))
+    # At the full rate, the accuracy jumps from step to step, and rounding would decide where it ends.
+    assert train(model, 20, torch.optim.SGD(model.parameters(), rate / 5, 0.9, fused=True)) > 0.85
 
 
 @settings(max_examples=8, phases=[Phase.generate])
