@@ -1,25 +1,23 @@
 """Training set-ups in a broken and a fixed form. Run `python -m benchmarks.pairs`.
 
-Every broken form fails to learn and every fixed form learns, in a few seconds on one thread.
+Every broken form fails to learn and every fixed form learns, in a few seconds on one thread. A case lies in
+the file of its first finding code. Add one only for a mechanism that no other case has.
 """
 
 import importlib
 import pkgutil
 
+from benchmarks import PARTS
 from benchmarks.pairs.registry import Case
 
-GROUPS = ("reported", "tuning", "development", "rare", "common", "varied", "everyday", "unseen")
 
-
-def cases(group):
-    """The group's cases by name, from its module or from every module of its package."""
-    if group not in GROUPS:
-        raise ValueError(f"There is no group {group!r}. Choose one of {', '.join(GROUPS)}.")
-    root = importlib.import_module(f"{__name__}.{group}")
-    children = pkgutil.iter_modules(getattr(root, "__path__", []), f"{root.__name__}.")
-    found = {}
-    for module in [root, *(importlib.import_module(child.name) for child in children)]:
-        for name, value in vars(module).items():
+def cases(part="development"):
+    """The part's cases by name, from every module of its package."""
+    if part not in PARTS:
+        raise ValueError(f"There is no part {part!r}. Choose one of {', '.join(PARTS)}.")
+    package, found = importlib.import_module(f"{__name__}.{part}"), {}
+    for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+        for name, value in vars(importlib.import_module(module.name)).items():
             if isinstance(value, Case) and found.setdefault(name, value) is not value:
-                raise ValueError(f"Two cases of the group {group!r} are named {name!r}.")
+                raise ValueError(f"Two cases of the part {part!r} are named {name!r}.")
     return found

@@ -5,14 +5,14 @@ import logging
 import sys
 import warnings
 from collections import Counter
-from functools import partial
 
 import torch
 from torch.utils.data import DataLoader
 
 import skipscope
+from benchmarks import PARTS
 from benchmarks.output import fraction
-from benchmarks.pairs import GROUPS, cases
+from benchmarks.pairs import cases
 from benchmarks.pairs.registry import trains
 
 LEADING = 2  # a cause further down the list than this is easily overlooked
@@ -57,7 +57,7 @@ def describe(verdict, findings):
     return f"{verdict} [{', '.join(f'{finding.code} ({finding.severity})' for finding in findings)}]"
 
 
-def score(chosen, say, judge=diagnose):
+def score(chosen, say, judge):
     named = alarms = notes = errors = warned = 0
     told = []
     logging.getLogger("skipscope.watch").filters = [told.append]  # which also silences it
@@ -113,8 +113,10 @@ def score_peer(chosen, say):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.pairs", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help="run only these cases")
-    parser.add_argument("--group", choices=GROUPS, help="run only this group")
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help="run only these cases, or those of these codes"
+    )
+    parser.add_argument("--part", choices=PARTS, default="development")
     parser.add_argument("--quiet", action="store_true", help="print only the totals")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument(
@@ -123,9 +125,12 @@ def main():
     mode.add_argument("--peer", action="store_true", help="score torchtest2 in place of skipscope")
     mode.add_argument("--watch", action="store_true", help="train each form under skipscope.watch")
     options = parser.parse_args()
-    groups = {group: cases(group) for group in ([options.group] if options.group else GROUPS)}
-    if unknown := set(options.names).difference(*groups.values()):
-        parser.error(f"there is no case named {', '.join(sorted(unknown))}")
+    chosen, names = cases(options.part), set(options.names)
+    if unknown := names.difference(chosen, (case.codes[0] for case in chosen.values())):
+        parser.error(f"there is no case or code named {', '.join(sorted(unknown))}")
+    chosen = {name: case for name, case in chosen.items() if not names or names & {name, case.codes[0]}}
+    if not (options.verify or options.watch):  # neither tool is shown a case's own loop
+        chosen = {name: case for name, case in chosen.items() if case(False).step is None}
 
     def say(line):
         if not options.quiet:
@@ -133,22 +138,11 @@ def main():
 
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "Using a target size")  # some broken forms broadcast on purpose
-    run = (
-        verify
-        if options.verify
-        else score_peer
-        if options.peer
-        else partial(score, judge=watch if options.watch else diagnose)
+    if options.verify:
+        return int(verify(chosen, say) > 0)
+    return (
+        score_peer(chosen, say) if options.peer else score(chosen, say, watch if options.watch else diagnose)
     )
-    wrong = False
-    for group, found in groups.items():
-        chosen = {name: case for name, case in found.items() if not options.names or name in options.names}
-        if not (options.verify or options.watch):  # neither tool is shown a case's own loop
-            chosen = {name: case for name, case in chosen.items() if case(False).step is None}
-        say(f"{group}: {len(chosen)} pairs")
-        if chosen and run(chosen, say):
-            wrong = True
-    return int(wrong)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from benchmarks.pairs.data import LETTERS
+from benchmarks.pairs.data import LETTERS, WORDS
 
 
 class Net(nn.Module):
@@ -90,8 +90,104 @@ def language_model(depth, causal=True):
     return Net(run, letters=letters, places=places, layers=encoder(depth), head=nn.Linear(32, len(LETTERS)))
 
 
-def letter_loss(outputs, targets):
-    return F.cross_entropy(outputs.flatten(0, 1), targets.flatten())
+def residual(*layers):
+    return Net(lambda net, x: x + net.branch(x), branch=nn.Sequential(*layers))
+
+
+def scalar(model):
+    """The model, with the axis of its single output removed."""
+    return nn.Sequential(model, nn.Flatten(0))
+
+
+def gated_mlp(inputs, outputs, depth=2):
+    """A residual network of pre-norm SwiGLU blocks."""
+
+    def run(net, x):
+        gate, value = net.up(net.norm(x)).chunk(2, -1)
+        return x + net.down(F.silu(gate) * value)
+
+    blocks = [
+        Net(run, norm=nn.RMSNorm(32), up=nn.Linear(32, 96), down=nn.Linear(48, 32)) for _ in range(depth)
+    ]
+    return nn.Sequential(nn.Linear(inputs, 32), *blocks, nn.Linear(32, outputs))
+
+
+def image_net(outputs=10, norm=nn.Identity):
+    """Two strided convolutions and a dense head, for images of 8 by 8 pixels."""
+    layers = [m for a, b in ((1, 12), (12, 24)) for m in (nn.Conv2d(a, b, 3, 2, 1), norm(b), nn.ReLU())]
+    body = nn.Sequential(*layers, nn.Flatten())
+    return Net(lambda net, x: net.head(net.body(x)), body=body, head=mlp(96, 48, outputs))
+
+
+def stripe_net(outputs=4):
+    body = [nn.Conv2d(1, 12, 3), nn.SiLU(), nn.Conv2d(12, 16, 3, 2), nn.SiLU()]
+    return nn.Sequential(*body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, outputs))
+
+
+def u_net(outputs=1):
+    def run(net, x):
+        fine = F.relu(net.stem(x))
+        return net.head(torch.cat([fine, F.relu(net.up(F.relu(net.down(fine))))], 1))
+
+    down, up = nn.Conv2d(8, 12, 2, 2), nn.ConvTranspose2d(12, 8, 2, 2)
+    return Net(run, stem=nn.Conv2d(1, 8, 3, padding=1), down=down, up=up, head=nn.Conv2d(16, outputs, 1))
+
+
+def cloud_net(outputs=3):
+    return Net(
+        lambda net, x: net.head(net.points(x).mean(1)), points=mlp(3, 32, 32), head=mlp(32, 32, outputs)
+    )
+
+
+def motif_net(outputs=3):
+    return nn.Sequential(
+        nn.Conv1d(4, 24, 6), nn.GELU(), nn.AdaptiveMaxPool1d(1), nn.Flatten(), nn.Linear(24, outputs)
+    )
+
+
+def sequence_cnn(inputs=3, outputs=4):
+    body = nn.Sequential(nn.Conv1d(inputs, 16, 3), nn.ReLU(), nn.Conv1d(16, 16, 3), nn.ReLU(), nn.Flatten())
+    return Net(lambda net, x: net.head(net.body(x.mT)), body=body, head=nn.Linear(96, outputs))
+
+
+def sequence_lstm(inputs=3, outputs=4):
+    rnn = nn.LSTM(inputs, 32, batch_first=True)
+    return Net(lambda net, x: net.head(net.rnn(x)[1][0][-1]), rnn=rnn, head=nn.Linear(32, outputs))
+
+
+def word_bag(outputs=4):
+    return nn.Sequential(nn.EmbeddingBag(WORDS, 24), nn.Linear(24, 32), nn.GELU(), nn.Linear(32, outputs))
+
+
+def request_net(outputs=4):
+    def run(net, x):
+        return net.head(net.conv(net.words(x).mT).amax(-1))
+
+    conv = nn.Conv1d(16, 32, 3, padding=1)
+    return Net(run, words=nn.Embedding(WORDS, 16), conv=conv, head=mlp(32, 32, outputs))
+
+
+def word_gru(outputs=3):
+    rnn, head = nn.GRU(16, 32, batch_first=True), nn.Linear(32, outputs)
+    return Net(
+        lambda net, x: net.head(net.rnn(net.words(x))[0]), words=nn.Embedding(WORDS, 16), rnn=rnn, head=head
+    )
+
+
+def initialized(model, initialize):
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d):
+            initialize(layer.weight)
+            nn.init.zeros_(layer.bias)
+    return model
+
+
+def word_loss(logits, labels):
+    return F.cross_entropy(logits.reshape(-1, logits.shape[-1]), labels.reshape(-1))
+
+
+def token_loss(logits, labels):
+    return F.cross_entropy(logits.mT, labels)
 
 
 def play(probabilities, best):

@@ -9,6 +9,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from benchmarks.pairs.data import split
+from benchmarks.pairs.networks import word_loss
+
 SEED = 0
 
 
@@ -34,6 +37,10 @@ class Case:
     build: Callable
     codes: tuple
     """The finding codes that name the cause. Any one of them is right."""
+    fitted: bool = False
+    """Whether `benchmarks.survey.fit` fits the trial's forecast to it."""
+    reported: bool = False
+    """Whether it reproduces a failure that was reported in public."""
 
     def __call__(self, fixed):
         random.seed(SEED)
@@ -41,9 +48,9 @@ class Case:
         return self.build(fixed)
 
 
-def case(*codes):
+def case(*codes, **tags):
     """Makes a `Case` of a function from `fixed` to a `Setup`."""
-    return lambda build: Case(build, codes)
+    return lambda build: Case(build, codes, **tags)
 
 
 def trains(setup):
@@ -124,3 +131,39 @@ def continues_text(test, mark=0.6, pick=whole):
         return torch.cat(hits).float().mean()
 
     return Reaches(mark, measure)
+
+
+def retrieves(test, mark=0.85):
+    """The share of held-out examples whose nearest neighbour by cosine has their label."""
+
+    def measure(model):
+        codes = F.normalize(model(test[0]))
+        return (test[1][(codes @ codes.T).fill_diagonal_(-2).argmax(1)] == test[1]).float().mean()
+
+    return Reaches(mark, measure)
+
+
+def above_half(probabilities):
+    return probabilities - 0.5
+
+
+def task(judge, usual_loss):
+    """A function that splits the data and makes a `Setup` with this judge."""
+
+    def setup(data, model, optimizer, steps, loss=usual_loss, *, size=64, pick=whole, step=None, **mark):
+        batches, test = split(*data, size=size)
+        return Setup(model, optimizer, batches, loss, steps, judge(test, pick=pick, **mark), step)
+
+    return setup
+
+
+classification = task(accuracy, F.cross_entropy)
+regression = task(r_squared, F.mse_loss)
+detection = task(f_score, F.binary_cross_entropy_with_logits)
+generation = task(continues_text, word_loss)
+
+
+def pretrained(model, batches, loss=F.cross_entropy, steps=120, lr=5e-3):
+    trains(Setup(model, torch.optim.Adam(model.parameters(), lr), batches, loss, steps, bool))
+    model.zero_grad()
+    return model

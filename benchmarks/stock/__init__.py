@@ -1,7 +1,7 @@
 """Stock models that are known to train, each with a batch of inputs. Run `python -m benchmarks.stock`.
 
-Every model is small, in training mode, and initialised as its library does by default. No architecture
-occurs in two groups. The checks were built on the first five. The unseen one was first run after that.
+Every model is small, in training mode, and initialised as its library does by default. Some held-out models
+are close relatives of development models: `pi05` has nearly the configuration of `pi0`.
 """
 
 import importlib
@@ -11,7 +11,8 @@ from typing import Any
 
 from torch import nn
 
-GROUPS = ("tuning", "development", "varied", "further", "related", "unseen")
+from benchmarks import PARTS
+
 FIELDS = ("vision", "language", "audio", "diffusion", "graphs", "reinforcement", "time_series", "multimodal")
 
 
@@ -33,14 +34,14 @@ class Case:
     inputs: Callable[[], Any]
 
 
-def cases(group: str) -> dict[str, Case]:
-    """The cases of one group, by name."""
-    if group not in GROUPS:
-        raise ValueError(f"There is no group {group!r}. Choose one of {', '.join(GROUPS)}.")
+def cases(part: str = "development") -> dict[str, Case]:
+    """The cases of one part, by name."""
+    if part not in PARTS:
+        raise ValueError(f"There is no part {part!r}. Choose one of {', '.join(PARTS)}.")
     found = {}
     for field in FIELDS:
-        for name, (factory, inputs) in importlib.import_module(f"{__name__}.{group}.{field}").CASES.items():
+        for name, (factory, inputs) in importlib.import_module(f"{__name__}.{part}.{field}").CASES.items():
             if name in found:
-                raise ValueError(f"Two cases of the group {group!r} are named {name!r}.")
+                raise ValueError(f"Two cases of the part {part!r} are named {name!r}.")
             found[name] = Case(field, factory.library, factory, inputs)
     return found

@@ -18,8 +18,9 @@ import numpy as np
 import torch
 
 import skipscope
+from benchmarks import PARTS
 from benchmarks.output import print_table
-from benchmarks.stock import GROUPS, cases
+from benchmarks.stock import cases
 from skipscope.capture import Batch
 from skipscope.capture.outputs import tensors_in
 
@@ -111,7 +112,7 @@ def summary(results):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.stock", description=__doc__)
-    parser.add_argument("--group", choices=GROUPS, default="unseen")
+    parser.add_argument("--part", choices=PARTS, default="held_out")
     parser.add_argument("--only", nargs="+", help="the names of some models, or of fields")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--no-predict", action="store_true", help="leave out the theory")
@@ -122,7 +123,7 @@ def main():
     warm_up = torch.nn.TransformerEncoderLayer(8, 2, 8, activation="gelu", batch_first=True)
     skipscope.diagnose(warm_up, torch.randn(8, 4, 8), labels=torch.randint(8, (8, 4)))
     results = []
-    for name, case in cases(options.group).items():
+    for name, case in cases(options.part).items():
         if options.only and not {name, case.field} & set(options.only):
             continue
         try:

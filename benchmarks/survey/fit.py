@@ -1,7 +1,10 @@
-"""Fit the weights of the risk score and of the trial's forecast, and write them into the package.
+"""Fit the weights of the trial's forecast and of uneven attention, and write them into the package.
 
-Both are logistic regressions on the survey's tuning half, without the runs that end between failing and
-training. The forecast also sees the tuning pairs, for their many kinds of loss.
+The forecast is a logistic regression on the survey's tuning half, without the runs that end between failing
+and training. It also sees the pairs that are tagged `fitted`, for their many kinds of loss.
+
+The risk score's weights are set by hand. Fitted to the survey, they are no more often right there, and they
+warn of many stock models, which are larger than the survey's networks.
 """
 
 import json
@@ -23,49 +26,27 @@ from skipscope.diagnosis.trial import FIRST_TRIAL, STAGE, run_trial
 from skipscope.diagnosis.without_weights import predicted_evidence
 from skipscope.files import write_text
 
-RISK_PRIOR = {
-    "intercept": -9.6,
-    "steps_to_fit": 5.0,
-    "low_snr": 3.8,
-    "low_output_std": 4.4,
-    "tiny_update": 0.4,
-    "logit_scale": 2.9,
-    "nlc_clipped": 4.6,
-    "log_nlc": 2.1,
-    "grad_norm_dispersion": 5.7,
-    "low_width": 2.2,
-    "depth": 1.2,
-}
-"""A fit to MNIST under Adam at one rate. The survey mixes rates and lengths that the score cannot see, which
-would flatten every weight, so it may move them only as far as `RISK_STD` allows."""
-RISK_STD, FORECAST_STD = 0.1, 2.0
+PRIOR_STD = 2.0
 SEEN_IN_TRIAL = {"lr_too_high", "lr_too_low", "not_learning"}
 
 
-def fitted(examples, prior, std):
+def fitted(examples):
     """The likeliest weights under a normal prior. An example is its features, and whether it failed."""
-    inputs = np.array([[(features | {"intercept": 1})[name] for name in prior] for features, _ in examples])
-    signs, means = np.array([1 if failed else -1 for _, failed in examples]), np.array(list(prior.values()))
+    names = ["intercept", *examples[0][0]]
+    inputs = np.array([[(features | {"intercept": 1})[name] for name in names] for features, _ in examples])
+    signs = np.array([1 if failed else -1 for _, failed in examples])
 
     def cost(weights):
-        return np.logaddexp(0, -signs * (inputs @ weights)).sum() + (((weights - means) / std) ** 2).sum() / 2
+        return np.logaddexp(0, -signs * (inputs @ weights)).sum() + ((weights / PRIOR_STD) ** 2).sum() / 2
 
-    weights = minimize(cost, means).x
+    weights = minimize(cost, np.zeros(len(names))).x
     print(f"{len(examples)} examples, {np.mean(signs * (inputs @ weights) > 0):.1%} right", file=sys.stderr)
-    return dict(zip(prior, weights.round(2).tolist(), strict=True))
+    return dict(zip(names, weights.round(2).tolist(), strict=True))
 
 
 def scored_recipes():
     outcomes = ((recipe, outcome(share(recipe))) for recipe in population("tuning"))
     return [(recipe, result == "fails") for recipe, result in outcomes if result != "between"]
-
-
-def risk_examples():
-    for recipe, failed in scored_recipes():
-        if recipe.has_customary_rate and not recipe.slip:
-            features = Evidence.of(TrainingSetup.of(recipe.model(), recipe.task.loader())).risk.features
-            if len(features) == len(RISK_PRIOR) - 1:
-                yield features, failed
 
 
 def attention_weight():
@@ -85,7 +66,7 @@ def setups():
     for recipe, failed in scored_recipes():
         model = recipe.model()
         yield TrainingSetup.of(model, **recipe.arguments(model)), failed
-    for case in (*cases("reported").values(), *cases("tuning").values()):
+    for case in (each for each in cases().values() if each.fitted):
         for fixed in (True, False) if SEEN_IN_TRIAL.intersection(case.codes) else (True,):
             if (pair := case(fixed)).step is None:
                 loader = DataLoader(pair.batches, batch_size=None)
@@ -110,8 +91,6 @@ def forecast_examples():
 if __name__ == "__main__":
     use_one_thread()
     warnings.simplefilter("ignore")
-    WEIGHTS["risk"] = fitted(list(risk_examples()), RISK_PRIOR, RISK_STD)  # which the forecast reads
     WEIGHTS["attention"] = attention_weight()
-    examples = list(forecast_examples())
-    WEIGHTS["forecast"] = fitted(examples, dict.fromkeys(["intercept", *examples[0][0]], 0.0), FORECAST_STD)
+    WEIGHTS["forecast"] = fitted(list(forecast_examples()))
     write_text(FILE, json.dumps(WEIGHTS, indent=1) + "\n")

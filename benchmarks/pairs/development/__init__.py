@@ -1,1 +1,1 @@
-"""More pairs on which the checks were developed. No weights are fitted to them."""
+"""The pairs on which the checks are developed, in a file for each finding code."""

@@ -1,1 +1,1 @@
-"""The second group on which faults were found and fixed."""
+"""The models on which the checks are developed, in a file for each field."""

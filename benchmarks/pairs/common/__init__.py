@@ -1,1 +1,0 @@
-"""More pairs with common mistakes, on which the checks were developed too."""

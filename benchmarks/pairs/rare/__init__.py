@@ -1,1 +1,0 @@
-"""Pairs with rarer spellings of each fault, on which the checks were developed too."""

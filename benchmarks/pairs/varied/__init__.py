@@ -1,1 +1,0 @@
-"""Pairs of mixed kinds, on which the checks were developed too."""

@@ -1,1 +1,0 @@
-"""The fourth group on which faults were found and fixed."""

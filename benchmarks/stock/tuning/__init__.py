@@ -1,1 +1,0 @@
-"""The models that may be studied while thresholds and rules are chosen."""

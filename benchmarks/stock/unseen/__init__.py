@@ -1,1 +1,0 @@
-"""Models on which no threshold or rule was chosen."""

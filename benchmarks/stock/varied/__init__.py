@@ -1,1 +1,0 @@
-"""The third group on which faults were found and fixed."""
