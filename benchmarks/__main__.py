@@ -1,4 +1,4 @@
-"""Run the commands that docs/results.md names, and write their output into that page.
+"""Run the commands that docs/results.md names, and write their output into that page and the README.
 
 After an interruption, it goes on with the tables that are not from the present code and machine.
 """
@@ -6,23 +6,25 @@ After an interruption, it goes on with the tables that are not from the present 
 import argparse
 import importlib.util
 import os
-import re
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from threading import Lock
 
 from benchmarks.cache import ROOT, version
+from benchmarks.headlines import write_headlines
+from benchmarks.output import BLOCK, PAGE
 from skipscope.files import write_text
 
-PAGE = ROOT / "docs" / "results.md"
-BLOCK = re.compile(r"<!-- benchmarks\.(?P<line>.+?) -->\n.*?<!-- end ?(?P<version>\w*) -->", re.DOTALL)
 UNTIMED = (
-    *("survey --cure", "rates", "repair cures", "survey", "detection", "watch --long", "instability"),
+    *("survey --cure", "watch --long", "detection", "rates", "repair cures", "survey", "instability"),
     *("pairs", "pretrained"),
 )
 """The commands that start so time nothing, so they run side by side, on a thread each. The longest lead."""
+INDEPENDENT = ("survey --cure --only-peers",)
+"""These never call skipscope and pin the tools that they do call, so only `--only` runs them again."""
 _WRITING = Lock()
 
 
@@ -35,12 +37,14 @@ def with_output(page, line, output):
 def run(line, peer, **environment):
     """Writes a command's block, and tells whether the command succeeded."""
     print(f"python -m benchmarks.{line}", flush=True)
+    start = time.monotonic()
     command = [sys.executable, "-m", *f"benchmarks.{line}".split()]
     if peer and line == "kernels speed":
         command += ["--peer", peer]
     done = subprocess.run(
         command, stdout=subprocess.PIPE, encoding="utf-8", cwd=ROOT, env=os.environ | environment, check=False
     )
+    print(f"{line} took {(time.monotonic() - start) / 60:.1f} minutes", flush=True)
     if not done.returncode:
         with _WRITING:
             write_text(PAGE, with_output(PAGE.read_text(encoding="utf-8"), line, done.stdout))
@@ -57,16 +61,17 @@ def main():
     if not importlib.util.find_spec("lsuv"):
         parser.error('install the peers: pip install -e ".[benchmark]"')
 
-    lines = [
-        block["line"]
-        for block in BLOCK.finditer(PAGE.read_text(encoding="utf-8"))
-        if (block["line"].startswith(tuple(options.only)) if options.only else block["version"] != version())
-    ]
+    versions = {block["line"]: block["version"] for block in BLOCK.finditer(PAGE.read_text(encoding="utf-8"))}
+    if options.only:
+        lines = [line for line in versions if line.startswith(tuple(options.only))]
+    else:
+        lines = [line for line in versions if versions[line] != version() and line not in INDEPENDENT]
     untimed = list(dict.fromkeys(line for start in UNTIMED for line in lines if line.startswith(start)))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         succeeded = list(pool.map(partial(run, peer=options.peer, OMP_NUM_THREADS="1"), untimed))
     failed = [line for line, done in zip(untimed, succeeded, strict=True) if not done]
     failed += [line for line in lines if line not in untimed and not run(line, options.peer)]
+    write_headlines()
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
 
 

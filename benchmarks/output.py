@@ -1,6 +1,11 @@
 """Benchmarks print their results as Markdown, which `python -m benchmarks` copies into docs/results.md."""
 
+import re
 from itertools import chain
+from pathlib import Path
+
+PAGE = Path(__file__).parents[1] / "docs" / "results.md"
+BLOCK = re.compile(r"<!-- benchmarks\.(?P<line>.+?) -->\n.*?<!-- end ?(?P<version>\w*) -->", re.DOTALL)
 
 
 def print_table(header, rows):

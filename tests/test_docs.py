@@ -18,7 +18,8 @@ from markdown_it import MarkdownIt
 from torch import nn
 
 import skipscope
-from benchmarks.__main__ import BLOCK, with_output
+from benchmarks.__main__ import with_output
+from benchmarks.headlines import TABLE, headlines
 from skipscope.cli.app import build
 from skipscope.data import load_data, sample_batch
 from skipscope.models.registry import FAMILIES
@@ -122,15 +123,14 @@ def test_the_architecture_page_has_the_levels_that_the_linter_holds():
 
 def test_the_headline_figures_are_those_of_the_results():
     results = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
-    sections = {each.partition("\n")[0].lower().replace(" ", "-"): each for each in results.split("\n## ")}
-    rows = re.findall(
-        r"^\| \[.*?\]\(docs/results.md#(.+?)\)(.*)", PAGES[0].read_text(encoding="utf-8"), re.MULTILINE
+    (table,) = TABLE.findall(PAGES[0].read_text(encoding="utf-8"))
+    assert table == headlines(results), "run python -m benchmarks.headlines"
+    swapped = (
+        results.replace("| LSUV |", "| _ |")
+        .replace("| AnyInit |", "| LSUV |")
+        .replace("| _ |", "| AnyInit |")
     )
-    assert len(rows) >= 6
-    for anchor, row in rows:
-        written = "".join(block[0] for block in BLOCK.finditer(sections[anchor]))
-        for figure in re.findall(r"\*\*(.+?)\*\*", row):
-            assert re.search(rf"[ (]{re.escape(figure)}[ )]", written), figure
+    assert table != headlines(swapped)
 
 
 def test_a_benchmark_rewrites_only_its_own_block():

@@ -109,18 +109,15 @@ def initialised(recipe, initialise):
     return train(recipe, model)
 
 
-def cures(half, peers):
+def cures(half, own, peers):
     outcomes = {}
     for recipe in population(half):
         if outcome(share(recipe)) != "fails":
             continue
-        runs = dict(
-            zip(
-                ("Repair, at the old rate", "Repair, at the rate that it advises"),
-                remembered(f"survey/{recipe}", lambda recipe=recipe: repaired(recipe)),
-                strict=True,
-            )
-        )
+        runs = {}
+        if own:
+            old, advised = remembered(f"survey/{recipe}", lambda recipe=recipe: repaired(recipe))
+            runs = {"Repair, at the old rate": old, "Repair, at the rate that it advises": advised}
         for name, peer in PEERS.items() if peers else ():
             runs[name] = remembered(
                 f"survey/{name}/{recipe}", lambda recipe=recipe, peer=peer: initialised(recipe, peer)
@@ -150,12 +147,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.survey", description=__doc__)
     parser.add_argument("--half", choices=HALVES, default="unseen")
     parser.add_argument("--cure", action="store_true", help="repair the runs that fail, and train them again")
-    parser.add_argument("--no-peers", action="store_true", help="leave out He, LSUV and AnyInit")
+    methods = parser.add_mutually_exclusive_group()
+    methods.add_argument("--no-peers", action="store_true", help="leave out He, LSUV and AnyInit")
+    methods.add_argument("--only-peers", action="store_true", help="leave out the repair")
     parser.add_argument("--no-weights", action="store_true", help="judge the verdict from theory alone")
     options = parser.parse_args()
     use_one_thread()
     warnings.simplefilter("ignore")
     if options.cure:
-        cures(options.half, not options.no_peers)
+        cures(options.half, not options.only_peers, not options.no_peers)
     else:
         (without_weights if options.no_weights else verdicts)(options.half)
