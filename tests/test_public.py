@@ -12,7 +12,7 @@ import typer
 
 import skipscope
 from skipscope.cli.app import build
-from skipscope.diagnosis.findings import BEFORE_TRIAL, LAST_RESORT, MATTERS_OF_DEGREE, MISTAKES
+from skipscope.codes import all_codes
 from skipscope.models.registry import FAMILIES
 from skipscope.runs.recipe import PRESETS
 
@@ -23,7 +23,7 @@ PACKAGES = (skipscope, skipscope.data, skipscope.models, skipscope.detection)
 OPERATORS = {"__getitem__", "__contains__", "__iter__", "__len__", "__add__", "__sub__", "__mul__", "__neg__"}
 ONLY = {"Signal": {"shape", "apply", "scale_variance", *OPERATORS}}
 PRIVATE = {
-    "Loaded": {"inferred"},
+    "Loaded": {"inferred", "source"},
     "Run": {"manifest"},
     "Watch": {"__init__"},
     "Data": {"imagenet_indices", "may_be_regression"},
@@ -130,10 +130,7 @@ def interface():
         "Commands": commands(typer.main.get_command(build()), "skipscope"),
         "Models": sorted(f"{family.pattern}  {signature(family.factory)}" for family in built_in),
         "Presets": sorted(PRESETS),
-        "Findings": sorted(
-            [check.__name__ for check in (*BEFORE_TRIAL, *MISTAKES, *MATTERS_OF_DEGREE, *LAST_RESORT)]
-            + ["diverging", "stale_gradients"]
-        ),
+        "Findings": sorted(all_codes()),
     }
     return "\n\n".join("\n".join([f"# {title}", *lines]) for title, lines in sections.items()) + "\n"
 

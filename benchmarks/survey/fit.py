@@ -18,13 +18,15 @@ from torch.utils.data import DataLoader
 from benchmarks.pairs import cases
 from benchmarks.survey.outcomes import outcome, share, use_one_thread
 from benchmarks.survey.population import population
-from skipscope.diagnosis.evidence import Evidence
-from skipscope.diagnosis.predicted_response import variance_from_width
-from skipscope.diagnosis.scores import FILE, WEIGHTS
-from skipscope.diagnosis.training_setup import TrainingSetup
-from skipscope.diagnosis.trial import FIRST_TRIAL, STAGE, run_trial
-from skipscope.diagnosis.without_weights import predicted_evidence
+from skipscope.diagnosis.collectors.measured_pass import measure
+from skipscope.diagnosis.collectors.network import Network
+from skipscope.diagnosis.collectors.predicted_pass import predict_facts
+from skipscope.diagnosis.collectors.predicted_response import variance_from_width
+from skipscope.diagnosis.collectors.response import Response
+from skipscope.diagnosis.collectors.scores import FILE, WEIGHTS
+from skipscope.diagnosis.collectors.trial import FIRST_TRIAL, STAGE, run_trial
 from skipscope.files import write_text
+from skipscope.trials.training_setup import TrainingSetup
 
 PRIOR_STD = 2.0
 SEEN_IN_TRIAL = {"lr_too_high", "lr_too_low", "not_learning"}
@@ -55,10 +57,11 @@ def attention_weight():
     for recipe, _ in scored_recipes():
         if recipe.family == "transformer":
             setup = TrainingSetup.of(recipe.model(), recipe.task.loader())
-            measured, (predicted, _) = Evidence.of(setup), predicted_evidence(recipe.model, setup.batch)
-            if measured.response and predicted.response and (predicted.response.nlc or 0) > 1.5:
-                excess = measured.response.log_grad_norm_std**2 - variance_from_width(predicted)
-                ratios.append(excess / np.log(predicted.response.nlc))
+            facts, *_ = predict_facts(recipe.model, setup.batch)
+            measured, predicted = measure(setup).get(Response), facts.get(Response)
+            if measured and predicted and (predicted.nlc or 0) > 1.5:
+                excess = measured.log_grad_norm_std**2 - variance_from_width(facts[Network])
+                ratios.append(excess / np.log(predicted.nlc))
     return {"log_nlc": round(float(np.nanmedian(ratios)), 2)}
 
 
@@ -82,9 +85,9 @@ def forecast_examples():
     """One for each length at which a trial may end."""
     for index, (setup, failed) in enumerate(setups()):
         print(f"Set-up {index}", end="\r", file=sys.stderr)
-        evidence = Evidence.of(setup)
+        facts = measure(setup)
         for steps in range(STAGE, FIRST_TRIAL + 1, STAGE):
-            if features := run_trial(evidence, steps, adaptive=False).features:
+            if features := run_trial(facts, steps, adaptive=False).features:
                 yield features, failed
 
 

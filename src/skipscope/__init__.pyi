@@ -4,9 +4,6 @@ from . import data as data
 from . import detection as detection
 from . import models as models
 from .diagnosis import diagnose as diagnose
-from .diagnosis import find_lr as find_lr
-from .diagnosis import repair as repair
-from .diagnosis import seed_risk as seed_risk
 from .errors import DivergedError as DivergedError
 from .errors import InputError as InputError
 from .errors import ModelError as ModelError
@@ -26,7 +23,9 @@ from .models.registry import create_model as create_model
 from .preprocessing import Preprocessing as Preprocessing
 from .records import Change as Change
 from .records import Finding as Finding
+from .records import Fix as Fix
 from .records import Layer as Layer
+from .records import Location as Location
 from .records import Sample as Sample
 from .records import Separation as Separation
 from .records import Trial as Trial
@@ -51,5 +50,8 @@ from .training.evaluation import evaluate as evaluate
 from .training.monitor import Monitor as Monitor
 from .training.result import Run as Run
 from .training.trainer import train as train
+from .tuning import find_lr as find_lr
+from .tuning import repair as repair
+from .tuning import seed_risk as seed_risk
 from .watching.watcher import Watch as Watch
 from .watching.watcher import watch as watch

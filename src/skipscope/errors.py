@@ -6,8 +6,9 @@ import signal
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from types import ModuleType
+
+from skipscope._utils.user_code import is_users_file
 
 
 class SkipscopeError(Exception):
@@ -132,8 +133,6 @@ def wrap_user_errors(
 def _users_line(error: BaseException) -> str:
     """The last line on the way to the error that is neither ours nor a library's."""
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        file = Path(frame.filename)
-        is_library = {"site-packages", "importlib"} & set(file.parts) or frame.filename.startswith("<")
-        if not (is_library or file.is_relative_to(Path(__file__).parent)):
-            return f" (line {frame.lineno} of {file})"
+        if is_users_file(frame.filename) and frame.line:
+            return f" (line {frame.lineno} of {frame.filename})"
     return ""

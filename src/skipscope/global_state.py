@@ -84,6 +84,15 @@ def isolated(work: Callable[[], Result], devices: Iterable[torch.device] = ()) -
     return outcome.result()
 
 
+@contextmanager
+def set_to(variable: ContextVar[Result], value: Result) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
 def own_generator() -> torch.Generator | None:
     """Inside `isolated`, the generator that takes the place of the global ones."""
     return _OWN_GENERATOR.get()

@@ -4,6 +4,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 Verdict = Literal["healthy", "at_risk", "failing"]
+Severity = Literal["note", "at_risk", "failing"]
+Subject = Literal["data", "loss", "optimiser", "network", "loop"]
+FixKind = Literal[
+    "lr", "warmup", "weights", "add_skip", "add_gate", "add_norm", "pre_norm", "scale_branches", "edit"
+]
 Source = Literal["measured", "exact", "approximate", "resumed", "unreliable"]
 
 
@@ -61,16 +66,46 @@ class Layer:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Location:
+    """A line of the user's own code."""
+
+    file: str
+    line: int
+    text: str = ""
+    """What stands there, without its indentation."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Fix:
+    """One change that may cure a fault. Its losses are None if it was not tried."""
+
+    kind: FixKind
+    value: float | None = None
+    """The peak rate for "lr", and the branch's factor for "add_skip" and "scale_branches"."""
+    loss_before: float | None = None
+    """The loss at the end of a trial on the user's batches, without the change."""
+    loss_after: float | None = None
+    group_lrs: tuple[float, ...] = ()
+    """The peak rate of each parameter group, where the fix sets them or was tried at them."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Finding:
     """One fault: where it starts, what causes it and what to do."""
 
     code: str
-    severity: Literal["note", "at_risk", "failing"]
+    severity: Severity
     layer: str
+    """The row at which it starts. It is only nominal unless the subject is the network."""
     message: str
     remedy: str
     step: int | None = None
     """In a watched run, the step at which it was seen. Steps are counted from 0."""
+    subject: Subject = "network"
+    location: Location | None = None
+    """The line to look at."""
+    fixes: tuple[Fix, ...] = ()
+    """The best first."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -7,12 +7,13 @@ import torch
 from torch import nn
 
 from benchmarks.cases import classifier, plain
-from skipscope.diagnosis.evidence import Evidence
-from skipscope.diagnosis.training_setup import TrainingSetup
+from skipscope.diagnosis.collectors.measured_pass import measure
+from skipscope.diagnosis.collectors.response import Response
+from skipscope.trials.training_setup import TrainingSetup
 
 
 def response(model, inputs):
-    return Evidence.of(TrainingSetup.of(model, inputs)).response
+    return measure(TrainingSetup.of(model, inputs)).get(Response)
 
 
 def test_a_linear_network_has_unit_sensitivity(images):

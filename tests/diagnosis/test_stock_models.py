@@ -15,7 +15,7 @@ from benchmarks.stock import cases
 from benchmarks.stock.__main__ import angle_errors, built
 from skipscope.theory import agreement
 
-CASES = cases("tuning") | cases("further") | cases("related")
+CASES = cases()
 CHAOTIC = ["efficientnet_b0", "inception_v3_timm", "dla46_c", "deeplabv3"]
 SOUND = ["repvgg_a0", "llama_left_padded", "lstm_language_model", "vae_two_latents", "vq_vae", "clip"]
 SOUND += ["data2vec_xvector", "unimp", "gcnii", "glpn", "lightgcn", "pan", "sew"]
@@ -125,7 +125,7 @@ def test_a_buffer_that_is_filled_in_parts_is_no_overflow():
 
 def test_the_examples_that_autoformer_mixes_in_eval_mode_are_found():
     """It tiles its delays over the heads with `repeat`, where `repeat_interleave` is due."""
-    model, inputs = built_or_skipped(cases("development")["autoformer"])
+    model, inputs = stock("autoformer")
     found = skipscope.diagnose(model, inputs, predict=False).findings
     changed = {name: torch.cat([each[:1], each[1:].flip(0)]) for name, each in inputs.items()}
     with torch.no_grad():
@@ -145,7 +145,7 @@ def test_the_examples_that_autoformer_mixes_in_eval_mode_are_found():
     ],
 )
 def test_a_design_is_not_taken_for_the_fault_that_it_resembles(name, code):
-    model, inputs = built_or_skipped(cases("varied")[name])
+    model, inputs = stock(name)
     assert code not in [each.code for each in skipscope.diagnose(model, inputs, predict=False).findings]
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import skipscope
-from skipscope.diagnosis.probe import Probe
+from skipscope.diagnosis.collectors.response import Probe
 from skipscope.measurement import pair_angles
 from tests.measurement.reference import InFloat32, large_input
 

@@ -110,6 +110,7 @@ def diverged(depth=3):
         code="lr_too_high",
         severity="failing",
         layer="head",
+        subject="optimiser",
         message="The rate of 30 is too high.",
         remedy="Lower it.",
     )

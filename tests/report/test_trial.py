@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import pytest
 
+from skipscope import Location
 from skipscope.report import Repair, plots, table, trial_plots
 from skipscope.report.curves import Network
 from skipscope.report.format import share
-from skipscope.report.phrases import trial_outcome, with_layer_name
+from skipscope.report.phrases import trial_outcome
 from tests.report.made_up import diverged, finding, trial, tried
 from tests.report.test_drawing import Page
 
@@ -55,9 +56,11 @@ def test_a_finding_about_the_set_up_points_at_no_layer():
     assert "^ stem" in str(replace(result, findings=(*result.findings, finding("stem"))))
 
 
-@pytest.mark.parametrize(("code", "led"), [("bad_data", False), ("stuck", False), ("collapse", True)])
-def test_only_a_message_without_a_place_is_led_by_its_layer(code, led):
-    assert with_layer_name(replace(finding("stem", code), message="Oh.")) == ("stem: Oh." if led else "Oh.")
+def test_the_line_is_quoted_as_text():
+    location = Location(file="/work/<b>net.py", line=31, text="x = '<script>' \x1b[2J [red]")
+    result = replace(diverged(), findings=(replace(finding("stem"), location=location),))
+    assert r"/work/<b>net.py:31    x = '<script>' \x1b[2J [red]" in str(result)
+    assert "&lt;b&gt;net.py:31" in result.to_html() and "&lt;script&gt;" in result.to_html()
 
 
 def test_a_repair_gives_the_rate_and_each_remedy_once():

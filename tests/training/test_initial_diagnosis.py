@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 import torch
+from skipscope.loading.flag_wording import for_training
 from torch import nn
 
 import skipscope
-from skipscope.loading.flag_wording import for_training
 from skipscope.runs.recipe import Recipe
 from skipscope.training import initial_diagnosis, linear_probe, trainer
 from skipscope.training.optimizers import build_optimizers

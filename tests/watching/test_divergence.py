@@ -11,6 +11,10 @@ import skipscope
 from benchmarks.instability import onset
 from benchmarks.pairs.networks import mlp
 from skipscope.capture import Batch
+from skipscope.diagnosis.facts import Facts
+from skipscope.diagnosis.findings import finding_of
+from skipscope.diagnosis.judge import faults_in
+from skipscope.diagnosis.locator import Locator
 from skipscope.measurement.sampler import Sampler
 from skipscope.watching.divergence import Divergence, LossRise
 from tests.watching.loops import (
@@ -103,10 +107,8 @@ def test_a_layer_that_goes_wrong_is_named_though_the_loss_is_calm(quantity, firs
     def warning(values):
         divergence = Divergence()
         for step, value in zip((0, 100), values, strict=True):
-            finding = divergence.after_samples(
-                [skipscope.Sample(step=step, layer="a.3", **{quantity: value})]
-            )
-        return finding
+            trends = divergence.after_samples([skipscope.Sample(step=step, layer="a.3", **{quantity: value})])
+        return next((finding_of(each, Facts(), Locator()) for each in faults_in(trends)), None)
 
     assert words in warning((first, last)).message and warning((first, last)).layer == "a.3"
     assert warning((first, first)) is warning((last, last)) is None

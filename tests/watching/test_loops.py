@@ -355,9 +355,9 @@ def test_a_mistake_in_the_loop_is_named_once_with_its_step(train, code, step, ca
 
 
 @pytest.mark.filterwarnings("ignore:Using a target size")
-@pytest.mark.parametrize("name", cases("reported"))
+@pytest.mark.parametrize("name", [name for name, case in cases().items() if case.reported])
 def test_a_reported_failure_is_named_from_its_training_alone(name):
-    case = cases("reported")[name]
+    case = cases()[name]
     broken, fixed = case(False), case(True)
     assert set(codes(watched(lambda: trains(broken), steps=60))[:2]) & set(case.codes)
     assert watched(lambda: trains(fixed), steps=60).findings == ()

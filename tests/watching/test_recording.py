@@ -180,19 +180,19 @@ def test_logits_too_large_to_copy_are_judged_against_the_entropy_of_the_classes(
 
 @pytest.mark.filterwarnings("ignore:Using a target size", "ignore:None of the inputs have")
 @pytest.mark.parametrize(
-    ("group", "name"),
+    "name",
     [
-        ("reported", "squared_error_broadcast"),
-        ("reported", "unscaled_inputs_and_targets"),
-        ("tuning", "small_weights_in_deep_stack"),
-        ("development", "forecast_keeps_layer_axis"),
-        ("everyday", "broadcast_inside_micro_batches"),
+        "squared_error_broadcast",
+        "unscaled_inputs_and_targets",
+        "small_weights_in_deep_stack",
+        "forecast_keeps_layer_axis",
+        "broadcast_inside_micro_batches",
     ],
 )
-def test_a_model_that_is_too_large_to_copy_has_its_fault_named(group, name, monkeypatch):
+def test_a_model_that_is_too_large_to_copy_has_its_fault_named(name, monkeypatch):
     monkeypatch.setattr(budget, "PROBES", 0)
-    broken, fixed = (watched(partial(trains, cases(group)[name](is_fixed))) for is_fixed in (False, True))
-    assert codes(broken)[0] in cases(group)[name].codes and (fixed.verdict, codes(fixed)) == (
+    broken, fixed = (watched(partial(trains, cases()[name](is_fixed))) for is_fixed in (False, True))
+    assert codes(broken)[0] in cases()[name].codes and (fixed.verdict, codes(fixed)) == (
         "healthy",
         [],
     )

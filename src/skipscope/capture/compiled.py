@@ -13,10 +13,13 @@ from torch import Tensor, fx
 from torch.autograd.graph import saved_tensors_hooks
 
 from skipscope import _torch
+from skipscope._utils.user_code import is_users_file
 from skipscope.capture.passive import PassiveRecorder
 from skipscope.capture.portable import CASTS, is_pytorchs, widened
+from skipscope.capture.tracker import REPLAYED_LINE
+from skipscope.global_state import set_to
 from skipscope.graph import ModuleCall, Value
-from skipscope.graph.nodes import substitute
+from skipscope.graph.nodes import Line, substitute
 
 _META = torch.device("meta")
 _ARITHMETIC = {"_operator", "operator", "builtins", "math"}
@@ -40,6 +43,7 @@ class _Step(NamedTuple):
     kwargs: Any
     frames: tuple[_Frame, ...]
     gives_value: bool
+    line: Line | None
 
 
 class CompiledGraph:
@@ -90,7 +94,8 @@ class CompiledGraph:
             given, keywords = fx.node.map_arg((step.args, step.kwargs), known.__getitem__)
             if step.node.op == "output":
                 return given[0]
-            known[step.node] = result = _result_of(step, recorder, _plain(given), _plain(keywords))
+            with set_to(REPLAYED_LINE, step.line):
+                known[step.node] = result = _result_of(step, recorder, _plain(given), _plain(keywords))
         return ()
 
     def _roots(self, recorder: PassiveRecorder, inputs: dict[fx.Node, Any]) -> dict[str, tuple[int, str]]:
@@ -120,7 +125,9 @@ def _step_of(node: fx.Node, module: fx.GraphModule) -> _Step:
         _, variable, *path = (each for each in re.findall(r"\w+", expression) if each not in _SYNTAX)
         frames.append(_Frame(call, variable, tuple(path)))
     gives_value = isinstance(node.meta.get("example_value"), _VALUES)
-    return _Step(node, target, node.args, node.kwargs, tuple(frames), gives_value)
+    stack = re.findall(r'File "(.+)", line (\d+)', node.stack_trace or "")
+    line = next((Line(file, int(number)) for file, number in reversed(stack) if is_users_file(file)), None)
+    return _Step(node, target, node.args, node.kwargs, tuple(frames), gives_value, line)
 
 
 def _result_of(step: _Step, recorder: PassiveRecorder, args: Any, kwargs: Any) -> Any:

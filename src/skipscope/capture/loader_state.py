@@ -15,8 +15,9 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from skipscope import _torch
+from skipscope._utils.user_code import is_users_class
 from skipscope.capture.snapshot import CHANNELS, LARGEST_CONTAINER, SIGNALS, WORKERS, Refusal, Snapshot, holds
-from skipscope.capture.variables import UserCode, Variable, is_plain_class, is_users_class
+from skipscope.capture.variables import UserCode, Variable, is_plain_class
 from skipscope.errors import InputError
 
 _FILES = io.IOBase, mmap.mmap

@@ -94,6 +94,7 @@ class _OwnPass(Recorder):
 
     def run(self, grad: bool) -> Graph:
         modules = [member.module for member in self.members.values() if member.path]
+        self.tracker.runner = _OwnPass.run.__code__
         with torch.inference_mode(False), torch.set_grad_enabled(grad):
             self._enter_constants()
             args, kwargs = self._enter_inputs()
@@ -117,7 +118,7 @@ class _OwnPass(Recorder):
     def continue_through(self, graph: Graph, grad: bool, loss: Loss) -> Graph:
         """A copy of the graph that goes on through a loss, which is recorded on what the model returned."""
         tracker, entered = self.tracker, []
-        tracker.nodes = list(tracker.nodes)
+        tracker.nodes, tracker.runner = list(tracker.nodes), _OwnPass.continue_through.__code__
 
         def enter(target: Tensor) -> Tensor:
             target = target.detach().to(self.device, copy=True)

@@ -29,8 +29,9 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from skipscope._torch import LoaderIterator
+from skipscope._utils.user_code import is_users_class
 from skipscope.capture.containers import CONTAINERS, contents, refill
-from skipscope.capture.variables import CACHED_FUNCTION, Variable, is_users_class
+from skipscope.capture.variables import CACHED_FUNCTION, Variable
 from skipscope.errors import InputError
 
 LARGEST_CONTAINER = 4096

@@ -3,6 +3,8 @@
 import weakref
 from collections import Counter
 from collections.abc import Callable, Container, Hashable
+from contextvars import ContextVar
+from types import CodeType
 from typing import NamedTuple
 
 import torch
@@ -10,11 +12,16 @@ from torch import Tensor
 
 from skipscope._torch import in_custom_function, version, view_base, without_dispatch_modes
 from skipscope.capture.axes import follow
+from skipscope.capture.source import running_line
 from skipscope.graph import ModuleCall, Node, Value, ops
+from skipscope.graph.nodes import Line
 
 Observer = Callable[[Value, Tensor], None]
 """Sees each signal that may become a row, as soon as it is made."""
 Reference = Callable[[], Tensor | None]
+
+REPLAYED_LINE = ContextVar[Line | None]("replayed_line", default=None)
+"""While a record is run in place of the user's code, the line for which its operation stands."""
 
 
 class _Binding(NamedTuple):
@@ -46,6 +53,8 @@ class Tracker:
         """Signals that were turned into arrays or lists."""
         self.unseen: set[Node] = set()
         """The placeholders for code that the recorder cannot see into."""
+        self.runner: CodeType | None = None
+        """The function of ours that called the model. The lines outside it are no part of the pass."""
         self._calls = Counter[Hashable]()
         self._bindings: dict[int, _Binding] = {}
         self._writes: dict[int, list[_Write]] = {}
@@ -95,6 +104,7 @@ class Tracker:
         weighted = varies and (weighted or bool(parameters))
         node.call, node.module, node.block = self.call, self.call.path, self.call.block
         node.opaque, node.grad_enabled = in_custom_function(), torch.is_grad_enabled()
+        node.line = REPLAYED_LINE.get() or running_line(self.runner)
         kind = node.module, node.op, parameters, varies, weighted
         self._calls[kind] += 1
         node.key = kind, self._calls[kind]

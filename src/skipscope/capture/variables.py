@@ -4,21 +4,19 @@ That is its globals, closures and class attributes, and the attributes of plain 
 """
 
 import dis
-import sys
-import sysconfig
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache, lru_cache, partial
-from pathlib import Path
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
+
+from skipscope._utils.user_code import is_users_class, is_users_function, is_users_module
 
 MISSING = object()
 CACHED_FUNCTION = type(cache(int))
 
-_NOT_THE_USERS = sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<frozen"
 _PROTOCOLS = frozenset({"__call__", "__iter__", "__next__", "__getitem__", "__getitems__", "__len__"})
 _READS = {"LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD"}
 _WRITES = {"STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"}
@@ -103,7 +101,7 @@ class UserCode:
         elif is_plain_class(kind):
             self._owners.append((vars(item), set()))
             self._attributes.add(id(vars(item)))
-        elif kind is ModuleType and _is_users_module(item):
+        elif kind is ModuleType and is_users_module(item):
             self._owners.append((vars(item), set()))
         for inner in _code_in(item):
             yield from self._enter(inner)
@@ -144,24 +142,6 @@ def is_plain_class(kind: type) -> bool:
     if not kind.__dictoffset__ or kind in (Namespace, SimpleNamespace):
         return bool(kind.__dictoffset__)
     return all(is_users_class(each) and _PROTOCOLS.isdisjoint(vars(each)) for each in kind.__mro__[:-1])
-
-
-def is_users_class(kind: type) -> bool:
-    return _is_users_module(sys.modules.get(kind.__module__))
-
-
-def is_users_function(function: Any) -> bool:
-    return hasattr(function, "__code__") and _is_users_file(function.__code__.co_filename)
-
-
-def _is_users_module(module: Any) -> bool:
-    """A notebook's has no file."""
-    held = getattr(module, "__dict__", {})
-    return held.get("__name__") == "__main__" or _is_users_file(held.get("__file__") or "<frozen")
-
-
-def _is_users_file(path: str) -> bool:
-    return not (path.startswith(_NOT_THE_USERS) or "site-packages" in path or "dist-packages" in path)
 
 
 class _Names(NamedTuple):

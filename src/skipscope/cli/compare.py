@@ -20,7 +20,7 @@ def compare(
     seeds: opt.Seeds = None,
     memory: opt.Memory = None,
     report: ReportFlags,
-    check: opt.Check = False,
+    checks: opt.CheckFlags,
 ) -> None:
     """Diagnose several networks, and show them side by side.
 
@@ -36,12 +36,17 @@ def compare(
             try:
                 pair = flags.load(model, data=data, progress=step)
                 diagnoses.append(
-                    pair.diagnose(seeds=seeds, memory=budget, predict=not no_predict, progress=step)
+                    pair.diagnose(
+                        seeds=seeds,
+                        memory=budget,
+                        predict=not no_predict,
+                        ignore=checks.ignored,
+                        progress=step,
+                    )
                 )
             except SkipscopeError as error:
                 if model in str(error):
                     raise
                 raise SkipscopeError(f"{model}: {error}") from error
     report.show(Comparison(diagnoses=tuple(diagnoses)))
-    if check and any(diagnosis.verdict == "failing" for diagnosis in diagnoses):
-        raise typer.Exit(1)
+    raise typer.Exit(checks.status(*(each.verdict for each in diagnoses)))

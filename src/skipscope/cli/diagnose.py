@@ -19,7 +19,7 @@ def diagnose(
     seeds: opt.Seeds = None,
     memory: opt.Memory = None,
     report: ReportFlags,
-    check: opt.Check = False,
+    checks: opt.CheckFlags,
 ) -> None:
     """Tell whether a network will train, and where and why not.
 
@@ -38,12 +38,16 @@ def diagnose(
             model, weights=weights, allocate=not no_weights, for_trial=trial.wanted, progress=progress
         )
         if no_weights:
-            diagnosis = pair.diagnose_without_weights(memory=budget, progress=progress)
+            diagnosis = pair.diagnose_without_weights(memory=budget, ignore=checks.ignored, progress=progress)
         else:
             pair, keywords = trial.prepare(pair)
             diagnosis = pair.diagnose(
-                seeds=seeds, memory=budget, predict=not no_predict, progress=progress, **keywords
+                seeds=seeds,
+                memory=budget,
+                predict=not no_predict,
+                ignore=checks.ignored,
+                progress=progress,
+                **keywords,
             )
     report.show(diagnosis)
-    if check and diagnosis.verdict == "failing":
-        raise typer.Exit(1)
+    raise typer.Exit(checks.status(diagnosis.verdict))

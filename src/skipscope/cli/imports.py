@@ -13,8 +13,8 @@ from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from types import FrameType, ModuleType
 
-_STANDARD_LIBRARY = os.__file__.removesuffix("os.py")
-_SKIPSCOPE = __file__.rsplit(os.sep, 2)[0] + os.sep
+from skipscope._utils.user_code import PACKAGE, STANDARD_LIBRARY, is_library
+
 _LOADED_BY_PYTHON = {"__main__", "encodings"}
 
 
@@ -23,7 +23,7 @@ class SeparateImports:
 
     def __init__(self) -> None:
         without_project = sys.path[0 if sys.flags.safe_path else 1 :]
-        self._path = sorted(without_project, key=lambda folder: not _is_library(folder + os.sep))
+        self._path = sorted(without_project, key=lambda folder: not is_library(folder + os.sep))
         self._searched: set[str] = set()
         self._shadowed: dict[str, ModuleSpec] = {}
         """The library for each name that a project's file has too."""
@@ -89,7 +89,7 @@ class SeparateImports:
         """Search the folders that are new on `sys.path`. A `loaded` library is never taken for a copy."""
         for folder in [each for each in sys.path if isinstance(each, str) and each not in self._searched]:
             self._searched.add(folder)
-            if folder in self._path and _is_library(folder + os.sep):
+            if folder in self._path and is_library(folder + os.sep):
                 continue
             files = set(_listing(folder))
             for name in filter(str.isidentifier, set(map(_top, files)) - _LOADED_BY_PYTHON):
@@ -110,7 +110,7 @@ class SeparateImports:
         if not library or not (found := PathFinder.find_spec(name)) or not found.origin:
             return None
         if not library.has_location:  # it is built in, or is a namespace package such as `google`
-            return library if any(map(_is_library, library.submodule_search_locations or ())) else None
+            return library if any(map(is_library, library.submodule_search_locations or ())) else None
         if os.path.realpath(found.origin) == os.path.realpath(str(library.origin)):
             return None
         return library if is_loaded or not _is_copy(found, library) else None
@@ -142,7 +142,7 @@ def standard_modules_forgotten() -> Iterator[None]:
     before = set(sys.modules)
     yield
     for name in (sys.modules.keys() - before) & sys.stdlib_module_names:
-        if _is_loaded(name, f"{_STANDARD_LIBRARY}{name}.py"):
+        if _is_loaded(name, f"{STANDARD_LIBRARY}{name}.py"):
             del sys.modules[name]
 
 
@@ -159,16 +159,12 @@ def _is_called_by_skipscope() -> bool:
     frame: FrameType | None = sys._getframe()
     while frame:
         file = frame.f_code.co_filename
-        if file.startswith(_SKIPSCOPE) and file != __file__:
+        if file.startswith(PACKAGE) and file != __file__:
             return frame.f_globals.get("__name__") != "skipscope.cli.scripts"
-        if not (file == __file__ or file.startswith("<") or _is_library(file)):
+        if not (file == __file__ or file.startswith("<") or is_library(file)):
             return False
         frame = frame.f_back
     return False
-
-
-def _is_library(path: str) -> bool:
-    return path.startswith(_STANDARD_LIBRARY) or "site-packages" in path or "dist-packages" in path
 
 
 def _is_copy(found: ModuleSpec, library: ModuleSpec) -> bool:

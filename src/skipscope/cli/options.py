@@ -5,7 +5,7 @@ import inspect
 import math
 import re
 from collections.abc import Callable
-from dataclasses import is_dataclass
+from dataclasses import dataclass, is_dataclass
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,6 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from skipscope.cli.outputs import output_check
+from skipscope.codes import known_codes
 from skipscope.errors import InputError
 from skipscope.report.results import IMAGE_SUFFIXES
 
@@ -96,7 +97,6 @@ NoPredict = Annotated[
 NoWeights = Annotated[
     bool, typer.Option("--no-weights", help="Never allocate the weights: for a model too large for memory.")
 ]
-Check = Annotated[bool, typer.Option("--check", help="Exit with status 1 if the verdict is failing.")]
 SaveScores = Annotated[
     list[Path] | None,
     typer.Option(
@@ -107,6 +107,31 @@ SaveScores = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of the summary.")]
+
+
+@dataclass
+class CheckFlags:
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="CODE", help="Leave out the findings with this code, such as chaos. Repeatable."
+        ),
+    ] = None
+    check: Annotated[bool, typer.Option("--check", help="Exit with status 1 if the verdict is failing.")] = (
+        False
+    )
+    strict: Annotated[bool, typer.Option("--strict", help="With --check, do so if it is at risk too.")] = (
+        False
+    )
+
+    def __post_init__(self) -> None:
+        if self.strict and not self.check:
+            raise InputError("--strict changes what --check lets pass. Pass --check --strict.")
+        self.ignored = known_codes(self.ignore or ())
+
+    def status(self, *verdicts: str | None) -> int:
+        failed = ("failing", "at_risk") if self.strict else ("failing",)
+        return int(self.check and any(each in failed for each in verdicts))
 
 
 def parse_options(pairs: list[str] | None) -> dict[str, Any]:

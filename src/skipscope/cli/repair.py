@@ -37,7 +37,7 @@ def repair(
     flags: RepairFlags,
     trial: TrialFlags,
     report: ReportFlags,
-    check: opt.Check = False,
+    checks: opt.CheckFlags,
 ) -> None:
     """Write initial weights with which a failing network trains.
 
@@ -59,6 +59,7 @@ def repair(
             flags.load(model, weights=weights, for_trial=trial.wanted, progress=progress)
         )
         result = pair.repair(
+            ignore=checks.ignored,
             seed=flags.seed,
             dry_run=dry_run,
             overwrite_trained=overwrite_trained,
@@ -73,5 +74,4 @@ def repair(
             write_tensors(out, pair.loaded.model.state_dict(), {"format": "pt"})
             note(f"Wrote {out}")
     report.show(result)
-    if check and failing:
-        raise typer.Exit(1)
+    raise typer.Exit(checks.status(result.after.verdict))

@@ -17,6 +17,7 @@ SETTINGS = {"allow_interspersed_args": False}
 """Whatever follows the script's name is the script's."""
 
 
+@opt.with_flag_groups
 def watch(
     script: Annotated[
         str, typer.Argument(metavar="SCRIPT.py", help="The training script or, after -m, its module.")
@@ -37,7 +38,8 @@ def watch(
     every: Annotated[
         int, typer.Option(min=1, help="The number of steps between two samples of the layers.")
     ] = 100,
-    check: opt.Check = False,
+    *,
+    checks: opt.CheckFlags,
     json: opt.Json = False,
 ) -> None:
     """Run a training script as it is, and tell what is wrong with it as it goes.
@@ -57,6 +59,6 @@ def watch(
     if out and not (os.path.isfile(out / "watch.html") and os.access(out, os.W_OK)):
         check_writable(out / "watch.html")
     process = WatchedProcess(
-        Script(script, arguments or [], module), out=out, check=check, json=json, steps=steps, every=every
+        Script(script, arguments or [], module), out=out, checks=checks, json=json, steps=steps, every=every
     )
     raise typer.Exit(process.run())

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from skipscope.cli.console import ERROR, PIPE_CLOSED, hand_over_streams, is_main_process, note_to, say
 from skipscope.cli.exits import exit_soon, force_exit, intercept_exits
 from skipscope.cli.imports import SeparateImports, standard_modules_forgotten
+from skipscope.cli.options import CheckFlags
 from skipscope.cli.scripts import INTERRUPTED, MissingModule, Script, after_import, exit_status
 from skipscope.cli.sigterm import BeforeSigterm
 from skipscope.errors import SkipscopeError, error_text
@@ -21,10 +22,12 @@ if TYPE_CHECKING:
 class WatchedProcess:
     """The process becomes the script's, so nothing that is set up here is undone."""
 
-    def __init__(self, script: Script, *, out: Path | None, check: bool, json: bool, **options: Any) -> None:
+    def __init__(
+        self, script: Script, *, out: Path | None, checks: CheckFlags, json: bool, **options: Any
+    ) -> None:
         """`options` are the other arguments of `Watch`."""
-        self._script, self._out, self._check, self._json = script, out, check, json
-        self._options = {**options, "out": out and out.absolute(), "callback": None}
+        self._script, self._out, self._checks, self._json = script, out, checks, json
+        self._options = {**options, "out": out and out.absolute(), "callback": None, "ignore": checks.ignored}
         self._process = os.getpid()
         self._results, self._notes = hand_over_streams(keep_stdout=json)
         self._imports = SeparateImports()
@@ -90,8 +93,8 @@ class WatchedProcess:
         self._note(
             "The script replaces itself with another program, which is not watched.", label="skipscope"
         )
-        status = self._conclude(0, SystemExit(0)) if self._watch or self._check else 0
-        if (self._check and status) or (self._watch and self._watch.has_stopped):
+        status = self._conclude(0, SystemExit(0)) if self._watch or self._checks.check else 0
+        if (self._checks.check and status) or (self._watch and self._watch.has_stopped):
             os._exit(status)
 
     def _force_stop(self) -> NoReturn:
@@ -104,7 +107,7 @@ class WatchedProcess:
             status = 0  # the script takes our stop for a failure
         has_failed = status % 256 != 0
         if self._status is None:
-            self._status = ERROR if self._check else 0  # in case another thread exits meanwhile
+            self._status = ERROR if self._checks.check else 0  # in case another thread exits meanwhile
             try:
                 self._end_watch(error, is_between_steps)
                 self._status = self._report(has_failed)
@@ -141,9 +144,9 @@ class WatchedProcess:
                     self._note("", report.summary(full=True))
             if self._out and self._watch.has_written:
                 self._note(f"Wrote {self._out / 'watch.html'}")
-        if self._check and report.verdict is None and not self._watch.has_checked:
+        if self._checks.check and report.verdict is None and not self._watch.has_checked:
             return ERROR if has_failed else self._fail("The set-up was not checked, so --check cannot pass.")
-        return int(self._check and report.verdict == "failing")
+        return self._checks.status(report.verdict)
 
     def _fail(self, message: str) -> int:
         self._note(message, label="Error")

@@ -1,8 +1,5 @@
-"""Findings, the verdict, and the repair that a new diagnosis confirms."""
+"""Collectors find facts, rules find faults in them, and one judge gives the verdict."""
 
 from skipscope.diagnosis.diagnose import diagnose
-from skipscope.diagnosis.find_lr import find_lr
-from skipscope.diagnosis.repair import repair
-from skipscope.diagnosis.seed_risk import seed_risk
 
-__all__ = ["diagnose", "find_lr", "repair", "seed_risk"]
+__all__ = ["diagnose"]

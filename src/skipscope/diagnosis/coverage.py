@@ -1,80 +1,135 @@
 """What a diagnosis has checked, what it has not, and how to have that checked too."""
 
-from skipscope.diagnosis.checks import eval_mode, loss_form, updates
-from skipscope.diagnosis.evidence import Evidence
-from skipscope.diagnosis.findings import Findings
+from collections.abc import Container, Iterable
+
+from skipscope.diagnosis.collectors.batches import BatchSearch
+from skipscope.diagnosis.collectors.eval_mode import runs_in_eval_mode
+from skipscope.diagnosis.collectors.network import Network
+from skipscope.diagnosis.collectors.passes import Objective, Passes
+from skipscope.diagnosis.collectors.response import Response
+from skipscope.diagnosis.facts import Facts
+from skipscope.diagnosis.judge import Judge
 from skipscope.report.format import plural
+from skipscope.report.phrases import listed
+from skipscope.report.wording import worded
+from skipscope.trials.loss_graph import LossGraph
+from skipscope.trials.result import TrialResult
+from skipscope.trials.training_setup import TrainingSetup
 
 _SHALLOW = 3
 """Nothing builds up over so few layers of weights."""
 
+_CANNOT_TELL = (
+    "The {{ 'first steps' if interface == 'watch' else 'trial' }} cannot tell whether the run will learn: "
+    "{% if trial.constant_losses %}nothing went wrong, but the loss had not yet beaten a constant guess."
+    "{% else %}the value of this loss does not measure progress against a constant guess.{% endif %}"
+)
+_NOT_GIVEN = (
+    "{% if interface == 'python' %}Pass these to have them checked too: {{ missing|join('; ') }}."
+    "{% elif interface == 'command' and not has_optimizer %}To check {{ 'the loss, ' if not has_loss }}the "
+    "optimiser and its rate, run diagnose with --optimizer, --lr and {{ 'labelled ' if not has_loss }}--data."
+    "{% elif interface == 'command' and not has_loss %}The loss was cross-entropy. To check your own, pass "
+    "loss= to skipscope.diagnose in Python.{% endif %}"
+)
+_LOOP_UNSEEN = (
+    "{% if interface in ('python', 'command') %}The training loop itself was not seen: that it clears the "
+    "gradients, steps the optimiser and switches modes. skipscope.watch checks that.{% endif %}"
+)
 
-def can_tell(evidence: Evidence) -> bool:
-    """Whether to find no fault means that the set-up is healthy."""
-    if evidence.data.has_one_class:
+
+def can_tell(judge: Judge) -> bool:
+    """Whether to report no fault means that the set-up is healthy."""
+    facts = judge.facts
+    search, setup, result = facts.get(BatchSearch), facts.get(TrainingSetup), facts.get(TrialResult)
+    if judge.has_ended or (search and search.has_one_class):
         return False
-    if evidence.setup.optimizers:
-        return evidence.fails is not None
-    return evidence.response is not None or evidence.depth <= _SHALLOW
+    if setup and setup.optimizers:
+        return result is not None and result.learns
+    return facts.get(Response) is not None or facts[Network].depth <= _SHALLOW
 
 
-def what_was_checked(findings: Findings) -> tuple[str, ...]:
-    """A failure that explains all else ends the checks."""
-    evidence, reached = findings.evidence, findings.reached
-    setup, trace, batches = evidence.setup, evidence.trace, evidence.data.batches
-    has_loss = loss_form.loss_mismatch in reached and bool(evidence.graph.loss_values)
+def has_checked_loss(judge: Judge) -> bool:
+    is_given = bool(judge.facts[Network].graph.loss_values)
+    return "loss_mismatch" in judge.reached and is_given and judge.facts.get(LossGraph) is not None
+
+
+def has_checked_optimizer(judge: Judge) -> bool:
+    has_looked = "not_updated" in judge.reached or judge.facts.get(TrialResult) is not None
+    return has_looked and bool(judge.facts[TrainingSetup].optimizers)
+
+
+def what_was_checked(judge: Judge) -> tuple[str, ...]:
+    facts, reached = judge.facts, judge.reached
+    result, batches = facts.get(TrialResult), facts[BatchSearch].batches
+    has_eval_mode = facts[TrainingSetup].has_eval_mode and "eval_mismatch" in reached
     parts = {
         "each layer's signal": True,
-        "the gradient's path": updates.stuck in reached,
+        "the gradient's path": "stuck" in reached,
         "the first batch" if batches < 2 else f"{batches:,} batches": True,
-        "eval mode": eval_mode.eval_mismatch in reached and evidence.runs_in_eval_mode,
-        "the loss": has_loss and evidence.losses is not None,
-        "the optimiser": bool(setup.optimizers) and (updates.not_updated in reached or trace is not None),
-        f"{plural(len(trace.trial.losses) if trace else 0, 'step')} of training": trace is not None,
+        "eval mode": has_eval_mode and runs_in_eval_mode(facts),
+        "the loss": has_checked_loss(judge),
+        "the optimiser": has_checked_optimizer(judge),
+        f"{plural(len(result.trial.losses) if result else 0, 'step')} of training": result is not None,
     }
     return tuple(part for part, done in parts.items() if done)
 
 
-def what_was_not(evidence: Evidence) -> tuple[str, ...]:
-    setup, trace, sentences = evidence.setup, evidence.trace, []
-    missing = {
-        "the loss (loss=)": not evidence.graph.loss_values,
-        "the optimiser and its rate (optimizer=)": not setup.optimizers,
-        "more batches (a DataLoader)": setup.loader is None,
-    }
-    if names := [name for name, is_missing in missing.items() if is_missing]:
-        sentences.append(f"Pass these to have them checked too: {'; '.join(names)}.")
-    if evidence.data.has_one_class and not (trace and trace.gain is None):  # as a generator's targets are
+def what_was_not(judge: Judge) -> tuple[str, ...]:
+    facts = judge.facts
+    setup, search, result = facts[TrainingSetup], facts[BatchSearch], facts.get(TrialResult)
+    sentences = [worded(_CANNOT_TELL, trial=result.trial)] if result and result.verdict is None else []
+    sentences.append(_not_given(setup, facts[Network]))
+    if search.has_one_class and not (
+        result and result.relative_improvement is None
+    ):  # as a generator's targets are
         sentences.append(
             "All examples that were read are of one class, so they cannot show whether the run will learn. "
             "If the data is sorted, shuffle it."
         )
-    elif evidence.data.is_partial:
-        sentences.append(f"Only {evidence.data.batches:,} batches were searched for bad values.")
-    if evidence.has_loss and evidence.losses is None:
+    elif search.is_partial:
+        sentences.append(f"Only {search.batches:,} batches were searched for bad values.")
+    if facts.get(Passes):
+        sentences += _failed_probes(facts)
+    if setup.optimizers:
+        sentences.append(worded(_LOOP_UNSEEN))
+    return tuple(filter(None, sentences))
+
+
+def _not_given(setup: TrainingSetup, network: Network) -> str:
+    has_loss, has_optimizer = bool(network.graph.loss_values), bool(setup.optimizers)
+    given = {
+        "the loss (loss=)": has_loss,
+        "the optimiser and its rate (optimizer=)": has_optimizer,
+        "more batches (a DataLoader)": setup.loader is not None,
+    }
+    missing = [name for name, is_given in given.items() if not is_given]
+    return (
+        worded(_NOT_GIVEN, missing=missing, has_loss=has_loss, has_optimizer=has_optimizer) if missing else ""
+    )
+
+
+def _failed_probes(facts: Facts) -> list[str]:
+    sentences = []
+    if facts.get(Objective) and not facts.get(LossGraph):
         sentences.append(
             "The form of the loss was not checked, since its operations cannot be run again on other "
             "predictions."
         )
-    if evidence.response is None and all(row.finite for row in evidence.profile.layers):
+    if facts.get(Response) is None and facts[Network].is_finite:
         sentences.append(
             "The faults that build up over depth were not scored, since no layer before the head both has "
             "weights and keeps the inputs apart along an axis."
-            + ("" if setup.optimizers else " A trial of the optimiser would show them.")
+            + ("" if facts[TrainingSetup].optimizers else " A trial of the optimiser would show them.")
         )
-    if not evidence.runs_in_eval_mode:
+    if not runs_in_eval_mode(facts):
         sentences.append(
             "The model does not run in eval mode on these inputs, so neither that mode nor the mixing of "
             "examples was checked."
         )
-    if trace and trace.verdict is None:
-        reason = "the value of this loss does not measure progress against a constant guess"
-        if trace.trial.constant_losses:
-            reason = "nothing went wrong, but it ended before the loss had beaten a constant guess"
-        sentences.insert(0, f"The trial cannot tell whether the run will learn: {reason}.")
-    if setup.optimizers:
-        sentences.append(
-            "The training loop itself was not seen: that it clears the gradients, steps the optimiser and "
-            "switches modes. skipscope.watch checks that."
-        )
-    return tuple(sentences)
+    return sentences
+
+
+def what_was_ignored(found: Iterable[str], ignored: Container[str]) -> tuple[str, ...]:
+    """Both hold codes."""
+    codes = [each for each in dict.fromkeys(found) if each in ignored]
+    return (f"This was found, but is ignored as you asked: {listed(codes)}.",) if codes else ()

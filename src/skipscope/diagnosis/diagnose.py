@@ -1,65 +1,23 @@
 """From a model and a batch to a verdict."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from skipscope.capture import Loss, preserved
-from skipscope.capture.modules import members, unwrapped
+from skipscope.capture import Batch, Loss
 from skipscope.capture.one_process import in_one_process
-from skipscope.diagnosis.coverage import can_tell, what_was_checked, what_was_not
-from skipscope.diagnosis.evidence import Evidence
-from skipscope.diagnosis.findings import (
-    BEFORE_TRIAL,
-    LAST_RESORT,
-    MATTERS_OF_DEGREE,
-    MISTAKES,
-    Findings,
-    verdict_of,
-)
-from skipscope.diagnosis.prediction import with_prediction
-from skipscope.diagnosis.remedies import try_remedies
-from skipscope.diagnosis.trace import Trace
-from skipscope.diagnosis.training_setup import TrainingSetup
-from skipscope.diagnosis.trial import BUDGET, run_trial
-from skipscope.diagnosis.without_weights import predicted_diagnosis
+from skipscope.codes import known_codes
+from skipscope.diagnosis.collectors.measured_pass import measure
+from skipscope.diagnosis.examine import examine
+from skipscope.diagnosis.prediction import predicted_diagnosis, with_prediction
 from skipscope.errors import InputError
 from skipscope.global_state import synchronized
-from skipscope.graph import Graph
-from skipscope.graph.layers import norm, uses_batch_statistics
-from skipscope.graph.trained import is_unused_batch_norm
 from skipscope.progress import Progress, silent
 from skipscope.report import Diagnosis
 from skipscope.theory.prediction import MEMORY
-
-FirstTrial = Callable[[Evidence], Trace]
-
-_FEW_INPUTS = 8
-"""With fewer inputs, the mean angle and the probe's variances are noisy."""
-_FAINT_ANGLE, _OPEN_GAIN = math.radians(0.5), 0.03
-"""Adam brings a gain to about this size within a hundred steps."""
-_HARMLESS_IN_TRIAL = {"eval_mismatch", "label_leak"}
-"""These spoil a run, but do not keep its training loss from falling."""
-
-
-class Examination(NamedTuple):
-    """A diagnosis, with the graph of its measured pass, its trial, and the remedy that helped most."""
-
-    diagnosis: Diagnosis
-    graph: Graph
-    trace: Trace | None
-    cure: Trace | None
-
-    @property
-    def better_rate(self) -> Trace | None:
-        return self.cure if self.cure and not self.cure.trial.new_weights else None
+from skipscope.trials.training_setup import TrainingSetup
 
 
 @synchronized
@@ -74,6 +32,7 @@ def diagnose(
     steps: int | None = None,
     clip: float | None = None,
     batch_axis: int | None = None,
+    ignore: Iterable[str] = (),
     predict: bool = True,
     memory: int = MEMORY,
     progress: Progress = silent,
@@ -97,17 +56,19 @@ def diagnose(
         steps: The length of the planned run. Without it, 1,000 steps are assumed.
         clip: The largest norm of the gradient, if training clips it.
         batch_axis: The axis of the first input that runs over the batch, where it is not found unaided.
+        ignore: The codes of findings that are neither reported nor counted in the verdict.
         predict: Whether to add the theory's profile. A built model's verdict rests on measurement alone.
         memory: The theory's budget in bytes.
         progress: Called at each step of the trial, and as the theory works through the layers.
     """
+    ignored = known_codes(ignore)
     if callable(model) and not isinstance(model, nn.Module):
         if not predict or any(each is not None for each in (loss, optimizer, scheduler, clip)):
             raise InputError(
                 "A function that builds a model is judged by theory alone, which takes no loss, optimiser or "
                 "predict=False. Call the function, and pass the model that it returns."
             )
-        return predicted_diagnosis(model, inputs, labels, batch_axis, memory, progress)
+        return predicted_diagnosis(model, Batch.of(inputs, labels, batch_axis), ignored, memory, progress)
     with in_one_process(model, optimizer):
         setup = TrainingSetup.of(
             model,
@@ -120,129 +81,8 @@ def diagnose(
             steps=steps,
             clip=clip,
         )
-        diagnosis, graph, *_ = examine(setup, progress=progress)
+        examined = examine(measure(setup), ignored=ignored, progress=progress)
+    diagnosis, graph = examined.diagnosis(), examined.measured.graph
     if not predict:
         return diagnosis
     return with_prediction(diagnosis, graph, labels=setup.batch.labels, memory=memory, progress=progress)
-
-
-@synchronized
-@torch.inference_mode(False)
-def examine(
-    setup: TrainingSetup,
-    *,
-    budget: int = BUDGET,
-    new_weights: bool = True,
-    trace: Trace | None = None,
-    trial: FirstTrial | None = None,
-    measured: Evidence | None = None,
-    progress: Progress = silent,
-) -> Examination:
-    """A diagnosis without the prediction.
-
-    Args:
-        budget: The most steps of all trials together.
-        new_weights: Whether to try them as a remedy, besides other rates.
-        trace: A trial that has already run, and takes the place of the first.
-        trial: Makes the first trial's trace, in another way than by training.
-        measured: The evidence of a pass that has already run.
-    """
-    measured = measured or Evidence.of(setup)
-    notes = []
-    with as_in_training(measured) as evidence:
-        if evidence is not measured and any(map(uses_batch_statistics, evidence.graph.nodes)):
-            notes.append(
-                "The rows show eval mode, in which a BatchNorm that has seen no data does not normalise. "
-                "The findings are for the batch statistics that training will use."
-            )
-        evidence.trace = trace
-        findings = _findings(
-            evidence, trial or partial(run_trial, progress=progress), budget, new_weights, progress
-        )
-        found, checked, unchecked = findings.in_order(), what_was_checked(findings), what_was_not(evidence)
-    if evidence.trained and not evidence.trace:
-        notes.append("The weights look trained, so only faults that would stop any further learning count.")
-    if evidence.graph.inputs < _FEW_INPUTS:
-        notes.append(
-            f"The verdict rests on only {evidence.graph.inputs} inputs. With 32 or more it is more certain."
-        )
-    diagnosis = Diagnosis(
-        verdict=verdict_of(found, can_tell=can_tell(evidence)),
-        findings=found,
-        measured=measured.profile,
-        notes=tuple(notes),
-        trial=evidence.trace.trial if evidence.trace else None,
-        remedy_trials=tuple(each.trial for each in evidence.remedies),
-        checked=checked,
-        unchecked=unchecked,
-    )
-    return Examination(diagnosis, measured.graph, evidence.trace, evidence.cure)
-
-
-def require_loss(evidence: Evidence) -> None:
-    if evidence.setup.optimizers and not evidence.has_loss:
-        raise InputError(
-            "A trial of the optimiser needs a loss, but the model returns none, and no labels fit its "
-            "output. Pass a function loss(output, labels) as loss=."
-        )
-
-
-def _findings(
-    evidence: Evidence, trial: FirstTrial, budget: int, new_weights: bool, progress: Progress
-) -> Findings:
-    """Run the trial, look for a mistake and, if none explains a failure, try remedies."""
-    require_loss(evidence)
-    findings = Findings(evidence)
-    findings.run(BEFORE_TRIAL)
-    if evidence.setup.optimizers and evidence.can_train and not (findings.complete or evidence.trace):
-        evidence.trace = trial(evidence)
-    findings.run(MISTAKES)
-    unexplained = not set(findings.faults) - _HARMLESS_IN_TRIAL
-    if evidence.fails and unexplained:
-        evidence.suspect_large_outputs()
-        if evidence.setup.can_step:
-            evidence.remedies = try_remedies(evidence, budget, new_weights=new_weights, progress=progress)
-        evidence.sought_remedy = bool(evidence.remedies) or not evidence.setup.can_step
-    evidence.trust_trial()
-    if evidence.trace is None and not findings.complete and _opens_in_training(evidence):
-        evidence.risk = replace(evidence.risk, overruled=False)
-    findings.run(MATTERS_OF_DEGREE)
-    if not set(findings.faults) - _HARMLESS_IN_TRIAL:
-        findings.run(LAST_RESORT)
-    return findings
-
-
-def _opens_in_training(evidence: Evidence) -> bool:
-    """Whether a faint output is sound once its branches' tiny gains have grown, as in a few steps they do."""
-    if evidence.risk.verdict == "healthy" and evidence.body[-1].angle > _FAINT_ANGLE:
-        return False
-    gains = {
-        value.tensor
-        for node in evidence.graph.nodes
-        if not node.trunk and node.outputs[0].signal and (node.op == "mul" or norm(node))
-        for value in [each for each in node.inputs if each.parameter][:1]
-        if value.tensor is not None
-        and value.tensor.requires_grad
-        and value.tensor.abs().max() < _OPEN_GAIN / 3
-    }
-    if not gains or not evidence.setup.can_run:
-        return False
-    with preserved(evidence.setup.model):
-        for gain in gains:
-            gain.data = torch.full_like(gain, _OPEN_GAIN)
-        opened = Evidence.of(evidence.setup)
-        return opened.risk.verdict == "healthy" and opened.body[-1].angle > _FAINT_ANGLE
-
-
-@contextmanager
-def as_in_training(measured: Evidence) -> Iterator[Evidence]:
-    """Let each BatchNorm that is in eval mode, and has never run, use the batch's statistics."""
-    model = measured.setup.model
-    paths = {node.module for node in measured.graph.nodes if is_unused_batch_norm(node)}
-    idle = [
-        each.module for each in members(unwrapped(model)) if each.path in paths and not each.module.training
-    ]
-    with preserved(model) if idle else nullcontext():
-        for module in idle:
-            module.training = True
-        yield Evidence.of(measured.setup) if idle else measured

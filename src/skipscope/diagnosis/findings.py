@@ -1,158 +1,59 @@
-"""The list of checks, from causes to effects. A check's name is the code of its finding."""
+"""Makes a finding of a judged fault: its words, its line, and its fixes with their trials' losses."""
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
-from typing import get_args
+from dataclasses import replace
 
-from skipscope.diagnosis.checks import (
-    data,
-    depth,
-    eval_mode,
-    layers,
-    leak,
-    loss_form,
-    loss_terms,
-    mixing,
-    numerics,
-    rates,
-    updates,
-)
-from skipscope.diagnosis.evidence import Evidence
-from skipscope.diagnosis.fault import Fault, Severity
-from skipscope.errors import CannotRunError
-from skipscope.records import Finding, Verdict
-
-Check = Callable[[Evidence], Fault | None]
-Checks = Mapping[Check, tuple[Check, ...] | None]
-"""Each check, with the effects that are not reported beside it. With None, a failure explains all others."""
-
-_FADING = (depth.collapse, depth.vanishing_activations, depth.vanishing_gradients)
-_CHAOS = (depth.chaos, depth.rank_collapse)
-_TOO_LARGE = (depth.exploding_activations, depth.saturated_units, layers.oversized_head)
-
-BEFORE_TRIAL: Checks = {data.bad_data: None}
-
-MISTAKES: Checks = {
-    updates.low_precision: None,
-    layers.bottleneck: None,
-    layers.norm_eps: (*_FADING, layers.dead_units),
-    numerics.overflow: None,
-    updates.stuck: None,
-    updates.not_updated: (),
-    layers.dead_units: None,
-    layers.identical_units: None,
-    loss_terms.loss_broadcast: (loss_form.loss_mismatch, loss_terms.unbalanced_loss),
-    loss_form.loss_mismatch: (mixing.batch_mixing, loss_terms.unbalanced_loss),
-    mixing.batch_mixing: (leak.label_leak, *_FADING, *_CHAOS),
-    leak.label_leak: (),
-    data.input_scale: (*_TOO_LARGE, *_FADING, *_CHAOS, depth.token_collapse, loss_terms.unbalanced_loss),
-    data.target_scale: (),
-    loss_terms.unbalanced_loss: (),
-    numerics.exploding_gradients: None,
-    eval_mode.eval_mismatch: (),
-}
-"""These lie in one place, and need no remedy to be tried."""
-
-MISTAKE_CODES = frozenset(check.__name__ for check in {**BEFORE_TRIAL, **MISTAKES})
-
-_READ_NUMBERS = {
-    updates.low_precision,
-    loss_terms.loss_broadcast,
-    loss_form.loss_mismatch,
-    mixing.batch_mixing,
-    leak.label_leak,
-    data.input_scale,
-    data.target_scale,
-    loss_terms.unbalanced_loss,
-    numerics.exploding_gradients,
-    eval_mode.eval_mismatch,
-}
-WITHOUT_NUMBERS: Checks = {
-    check: effects for check, effects in MISTAKES.items() if check not in _READ_NUMBERS
-}
-"""The mistakes that the graph and the predicted rows show."""
-
-MATTERS_OF_DEGREE: Checks = {
-    rates.lr_too_high: (),
-    rates.lr_too_low: (),
-    layers.oversized_head: (),
-    depth.open_gates: (*_FADING, *_CHAOS, depth.saturated_units, depth.exploding_activations),
-    depth.exploding_activations: (*_CHAOS, depth.collapse, depth.token_collapse, depth.saturated_units),
-    depth.saturated_units: (*_CHAOS, depth.vanishing_gradients),
-    depth.vanishing_activations: (*_FADING, depth.rank_collapse),
-    depth.token_collapse: (*_CHAOS, depth.collapse),
-    depth.collapse: (*_CHAOS, depth.vanishing_gradients),
-    depth.dropout_noise: (depth.vanishing_gradients, depth.rank_collapse),
-    depth.chaos: (depth.rank_collapse,),
-    depth.rank_collapse: (depth.vanishing_gradients,),
-    depth.vanishing_gradients: (depth.slow_learning,),
-    depth.slow_learning: (),
-}
-"""The risk score, or the trial and its remedies, decide whether these count."""
-
-LAST_RESORT: Checks = {rates.not_learning: ()}
-
-_CAUSES_AT_ANY_SEVERITY = {
-    loss_terms.loss_broadcast,
-    loss_form.loss_mismatch,
-    mixing.batch_mixing,
-    data.input_scale,
-}
-_rank = get_args(Severity).index
+from skipscope.diagnosis.check import Fault, Place
+from skipscope.diagnosis.collectors.network import Network
+from skipscope.diagnosis.collectors.remedies import Remedies
+from skipscope.diagnosis.facts import Facts
+from skipscope.diagnosis.judge import Judged
+from skipscope.diagnosis.locator import Locator
+from skipscope.records import Finding, Fix, Layer
+from skipscope.report.phrases import final
+from skipscope.report.wording import worded
+from skipscope.trials.result import TrialResult
 
 
-class Findings:
-    """Runs checks in turn, and leaves out those whose fault an earlier finding explains."""
-
-    def __init__(self, evidence: Evidence) -> None:
-        self.evidence, self.complete = evidence, False
-        self.reached: set[Check] = set()
-        """Those that have run, or whose fault is explained."""
-        self._found: list[Finding] = []
-        self._explained: set[Check] = set()
-
-    def run(self, checks: Checks) -> None:
-        for check, effects in checks.items():
-            if self.complete:
-                return
-            self.reached.add(check)
-            if check in self._explained or (fault := self._fault(check)) is None:
-                continue
-            severity, row, message, remedy = fault
-            message = f"The{message[3:]}" if message.startswith("the ") else message
-            self._found.append(
-                Finding(
-                    code=check.__name__, severity=severity, layer=row.name, message=message, remedy=remedy
-                )
-            )
-            self.complete = effects is None and severity == "failing"
-            if effects and (
-                _rank(severity) >= _rank(self.evidence.severity) or check in _CAUSES_AT_ANY_SEVERITY
-            ):
-                self._explained.update(effects, [depth.slow_learning])
-
-    def _fault(self, check: Check) -> Fault | None:
-        with suppress(CannotRunError):
-            return check(self.evidence)
-        return None
-
-    @property
-    def faults(self) -> list[str]:
-        """The codes of all findings but notes."""
-        return [each.code for each in self._found if each.severity != "note"]
-
-    def in_order(self) -> tuple[Finding, ...]:
-        return by_severity(self._found)
+def finding_of(judged: Judged, facts: Facts, locator: Locator) -> Finding:
+    (check, fault, severity), network = judged, facts.get(Network)
+    values = {"row": fault.row, "severity": severity, "depths": network.depths if network else {}}
+    return Finding(
+        code=check.code,
+        severity=severity,
+        subject=check.subject,
+        layer=fault.row.name if isinstance(fault.row, Layer) else fault.row or "",
+        message=worded(fault.message.text, **values, **fault.values),
+        remedy=worded(fault.message.remedy, **values, **fault.values),
+        location=locator.location(_places(fault, network), network.graph if network else None),
+        fixes=ranked_fixes(fault, facts),
+    )
 
 
-def by_severity(found: Iterable[Finding]) -> tuple[Finding, ...]:
-    """The worst first. Equals keep their order, which runs from causes to effects."""
-    return tuple(sorted(found, key=lambda finding: -_rank(finding.severity)))
+def _places(fault: Fault, network: Network | None) -> tuple[Place, ...]:
+    nodes = (node for node, row in network.rows.items() if row is fault.row) if network else ()
+    return fault.places or tuple(nodes)
 
 
-def verdict_of(found: Iterable[Finding], *, can_tell: bool) -> Verdict | None:
-    """None where no fault was found, but the checks cannot tell that there is none."""
-    severities = {finding.severity for finding in found}
-    if "failing" in severities:
-        return "failing"
-    return "at_risk" if "at_risk" in severities else "healthy" if can_tell else None
+def ranked_fixes(fault: Fault, facts: Facts) -> tuple[Fix, ...]:
+    """Those that helped come first, and those that were tried in vain last."""
+    own, remedies = facts.get(TrialResult), facts.get(Remedies)
+    if not (own and remedies):
+        return fault.fixes
+    ranks: dict[Fix, int] = {}
+    for fix in fault.fixes:
+        if (result := _trial_of(fix, remedies)) is None:
+            ranks[fix] = 1
+            continue
+        before, after = final(own.trial.losses), final(result.trial.losses)
+        tried = replace(fix, loss_before=before, loss_after=after, group_lrs=result.trial.lr)
+        ranks[tried] = 0 if result.improves_on(own) or result.is_clearly_better_than(own) else 2
+    return tuple(sorted(ranks, key=ranks.__getitem__))
+
+
+def _trial_of(fix: Fix, remedies: Remedies) -> TrialResult | None:
+    results = (remedies.cure, *remedies.results) if remedies.cure else remedies.results
+    if fix.kind == "weights":
+        return next((each for each in results if each.trial.new_weights), None)
+    return next(
+        (each for each in results if each.trial.lr == fix.group_lrs and not each.trial.new_weights), None
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from types import UnionType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     import torch
@@ -15,6 +15,11 @@ if TYPE_CHECKING:
 LOSS = "the loss"
 """The `module` of the operations in a user's loss function."""
 _PLAIN = frozenset({int, float, bool, str, type(None)})
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +114,8 @@ class Node:
     """It is an inner step of a custom autograd function, and so has no gradient of its own."""
     grad_enabled: bool = True
     """False under `torch.no_grad`."""
+    line: Line | None = field(default=None, repr=False)
+    """The innermost line of the user's own code that was running."""
     order: int = 0
     """In a passive record, which may span several passes: its place among all the operations."""
 
@@ -161,6 +168,11 @@ class Graph:
     def release(self) -> None:
         """Let go of the tensors that keep autograd's record of the pass alive."""
         self.result, self.output_tensor, self.losses, self.through_loss = None, None, (), None
+
+    @property
+    def objectives(self) -> tuple[Value, ...]:
+        """Where the gradient starts."""
+        return self.loss_values or (self.output,)
 
     @property
     def rows(self) -> list[Node]:

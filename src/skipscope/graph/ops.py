@@ -98,3 +98,14 @@ def canonical_name(name: str) -> str:
 def only_moves(op: str) -> bool:
     """Whether an operator cannot carry a row. An "identity" is made to carry one."""
     return op in MOVES and op != "identity"
+
+
+DOMAINS = {
+    **dict.fromkeys(["log", "log2", "log10", "log1p", "xlogy", "logit"], "logarithm"),
+    **dict.fromkeys(["sqrt", "rsqrt", "pow", "std", "norm", "vector_norm"], "root"),
+    **dict.fromkeys(["div", "rdiv", "reciprocal"], "division"),
+    **dict.fromkeys(["acos", "arccos", "asin", "arcsin", "atanh"], "inverse"),
+    **dict.fromkeys(["exp", "expm1"], "exponential"),
+    "mean": "mean",
+}
+"""The operators that can make NaN or infinity of finite numbers, each with its kind."""

@@ -128,6 +128,11 @@ def is_gate(node: Node) -> bool:
     return False
 
 
+def indexing_before(value: Value) -> Node | None:
+    """The operation that picks a value's numbers out of those of a row, if one does."""
+    return next((each.node for each in source_row(value)[1] if each.node and each.node.op == "getitem"), None)
+
+
 def source_row(value: Value) -> tuple[Node | None, list[Value]]:
     """The row whose numbers `value` holds, and the reshapes and slices that lead from it to `value`."""
     moves: list[Value] = []

@@ -17,8 +17,7 @@ from skipscope.data import Data, sample_batch
 from skipscope.data.sets import match_classes
 from skipscope.data.tokens import is_mostly_numbers, is_text, may_hold_tokens
 from skipscope.devices import CPU, Device, accelerator_of, move, resolve_device
-from skipscope.diagnosis.training_setup import TrainingSetup
-from skipscope.diagnosis.trial import FIRST_TRIAL
+from skipscope.diagnosis.collectors.trial import FIRST_TRIAL
 from skipscope.errors import InputError, ModelError, error_text
 from skipscope.files import expand_user
 from skipscope.loading.dataset import as_data, training_record
@@ -31,6 +30,7 @@ from skipscope.models.detectors import names_detector
 from skipscope.models.shape_inference import Shape, is_detector
 from skipscope.progress import Progress, silent
 from skipscope.runs.manifest import Manifest
+from skipscope.trials.training_setup import TrainingSetup
 
 
 def load_with_batch(

@@ -1,5 +1,7 @@
 """A model with a batch that fits it, and the analyses that the commands run on the two."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -9,16 +11,19 @@ from torch.utils.data import DataLoader
 from skipscope.capture import preserved, record
 from skipscope.capture.modules import device_of
 from skipscope.devices import move
-from skipscope.diagnosis import diagnose, find_lr, repair, seed_risk
-from skipscope.diagnosis.training_setup import TrainingSetup
+from skipscope.diagnosis import diagnose
+from skipscope.diagnosis.locator import FACTORY
 from skipscope.errors import InputError
-from skipscope.loading.flag_wording import for_command_line, repair_for_command_line
+from skipscope.global_state import set_to
 from skipscope.measurement.loss import implied_loss
 from skipscope.models.building import Loaded
 from skipscope.models.shape_inference import is_detector
 from skipscope.progress import Progress
 from skipscope.report import Diagnosis, LearningRate, Profile, Repair
+from skipscope.report.wording import rate_flag, worded_for
 from skipscope.theory.prediction import MEMORY, predict
+from skipscope.trials.training_setup import TrainingSetup
+from skipscope.tuning import find_lr, repair, seed_risk
 
 Analysis = TypeVar("Analysis", Diagnosis, Profile)
 
@@ -38,7 +43,14 @@ class ModelAndBatch:
     """Whether the model may make its own loss of the labels, for which it must be given the loader."""
 
     def diagnose(
-        self, *, seeds: int | None, memory: int | None, predict: bool, progress: Progress, **trial: Any
+        self,
+        *,
+        seeds: int | None,
+        memory: int | None,
+        predict: bool,
+        ignore: Iterable[str],
+        progress: Progress,
+        **trial: Any,
     ) -> Diagnosis:
         """With `seeds`, the diagnosis also has the risk over that many initialisations.
 
@@ -46,14 +58,11 @@ class ModelAndBatch:
         """
         progress("Measuring", 0, 0)
         model, factory = self.loaded.model, self.loaded.factory
-        result = diagnose(
-            model,
-            **self.arguments(trial=bool(trial)),
-            **trial,
-            predict=predict,
-            memory=memory or MEMORY,
-            progress=progress,
-        )
+        with self._as_command():
+            arguments = self.arguments(trial=bool(trial)) | trial
+            result = diagnose(
+                model, **arguments, ignore=ignore, predict=predict, memory=memory or MEMORY, progress=progress
+            )
         if seeds:
             risk = seed_risk(
                 lambda: _placed_like(model, factory().train(model.training)),
@@ -64,11 +73,14 @@ class ModelAndBatch:
             result = replace(result, seed_risk=risk)
         return self._named(result)
 
-    def diagnose_without_weights(self, *, memory: int | None, progress: Progress) -> Diagnosis:
+    def diagnose_without_weights(
+        self, *, memory: int | None, ignore: Iterable[str], progress: Progress
+    ) -> Diagnosis:
         """For a model that was loaded without allocating them."""
         progress("Recording a forward pass", 0, 0)
         options: dict[str, Any] = {"labels": self.labels, "memory": memory or MEMORY, "progress": progress}
-        return self._named(diagnose(lambda: self.loaded.model, self.inputs, **options))
+        with self._as_command():
+            return self._named(diagnose(lambda: self.loaded.model, self.inputs, ignore=ignore, **options))
 
     def predict(self, *, memory: int | None, progress: Progress) -> Profile:
         progress("Recording a forward pass", 0, 0)
@@ -78,16 +90,21 @@ class ModelAndBatch:
         )
 
     def repair(self, **keywords: Any) -> Repair:
-        result = repair(self.loaded.model, **self.arguments(trial="optimizer" in keywords), **keywords)
-        return repair_for_command_line(result, self._named(result.before), self._named(result.after))
+        with self._as_command():
+            result = repair(self.loaded.model, **self.arguments(trial="optimizer" in keywords), **keywords)
+        lr, trial = result.lr, result.after.trial
+        if lr and trial and any(trial.lr):  # --lr scales all the groups' rates
+            lr = tuple(float(f"{rate_flag(lr, trial.lr) * each / max(trial.lr):.3g}") for each in trial.lr)
+        return replace(result, before=self._named(result.before), after=self._named(result.after), lr=lr)
 
     def find_lr(self, **keywords: Any) -> LearningRate:
-        result = find_lr(self.loaded.model, **self.arguments(trial=True, optional=False), **keywords)
+        with self._as_command():
+            result = find_lr(self.loaded.model, **self.arguments(trial=True, optional=False), **keywords)
         return replace(
             result,
             model=self.name,
             diagnosis=result.diagnosis and self._named(result.diagnosis),
-            notes=(*(each.replace("as steps.", "as --steps.") for each in result.notes), *self.notes),
+            notes=(*result.notes, *self.notes),
         )
 
     def arguments(self, *, trial: bool = False, optional: bool = True) -> dict[str, Any]:
@@ -132,9 +149,12 @@ class ModelAndBatch:
         notes = (*self.notes, *self.loaded.notes, *result.notes)
         if isinstance(result, Profile):
             return replace(result, model=self.name, notes=notes)
-        return for_command_line(
-            replace(result, measured=replace(result.measured, model=self.name), notes=notes)
-        )
+        return replace(result, measured=replace(result.measured, model=self.name), notes=notes)
+
+    @contextmanager
+    def _as_command(self) -> Iterator[None]:
+        with worded_for("command"), set_to(FACTORY, self.loaded.source):
+            yield
 
 
 def _placed_like(model: nn.Module, other: nn.Module) -> nn.Module:

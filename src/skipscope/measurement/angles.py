@@ -43,7 +43,7 @@ class Geometry(NamedTuple):
         # In float64, the products of float32 numbers lose nothing. For few numbers that costs least,
         # on any device: one copy to the host is needed either way.
         widened = vectors.numel() <= _FEW_NUMBERS and vectors.dtype != torch.float64
-        vectors = vectors.cpu().double() if widened else _at_least_float32(vectors)
+        vectors = vectors.cpu().double() if widened else at_least_float32(vectors)
         gram = _gram(vectors).numpy().astype(np.float64, copy=False)
         squares = gram.diagonal(axis1=-2, axis2=-1)
         if _SAFE_SQUARES[0] < squares.min() and squares.max() < _SAFE_SQUARES[1]:
@@ -95,7 +95,7 @@ def _gram(vectors: Tensor) -> Tensor:
         return (vectors @ vectors.mT).cpu()
 
 
-def _at_least_float32(tensor: Tensor) -> Tensor:
+def at_least_float32(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
 
 
@@ -104,7 +104,7 @@ def rescaled(vectors: Tensor) -> tuple[Tensor, Tensor, float]:
 
     The scale is not finite if any entry is not.
     """
-    vectors = _at_least_float32(vectors)
+    vectors = at_least_float32(vectors)
     lengths = _lengths(vectors)
     limit = torch.finfo(vectors.dtype).max ** 0.35
     shortest, longest = map(float, lengths.aminmax())

@@ -11,7 +11,6 @@ import numpy as np
 from skipscope.graph.layers import WEIGHT_OPS
 from skipscope.records import Finding, Layer, Trial
 from skipscope.report.format import degrees, magnitude, verdict_name
-from skipscope.report.phrases import SETUP_CODES
 from skipscope.report.results import Comparison, Diagnosis, Profile, Repair, Result
 
 INPUT_RESHAPES = ("identity", "flatten", "view", "reshape")
@@ -158,7 +157,7 @@ class Network:
     @property
     def located_faults(self) -> list[Finding]:
         """Those that lie at a row, and not in the loss, the data or the optimiser."""
-        return [each for each in self.faults if each.code not in SETUP_CODES and each.layer in self.positions]
+        return [each for each in self.faults if each.subject == "network" and each.layer in self.positions]
 
     @property
     def first_fault(self) -> int | None:

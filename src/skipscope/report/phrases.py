@@ -2,19 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from contextlib import suppress
+from pathlib import Path
 
-from skipscope.records import Change, Finding, Trial
+from skipscope.records import Change, Finding, Location, Trial
 from skipscope.report.format import humanise, number, plural, shortened
 from skipscope.report.results import Comparison, Diagnosis, LearningRate, Profile, Repair, WatchReport
 
-RATE_CODES = ("lr_too_high", "lr_too_low")
-SETUP_CODES = frozenset(
-    {"not_updated", "loss_mismatch", "loss_broadcast", "unbalanced_loss", "target_scale", "bad_data"}
-    | {"label_leak", "lr_too_high", "lr_too_low", "low_precision", "not_learning", "stale_gradients"}
-)
-"""Findings about the loss, the data or the optimiser. Their `layer` is only nominal."""
-_NAME_AN_OPERATION = {"stuck", "overflow", "exploding_gradients", "batch_mixing", "eval_mismatch"}
 _HIGH_PEAK = 10
 """A trial's highest loss is worth telling if it is this many times both the first and the last."""
 
@@ -33,7 +27,7 @@ def outlook(diagnosis: Diagnosis | WatchReport) -> str:
 
 def subject(diagnosis: Diagnosis) -> str:
     """What the leading finding is about: the "network" or the "set-up"."""
-    return "set-up" if diagnosis.findings and diagnosis.findings[0].code in SETUP_CODES else "network"
+    return "set-up" if diagnosis.findings and diagnosis.findings[0].subject != "network" else "network"
 
 
 def listed(items: Sequence[str]) -> str:
@@ -92,14 +86,6 @@ def rate_advice(result: LearningRate) -> str:
     return f"a peak rate of {rates(result.group_lrs)}, with a warm-up over {warmup}"
 
 
-def with_rate_remedy(diagnosis: Diagnosis, remedy: str) -> Diagnosis:
-    """The diagnosis, with this remedy for whatever it says of the learning rate."""
-    findings = (
-        replace(each, remedy=remedy) if each.code in RATE_CODES else each for each in diagnosis.findings
-    )
-    return replace(diagnosis, findings=tuple(findings))
-
-
 def best_trial(result: LearningRate) -> Trial | None:
     finished = [each for each in result.trials if math.isfinite(final(each.losses))]
     return min(finished, key=lambda each: (-len(each.losses), final(each.losses)), default=None)
@@ -153,11 +139,22 @@ def advice_for(finding: Finding) -> str:
     return f"{finding.code}: {finding.remedy}"
 
 
-def with_layer_name(finding: Finding) -> str:
-    """The finding's message, led by its layer unless it names that or another place, or has none."""
-    if finding.code in SETUP_CODES | _NAME_AN_OPERATION or finding.layer in finding.message:
-        return finding.message
-    return f"{finding.layer}: {finding.message}"
+def file_and_line(location: Location) -> str:
+    """Such as "models/net.py:31", from the working folder if the file lies in it."""
+    file = Path(location.file)
+    with suppress(ValueError, OSError):
+        file = file.relative_to(Path.cwd())
+    return f"{file}:{location.line}"
+
+
+def quoted_line(location: Location) -> str:
+    return f"{file_and_line(location)}    {shortened(location.text, 200)}".rstrip()
+
+
+def finding_text(finding: Finding) -> str:
+    """The message, the line and the remedy, each on a line of its own."""
+    quoted = [quoted_line(finding.location)] if finding.location else []
+    return "\n".join([finding.message, *quoted, *[f"Fix: {finding.remedy}"] * bool(finding.remedy)])
 
 
 def sentence(text: str) -> str:

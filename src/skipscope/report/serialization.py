@@ -22,6 +22,15 @@ KINDS = {
     "watch": WatchReport,
 }
 MAX_BYTES = 2**30
+_SUBJECTS = {
+    **dict.fromkeys(["bad_data", "label_leak", "target_scale"], "data"),
+    **dict.fromkeys(["loss_broadcast", "loss_mismatch", "unbalanced_loss"], "loss"),
+    **dict.fromkeys(
+        ["low_precision", "lr_too_high", "lr_too_low", "not_learning", "not_updated"], "optimiser"
+    ),
+    **dict.fromkeys(["diverging", "stale_gradients"], "loop"),
+}
+"""For the findings that were stored without one. Those of the other codes are about the network."""
 
 
 def strict_json(document: Any) -> str:
@@ -33,8 +42,8 @@ def _plain(value: Any) -> Any:
     """A dataclass as a dictionary, a path as a string, and an array or a NumPy number as Python's own."""
     if is_dataclass(value):
         found = {field.name: getattr(value, field.name) for field in fields(value)}
-        is_sparse = isinstance(value, Finding | Sample)  # few of their optional fields apply
-        return {name: each for name, each in found.items() if each is not None or not is_sparse}
+        left_out = found if isinstance(value, Sample) else ["step"] if isinstance(value, Finding) else ()
+        return {name: each for name, each in found.items() if each is not None or name not in left_out}
     return str(value) if isinstance(value, Path) else value.tolist()
 
 
@@ -68,6 +77,11 @@ def load_report(
         ) from None
 
 
+def _with_subject(stored: dict[str, Any]) -> dict[str, Any]:
+    subject = _SUBJECTS.get(str(stored.get("code"))) if "remedy" in stored else None
+    return {"subject": subject} | stored if subject else stored
+
+
 def _read(path: str | os.PathLike[str]) -> Any:
     file = expand_user(path)
     try:
@@ -75,7 +89,7 @@ def _read(path: str | os.PathLike[str]) -> Any:
             raise InputError(
                 f"{path} is over the limit of 1 GiB for a report. Check that it is the right file."
             )
-        return json.loads(file.read_bytes())
+        return json.loads(file.read_bytes(), object_hook=_with_subject)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Give the path of a JSON report.") from None
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:

@@ -230,8 +230,12 @@ class Writer:
         return [Text.assemble(" " * INDENT if i else margin, line) for i, line in enumerate(lines)]
 
     def finding(self, finding: Finding, lead: str = "", *, remedy: bool = True) -> Lines:
-        fix = self.entry("", f"Fix: {finding.remedy}") if remedy and finding.remedy else []
-        return self.entry(finding.severity, lead + phrases.with_layer_name(finding)) + fix
+        lines = self.entry(finding.severity, lead + finding.message)
+        if finding.location and remedy:  # on one line, which a terminal can make a link of
+            place, code = phrases.file_and_line(finding.location), finding.location.text
+            code = shortened(code, max(self.width - INDENT - len(place) - 4, NARROWEST))
+            lines.append(Text.assemble(" " * INDENT, (printable(place), "bold"), "    ", (code, "cyan")))
+        return lines + (self.entry("", f"Fix: {finding.remedy}") if remedy and finding.remedy else [])
 
     def changes(self, label: str, reason: str, actions: dict[str, list[str]]) -> Lines:
         done = [f"{phrases.parameter_range(parameters)}: {action}" for action, parameters in actions.items()]

@@ -1,6 +1,5 @@
 """Chooses a run's learning rate and warm-up, for `lr = "auto"`."""
 
-from skipscope.diagnosis.find_lr import find_lr
 from skipscope.errors import InputError
 from skipscope.progress import Progress
 from skipscope.report import LearningRate
@@ -12,6 +11,7 @@ from skipscope.training.loop import BatchSchedule
 from skipscope.training.optimizers import led_by_recipe_rate
 from skipscope.training.precision_and_layout import autocast, trial_precision
 from skipscope.training.preparation import Job
+from skipscope.tuning.find_lr import find_lr
 
 
 def with_found_rate(

@@ -1,6 +1,7 @@
 """Checks the recipe by a short trial, and on request repairs the weights, before the first step."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,17 +9,17 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader, IterableDataset
 
+from skipscope.diagnosis.collectors.trial import BUDGET
 from skipscope.diagnosis.diagnose import diagnose
-from skipscope.diagnosis.rate_search import RUN_STEPS
-from skipscope.diagnosis.repair import repair, writable_tensors
-from skipscope.diagnosis.trial import BUDGET
+from skipscope.diagnosis.locator import FACTORY
 from skipscope.errors import SkipscopeError, error_text
-from skipscope.loading.flag_wording import advised_rate, for_training
+from skipscope.global_state import set_to
 from skipscope.progress import Progress
 from skipscope.report import Diagnosis
 from skipscope.report.curves import Network
 from skipscope.report.format import humanise, plural, verdict_name
-from skipscope.report.phrases import own_advice, subject, with_layer_name
+from skipscope.report.phrases import own_advice, quoted_line, subject
+from skipscope.report.wording import worded_for
 from skipscope.runs.recipe import Recipe
 from skipscope.training.devices import on_device, training_mode
 from skipscope.training.distributed import Processes
@@ -26,6 +27,8 @@ from skipscope.training.loop import BatchSchedule
 from skipscope.training.optimizers import build_optimizers, lr_factor
 from skipscope.training.precision_and_layout import autocast, trial_precision
 from skipscope.training.preparation import Job
+from skipscope.tuning.rate_search import RUN_STEPS
+from skipscope.tuning.repair import repair, writable_tensors
 
 SMALLEST_BATCH = 8
 """A diagnosis measures the first batch, and a repair sets scales on it. Fewer examples are too noisy."""
@@ -50,7 +53,7 @@ def diagnose_before_training(
             return _repair_with_notes(training_mode(model, recipe), notes, progress=progress, **setup)
         return diagnose(model, predict=False, progress=progress, **setup)
 
-    with on_device(model, processes.device):
+    with on_device(model, processes.device), worded_for("train"), set_to(FACTORY, job.loaded.source):
         if not obstacle:
             try:
                 with on_device(model, processes.device), job.frozen_body():  # which restore its modes
@@ -71,7 +74,7 @@ def diagnose_before_training(
     unchecked = obstacle and f"The recipe was not tried, because {obstacle}."
     if not obstacle and recipe.precision != precision:
         unchecked = f"The trial ran without autocast, so it does not show the effects of {recipe.precision}."
-    diagnosis = for_training(diagnosis, unchecked)
+    diagnosis = replace(diagnosis, unchecked=tuple(filter(None, [unchecked, *diagnosis.unchecked])))
     return diagnosis, notes, _warning(diagnosis, recipe)
 
 
@@ -137,7 +140,8 @@ def repair_on_sample(job: Job, processes: Processes, progress: Progress) -> list
 
 def _repair_with_notes(model: nn.Module, notes: list[str], **setup: Any) -> Diagnosis:
     """Adds what it did to `notes`, and returns the diagnosis of the weights that it kept."""
-    result = repair(model, **setup)
+    with worded_for("train"):
+        result = repair(model, **setup)
     if result.applied and result.changes:
         changed = plural(len({change.parameter for change in result.changes}), "parameter")
         verdicts = (humanise(verdict_name(each.verdict)) for each in (result.before, result.after))
@@ -155,14 +159,9 @@ def _warning(diagnosis: Diagnosis, recipe: Recipe) -> str | None:
         return None
     faults = Network.of(diagnosis).faults
     lines = [f"Warning: the {subject(diagnosis)} is {humanise(diagnosis.verdict)} before training."]
-    lines += [with_layer_name(fault) for fault in faults[:2]]
-    for fault in faults[:1]:
-        rate = advised_rate(diagnosis) if "--lr" in fault.remedy else None
-        lines.append(
-            f"Fix: start again with --lr {rate:g}, or lr={rate:g}. With auto, the rate is searched for."
-            if rate
-            else f"Fix: {fault.remedy}"
-        )
-    if not recipe.repair and any("repair" in fault.remedy for fault in faults):
+    lines += [fault.message for fault in faults[:2]]
+    lines += [quoted_line(fault.location) for fault in faults[:1] if fault.location]
+    lines += [f"Fix: {fault.remedy}" for fault in faults[:1]]
+    if not recipe.repair and any(fix.kind == "weights" for fault in faults for fix in fault.fixes):
         lines.append("--repair, or repair=True, repairs the initial weights before training.")
     return "\n".join(lines)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from skipscope.capture.modules import parameters_of
-from skipscope.diagnosis.loss_graph import is_prediction
 from skipscope.graph import Node, Value
+from skipscope.trials.loss_graph import is_prediction
 from skipscope.watching import budget
 from skipscope.watching.device_buffer import DeviceBuffer, is_readable
 

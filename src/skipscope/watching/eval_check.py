@@ -2,31 +2,32 @@
 
 from dataclasses import replace
 
-from skipscope.diagnosis.checks.eval_mode import eval_mismatch
-from skipscope.diagnosis.evidence import Evidence
-from skipscope.diagnosis.findings import Findings
-from skipscope.diagnosis.passes import Passes
-from skipscope.records import Finding
+from skipscope.diagnosis.collectors.eval_mode import EvalPass, runs_in_eval_mode
+from skipscope.diagnosis.collectors.measured_pass import Signals
+from skipscope.diagnosis.collectors.network import Network
+from skipscope.diagnosis.collectors.passes import Passes
+from skipscope.diagnosis.collectors.response import Response
+from skipscope.diagnosis.facts import Facts
+from skipscope.diagnosis.judge import Judged, first_fault
+from skipscope.diagnosis.rules.network import eval_mismatch
+from skipscope.trials.training_setup import TrainingSetup
 from skipscope.watching.recording import Parts
 from skipscope.watching.replica_setup import ReplicaSetup
 
 
-def eval_findings(copy: ReplicaSetup, start: Evidence, evaluation: Parts) -> tuple[list[Finding], bool]:
+def eval_fault(copy: ReplicaSetup, start: Facts, evaluation: Parts) -> tuple[Judged | None, bool]:
     """And whether the two modes could be run on the same inputs. Otherwise only their graphs are compared."""
     if copy.first.recording.autocast:
         evaluation.widen()
     trained, evaluated = (
         [(each.dtype, len(each.shape)) for each in one.sources] for one in (copy.first, evaluation)
     )
+    setup, network = replace(start[TrainingSetup], has_eval_mode=True), start[Network]
+    known = setup, setup.batch, network, start.get(Response), start.get(Signals)
     is_one_model = len(copy.first.model.calls) == 1
-    can_run = trained == evaluated and is_one_model and not (copy.obstacle or evaluation.model.hidden_node)
-    if can_run:
+    if trained == evaluated and is_one_model and not (copy.obstacle or evaluation.model.hidden_node):
         copy.replica.add_evaluation(evaluation)
-    setup = replace(start.setup, has_eval_mode=True)
-    evidence = replace(start, setup=setup, passes=Passes(setup, start.graph, setup.saved_state()))
-    if not (can_run := can_run and evidence.runs_in_eval_mode):
-        evidence.eval_screen, evidence.eval_graph = None, evaluation.graph()[0]
-    findings, copy.replica.can_run = Findings(evidence), can_run
-    findings.run({eval_mismatch: ()})
-    copy.replica.can_run = copy.obstacle is None
-    return list(findings.in_order()), can_run
+        facts = Facts(*known, Passes(setup, network.graph, setup.saved_state()))
+        if runs_in_eval_mode(facts):
+            return first_fault(eval_mismatch.CHECK, facts), True
+    return first_fault(eval_mismatch.CHECK, Facts(*known, EvalPass(evaluation.graph()[0]))), False

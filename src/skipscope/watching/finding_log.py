@@ -1,92 +1,102 @@
 """The findings about one model. Each cause is told once."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Literal, get_args
 
-from skipscope.diagnosis.fault import Severity
-from skipscope.diagnosis.findings import MISTAKE_CODES, by_severity
+from skipscope.diagnosis.collectors.loop import Recovery
+from skipscope.diagnosis.coverage import what_was_ignored
+from skipscope.diagnosis.facts import Facts
+from skipscope.diagnosis.findings import finding_of
+from skipscope.diagnosis.judge import Judged, faults_in, in_a_run, regraded
+from skipscope.diagnosis.locator import Locator
+from skipscope.diagnosis.rules import checks
 from skipscope.errors import SkipscopeError, error_text, raise_if_from_signal
 from skipscope.records import Finding
-from skipscope.report.phrases import finding_heading
+from skipscope.report.phrases import finding_heading, finding_text
+from skipscope.report.wording import worded_for
 
 LOG = logging.getLogger("skipscope.watch")
 
 Source = Literal["loop", "start", "run"]
 """From causes to effects: the loop's mistakes, the set-up's faults, and what went wrong later."""
-_OVER = " The run has since recovered."
 
 
 class FindingLog:
-    def __init__(self, on_finding: Callable[[Finding], None]) -> None:
+    def __init__(self, on_finding: Callable[[Finding], None], ignored: Collection[str]) -> None:
+        self.ignored, self.locator = ignored, Locator(callers=())
         self._on_finding = on_finding
         self._found: dict[Source, dict[str, Finding]] = {source: {} for source in get_args(Source)}
-        self._told: dict[str, Finding] = {}
+        self._told: set[str] = set()
+        self._warning: Judged | None = None
+        """That of divergence, whose severity follows the run."""
         self._skipped: list[str] = []
         self._skipped_at_start: list[str] = []
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        """A mistake in the loop explains whatever was only forecast."""
-        loop, start, run = self._found.values()
-        kept = [each for each in start.values() if not loop or each.code in MISTAKE_CODES]
-        unique: dict[str, Finding] = {}
-        for each in (*loop.values(), *(run.get(each.code, each) for each in kept), *run.values()):
-            unique.setdefault(each.code, each)
-        return by_severity(unique.values())
+        loop, start, run = (each.values() for each in self._found.values())
+        return tuple(each for each in in_a_run(loop, start, run) if each.code not in self.ignored)
 
     @property
     def unchecked(self) -> list[str]:
-        return self._skipped + self._skipped_at_start
+        codes = (code for found in self._found.values() for code in found)
+        return [*self._skipped, *self._skipped_at_start, *what_was_ignored(codes, self.ignored)]
 
-    @property
-    def has_early_fault(self) -> bool:
-        return any(
-            each.severity != "note"
-            for source in ("loop", "start")
-            for each in self._found[source].values()
-            if each.code != "eval_mismatch"
-        )
+    def observe(self, source: Source, fact: object, step: int, *context: object) -> bool:
+        """Have a new fact of the loop judged, if there is one. Returns whether it shows a fault."""
+        found = [] if fact is None else list(faults_in(fact, *context))
+        for judged in found:
+            self.add(source, judged, Facts(*context), step)
+        return bool(found)
 
-    def grade(self, code: str, severity: Severity) -> None:
-        """Give a finding about the run the severity that it has now. As a note, it is over."""
-        if (finding := self._found["run"].get(code)) and finding.severity != severity:
-            message = finding.message.removesuffix(_OVER) + (_OVER if severity == "note" else "")
-            self._found["run"][code] = replace(finding, severity=severity, message=message)
-
-    def add(self, source: Source, finding: Finding, step: int) -> None:
-        if finding.code not in self._found[source]:
-            self._found[source][finding.code] = replace(finding, step=step)
+    def add(self, source: Source, judged: Judged, facts: Facts, step: int) -> None:
+        if judged.code not in self._found[source]:
+            self._found[source][judged.code] = self._finding(judged, facts, step)
             self._tell()
 
-    def replace(self, source: Source, findings: Iterable[Finding], step: int) -> None:
-        """Those that were there keep their steps."""
-        steps = {code: each.step for code, each in self._found[source].items()}
-        self._found[source] = {each.code: replace(each, step=steps.get(each.code, step)) for each in findings}
-        for code in steps.keys() - self._found[source].keys():
-            if self._told.pop(code, None):
-                LOG.warning(
-                    "Step %s: the finding %s is withdrawn, now that more of the run is known.",
-                    f"{step:,}",
-                    code,
-                    extra={"step": step},
-                )
-        self._tell()
+    def warn(self, fact: object, step: int) -> bool:
+        """As `observe`, for the signs of divergence. Only a run that began well can diverge."""
+        judged = None if fact is None else next(faults_in(fact), None)
+        if judged and self._warning is None and not self._has_early_fault:
+            self._warning = judged
+            self.add("run", judged, Facts(), step)
+        return judged is not None
 
-    def withdraw(self, code: str, step: int) -> None:
-        """A finding about the run, which another has since explained."""
-        self.replace("run", [each for each in self._found["run"].values() if each.code != code], step)
+    def regrade(self, recovery: Callable[[], Recovery]) -> None:
+        if self._warning and (now := regraded(self._warning, recovery())) is not self._warning:
+            self._warning, found = now, self._found["run"]
+            found[now.code] = self._finding(now, Facts(), found[now.code].step)
+
+    def withdraw_warning(self, step: int) -> None:
+        """Another finding has since explained it."""
+        if self._warning:
+            code, self._warning = self._warning.code, None
+            self._withdraw(self._found["run"].pop(code), step)
+
+    @property
+    def _has_early_fault(self) -> bool:
+        found = (*self._found["loop"].values(), *self._found["start"].values())
+        counted = (each for each in found if each.severity != "note" and each.code not in self.ignored)
+        return any(checks()[each.code].stops_learning for each in counted)
+
+    def replace(self, source: Source, faults: Iterable[Judged], facts: Facts, step: int) -> None:
+        """Those that were there keep their steps."""
+        earlier = self._found[source]
+        steps = {code: each.step for code, each in earlier.items()}
+        self._found[source] = {
+            each.code: self._finding(each, facts, steps.get(each.code, step)) for each in faults
+        }
+        for code in earlier.keys() - self._found[source].keys():
+            self._withdraw(earlier[code], step)
+        self._tell()
 
     def take_over(self, other: "FindingLog") -> None:
         """What went wrong before any optimiser had stepped."""
-        self._found["run"], self._told, other._found["run"], other._told = (
-            other._found["run"],
-            other._told,
-            {},
-            {},
-        )
+        self._found["run"], other._found["run"] = other._found["run"], {}
+        self._told, other._told = other._told, set()
 
     def skip(self, sentence: str) -> None:
         if sentence not in self._skipped:
@@ -109,22 +119,32 @@ class FindingLog:
             yield
         except Exception as error:
             raise_if_from_signal(error)
-            is_ours = isinstance(error, SkipscopeError)
-            cause = str(error).partition(". ")[0].rstrip(".") if is_ours else error_text(error)
-            self.fault(f"{failure}. {cause}.", error)
+            self.fault(
+                f"{failure}. {error if isinstance(error, SkipscopeError) else error_text(error) + '.'}", error
+            )
+
+    def _finding(self, judged: Judged, facts: Facts, step: int | None) -> Finding:
+        with worded_for("watch"):
+            return replace(finding_of(judged, facts, self.locator), step=step)
+
+    def _withdraw(self, finding: Finding, step: int) -> None:
+        if finding.code in self._told:
+            self._told.remove(finding.code)
+            text = "Step %s: the finding %s is withdrawn, now that more of the run is known."
+            LOG.warning(text, f"{step:,}", finding.code, extra={"step": step})
 
     def _tell(self) -> None:
         for each in self.findings:
             if each.code not in self._told:
-                self._told[each.code] = each
+                self._told.add(each.code)
                 level = logging.INFO if each.severity == "note" else logging.WARNING
+                heading = finding_heading(each)
                 LOG.log(
                     level,
-                    "%s (%s): %s Fix: %s",
-                    finding_heading(each),
+                    "%s (%s): %s",
+                    heading,
                     each.severity,
-                    each.message,
-                    each.remedy,
+                    finding_text(each),
                     extra={"step": each.step},
                 )
                 self._on_finding(each)

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -12,10 +12,13 @@ from torch.optim import Optimizer
 
 from skipscope._torch import compiles_backward, unobserved
 from skipscope.capture.modules import parameters_of
+from skipscope.diagnosis.collectors.loop import OFTEN, EmptySteps, NoGradient
+from skipscope.diagnosis.locator import Locator
 from skipscope.errors import error_text
 from skipscope.global_state import isolated
 from skipscope.records import Finding, Sample
-from skipscope.watching import budget, loop_checks, non_finite
+from skipscope.trials.training_setup import BatchId
+from skipscope.watching import budget, non_finite
 from skipscope.watching.backward_pass import BackwardPass, has_gradient
 from skipscope.watching.device_buffer import DeviceBuffer
 from skipscope.watching.finding_log import FindingLog
@@ -46,13 +49,14 @@ class Loop:
     def __init__(
         self,
         every: int,
+        ignored: Collection[str],
         on_step: Callable[[int], None],
         on_samples: Callable[[ModelRun, int, list[Sample]], None],
         on_finding: Callable[[Finding], None],
     ) -> None:
         """`on_step` is given the number of steps that a run has taken, or that the loop has wasted."""
         self.runs: list[ModelRun] = []
-        self.log = FindingLog(on_finding)
+        self.log = FindingLog(on_finding, ignored)
         """For what belongs to no model."""
         self.interception = Interception(self)
         self.has_failed = self.has_missed = False
@@ -126,6 +130,8 @@ class Loop:
         if self._scaled and losses and losses[0] is self._scaled[0]:
             scaled, *losses = self._scaled
         self._scaled = None
+        if not self._backward_passes:
+            self.log.locator = Locator()
         current = self.collector.end_pass(losses, scaled)
         if current.record and compiles_backward():  # which would compile the hooks too
             self._recorder.first_rows.close()
@@ -133,8 +139,8 @@ class Loop:
             self._drop_cleared_passes(current)
         self._passes.append(current)
         for run in self.runs:
-            if run.gradient_checks:
-                run.gradient_checks.before_backward()
+            if run.gradients:
+                run.gradients.before_backward()
 
     def _drop_cleared_passes(self, current: BackwardPass) -> None:
         """Those of a line search, say. After the start, only gradients that are gone count as cleared."""
@@ -204,13 +210,13 @@ class Loop:
         self.collector.batches.transfer()
         run = self._run_of(current.modes) if current.run is None else self.runs[current.run]
         run = run or self._latest
-        step = run.judged if run else 0
-        place = f"batch {position} of step {step:,}" if position else f"the batch of step {step:,}"
         if run:
-            run.setup.broke(current, place, step, None if run.steps > step else trained_by(run.optimizers))
+            present = None if run.steps > run.judged else trained_by(run.optimizers)
+            run.setup.broke(current, BatchId(run.judged, position), present)
             return
         copy = partial(ReplicaSetup, [current.recording], (), ()) if current.recording else lambda: None
-        self.log.add("run", isolated(lambda: non_finite.explain(current, place, copy(), {})), 0)
+        cause, network = isolated(lambda: non_finite.explain(current, BatchId(0, position), copy(), {}))
+        self.log.observe("run", cause, 0, network)
 
     # Steps
 
@@ -230,8 +236,8 @@ class Loop:
                 self._owners[optimizer], self.has_missed = None, True
             elif optimizer not in self._starts:
                 self._starts[optimizer] = OptimizerStart(optimizer, self._buffer)
-        if self._passes and (run := self._owners.get(optimizer)) and run.gradient_checks:
-            run.gradient_checks.before_step()
+        if self._passes and (run := self._owners.get(optimizer)) and run.gradients:
+            run.gradients.before_step()
 
     def _wrapper_of(self, optimizer: Optimizer) -> Optimizer | None:
         """The optimiser that is now stepping this one, if one is."""
@@ -257,7 +263,7 @@ class Loop:
         if not passes:  # it shares the step of the optimiser before it
             return
         if self._is_cut_off and run.steps == 2:
-            run.log.add("run", loop_checks.cut_off(), run.steps)
+            run.log.observe("run", NoGradient(), run.steps)
         run.alternates |= run.steps > 0 and self._latest is not run
         if is_starting := run.is_starting:
             run.acts = self._acts(run, passes[0])
@@ -268,7 +274,7 @@ class Loop:
         self._read_device() if is_starting else self._count_unread(run)
         if is_starting or self._recorder.keeps_passes or not self._unread_steps:
             self._review_runs()
-            is_settled = run.gradient_checks is None and optimizer not in self._wrappers
+            is_settled = run.gradients is None and optimizer not in self._wrappers
             self.settled_optimizer = weakref.ref(optimizer) if is_settled else lambda: None
         self._on_step(run.steps)
 
@@ -327,7 +333,7 @@ class Loop:
         if passes:
             self._unstepped.reset()
             self._is_broken = self._is_broken and not self.runs
-            log = FindingLog(self._on_finding)
+            log = FindingLog(self._on_finding, self.log.ignored)
             run = ModelRun(
                 passes[0],
                 self._recorder,
@@ -343,11 +349,11 @@ class Loop:
             run = self._latest
         else:
             self._empty_steps += 1
-            if has_gradients and self._empty_steps >= 3:
+            if has_gradients and self._empty_steps >= OFTEN:
                 self.log.skip("The gradients do not come from backward(), so the run was not followed.")
-            elif self._empty_steps >= 3 and not self.runs:
-                self.log.add("loop", loop_checks.never_backward(self._empty_steps), self._empty_steps - 1)
-            if self._empty_steps >= 3 and not self.runs:
+            elif self._empty_steps >= OFTEN and not self.runs:
+                self.log.observe("loop", EmptySteps(self._empty_steps), self._empty_steps - 1)
+            if self._empty_steps >= OFTEN and not self.runs:
                 self._idled()
             return
         run.adopt(optimizer, self._starts.pop(optimizer))
@@ -379,6 +385,7 @@ class Loop:
         """Let go of the user's models and batches."""
         self._let_go()
         self._starts.clear()
+        self.log.locator = Locator(callers=())
         for run in self.runs:
             run.release()
 

@@ -12,17 +12,21 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from skipscope.capture.modules import parameters_of, unwrapped
+from skipscope.diagnosis.check import Part
+from skipscope.diagnosis.collectors.loop import OFTEN, NoGradient
+from skipscope.diagnosis.collectors.trial import FIRST_TRIAL
+from skipscope.diagnosis.locator import Locator
 from skipscope.graph import Value
-from skipscope.records import Finding, Sample
+from skipscope.records import Sample
 from skipscope.report.results import WatchedModel
-from skipscope.watching import loop_checks
+from skipscope.trials.loss_curve import LEAD
 from skipscope.watching.backward_pass import BackwardPass
 from skipscope.watching.device_buffer import DeviceBuffer, Reading, is_readable
 from skipscope.watching.divergence import Divergence
 from skipscope.watching.finding_log import FindingLog
 from skipscope.watching.history import History
 from skipscope.watching.layer_samples import LayerSamples
-from skipscope.watching.mode_checks import ModeChecks
+from skipscope.watching.loop_collectors import Gradients, Modes, Motion, Rates
 from skipscope.watching.optimizer_start import OptimizerStart
 from skipscope.watching.pass_recorder import Evaluation, PassRecorder
 from skipscope.watching.recording import Recording
@@ -33,8 +37,6 @@ from skipscope.watching.weight_sample import STRIDE, StepSizes, WeightSample, pu
 _NOT_SAMPLED = "The layers could not be sampled"
 _CLEAR_FALL = 0.3
 """A run whose loss has lost this fraction learns, whether or not the loss could be checked."""
-_LEAD = 0.1
-"""So does one whose loss lies this fraction below a constant guess's."""
 
 
 class ModelRun:
@@ -52,6 +54,7 @@ class ModelRun:
     ) -> None:
         """`others` gives the ids of the weights that other runs train."""
         self.log, self.steps, self.judged = log, 0, 0
+        log.locator = Locator()
         self.name = (
             " and ".join(dict.fromkeys(type(unwrapped(each)).__name__ for each in first.modes)) or "A model"
         )
@@ -66,13 +69,12 @@ class ModelRun:
         self.history, self.divergence = History(), Divergence()
         self.setup = SetupJudge(buffer, log, partial(others, self))
         self.setup.why_unrecorded = lambda: recorder.error
-        self.gradient_checks: loop_checks.GradientChecks | None = loop_checks.GradientChecks([])
+        self.gradients: Gradients | None = Gradients()
         self._recorder, self._buffer, self._on_samples = recorder, buffer, on_samples
-        self._others, self._every, self._schedule = others, every, loop_checks.ScheduleCheck()
-        self._standstill = loop_checks.StandstillCheck()
+        self._others, self._every, self._rate_log, self._motion = others, every, Rates(), Motion()
         self._modules = weakref.WeakSet(map(unwrapped, first.modes))
         self._optimizers: list[weakref.ref[Optimizer]] = []
-        self._modes = ModeChecks(lambda: self._layers.layers_with_modes if self._layers else [])
+        self._modes = Modes(lambda: self._layers.layers_with_modes if self._layers else [])
         self._weight_sample: WeightSample | None = None
         self._weight_names: dict[int, str] = {}
         self._updates: list[tuple[str, float]] = []
@@ -86,19 +88,19 @@ class ModelRun:
 
     @property
     def is_checked(self) -> bool:
-        return "the optimiser" in self.setup.found.checked or self.can_tell
+        return self.setup.found.has_checked_optimizer or self.can_tell
 
     @property
     def can_tell(self) -> bool:
         """Whether enough is known to call it healthy."""
         loss, found = self.divergence.loss, self.setup.found
         if found.constant_loss is None or not self._measures_progress:
-            cannot_fall = not self._measures_progress or "the loss" in found.checked
+            cannot_fall = not self._measures_progress or found.has_checked_loss
             has_fallen = loss.smoothed < loss.first - _CLEAR_FALL * abs(loss.first)
-            learns = has_fallen or (cannot_fall and "the optimiser" in found.checked)
+            learns = has_fallen or (cannot_fall and found.has_checked_optimizer)
         else:
-            learns = loss.smoothed < found.constant_loss - _LEAD * abs(found.constant_loss)
-        return found.has_judged_training or (bool(found.checked) and learns)
+            learns = loss.smoothed < found.constant_loss - LEAD * abs(found.constant_loss)
+        return found.learns or (bool(found.checked) and learns)
 
     @property
     def is_starting(self) -> bool:
@@ -116,13 +118,14 @@ class ModelRun:
             self._optimizers[self.trains.index(weights)] = reference
             self._buffer.then(self.divergence.restart)
             return
+        self.log.locator.classes.setdefault(Part.OPTIMIZER, type(optimizer))
         self._optimizers.append(reference)
         self.trains.append(weights)
         self._weight_sample = None
         if self.setup.start:
             self.setup.start.optimizers.append(start)
-        if self.gradient_checks:
-            self.gradient_checks.weights += trained_by([optimizer])
+        if self.gradients:
+            self.gradients.weights += trained_by([optimizer])
 
     def is_for(self, optimizer: Optimizer) -> bool:
         return bool(self._modules) and weights_of(optimizer) in self.trains
@@ -132,18 +135,19 @@ class ModelRun:
 
     def _release(self, _: object) -> None:
         if not self.optimizers:
-            self._weight_sample = self.gradient_checks = None
+            self._weight_sample = self.gradients = None
             self.is_abandoned = True
 
     def release(self) -> None:
-        self._layers = self._weight_sample = self.gradient_checks = None
+        self._layers = self._weight_sample = self.gradients = None
+        self.log.locator = Locator(callers=())
         self.setup.release()
 
     # As the loop goes
 
     def after_backward(self, current: BackwardPass) -> None:
-        if self.gradient_checks:
-            self.gradient_checks.after_backward()
+        if self.gradients:
+            self.gradients.after_backward()
         if sample := self._weight_sample:
             if sample.is_armed:
                 sample.after_backward()
@@ -160,8 +164,8 @@ class ModelRun:
     def take_step(self, passes: Sequence[BackwardPass], lost_batches: int) -> None:
         if not self._knows_layers and self.is_starting and passes[0].recording:
             self._learn_layers(passes[0].recording)
-        if self.gradient_checks:
-            self._check_gradients(self.gradient_checks, lost_batches)
+        if self.gradients:
+            self._check_gradients(self.gradients, lost_batches)
         if (weights := self._weight_sample) is None:
             weights = self._weight_sample = WeightSample(self.optimizers, self._weight_names, self._buffer)
         sizes = weights.after_step() if weights.is_armed else None
@@ -179,8 +183,10 @@ class ModelRun:
     def called_without_gradients(self, module: nn.Module) -> None:
         """In train mode."""
         is_own = unwrapped(module) in self._modules and self.trains_module(module) and self._measures_progress
-        if is_own and (finding := self._modes.called_without_gradients(self.name, module, self.steps)):
-            self.log.add("loop", finding, self.steps - 1)
+        if is_own:
+            self.log.observe(
+                "loop", self._modes.called_without_gradients(self.name, module, self.steps), self.steps - 1
+            )
 
     def _rates(self) -> list[float | Reading]:
         rates: list[float | Reading] = []
@@ -190,14 +196,13 @@ class ModelRun:
                 rates.append(self._buffer.put(rate) if isinstance(rate, Tensor) else rate or 0.0)
         return rates
 
-    def _check_gradients(self, checks: loop_checks.GradientChecks, lost_batches: int) -> None:
-        found = list(checks.after_step(lost_batches, self._weight_names))
-        self.gradient_checks = None if checks.is_done else checks
-        if self.alternates and self.steps == loop_checks.OFTEN and not checks.ever_had_gradient:
-            found.append(loop_checks.cut_off())
+    def _check_gradients(self, gradients: Gradients, lost_batches: int) -> None:
+        log = gradients.after_step(lost_batches, self._weight_names)
+        self.log.observe("loop", log, self.steps)
+        self.gradients = gradients if log.steps < FIRST_TRIAL else None
+        if self.alternates and self.steps == OFTEN and not gradients.ever_had_gradient:
+            self.log.observe("loop", NoGradient(), self.steps)
             self.setup.release()
-        for finding in found:
-            self.log.add("loop", finding, self.steps)
 
     def _in_eval_mode(self, modes: Mapping[nn.Module, bool]) -> bool:
         own = (training for module, training in modes.items() if self.trains_module(module))
@@ -211,6 +216,7 @@ class ModelRun:
         with self.log.guarded(_NOT_SAMPLED):
             parts = recording.cut(self._others(self))
             models = [call.module for call in parts.model.calls]
+            self.log.locator.models = {parts.prefixes[call.path]: call.module for call in parts.model.calls}
             self.name, self._weight_names = parts.title or self.name, parts.weight_names
             self.setup.borrow_weights = partial(_weights_in, models, recording.weights)
             if len(models) == 1 and (model := models[0]()) is not None and model.training:
@@ -241,12 +247,8 @@ class ModelRun:
     ) -> None:
         loss, rates, step = sum(each.loss for each in passes), tuple(map(float, given_rates)), self.judged
         self.history.add_loss(loss)
-        found = (
-            self._schedule.after_step(sum(rates)),
-            self._modes.after_step(self.name, in_eval_mode=in_eval_mode),
-        )
-        for finding in filter(None, found):
-            self.log.add("loop", finding, step)
+        self.log.observe("loop", self._rate_log.after_step(sum(rates)), step)
+        self.log.observe("loop", self._modes.after_step(self.name, in_eval_mode=in_eval_mode), step)
         if self.setup.start:
             self.setup.measures_progress = self._measures_progress
             self.setup.start.add(passes, rates)
@@ -257,20 +259,20 @@ class ModelRun:
         if sizes and (measured := sizes(passes[-1].scale or 1)).names:
             self._updates = list(zip(measured.names, measured.update.tolist(), strict=True))
             self.divergence.after_sizes(step, measured)
-            if standstill := self._standstill.after_sizes(measured):
-                self.log.add("loop", standstill, step)
-                self.log.withdraw("diverging", step)
-        self._warn(self.divergence.after_step(loss, sum(rates)))
+            if self.log.observe("loop", self._motion.after_sizes(measured), step):
+                self.log.withdraw_warning(step)
+        self.log.warn(self.divergence.after_step(loss, sum(rates)), step)
         if self.divergence.near_threshold and step >= self._next_early_sample:
             self._wants_sample, self._next_early_sample = True, step + self._every
         if (layers or step % self._every == 0) and math.isfinite(loss):
             self._add_samples(layers)
+        self.log.regrade(self.divergence.recovery)
         self.judged += 1
 
     def _follow_constant_guess(self) -> None:
         if (constant := self.setup.found.constant_loss) is not None:
             self.divergence.loss.start = constant
-        elif "the loss" in self.setup.found.checked:
+        elif self.setup.found.has_checked_loss:
             self.divergence.follows_loss = False
 
     def _add_samples(self, layers: Callable[[int], list[Sample]] | None) -> None:
@@ -279,14 +281,8 @@ class ModelRun:
             samples = layers(step) if layers else []
         if samples := samples + [Sample(step=step, layer=name, update=size) for name, size in self._updates]:
             self.history.add_samples(samples)
-            self._warn(self.divergence.after_samples(samples))
+            self.divergence.layers_have_failed = self.log.warn(self.divergence.after_samples(samples), step)
             self._on_samples(self, step, samples)
-
-    def _warn(self, finding: Finding | None) -> None:
-        """Only a run that began well can diverge."""
-        if finding and not self.log.has_early_fault:
-            self.log.add("run", finding, self.judged)
-        self.log.grade("diverging", self.divergence.severity)
 
     def summary(self) -> WatchedModel:
         return WatchedModel(

@@ -7,21 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from skipscope.diagnosis.collectors.loop import Movement
 from skipscope.records import Sample
 from skipscope.report.format import degrees, number, percent, share
 from skipscope.watching.weight_sample import Array, StepSizes
 
 _FAST, _SLOW = 0.5, 0.2
 _DOUBLED = math.log(2)
-
-
-class Movement(NamedTuple):
-    step: int
-    size: float
-    layer: str
-    quantity: str
-    before: str
-    after: str
 
 
 class _Sampled(NamedTuple):

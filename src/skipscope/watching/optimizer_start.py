@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from skipscope._torch import step_without_hooks
-from skipscope.diagnosis.training_setup import rates_of
-from skipscope.diagnosis.trial import updates_by_group
+from skipscope.diagnosis.collectors.trial import updates_by_group
+from skipscope.trials.training_setup import rates_of
 from skipscope.watching.device_buffer import RUN, DeviceBuffer, Reading, own_numbers, spread_entries
 
 _RUNS = 128

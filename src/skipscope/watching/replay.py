@@ -1,6 +1,7 @@
 """Runs recorded operations again, on substituted tensors and perhaps on another number of examples."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor
 
 from skipscope.capture.portable import hidden
+from skipscope.capture.tracker import REPLAYED_LINE
+from skipscope.global_state import set_to
 from skipscope.graph import BatchAxis, Node, Value, ops
 from skipscope.graph.layers import NORMS, dropout, norm, training_flag
 from skipscope.graph.nodes import substitute
@@ -67,10 +70,11 @@ class Replay:
             _set(args, kwargs, 5, "training" if node.op == "batch_norm" else "use_input_stats", False)
         if node.func is torch.clone and node.op != "clone":  # a placeholder, for the same tensor
             outputs = [args[0]]
-        elif node.grad_enabled or node.opaque:
-            outputs = self._outputs(node, args, kwargs)
         else:
-            with torch.no_grad():
+            with (
+                set_to(REPLAYED_LINE, node.line),
+                nullcontext() if node.grad_enabled or node.opaque else torch.no_grad(),
+            ):
                 outputs = self._outputs(node, args, kwargs)
         self.known.update(zip(node.outputs, outputs, strict=False))
         if self.observer:

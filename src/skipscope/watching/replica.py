@@ -66,7 +66,7 @@ class Replica:
 
     def __init__(self, passes: Sequence[Parts], registered: Callable[[Value], bool]) -> None:
         """A weight that belongs to no module becomes a parameter if it is `registered`."""
-        self.passes, self.can_run = passes, True
+        self.passes = passes
         self.model = ReplicaModule(self._run_model)
         self.tensors: dict[Value, Tensor] = {}
         """For each constant, the tensor that stands for it."""
@@ -124,8 +124,6 @@ class Replica:
         return self._modules[path]
 
     def _start(self, training: bool) -> tuple[_Calls, Replay]:
-        if not self.can_run:
-            raise CannotRunError("The model has no copy that can be run.")
         if self.latest not in self._calls:
             self._calls[self.latest] = _Calls(self.passes[self.latest])
         if self._evaluation and not training:

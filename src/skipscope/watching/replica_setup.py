@@ -16,11 +16,11 @@ from skipscope._torch import tree_leaves
 from skipscope.capture import Batch
 from skipscope.capture.batch_reader import BatchReader
 from skipscope.capture.outputs import scored_by
-from skipscope.diagnosis.loss_graph import is_prediction
-from skipscope.diagnosis.profiled_graph import ProfiledGraph
-from skipscope.diagnosis.training_setup import TrainingSetup
 from skipscope.graph import Value
 from skipscope.graph.nodes import ancestors
+from skipscope.report.wording import place
+from skipscope.trials.loss_graph import is_prediction
+from skipscope.trials.training_setup import TrainingSetup
 from skipscope.watching import budget
 from skipscope.watching.program import Program, size_of
 from skipscope.watching.recording import Parts, Recording
@@ -58,12 +58,8 @@ class ReplicaSetup:
         self._is_shared = not theirs.isdisjoint(self.first.recording.whole.constants)
         """Another run trains some of its weights, and may have changed them since they were copied."""
         self.examples, self.obstacle = self._size()
-        self.replica.can_run = self.obstacle is None
         self._targets = _target_positions([each.loss for each in self.passes if each.loss], self.first.count)
         self.batches = [self.batch(index) for index in range(len(self.passes))]
-
-    def give_up(self, obstacle: str) -> None:
-        self.obstacle, self.replica.can_run = obstacle, False
 
     @property
     def is_reduced(self) -> bool:
@@ -80,8 +76,8 @@ class ReplicaSetup:
         first, kept = self.first, _examples_kept(self.first)
         whole = first.recording.whole
         if node := first.model.hidden_node or whole.hidden_node:
-            place = ProfiledGraph.place(replace(node, module=first.path(node.module) or ""))
-            return kept, f"an operation {place} is hidden from the watch, or is not one of PyTorch's own"
+            where = place(replace(node, module=first.path(node.module) or ""))
+            return kept, f"an operation {where} is hidden from the watch, or is not one of PyTorch's own"
         constants = (*first.model.constants, *whole.constants)
         if not kept or any(each.tensor is None or each.tensor.shape != each.shape for each in constants):
             return kept, _TOO_LARGE
@@ -110,7 +106,6 @@ class ReplicaSetup:
             self.batches,
             loss,
             has_eval_mode=self.replica.has_evaluation,
-            can_run=self.replica.can_run,
         )
 
     def _loss(self, output: Any, targets: Any) -> Tensor:

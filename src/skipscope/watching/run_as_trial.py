@@ -1,25 +1,28 @@
 """The steps that a loop has taken, in the place of a diagnosis's trial."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from torch import Tensor
 
 from skipscope.capture import Batch, preserved
-from skipscope.diagnosis.diagnose import examine
-from skipscope.diagnosis.evidence import Evidence
-from skipscope.diagnosis.forecast import FAINT_GAIN, LossCurve, verdict_by_steps
-from skipscope.diagnosis.trace import Trace
-from skipscope.diagnosis.training_setup import DEFAULT_STEPS, Schedule, TrainingSetup
-from skipscope.diagnosis.trial import BUDGET, FIRST_TRIAL, STAGE, TakenSteps, trace_of
-from skipscope.report import Diagnosis
+from skipscope.diagnosis.collectors.forecast import verdict_by_steps
+from skipscope.diagnosis.collectors.measured_pass import measure
+from skipscope.diagnosis.collectors.network import Network
+from skipscope.diagnosis.collectors.passes import Passes
+from skipscope.diagnosis.collectors.suspicion import has_degenerate_features
+from skipscope.diagnosis.collectors.trial import BUDGET, FIRST_TRIAL, STAGE, TakenSteps, result_of
+from skipscope.diagnosis.examine import Examination, examine
+from skipscope.diagnosis.facts import Facts
+from skipscope.trials.constant_guess import ConstantGuess
+from skipscope.trials.loss_curve import FAINT_IMPROVEMENT, LEAD, LossCurve
+from skipscope.trials.result import TrialResult
+from skipscope.trials.training_setup import DEFAULT_STEPS, Schedule, TrainingSetup
 from skipscope.watching.optimizer_start import OptimizerStart
 
 _MOST_ODDS = 1.0
 """A long run's failure is so certain that any short trial of a remedy would look better."""
-_AHEAD = 0.1
-"""A large model learns if it has beaten a constant guess by this much, however slowly it goes on."""
 _LONG_ENOUGH = 16 * FIRST_TRIAL
 """A large model that has not beaten a constant guess after so many steps is no slow starter."""
 
@@ -58,17 +61,16 @@ class RunAsTrial:
     def with_schedule(self, setup: TrainingSetup) -> TrainingSetup:
         return replace(setup, steps=self._steps if self.is_whole_run else None, known_schedule=self._schedule)
 
-    def diagnose(self, start: Evidence) -> Diagnosis:
+    def examine(self, start: Facts, ignored: Collection[str]) -> Examination:
         """A run of only a few steps is tried on the replica instead, if that can be trained."""
-        setup, budget = start.setup, len(self.losses) + BUDGET - FIRST_TRIAL
+        setup, budget = start[TrainingSetup], len(self.losses) + BUDGET - FIRST_TRIAL
         is_short = len(self.losses) < STAGE and self.finite and self.has_one_loss and not self._warms_up
         if not setup.optimizers or (is_short and setup.can_step):
-            return examine(setup, measured=start).diagnosis
-        return examine(setup, budget=budget, trial=self._trace, measured=start).diagnosis
+            return examine(start, ignored=ignored)
+        return examine(start, ignored=ignored, budget=budget, trial=self._result)
 
-    def _trace(self, start: Evidence) -> Trace:
-        setup, guess = start.setup, start.constant_guess if self.has_one_loss else None
-        _ = start.risk, start.trained  # while the weights are the first
+    def _result(self, start: Facts) -> TrialResult:
+        setup, guess = start[TrainingSetup], start.get(ConstantGuess) if self.has_one_loss else None
         units = [size for each in self.optimizers for size in each.first_updates]
         updates = tuple(size * rate for size, rate in zip(units, self._schedule.peaks, strict=True))
         taken = TakenSteps(
@@ -77,36 +79,38 @@ class RunAsTrial:
         with preserved(setup.model, list(self.later), changing=self.later):
             for tensor, numbers in self.later.items():
                 tensor.data = numbers
-            if guess and guess.room:
+            if guess and guess.loss_headroom:
                 known = {step: guess.loss(batch) for step, batch in self.batches if step is not None}
                 usual = fmean(known.values())
                 self.has_penalty = any(value.parameter for value in guess.losses.values)
                 constants = [known.get(step, usual) for step in range(len(self.losses))]
-                self.curve = LossCurve(guess.room, self.losses, constants)
+                self.curve = LossCurve(guess.loss_headroom, self.losses, constants)
             elif self.entropy and self.has_one_loss and not guess:
                 self.curve = LossCurve(self.entropy, self.losses, [self.entropy] * len(self.losses))
-            end = (lambda: Evidence.of(setup)) if self.later else (lambda: start)
-            trace = trace_of(start, taken, self.curve, end, new_weights=False)
-        if len(self.losses) > BUDGET and self.finite and trace.score:
-            trace = replace(trace, score=min(trace.score, _MOST_ODDS))
-        if self.finite and trace.verdict != "healthy" and self._may_yet_learn(start, trace):
-            is_ahead = not setup.can_run and (trace.gain or 0) > _AHEAD
-            return replace(trace, trial=replace(trace.trial, verdict="healthy" if is_ahead else None))
-        if not setup.can_run and trace.verdict not in ("healthy", None) and start.has_degenerate_features:
-            start.risk = replace(start.risk, overruled=True)
-        return trace
+            end = (
+                (lambda: measure(setup, is_trained=start[Network].is_trained))
+                if self.later
+                else (lambda: start)
+            )
+            result = result_of(start, taken, self.curve, end, new_weights=False)
+        if len(self.losses) > BUDGET and self.finite and result.score:
+            result = replace(result, score=min(result.score, _MOST_ODDS))
+        if self.finite and result.verdict != "healthy" and self._may_yet_learn(start, result):
+            is_ahead = not start.get(Passes) and (result.relative_improvement or 0) > LEAD
+            return replace(result, trial=replace(result.trial, verdict="healthy" if is_ahead else None))
+        return result
 
-    def _may_yet_learn(self, start: Evidence, trace: Trace) -> bool:
+    def _may_yet_learn(self, start: Facts, result: TrialResult) -> bool:
         """The forecast rests on probes of the weights. Without them, only a plain failure is called one."""
         if self._warms_up and not self.is_whole_run:
             return True
-        if start.setup.can_run and len(self.losses) >= STAGE:
+        if start.get(Passes) and len(self.losses) >= STAGE:
             return False
-        if verdict_by_steps(start, trace.first_update) or self.curve is None:
+        if verdict_by_steps(start, result.first_update) or self.curve is None:
             return False
         curve, steps = self.curve, len(self.losses)
         if curve.has_risen and fmean(self.losses[-max(steps // 3, 1) :]) > self.losses[0]:
             return False
         has_stalled = self.is_whole_run and curve.has_stalled
-        is_late = steps >= _LONG_ENOUGH or (steps >= FIRST_TRIAL and start.has_degenerate_features)
-        return curve.gain() >= FAINT_GAIN or not (has_stalled or is_late)
+        is_late = steps >= _LONG_ENOUGH or (steps >= FIRST_TRIAL and has_degenerate_features(start[Network]))
+        return curve.relative_improvement() >= FAINT_IMPROVEMENT or not (has_stalled or is_late)

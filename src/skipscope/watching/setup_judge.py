@@ -8,14 +8,16 @@ from functools import partial
 
 from torch import Tensor
 
+from skipscope.diagnosis.collectors.batches import Flaw
+from skipscope.diagnosis.collectors.network import Network
 from skipscope.errors import error_text
 from skipscope.global_state import isolated
 from skipscope.graph import Value
-from skipscope.records import Finding
+from skipscope.trials.training_setup import BatchId
 from skipscope.watching import non_finite
 from skipscope.watching.backward_pass import BackwardPass
 from skipscope.watching.device_buffer import DeviceBuffer
-from skipscope.watching.eval_check import eval_findings
+from skipscope.watching.eval_check import eval_fault
 from skipscope.watching.finding_log import FindingLog
 from skipscope.watching.recording import Recording
 from skipscope.watching.replica_setup import ReplicaSetup
@@ -28,7 +30,7 @@ Look = Callable[..., None]
 class SetupJudge:
     def __init__(self, buffer: DeviceBuffer, log: FindingLog, others: Callable[[], Container[int]]) -> None:
         """`others` gives the ids of the weights that other runs train."""
-        self.start: StartupCheck | None = StartupCheck()
+        self.start: StartupCheck | None = StartupCheck(log.ignored)
         """Until its answer can no longer change."""
         self.found, self._has_checked_eval_mode = Outcome(), False
         self.measures_progress = True
@@ -104,10 +106,10 @@ class SetupJudge:
             look(ended=True, is_whole_run=is_whole_run, broken=broken)
 
     def _note(self, start: StartupCheck) -> None:
-        if start.diagnosis is not None:
+        if start.examined is not None:
             self._examined = start
             self.found = start.outcome
-            self._log.replace("start", start.findings, start.steps - 1)
+            self._log.replace("start", start.faults, start.examined.judge.facts, start.steps - 1)
             self._log.replace_skipped(start.unchecked)
             self._check_eval_mode()
         elif error := self.why_unrecorded():
@@ -122,18 +124,17 @@ class SetupJudge:
 
     def _check_eval_mode(self) -> None:
         start = self._examined
-        if not (start and self._evaluation and start.copy and start.evidence):
+        if not (start and self._evaluation and start.copy and start.examined):
             return
         (recording, step), self._evaluation = self._evaluation, None
         with self._log.guarded("Eval mode was not checked"):
-            findings, is_whole = isolated(
-                partial(eval_findings, start.copy, start.evidence, recording.cut(()))
-            )
+            facts = start.examined.judge.facts
+            fault, is_whole = isolated(partial(eval_fault, start.copy, facts, recording.cut(())))
             self._has_checked_eval_mode |= is_whole
-            for finding in findings:
-                self._log.add("run", finding, step)
+            if fault:
+                self._log.add("run", fault, facts, step)
 
-    def broke(self, broken: BackwardPass, place: str, step: int, present: Sequence[Tensor] | None) -> None:
+    def broke(self, broken: BackwardPass, batch: BatchId, present: Sequence[Tensor] | None) -> None:
         """The loss or the gradient of a pass is not finite. The start may hold the cause.
 
         `present` are the weights, unless an optimiser has spoiled them since.
@@ -142,18 +143,18 @@ class SetupJudge:
             self.copy_weights(present)
         start, weights, others = self.start or self._examined, self._sound_weights.fetch(), self._others()
 
-        def explain() -> Finding:
+        def explain() -> tuple[object, Network | None]:
             if broken.recording:
                 return non_finite.explain(
-                    broken, place, ReplicaSetup([broken.recording], (), others), weights
+                    broken, batch, ReplicaSetup([broken.recording], (), others), weights
                 )
-            return non_finite.explain(broken, place, start.replica_setup(others) if start else None, weights)
+            return non_finite.explain(broken, batch, start.replica_setup(others) if start else None, weights)
 
-        finding = isolated(explain)
+        cause, network = isolated(explain)
         if self.start and present is not None:
-            is_cause_open = finding.code != "bad_data"
+            is_cause_open = not isinstance(cause, Flaw)
             if is_cause_open:
                 self.start.add_broken_step(broken.loss)
             self.finish(broken=broken if is_cause_open else None)
         self._settle()
-        self._log.add("run", finding, step)
+        self._log.observe("run", cause, batch.step or 0, network)

@@ -1,28 +1,32 @@
 """The checks of `diagnose`, on a run's first weights and batches. The run itself is the trial."""
 
 import math
-import re
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, median_low
 from typing import NamedTuple
 
 from torch import Tensor
 
-from skipscope.diagnosis.evidence import Evidence
-from skipscope.diagnosis.findings import MISTAKE_CODES
-from skipscope.diagnosis.forecast import FAINT_GAIN, LossCurve
-from skipscope.diagnosis.training_setup import TrainingSetup
-from skipscope.diagnosis.trial import FIRST_TRIAL
+from skipscope.diagnosis.collectors.leak import SeenTargets
+from skipscope.diagnosis.collectors.measured_pass import measure
+from skipscope.diagnosis.collectors.network import Network
+from skipscope.diagnosis.collectors.remedies import Remedies
+from skipscope.diagnosis.collectors.trial import FIRST_TRIAL
+from skipscope.diagnosis.coverage import has_checked_loss, has_checked_optimizer
+from skipscope.diagnosis.examine import Examination
+from skipscope.diagnosis.judge import Judged, is_mistake
 from skipscope.graph import Value
-from skipscope.records import Finding
-from skipscope.report import Diagnosis
 from skipscope.report.phrases import listed
+from skipscope.report.wording import worded_for
+from skipscope.trials.loss_curve import FAINT_IMPROVEMENT, LossCurve
+from skipscope.trials.loss_graph import LossGraph
+from skipscope.trials.training_setup import TrainingSetup
 from skipscope.watching import budget
 from skipscope.watching.backward_pass import BackwardPass
 from skipscope.watching.finding_log import LOG
 from skipscope.watching.layer_probe import LayerProbe
-from skipscope.watching.live_evidence import entropy_of_classes, live_evidence
+from skipscope.watching.live_facts import entropy_of_classes, live_facts
 from skipscope.watching.optimizer_start import Changes, OptimizerStart
 from skipscope.watching.recording import Parts, Recording
 from skipscope.watching.replica_setup import ReplicaSetup
@@ -33,14 +37,6 @@ LOOKS = tuple(FIRST_TRIAL * 4**power for power in range(4))
 """After these steps, a run that has not yet clearly learned is judged again."""
 _DOUBT = 0.1
 """A gain that puts an earlier finding in doubt."""
-_OWN_WORDS = {
-    r" (in|of) the trial": "",
-    r", or pass steps= if the run is much longer": ", unless the run is much longer",
-    r", and pass it as scheduler= to have it checked": "",
-}
-"""A diagnosis speaks of its trial and its arguments."""
-_ONLY_IN_DIAGNOSE = ("Pass these", "The training loop itself")
-_NEED_A_REPLICA = ("The faults that build up", "The model does not run in eval mode")
 
 
 @dataclass
@@ -65,20 +61,21 @@ class Outcome(NamedTuple):
 
     checked: tuple[str, ...] = ()
     constant_loss: float | None = None
-    has_judged_training: bool = False
-    """The trial has told whether the run learns."""
+    has_checked_loss: bool = False
+    has_checked_optimizer: bool = False
+    learns: bool = False
+    """The trial says so."""
     has_moving_targets: bool = False
 
 
 class StartupCheck:
     """Keeps what the checks need, until their answer can no longer change. Call `examine` in isolation."""
 
-    def __init__(self) -> None:
+    def __init__(self, ignored: Collection[str]) -> None:
         self.optimizers: list[OptimizerStart] = []
-        self.diagnosis: Diagnosis | None = None
+        self.examined: Examination | None = None
         self.is_settled = False
         self.copy: ReplicaSetup | None = None
-        self.evidence: Evidence | None = None
         self.first_rows: LayerProbe | None = None
         """What was measured in the first pass."""
         self._losses: list[float] = []
@@ -88,7 +85,8 @@ class StartupCheck:
         self._bytes = self._operations = self._looked_at = 0
         self._has_penalty = self._knows_later_weights = False
         self._curve: LossCurve | None = None
-        self._leak: tuple[Finding | None, bool] | None = None
+        self._seen_targets: SeenTargets | None = None
+        self._ignored = ignored
 
     @property
     def steps(self) -> int:
@@ -122,18 +120,19 @@ class StartupCheck:
         steps = len(self._losses)
         if steps == self._looked_at or not (ended or steps in LOOKS):
             return False
-        if self.diagnosis is None:
+        if self.examined is None:
             return True
-        assert self._curve and self.diagnosis.trial
+        assert self._curve and self.examined.trial
         self._curve.constants += [fmean(self._curve.constants)] * (steps - len(self._curve.constants))
-        if self.diagnosis.verdict in ("at_risk", "failing"):
+        if self.examined.verdict in ("at_risk", "failing"):
             self.is_settled = steps >= LOOKS[-1]
-            return self._curve.gain() > _DOUBT
-        looked_well = self.diagnosis.trial.verdict == "healthy" and self._curve.gain() > FAINT_GAIN
+            return self._curve.relative_improvement() > _DOUBT
+        looked_well = self.examined.trial.learns and self._curve.relative_improvement() > FAINT_IMPROVEMENT
         # A penalty on the weights falls with them, and the constant guess's loss too.
         self.is_settled = self._curve.is_clear and (looked_well or not self._has_penalty)
         return not self.is_settled and (ended or steps == LOOKS[-1] or not looked_well)
 
+    @worded_for("watch")
     def examine(self, present: Present) -> None:
         self.is_settled, self._looked_at, self._curve = True, len(self._losses), None
         if not self._recorded:
@@ -143,38 +142,36 @@ class StartupCheck:
             recorded.append((None, present.broken))
         passes = {each.recording: (step, each) for step, each in recorded if each.recording}
         own = {id(weight) for each in self.optimizers for weight in each.weights}
-        self.copy = self.evidence = None
+        self.copy = self.examined = None
         copy = ReplicaSetup(list(passes), own, present.others, median_low(self._passes))
         first = passes[copy.first.recording][1]
         trial = self._trial(copy, present, passes)
         self._knows_later_weights = bool(trial.later) or not copy.weights.keys() & own
         if copy.obstacle is None:
             try:
-                self._examine_replica(copy, trial, first, present)
+                self._examine_replica(copy, trial, first)
             except Exception as error:  # the model decides in Python what to compute, say
                 LOG.debug("The replica could not be probed.", exc_info=error)
-                copy.give_up("its recorded pass does not run again as it ran")
+                copy.obstacle = "its recorded pass does not run again as it ran"
         if copy.obstacle:
             assert self.first_rows
             trial = replace(trial, later={}, curve=None, entropy=entropy_of_classes(copy, first.loss))
-            setup = self._setup(copy, trial)
-            self.evidence = live_evidence(copy, setup, self.first_rows, first.loss, first.scale)
-            self.diagnosis = trial.diagnose(self.evidence)
-            self._leak = self._leak or _token_leak(copy.first, present.borrowed)
-        assert self.diagnosis
+            facts = live_facts(copy, self._setup(copy, trial), self.first_rows, first.loss, first.scale)
+            self._seen_targets = self._seen_targets or _token_leak(copy.first, present.borrowed)
+            facts.add(self._seen_targets)
+            self.examined = trial.examine(facts, self._ignored)
+        assert self.examined
         self.copy, self._curve, self._has_penalty = copy, trial.curve, trial.has_penalty
-        is_mistaken = any(each.code in MISTAKE_CODES and each.severity != "note" for each in self.findings)
-        is_clear = trial.curve is None or (trial.curve.is_clear and self.diagnosis.verdict == "healthy")
+        is_mistaken = any(is_mistake(each) and each.severity != "note" for each in self.examined.faults)
+        is_clear = trial.curve is None or (trial.curve.is_clear and self.examined.verdict == "healthy")
         self.is_settled = is_mistaken or is_clear or bool(present.broken) or len(self._losses) >= LOOKS[-1]
 
-    def _examine_replica(
-        self, copy: ReplicaSetup, trial: RunAsTrial, first: BackwardPass, present: Present
-    ) -> None:
-        factor, evidence = copy.factor, Evidence.of(self._setup(copy, trial))
-        if copy.first.loss and not copy.agrees_with(first.loss, evidence.profile.loss):
-            raise ValueError(f"Its loss is {evidence.profile.loss}, and was {first.loss}.")
-        self.evidence = evidence if copy.factor == factor else Evidence.of(evidence.setup)
-        self.diagnosis = trial.diagnose(self.evidence)
+    def _examine_replica(self, copy: ReplicaSetup, trial: RunAsTrial, first: BackwardPass) -> None:
+        factor, setup = copy.factor, self._setup(copy, trial)
+        facts = measure(setup)
+        if copy.first.loss and not copy.agrees_with(first.loss, loss := facts[Network].profile.loss):
+            raise ValueError(f"Its loss is {loss}, and was {first.loss}.")
+        self.examined = trial.examine(facts if copy.factor == factor else measure(setup), self._ignored)
 
     def _trial(
         self,
@@ -220,37 +217,34 @@ class StartupCheck:
         return trial.with_schedule(replace(setup, optimizers=optimizers, can_step=can_step))
 
     @property
-    def findings(self) -> list[Finding]:
-        found = self.diagnosis.findings if self.diagnosis else ()
+    def faults(self) -> list[Judged]:
+        """With the ignored ones."""
+        found = self.examined.judge.found if self.examined else ()
         is_finite = math.isfinite(self._losses[-1])  # otherwise that is why it has not learned
-        leak = [self._leak[0]] if self._leak and self._leak[0] else []
-        return leak + [_reworded(each) for each in found if is_finite or each.code != "not_learning"]
+        return [each for each in found if is_finite or each.code != "not_learning"]
 
     @property
     def outcome(self) -> Outcome:
         """Where the loss could be run, a constant guess tells whether it measures progress."""
-        assert self.diagnosis and self.copy
-        checked, trial = (
-            tuple(each for each in self.diagnosis.checked if each != "eval mode"),
-            self.diagnosis.trial,
-        )
+        assert self.examined and self.copy
+        judge, trial = self.examined.judge, self.examined.trial
         return Outcome(
-            checked,
+            self.examined.checked,
             fmean(self._curve.constants) if self._curve else None,
-            has_judged_training=bool(trial and trial.verdict),
-            has_moving_targets="the loss" not in checked and self.copy.first.has_moving_targets,
+            has_checked_loss=has_checked_loss(judge),
+            has_checked_optimizer=has_checked_optimizer(judge),
+            learns=trial is not None and trial.learns,
+            has_moving_targets=not has_checked_loss(judge) and self.copy.first.has_moving_targets,
         )
 
     @property
     def unchecked(self) -> list[str]:
-        assert self.diagnosis and self.copy and self.evidence
-        copy, left_out = self.copy, _ONLY_IN_DIAGNOSE + (_NEED_A_REPLICA if self.copy.obstacle else ())
-        sentences = [each for each in self.diagnosis.unchecked if not each.startswith(left_out)]
+        assert self.examined and self.copy
+        copy, facts, sentences = self.copy, self.examined.judge.facts, list(self.examined.unchecked)
         if copy.obstacle:
-            sentences = [each for each in sentences if not each.startswith("The form of the loss")]
             missing = {
-                "the form of the loss": self.evidence.losses is None,
-                "leaks from the targets": not (self._leak and self._leak[1]),
+                "the form of the loss": facts.get(LossGraph) is None,
+                "leaks from the targets": self._seen_targets is None,
                 "the mixing of examples": True,
                 "the statistics of eval mode": True,
                 "the milder faults of depth": True,
@@ -259,7 +253,7 @@ class StartupCheck:
                 f"No copy of the model was probed, since {copy.obstacle}. skipscope.diagnose checks what was "
                 f"left out: {listed([name for name, is_missing in missing.items() if is_missing])}."
             )
-        elif self.evidence.sought_remedy and not self.evidence.remedies:
+        elif facts.get(Remedies) and not facts[Remedies].results:
             sentences.append(
                 "No remedy was tried, since the optimiser is not one of PyTorch's own, or the model is too "
                 "large for the watch's budget."
@@ -273,19 +267,12 @@ class StartupCheck:
                 "The loss and the optimiser were not checked, since the operations from the model's "
                 "output to the loss could not be run again."
             )
-        return [each.replace("The trial", "The first steps") for each in sentences]
+        return sentences
 
 
-def _token_leak(parts: Parts, weights: Mapping[Value, Tensor]) -> tuple[Finding | None, bool]:
+def _token_leak(parts: Parts, weights: Mapping[Value, Tensor]) -> SeenTargets | None:
     try:
         return token_leak(parts, weights)
     except Exception as error:  # the device may be out of memory, say
         LOG.debug("The targets could not be checked for a leak.", exc_info=error)
-        return None, False
-
-
-def _reworded(finding: Finding) -> Finding:
-    message, remedy = finding.message, finding.remedy
-    for pattern, words in _OWN_WORDS.items():
-        message, remedy = re.sub(pattern, words, message), re.sub(pattern, words, remedy)
-    return replace(finding, message=message, remedy=remedy)
+        return None

@@ -1,4 +1,4 @@
-"""The check that a language model which has no replica cannot see its targets.
+"""Finds out whether a language model that has no replica can see its targets.
 
 It reads the targets from the recorded cross-entropy, and compares what the head reads, so it needs no logits.
 """
@@ -8,30 +8,28 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from skipscope.diagnosis.checks.leak import Targets, busiest_position, explained, matches
-from skipscope.diagnosis.loss_graph import predictions_behind
-from skipscope.diagnosis.passes import has_changed
+from skipscope.diagnosis.collectors.leak import Dependence, SeenTargets, Targets, busiest_position, matches
+from skipscope.diagnosis.collectors.passes import has_changed
 from skipscope.graph import Value
 from skipscope.graph.layers import uses_batch_statistics, weight_layer
 from skipscope.measurement.loss import IGNORED
-from skipscope.records import Finding
+from skipscope.trials.loss_graph import predictions_behind
 from skipscope.watching.copies import CLASS_LOSSES
 from skipscope.watching.device_pass import DevicePass
-from skipscope.watching.loop_checks import finding
 from skipscope.watching.recording import Parts
 
 
-def token_leak(parts: Parts, weights: Mapping[Value, Tensor]) -> tuple[Finding | None, bool]:
-    """Any leak, and whether the check could be made. Call it in isolation."""
+def token_leak(parts: Parts, weights: Mapping[Value, Tensor]) -> SeenTargets | None:
+    """None if that cannot be found out. Call it in isolation."""
     source, found = next(iter(parts.sources), None), _targets_and_features(parts)
     if not (source and found) or source.tensor is None or source.tensor.is_floating_point():
-        return None, False
+        return None
     (targets, features), tokens = found, source.tensor.long()
     if tokens.shape != features.shape[:2] or any(map(uses_batch_statistics, parts.model.nodes)):
-        return None, False
+        return None
     if (run := DevicePass.of(parts, weights, 2, features)) is None:
-        return None, False
-    data = run.data()
+        return None
+    data, seen = run.data(), []
     for match in matches(tokens, targets):
         position = busiest_position(targets.active[: run.count, : targets.active.shape[1] - match.shift])
         place, altered = min(position + match.shift, tokens.shape[1] - 1), data[source].clone()
@@ -41,13 +39,9 @@ def token_leak(parts: Parts, weights: Mapping[Value, Tensor]) -> tuple[Finding |
             for each in (data[source], data[source], altered)
         )
         moves, is_noisy = (has_changed(before[:, position], each[:, position]) for each in (after, again))
-        if (
-            moves
-            and not is_noisy
-            and (leak := explained(match, after.float() - before.float(), position, False))
-        ):
-            return finding("label_leak", "failing", *leak), True
-    return None, True
+        if moves and not is_noisy:
+            seen.append(Dependence.of(match, position, after.float() - before.float(), is_real=False))
+    return SeenTargets(tuple(seen))
 
 
 def _targets_and_features(parts: Parts) -> tuple[Targets, Value] | None:

@@ -1,12 +1,13 @@
-"""The check for backward passes of a model for which no optimiser ever steps."""
+"""Notices backward passes of a model for which no optimiser ever steps."""
 
 import torch
 from torch import Tensor
 
+from skipscope.diagnosis.collectors.loop import UnusedGradients
+from skipscope.diagnosis.facts import Facts
 from skipscope.watching.backward_pass import BackwardPass
 from skipscope.watching.device_buffer import own_numbers, spread_entries
 from skipscope.watching.finding_log import FindingLog
-from skipscope.watching.loop_checks import finding
 
 _MANY_PASSES = 256
 """Hardly anyone accumulates more gradients for one step."""
@@ -43,20 +44,12 @@ class Unstepped:
                 "Weights change, but no optimiser of torch.optim steps, so they were not followed."
             )
             return
-        message = (
-            f"After {self._passes:,} backward passes, no optimiser has stepped, and no weight has changed."
-        )
-        remedy = "Call optimizer.step() after backward()."
-        if self._is_scaled:
-            remedy = (
-                "Call scaler.step(optimizer) and scaler.update(). A scaler skips steps whose gradient is NaN."
-            )
-        self._log.replace("loop", [finding("not_updated", "failing", message, remedy)], 0)
+        self._log.observe("loop", UnusedGradients(self._passes, self._is_scaled), 0)
 
     def reset(self) -> None:
         """An optimiser has stepped after all."""
         self._weights, self._passes = [], 0
-        self._log.replace("loop", [], 0)
+        self._log.replace("loop", [], Facts(), 0)
 
 
 def _some_entries(weight: Tensor) -> Tensor:

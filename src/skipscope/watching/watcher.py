@@ -1,12 +1,14 @@
 """The entry point: `watch`."""
 
 import os
+from collections.abc import Iterable
 from contextlib import ExitStack
 from numbers import Integral
 from types import TracebackType
 from typing import NoReturn, Self
 
-from skipscope.diagnosis.findings import by_severity, verdict_of
+from skipscope.codes import known_codes
+from skipscope.diagnosis.judge import by_severity, verdict_of
 from skipscope.errors import InputError
 from skipscope.files import expand_user
 from skipscope.records import Finding, Sample, Verdict
@@ -31,6 +33,7 @@ def watch(
     out: str | os.PathLike[str] | None = None,
     every: int = 100,
     callback: Callback | None = None,
+    ignore: Iterable[str] = (),
 ) -> "Watch":
     """Watch whatever training runs in a `with` block, and say what is wrong with it as it goes.
 
@@ -47,6 +50,7 @@ def watch(
         every: The number of steps between two samples of the layers.
         callback: Is given a dictionary at each sample and each finding, as `wandb.log` takes it.
             If it has a parameter `commit`, that is set to False, so the script's steps stay its own.
+        ignore: The codes of findings that are neither reported nor counted in the verdict.
     """
     for name, number in (("steps", 1 if steps is None else steps), ("every", every)):
         if isinstance(number, bool) or not isinstance(number, Integral) or int(number) < 1:
@@ -55,17 +59,22 @@ def watch(
         raise InputError(
             f"callback is a function that takes a dictionary, such as wandb.log, not {callback!r}."
         )
-    return Watch(steps, out, every, callback)
+    return Watch(steps, out, every, callback, ignore)
 
 
 class Watch:
     """A watch in progress, or one that has ended. `watch` makes it."""
 
     def __init__(
-        self, steps: int | None, out: str | os.PathLike[str] | None, every: int, callback: Callback | None
+        self,
+        steps: int | None,
+        out: str | os.PathLike[str] | None,
+        every: int,
+        callback: Callback | None,
+        ignore: Iterable[str],
     ) -> None:
         self._steps, self._running, self._was_entered, self._has_stopped = steps, False, False, False
-        self._loop = Loop(every, self._stepped, self._sampled, self._found)
+        self._loop = Loop(every, known_codes(ignore), self._stepped, self._sampled, self._found)
         folder = None if out is None else expand_user(out).absolute()
         self._outputs = Outputs(folder, callback, self._loop.log.fault)
         self._hooks = ExitStack()

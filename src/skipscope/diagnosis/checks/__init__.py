@@ -1,1 +1,0 @@
-"""The checks, by topic. Each takes the evidence, and returns a fault or None."""

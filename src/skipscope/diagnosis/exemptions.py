@@ -1,0 +1,200 @@
+"""Every case in which the judge lets a fault count for less. Each names a benchmark case that needs it."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from skipscope.capture import LazyTensor
+from skipscope.diagnosis.check import Check, Fault, Harm, Message
+from skipscope.diagnosis.collectors.blame import Acquittal
+from skipscope.diagnosis.collectors.network import Network
+from skipscope.diagnosis.collectors.remedies import Remedies
+from skipscope.diagnosis.collectors.response import Response
+from skipscope.diagnosis.collectors.risk import MILD_DROPOUT, Risk
+from skipscope.diagnosis.collectors.suspicion import Blame
+from skipscope.diagnosis.facts import Facts
+from skipscope.diagnosis.rules.data import input_scale
+from skipscope.diagnosis.rules.loss import unbalanced_loss
+from skipscope.diagnosis.rules.network import (
+    bottleneck,
+    dead_units,
+    dropout_noise,
+    exploding_activations,
+    norm_eps,
+    oversized_head,
+    slow_learning,
+    stuck,
+    token_collapse,
+)
+from skipscope.diagnosis.rules.optimiser import low_precision, not_updated
+from skipscope.graph.layers import weight_layer
+from skipscope.graph.topology import numbers_per_input
+from skipscope.graph.trained import structure, trained_parameters
+from skipscope.records import Severity
+from skipscope.trials.result import TrialResult
+
+_NORMALISED_RMS = 0.5
+"""A norm's output is still of ordinary size from here on."""
+_TOLERATED_CHAOS, _CHAOS_MARGIN = 2000, 4
+"""MobileNet and Inception start with a nonlinearity coefficient of up to 1,000. The margin is in log-odds."""
+_MANY_CONVOLUTIONS, _MANY_SKIPS, _WIDE_RESNET = 16, 4, 1024
+_SHALLOW_MARGIN = 3
+
+Condition = Callable[..., bool]
+"""It takes the fault, and then the facts that its parameters name. Its docstring is the reason."""
+
+
+class Exemption(NamedTuple):
+    applies: Condition
+    covers: frozenset[Check | Message | Harm]
+    at_most: Severity | None
+    """With None, the fault is not reported."""
+    case: str
+
+
+EXEMPTIONS: list[Exemption] = []
+
+
+def _exempts(
+    *covers: Check | Message | Harm, at_most: Severity | None = None, case: str
+) -> Callable[[Condition], Condition]:
+    def add(applies: Condition) -> Condition:
+        EXEMPTIONS.append(Exemption(applies, frozenset(covers), at_most, case))
+        return applies
+
+    return add
+
+
+def _fails(trial: TrialResult | None) -> bool:
+    return trial is not None and trial.fails
+
+
+@_exempts(Harm.DEGREE, case="")
+@_exempts(oversized_head.CHECK, at_most="note", case="")
+def weights_acquitted(fault: Fault, acquittal: Acquittal) -> bool:
+    """The set-up learns with these weights, at its own rate or at another."""
+    return True
+
+
+@_exempts(dead_units.MOSTLY_OFF, low_precision.LOST_EPS, unbalanced_loss.STIFF, case="")
+def trial_learns(fault: Fault, trial: TrialResult) -> bool:
+    """The trial learns all the same."""
+    return trial.learns
+
+
+@_exempts(
+    exploding_activations.CHECK,
+    dead_units.FEW,
+    token_collapse.DEEP_POST_NORM,
+    case="",
+)
+def trained_weights(fault: Fault, network: Network) -> bool:
+    """The weights are trained, so they have got past the faults of a start, and are confident by design."""
+    return network.is_trained
+
+
+@_exempts(input_scale.CHECK, case="")
+def trained_on_these_inputs(fault: Fault, network: Network, trial: TrialResult | None) -> bool:
+    """Trained weights have adapted to the scale of their inputs."""
+    return network.is_trained and not _fails(trial)
+
+
+@_exempts(not_updated.LEFT_OUT, not_updated.RATE_ZERO, stuck.CUT_OFF, at_most="note", case="")
+def backbone_left_alone(fault: Fault, network: Network, trial: TrialResult | None) -> bool:
+    """The weights that stay are a trained backbone, which is probably left alone on purpose."""
+    is_backbone = set(fault.values["names"]) <= trained_parameters(network.graph)
+    return fault.values["may_be_meant"] and is_backbone and not _fails(trial)
+
+
+@_exempts(stuck.CUT_OFF, case="")
+def target_network(fault: Fault) -> bool:
+    """The weights are much like some that learn, as a target network's or a teacher's are."""
+    cut, learning = fault.values["weights"], fault.values["learning"]
+    if len(cut) < 2 or not Counter(each.shape for each in cut) <= Counter(each.shape for each in learning):
+        return False
+    if any(isinstance(each.tensor, LazyTensor) for each in cut):
+        return True
+    largest = max((each.tensor for each in cut), key=torch.numel).detach()
+    twins = (each.tensor.detach() for each in learning if each.shape == largest.shape)
+    return any(
+        torch.cosine_similarity(each.flatten().float(), largest.flatten().float(), 0) > 1 / 2
+        for each in twins
+    )
+
+
+@_exempts(oversized_head.CHECK, case="")
+def trained_head(fault: Fault, network: Network) -> bool:
+    """A trained head is confident by design."""
+    assert network.head
+    found = None if isinstance(network.head.weight, LazyTensor) else structure(network.head.weight)
+    return found == "trained" or (network.is_trained and found is not None)
+
+
+@_exempts(bottleneck.NARROW, case="")
+def narrow_code(fault: Fault, network: Network, trial: TrialResult | None) -> bool:
+    """An autoencoder's narrow code is its purpose."""
+    graph = network.graph
+    restores = numbers_per_input(graph.output) == numbers_per_input(graph.sources[0])
+    samples = any(node.op in ("randn", "randn_like", "normal") for node in graph.nodes)
+    return fault.values["kept"] > 1 and (restores or samples) and not _fails(trial)
+
+
+@_exempts(norm_eps.CHECK, at_most="note", case="")
+def eps_compensated(fault: Fault, risk: Risk) -> bool:
+    """The signal is large enough to come through the norms at an ordinary size."""
+    return risk.verdict == "healthy" and all(row.rms >= _NORMALISED_RMS for row in fault.values["rows"])
+
+
+@_exempts(dropout_noise.CHECK, case="")
+def dropout_in_branches(fault: Fault, network: Network, trial: TrialResult | None) -> bool:
+    """Skip connections carry the signal round the dropouts, whose noise training outgrows."""
+    return network.kept_by_dropout > MILD_DROPOUT and network.has_skips and not _fails(trial)
+
+
+@_exempts(slow_learning.CHECK, case="")
+def shallow(fault: Fault, network: Network, blame: Blame, remedies: Remedies | None) -> bool:
+    """A shallow network only needs more steps, unless its score is high and a remedy helps."""
+    tried_in_vain = remedies is not None and bool(remedies.results) and not remedies.cure
+    return network.is_shallow and (blame.score <= _SHALLOW_MARGIN or tried_in_vain)
+
+
+def _tolerates_chaos(network: Network, response: Response, blame: Blame, trial: TrialResult | None) -> bool:
+    convolutions = sum(each.is_convolution for each in filter(None, map(weight_layer, network.graph.rows)))
+    is_moderate = (response.nlc or 0) < _TOLERATED_CHAOS and blame.without_chaos < -_CHAOS_MARGIN / 2
+    is_usual = network.is_normalised and convolutions >= _MANY_CONVOLUTIONS
+    return is_usual and is_moderate and not (blame.is_proven or _fails(trial))
+
+
+@_exempts(Harm.DEGREE, at_most="note", case="")
+def normalised_convolutions(
+    fault: Fault, network: Network, response: Response, blame: Blame, trial: TrialResult | None
+) -> bool:
+    """Normalised convolutional networks start chaotic, and train: single pixels are not how images differ."""
+    # An encoder whose stages are all read lies off the trunk, with its skip connections.
+    is_residual = sum(each.is_skip for each in network.all_merges) >= _MANY_SKIPS
+    return (is_residual or blame.verdict != "failing") and _tolerates_chaos(network, response, blame, trial)
+
+
+@_exempts(oversized_head.CHECK, at_most="note", case="")
+def head_after_chaos(fault: Fault, facts: Facts) -> bool:
+    """Such a network's head may magnify a little."""
+    return fault.values["gain"] < 8 and bool(facts.call(normalised_convolutions, fault))
+
+
+@_exempts(Harm.DEGREE, at_most="at_risk", case="")
+def plain_normalised_convolutions(
+    fault: Fault, network: Network, response: Response, blame: Blame, trial: TrialResult | None
+) -> bool:
+    """They train without skip connections too, though slowly."""
+    return _tolerates_chaos(network, response, blame, trial)
+
+
+@_exempts(Harm.DEGREE, at_most="at_risk", case="")
+def wide_residual_network(
+    fault: Fault, network: Network, response: Response, blame: Blame, trial: TrialResult | None
+) -> bool:
+    """ResNet-101 and -152 start chaotic, and are known to train given a warm-up."""
+    only_chaos = blame.score < blame.contributions.get("log_nlc", 0) - _CHAOS_MARGIN
+    return only_chaos and response.width >= _WIDE_RESNET and network.has_skips and not _fails(trial)

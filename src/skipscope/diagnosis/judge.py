@@ -1,0 +1,171 @@
+"""Runs the rules, gives each fault its severity, and leaves out the effects of another."""
+
+from collections.abc import Collection, Iterable, Iterator
+from functools import cache
+from typing import NamedTuple, Protocol, TypeVar, get_args
+
+from skipscope.diagnosis.check import Check, Fault, Harm, Rule, Stage
+from skipscope.diagnosis.collectors.loop import Recovery
+from skipscope.diagnosis.collectors.network import Network
+from skipscope.diagnosis.collectors.risk import Risk
+from skipscope.diagnosis.collectors.suspicion import Blame
+from skipscope.diagnosis.exemptions import EXEMPTIONS
+from skipscope.diagnosis.facts import Facts, needs
+from skipscope.diagnosis.rules import checks
+from skipscope.records import Severity, Verdict
+from skipscope.trials.result import TrialResult
+
+_TRIAL_VERDICTS = None, "healthy", "at_risk", "failing"
+SEVERITIES: dict[Harm, tuple[Severity | None, ...]] = {
+    Harm.FATAL: ("failing", "failing", "failing", "failing"),
+    Harm.DEFINITE: ("at_risk", "at_risk", "at_risk", "failing"),
+    Harm.DEGREE: ("at_risk", "at_risk", "at_risk", "failing"),
+    Harm.MILD: ("at_risk", "at_risk", "at_risk", "at_risk"),
+    Harm.SUSPECT: ("at_risk", "note", "at_risk", "failing"),
+    Harm.LATENT: ("at_risk", "note", "at_risk", "at_risk"),
+    Harm.UNUSUAL: (None, None, "at_risk", "failing"),
+    Harm.SLIGHT: ("note", "note", "note", "note"),
+}
+"""For each verdict of the trial. Unless that has failed, a failing risk score raises a matter of degree."""
+_FAILED_RISE, _RECOVERY = 0.5, 20
+"""A run has failed once it has given back so much of its fall, and recovered after so many calm steps."""
+
+_rank = get_args(Severity).index
+
+
+class Judged(NamedTuple):
+    check: Check
+    fault: Fault
+    severity: Severity
+
+    @property
+    def code(self) -> str:
+        return self.check.code
+
+
+class _HasSeverity(Protocol):
+    @property
+    def code(self) -> str: ...
+    @property
+    def severity(self) -> Severity: ...
+
+
+Found = TypeVar("Found", bound=_HasSeverity)
+
+
+class Judge:
+    """An ignored fault is still looked for, so that its effects are not reported in its place."""
+
+    def __init__(self, facts: Facts, ignored: Collection[str] = ()) -> None:
+        self.facts, self.ignored = facts, ignored
+        self.found: list[Judged] = []
+        self.reached: set[str] = set()
+        """The codes of the checks that have run, or whose fault another explains."""
+        self.has_ended = False
+        """A failure explains all that the later checks could find."""
+
+    def run(self, stage: Stage) -> None:
+        if stage == Stage.LAST_RESORT and self.causes:
+            return
+        for check in (each for each in checks().values() if each.stage == stage):
+            self.has_ended = any(self._ends(each, stage) for each in self.found)
+            if self.has_ended:
+                return
+            self.reached.add(check.code)
+            causes = [each.severity for each in self.found if check.code in each.check.explains]
+            if set(causes) <= {"note"}:
+                judged = first_fault(check, self.facts)
+                self.found += [judged] if judged and not (causes and judged.severity == "note") else []
+
+    def _ends(self, judged: Judged, stage: Stage) -> bool:
+        """An ignored fault may be harmless, so the checks go on past it for as long as they are sound."""
+        if not (judged.check.explains_all and judged.severity == "failing"):
+            return False
+        trial = self.facts.get(TrialResult)
+        may_go_on = stage <= Stage.MISTAKE or (trial is not None and trial.learns)
+        return not (judged.code in self.ignored and may_go_on and self.facts[Network].is_finite)
+
+    @property
+    def is_stopped(self) -> bool:
+        """Whether a failure has been found that would spoil a trial."""
+        return any(self._ends(each, Stage.MISTAKE) for each in self.found)
+
+    @property
+    def causes(self) -> list[Judged]:
+        """The faults that would explain a failed trial."""
+        return [each for each in self.found if each.severity != "note" and each.check.stops_learning]
+
+    @property
+    def reported(self) -> tuple[Judged, ...]:
+        return by_severity(each for each in self.found if each.code not in self.ignored)
+
+
+def first_fault(check: Check, facts: Facts, rules: Iterable[Rule] | None = None) -> Judged | None:
+    for rule in rules or check.rules:
+        if (fault := facts.call(rule)) and (severity := _severity(check, fault, facts)):
+            return Judged(check, fault, severity)
+    return None
+
+
+def faults_in(fact: object, *context: object) -> Iterator[Judged]:
+    """Those that the rules for one new fact of a running loop find in it."""
+    facts = Facts(fact, *context)
+    kind: type = type(fact)
+    return filter(None, (first_fault(check, facts, rules) for check, rules in _rules_for(kind)))
+
+
+@cache
+def _rules_for(kind: type) -> list[tuple[Check, list[Rule]]]:
+    found = (
+        (check, [rule for rule in check.rules if needs(rule)[0].kind is kind]) for check in checks().values()
+    )
+    return [(check, rules) for check, rules in found if rules]
+
+
+def _severity(check: Check, fault: Fault, facts: Facts) -> Severity | None:
+    trial = facts.get(TrialResult)
+    severity = SEVERITIES[fault.harm][_TRIAL_VERDICTS.index(trial and trial.verdict)]
+    if fault.harm == Harm.DEGREE and not (trial and trial.fails):
+        severity = "failing" if (facts.get(Blame) or facts[Risk]).verdict == "failing" else severity
+    for each in EXEMPTIONS:
+        is_milder = severity and (each.at_most is None or _rank(each.at_most) < _rank(severity))
+        if is_milder and each.covers & {check, fault.message, fault.harm} and facts.call(each.applies, fault):
+            severity = each.at_most
+    return severity
+
+
+def regraded(judged: Judged, recovery: Recovery) -> Judged:
+    """A warning of divergence as it stands now. As a note, it is over."""
+    is_over = recovery.calm_steps > _RECOVERY and not recovery.layers_have_failed
+    severity: Severity = "failing" if recovery.rise > _FAILED_RISE else "note" if is_over else "at_risk"
+    if severity == judged.severity:
+        return judged
+    fault = judged.fault.with_values(is_over=severity == "note")
+    return Judged(judged.check, fault, severity)
+
+
+def in_a_run(loop: Collection[Found], start: Iterable[Found], later: Iterable[Found]) -> tuple[Found, ...]:
+    """Each code once. A mistake in the loop explains whatever was only forecast from the run's start."""
+    traced = {each.code: each for each in later}
+    kept = [each for each in start if not loop or is_mistake(each)]
+    unique: dict[str, Found] = {}
+    for each in (*loop, *(traced.get(each.code, each) for each in kept), *traced.values()):
+        unique.setdefault(each.code, each)
+    return by_severity(unique.values())
+
+
+def is_mistake(found: _HasSeverity) -> bool:
+    return checks()[found.code].stage <= Stage.MISTAKE
+
+
+def by_severity(found: Iterable[Found]) -> tuple[Found, ...]:
+    """The worst first. Equals keep their order, which runs from causes to effects."""
+    return tuple(sorted(found, key=lambda each: -_rank(each.severity)))
+
+
+def verdict_of(found: Iterable[_HasSeverity], *, can_tell: bool) -> Verdict | None:
+    """None where no fault was found, but the checks cannot tell that there is none."""
+    severities = {each.severity for each in found}
+    if "failing" in severities:
+        return "failing"
+    return "at_risk" if "at_risk" in severities else "healthy" if can_tell else None

@@ -1,0 +1,129 @@
+"""One term's gradient, or the weight decay, drowns that of a term which fits the data."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+
+from skipscope.diagnosis.check import Check, Fault, Harm, Message, Part, Stage
+from skipscope.diagnosis.collectors.loss_terms import TermGradients, Terms
+from skipscope.diagnosis.collectors.network import Network
+from skipscope.diagnosis.collectors.optimization import Optimization
+from skipscope.diagnosis.collectors.risk import Risk
+from skipscope.graph import Value
+from skipscope.graph.nodes import ancestors
+from skipscope.trials.loss_graph import LossGraph, predictions_behind
+from skipscope.trials.result import TrialResult
+
+CHECK = Check(__name__, Stage.MISTAKE, after="target_scale")
+_TERM = (
+    "{% macro term(op, layers) %}{% if layers %}the {{ op }} after "
+    "{{ (layers if layers|length < 4 else [layers[0], 'other layers'])|listed }}"
+    "{% else %}the penalty on the weights{% endif %}{% endmacro %}One term of the loss, {{ term(*strong) }}, "
+)
+_LIKE_FOR_LIKE = "and check that both terms are means or both are sums."
+DROWNED = Message(
+    Harm.DEFINITE,
+    _TERM
+    + "has a gradient {{ ratio|number }} times that of {{ term(*weak) }} on the weights that they share, and "
+    "drowns it.",
+    "Give it a weight about {{ ratio|number }} times smaller, " + _LIKE_FOR_LIKE,
+)
+STIFF = Message(
+    Harm.DEFINITE,
+    _TERM
+    + "holds the output where it is: once that moves, the term's gradient is {{ ratio|number }} times that "
+    "of the fit to the data.",
+    "Give it a far smaller weight, " + _LIKE_FOR_LIKE,
+)
+DECAY = Message(
+    Harm.UNUSUAL,
+    "The optimiser's weight decay of {{ decay|spec('g') }} drowns the loss's gradient: the weights did "
+    "little but shrink{{ in_trial }}.",
+    "Lower it to about 1e-4 for SGD and Adam, or 0.01 for AdamW.",
+)
+
+_DROWNED, _CLEARLY_DROWNED = 4, 100
+"""Ratios of two terms' gradients. The first explains a failure, and the second foretells one."""
+_SMALL_FACTOR = 0.5
+"""A side task that was given a smaller weight is meant to count for little."""
+_USUAL_DECAY, _LARGEST_USUAL_DECAY = 0.01, 0.1
+_SHRINKING = 0.8
+"""The cosine, between the weights' change and the direction to zero, at which decay is all that happens."""
+
+
+@CHECK.rule
+def drowned_term(gradients: TermGradients, losses: LossGraph, network: Network, risk: Risk) -> Fault | None:
+    worst = max(_ratios(gradients.groups, losses), key=lambda each: each[0], default=None)
+    if worst is None or not worst[0] > (_DROWNED if risk.verdict == "healthy" else _CLEARLY_DROWNED):
+        return None
+    ratio, strong, weak = worst
+    fault = DROWNED.at(network.last_row, Part.LOSS, ratio=ratio, strong=_origin(strong), weak=_origin(weak))
+    return fault.with_harm(Harm.UNUSUAL, ratio <= _CLEARLY_DROWNED)
+
+
+@CHECK.rule
+@torch.enable_grad()
+def stiff_penalty(losses: LossGraph, network: Network, result: TrialResult) -> Fault | None:
+    """A divergence or an entropy has no gradient at the start, but drowns the rest once the output moves."""
+    main = losses.main
+    terms = [term for term in losses.terms if main in predictions_behind([term])]
+    fitting = [term for term in terms if losses.data_behind([term])]
+    if not (0 < len(fitting) < len(terms) and main.requires_grad):
+        return None
+    moved = (losses.predictions[main] + losses.random_predictions()[main]).requires_grad_()
+    known = losses.run({main: moved})
+    if not all(known[term].requires_grad for term in terms):
+        return None
+    factors, sizes = (
+        torch.autograd.grad(losses.total(known), [known[term] for term in terms], retain_graph=True),
+        {},
+    )
+    for term, factor in zip(terms, factors, strict=True):
+        (gradient,) = torch.autograd.grad(
+            known[term], moved, factor, retain_graph=True, materialize_grads=True
+        )
+        sizes[term] = float(gradient.norm())
+    strong = max(sizes, key=sizes.__getitem__)
+    ratio = sizes[strong] / (sum(sizes[term] for term in fitting) or math.inf)
+    return (
+        STIFF.at(network.last_row, Part.LOSS, ratio=ratio, strong=_origin(strong))
+        if ratio > _DROWNED
+        else None
+    )
+
+
+@CHECK.rule
+def weight_decay(
+    optimization: Optimization, result: TrialResult, network: Network, risk: Risk
+) -> Fault | None:
+    decay = optimization.largest("weight_decay")
+    # Where the gradient has vanished, any decay is all that happens, and is not to blame.
+    is_large = decay >= _USUAL_DECAY if risk.verdict == "healthy" else decay > _LARGEST_USUAL_DECAY
+    return (
+        DECAY.at(network.last_row, Part.OPTIMIZER, decay=decay)
+        if is_large and result.shrinkage > _SHRINKING
+        else None
+    )
+
+
+def _ratios(groups: tuple[Terms, ...], losses: LossGraph) -> Iterator[tuple[float, Value, Value]]:
+    """How much larger the first term's gradient is than that of the second, which fits the data."""
+    factors, hidden = losses.real_gradients, ancestors([losses.graph.output]) - {losses.graph.output}
+    fitting = [each for each in groups if each.fits_data]
+    main = [each for each in fitting if losses.main in each.predictions]
+    for weak in fitting:
+        factor = sum(float(factors[term].abs().sum()) for term in weak.values if term in factors)
+        is_regulariser = weak not in main and weak.predictions <= hidden
+        if is_regulariser or (factor < _SMALL_FACTOR and main != [weak]):
+            continue
+        for strong in groups:
+            if shared := strong.norms.keys() & weak.norms.keys():
+                sizes = [math.hypot(*(each.norms[index] for index in shared)) for each in (strong, weak)]
+                yield sizes[0] / sizes[1], strong.values[0], weak.values[0]
+
+
+def _origin(term: Value) -> tuple[str, list[str]]:
+    """Its last operator, and the layers that it reads. A penalty on the weights reads none."""
+    layers = {value.node.name or value.node.module for value in predictions_behind([term]) if value.node}
+    return term.node.op if term.node else "", sorted(layers)

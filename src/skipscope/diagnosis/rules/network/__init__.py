@@ -1,0 +1,1 @@
+"""Faults in one layer, and those that build up over depth."""

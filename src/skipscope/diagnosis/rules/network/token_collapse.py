@@ -1,0 +1,87 @@
+"""The angle between a sequence's tokens falls to a fifth or less, or will do so in the first steps.
+
+The second is foretold for a post-norm language model of 16 or more blocks, which no weights cure.
+"""
+
+import math
+
+from skipscope.diagnosis.check import ADD_SKIP, NEW_WEIGHTS, Check, Fault, Harm, Message, Stage
+from skipscope.diagnosis.collectors.network import Network
+from skipscope.diagnosis.collectors.suspicion import Blame
+from skipscope.graph.layers import norm
+from skipscope.graph.topology import indexing_before
+from skipscope.records import Fix, Layer
+
+CHECK = Check(
+    __name__,
+    Stage.DEGREE,
+    after="vanishing_activations",
+    explains=("collapse", "chaos", "rank_collapse"),
+    is_repairable=True,
+)
+_PRE_NORM = Fix(kind="pre_norm")
+ALIKE = Message(
+    Harm.DEGREE,
+    "The tokens of a sequence become alike at {{ row|layer }}: the angle between them falls from "
+    "{{ start|degrees }} to {{ end|degrees }}. Attention averages them faster than the trunk keeps them "
+    "apart.",
+    "{{ repair }}, or {% if has_skips %}put each norm inside its branch, and start the branches small."
+    "{% else %}put a skip connection around each layer, with the norm inside the branch.{% endif %}",
+)
+DEEP_POST_NORM = Message(
+    Harm.DEGREE,
+    "From {{ row|layer }} on, {{ norms }} norms lie on the trunk, after the skip connections. At the usual "
+    "learning rates, the tokens of so deep a post-norm transformer become alike within the first steps.",
+    "Put each norm inside its branch, as norm_first=True does, or use a low rate with a long warm-up.",
+    (_PRE_NORM, Fix(kind="warmup")),
+)
+
+_FIRST_ROWS = 4
+"""Tokens are furthest apart within this many rows, once their positions have been added."""
+_FALL = 5
+_COLLAPSED_ANGLE, _ERASED_ANGLE = math.radians(1), math.radians(0.05)
+"""Where a fall is complete, in a fresh network and in a trained one."""
+_DEEP_POST_NORM = 16
+"""Post-norm transformers of 12 blocks are routine. From about this many on, they need special care."""
+
+
+@CHECK.rule
+def tokens_alike(network: Network, blame: Blame | None) -> Fault | None:
+    """A fall that is complete, or that nothing opposes, counts whatever the risk score says."""
+    angles = _token_angles(network)
+    if len(angles) < 2 or not network.attentions:
+        return None
+    start, end = max(list(angles.values())[:_FIRST_ROWS]), list(angles.values())[-1]
+    is_complete = end < (_ERASED_ANGLE if network.is_trained else _COLLAPSED_ANGLE)
+    is_unopposed = network.attentions > 1 and not (network.has_skips or network.is_trained)
+    if end >= start / _FALL or not (blame or is_complete or is_unopposed):
+        return None
+    row = next(row for row, angle in angles.items() if angle <= start / _FALL and row is not network.body[0])
+    fault = ALIKE.at(row, start=start, end=end, has_skips=network.has_skips)
+    fault = fault.with_fixes(NEW_WEIGHTS, _PRE_NORM if network.has_skips else ADD_SKIP)
+    return fault.with_harm(Harm.FATAL, is_complete and blame)
+
+
+@CHECK.rule
+def deep_post_norm(network: Network) -> Fault | None:
+    """Its tokens start apart, but the first steps add the same vector to all of them in every block."""
+    rows = network.rows.items()
+    norms = [row for node, row in rows if node.trunk and row.token_angle is not None and norm(node)]
+    for_each_token = network.head is not None and len(network.head.features.shape) > 2
+    if min(network.attentions, len(norms) // 2) < _DEEP_POST_NORM or not for_each_token:
+        return None
+    return DEEP_POST_NORM.at(norms[0], norms=len(norms))
+
+
+def _token_angles(network: Network) -> dict[Layer, float]:
+    """Along the trunk, until the model picks out some tokens, such as learned queries that start alike."""
+    angles: dict[Layer, float] = {}
+    body = set(network.body)
+    for node, row in network.rows.items():
+        if row.token_angle is None or row not in body:
+            continue
+        has_fewer = angles and math.prod(row.shape[:-1]) != math.prod(list(angles)[-1].shape[:-1])
+        if has_fewer and node.inputs and indexing_before(node.inputs[0]):
+            break
+        angles[row] = row.token_angle
+    return angles

@@ -1,0 +1,63 @@
+"""The losses of a run so far, beside those of a constant guess."""
+
+import math
+from dataclasses import dataclass, field
+from statistics import fmean, stdev
+
+FAINT_IMPROVEMENT = 0.02
+"""A relative improvement this small is about as large as its own noise, in a trial's last steps."""
+LEAD = 0.1
+"""A run that has beaten a constant guess by this much learns, however slowly it goes on."""
+CLEAR_IMPROVEMENT = 0.3
+"""Hardly any run fails once it has improved this much."""
+
+
+@dataclass
+class LossCurve:
+    loss_headroom: float
+    """How far the loss could fall below the guess's."""
+    losses: list[float]
+    constants: list[float] = field(default_factory=list)
+
+    def relative_improvement(self, thirds_ago: int = 0) -> float:
+        """The fraction of the headroom by which the loss beat the guess's, in the last third of the steps."""
+        width = max(len(self.losses) // 3, 1)
+        return fmean(self._improvements[max(len(self.losses) - (thirds_ago + 1) * width, 0) :][:width])
+
+    @property
+    def _improvements(self) -> list[float]:
+        pairs = zip(self.constants, self.losses, strict=True)
+        return [(constant - loss) / self.loss_headroom for constant, loss in pairs]
+
+    @property
+    def is_clear(self) -> bool:
+        return self.relative_improvement() > CLEAR_IMPROVEMENT
+
+    @property
+    def is_tied(self) -> bool:
+        """Whether the improvement is faint, and within two of its standard errors."""
+        last = self._improvements[-max(len(self.losses) // 3, 2) :]
+        error = stdev(last) / math.sqrt(len(last)) if len(last) > 1 else 0.0
+        return self.relative_improvement() < min(2 * error, 2 * FAINT_IMPROVEMENT)
+
+    @property
+    def has_stalled(self) -> bool:
+        """Whether the loss has stopped falling, and has not beaten the guess's."""
+        return (
+            self.relative_improvement() < FAINT_IMPROVEMENT
+            and self.relative_improvement() - self.relative_improvement(1) < FAINT_IMPROVEMENT
+        )
+
+    @property
+    def has_risen(self) -> bool:
+        return max(self.losses) > self.losses[0] + max(abs(self.losses[0]), self.loss_headroom) / 2
+
+    @property
+    def is_catching_up(self) -> bool:
+        """Whether the loss falls fast enough to pass the guess's in two more thirds."""
+        now, pace = self.relative_improvement(), self.relative_improvement() - self.relative_improvement(1)
+        return (
+            not self.has_risen
+            and pace > 2 * FAINT_IMPROVEMENT
+            and 2 * FAINT_IMPROVEMENT - 2 * pace < now < FAINT_IMPROVEMENT
+        )
