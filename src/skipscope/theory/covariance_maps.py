@@ -3,6 +3,7 @@
 from math import prod
 
 import torch
+from scipy.sparse import csr_array
 from torch import Tensor
 
 from skipscope.theory.tangent import CovarianceMap
@@ -70,11 +71,10 @@ class ConvAverage:
         fractions = inside[:, :, None] * (inside[:, None, :] > 0)
         columns = index[:, :, None] * old + index[:, None, :]
         rows = torch.arange(self.new**2).view(1, self.new, self.new).expand_as(columns)
-        entries = torch.stack([rows.flatten(), columns.flatten()])
-        pairs = torch.sparse_coo_tensor(
-            entries, fractions.flatten(), (self.new**2, old**2), check_invariants=False
-        )
-        self.pairs = pairs.coalesce(), pairs.T.coalesce()
+        entries = rows.flatten().numpy(), columns.flatten().numpy()
+        # Some versions of torch warn whenever a sparse tensor is made, unless a global flag is set.
+        pairs = csr_array((fractions.flatten().numpy(), entries), (self.new**2, old**2))
+        self.pairs = pairs, pairs.T.tocsr()
 
 
 def conv_average(axes: list[ConvAverage]) -> CovarianceMap:
@@ -90,7 +90,7 @@ def conv_average(axes: list[ConvAverage]) -> CovarianceMap:
                 continue
             pair = (2 + axis, 3 + len(grid) + axis)
             front = covariance.movedim(pair, (0, 1))
-            product = axis_map.pairs[transpose] @ front.reshape(len(front) ** 2, -1).contiguous()
+            product = torch.from_numpy(axis_map.pairs[transpose] @ front.reshape(len(front) ** 2, -1).numpy())
             covariance = product.view(size, size, *front.shape[2:]).movedim((0, 1), pair)
         points = prod(covariance.shape[1 : 2 + len(grid)])
         return covariance.reshape(groups, points, points)
