@@ -29,6 +29,7 @@ PROCESSORS = {
     "ConvNext at 384": {},
     "Bit": {"size": SHORT, "crop_size": SQUARE},
     "Levit": {"size": {"shortest_edge": 32}, "crop_size": SQUARE},
+    "Donut": {"size": SQUARE},  # which pads
     "MobileViT": {"size": SHORT, "crop_size": SQUARE},
     "EfficientNet": {"size": SQUARE, "rescale_offset": True, "rescale_factor": 1 / 127.5},
 }
@@ -189,14 +190,19 @@ def test_a_long_strip_is_refused_before_a_processor_enlarges_it(tmp_path):
     [
         {"image_processor_type": "OwnImageProcessor", "auto_map": {"AutoImageProcessor": "code.Own"}},
         {"do_center_crop": False},
+        {"do_pad": True, "pad_size": LARGER},
+        {"image_processor_type": "SamImageProcessor", "size": {"longest_edge": 32}, "do_center_crop": False},
         {"image_processor_type": "LlavaNextImageProcessor", "image_grid_pinpoints": [[64, 64]]},
     ],
 )
-def test_a_processor_that_cannot_be_used_gets_a_note(change, tmp_path):
+def test_a_processor_that_cannot_be_used_is_refused_for_a_classifier(change, tmp_path):
     edit(saved(tmp_path, vit(), "Bit") / "preprocessor_config.json", **change)
     (tmp_path / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    loaded = load_model(f"hf:{tmp_path}")
-    assert "centre-cropped" in loaded.notes[0] and loaded.preprocessing.processor is None
+    with pytest.raises(ModelError, match="tensors from its own processor"):
+        load_model(f"hf:{tmp_path}")
+    edit(tmp_path / "config.json", architectures=["ViTModel"])
+    backbone = read_weights_metadata(tmp_path)
+    assert "centre-cropped" in backbone.notes[0] and backbone.preprocessing.processor is None
     assert not (tmp_path / "ran").exists()
 
 
@@ -208,6 +214,7 @@ def test_a_config_cannot_name_a_kernel(tmp_path):
 
 def test_weights_without_the_hub_extra(tmp_path, monkeypatch):
     saved(tmp_path / "theirs", vit(), "ConvNext")
+    saved(tmp_path / "squashes", vit())
     timm_folder(tmp_path / "timm", crop_pct=0.9)
     for name in ("timm", "transformers"):
         monkeypatch.setitem(sys.modules, name, None)
@@ -215,6 +222,8 @@ def test_weights_without_the_hub_extra(tmp_path, monkeypatch):
         card = read_weights_metadata(tmp_path / folder)
         assert (card.preprocessing.crop, len(card.notes)) == (crop, notes)
         assert prepare(as_batch(noise()), card.preprocessing).shape == (1, 3, 32, 32)
+    with pytest.raises(ModelError, match="pip install transformers"):
+        read_weights_metadata(tmp_path / "squashes")
 
 
 def test_a_revision_chooses_weights_config_and_processor(snapshot):

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from skipscope.data.sets import MAX_CLASSES
-from skipscope.errors import ModelError, import_library, wrap_user_errors
+from skipscope.errors import MissingPackageError, ModelError, import_library, wrap_user_errors
 from skipscope.models.repository import CONFIG, WEIGHT_FILES, Repository, WeightsSource, locate, read_json
 from skipscope.preprocessing import IMAGENET, Preprocessing
 from skipscope.processors import flips_channels, process, storable_config
@@ -19,6 +19,7 @@ PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
 PILLOW_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 IMAGE_TASKS = ("ForImageClassification", "ForSemanticSegmentation", "ForDepthEstimation", "VisionModel")
 MIN_UNCROPPED_SIDE = 384  # from this size on, ConvNeXt's processor ignores its crop_pct
+TRIED_SIZES = ((60, 90), (600, 200))  # a processor may pad or resize only some images
 TOLERANCE = 1e-3
 """Between a processor's pixels and those from its stored config: a quarter of one 8-bit level."""
 
@@ -48,7 +49,7 @@ def read_weights_metadata(source: WeightsSource) -> WeightsMetadata:
         if "pretrained_cfg" in config or {"architecture", "input_size"} <= config.keys():
             metadata = WeightsMetadata(timm_preprocessing(config.get("pretrained_cfg", config)))
         elif _takes_images(config):
-            metadata = _processor_metadata(repository, config.get("num_channels", 3))
+            metadata = _processor_metadata(repository, config)
         return replace(metadata, classes=_class_names(config))
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ModelError(f"Cannot use the config of {repository} ({error!r}). Fetch it again.") from error
@@ -107,26 +108,51 @@ def _takes_images(config: Mapping[str, Any]) -> bool:
     )
 
 
-def _processor_metadata(repository: Repository, channels: int) -> WeightsMetadata:
-    """transformers' own image processor, or else a centre crop with a note that says why."""
+def _processor_metadata(repository: Repository, model: Mapping[str, Any]) -> WeightsMetadata:
+    """transformers' own image processor. A classifier's scores would be wrong with any other.
+
+    The results of other models are never scored, so a centre crop of a photo serves to diagnose them.
+    """
     if (path := repository.find(*PROCESSOR_CONFIGS)) is None:
         return WeightsMetadata(
             notes=(f"No image processor of {repository} was found, so its preprocessing is not known.",)
         )
     config = read_json(path)
+    config = config.get("image_processor", config)
+    architectures = model.get("architectures")
+    classifies = not architectures or any("ForImageClassification" in str(name) for name in architectures)
     try:
         with quiet_transformers() as transformers:
             with wrap_user_errors("Cannot load the image processor"):  # its code may be in the repository
                 processor = transformers.AutoImageProcessor.from_pretrained(
                     repository.location, trust_remote_code=False, **repository.options
                 )
-            if preprocessing := _measure(processor, channels):
+            if preprocessing := _measure(processor, model.get("num_channels", 3)):
                 return WeightsMetadata(preprocessing)
-        reason = "it pads or splits images, or gives them different sizes"
+        reason = "it splits images, gives them different sizes, or pads them after standardising"
+    except MissingPackageError:
+        if classifies and not _only_crops(config):
+            raise
+        reason, classifies = "transformers is not installed", False
     except ModelError as error:
         reason = str(error.__cause__ or error).partition(". ")[0].strip()
+    if classifies:
+        raise ModelError(
+            f"The image processor of {repository} cannot be used ({reason}), and other preprocessing would "
+            f"change the model's predictions. In a local copy, make {path.name} name a processor of "
+            "transformers that resizes all images to one size. Or load the model with transformers, and pass "
+            "it with tensors from its own processor."
+        )
     note = f"Images are centre-cropped, since the image processor of {repository} cannot be used ({reason})."
-    return WeightsMetadata(_centre_crop(config.get("image_processor", config)), notes=(note,))
+    return WeightsMetadata(_centre_crop(config), notes=(note,))
+
+
+def _only_crops(config: Mapping[str, Any]) -> bool:
+    """Whether a processor's config says that it resizes the short side and crops the centre."""
+    size = config.get("size")
+    keeps_aspect = not isinstance(size, Mapping) or size.keys() == {"shortest_edge"}
+    small = config.get("crop_pct") and _centre_crop(config).shape[1] < MIN_UNCROPPED_SIDE
+    return bool(keeps_aspect and (small or config.get("do_center_crop")) and not config.get("do_pad"))
 
 
 def _measure(processor: Any, channels: int) -> Preprocessing | None:
@@ -150,13 +176,17 @@ def _measure(processor: Any, channels: int) -> Preprocessing | None:
         std=tuple(std.round(6).tolist()),
         processor=config,
     )
-    noise = np.random.default_rng(0).integers(256, size=(60, 90, 3), dtype=np.uint8)
-    image = Image.fromarray(noise).convert(mode)
-    theirs = run(image).transpose(1, 2, 0)
-    ours = np.atleast_3d(np.array(process(image, preprocessing))) / 255
-    ours = ours[..., ::-1] if flips_channels(preprocessing) else ours
-    same_size = theirs.shape == ours.shape == (*black.shape[1:], len(black))
-    return preprocessing if same_size and np.allclose(ours, theirs * std + mean, atol=TOLERANCE) else None
+
+    def reproduces(size: tuple[int, int]) -> bool:
+        noise = np.random.default_rng(0).integers(256, size=(*size, 3), dtype=np.uint8)
+        image = Image.fromarray(noise).convert(mode)
+        theirs = run(image).transpose(1, 2, 0)
+        ours = np.atleast_3d(np.array(process(image, preprocessing))) / 255
+        ours = ours[..., ::-1] if flips_channels(preprocessing) else ours
+        same_size = theirs.shape == ours.shape == (*black.shape[1:], len(black))
+        return same_size and np.allclose(ours, theirs * std + mean, atol=TOLERANCE)
+
+    return preprocessing if all(map(reproduces, TRIED_SIZES)) else None
 
 
 def _centre_crop(config: Mapping[str, Any]) -> Preprocessing:
@@ -164,7 +194,9 @@ def _centre_crop(config: Mapping[str, Any]) -> Preprocessing:
 
     def sides(size: Any) -> tuple[int, int]:
         if isinstance(size, Mapping):
-            return (size["height"], size["width"]) if "height" in size else sides(size["shortest_edge"])
+            if "height" in size:
+                return size["height"], size["width"]
+            return sides(size.get("shortest_edge") or size.get("longest_edge") or size["max_height"])
         return (size, size) if isinstance(size, int) else (size[0], size[1])
 
     size = sides(config.get("size", 224))
