@@ -49,6 +49,30 @@ def test_numpy_round_trip_is_no_constant():
     assert profile.layers[-1].angle > 0.5
 
 
+STOPPED = {
+    "no_grad": lambda x, a, b, c: c(torch.no_grad()(b)(a(x)).relu()),
+    "after detach": lambda x, a, b, c: c(b(a(x)).detach().relu()),
+    "attention weights": lambda x, a, b, c: ((h := a(x)) @ b(h).mT / 64).softmax(-1).detach() @ c(h),
+    "straight through": lambda x, a, b, c: c((h := b(a(x))) + (h.sign() * 9 - h).detach()),
+}
+
+
+@pytest.mark.parametrize("name", STOPPED)
+def test_no_gradient_is_predicted_where_none_arrives(name):
+    model, inputs = Wired(STOPPED[name], dense(12, 64), dense(64, 64), dense(64, 64)), smooth(4, 3, 12)
+    predicted, measured = ([row.grad_rms for row in f(model, inputs)] for f in (predict, measure))
+    assert 0 in measured and predicted == pytest.approx(measured, rel=0.5)
+
+
+def test_a_model_that_takes_a_derivative_itself():
+    def forward(x, a, b):
+        with torch.enable_grad():
+            torch.autograd.grad(a(x.detach().requires_grad_()).tanh().sum(), a.weight)
+        return b(a(x))
+
+    assert predict(Wired(forward, dense(12), dense()), X)[-1].grad_rms > 0
+
+
 def test_recurrent_network_falls_back_on_measurement():
     model = Wired(
         lambda x, a, rnn, b: b(rnn(a(x))[0][:, -1]),

@@ -11,8 +11,7 @@ from skipscope.graph import Graph, Node
 from skipscope.graph.nodes import LOSS, ancestors
 from skipscope.graph.ops import MOVES
 from skipscope.theory.context import Context
-from skipscope.theory.propagate import AbstractValue, NodeResult
-from skipscope.theory.rules.movement import DETACHES
+from skipscope.theory.propagate import AbstractValue, NodeResult, lacks_gradient, stops_gradient
 from skipscope.theory.signal import Signal
 from skipscope.theory.tangent import Tangent, gradients
 
@@ -47,14 +46,16 @@ class Backward:
             )
         squares = {self.graph.nodes[-1]: self._log_count(self.graph.nodes[-1])}
         for node in reversed(self.graph.nodes):
+            if lacks_gradient(node, self.graph):
+                squares[node] = -inf
+                continue
             reached = [found[probe] for probe in self._probes.get(node, []) if probe in found]
             users = {user: None for value in node.outputs for user in value.users if user in squares}
             if users and (not reached or not self._bypasses.keys().isdisjoint(users)):
                 self.estimated.add(node)
             if not reached:  # a step with no probe of its own takes the next operations' gradients
-                reached = [
-                    squares[user] for user in users if user.op not in DETACHES and user not in self._bypasses
-                ]
+                passing = (user for user in users if not stops_gradient(user, self.graph))
+                reached = [squares[user] for user in passing if user not in self._bypasses]
             reached += [squares[user] + self._bypasses[user] for user in users if user in self._bypasses]
             squares[node] = float(np.logaddexp.reduce(reached)) if reached else squares.get(node, -inf)
         return {node: (square - self._log_count(node)) / 2 for node, square in squares.items()}

@@ -93,7 +93,8 @@ def _measured_value(value: Value, tensor: Tensor, call: RuleCall) -> AbstractVal
     result = Signal.of_inputs(
         tensor, value.batch, _unit_axes(value.shape, value.batch, signals), call.context
     )
-    links = [_gradient_link(_integrable_state(signal), result.state) for signal in signals]
+    is_sum = call.node.op in ("add", "sub")
+    links = [_gradient_link(_integrable_state(signal), result.state, is_sum) for signal in signals]
     has_weights = any(each.parameters and len(each.shape) > 1 for each in call.node.inputs)
     parts = [call.context.new_source(), *(() if has_weights else (each.lineage for each in signals))]
     state = replace(result.state, tangent=derive(result.state.shape, *links))
@@ -118,8 +119,8 @@ def _unit_axes(shape: Shape, batch: BatchAxis, operands: list[Signal]) -> Shape:
     return usual_unit_axes(shape, batch)
 
 
-def _gradient_link(operand: GaussianState, result: GaussianState) -> Link:
-    """Sends the gradient back scaled as the signal was, and divided equally between points."""
+def _gradient_link(operand: GaussianState, result: GaussianState, is_sum: bool) -> Link:
+    """Sends the gradient back divided equally between points, and scaled as the signal was unless summed."""
     before, after = (log_rms(state.power.numpy(), state.log_scale) for state in (operand, result))
     groups, points, _ = operand.shape
 
@@ -127,4 +128,4 @@ def _gradient_link(operand: GaussianState, result: GaussianState) -> Link:
         fraction = matrix.diagonal(dim1=1, dim2=2).sum() / (groups * points)
         return fraction * torch.eye(points, dtype=torch.float64).expand(groups, -1, -1)
 
-    return operand.tangent, distribute, 2 * (after - before) if before > -inf else 0
+    return operand.tangent, distribute, 2 * (after - before) if before > -inf and not is_sum else 0

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from skipscope.capture import Batch, preserved, record, without_weights
+from skipscope.errors import ModelError
 from skipscope.global_state import fork_rng, on_cpu, synchronized
 from skipscope.graph import Graph, Node, Value
 from skipscope.progress import Progress, silent
@@ -46,10 +48,21 @@ def predict(
     batch = Batch.of(inputs, labels, batch_axis)
     if callable(model) and not isinstance(model, nn.Module):
         model = without_weights(model)
-    with preserved(model, batch.objects):
-        graph = record(model, batch)
-    profile = predict_graph(graph, labels=batch.labels, memory=memory, progress=progress)
+    profile = predict_graph(_record(model, batch), labels=batch.labels, memory=memory, progress=progress)
     return replace(profile, model=type(model).__name__)
+
+
+def _record(model: nn.Module, batch: Batch) -> Graph:
+    """A pass that shows where gradients stop, yet keeps no activation for a backward pass."""
+    discarding = saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing)
+    try:
+        with preserved(model, batch.objects), discarding:
+            graph = record(model, batch, grad=True)
+    except ModelError:  # the model may take a derivative itself, or run only without gradients
+        with preserved(model, batch.objects):
+            graph = record(model, batch)
+    graph.release()
+    return graph
 
 
 def predict_graph(

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Protocol
 
@@ -20,6 +20,7 @@ from skipscope.theory.context import Context
 from skipscope.theory.decomposition import Decomposition
 from skipscope.theory.lineage import Lineage, linear_fit
 from skipscope.theory.registry import RULES, RuleCall, batch_of
+from skipscope.theory.rules.movement import DETACHES
 from skipscope.theory.signal import Signal
 from skipscope.theory.signal_layout import usual_unit_axes
 from skipscope.theory.tangent import Tangent
@@ -66,7 +67,7 @@ def propagate(graph: Graph, context: Context, fallback: FallbackRule | None = No
         try:
             if fallback:
                 fallback.require_resumed(node)
-            outputs = _apply(call)
+            outputs = _detached(_apply(call), stops_gradient(node, graph))
             outputs[0], probe = _collapse(outputs[0], node, live, context)  # which integrates an activation
         except UnsupportedError as error:
             if fallback is None:
@@ -74,10 +75,33 @@ def propagate(graph: Graph, context: Context, fallback: FallbackRule | None = No
                     f"Theory has no rule for {op_in_module(node)}: {error}. "
                     "Replace the operator, or register a rule with skipscope.rule."
                 ) from error
-            outputs, unsupported = fallback(call), str(error)
+            outputs, unsupported = _detached(fallback(call), stops_gradient(node, graph)), str(error)
             outputs[0], probe = _collapse(outputs[0], node, live, context)
         live.update((value, each) for value, each in zip(node.outputs, outputs, strict=False) if value.users)
         yield NodeResult(node, outputs[0], call, probe, unsupported)
+
+
+def stops_gradient(node: Node, graph: Graph) -> bool:
+    """Whether it detaches a signal, by name or under `torch.no_grad`."""
+    had_gradient = any(value.varies and value.requires_grad for value in node.inputs)
+    return node.op in DETACHES or (had_gradient and node.outputs[0].signal and lacks_gradient(node, graph))
+
+
+def lacks_gradient(node: Node, graph: Graph) -> bool:
+    """Whether autograd follows none of its results. A pass without gradients does not show that."""
+    followed = node.opaque or any(value.requires_grad for value in node.outputs)
+    return graph.output.requires_grad and not followed
+
+
+def _detached(outputs: list[AbstractValue], detaches: bool) -> list[AbstractValue]:
+    def cut(output: Any) -> Any:
+        if isinstance(output, AttentionScores):
+            return replace(output, query=cut(output.query), key=cut(output.key))
+        if isinstance(output, Signal):
+            return output.with_state(replace(output.state, tangent=None))
+        return output
+
+    return [cut(output) for output in outputs] if detaches else outputs
 
 
 def release_inputs(node: Node, held: dict[Value, Any]) -> None:
@@ -133,11 +157,15 @@ def _apply(call: RuleCall) -> list[AbstractValue]:
         if "call" in rule.signature.parameters:
             kwargs["call"] = call
         _require_arguments(rule.function, len(args), tuple(kwargs))
-        with nullcontext() if rule.built_in else Decomposition(call, _apply):
+        with nullcontext() if rule.built_in else Decomposition(call, _apply_within_rule):
             result = rule.function(*args, **kwargs)
     results = list(result) if isinstance(result, (list, tuple)) else [result]
     call.exact &= rule.exact and not call.context.approximated and not _assumes_gaussian(results[0])
     return results
+
+
+def _apply_within_rule(call: RuleCall) -> list[AbstractValue]:
+    return _detached(_apply(call), call.node.op in DETACHES)
 
 
 def _assumes_gaussian(signal: AbstractValue) -> bool:

@@ -1,6 +1,5 @@
 """Operators that only move numbers. They are run on the layout's maps, in place of the tensor."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,7 +17,7 @@ DETACHES = frozenset({"detach", "data"})
 def copy(input: Signal, *_: Any, call: RuleCall, **__: Any) -> Signal:
     if not call.node.outputs[0].dtype.is_floating_point:
         raise UnsupportedError("it rounds the signal to whole numbers")
-    return input.with_state(replace(input.state, tangent=None)) if call.node.op in DETACHES else input
+    return input
 
 
 @builtin(*ops.RESHAPES, exact=True)
