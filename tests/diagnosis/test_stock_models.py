@@ -20,7 +20,7 @@ CHAOTIC = ["efficientnet_b0", "inception_v3_timm", "dla46_c", "deeplabv3"]
 SOUND = ["repvgg_a0", "llama_left_padded", "lstm_language_model", "vae_two_latents", "vq_vae", "clip"]
 SOUND += ["data2vec_xvector", "unimp", "gcnii", "glpn", "lightgcn", "pan", "sew"]
 WITH_RULES = ["xcit", "edgenext", "convnextv2", "clip", "x_decoder_rotary", "raft_small"]
-MEAN_ERRORS = {"mixtral": 5, "nf_regnet_b0": 9, "rwkv": 7}  # in degrees. These are narrow, and seeds differ
+MEAN_ERRORS = {"mixtral": 5, "nf_regnet_b0": 5, "rwkv": 7}  # in degrees. These are narrow, and seeds differ
 BEYOND_THEORY = ["nf_regnet_b0", "cait_xxs24_224", "deberta", "mixtral", "gcn", "gat", "rwkv", "patchtst"]
 
 

@@ -64,7 +64,8 @@ def test_typical_inputs_are_followed_and_results_repeat():
     model = nn.Sequential(nn.Conv2d(3, 64, 3), nn.ReLU(), nn.Conv2d(64, 64, 3), nn.BatchNorm2d(64), nn.ReLU())
     diagnosis = diagnose(model, inputs)
     assert "typical ones of the 24 inputs" in diagnosis.predicted.notes[0]
-    assert {row.source for row in diagnosis.predicted} <= {"exact", "approximate"}
+    assert "measured" not in {row.source for row in diagnosis.predicted}
+    assert diagnosis.predicted.unreliable_from is None
     assert max(errors(diagnosis)) < radians(5)
     assert diagnose(model, inputs).predicted == diagnosis.predicted
 

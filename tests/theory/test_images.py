@@ -85,3 +85,26 @@ def test_a_narrow_layer_after_an_average_over_a_coarse_grid_is_marked():
     profile = predict(model, crops(6, 24), memory=1 << 23)
     assert profile["layers.1"].source == "unreliable" and profile[-1].source == "approximate"
     assert "layers.1" in profile.notes[-1] and profile.unreliable_from is None
+
+
+def test_a_first_layers_filters_differ_in_what_they_let_through():
+    """A cell's average hides that, and weights that sum to zero then leave nothing that inputs share."""
+    model = nn.Sequential(conv(3, 256, 1), nn.SiLU(), nn.AvgPool2d(2), conv(256, 256, 1))
+    model[-1].weight.data -= model[-1].weight.mean(1, keepdim=True)
+    inputs = torch.randn(4, 1, 24, 24) * torch.tensor([1.0, 0, -1]).view(3, 1, 1)
+    predicted, measured = predict(model, inputs, memory=1 << 22), measure(model, inputs)
+    assert "grid" in predicted.notes[0]
+    assert degrees(predicted[-1].angle) == pytest.approx(degrees(measured[-1].angle), abs=7)
+
+
+def test_only_the_rows_on_which_seeds_differ_are_marked():
+    def build():
+        parts = normalised(3, 256), nn.ReLU(), conv(256, 8, 1), nn.BatchNorm2d(8), nn.ReLU()
+        return nn.Sequential(*parts, conv(8, 256, 1), nn.BatchNorm2d(256))
+
+    inputs = crops(6, 5)
+    profile = predict(build(), inputs)
+    angles = np.degrees([[row.angle for row in measure(build(), inputs)] for _ in range(8)])
+    marked = np.array([row.source == "unreliable" for row in profile])
+    assert marked[angles.std(0).argmax()] and not marked[:3].any() and not marked[-1]
+    assert abs(np.degrees([row.angle for row in profile]) - angles)[:, ~marked].max() < 6

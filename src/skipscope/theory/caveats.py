@@ -29,6 +29,7 @@ class Caveats:
         self._ranks: dict[Node | None, int] = {}
         self._unsupported: dict[str, list[tuple[str, str]]] = {}
         self._cancelled: set[Node | None] = set()
+        self._has_positions = False
         self._unbatched: list[str] = []
         self._warning: str | None = None
         self._weights: set[Hashable] = set()
@@ -39,6 +40,7 @@ class Caveats:
         node = result.node
         own = 2 if result.unsupported else int(not result.call.exact or self.context.coarsened)
         self._ranks[node] = max([own, *(self._ranks.get(value.node, 0) for value in node.inputs)])
+        self._has_positions |= isinstance(result.output, Signal) and result.output.layout.positions > 1
         self._warning = self._warning or result.call.warning or self._reuse(node)
         if self._warning and not self.unreliable_from:
             self.unreliable_from = node.name
@@ -56,11 +58,14 @@ class Caveats:
     def is_fragile(self, result: NodeResult, powers: Array, reach: float) -> bool:
         """Whether an angle may be over `TOLERANCE` off. `reach` is how far its band goes from it.
 
-        An average over all positions of a coarse grid is known to a few degrees. The error grows where that
-        nearly cancels, in a narrow layer, and where BatchNorms have given one input most of the power.
+        After narrow layers, single seeds differ by that much, and only in a dense network does the band say
+        closely how. An average over all positions of a coarse grid is itself known only to half of it. Its
+        error grows where it nearly cancels, and where BatchNorms have given one input most of the power.
         """
+        if not self._is_average(result):
+            return self._has_positions and reach > TOLERANCE
         dominated = len(powers) >= _FEWEST_COMPARED and powers.max() > powers.sum() / 2
-        return self._is_average(result) and (reach > TOLERANCE or dominated or result.node in self._cancelled)
+        return reach > TOLERANCE / 2 or dominated or result.node in self._cancelled
 
     def _is_average(self, result: NodeResult) -> bool:
         signal = result.output
@@ -96,8 +101,9 @@ class Caveats:
         if fragile := [row.name for row in rows if row.source == "unreliable"]:
             more = f" and {len(fragile) - 1} more" if len(fragile) > 1 else ""
             notes.append(
-                f"The angle at {fragile[0]}{more} may be over {degrees(TOLERANCE):.0f}° off. These rows "
-                "follow an average over all positions, and are faint, narrow or dominated by one input."
+                f"The angle at {fragile[0]}{more} may be over {degrees(TOLERANCE):.0f}° off. Such a row "
+                "follows narrow layers, whose angle differs between seeds, or an average over all positions "
+                "that is faint or dominated by one input."
             )
         for reason, refused in list(self._unsupported.items())[:_MOST_NOTES]:
             operators = ", ".join(dict.fromkeys(op for op, _ in refused))

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from math import acos, exp, log, pi, sqrt
+from math import acos, exp, expm1, log, pi, sqrt
 
 import numpy as np
 import torch
@@ -23,12 +23,14 @@ from skipscope.gaussian.piecewise import PiecewiseLinear
 from skipscope.gaussian.quadrature import at_nodes
 from skipscope.graph import Value, ops
 from skipscope.graph.elementwise import Function
-from skipscope.graph.layers import WEIGHT_OPS, uses_batch_statistics
+from skipscope.graph.layers import WEIGHT_OPS, learned_weight, uses_batch_statistics
 from skipscope.theory.propagate import NodeResult, release_inputs
+from skipscope.theory.rules.pooling import LINEAR_POOLS
 from skipscope.theory.signal import Signal
 
 _SEEDS, _QUICK_SEEDS = 1000, 400
 _FINGERPRINT = torch.tensor([-7.3, -1.1, -0.2, 0.4, 1.7, 9.1], dtype=torch.float64, device="cpu")
+_AVERAGES = ops.PRODUCTS | {*LINEAR_POOLS, "mean", "scaled_dot_product_attention"}
 _TINY = 1e-200  # keeps logarithms and quotients finite
 _MOST_INVERSE_WIDTH = 0.3  # the expansion in 1/n does not hold for narrower layers
 _LEAST_ACTIVE = 0.1  # the fraction of units that count, lest a saturated activation give unbounded noise
@@ -46,6 +48,8 @@ class _Walk:
     """What finite width has added to 1/rank of the differences between inputs."""
     radial_loss: float = 0.0
     """How much of the differences has turned into differences of length, as a logarithm."""
+    positions: int = 1
+    """The rank is taken to grow as the square root of their number."""
 
     @property
     def power(self) -> Array:
@@ -80,9 +84,10 @@ class FiniteWidth:
             return angle, angle, angle
         pair_distances = 2 * np.sin(angles / 2) ** 2
         distance = min(1 - 1e-9, max(_TINY, float(pair_distances.sum()) / pairs))
-        ideal = _Walk(2 * log_rms, distance, self.ones, self.ones)
         parents = [self.walks[value] for value in result.node.inputs if value in self.walks]
-        walk = self._advance(result, signal, parents or [ideal], ideal, _inverse_rank(pair_distances, signal))
+        ideal = _Walk(2 * log_rms, distance, self.ones, self.ones, positions=signal.layout.positions)
+        inverse_rank = _inverse_rank(pair_distances) / sqrt(ideal.positions)
+        walk = self._advance(result, signal, parents or [ideal], ideal, inverse_rank)
         self._store(result, walk)
 
         distances = np.sort(distance * walk.distinct / walk.power)
@@ -114,6 +119,11 @@ class FiniteWidth:
         if op in ("add", "sub", "cat", "lerp", "stack") and len(parents) > 1:
             walk, overlap = _sum(parents, ideal)
             return self._add_width_noise(walk, overlap / units, inverse_rank)
+        if op in _AVERAGES and not learned_weight(result.node):
+            # What is left of an average over positions is a part of the power that has noise of its own.
+            lost = -expm1(min(0.0, ideal.log_power - parents[-1].log_power))
+            walk = _mix_in_constant_or_noise(parents[-1], ideal)
+            return self._add_width_noise(walk, lost / units, inverse_rank)
         walk = _mix_in_constant_or_noise(first, ideal)
         has_weights = op in WEIGHT_OPS or op == "embedding"
         return self._add_width_noise(walk, 1 / units, inverse_rank) if has_weights else walk
@@ -143,21 +153,26 @@ class FiniteWidth:
         shared = power * np.maximum(1 - ideal.distance * after, 1e-9) / (1 - ideal.distance)
         added = parent.inverse_rank * exp(2 * order * contraction)
         walk = replace(ideal, shared=shared, distinct=power * after, inverse_rank=added)
-        return self._add_width_noise(walk, (1 / max(active, _LEAST_ACTIVE) - 1) / units, inverse_rank)
+        inverse_width = (1 / max(active, _LEAST_ACTIVE) - 1) / units
+        # The rest of what inputs share is the activation's mean, which is the same in every unit.
+        random = min(1.0, (1 - parent.distance) / (1 - ideal.distance))
+        return self._add_width_noise(walk, inverse_width, inverse_rank, random)
 
-    def _add_width_noise(self, walk: _Walk, inverse_width: float, ideal_inverse_rank: float) -> _Walk:
-        """One more sum over finitely many units."""
+    def _add_width_noise(
+        self, walk: _Walk, inverse_width: float, ideal_inverse_rank: float, random: float = 1.0
+    ) -> _Walk:
+        """One more sum over finitely many units. They differ in the fraction `random` of the shared part."""
         size = min(_MOST_INVERSE_WIDTH, max(0.0, inverse_width))
         inverse_rank = min(1.0, ideal_inverse_rank + walk.inverse_rank)
+        per_direction = size / sqrt(walk.positions)
         growth = 1 + inverse_rank + 6 * inverse_rank**2 - 32 * inverse_rank**2 / (3 + inverse_rank**2)
-        along = 1 - size * (1 - walk.distance)  # one direction of a difference changes only the length
-        return _Walk(
-            walk.log_power,
-            walk.distance,
-            _bounded(walk.shared * self._factor(2 * size)),
-            _bounded(walk.distinct * self._factor(2 * size * inverse_rank) * along),
-            walk.inverse_rank + size * max(0.0, growth),
-            walk.radial_loss - log(along),
+        along = 1 - per_direction * (1 - walk.distance)  # one direction changes only the length
+        return replace(
+            walk,
+            shared=_bounded(walk.shared * self._factor(2 * size * random)),
+            distinct=_bounded(walk.distinct * self._factor(2 * size * inverse_rank) * along),
+            inverse_rank=walk.inverse_rank + per_direction * max(0.0, growth),
+            radial_loss=walk.radial_loss - log(along),
         )
 
     def _factor(self, var: float) -> Array:
@@ -219,12 +234,12 @@ def _product(first: _Walk, second: _Walk, *, ideal: _Walk) -> _Walk:
     return replace(ideal, shared=first.shared * second.shared, distinct=distinct, inverse_rank=inverse_rank)
 
 
-def _inverse_rank(pair_distances: Array, signal: Signal) -> float:
-    """tr(K²) / tr(K)² of the differences between inputs. The rank is taken to grow as √positions."""
+def _inverse_rank(pair_distances: Array) -> float:
+    """tr(K²) / tr(K)² of the differences between inputs."""
     pair_distances = pair_distances / (pair_distances.max() + _TINY)
     rows = pair_distances.sum(0) / len(pair_distances)
     centred = rows[:, None] + rows - rows.sum() / len(rows) - pair_distances
-    return float(np.vdot(centred, centred) / (centred.trace() ** 2 + _TINY)) / sqrt(signal.layout.positions)
+    return float(np.vdot(centred, centred) / (centred.trace() ** 2 + _TINY))
 
 
 def _angle(distance: float) -> float:

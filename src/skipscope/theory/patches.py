@@ -13,7 +13,7 @@ from torch import Tensor
 from skipscope.theory.context import Context
 from skipscope.theory.fine_grid import FineGrid, fine_layout
 from skipscope.theory.signal_layout import SignalLayout, neighbours
-from skipscope.theory.state import GaussianState
+from skipscope.theory.state import GaussianState, by_input
 
 Geometry = tuple[int, int, int, int]
 """Along one axis: the kernel's size, the stride, the padding before, and the dilation."""
@@ -53,6 +53,20 @@ class Patches:
             variograms = [GaussianState.lag1_of_units(patches, each.reshape(points, -1)) for each in adjacent]
             state = replace(state, lag1_variogram=torch.stack(variograms).mean(0))
         return state.normalised()
+
+    def power_covariance(self, state: GaussianState) -> Tensor:
+        """The part of `GaussianState.power_covariance` that `state`, which holds these moments, lacks.
+
+        A filter w gives an input the variance wᵀΣw, so two inputs' variances have the covariance 2·tr(ΣΣ′).
+        That is twice the mean of K² between their real positions, of which a cell's average keeps only part.
+        """
+        images = self._padded(self.context.followed)
+        patches = self._under(images, self.layout.samples(self.features, FEW_FEATURES))
+        spectra = (patches.mT @ patches).flatten(1) / patches.square().sum((1, 2))[:, None]
+        powers = state.var.view(len(images), -1).mean(1)
+        squares = state.covariance()[0].fill_diagonal_(0).square_()[None]
+        kept = by_input(squares, self.layout.positions).mean((0, 2, 4)) / torch.outer(powers, powers)
+        return (2 * (spectra @ spectra.T - kept)).nan_to_num(0, 0, 0).clamp_min(0).log1p()
 
     def fine_grid(self) -> FineGrid | None:
         if (layout := fine_layout(self.layout, self.context.inputs)) is None:

@@ -62,13 +62,17 @@ def convolution(
     normalised = not layer.transposed and any(map(uses_batch_statistics, call.node.outputs[0].users))
     centred, kernel = not layer.transposed and is_centred(weight), prod(weight.shape[2:])
     filters: FirstFilters | GroupedFilters | None = None
+    power_covariance = None
     if isinstance(input, Tensor):
         patches = Patches(input, geometry, layout, call.context, _less_mean if centred else torch.as_tensor)
-        whitened = normalised and layout.coarse and layer.groups == 1 and layer.fan_in <= _MOST_WHITENED
+        small = layout.coarse and layer.groups == 1 and layer.fan_in <= _MOST_WHITENED
+        whitened = small and normalised
         if whitened and (var := constants.mean_square(weight)):
             filters = FirstFilters(patches, var)
         moments = patches.moments(FEW_FEATURES) if whitened else patches.moments()  # then only for this row
         moments = replace(moments, fine=None if normalised else patches.fine_grid())
+        if small and not normalised:
+            power_covariance = patches.power_covariance(moments)
         moments = call.context.probe_input(input, moments)
     else:
         moments = _filtered(input, geometry, layout, layer.transposed, centred)
@@ -77,10 +81,20 @@ def convolution(
             smooth = _smooth_part(input, moments, geometry, layout).times(gain)
             filters = GroupedFilters(smooth, layer.fan_in // kernel, kernel, _power_covariance(input))
     result = project(moments, layout, weight, bias, call, layer.fan_in, int(layer.transposed), unit_axis=1)
+    if power_covariance is not None:
+        filtered = moments.times((layer.fan_in * constants.mean_square(weight)) ** 0.5)
+        share = _variance_share(filtered, result.pooled(), call.context.inputs)  # the rest is the bias
+        result.collapse_to(replace(result.state, power_covariance=power_covariance * share.outer(share)))
     result.filters = filters
     if layer.groups > 1 and input.shape[1] // layer.groups < _FEWEST_CHANNELS:
         result.lineages = {result.state: replace(result.lineage, gaussian=False)}
     return result
+
+
+def _variance_share(part: GaussianState, whole: GaussianState, inputs: int) -> Tensor:
+    """For each input."""
+    own, total = (each.var.view(inputs, -1).mean(1) for each in (part.rebased(whole.log_scale), whole))
+    return (own / total).nan_to_num(0, 0, 0).clamp_max(1)
 
 
 def _power_covariance(signal: Signal) -> Tensor | None:
