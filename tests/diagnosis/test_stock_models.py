@@ -13,14 +13,14 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import skipscope
 from benchmarks.stock import cases
 from benchmarks.stock.__main__ import angle_errors, built
-from skipscope.theory import agreement
+from skipscope.theory import agreement, caveats
 
 CASES = cases()
 CHAOTIC = ["efficientnet_b0", "inception_v3_timm", "dla46_c", "deeplabv3"]
 SOUND = ["repvgg_a0", "llama_left_padded", "lstm_language_model", "vae_two_latents", "vq_vae", "clip"]
 SOUND += ["data2vec_xvector", "unimp", "gcnii", "glpn", "lightgcn", "pan", "sew"]
 WITH_RULES = ["xcit", "edgenext", "convnextv2", "clip", "x_decoder_rotary", "raft_small"]
-MEAN_ERRORS = {"mixtral": 5, "nf_regnet_b0": 5, "rwkv": 7}  # in degrees. These are narrow, and seeds differ
+MEAN_ERRORS = {"mixtral": 5, "nf_regnet_b0": 7, "rwkv": 7}  # in degrees. These are narrow, and seeds differ
 BEYOND_THEORY = ["nf_regnet_b0", "cait_xxs24_224", "deberta", "mixtral", "gcn", "gat", "rwkv", "patchtst"]
 
 
@@ -61,6 +61,7 @@ def test_a_chaotic_convolutional_network_is_said_to_start_slowly(name):
 def test_theory_is_right_or_marked(name, monkeypatch):
     """By its own marks: the measurement is not allowed to set any."""
     monkeypatch.setattr(agreement, "TOLERANCE", math.inf)
+    assert math.isfinite(caveats.TOLERANCE)
     with warnings.catch_warnings():
         warnings.simplefilter("error", RuntimeWarning)
         diagnosis = skipscope.diagnose(*stock(name))

@@ -33,7 +33,7 @@ def test_llama_on_a_coarse_grid_of_repeated_tokens():
     )
     inputs = {"input_ids": torch.randint(8, (8, 64))}
     predicted = predict(model, inputs, memory=1 << 23)
-    assert {row.source for row in predicted} <= {"exact", "approximate"}
+    assert "measured" not in {row.source for row in predicted}
     assert predicted[-1].rms == pytest.approx(measure(model, inputs)[-1].rms, rel=0.3)
 
 

@@ -112,7 +112,8 @@ class FiniteWidth:
             return replace(
                 same_rank, shared=first.shared / first.power, distinct=first.distinct / first.power
             )
-        if signal.source and op in ops.ELEMENTWISE and len({*map(id, parents)}) == 1:
+        scales = op in ("mul", "div", "neg") and sum(value.varies for value in result.node.inputs) == 1
+        if signal.source and op in ops.ELEMENTWISE and not scales and len({*map(id, parents)}) == 1:
             return self._activated(signal, first, ideal, units, inverse_rank)
         if op == "mul" and len(parents) == 2:
             return _product(*parents, ideal=ideal)
