@@ -1,4 +1,10 @@
-"""A batch holds NaN, an extreme outlier or a label that is no class, or the batches are sorted by class.
+"""A batch holds something that spoils the loss, or the batches are sorted by class.
+
+- An input or a target is NaN or infinite.
+- One value lies far outside the others, as a code for a missing value does.
+- A label is not one of the output's classes.
+- A batch has no target that counts, or an example's targets make the loss NaN.
+- Most batches hold only one class, since the data is sorted and not shuffled.
 
 The search ends after 500 batches or 33 million numbers, which is seven batches of 32 photos at 224 pixels. If
 those are sorted, twelve more are taken from all over the epoch. `checked` gives the count.

@@ -1,4 +1,9 @@
-"""The numbers that reach the first weights are far from unit scale."""
+"""The numbers that reach the first weights are far from unit scale.
+
+- They are too large, as raw pixels are.
+- One feature is so large that it hides the others.
+- They hardly vary between examples.
+"""
 
 from torch import Tensor
 

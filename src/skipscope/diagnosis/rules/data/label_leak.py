@@ -1,4 +1,10 @@
-"""The output sees its own target, as with a wrong causal mask or labels that are not shifted."""
+"""The output sees its own target, so the loss falls although the model learns only to copy.
+
+- A feature of the inputs is the target itself.
+- A sequence's targets are not shifted, or are shifted the wrong way.
+- A position sees a later input, through a wrong or missing causal mask, a convolution that is padded on both
+  sides, or a bidirectional layer.
+"""
 
 from skipscope.diagnosis.check import Check, Fault, Harm, Message, Part, Stage
 from skipscope.diagnosis.collectors.leak import Dependence, SeenTargets

@@ -1,4 +1,10 @@
-"""The targets are far from the output's range, or are not of the kind that the loss takes."""
+"""The targets are far from the output's range, or are not of the kind that the loss takes.
+
+- They are far larger or smaller than the first outputs.
+- The last activation cannot reach them, as a sigmoid cannot go below zero.
+- The loss takes probabilities, but they lie outside the range from 0 to 1.
+- The loss takes -1 and 1, but they hold zeros.
+"""
 
 import math
 from collections.abc import Iterator

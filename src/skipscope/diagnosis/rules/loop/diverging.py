@@ -1,7 +1,13 @@
 """A run that began well is going wrong. Only `watch` sees this.
 
-The loss rises while the updates are large, or attention logits grow without bound, or units die, or inputs
-become alike. The warning becomes a note if the run recovers.
+- The smoothed loss rises again beyond its noise. The larger the updates are, the smaller a rise counts, and
+  more so while the rate is still climbing.
+- The largest attention logit passes 1,000, and ten times its first value.
+- A layer's units die, until 97% are dead.
+- The angle between inputs falls from over 15° to under 1°.
+
+The first of these signs raises a warning, which names the layer and the quantity that moved first. It becomes
+a failure once the loss has given back half of its fall, and a note if the run recovers.
 """
 
 import math

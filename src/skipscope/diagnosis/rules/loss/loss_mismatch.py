@@ -1,7 +1,16 @@
 """The output's form does not suit the loss.
 
-The loss gets probabilities where it needs logits, a softmax runs over the wrong axis, or the loss is
-maximised.
+- A loss that takes logits, such as `cross_entropy`, is given the result of a softmax, a sigmoid or a tanh.
+- A loss that takes log-probabilities, such as `nll_loss` or `kl_div`, is given logits or probabilities.
+- A loss that takes probabilities is given logits that were only clamped.
+- An overlap, such as Dice's, is computed from logits.
+- `poisson_nll_loss` is given rates, where it takes their logarithms.
+- A softmax runs over the batch, or over another axis than that of the classes.
+- The model ends in a softmax, but examples have several classes each.
+- `cross_entropy` has only one class, and so is always zero.
+- A cross-entropy is given the targets first, and the predictions second.
+- The loss has the wrong sign, or the optimiser has `maximize=True`.
+- The loss is the right class's bare logit, or a difference that is not squared, and so falls for ever.
 """
 
 import math

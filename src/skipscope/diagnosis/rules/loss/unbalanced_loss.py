@@ -1,4 +1,9 @@
-"""One term's gradient, or the weight decay, drowns that of a term which fits the data."""
+"""Something drowns the gradient of the term that fits the data.
+
+- Another term's gradient is far larger, as when it is a sum and the first is a mean.
+- A penalty, such as a divergence or an entropy, holds the output where it starts.
+- The weight decay is so large that the weights do little but shrink.
+"""
 
 import math
 from collections.abc import Iterator

@@ -1,4 +1,8 @@
-"""One example's output depends on another example of its batch, in eval mode."""
+"""One example's output depends on another example of its batch, in eval mode.
+
+The usual causes are a missing `batch_first=True`, a `view` where a `permute` was meant, and a softmax or a
+mean over the wrong axis.
+"""
 
 from skipscope.diagnosis.check import Built, Check, Fault, Harm, Message, Stage
 from skipscope.diagnosis.collectors.mixing import Mixing

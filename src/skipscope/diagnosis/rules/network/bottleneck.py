@@ -1,4 +1,11 @@
-"""A layer leaves nothing, or only a few numbers, of each input. A LayerNorm over one feature does this."""
+"""A layer leaves nothing, or only a few numbers, of each input.
+
+- A norm or a softmax runs over only one number.
+- A pooling averages just what the norm before it has centred.
+- A layer is far narrower than both the input and the output.
+
+No weights can help.
+"""
 
 import math
 

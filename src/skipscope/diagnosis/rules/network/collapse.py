@@ -1,4 +1,9 @@
-"""Different inputs come to look the same: the angle between them falls to a third or less, and under 15°."""
+"""Different inputs come to look the same.
+
+- The angle between them falls with depth, to a third or less and under 15°.
+- The head reads a part of the signal that is the same for all inputs, such as a recurrent state after long
+  padding.
+"""
 
 import math
 

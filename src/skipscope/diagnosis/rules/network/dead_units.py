@@ -1,4 +1,8 @@
-"""A ReLU on the trunk is off for every input, or has so few units that other seeds kill it."""
+"""A ReLU on the trunk lets no gradient pass, or may not with another seed.
+
+- All or nearly all of its units are off for every input.
+- It has only one or two units, which other seeds leave off for every input.
+"""
 
 import math
 from collections.abc import Iterator

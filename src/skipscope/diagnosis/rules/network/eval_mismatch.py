@@ -1,7 +1,11 @@
 """Eval mode does not compute what training has trained, or the model is in the wrong mode.
 
-Dropout stays on or changes the scale, an operation runs in one mode only, or running statistics do not follow
-the batches.
+- Dropout stays on in eval mode, or changes the signal's scale.
+- An operation runs in one mode only.
+- A norm's running statistics are never updated, or do not settle at those of the batches.
+- A norm's momentum is far too low, or is given as in Keras.
+- One norm is used on several signals whose statistics differ.
+- The model is trained in eval mode, or validated in train mode. Only `watch` sees this.
 """
 
 from skipscope.diagnosis.check import Built, Check, Fault, Harm, Message, Part, Stage

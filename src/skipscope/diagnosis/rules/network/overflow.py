@@ -1,4 +1,10 @@
-"""The signal or the loss stops being finite."""
+"""The signal or the loss stops being finite.
+
+- An operation is used outside its domain, as in a logarithm of zero or a division by zero.
+- The signal grows from layer to layer, until it leaves the range of its type.
+- A mask hides a whole row of a softmax, or is multiplied by infinity.
+- A weight holds NaN or infinite values.
+"""
 
 import math
 

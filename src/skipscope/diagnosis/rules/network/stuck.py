@@ -1,6 +1,11 @@
-"""Zero weights get no gradient, or something like `detach` or `item` cuts the gradient's path.
+"""No gradient reaches some of the weights.
 
-A head, or the last layer of a branch, may be zero.
+- `detach`, `item`, `no_grad`, NumPy, or an operation without a gradient cuts its path.
+- The loss, or one of its terms, is a new tensor that autograd cannot trace to the output.
+- Zero weights block each other's gradient, or are followed by a ReLU. A head, or the last layer of a branch,
+  may be zero.
+- A re-entrant checkpoint has no input that asks for a gradient.
+- A custom function gives back a gradient of zeros.
 """
 
 from itertools import pairwise

@@ -1,6 +1,8 @@
-"""The angle between a sequence's tokens falls to a fifth or less, or will do so in the first steps.
+"""The tokens of a sequence come to look the same.
 
-The second is foretold for a post-norm language model of 16 or more blocks, which no weights cure.
+- The angle between them falls with depth, to a fifth or less.
+- It is foretold to fall in the first steps of a post-norm language model of 16 or more blocks. This rests on
+  the design and not on a measurement, and no weights cure it.
 """
 
 import math

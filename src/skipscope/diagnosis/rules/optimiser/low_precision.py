@@ -1,4 +1,8 @@
-"""Weights in half precision lose the optimiser's `eps`, or its updates."""
+"""Weights in half precision lose the optimiser's `eps`, or its updates.
+
+- In float16, the usual `eps` of 1e-8 is zero, so Adam divides by zero.
+- In float16 or bfloat16, most updates are so small that they round to nothing.
+"""
 
 import torch
 

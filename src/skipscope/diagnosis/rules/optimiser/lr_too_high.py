@@ -1,4 +1,9 @@
-"""The trial fails, and does better at a lower rate, or its steps are plainly too large."""
+"""The learning rate is too high.
+
+- The trial fails, and does better at a lower rate, which the remedy gives.
+- The trial fails, and its first step is plainly too large.
+- The momentum is 1 or more, so that the steps keep growing.
+"""
 
 from skipscope.diagnosis.check import Check, Fault, Harm, Message, Part, Stage
 from skipscope.diagnosis.collectors.network import Network

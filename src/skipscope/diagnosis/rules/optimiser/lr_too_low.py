@@ -1,6 +1,11 @@
-"""The trial fails, and does better at a higher rate, or its steps are plainly too small.
+"""The learning rate is too low for the length of the run.
 
-It is also reported for a schedule that ends long before the run does.
+- The trial fails, and does better at a higher rate, which the remedy gives.
+- The trial fails, and its steps are plainly too small.
+- Tight clipping, or a large `eps`, shrinks each step.
+- A scheduler has lowered the rate for a warm-up, and is not stepped.
+- The schedule ends long before the run does, as when one for epochs is stepped after each batch. `watch` sees
+  this if the rate collapses within about 100 steps.
 """
 
 from skipscope.diagnosis.check import Check, Fault, Harm, Message, Part, Stage

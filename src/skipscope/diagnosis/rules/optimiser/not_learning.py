@@ -1,4 +1,8 @@
-"""The trial fails, and no cause was found. The message lists what was ruled out."""
+"""The trial fails, and no cause was found.
+
+The message lists what was ruled out. The targets may not belong to their inputs, or a hard task may need more
+steps to start.
+"""
 
 from skipscope.diagnosis.check import Check, Fault, Harm, Message, Part, Stage
 from skipscope.diagnosis.collectors.network import Network

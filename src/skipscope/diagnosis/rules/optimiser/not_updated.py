@@ -1,7 +1,15 @@
 """Weights that are used and want a gradient never change.
 
-They are not registered or not in the optimiser, all are frozen, or the loop lacks a call or makes it in the
-wrong order.
+- The optimiser lacks some of the model's weights, or a weight of the loss.
+- Layers are not registered, as in a plain list, or are built in `forward`.
+- All weights are frozen, or a parameter group has a rate of 0.
+- None of the model's parameters acts on the inputs.
+
+Only `watch` sees these:
+
+- `backward()` or `step()` is never called.
+- The gradients are cleared before the step, or between batches that were to be accumulated.
+- The model's weights were replaced during the run.
 """
 
 from collections.abc import Container
