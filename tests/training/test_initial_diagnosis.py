@@ -1,18 +1,16 @@
 """The check of the recipe before the first step."""
 
 import copy
-from dataclasses import replace
 
 import pytest
 import torch
-from skipscope.loading.flag_wording import for_training
 from torch import nn
 
 import skipscope
+from skipscope.report.wording import rate_flag
 from skipscope.runs.recipe import Recipe
 from skipscope.training import initial_diagnosis, linear_probe, trainer
 from skipscope.training.optimizers import build_optimizers
-from tests.report.made_up import diverged
 
 STEPS_66 = {"epochs": 6, "batch_size": 8, "validation": 0.02, "snapshots": 0}
 
@@ -79,15 +77,9 @@ def test_a_short_run_or_a_tiny_batch_gets_no_trial(settings, why, blobs):
     assert why in run.diagnosis.unchecked[0]
 
 
-def test_a_rate_that_no_trial_confirmed_is_still_advised_as_one_flag():
-    for remedy, flag in [
-        ("Lower it to about 0.003, or add a warm-up.", "Lower --lr to about 0.003."),
-        ("Lower it to about 3e-05.", "Lower --lr to about 3e-05."),
-        ("Lower it to about 0.001 and 3.", "Lower --lr at least tenfold."),
-    ]:
-        findings = (replace(diverged().findings[0], remedy=remedy),)
-        diagnosis = replace(diverged(), findings=findings, remedy_trials=())
-        assert for_training(diagnosis, None).findings[0].remedy == flag
+def test_the_rates_of_several_groups_are_advised_as_one_flag():
+    assert rate_flag((0.003, 0.003), (0.3, 0.3)) == 0.003
+    assert rate_flag((0.001, 3.0), (0.1, 3.0)) == 0.03
 
 
 def test_a_trial_that_fails_does_not_stop_the_run(blobs, monkeypatch):

@@ -127,14 +127,14 @@ def running_line(outermost: CodeType | None = None) -> Line | None:
 
 def statement_at(line: Line, names: Mapping[str, Any]) -> Scope | None:
     """The innermost that holds the line. None if the file cannot be read."""
-    scope = Scope(line.file, _parsed("".join(linecache.getlines(line.file))), names)
+    scope = _module_scope(line.file, names)
     while inner := next((each for each in _statements(scope.tree) if _holds(each, line.number)), None):
         scope = Scope(line.file, inner, names, scope)
     return scope if scope.parent else None
 
 
 def scopes_of(item: Any) -> Iterator[Scope]:
-    """That of a function of the user's, or those of the methods of such a class."""
+    """That of a function or a module of the user's, or those of the methods of such a class."""
     if issubclass(type(item), type):  # `isinstance` would run the code of a lazy object
         own = filter(is_users_class, inspect.getmro(item))
         methods = (each for kind in own for each in vars(kind).values() if type(each) is FunctionType)
@@ -142,6 +142,8 @@ def scopes_of(item: Any) -> Iterator[Scope]:
     elif type(item) is FunctionType and is_users_function(function := inspect.unwrap(item)):
         line = Line(function.__code__.co_filename, function.__code__.co_firstlineno)
         yield from filter(None, [statement_at(line, function.__globals__)])
+    elif type(item) is ModuleType and is_users_module(item):
+        yield _module_scope(getattr(item, "__file__", ""), vars(item))
 
 
 def search(scopes: Iterable[Scope], matches: Matches) -> list[Scope]:
@@ -164,6 +166,10 @@ def name_of(tree: ast.AST) -> str:
 
 def calls(*names: str) -> Matches:
     return lambda tree: isinstance(tree, ast.Call) and name_of(tree) in names
+
+
+def _module_scope(file: str, names: Mapping[str, Any]) -> Scope:
+    return Scope(file, _parsed("".join(linecache.getlines(file))), names)
 
 
 @lru_cache(maxsize=32)

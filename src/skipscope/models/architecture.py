@@ -56,6 +56,8 @@ class Architecture:
     """That of the named weights, if no config comes with them."""
     untrained_note: str | None = None
     """For a name that stands for weights which cannot be fetched."""
+    source: object = None
+    """The user's function or class that builds the model, or the module that holds a finished one."""
 
 
 def from_code(origin: str, attribute: str) -> Architecture:
@@ -85,7 +87,7 @@ def from_code(origin: str, attribute: str) -> Architecture:
             )
         return model
 
-    return Architecture(build=build)
+    return Architecture(build=build, source=module if isinstance(target, nn.Module) else target)
 
 
 def locate_package(module: str) -> list[str]:

@@ -60,7 +60,7 @@ class Loaded:
     inferred: InferredShapes = field(default_factory=InferredShapes, repr=False)
     """Private. It describes the model as it was loaded, so it is made again for one that a user passes in."""
     source: object = field(default=None, repr=False)
-    """Private. The function or class that `name` stands for."""
+    """Private. The user's code that has built it, in which a finding's line is looked for."""
 
 
 def with_new_head(loaded: Loaded, outputs: int, seed: int = 0) -> Loaded:
@@ -145,7 +145,7 @@ def build_model(
         vocabulary=inferred.vocabulary,
         notes=(*notes, *restored.notes, *metadata.notes, *inferred.notes),
         inferred=inferred,
-        source=architecture.build,
+        source=architecture.source,
     )
     imagenet = inferred.ran and inferred.outputs == IMAGENET_CLASSES and restored.keeps_classes
     if state and num_classes and not architecture.sizes and _has_tuned_head(state, inferred, num_classes):

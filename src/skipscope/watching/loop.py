@@ -23,7 +23,8 @@ from skipscope.watching.backward_pass import BackwardPass, has_gradient
 from skipscope.watching.device_buffer import DeviceBuffer
 from skipscope.watching.finding_log import FindingLog
 from skipscope.watching.interception import Interception
-from skipscope.watching.model_run import ModelRun, weights_of
+from skipscope.watching.model_run import ModelRun
+from skipscope.watching.model_runs import MOST_MODELS, ModelRuns
 from skipscope.watching.optimizer_start import OptimizerStart
 from skipscope.watching.pass_collector import PassCollector
 from skipscope.watching.pass_recorder import PassRecorder
@@ -31,12 +32,8 @@ from skipscope.watching.replica_setup import ReplicaSetup
 from skipscope.watching.unstepped import Unstepped
 from skipscope.watching.weight_sample import put_gradient_sum, trained_by
 
-MOST_MODELS = 16
-
 _KEPT_PASSES = 4
 """Of each step's backward passes, so many are recorded at the start."""
-_IDLE_STEPS = 200
-"""After so many steps of others, a model's run is over."""
 _FEW_OBSERVATIONS, _MANY_ACTIONS = 16, 20
 """An agent acts on at most so many observations at once, at least so often before the checks."""
 _FIRST_PASSES, _MOST_UNREAD = 36, 256
@@ -55,28 +52,21 @@ class Loop:
         on_finding: Callable[[Finding], None],
     ) -> None:
         """`on_step` is given the number of steps that a run has taken, or that the loop has wasted."""
-        self.runs: list[ModelRun] = []
+        self.runs = ModelRuns()
         self.log = FindingLog(on_finding, ignored)
         """For what belongs to no model."""
         self.interception = Interception(self)
-        self.has_failed = self.has_missed = False
-        """The second is whether any model's steps went unseen, after a fault or past `MOST_MODELS`."""
+        self.has_failed = False
         self._every, self._on_step, self._on_samples, self._on_finding = (
             every,
             on_step,
             on_samples,
             on_finding,
         )
-        self._owners = weakref.WeakKeyDictionary[Optimizer, ModelRun | None]()
-        self._starts = weakref.WeakKeyDictionary[Optimizer, OptimizerStart]()
-        self._stepping: weakref.ref[Optimizer] | None = None
         self.settled_optimizer: Callable[[], Optimizer | None] = lambda: None
-        self._wrappers = weakref.WeakSet[Optimizer]()
         self._scaled: tuple[Tensor, Tensor] | None = None
-        self._latest: ModelRun | None = None
-        self._last_steps: dict[ModelRun, int] = {}
         self._unread_steps, self._unseen_steps = Counter[ModelRun | None](), Counter[int]()
-        self._steps = self._lost_batches = self._empty_steps = self._idle_steps = 0
+        self._lost_batches = self._empty_steps = self._idle_steps = 0
         self._backward_passes = self._passes_since_step = 0
         self._actions = weakref.WeakKeyDictionary[nn.Module, Counter[int]]()
         self._is_broken = self._is_cut_off = self._has_stepped = self._has_starting_run = False
@@ -85,7 +75,7 @@ class Loop:
     def _let_go(self) -> None:
         self._buffer, listens = DeviceBuffer(budget.STATISTICS), self.interception.listens
         self._recorder = PassRecorder(
-            self._buffer, listens, lambda module: self._run_of([module]) is not None
+            self._buffer, listens, lambda module: self.runs.of([module]) is not None
         )
         self.collector = PassCollector(self._buffer, self._recorder, listens)
         self._passes: list[BackwardPass] = []
@@ -98,15 +88,15 @@ class Loop:
     # Forward and backward passes
 
     def before_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._latest and self._latest.is_abandoned and not self._latest.trains_module(module):
-            self._retire(self._latest)
+        if self.runs.latest and self.runs.latest.is_abandoned and not self.runs.latest.trains_module(module):
+            self._retire(self.runs.latest)
         self.collector.before_call(module, args, kwargs)
         if torch.is_grad_enabled():
             return
         if args and self._is_starting and (count := _observations(args[0])):
             self._actions.setdefault(module, Counter())[count] += 1
-        if module.training and self._latest:
-            self._latest.called_without_gradients(module)
+        if module.training and self.runs.latest:
+            self.runs.latest.called_without_gradients(module)
 
     def after_call(self, args: tuple[Any, ...], result: Any) -> None:
         self.collector.after_call(args, result)
@@ -173,7 +163,7 @@ class Loop:
         elif self._passes_since_step % _MOST_UNREAD == 0:
             self._read_device()
         is_usual, self._has_stepped = self._has_stepped, False
-        if not is_usual and self._run_of(current.modes) is None:
+        if not is_usual and self.runs.of(current.modes) is None:
             self._unstepped.add(current)
             if self._unstepped.is_overdue:
                 del self._passes[_KEPT_PASSES:]
@@ -200,16 +190,13 @@ class Loop:
             if self._is_broken:
                 self.unseen_step(self)
 
-    def _run_of(self, modules: Any) -> ModelRun | None:
-        return next((each for each in reversed(self.runs) if any(map(each.trains_module, modules))), None)
-
     def _check_finite(self, current: BackwardPass, position: int) -> None:
         if self._is_broken or current.is_finite:
             return
         self._is_broken = True
         self.collector.batches.transfer()
-        run = self._run_of(current.modes) if current.run is None else self.runs[current.run]
-        run = run or self._latest
+        run = self.runs.of(current.modes) if current.run is None else self.runs[current.run]
+        run = run or self.runs.latest
         if run:
             present = None if run.steps > run.judged else trained_by(run.optimizers)
             run.setup.broke(current, BatchId(run.judged, position), present)
@@ -221,39 +208,22 @@ class Loop:
     # Steps
 
     def before_step(self, optimizer: Optimizer) -> None:
-        if outer := self._wrapper_of(optimizer):
-            self._wrappers.add(outer)
-            if outer in self._starts:
-                self._starts[outer].kind = type(optimizer)
+        if not self.runs.begin_step(optimizer, partial(OptimizerStart, buffer=self._buffer)):
             return
-        self._stepping = weakref.ref(optimizer)
-        if optimizer not in self._owners:
-            if run := next((each for each in self.runs if each.is_for(optimizer)), None):
-                run.adopt(optimizer, None)
-                self._owners[optimizer] = run
-            elif len(self.runs) == MOST_MODELS:
-                self.log.skip(f"Only the first {MOST_MODELS} models were watched.")
-                self._owners[optimizer], self.has_missed = None, True
-            elif optimizer not in self._starts:
-                self._starts[optimizer] = OptimizerStart(optimizer, self._buffer)
-        if self._passes and (run := self._owners.get(optimizer)) and run.gradients:
+        if self.runs.has_too_many:
+            self.log.skip(f"Only the first {MOST_MODELS} models were watched.")
+        if self._passes and (run := self.runs.owners.get(optimizer)) and run.gradients:
             run.gradients.before_step()
 
-    def _wrapper_of(self, optimizer: Optimizer) -> Optimizer | None:
-        """The optimiser that is now stepping this one, if one is."""
-        outer = self._stepping() if self._stepping else None
-        is_inner = outer is not None and outer is not optimizer and weights_of(optimizer) <= weights_of(outer)
-        return outer if is_inner else None
-
     def after_step(self, optimizer: Optimizer) -> None:
-        if self._stepping and self._wrapper_of(optimizer):
+        if not self.runs.end_step(optimizer):
             return
-        passes, lost_batches, self._stepping = self._passes, self._lost_batches, None
+        passes, lost_batches = self._passes, self._lost_batches
         self._passes, self._lost_batches, self._passes_since_step, self._has_stepped = [], 0, 0, True
-        if self._starts and (start := self._starts.get(optimizer)):
-            self._assign(optimizer, start, passes)
-        if (run := self._owners.get(optimizer)) is None:
-            if optimizer in self._owners:
+        if self.runs.starts and optimizer in self.runs.starts:
+            self._assign(optimizer, passes)
+        if (run := self.runs.owners.get(optimizer)) is None:
+            if optimizer in self.runs.owners:
                 self._recorder.end_step(keeps_passes=self._collects)
                 self._count_unread(None)
                 self.unseen_step(optimizer)
@@ -264,35 +234,30 @@ class Loop:
             return
         if self._is_cut_off and run.steps == 2:
             run.log.observe("run", NoGradient(), run.steps)
-        run.alternates |= run.steps > 0 and self._latest is not run
+        run.alternates |= run.steps > 0 and self.runs.latest is not run
         if is_starting := run.is_starting:
             run.acts = self._acts(run, passes[0])
         run.take_step(passes, lost_batches)
         for each in passes:  # which wait for the next read, while the loop may free the model
             each.modes, each.run = {}, self.runs.index(run)
-        self._latest, self._steps, self._last_steps[run] = run, self._steps + 1, self._steps
+        self.runs.stepped(run)
         self._read_device() if is_starting else self._count_unread(run)
         if is_starting or self._recorder.keeps_passes or not self._unread_steps:
             self._review_runs()
-            is_settled = run.gradients is None and optimizer not in self._wrappers
+            is_settled = run.gradients is None and optimizer not in self.runs.wrappers
             self.settled_optimizer = weakref.ref(optimizer) if is_settled else lambda: None
         self._on_step(run.steps)
 
     def _review_runs(self) -> None:
-        for each, last in list(self._last_steps.items()):
-            is_idle = self._steps - last > _IDLE_STEPS
-            if each is not self._latest and (is_idle or not each.optimizers):
-                self._retire(each)
+        for each in self.runs.ended():
+            self._retire(each)
         self._has_starting_run = any(each.is_starting for each in self.runs)
         self._recorder.end_step(keeps_passes=self._collects)
 
     def _retire(self, run: ModelRun) -> None:
-        """Its start is judged, so that its weights and their copies can be freed."""
         run.is_abandoned = False
         self._read_device()
-        run.setup.finish()
-        run.setup.release()
-        self._last_steps.pop(run, None)
+        self.runs.retire(run)
 
     def _count_unread(self, run: ModelRun | None) -> None:
         self._unread_steps[run] += 1
@@ -311,7 +276,7 @@ class Loop:
     def unseen_step(self, source: object) -> None:
         """Each optimiser or graph counts on from the steps that were seen."""
         self._unseen_steps[id(source)] += 1
-        self._on_step(self._unseen_steps[id(source)] + (self._latest.steps if self._latest else 0))
+        self._on_step(self._unseen_steps[id(source)] + (self.runs.latest.steps if self.runs.latest else 0))
 
     def step_captured(self) -> None:
         self.log.skip("The steps that a CUDA graph replays were not seen, but only those before its capture.")
@@ -327,7 +292,7 @@ class Loop:
         few = (calls for counts in own for count, calls in counts.items() if 2 * count < first.count)
         return sum(few) >= _MANY_ACTIONS
 
-    def _assign(self, optimizer: Optimizer, start: OptimizerStart, passes: list[BackwardPass]) -> None:
+    def _assign(self, optimizer: Optimizer, passes: list[BackwardPass]) -> None:
         """A new optimiser starts a run, or joins that of one which has just used the same gradients."""
         has_gradients = any(each.grad is not None for each in trained_by([optimizer]))
         if passes:
@@ -338,15 +303,15 @@ class Loop:
                 passes[0],
                 self._recorder,
                 self._buffer,
-                self._trained_by_others,
+                self.runs.trained_by_others,
                 log,
                 self._every,
                 self._on_samples,
             )
             log.take_over(self.log)
             self.runs.append(run)
-        elif self._latest and has_gradients:
-            run = self._latest
+        elif self.runs.latest and has_gradients:
+            run = self.runs.latest
         else:
             self._empty_steps += 1
             if has_gradients and self._empty_steps >= OFTEN:
@@ -356,16 +321,7 @@ class Loop:
             if self._empty_steps >= OFTEN and not self.runs:
                 self._idled()
             return
-        run.adopt(optimizer, self._starts.pop(optimizer))
-        self._owners[optimizer] = run
-
-    def _trained_by_others(self, run: ModelRun) -> frozenset[int]:
-        others = [each for each in self.runs if each is not run and each.optimizers]
-        return (
-            frozenset[int]()
-            .union(*(weights for each in others for weights in each.trains))
-            .difference(*run.trains)
-        )
+        self.runs.assign(optimizer, run, self.runs.starts.pop(optimizer))
 
     @property
     def _collects(self) -> bool:
@@ -374,7 +330,7 @@ class Loop:
     # The end
 
     def failed(self, error: Exception) -> None:
-        self.has_failed = self.has_missed = True
+        self.has_failed = True
         self.stop()
         self.log.fault(f"The watch has stopped, after a fault of its own: {error_text(error)}.", error)
 
@@ -384,7 +340,7 @@ class Loop:
     def release(self) -> None:
         """Let go of the user's models and batches."""
         self._let_go()
-        self._starts.clear()
+        self.runs.starts.clear()
         self.log.locator = Locator(callers=())
         for run in self.runs:
             run.release()

@@ -95,7 +95,11 @@ class Watch:
     def _has_checked(self) -> bool:
         """Whether every model's set-up has been checked."""
         loop = self._loop
-        return bool(loop.runs) and all(each.is_checked for each in loop.runs) and not loop.has_missed
+        return (
+            bool(loop.runs)
+            and all(each.is_checked for each in loop.runs)
+            and not (loop.has_failed or loop.runs.has_too_many)
+        )
 
     @property
     def report(self) -> WatchReport:
