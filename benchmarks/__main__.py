@@ -16,7 +16,7 @@ from threading import Lock
 from benchmarks.cache import ROOT, version
 from benchmarks.headlines import write_headlines
 from benchmarks.output import BLOCK, PAGE
-from skipscope.files import write_text
+from skipscope._utils.files import write_text
 
 UNTIMED = (
     *("survey --cure", "watch --long", "detection", "rates", "repair cures", "survey", "instability"),

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from benchmarks.machine import machine
-from skipscope.files import write_text
+from skipscope._utils.files import write_text
 
 ROOT = Path(__file__).parents[1]
 

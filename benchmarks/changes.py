@@ -23,7 +23,7 @@ from benchmarks.stock.__main__ import built
 from benchmarks.survey.__main__ import diagnosed
 from benchmarks.survey.outcomes import outcome, share
 from benchmarks.survey.population import population
-from skipscope.files import write_text
+from skipscope._utils.files import write_text
 
 STORED = Path(__file__).with_name("findings.json")
 

@@ -4,7 +4,7 @@ import re
 
 from benchmarks.cache import ROOT
 from benchmarks.output import BLOCK, PAGE
-from skipscope.files import write_text
+from skipscope._utils.files import write_text
 
 README = ROOT / "README.md"
 TABLE = re.compile(r"(?<=<!-- headlines -->\n).*?(?=<!-- end -->)", re.DOTALL)

@@ -14,7 +14,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from skipscope import _torch
+from skipscope._utils import _torch
 
 
 class Writes(_torch.DispatchMode):
@@ -41,7 +41,7 @@ def test_no_other_file_uses_a_private_interface():
     private = re.compile(
         r"(?<![\"'])\btorch(\.\w+)*\._[a-zA-Z]|(?<!self)\._(base|version|schema|modules|parameters|buffers)\b"
     )
-    files = Path(_torch.__file__).parent.rglob("*.py")
+    files = Path(_torch.__file__).parents[1].rglob("*.py")
     assert [each.name for each in files if private.search(each.read_text(encoding="utf-8"))] == ["_torch.py"]
 
 

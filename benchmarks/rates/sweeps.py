@@ -13,7 +13,7 @@ import torch
 from benchmarks.cache import remembered
 from benchmarks.rates.population import CUSTOMARY, HALVES, STEPS, population
 from benchmarks.survey.outcomes import use_one_thread
-from skipscope.files import write_text
+from skipscope._utils.files import write_text
 
 FILE = Path(__file__).with_suffix(".json")
 WARMUP = STEPS // 20

@@ -72,7 +72,7 @@ def angle_errors(diagnosis):
         return []
     names = [row.name for row in predicted]
     rows = predicted.layers[: names.index(predicted.unreliable_from) if predicted.unreliable_from else None]
-    rows = [row for row in rows if row.source != "measured"]
+    rows = [row for row in rows if row.source not in ("measured", "unreliable")]
     return [math.degrees(abs(row.angle - diagnosis.measured[row.name].angle)) for row in rows]
 
 

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 from benchmarks.pairs import cases
 from benchmarks.survey.outcomes import outcome, share, use_one_thread
 from benchmarks.survey.population import population
+from skipscope._utils.files import write_text
 from skipscope.diagnosis.collectors.measured_pass import measure
 from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.predicted_pass import predict_facts
@@ -25,7 +26,6 @@ from skipscope.diagnosis.collectors.predicted_response import variance_from_widt
 from skipscope.diagnosis.collectors.response import Response
 from skipscope.diagnosis.collectors.scores import FILE, WEIGHTS
 from skipscope.diagnosis.collectors.trial import FIRST_TRIAL, STAGE, run_trial
-from skipscope.files import write_text
 from skipscope.trials.training_setup import TrainingSetup
 
 PRIOR_STD = 2.0

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.survey.population import HALVES, STEPS, population, references
-from skipscope.files import write_text
+from skipscope._utils.files import write_text
 
 FILE = Path(__file__).with_suffix(".json")
 FAILS, TRAINS = 0.5, 0.85

@@ -22,7 +22,7 @@ from torch import nn
 from torch.utils.data import ChainDataset, DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 import skipscope
-from skipscope.global_state import fork_rng
+from skipscope._utils.global_state import fork_rng
 
 INPUTS = torch.randn(96, 8, generator=torch.Generator().manual_seed(0))
 DATA = TensorDataset(INPUTS, INPUTS[:, :3].argmax(1))

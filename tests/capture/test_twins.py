@@ -26,10 +26,11 @@ from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.data import DataLoader, TensorDataset
 
 import skipscope
-from skipscope.capture import backup, preserved
+from skipscope._utils.global_state import fork_rng
+from skipscope.capture import preserved
 from skipscope.capture.outputs import tensors_in
-from skipscope.capture.variables import UserCode
-from skipscope.global_state import fork_rng
+from skipscope.capture.state import backup
+from skipscope.capture.state.variables import UserCode
 from tests.capture.test_preserve import PARTS
 from tests.measurement.reference import Net
 

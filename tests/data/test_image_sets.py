@@ -16,8 +16,8 @@ from pydantic import TypeAdapter
 
 import skipscope
 from skipscope import InputError, Preprocessing, detection
-from skipscope.coco.scenes import Scene
 from skipscope.data import load_data
+from skipscope.data.coco.scenes import Scene
 from skipscope.data.preparing import take
 from skipscope.loading.detector_batch import scaled_for
 from skipscope.training import classify_images as classifying

@@ -16,8 +16,8 @@ from torchvision.transforms import functional as reference
 from skipscope import InputError
 from skipscope.data import load_data, prepare, sample_batch
 from skipscope.data.images import read_image
+from skipscope.data.preprocessing import IMAGENET
 from skipscope.data.sets import match_classes
-from skipscope.preprocessing import IMAGENET
 
 SMALL = replace(IMAGENET, shape=(3, 32, 48), crop=1.0)
 RAMP = np.add.outer(np.linspace(0, 200, 32), np.linspace(0, 55, 48)).astype(np.uint8)

@@ -10,8 +10,8 @@ from hypothesis.extra.numpy import arrays
 from PIL import Image
 
 from skipscope import InputError
-from skipscope.coco import masks
-from skipscope.coco.targets import mirrored, to_example
+from skipscope.data.coco import masks
+from skipscope.data.coco.targets import mirrored, to_example
 from skipscope.detection import read_coco
 
 LABELS = {3: 1, 17: 2, 40: 3}

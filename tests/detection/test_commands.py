@@ -11,10 +11,10 @@ from pycocotools.cocoeval import COCOeval
 from typer.testing import CliRunner
 
 from skipscope import InputError, detection, load_model
+from skipscope._utils.devices import resolve_device
 from skipscope.cli.app import build
-from skipscope.coco import masks
+from skipscope.data.coco import masks
 from skipscope.detection.drawing import draw_detections
-from skipscope.devices import resolve_device
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "run-v1-detector"
 MODEL = "mask-rcnn-cifar-resnet8"

@@ -6,7 +6,7 @@ import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from skipscope.coco import masks
+from skipscope.data.coco import masks
 from skipscope.detection import read_coco
 from skipscope.detection.metrics import localisation_error, score_detections
 

@@ -10,8 +10,8 @@ from torch import nn
 from typer.testing import CliRunner
 
 import skipscope
+from skipscope._utils.devices import resolve_device
 from skipscope.cli.app import build
-from skipscope.devices import resolve_device
 from skipscope.training import trainer
 from skipscope.training.distributed import join_processes
 from tests.devices.networks import INPUTS, LABELS, codes, mlp

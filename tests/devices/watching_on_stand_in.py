@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn, optim
 
 import skipscope
-from skipscope.watching import budget
+from skipscope.replay import budget
 from tests.devices import stand_in
 from tests.devices.jobs import JOBS
 from tests.devices.stand_in import DEVICE

@@ -9,11 +9,11 @@ from safetensors.torch import save_file
 from torch import nn
 
 from skipscope import ModelError, create_model
+from skipscope.data.preprocessing import Preprocessing
 from skipscope.models import replace_head
 from skipscope.models.building import build_model
 from skipscope.models.libraries import torchvision_preprocessing
 from skipscope.models.shape_inference import infer_shapes
-from skipscope.preprocessing import Preprocessing
 
 CODE = """
 from torch import nn

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import skipscope
-from skipscope.repairing.initial_values import initial_pattern
+from skipscope.initialisation.initial_values import initial_pattern
 from tests.repairing import networks
 from tests.repairing.networks import SICK, Block, batch, digits, train
 from tests.repairing.population import INITIALISERS, Case, rise_in_loss, task

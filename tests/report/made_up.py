@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 
 from skipscope import Change, Finding, Layer
-from skipscope.records import Trial
-from skipscope.report import Comparison, Diagnosis, Profile, Repair, SeedRisk
+from skipscope.results import Comparison, Diagnosis, Profile, Repair, SeedRisk
+from skipscope.results.records import Trial
 
 
 def row(name, angle=1.0, rms=1.0, grad_rms=0.01, **fields):

@@ -10,8 +10,9 @@ import pytest
 from PIL import Image
 
 from skipscope import Change, Layer
-from skipscope.report import Comparison, Diagnosis, Profile, Repair, plots, style, table
+from skipscope.report import plots, style, table
 from skipscope.report.curves import Network
+from skipscope.results import Comparison, Diagnosis, Profile, Repair
 from tests.report import made_up
 from tests.report.made_up import diagnosis, finding, row
 

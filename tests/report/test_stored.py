@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from skipscope import InputError, OutputError, load_report
-from skipscope.report import Profile
+from skipscope.results import Profile
 from tests.report import made_up
 
 SAMPLES = Path(__file__).parents[1] / "samples"

@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from skipscope import SkipscopeError
-from skipscope.report import Comparison, Profile
 from skipscope.report.curves import ANGLE, SCALE, Network, stage_ends
 from skipscope.report.format import degrees, magnitude
 from skipscope.report.sparkline import BARS, sparkline
 from skipscope.report.text import summary
+from skipscope.results import Comparison, Profile
 from tests.report import made_up
 from tests.report.made_up import diagnosis, finding, row
 

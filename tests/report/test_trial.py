@@ -6,10 +6,11 @@ from dataclasses import replace
 import pytest
 
 from skipscope import Location
-from skipscope.report import Repair, plots, table, trial_plots
+from skipscope.report import plots, table, trial_plots
 from skipscope.report.curves import Network
 from skipscope.report.format import share
 from skipscope.report.phrases import trial_outcome
+from skipscope.results import Repair
 from tests.report.made_up import diverged, finding, trial, tried
 from tests.report.test_drawing import Page
 

@@ -14,9 +14,9 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 from skipscope import InputError, create_model, critical_point, depth_scales, measure, predict
-from skipscope.gaussian.pairs import all_pairs
-from skipscope.gaussian.series import SeriesMoments
 from skipscope.measurement import mean_angle
+from skipscope.theory.gaussian.pairs import all_pairs
+from skipscope.theory.gaussian.series import SeriesMoments
 
 ORTHOGONAL = 2 * torch.eye(4, dtype=torch.float64)[:2]
 

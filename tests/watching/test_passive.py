@@ -18,8 +18,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
 import skipscope
-from skipscope.watching import budget
-from skipscope.watching.device_buffer import DeviceBuffer
+from skipscope.replay import budget
+from skipscope.replay.device_buffer import DeviceBuffer
 from tests.watching.loops import STEPS, batch, codes, from_seed, loss_of, network, repeated, usual
 
 CALLS = Counter()

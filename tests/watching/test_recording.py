@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import skipscope
 from benchmarks.pairs import cases
 from benchmarks.pairs.registry import trains
-from skipscope.watching import budget
+from skipscope.replay import budget
 from tests.watching.loops import STEPS, batch, codes, from_seed, network, watched
 
 WORDS, LENGTH, WIDTH = 12, 8, 16

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from skipscope._torch import tree_leaves, tree_map_only
-from skipscope.capture.loader_state import unwrapped_loader
+from skipscope._utils._torch import tree_leaves, tree_map_only
 from skipscope.capture.loaders import first_item, split_item
+from skipscope.capture.state.loader_state import unwrapped_loader
 from skipscope.errors import InputError
 from skipscope.graph import BatchAxis
 

@@ -13,12 +13,12 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from skipscope.capture.batch import Batch
-from skipscope.capture.loader_state import unwrapped_loader
 from skipscope.capture.loaders import LABEL_KEYS, first_item, split_item
 from skipscope.capture.loss import Loss
 from skipscope.capture.modules import unwrapped
 from skipscope.capture.own_pass import record
-from skipscope.capture.preserve import preserved
+from skipscope.capture.state.loader_state import unwrapped_loader
+from skipscope.capture.state.preserve import preserved
 from skipscope.errors import InputError, ModelError
 
 

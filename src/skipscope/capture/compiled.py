@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, fx
 from torch.autograd.graph import saved_tensors_hooks
 
-from skipscope import _torch
+from skipscope._utils import _torch
+from skipscope._utils.global_state import set_to
 from skipscope._utils.user_code import is_users_file
 from skipscope.capture.passive import PassiveRecorder
 from skipscope.capture.portable import CASTS, is_pytorchs, widened
 from skipscope.capture.tracker import REPLAYED_LINE
-from skipscope.global_state import set_to
 from skipscope.graph import ModuleCall, Value
 from skipscope.graph.nodes import Line, substitute
 

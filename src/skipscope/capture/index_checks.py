@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from skipscope import _torch
+from skipscope._utils import _torch
 
 
 def checked_indices(model: nn.Module) -> AbstractContextManager[Any]:

@@ -9,10 +9,10 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from skipscope import _torch
-from skipscope.capture.loader_state import LoaderState, unwrapped_loader
+from skipscope._utils import _torch
+from skipscope._utils.global_state import fork_rng, on_callers_device
+from skipscope.capture.state.loader_state import LoaderState, unwrapped_loader
 from skipscope.errors import InputError, wrap_user_errors
-from skipscope.global_state import fork_rng, on_callers_device
 
 LABEL_KEYS = "labels", "label"
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from skipscope._torch import WRAPPED_MODULE_NAMES
+from skipscope._utils._torch import WRAPPED_MODULE_NAMES
 
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _COMMON_FIELDS = frozenset(vars(nn.Module()))

@@ -10,9 +10,9 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from skipscope import _torch
+from skipscope._utils import _torch
 from skipscope.capture.index_checks import checked_indices
-from skipscope.capture.whole_weights import whole_weights
+from skipscope.capture.state.whole_weights import whole_weights
 from skipscope.errors import ModelError
 
 

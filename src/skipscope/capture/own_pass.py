@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from skipscope import _torch
+from skipscope._utils import _torch
+from skipscope._utils.global_state import on_callers_device, paused_gc, save_torch_rng
 from skipscope.capture.axes import batch_is_first, reads_one_input, reads_sequence_first
-from skipscope.capture.backup import back_up_now
 from skipscope.capture.batch import TOO_FEW, Batch
 from skipscope.capture.loss import Loss, call_loss
 from skipscope.capture.modules import attributes, device_of, hooked, joined, members, unwrapped
 from skipscope.capture.outputs import Returned, own_losses, per_input, scored_by, tensors_in
 from skipscope.capture.recorder import Recorder, reads_number
 from skipscope.capture.rows import leading_to, name_rows
+from skipscope.capture.state.backup import back_up_now
 from skipscope.capture.tracker import Observer, Tracker
 from skipscope.errors import InputError, ModelError, SkipscopeError, is_out_of_memory
-from skipscope.global_state import on_callers_device, paused_gc, save_torch_rng
 from skipscope.graph import Graph, ModuleCall, Node, Value, ops
 from skipscope.graph.nodes import LOSS, substitute
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from skipscope import _torch
+from skipscope._utils import _torch
 from skipscope.capture.batch import Batch
 from skipscope.capture.calls import only_fetches, written
 from skipscope.capture.modules import joined, members, parameters_of, unwrapped

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from skipscope import _torch
+from skipscope._utils import _torch
 from skipscope.capture.modules import joined
 from skipscope.capture.portable import hidden
 from skipscope.capture.tracker import Reference, Tracker

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from skipscope import _torch
+from skipscope._utils import _torch
 from skipscope.capture.calls import all_keywords, overloaded, written
 from skipscope.capture.modules import CONTAINERS, Member
 from skipscope.capture.outputs import tensors_in
@@ -72,7 +72,7 @@ class Recorder(TorchFunctionMode):
             self._note_number(result, node.inputs[0])
         elif op in ops.FROM_PYTHON and tracker.escaped and not node.inputs and _is_array(result):
             tracker.add_unknown(tracker.escaped, result)
-        elif outputs and not (op in ops.COPIES and args and result is args[0]):
+        elif outputs and not self._returns_operand(op, args, result):
             is_written = node.overwrites is not None and tracker.holds(outputs[0], node.overwrites)
             has_weights = any(value.parameter for value in node.inputs)
             if op in ops.READS_NOTHING or op in ops.READS_FIRST:
@@ -83,6 +83,11 @@ class Recorder(TorchFunctionMode):
                 self._note_layer(node.module, outputs[0])
             if is_written:
                 tracker.after_write(outputs[0], first)
+
+    def _returns_operand(self, op: str, args: Any, result: Any) -> bool:
+        """As it was, which `detach_` does not."""
+        is_same = op in ops.COPIES and bool(args) and result is args[0]
+        return is_same and not (op == "detach" and self.tracker.value(result).requires_grad)
 
     def _note_number(self, number: Any, value: Value) -> None:
         """A model may only log the number, so there it counts once an operator is given it."""

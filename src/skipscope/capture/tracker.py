@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from skipscope._torch import in_custom_function, version, view_base, without_dispatch_modes
+from skipscope._utils._torch import in_custom_function, version, view_base, without_dispatch_modes
 from skipscope.capture.axes import follow
 from skipscope.capture.source import running_line
 from skipscope.graph import ModuleCall, Node, Value, ops

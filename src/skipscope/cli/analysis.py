@@ -9,7 +9,7 @@ import typer
 from skipscope.cli import options as opt
 from skipscope.cli.outputs import check_writable, output_check, print_and_save
 from skipscope.errors import InputError
-from skipscope.report.results import SUFFIXES, Result
+from skipscope.results.reports import SUFFIXES, Result
 
 if TYPE_CHECKING:
     from skipscope.loading.model_and_batch import ModelAndBatch
@@ -38,7 +38,7 @@ class LoadFlags:
         self.options, self.shape = opt.parse_options(self.option), opt.parse_shape(self.input_shape)
 
     def load(self, model: str, **keywords: Any) -> "ModelAndBatch":
-        from skipscope.global_state import reseed
+        from skipscope._utils.global_state import reseed
         from skipscope.loading.batch_for_model import load_with_batch
 
         reseed(self.seed)

@@ -8,7 +8,7 @@ from skipscope.cli import options as opt
 from skipscope.cli.analysis import LoadFlags, ReportFlags
 from skipscope.cli.console import progress_bar, with_prefix
 from skipscope.errors import SkipscopeError
-from skipscope.report import Comparison
+from skipscope.results import Comparison
 
 
 @opt.with_flag_groups

@@ -14,8 +14,8 @@ from rich import progress as bars
 from rich.console import Console
 from rich.text import Text
 
+from skipscope._utils.progress import Progress, silent
 from skipscope.errors import OutputError
-from skipscope.progress import Progress, silent
 from skipscope.report.format import printable
 
 ERROR = 2
@@ -98,7 +98,7 @@ def discard_output(file: TextIO | None = None) -> None:
 
 def say_json(document: dict[str, Any]) -> None:
     """Print one object as strict JSON."""
-    from skipscope.report.serialization import strict_json
+    from skipscope.results.serialization import strict_json
 
     _print(strict_json(document))
 

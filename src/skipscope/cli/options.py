@@ -15,7 +15,7 @@ import typer
 from skipscope.cli.outputs import output_check
 from skipscope.codes import known_codes
 from skipscope.errors import InputError
-from skipscope.report.results import IMAGE_SUFFIXES
+from skipscope.results.reports import IMAGE_SUFFIXES
 
 MODEL_FORMS = (
     "A built-in name (see 'skipscope models'), file.py:factory, package.module:factory, "
@@ -74,7 +74,7 @@ Seeds = Annotated[
 
 def _present_device(name: str | None) -> str | None:
     if name not in (None, "auto", "cpu"):
-        from skipscope.devices import resolve_device  # torch is slow to import
+        from skipscope._utils.devices import resolve_device  # torch is slow to import
 
         resolve_device(name or "")
     return name

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from skipscope._utils.files import expand_user, write_text
 from skipscope.cli.console import note, say, say_json
 from skipscope.errors import OutputError
-from skipscope.files import expand_user, write_text
-from skipscope.report.results import Result, report_suffix
-from skipscope.report.serialization import strict_json
+from skipscope.results.reports import Result, report_suffix
+from skipscope.results.serialization import strict_json
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 from rich.table import Table
 
+from skipscope._utils.files import expand_user
 from skipscope.cli import options as opt
 from skipscope.cli.console import note, progress_bar, say, say_json
 from skipscope.errors import InputError
 from skipscope.experiments import NAMES
-from skipscope.files import expand_user
 
 
 def reproduce(

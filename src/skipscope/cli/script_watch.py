@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from skipscope.cli.sigterm import BeforeSigterm
-from skipscope.report import WatchReport
+from skipscope.results import WatchReport
 from skipscope.watching.outputs import is_first_process
 from skipscope.watching.watcher import Watch
 
@@ -47,7 +47,9 @@ class ScriptWatch(Watch):
     def can_run_checks(self) -> bool:
         """False in another thread, and in a signal handler that has interrupted the watcher or a pass."""
         callers = (frame.f_globals.get("__name__") or "" for frame, _ in walk_stack(None))
-        is_interrupting = any(each.startswith("skipscope.watching.") for each in callers)
+        is_interrupting = any(
+            each.startswith(("skipscope.watching.", "skipscope.replay.")) for each in callers
+        )
         return threading.get_ident() == self._thread and not is_interrupting
 
     def write_as_ended(self) -> None:

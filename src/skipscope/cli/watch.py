@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
+from skipscope._utils.files import expand_user
 from skipscope.cli import options as opt
 from skipscope.cli.outputs import check_writable
 from skipscope.cli.scripts import Script
 from skipscope.cli.watched_process import WatchedProcess
 from skipscope.errors import InputError
-from skipscope.files import expand_user
 
 SETTINGS = {"allow_interspersed_args": False}
 """Whatever follows the script's name is the script's."""

@@ -19,9 +19,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Self
 
+from skipscope._utils.files import atomic, cache_folder
+from skipscope._utils.progress import Progress
 from skipscope.errors import InputError, OutputError
-from skipscope.files import atomic, cache_folder
-from skipscope.progress import Progress
 
 MAX_BYTES = 8 * 2**30
 """The most that one file may hold, unpacked, if it is to lie in memory."""

@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from skipscope._utils.files import atomic, cache_folder
+from skipscope._utils.progress import Progress
 from skipscope.data.mnist_cifar import FASHION_CLASSES, find_data_sets, read_official
 from skipscope.data.sets import Data
 from skipscope.data.splits import Tensors
 from skipscope.errors import InputError
-from skipscope.files import atomic, cache_folder
-from skipscope.progress import Progress
 
 # What each set's folder or archive is called, by its authors and by torchvision.
 DIRECTORY_NAMES = {

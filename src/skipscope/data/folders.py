@@ -14,14 +14,14 @@ from pathlib import Path
 
 import torch
 
+from skipscope._utils.progress import Progress
 from skipscope.data.archives import reading
 from skipscope.data.image_scan import scan_images
 from skipscope.data.images import SUFFIXES, opened
+from skipscope.data.preprocessing import IMAGENET, Preprocessing, unstandardised
 from skipscope.data.sets import Data
 from skipscope.data.splits import ImageFiles
 from skipscope.errors import InputError
-from skipscope.preprocessing import IMAGENET, Preprocessing, unstandardised
-from skipscope.progress import Progress
 
 TRAIN_FOLDERS = ("train", "training")
 TEST_FOLDERS = ("val", "valid", "validation", "test", "testing")

@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from skipscope._utils.progress import Progress, silent
 from skipscope.data.deep_colour import MAX_UINT16, is_deep_colour
 from skipscope.data.images import covering_range, extrema, has_high_depth, opened
+from skipscope.data.preprocessing import PixelRange, Preprocessing
 from skipscope.errors import InputError
-from skipscope.preprocessing import PixelRange, Preprocessing
-from skipscope.progress import Progress, silent
 
 PLAIN_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".bmp")
 """These have 8 bits and one picture, so they need not be opened."""

@@ -17,9 +17,9 @@ from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from skipscope.data.deep_colour import deep_pixels, is_deep_colour
+from skipscope.data.preprocessing import PixelRange, Preprocessing
+from skipscope.data.processors import process
 from skipscope.errors import InputError
-from skipscope.preprocessing import PixelRange, Preprocessing
-from skipscope.processors import process
 
 MAX_PIXELS = 150_000_000
 MAX_RESIZED_RATIO = 16  # of a resized image to its crop; beyond this, only the crop is resized

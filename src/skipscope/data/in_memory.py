@@ -17,12 +17,12 @@ from torch.utils.data import (
     default_collate,
 )
 
+from skipscope._utils.global_state import fork_rng
+from skipscope._utils.progress import Progress
 from skipscope.data.arrays import from_arrays
 from skipscope.data.sets import OWN_LOOP, Data, require_labels
 from skipscope.data.splits import DatasetSplit
 from skipscope.errors import InputError
-from skipscope.global_state import fork_rng
-from skipscope.progress import Progress
 
 
 def from_pair(inputs: Any, labels: Any) -> Data:

@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from skipscope._utils.progress import Progress
 from skipscope.data.archives import is_archive, plain_name, read_file, read_members, reading
 from skipscope.data.arrays import from_arrays
 from skipscope.data.sets import Data
 from skipscope.data.splits import Tensors
 from skipscope.errors import InputError
-from skipscope.progress import Progress
 
 IDX = r"(.*?)(images|labels)[-_.]idx\d[-_.]ubyte"
 CIFAR_BATCH = r"(data_batch_\d|test_batch|train|test)(\.bin)?"

@@ -7,13 +7,13 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from skipscope._utils.global_state import on_cpu
 from skipscope.data.images import covering_size, fit_image, image_shape
+from skipscope.data.preprocessing import Preprocessing, unstandardised
+from skipscope.data.processors import flips_channels
 from skipscope.data.sets import Data
 from skipscope.data.splits import ImageFiles, Split, Tensors, pixel_range_of
 from skipscope.errors import InputError
-from skipscope.global_state import on_cpu
-from skipscope.preprocessing import Preprocessing, unstandardised
-from skipscope.processors import flips_channels
 
 LUMA = (0.299, 0.587, 0.114)
 MAX_SAMPLED_VALUES = 2**23  # 32 MB of float32, to estimate the mean and standard deviation from

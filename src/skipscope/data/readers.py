@@ -5,6 +5,9 @@ import os
 import re
 from pathlib import Path
 
+from skipscope._utils.files import expand_user
+from skipscope._utils.global_state import on_cpu
+from skipscope._utils.progress import Progress, silent
 from skipscope.data.archives import StoredFile, is_archive, plain_name, reading
 from skipscope.data.arrays import read_numpy
 from skipscope.data.builtin import NAMES, read_named
@@ -13,9 +16,6 @@ from skipscope.data.images import SUFFIXES
 from skipscope.data.mnist_cifar import find_data_sets, read_idx_file, read_official
 from skipscope.data.sets import Data
 from skipscope.errors import InputError
-from skipscope.files import expand_user
-from skipscope.global_state import on_cpu
-from skipscope.progress import Progress, silent
 
 TABLES = (".csv", ".tsv", ".txt")
 

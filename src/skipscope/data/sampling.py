@@ -11,15 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from skipscope._utils.global_state import on_cpu
 from skipscope.data.builtin import digits, photos
 from skipscope.data.image_scan import range_notes
 from skipscope.data.images import image_shape
 from skipscope.data.preparing import fit_preprocessing, prepare, take
+from skipscope.data.preprocessing import Preprocessing
 from skipscope.data.sets import Data
 from skipscope.data.splits import Split, pixel_range_of
 from skipscope.errors import InputError
-from skipscope.global_state import on_cpu
-from skipscope.preprocessing import Preprocessing
 
 MAX_VALUES = 2**30  # 4 GiB of float32
 SEQUENCE_LENGTH = 16

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from skipscope.data.splits import Split
+from skipscope.data.table_schema import TableSchema
 from skipscope.errors import InputError
-from skipscope.table_schema import TableSchema
 
 MAX_CLASSES = 1_000_000  # a larger label is a code or a quantity, and not the index of an output
 OWN_LOOP = (

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from skipscope.data.images import read_image
-from skipscope.preprocessing import PixelRange, Preprocessing
+from skipscope.data.preprocessing import PixelRange, Preprocessing
 
 UNLABELLED = -1
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from skipscope.coco.masks import encode
-from skipscope.coco.scenes import Scene
+from skipscope._utils.global_state import on_callers_device
+from skipscope.data.coco.masks import encode
+from skipscope.data.coco.scenes import Scene
 from skipscope.detection.metrics import CocoResult
 from skipscope.errors import ModelError, import_library
-from skipscope.global_state import on_callers_device
 from skipscope.loading.model import ModelSource, as_loaded
 from skipscope.models.building import Loaded
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import matplotlib
 from PIL import Image, ImageDraw, ImageFont
 
-from skipscope.coco.masks import decode
+from skipscope.data.coco.masks import decode
 from skipscope.detection.metrics import CocoResult
 from skipscope.report.format import printable, shortened
 

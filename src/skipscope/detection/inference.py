@@ -8,23 +8,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from skipscope.coco.annotations import Coco, list_annotations, objects_in, read_coco
-from skipscope.coco.masks import coco_tools
-from skipscope.coco.scenes import Scene, sizes_of
+from skipscope._utils.devices import Device, resolve_device
+from skipscope._utils.files import atomic, expand_user, write_text
+from skipscope._utils.global_state import on_cpu
+from skipscope._utils.progress import Progress, silent
+from skipscope.data.coco.annotations import Coco, list_annotations, objects_in, read_coco
+from skipscope.data.coco.masks import coco_tools
+from skipscope.data.coco.scenes import Scene, sizes_of
 from skipscope.data.folders import all_files, is_image, unread_notes
 from skipscope.data.image_scan import range_notes, scan_images
 from skipscope.detection.detector import Detector, load_detector
 from skipscope.detection.drawing import draw_detections
 from skipscope.detection.metrics import CocoResult, Scores, require_objects, score_detections
-from skipscope.devices import Device, resolve_device
 from skipscope.errors import InputError, ModelError, OutputError, first_few
-from skipscope.files import atomic, expand_user, write_text
-from skipscope.global_state import on_cpu
 from skipscope.loading.categories import count_labels, matched_categories, own_categories
 from skipscope.loading.detector_batch import scaled_for
 from skipscope.loading.model import ModelSource
 from skipscope.models.building import Loaded
-from skipscope.progress import Progress, silent
 from skipscope.training.devices import on_device
 from skipscope.training.result import Run, trained_model
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from skipscope.coco.annotations import Coco, objects_in
-from skipscope.coco.masks import coco_tools, to_rle
+from skipscope.data.coco.annotations import Coco, objects_in
+from skipscope.data.coco.masks import coco_tools, to_rle
 from skipscope.errors import InputError
 
 CocoResult = dict[str, Any]

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from skipscope._torch import tree_map_only
-from skipscope.coco.annotations import Coco
-from skipscope.coco.targets import Target, mirrored, to_example
+from skipscope._utils._torch import tree_map_only
+from skipscope._utils.global_state import on_callers_device
+from skipscope.data.coco.annotations import Coco
+from skipscope.data.coco.targets import Target, mirrored, to_example
 from skipscope.detection.detector import Detector
 from skipscope.detection.metrics import CocoResult, score_detections
-from skipscope.global_state import on_callers_device
 from skipscope.runs.recipe import Recipe
 from skipscope.training.seeding import uniform_per_example
 

@@ -5,22 +5,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from skipscope.coco.annotations import Coco, list_annotations, objects_in, read_coco
-from skipscope.coco.masks import coco_tools
-from skipscope.coco.paths import files_of
+from skipscope._utils.files import expand_user
+from skipscope._utils.progress import Progress, silent
+from skipscope.data.coco.annotations import Coco, list_annotations, objects_in, read_coco
+from skipscope.data.coco.masks import coco_tools
+from skipscope.data.coco.paths import files_of
 from skipscope.data.image_scan import with_pixel_range
+from skipscope.data.preprocessing import Preprocessing, unstandardised
 from skipscope.detection.detector import Detector, load_detector
 from skipscope.detection.metrics import require_objects
 from skipscope.detection.task import DetectionTask
 from skipscope.errors import InputError, ModelError
-from skipscope.files import expand_user
 from skipscope.loading.categories import matched_categories
 from skipscope.loading.detector_batch import scaled_for
 from skipscope.loading.model import ModelSource
 from skipscope.models.building import Loaded
 from skipscope.models.detectors import names_detector, replace_predictors
-from skipscope.preprocessing import Preprocessing, unstandardised
-from skipscope.progress import Progress, silent
 from skipscope.runs.recipe import Recipe, gather_settings, make_recipe
 from skipscope.training.preparation import Job
 from skipscope.training.result import Run

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from skipscope.graph import Node
 from skipscope.graph.nodes import Line
-from skipscope.records import Fix, Layer
+from skipscope.results.records import Fix, Layer
 
 NEW_WEIGHTS, EDIT = Fix(kind="weights"), Fix(kind="edit")
 ADD_SKIP = Fix(kind="add_skip", value=1.0)

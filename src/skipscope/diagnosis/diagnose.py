@@ -6,6 +6,8 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from skipscope._utils.global_state import synchronized
+from skipscope._utils.progress import Progress, silent
 from skipscope.capture import Batch, Loss
 from skipscope.capture.one_process import in_one_process
 from skipscope.codes import known_codes
@@ -13,9 +15,7 @@ from skipscope.diagnosis.collectors.measured_pass import measure
 from skipscope.diagnosis.examine import examine
 from skipscope.diagnosis.prediction import predicted_diagnosis, with_prediction
 from skipscope.errors import InputError
-from skipscope.global_state import synchronized
-from skipscope.progress import Progress, silent
-from skipscope.report import Diagnosis
+from skipscope.results import Diagnosis
 from skipscope.theory.prediction import MEMORY
 from skipscope.trials.training_setup import TrainingSetup
 

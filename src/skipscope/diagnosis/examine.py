@@ -7,6 +7,8 @@ from functools import partial
 
 import torch
 
+from skipscope._utils.global_state import synchronized
+from skipscope._utils.progress import Progress, silent
 from skipscope.capture import preserved
 from skipscope.capture.modules import members, unwrapped
 from skipscope.diagnosis.check import Stage
@@ -22,12 +24,10 @@ from skipscope.diagnosis.findings import finding_of
 from skipscope.diagnosis.judge import Judge, Judged, verdict_of
 from skipscope.diagnosis.locator import Locator
 from skipscope.errors import InputError
-from skipscope.global_state import synchronized
 from skipscope.graph.layers import uses_batch_statistics
 from skipscope.graph.trained import is_unused_batch_norm
-from skipscope.progress import Progress, silent
-from skipscope.records import Verdict
-from skipscope.report import Diagnosis
+from skipscope.results import Diagnosis
+from skipscope.results.records import Verdict
 from skipscope.trials.result import TrialResult
 from skipscope.trials.training_setup import TrainingSetup
 

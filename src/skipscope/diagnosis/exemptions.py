@@ -32,7 +32,7 @@ from skipscope.diagnosis.rules.optimiser import low_precision, not_updated
 from skipscope.graph.layers import weight_layer
 from skipscope.graph.topology import numbers_per_input
 from skipscope.graph.trained import structure, trained_parameters
-from skipscope.records import Severity
+from skipscope.results.records import Severity
 from skipscope.trials.result import TrialResult
 
 _NORMALISED_RMS = 0.5

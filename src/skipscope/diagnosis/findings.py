@@ -8,9 +8,9 @@ from skipscope.diagnosis.collectors.remedies import Remedies
 from skipscope.diagnosis.facts import Facts
 from skipscope.diagnosis.judge import Judged
 from skipscope.diagnosis.locator import Locator
-from skipscope.records import Finding, Fix, Layer
 from skipscope.report.phrases import final
 from skipscope.report.wording import worded
+from skipscope.results.records import Finding, Fix, Layer
 from skipscope.trials.result import TrialResult
 
 

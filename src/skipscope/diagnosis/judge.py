@@ -12,7 +12,7 @@ from skipscope.diagnosis.collectors.suspicion import Blame
 from skipscope.diagnosis.exemptions import EXEMPTIONS
 from skipscope.diagnosis.facts import Facts, needs
 from skipscope.diagnosis.rules import checks
-from skipscope.records import Severity, Verdict
+from skipscope.results.records import Severity, Verdict
 from skipscope.trials.result import TrialResult
 
 _TRIAL_VERDICTS = None, "healthy", "at_risk", "failing"

@@ -30,7 +30,7 @@ from skipscope.capture.source import (
 from skipscope.diagnosis.check import Built, Part, Place
 from skipscope.graph import Graph, Node
 from skipscope.graph.nodes import LOSS, Line
-from skipscope.records import Location
+from skipscope.results.records import Location
 from skipscope.trials.training_setup import TrainingSetup
 
 FACTORY = ContextVar[object]("factory", default=None)

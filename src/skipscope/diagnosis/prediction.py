@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
+from skipscope._utils.progress import Progress
 from skipscope.capture import Batch
 from skipscope.diagnosis.check import Stage
 from skipscope.diagnosis.collectors.blame import blame_or_acquittal
@@ -16,8 +17,7 @@ from skipscope.diagnosis.judge import Judge, verdict_of
 from skipscope.diagnosis.locator import FACTORY, Locator
 from skipscope.errors import InputError, UnsupportedError
 from skipscope.graph import Graph
-from skipscope.progress import Progress
-from skipscope.report import Diagnosis
+from skipscope.results import Diagnosis
 from skipscope.theory.prediction import predict_graph
 
 _NOTE = "The verdict and all numbers are predicted by theory, for a typical seed. No weights were allocated."

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import skipscope
-from skipscope.devices import resolve_device
+from skipscope._utils.devices import resolve_device
 from skipscope.experiments.harness import Examples
 from skipscope.runs.recipe import make_recipe
 from skipscope.training.optimizers import build_optimizers

@@ -13,11 +13,11 @@ import numpy as np
 from torch import Tensor, nn
 
 import skipscope
+from skipscope._utils.files import write_text
+from skipscope._utils.progress import Progress
 from skipscope.data import Data, fit_preprocessing, sample_batch
+from skipscope.data.preprocessing import Preprocessing
 from skipscope.errors import InputError
-from skipscope.files import write_text
-from skipscope.preprocessing import Preprocessing
-from skipscope.progress import Progress
 
 Examples = tuple[Tensor, Tensor]
 Measured = dict[str, np.ndarray]

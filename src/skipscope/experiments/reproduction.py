@@ -8,17 +8,17 @@ from typing import Any, Literal
 
 from jinja2 import ChoiceLoader, PackageLoader
 
+from skipscope._utils.files import write_text
+from skipscope._utils.progress import Progress, silent
 from skipscope.data import load_data
 from skipscope.errors import InputError
 from skipscope.experiments import NAMES
 from skipscope.experiments.harness import Harness
 from skipscope.experiments.outcome import Outcome
-from skipscope.files import write_text
 from skipscope.loading.dataset import fingerprint
-from skipscope.progress import Progress, silent
 from skipscope.report.page import templates
-from skipscope.report.serialization import strict_json
 from skipscope.report.style import save_figure
+from skipscope.results.serialization import strict_json
 
 Size = Literal["quick", "full", "paper"]
 CAVEATS = {

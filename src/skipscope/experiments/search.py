@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.func import functional_call, vmap
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from skipscope.devices import resolve_device
+from skipscope._utils.devices import resolve_device
 from skipscope.experiments.fitting import loss_and_accuracy
 from skipscope.experiments.harness import Examples, Harness
 from skipscope.training.seeding import batch_indices

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skipscope._torch import DrawsFrom
-from skipscope.global_state import own_generator
+from skipscope._utils._torch import DrawsFrom
+from skipscope._utils.global_state import own_generator
 from skipscope.graph import ops
 from skipscope.graph.layers import NORMS, WEIGHT_OPS
 from skipscope.graph.nodes import Node, Value, substitute

@@ -10,7 +10,7 @@ from math import ceil, floor, inf, sqrt
 import torch
 from torch import Tensor
 
-from skipscope.devices import without_autocast
+from skipscope._utils.devices import without_autocast
 from skipscope.graph.layers import learned_weight, norm
 from skipscope.graph.nodes import Graph, Node
 

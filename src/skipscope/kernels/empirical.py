@@ -6,17 +6,17 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from skipscope._utils.global_state import on_callers_device, synchronized
+from skipscope._utils.progress import Progress, silent
 from skipscope.capture import Batch, preserved, record
 from skipscope.capture.modules import unwrapped
 from skipscope.capture.outputs import tensors_in
 from skipscope.errors import InputError, ModelError
-from skipscope.global_state import on_callers_device, synchronized
 from skipscope.graph import ops
 from skipscope.kernels.inputs import float64_device, inputs_of, join, select_inputs, subsample_inputs
 from skipscope.kernels.recording import norm_by_reference
 from skipscope.kernels.storage import allocate
 from skipscope.kernels.tile_plan import MEMORY, reference_of, require_choice
-from skipscope.progress import Progress, silent
 from skipscope.theory import constants
 from skipscope.theory.context import require_budget
 

@@ -17,15 +17,15 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
+from skipscope._utils.devices import CPU, resolve_device
+from skipscope._utils.global_state import on_cpu
+from skipscope._utils.progress import Progress, silent
 from skipscope.capture import Batch, preserved, record
-from skipscope.devices import CPU, resolve_device
 from skipscope.errors import InputError, MissingPackageError, ModelError, UnsupportedError
-from skipscope.global_state import on_cpu
 from skipscope.kernels.inputs import float64_device
 from skipscope.kernels.matrix import kernel
 from skipscope.kernels.ridge import RIDGES, Array, LeftOut, Solution, leave_one_out, solve
 from skipscope.kernels.tile_plan import MEMORY, TilePlan
-from skipscope.progress import Progress, silent
 
 _ENTRIES = 1 << 25
 """The kernel between training and test inputs is held this many entries at a time."""

@@ -15,16 +15,16 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.svm import SVC
 from torch import Tensor
 
+from skipscope._utils.progress import Progress, silent
 from skipscope.data import Data, fit_preprocessing, prepare
 from skipscope.data.preparing import take
+from skipscope.data.preprocessing import Preprocessing
 from skipscope.data.sets import require_labels
 from skipscope.data.splits import Split
 from skipscope.errors import InputError, SkipscopeError
 from skipscope.kernels.estimators import KernelClassifier
 from skipscope.kernels.tile_plan import MEMORY, require_choice
 from skipscope.models.building import Loaded
-from skipscope.preprocessing import Preprocessing
-from skipscope.progress import Progress, silent
 from skipscope.report import style
 from skipscope.report.format import printable
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from skipscope._torch import tree_leaves, tree_map
+from skipscope._utils._torch import tree_leaves, tree_map
+from skipscope._utils.global_state import fork_rng
 from skipscope.capture import Batch
 from skipscope.capture.loaders import Loader
 from skipscope.errors import InputError
-from skipscope.global_state import fork_rng
 
 
 def inputs_of(given: Any, name: str, like: Batch | None = None) -> Batch:

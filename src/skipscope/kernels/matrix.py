@@ -12,11 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from skipscope._utils.global_state import synchronized
+from skipscope._utils.progress import Progress, silent
 from skipscope.errors import InputError, SkipscopeError
-from skipscope.global_state import synchronized
 from skipscope.kernels.storage import KernelFile, allocate, fingerprint
 from skipscope.kernels.tile_plan import MEMORY, Tile, TilePlan
-from skipscope.progress import Progress, silent
 from skipscope.report.format import plural
 
 T = TypeVar("T")

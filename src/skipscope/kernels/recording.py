@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from skipscope._utils.global_state import fork_rng
 from skipscope.capture import Batch, preserved, record
 from skipscope.errors import UnsupportedError
-from skipscope.global_state import fork_rng
 from skipscope.graph import Graph, Node, Value, ops
 from skipscope.graph.layers import uses_batch_statistics
 from skipscope.graph.rerun import rerun

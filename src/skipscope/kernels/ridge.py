@@ -6,7 +6,7 @@ import numpy as np
 import scipy.linalg
 from numpy.typing import NDArray
 
-from skipscope.gaussian.marginal import Array
+from skipscope.theory.gaussian.marginal import Array
 
 RIDGES = np.logspace(-9, 1, 31)
 """The candidates, as fractions of the kernel's mean diagonal."""

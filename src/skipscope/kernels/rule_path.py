@@ -6,9 +6,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from skipscope._utils.global_state import on_cpu
 from skipscope.capture import Batch
 from skipscope.errors import UnsupportedError
-from skipscope.global_state import on_cpu
 from skipscope.graph import Graph, Node
 from skipscope.kernels.recording import Recording
 from skipscope.theory import Signal

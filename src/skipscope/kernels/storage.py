@@ -14,8 +14,8 @@ import torch
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 from torch import Tensor
 
+from skipscope._utils.files import atomic, expand_user, unwritable, write_text
 from skipscope.errors import InputError, OutputError
-from skipscope.files import atomic, expand_user, unwritable, write_text
 from skipscope.graph import Value
 from skipscope.graph.rerun import arguments
 from skipscope.kernels.inputs import leaves

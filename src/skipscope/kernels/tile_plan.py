@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from skipscope._utils.global_state import on_cpu
 from skipscope.capture import Batch
 from skipscope.errors import InputError, MissingPackageError, ModelError, UnsupportedError, import_library
-from skipscope.global_state import on_cpu
 from skipscope.graph import Graph
 from skipscope.kernels import rule_path
 from skipscope.kernels.fused.expressions import NotFusedError

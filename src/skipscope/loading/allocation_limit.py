@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skipscope._torch import DispatchMode
+from skipscope._utils._torch import DispatchMode
 from skipscope.errors import ModelError
 from skipscope.models.building import Loaded
 from skipscope.models.weights import StateDict, require_fit

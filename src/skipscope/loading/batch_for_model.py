@@ -10,16 +10,17 @@ from typing import Any
 
 from torch import nn
 
+from skipscope._utils.devices import CPU, Device, accelerator_of, move, resolve_device
+from skipscope._utils.files import expand_user
+from skipscope._utils.progress import Progress, silent
 from skipscope.capture import preserved, record, without_weights
 from skipscope.capture.loaders import first_item
-from skipscope.capture.whole_weights import is_offloaded
+from skipscope.capture.state.whole_weights import is_offloaded
 from skipscope.data import Data, sample_batch
 from skipscope.data.sets import match_classes
 from skipscope.data.tokens import is_mostly_numbers, is_text, may_hold_tokens
-from skipscope.devices import CPU, Device, accelerator_of, move, resolve_device
 from skipscope.diagnosis.collectors.trial import FIRST_TRIAL
 from skipscope.errors import InputError, ModelError, error_text
-from skipscope.files import expand_user
 from skipscope.loading.dataset import as_data, training_record
 from skipscope.loading.detector_batch import sample_for_detector
 from skipscope.loading.model import load_model, spec_of
@@ -28,7 +29,6 @@ from skipscope.loading.token_batch import LENGTH, sample_tokens
 from skipscope.models.building import Loaded
 from skipscope.models.detectors import names_detector
 from skipscope.models.shape_inference import Shape, is_detector
-from skipscope.progress import Progress, silent
 from skipscope.runs.manifest import Manifest
 from skipscope.trials.training_setup import TrainingSetup
 

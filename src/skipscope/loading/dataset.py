@@ -9,6 +9,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from skipscope._utils.files import expand_user
+from skipscope._utils.global_state import fork_rng
+from skipscope._utils.progress import Progress
 from skipscope.data import Data, ImageFiles, load_data
 from skipscope.data.in_memory import from_dataset, from_pair
 from skipscope.data.preparing import take
@@ -17,10 +20,7 @@ from skipscope.data.sets import require_labels, with_numbered_classes
 from skipscope.data.tables.for_model import read_for_model
 from skipscope.data.tokens import may_hold_tokens
 from skipscope.errors import InputError
-from skipscope.files import expand_user
-from skipscope.global_state import fork_rng
 from skipscope.models.building import Loaded
-from skipscope.progress import Progress
 from skipscope.runs.manifest import Manifest, find_manifest
 
 DataSource = str | Path | Data | tuple[Any, Any] | Dataset[Any] | DataLoader[Any]

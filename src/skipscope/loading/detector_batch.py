@@ -9,16 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from skipscope.coco.annotations import Coco, read_coco
-from skipscope.coco.scenes import Scene, with_range
-from skipscope.coco.targets import Target, to_example
 from skipscope.data import Data, sample_batch
+from skipscope.data.coco.annotations import Coco, read_coco
+from skipscope.data.coco.scenes import Scene, with_range
+from skipscope.data.coco.targets import Target, to_example
+from skipscope.data.preprocessing import unstandardised
 from skipscope.data.sampling import lazy_loader
 from skipscope.errors import InputError
 from skipscope.loading.categories import matched_categories
 from skipscope.models.building import Loaded
 from skipscope.models.shape_inference import DETECTOR_TRANSFORM
-from skipscope.preprocessing import unstandardised
 
 MAX_IMAGES, SIDE = 4, 224
 """The default batch is small, because a detector's activations take much memory."""

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import nn
 
+from skipscope._utils.files import expand_user
 from skipscope.errors import InputError, ModelError
-from skipscope.files import expand_user
 from skipscope.loading.allocation_limit import build_within_limit
 from skipscope.models.building import Loaded, build_model, with_new_head
 from skipscope.models.detector_weights import pixel_options

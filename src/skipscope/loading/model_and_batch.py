@@ -8,19 +8,19 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from skipscope._utils.devices import move
+from skipscope._utils.global_state import set_to
+from skipscope._utils.progress import Progress
 from skipscope.capture import preserved, record
 from skipscope.capture.modules import device_of
-from skipscope.devices import move
 from skipscope.diagnosis import diagnose
 from skipscope.diagnosis.locator import FACTORY
 from skipscope.errors import InputError
-from skipscope.global_state import set_to
 from skipscope.measurement.loss import implied_loss
 from skipscope.models.building import Loaded
 from skipscope.models.shape_inference import is_detector
-from skipscope.progress import Progress
-from skipscope.report import Diagnosis, LearningRate, Profile, Repair
 from skipscope.report.wording import rate_flag, worded_for
+from skipscope.results import Diagnosis, LearningRate, Profile, Repair
 from skipscope.theory.prediction import MEMORY, predict
 from skipscope.trials.training_setup import TrainingSetup
 from skipscope.tuning import find_lr, repair, seed_risk

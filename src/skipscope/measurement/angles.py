@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from skipscope.devices import without_autocast
+from skipscope._utils.devices import without_autocast
 
 Array = NDArray[np.float64]
 

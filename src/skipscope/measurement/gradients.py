@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
-from skipscope._torch import view_base, without_dispatch_modes
+from skipscope._utils._torch import view_base, without_dispatch_modes
 from skipscope.graph import Value
 from skipscope.measurement.angles import root_mean_square
 

@@ -7,19 +7,19 @@ from typing import Any
 import torch
 from torch import nn
 
+from skipscope._utils.devices import without_autocast
+from skipscope._utils.global_state import paused_gc, synchronized
 from skipscope.capture import Batch, LazyTensor, Loss, Observer, preserved, record
 from skipscope.capture.batch_reader import BatchReader
 from skipscope.capture.loss import ADVICE
-from skipscope.capture.whole_weights import whole_weights
-from skipscope.devices import without_autocast
+from skipscope.capture.state.whole_weights import whole_weights
 from skipscope.errors import InputError, ModelError, is_out_of_memory
-from skipscope.global_state import paused_gc, synchronized
 from skipscope.graph import Graph
 from skipscope.measurement.angles import MOST_INPUTS, mean_angle
 from skipscope.measurement.gradients import Gradients
 from skipscope.measurement.loss import BackwardTarget, backward_target
 from skipscope.measurement.row_statistics import RowStatistics
-from skipscope.report import Profile
+from skipscope.results import Profile
 
 
 @synchronized

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from skipscope._torch import version
+from skipscope._utils._torch import version
+from skipscope._utils.devices import without_autocast
 from skipscope.capture import Observer
-from skipscope.devices import without_autocast
 from skipscope.graph import Node, Value
 from skipscope.graph.nodes import LOSS
 from skipscope.graph.topology import is_gate
@@ -16,7 +16,7 @@ from skipscope.measurement.channels import ChannelTracker
 from skipscope.measurement.gradients import Gradients
 from skipscope.measurement.statistics import describe
 from skipscope.measurement.units import UNIT_FIELDS, describe_units
-from skipscope.records import Layer
+from skipscope.results.records import Layer
 
 
 class RowStatistics:

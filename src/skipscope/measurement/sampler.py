@@ -7,18 +7,18 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from skipscope._utils.devices import without_autocast
+from skipscope._utils.global_state import paused_gc, synchronized
 from skipscope.capture import Batch, preserved, record
 from skipscope.capture.modules import joined
-from skipscope.devices import without_autocast
 from skipscope.errors import InputError
-from skipscope.global_state import paused_gc, synchronized
 from skipscope.graph import Graph, Node, Value, ops
 from skipscope.graph.rerun import arguments
 from skipscope.graph.topology import is_gate
 from skipscope.measurement.angles import MOST_INPUTS
 from skipscope.measurement.row_statistics import RowStatistics
 from skipscope.measurement.units import has_units
-from skipscope.records import Sample, Separation
+from skipscope.results.records import Sample, Separation
 
 Item = TypeVar("Item")
 

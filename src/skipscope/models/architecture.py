@@ -15,11 +15,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from skipscope._utils.files import expand_user
+from skipscope.data.preprocessing import Preprocessing
 from skipscope.errors import ModelError, wrap_user_errors
-from skipscope.files import expand_user
 from skipscope.models.registry import suggest
 from skipscope.models.repository import Repository
-from skipscope.preprocessing import Preprocessing
 
 SCRIPT_ERRORS = (Exception, SystemExit)
 """A file that was written as a script may parse the command line, and exit."""

@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from skipscope._utils.files import expand_user
+from skipscope._utils.global_state import fork_rng, on_callers_device
+from skipscope.data.preprocessing import IMAGENET, Preprocessing
 from skipscope.errors import MissingPackageError, ModelError, import_library, wrap_user_errors
-from skipscope.files import expand_user
-from skipscope.global_state import fork_rng, on_callers_device
 from skipscope.models.architecture import SCRIPT_ERRORS, Architecture, Restored
 from skipscope.models.detector_weights import COCO_LABELS, coco_classes, read_initial_weights
 from skipscope.models.detectors import names_detector
@@ -31,7 +32,6 @@ from skipscope.models.shape_inference import (
     resize_head,
 )
 from skipscope.models.weights import StateDict, assign, has_fresh_statistics, read_weights, remap_keys
-from skipscope.preprocessing import IMAGENET, Preprocessing
 
 IMAGENET_CLASSES = 1000
 

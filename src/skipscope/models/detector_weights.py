@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from skipscope.data.preprocessing import Preprocessing
 from skipscope.errors import ModelError, import_library
 from skipscope.models.hub import read_weights_metadata
 from skipscope.models.repository import weight_files
@@ -22,7 +23,6 @@ from skipscope.models.weights import (
     read_weights,
     remap_keys,
 )
-from skipscope.preprocessing import Preprocessing
 
 PUBLISHED = {"faster-rcnn-resnet50": "fasterrcnn_resnet50_fpn", "mask-rcnn-resnet50": "maskrcnn_resnet50_fpn"}
 COCO_LABELS = 91

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from skipscope.data.preprocessing import IMAGENET, Preprocessing
+from skipscope.data.processors import flips_channels, process, storable_config
 from skipscope.data.sets import MAX_CLASSES
 from skipscope.errors import MissingPackageError, ModelError, import_library, wrap_user_errors
 from skipscope.models.repository import CONFIG, WEIGHT_FILES, Repository, WeightsSource, locate, read_json
-from skipscope.preprocessing import IMAGENET, Preprocessing
-from skipscope.processors import flips_channels, process, storable_config
 
 PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
 PILLOW_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")

@@ -11,13 +11,13 @@ from typing import Any
 
 from torch import nn
 
+from skipscope.data.preprocessing import IMAGENET, Preprocessing
 from skipscope.errors import ModelError, first_few, import_library
 from skipscope.models.architecture import Architecture, Restored
 from skipscope.models.hub import quiet_transformers, timm_preprocessing
 from skipscope.models.registry import suggest
 from skipscope.models.repository import CONFIG, Repository, read_json
 from skipscope.models.weights import StateDict, assign, check_values, has_checksum_of, read_weights
-from skipscope.preprocessing import IMAGENET, Preprocessing
 
 TIMM_SIZES = {"num_classes": "num_classes", "in_channels": "in_chans"}
 HUB_KERNEL = re.compile(r'implementation\w*": (\{[^}]*)?"[^"]*/')

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from skipscope._utils.files import expand_user
+from skipscope.data.preprocessing import IMAGENET
 from skipscope.errors import ModelError, wrap_user_errors
-from skipscope.files import expand_user
 from skipscope.models.architecture import Architecture, from_code
 from skipscope.models.libraries import from_hub, from_timm, from_torchvision, torchvision_preprocessing
 from skipscope.models.registry import create_model, find
 from skipscope.models.repository import HUB_OPTIONS
-from skipscope.preprocessing import IMAGENET
 
 
 def names_library(spec: str) -> bool:

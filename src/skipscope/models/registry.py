@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from pydantic import ValidationError, validate_call
 from torch import nn
 
+from skipscope._utils.global_state import fork_rng
 from skipscope.errors import ModelError
-from skipscope.global_state import fork_rng
 
 MAX_DEPTH = 20_000
 

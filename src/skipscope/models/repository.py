@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from skipscope._utils.files import expand_user
 from skipscope.errors import ModelError, import_library
-from skipscope.files import expand_user
 
 CONFIG = "config.json"
 INDEX_SUFFIX = ".index.json"

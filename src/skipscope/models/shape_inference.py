@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from skipscope._torch import eagerly
+from skipscope._utils._torch import eagerly
+from skipscope._utils.global_state import fork_rng, on_callers_device, synchronized
 from skipscope.capture import preserved
 from skipscope.capture.outputs import tensors_in
-from skipscope.capture.snapshot import Snapshot
+from skipscope.capture.state.snapshot import Snapshot
 from skipscope.errors import ModelError, error_text
-from skipscope.global_state import fork_rng, on_callers_device, synchronized
 
 Shape = tuple[int, ...]
 

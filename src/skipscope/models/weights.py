@@ -15,8 +15,8 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from skipscope._utils.global_state import fork_rng
 from skipscope.errors import ModelError, first_few, wrap_user_errors
-from skipscope.global_state import fork_rng
 from skipscope.graph.trained import is_initial_variance
 from skipscope.models.hub import quiet_transformers
 from skipscope.models.legacy import read_legacy

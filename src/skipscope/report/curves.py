@@ -9,9 +9,9 @@ from itertools import pairwise
 import numpy as np
 
 from skipscope.graph.layers import WEIGHT_OPS
-from skipscope.records import Finding, Layer, Trial
 from skipscope.report.format import degrees, magnitude, verdict_name
-from skipscope.report.results import Comparison, Diagnosis, Profile, Repair, Result
+from skipscope.results.records import Finding, Layer, Trial
+from skipscope.results.reports import Comparison, Diagnosis, Profile, Repair, Result
 
 INPUT_RESHAPES = ("identity", "flatten", "view", "reshape")
 """As the first row, one of these is still the input."""
@@ -129,26 +129,36 @@ class Network:
         return [rows.get(layer.name) for layer in self.profile]
 
     @cached_property
+    def end_of_theory(self) -> float:
+        """The position from which the theory's assumptions do not hold."""
+        start = self.prediction.unreliable_from if self.prediction else None
+        return math.inf if start is None else self.positions.get(start, 0)
+
+    @cached_property
     def reliability(self) -> list[str | None]:
         """For each row, the key in `MARKS` that says how far its prediction holds."""
-        start = self.prediction.unreliable_from if self.prediction else None
-        limit = math.inf if start is None else self.positions.get(start, 0)
         return [
-            None if row is None else "unreliable" if i >= limit else row.source
+            None if row is None else "unreliable" if i >= self.end_of_theory else row.source
             for i, row in enumerate(self.predicted)
         ]
 
     def reliability_of(self, quantity: Quantity, position: int) -> str | None:
         """A gradient comes back through all later rows, so it holds only as far as the last of them does."""
-        reliability = self.reliability[position]
-        return self._least_reliability if reliability and quantity is GRADIENT else reliability
+        if quantity is ANGLE or self.reliability[position] is None:
+            return self.reliability[position]
+        return self._least_reliability if quantity is GRADIENT else self._reliability_of_scales[position]
 
     @cached_property
     def _least_reliability(self) -> str:
-        """An unreliable angle on a side branch says little of the gradient."""
-        marks = zip(self.reliability, self.profile.layers, strict=True)
-        counted = ("approximate" if mark == "unreliable" and not row.trunk else mark for mark, row in marks)
-        return max(filter(None, counted), key=list(MARKS).index)
+        return max(filter(None, self._reliability_of_scales), key=list(MARKS).index)
+
+    @cached_property
+    def _reliability_of_scales(self) -> list[str | None]:
+        """An unreliable angle says little of a scale."""
+        marks = enumerate(self.reliability)
+        return [
+            "approximate" if mark == "unreliable" and i < self.end_of_theory else mark for i, mark in marks
+        ]
 
     @property
     def faults(self) -> list[Finding]:

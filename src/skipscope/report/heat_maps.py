@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from skipscope.records import Sample
 from skipscope.report.format import number, percent, share
+from skipscope.results.records import Sample
 
 
 class Quantity(NamedTuple):

@@ -5,8 +5,8 @@ from functools import cache
 import jinja2
 
 from skipscope.report import curves, plots, table, trial_plots
-from skipscope.report.results import LearningRate, Result
 from skipscope.report.templating import new_environment
+from skipscope.results.reports import LearningRate, Result
 
 NOTEBOOK_ROWS = 400
 """A notebook shows the table up to this many rows. It would otherwise keep megabytes for each cell."""

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from skipscope.records import Change, Finding, Location, Trial
 from skipscope.report.format import humanise, number, plural, shortened
-from skipscope.report.results import Comparison, Diagnosis, LearningRate, Profile, Repair, WatchReport
+from skipscope.results.records import Change, Finding, Location, Trial
+from skipscope.results.reports import Comparison, Diagnosis, LearningRate, Profile, Repair, WatchReport
 
 _HIGH_PEAK = 10
 """A trial's highest loss is worth telling if it is this many times both the first and the last."""

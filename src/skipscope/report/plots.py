@@ -11,12 +11,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
-from skipscope.records import Layer
 from skipscope.report import style, trial_plots
 from skipscope.report.axes import MOST_MARKERS, decade_axis, degree_axis, depth_axis, legend, mark_off_scale
 from skipscope.report.curves import ANGLE, QUANTITIES, Network, Quantity, networks, tried
 from skipscope.report.format import humanise, in_sentence, shortened
-from skipscope.report.results import Repair, Result
+from skipscope.results.records import Layer
+from skipscope.results.reports import Repair, Result
 
 BLUE, RED = style.COLOURS[:2]
 BAND, BAND_LABEL = "#E69F00", "90% of seeds at this width"
@@ -133,7 +133,7 @@ def _legend_of_dashes(axes: Axes, drawn: Sequence[Network]) -> None:
 
 
 def _finite_width(axes: Axes, network: Network, colour: str, alone: bool) -> None:
-    reliable = [network.reliability[i] != "unreliable" for i in network.ends]
+    reliable = [i < network.end_of_theory for i in network.ends]
     x = np.where(reliable, network.depths[network.ends], np.nan)
     low = np.degrees(_along(network, lambda row: row.angle_low))
     high = np.degrees(_along(network, lambda row: row.angle_high))

@@ -9,8 +9,8 @@ from skipscope.report import style
 from skipscope.report.axes import mark_off_scale, set_title
 from skipscope.report.format import shortened
 from skipscope.report.phrases import best_trial, final, rate_advice, trial_label
-from skipscope.report.results import LearningRate
 from skipscope.report.trial_plots import draw_losses
+from skipscope.results.reports import LearningRate
 
 BLUE = style.COLOURS[0]
 _HEADROOM = 1.5

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from skipscope.records import Trial
 from skipscope.report.curves import ANGLE, Network, Quantity
+from skipscope.results.records import Trial
 
 BARS = "▁▂▃▄▅▆▇█"
 ZERO, NOT_FINITE = "_", "!"

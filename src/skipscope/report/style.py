@@ -19,8 +19,8 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
 
+from skipscope._utils.files import atomic
 from skipscope.errors import InputError
-from skipscope.files import atomic
 from skipscope.report.format import printable
 
 FAMILY_COLOURS = {"plain": "#D55E00", "highway": "#009E73", "residual": "#0072B2", "residual-bn": "#CC79A7"}

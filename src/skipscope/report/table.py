@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
 
-from skipscope.records import Layer
 from skipscope.report.curves import ANGLE, QUANTITIES, Network, Quantity
 from skipscope.report.format import degrees, number, percent
+from skipscope.results.records import Layer
 
 OPEN_UP_TO = 60
 """With more rows than this, blocks start folded unless a finding names one of their rows."""
@@ -14,7 +14,7 @@ OPEN_UP_TO = 60
 KEY = {
     "approximate": "follows an approximate rule.",
     "resumed": "was resumed from measurement, after an operator with no rule.",
-    "unreliable": "is unreliable, because the theory does not hold there or the measurement differs.",
+    "unreliable": "is unreliable, because the theory does not hold there, or seeds or the measurement differ.",
 }
 
 FIELDS: dict[str, tuple[str, str, Callable[[float | None], str]]] = {

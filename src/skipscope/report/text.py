@@ -7,7 +7,6 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
-from skipscope.records import Finding, Trial
 from skipscope.report import phrases
 from skipscope.report.curves import ANGLE, QUANTITIES, Network, networks, tried
 from skipscope.report.format import (
@@ -21,8 +20,17 @@ from skipscope.report.format import (
     shortened,
     verdict_name,
 )
-from skipscope.report.results import Comparison, Diagnosis, LearningRate, Profile, Repair, Result, WatchReport
 from skipscope.report.sparkline import angle_bars, column, decade_bars, loss_bars, sparkline
+from skipscope.results.records import Finding, Trial
+from skipscope.results.reports import (
+    Comparison,
+    Diagnosis,
+    LearningRate,
+    Profile,
+    Repair,
+    Result,
+    WatchReport,
+)
 
 SCREEN = 23
 """Lines in a summary: a screen of 24, less one for the prompt."""

@@ -8,7 +8,6 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from skipscope.records import Trial
 from skipscope.report import style
 from skipscope.report.axes import (
     MOST_MARKERS,
@@ -22,7 +21,8 @@ from skipscope.report.axes import (
 from skipscope.report.curves import Network, tried
 from skipscope.report.format import number, power_of_ten, shortened
 from skipscope.report.phrases import trial_label
-from skipscope.report.results import Result
+from skipscope.results.records import Trial
+from skipscope.results.reports import Result
 
 Coloured = Sequence[tuple[Network, str]]
 

@@ -14,8 +14,8 @@ from PIL import Image
 
 from skipscope.report.format import number
 from skipscope.report.heat_maps import HeatMap, heat_maps
-from skipscope.report.results import WatchedModel, WatchReport
 from skipscope.report.templating import new_environment
+from skipscope.results.reports import WatchedModel, WatchReport
 
 _VIRIDIS = np.array([(68, 1, 84), (59, 82, 139), (33, 145, 140), (94, 201, 98), (253, 231, 37)])
 _NO_SAMPLE = 228

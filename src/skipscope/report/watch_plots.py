@@ -8,12 +8,12 @@ from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 
 from skipscope.errors import InputError
-from skipscope.records import Sample
 from skipscope.report import style
 from skipscope.report.format import shortened
 from skipscope.report.heat_maps import HeatMap, heat_maps
-from skipscope.report.results import WatchReport
 from skipscope.report.watch_page import LossChart
+from skipscope.results.records import Sample
+from skipscope.results.reports import WatchReport
 
 _MOST_NAMES = 10
 

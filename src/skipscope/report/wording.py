@@ -10,13 +10,13 @@ from typing import Any, Literal
 import jinja2
 from jinja2.runtime import Context
 
+from skipscope._utils.global_state import set_to
 from skipscope.errors import first_few
-from skipscope.global_state import set_to
 from skipscope.graph import Node
 from skipscope.graph.nodes import LOSS
-from skipscope.records import Layer
 from skipscope.report.format import degrees, in_sentence, number, percent, plural, share
 from skipscope.report.phrases import listed, rates, trial_outcome
+from skipscope.results.records import Layer
 
 Interface = Literal["python", "command", "train", "watch"]
 

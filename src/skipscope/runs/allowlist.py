@@ -12,8 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from skipscope._utils.files import cache_folder
 from skipscope.errors import ModelError
-from skipscope.files import cache_folder
 from skipscope.models.architecture import locate_package
 from skipscope.models.names import absolute_spec, names_code, names_library
 from skipscope.runs.manifest import Manifest

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from skipscope.errors import ModelError
-from skipscope.records import Separation
+from skipscope.results.records import Separation
 from skipscope.runs.manifest import FORMAT, Manifest, stored_manifest
 from skipscope.runs.tensor_files import read_tensors, write_tensors
 

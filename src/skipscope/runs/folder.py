@@ -7,8 +7,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from skipscope._utils.files import atomic, unwritable, write_text
 from skipscope.errors import OutputError
-from skipscope.files import atomic, unwritable, write_text
 from skipscope.runs.checkpoint import STATE, Checkpoint, write_checkpoint
 from skipscope.runs.manifest import FORMAT, MANIFEST, WEIGHTS, Manifest, is_run
 from skipscope.runs.tensor_files import read_metadata, write_tensors

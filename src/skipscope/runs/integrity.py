@@ -8,8 +8,8 @@ from pathlib import Path
 
 from torch import Tensor
 
+from skipscope._utils.files import expand_user
 from skipscope.errors import ModelError
-from skipscope.files import expand_user
 from skipscope.runs.checkpoint import Checkpoint, read_checkpoint
 from skipscope.runs.folder import CHECKPOINT, METRICS, STEP
 from skipscope.runs.manifest import (

@@ -9,10 +9,10 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from skipscope._utils.files import expand_user
+from skipscope.data.preprocessing import Preprocessing
 from skipscope.errors import ModelError
-from skipscope.files import expand_user
 from skipscope.models.detectors import names_detector
-from skipscope.preprocessing import Preprocessing
 from skipscope.runs.recipe import MAY_CHANGE, Recipe
 from skipscope.runs.tensor_files import CHECKSUM, read_metadata
 

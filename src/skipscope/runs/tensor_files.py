@@ -12,8 +12,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from skipscope._utils.files import atomic, expand_user
 from skipscope.errors import ModelError
-from skipscope.files import atomic, expand_user
 
 CHECKSUM = "skipscope-sha256"
 

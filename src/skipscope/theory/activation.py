@@ -6,13 +6,13 @@ from math import log
 import torch
 
 from skipscope.errors import UnsupportedError
-from skipscope.gaussian.marginal import Marginal
-from skipscope.gaussian.pairs import all_pairs, neighbour_pairs
-from skipscope.gaussian.piecewise import PiecewiseLinear, PiecewiseLinearMoments
-from skipscope.gaussian.quadrature import EVEN_NODES, EVEN_WEIGHTS, expectations
-from skipscope.gaussian.series import SeriesMoments
 from skipscope.graph.elementwise import Function
 from skipscope.theory.context import Context
+from skipscope.theory.gaussian.marginal import Marginal
+from skipscope.theory.gaussian.pairs import all_pairs, neighbour_pairs
+from skipscope.theory.gaussian.piecewise import PiecewiseLinear, PiecewiseLinearMoments
+from skipscope.theory.gaussian.quadrature import EVEN_NODES, EVEN_WEIGHTS, expectations
+from skipscope.theory.gaussian.series import SeriesMoments
 from skipscope.theory.state import ZERO_BELOW, GaussianState
 from skipscope.theory.tangent import derive
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 from math import degrees, nan, radians
 
 from skipscope.graph import Graph, Node
-from skipscope.records import Layer
-from skipscope.report import Profile
 from skipscope.report.format import in_sentence
+from skipscope.results import Profile
+from skipscope.results.records import Layer
 from skipscope.theory.context import Context
 
 TOLERANCE = radians(6)

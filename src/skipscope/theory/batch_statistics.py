@@ -13,10 +13,10 @@ from math import exp, log, prod
 import torch
 from torch import Tensor
 
-from skipscope.gaussian.pairs import all_pairs
-from skipscope.gaussian.quadrature import fixed_normal
 from skipscope.theory import subgrid
 from skipscope.theory.context import Context
+from skipscope.theory.gaussian.pairs import all_pairs
+from skipscope.theory.gaussian.quadrature import fixed_normal
 from skipscope.theory.signal_layout import SignalLayout
 from skipscope.theory.state import GaussianState, by_input
 from skipscope.theory.tangent import CovarianceMap, Scaled, Tangent, derive

@@ -4,10 +4,10 @@ from math import isqrt, prod
 
 import numpy as np
 
-from skipscope.gaussian.marginal import Array
 from skipscope.graph import Graph, Node, ops
 from skipscope.graph.layers import weight_layer
 from skipscope.theory.context import MOST_CHANNEL_GROUPS, Context, count_positions, require_budget
+from skipscope.theory.gaussian.marginal import Array
 
 _WORKING_MATRICES = 64  # the budget for the rules' temporary matrices, beside those kept for gradients
 _FEWEST_POSITIONS = 25  # rather than use a grid coarser than 5 × 5, use fewer inputs

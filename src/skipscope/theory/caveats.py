@@ -5,14 +5,14 @@ from collections.abc import Hashable, Iterable
 from math import degrees, log, prod
 
 from skipscope.capture import LazyTensor
-from skipscope.gaussian.marginal import Array
 from skipscope.graph import Graph, Node, Value
 from skipscope.graph.layers import learned_weight
 from skipscope.graph.nodes import ancestors
-from skipscope.records import Layer, Source
+from skipscope.results.records import Layer, Source
 from skipscope.theory.agreement import TOLERANCE
 from skipscope.theory.backward import own_labels
 from skipscope.theory.context import Context
+from skipscope.theory.gaussian.marginal import Array
 from skipscope.theory.propagate import NodeResult
 from skipscope.theory.signal import Signal
 

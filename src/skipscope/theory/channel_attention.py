@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from skipscope.errors import UnsupportedError
-from skipscope.gaussian.quadrature import fixed_normal
+from skipscope.theory.gaussian.quadrature import fixed_normal
 from skipscope.theory.signal import Signal
 from skipscope.theory.state import SATURATED_LOG_SCALE, by_input
 from skipscope.theory.tangent import CovarianceMap, Link, derive

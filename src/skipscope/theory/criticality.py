@@ -11,13 +11,13 @@ import scipy
 import torch
 from torch import Tensor, nn
 
+from skipscope._utils.global_state import on_cpu
 from skipscope.errors import InputError
-from skipscope.gaussian.pairs import all_pairs
-from skipscope.gaussian.piecewise import PiecewiseLinear
-from skipscope.gaussian.quadrature import expectations
-from skipscope.gaussian.series import SeriesMoments
-from skipscope.global_state import on_cpu
 from skipscope.graph.elementwise import Function
+from skipscope.theory.gaussian.pairs import all_pairs
+from skipscope.theory.gaussian.piecewise import PiecewiseLinear
+from skipscope.theory.gaussian.quadrature import expectations
+from skipscope.theory.gaussian.series import SeriesMoments
 
 _LEAST_VARIANCE, _MOST_VARIANCE = 1e-18, 1e18  # outside these, the variance vanishes or diverges
 _CRITICAL = 1e-9  # a factor this close to 1 counts as 1

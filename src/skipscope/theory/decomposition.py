@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from skipscope._torch import tree_leaves
+from skipscope._utils._torch import tree_leaves
 from skipscope.capture.axes import follow
 from skipscope.capture.calls import overloaded, written
 from skipscope.errors import UnsupportedError

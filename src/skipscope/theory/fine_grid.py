@@ -16,8 +16,8 @@ from operator import add
 import torch
 from torch import Tensor
 
-from skipscope.gaussian.pairs import all_pairs
-from skipscope.gaussian.piecewise import PiecewiseLinear, PiecewiseLinearMoments
+from skipscope.theory.gaussian.pairs import all_pairs
+from skipscope.theory.gaussian.piecewise import PiecewiseLinear, PiecewiseLinearMoments
 from skipscope.theory.signal_layout import SignalLayout
 from skipscope.theory.state import GaussianState, by_input
 

@@ -18,12 +18,12 @@ from math import acos, exp, expm1, log, pi, sqrt
 import numpy as np
 import torch
 
-from skipscope.gaussian.marginal import Array
-from skipscope.gaussian.piecewise import PiecewiseLinear
-from skipscope.gaussian.quadrature import at_nodes
 from skipscope.graph import Value, ops
 from skipscope.graph.elementwise import Function
 from skipscope.graph.layers import WEIGHT_OPS, learned_weight, uses_batch_statistics
+from skipscope.theory.gaussian.marginal import Array
+from skipscope.theory.gaussian.piecewise import PiecewiseLinear
+from skipscope.theory.gaussian.quadrature import at_nodes
 from skipscope.theory.propagate import NodeResult, release_inputs
 from skipscope.theory.rules.pooling import LINEAR_POOLS
 from skipscope.theory.signal import Signal

@@ -15,9 +15,9 @@ from operator import or_
 import torch
 from torch import Tensor
 
-from skipscope.gaussian.quadrature import EVEN_NODES
 from skipscope.graph.elementwise import Function
 from skipscope.theory import polynomial
+from skipscope.theory.gaussian.quadrature import EVEN_NODES
 from skipscope.theory.polynomial import Terms
 from skipscope.theory.state import GaussianState
 

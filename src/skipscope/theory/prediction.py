@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from skipscope._utils.global_state import fork_rng, on_cpu, synchronized
+from skipscope._utils.progress import Progress, silent
 from skipscope.capture import Batch, preserved, record, without_weights
 from skipscope.errors import ModelError
-from skipscope.global_state import fork_rng, on_cpu, synchronized
 from skipscope.graph import Graph, Node, Value
-from skipscope.progress import Progress, silent
-from skipscope.records import Layer, Source
-from skipscope.report import Profile
+from skipscope.results import Profile
+from skipscope.results.records import Layer, Source
 from skipscope.theory import row_statistics
 from skipscope.theory.agreement import Agreement
 from skipscope.theory.backward import Backward

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import get_overridable_functions
 
-from skipscope._torch import custom_op_name, dispatched_operators
+from skipscope._utils._torch import custom_op_name, dispatched_operators
 from skipscope.errors import InputError, UnsupportedError
 from skipscope.graph import BatchAxis, Node, Value, ops
 from skipscope.graph.rerun import rerun

@@ -5,9 +5,9 @@ from math import inf, log, nan, sqrt
 import numpy as np
 import torch
 
-from skipscope.gaussian.marginal import Array
 from skipscope.graph import Value
 from skipscope.theory.attention_scores import AttentionScores
+from skipscope.theory.gaussian.marginal import Array
 from skipscope.theory.propagate import AbstractValue
 from skipscope.theory.signal import Signal
 from skipscope.theory.state import ZERO_BELOW, GaussianState

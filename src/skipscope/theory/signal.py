@@ -9,13 +9,13 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from skipscope.gaussian.pairs import all_pairs
 from skipscope.graph import BatchAxis
 from skipscope.graph.elementwise import Function
 from skipscope.theory import constants, lineage, polynomial
 from skipscope.theory.activation import activate
 from skipscope.theory.arithmetic import combined
 from skipscope.theory.context import Context
+from skipscope.theory.gaussian.pairs import all_pairs
 from skipscope.theory.lineage import Lineage, Lineages
 from skipscope.theory.polynomial import Terms
 from skipscope.theory.signal_layout import (

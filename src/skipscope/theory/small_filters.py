@@ -12,7 +12,6 @@ from math import exp, log, sqrt
 import torch
 from torch import Tensor
 
-from skipscope.gaussian.quadrature import EVEN_NODES, EVEN_WEIGHTS
 from skipscope.graph.elementwise import Function
 from skipscope.theory.batch_statistics import (
     BatchPoints,
@@ -23,6 +22,7 @@ from skipscope.theory.batch_statistics import (
     tangent_after,
 )
 from skipscope.theory.context import Context
+from skipscope.theory.gaussian.quadrature import EVEN_NODES, EVEN_WEIGHTS
 from skipscope.theory.patches import Patches
 from skipscope.theory.state import GaussianState
 from skipscope.theory.tangent import derive

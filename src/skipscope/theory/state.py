@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from skipscope.gaussian.marginal import Marginal
-from skipscope.gaussian.pairs import Pairing, all_pairs, neighbour_pairs
 from skipscope.theory import covariance_maps
+from skipscope.theory.gaussian.marginal import Marginal
+from skipscope.theory.gaussian.pairs import Pairing, all_pairs, neighbour_pairs
 from skipscope.theory.tangent import CovarianceMap, Tangent, derive
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skipscope.gaussian.quadrature import fixed_normal
+from skipscope.theory.gaussian.quadrature import fixed_normal
 from skipscope.theory.signal_layout import SignalLayout
 from skipscope.theory.state import MOST_SMOOTHED, GaussianState
 

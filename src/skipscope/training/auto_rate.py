@@ -1,8 +1,8 @@
 """Chooses a run's learning rate and warm-up, for `lr = "auto"`."""
 
+from skipscope._utils.progress import Progress
 from skipscope.errors import InputError
-from skipscope.progress import Progress
-from skipscope.report import LearningRate
+from skipscope.results import LearningRate
 from skipscope.runs.recipe import Recipe
 from skipscope.training.devices import on_device, training_mode
 from skipscope.training.distributed import Processes

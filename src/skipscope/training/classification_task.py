@@ -9,15 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from skipscope._utils.global_state import reseed
 from skipscope.capture import Loss
 from skipscope.data import Data, Tensors, prepare
 from skipscope.data.preparing import take
+from skipscope.data.preprocessing import Preprocessing
 from skipscope.data.sets import require_labels
 from skipscope.data.splits import DatasetSplit, Split
 from skipscope.errors import InputError
-from skipscope.global_state import reseed
 from skipscope.models.shape_inference import find_output
-from skipscope.preprocessing import Preprocessing
 from skipscope.runs.recipe import Recipe
 from skipscope.training.augmentation import augment
 from skipscope.training.logits import LogitReader

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import torch
 
+from skipscope._utils.devices import Device, resolve_device
+from skipscope._utils.progress import Progress, silent
 from skipscope.data import prepare
 from skipscope.data.image_scan import range_notes, scan_images
 from skipscope.data.images import read_image
-from skipscope.devices import Device, resolve_device
+from skipscope.data.preprocessing import IMAGENET, Preprocessing, unstandardised
 from skipscope.errors import ModelError, wrap_user_errors
 from skipscope.models.building import Loaded
-from skipscope.preprocessing import IMAGENET, Preprocessing, unstandardised
-from skipscope.progress import Progress, silent
 from skipscope.training.devices import on_device
 from skipscope.training.evaluation import model_notes
 from skipscope.training.logits import LogitReader

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from skipscope.files import atomic
+from skipscope._utils.files import atomic
 
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from skipscope.devices import move
+from skipscope._utils.devices import move
 from skipscope.runs.recipe import Recipe
 
 

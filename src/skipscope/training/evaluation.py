@@ -11,19 +11,19 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor
 
+from skipscope._utils.devices import Device, resolve_device
+from skipscope._utils.global_state import fork_rng, on_cpu
+from skipscope._utils.progress import Progress, silent
 from skipscope.data import Data
 from skipscope.data.image_scan import range_notes
 from skipscope.data.sets import match_classes, with_notes, with_numbered_classes
 from skipscope.data.splits import Split, pixel_range_of
-from skipscope.devices import Device, resolve_device
 from skipscope.errors import InputError, ModelError, wrap_user_errors
-from skipscope.global_state import fork_rng, on_cpu
 from skipscope.loading import dataset
 from skipscope.loading.dataset import DataSource
 from skipscope.loading.model import ModelSource, as_loaded
 from skipscope.models.building import Loaded
 from skipscope.models.names import names_code
-from skipscope.progress import Progress, silent
 from skipscope.runs.manifest import Manifest
 from skipscope.training.classification_task import Predictions, predict_batches
 from skipscope.training.devices import on_device

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from skipscope._utils.progress import Progress
 from skipscope.capture import preserved
 from skipscope.data import Data, Tensors
+from skipscope.data.preprocessing import unstandardised
 from skipscope.data.splits import Split
 from skipscope.errors import wrap_user_errors
 from skipscope.models.building import Loaded
-from skipscope.preprocessing import unstandardised
-from skipscope.progress import Progress
 from skipscope.runs.recipe import Recipe
 from skipscope.training.classification_task import ClassificationTask, Predictions, inputs_of
 from skipscope.training.devices import on_device

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from jinja2 import ChoiceLoader, PackageLoader
 
-from skipscope.files import write_text
+from skipscope._utils.files import write_text
 from skipscope.report.format import humanise, number
 from skipscope.report.page import templates
 from skipscope.report.style import save_figure

@@ -9,17 +9,17 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader, IterableDataset
 
+from skipscope._utils.global_state import set_to
+from skipscope._utils.progress import Progress
 from skipscope.diagnosis.collectors.trial import BUDGET
 from skipscope.diagnosis.diagnose import diagnose
 from skipscope.diagnosis.locator import FACTORY
 from skipscope.errors import SkipscopeError, error_text
-from skipscope.global_state import set_to
-from skipscope.progress import Progress
-from skipscope.report import Diagnosis
 from skipscope.report.curves import Network
 from skipscope.report.format import humanise, plural, verdict_name
 from skipscope.report.phrases import own_advice, quoted_line, subject
 from skipscope.report.wording import worded_for
+from skipscope.results import Diagnosis
 from skipscope.runs.recipe import Recipe
 from skipscope.training.devices import on_device, training_mode
 from skipscope.training.distributed import Processes

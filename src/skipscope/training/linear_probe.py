@@ -7,9 +7,9 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from skipscope._utils.progress import Progress
 from skipscope.capture import preserved
 from skipscope.data import Tensors
-from skipscope.progress import Progress
 from skipscope.runs.checkpoint import read_checkpoint
 from skipscope.runs.folder import CHECKPOINT
 from skipscope.training.classification_task import ClassificationTask

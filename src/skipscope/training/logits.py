@@ -5,11 +5,11 @@ import math
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from skipscope._utils.global_state import on_callers_device
 from skipscope.capture import Batch, preserved, record
 from skipscope.capture.outputs import as_logits, output_activation
 from skipscope.data.sets import OWN_LOOP
 from skipscope.errors import ModelError
-from skipscope.global_state import on_callers_device
 from skipscope.models.shape_inference import find_output
 
 

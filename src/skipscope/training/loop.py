@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from skipscope._utils.global_state import fork_rng, reseed
+from skipscope._utils.progress import Progress, silent
 from skipscope.capture import preserved
 from skipscope.errors import (
     DivergedError,
@@ -20,8 +22,6 @@ from skipscope.errors import (
     error_text,
     wrap_user_errors,
 )
-from skipscope.global_state import fork_rng, reseed
-from skipscope.progress import Progress, silent
 from skipscope.runs.checkpoint import Checkpoint, TrainingState, read_checkpoint
 from skipscope.runs.recipe import Recipe
 from skipscope.training.devices import on_device, training_mode

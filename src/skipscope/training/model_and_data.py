@@ -11,6 +11,7 @@ import torch
 from skipscope.data import Data, fit_preprocessing
 from skipscope.data.identities import identities
 from skipscope.data.image_scan import with_pixel_range
+from skipscope.data.preprocessing import Preprocessing, unstandardised
 from skipscope.data.sets import (
     holding_out,
     match_classes,
@@ -23,7 +24,6 @@ from skipscope.errors import InputError, ModelError
 from skipscope.loading.model import materialised
 from skipscope.models.building import Loaded, with_new_head
 from skipscope.models.shape_inference import is_detector
-from skipscope.preprocessing import Preprocessing, unstandardised
 from skipscope.runs.recipe import Recipe
 
 

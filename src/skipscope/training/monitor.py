@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from skipscope.capture import Batch
 from skipscope.errors import InputError
 from skipscope.measurement.sampler import Sampler
-from skipscope.records import Sample, Separation
 from skipscope.report.heat_maps import log_samples
+from skipscope.results.records import Sample, Separation
 from skipscope.training.csv_files import write_csv
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from skipscope.errors import ModelError
+from skipscope.results.schedule import warmup_then_decay
 from skipscope.runs.recipe import Recipe
-from skipscope.schedule import warmup_then_decay
 
 ADAMW_LR_RATIO = 0.4
 """Beside Muon, AdamW steps at this fraction of the learning rate."""

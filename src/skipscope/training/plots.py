@@ -7,9 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from skipscope.records import Separation
 from skipscope.report.format import shortened
 from skipscope.report.style import COLOURS, INK, figure, literal
+from skipscope.results.records import Separation
 
 MAX_PLOTTED_CLASSES = 25
 MAX_MARKERS = 40

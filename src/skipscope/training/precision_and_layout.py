@@ -5,7 +5,7 @@ import itertools
 import torch
 from torch import nn
 
-from skipscope._torch import cpu_has_bfloat16
+from skipscope._utils._torch import cpu_has_bfloat16
 from skipscope.capture import preserved
 from skipscope.errors import (
     InputError,

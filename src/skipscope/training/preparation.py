@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
+from skipscope._utils.devices import resolve_device
+from skipscope._utils.progress import Progress
 from skipscope.capture import Loss
-from skipscope.devices import resolve_device
 from skipscope.loading import dataset
 from skipscope.loading.model import ModelSource, as_loaded
 from skipscope.models.building import Loaded
-from skipscope.progress import Progress
 from skipscope.runs.manifest import Manifest
 from skipscope.runs.recipe import LEARNING_RATES, PRESETS, Recipe, default_settings, make_recipe
 from skipscope.training.classification_task import ClassificationTask

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from torch import nn
 
+from skipscope.data.preprocessing import Preprocessing
 from skipscope.loading.model import ModelSource
 from skipscope.models.building import Loaded
-from skipscope.preprocessing import Preprocessing
-from skipscope.records import Separation
-from skipscope.report import Diagnosis
 from skipscope.report.format import plural
+from skipscope.results import Diagnosis
+from skipscope.results.records import Separation
 from skipscope.runs.manifest import Manifest
 from skipscope.runs.recipe import Recipe
 

@@ -6,8 +6,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from skipscope._utils.files import write_text
 from skipscope.errors import InputError, OutputError
-from skipscope.files import write_text
 from skipscope.runs import folder
 from skipscope.runs.checkpoint import Checkpoint, TrainingState
 from skipscope.runs.integrity import fine_tuning_advice

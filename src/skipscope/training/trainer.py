@@ -10,9 +10,12 @@ from typing import Any
 
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
+from skipscope._utils.devices import resolve_device
+from skipscope._utils.files import expand_user
+from skipscope._utils.global_state import fork_rng, on_cpu, reseed
+from skipscope._utils.progress import Progress, silent
 from skipscope.capture import Batch
-from skipscope.capture.whole_weights import require_plain
-from skipscope.devices import resolve_device
+from skipscope.capture.state.whole_weights import require_plain
 from skipscope.errors import (
     DivergedError,
     InputError,
@@ -20,15 +23,12 @@ from skipscope.errors import (
     SkipscopeError,
     wrap_user_errors,
 )
-from skipscope.files import expand_user
-from skipscope.global_state import fork_rng, on_cpu, reseed
 from skipscope.loading.dataset import DataSource
 from skipscope.loading.model import ModelSource, spec_of
 from skipscope.measurement.sampler import Sampler
 from skipscope.models.building import Loaded
 from skipscope.models.names import absolute_spec
-from skipscope.progress import Progress, silent
-from skipscope.report import Diagnosis
+from skipscope.results import Diagnosis
 from skipscope.runs.allowlist import add_to_allowlist, without_secrets
 from skipscope.runs.checkpoint import TrainingState, read_checkpoint
 from skipscope.runs.folder import BACKUP, CHECKPOINT, finish_overwrite, locked, require_free, saved_results

@@ -9,7 +9,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from skipscope._torch import step_without_hooks
+from skipscope._utils._torch import step_without_hooks
 from skipscope.capture import Batch
 from skipscope.graph import Value
 from skipscope.trials.loss_graph import REPLAY_ERRORS, LossGraph, Numbers

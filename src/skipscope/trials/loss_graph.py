@@ -10,9 +10,9 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 
-from skipscope._torch import step_without_hooks
+from skipscope._utils._torch import step_without_hooks
+from skipscope._utils.global_state import fork_rng
 from skipscope.capture import Batch
-from skipscope.global_state import fork_rng
 from skipscope.graph import Graph, Node, Value, ops
 from skipscope.graph.layers import channel_axis
 from skipscope.graph.nodes import ancestors

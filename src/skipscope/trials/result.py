@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from skipscope.records import Trial, Verdict
+from skipscope.results.records import Trial, Verdict
 
 _CLEARLY_BETTER, _FAIR_CHANCE = 1.5, 3.0
 """In log-odds of failure. Two trials of one set-up differ by about 1."""

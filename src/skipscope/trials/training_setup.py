@@ -17,9 +17,9 @@ from torch.utils.data import DataLoader, default_collate
 
 from skipscope.capture import Batch, Loss, SavedState, preserved
 from skipscope.capture.batch_reader import BatchReader
-from skipscope.capture.loader_state import unwrapped_loader
 from skipscope.capture.loaders import Loader, first_item, split_item
 from skipscope.capture.modules import device_of
+from skipscope.capture.state.loader_state import unwrapped_loader
 from skipscope.errors import InputError, wrap_user_errors
 from skipscope.graph import Graph
 

@@ -12,16 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skipscope._torch import eagerly, tensor_hooks, tree_map_only
+from skipscope._utils._torch import eagerly, tensor_hooks, tree_map_only
+from skipscope._utils.devices import without_autocast
+from skipscope._utils.global_state import on_callers_device
 from skipscope._utils.user_code import is_users_function
 from skipscope.capture import Batch, Loss
-from skipscope.capture.backup import COPIED_AT_ONCE, saved_copy
 from skipscope.capture.loss import call_loss
 from skipscope.capture.modules import device_of, unwrapped
 from skipscope.capture.outputs import tensors_in
-from skipscope.devices import without_autocast
+from skipscope.capture.state.backup import COPIED_AT_ONCE, saved_copy
 from skipscope.errors import SkipscopeError, is_out_of_memory, wrap_user_errors
-from skipscope.global_state import on_callers_device
 from skipscope.graph import Graph
 from skipscope.measurement.angles import root_mean_square
 from skipscope.measurement.loss import total_of

@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from skipscope._utils.global_state import fork_rng, synchronized
+from skipscope._utils.progress import Progress, silent
 from skipscope.capture import Loss
 from skipscope.capture.one_process import in_one_process
 from skipscope.diagnosis.collectors.measured_pass import measure
@@ -15,12 +17,10 @@ from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.remedies import rate_at
 from skipscope.diagnosis.examine import as_in_training, examine, require_loss
 from skipscope.errors import InputError
-from skipscope.global_state import fork_rng, synchronized
-from skipscope.progress import Progress, silent
-from skipscope.report import LearningRate
 from skipscope.report.format import plural
 from skipscope.report.phrases import listed, trial_outcome
 from skipscope.report.wording import worded
+from skipscope.results import LearningRate
 from skipscope.trials.training_setup import DEFAULT_STEPS, TrainingSetup
 from skipscope.tuning.rate_search import RUN_STEPS, WARMUP, RateSearch
 

@@ -12,14 +12,14 @@ from functools import partial
 import scipy
 from torch.optim import ASGD, SGD, Adagrad
 
+from skipscope._utils.progress import Progress
 from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.passes import Objective
 from skipscope.diagnosis.collectors.remedies import rate_at
 from skipscope.diagnosis.collectors.trial import run_trial, updates_by_group
 from skipscope.diagnosis.facts import Facts
-from skipscope.progress import Progress
 from skipscope.report.phrases import final
-from skipscope.schedule import warmup_then_decay
+from skipscope.results.schedule import warmup_then_decay
 from skipscope.trials.constant_guess import ConstantGuess
 from skipscope.trials.loss_curve import CLEAR_IMPROVEMENT, FAINT_IMPROVEMENT
 from skipscope.trials.loss_graph import LossGraph

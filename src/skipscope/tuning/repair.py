@@ -11,26 +11,26 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from skipscope._utils.global_state import fork_rng, synchronized
+from skipscope._utils.progress import Progress, silent
 from skipscope.capture import Batch, Loss
 from skipscope.capture.one_process import in_one_process, require_no_replicas
-from skipscope.capture.whole_weights import require_plain
+from skipscope.capture.state.whole_weights import require_plain
 from skipscope.codes import known_codes
 from skipscope.diagnosis.check import Stage
 from skipscope.diagnosis.collectors.measured_pass import measure
 from skipscope.diagnosis.collectors.remedies import Rates, rate_fix
 from skipscope.diagnosis.examine import Examination, as_in_training, examine
 from skipscope.errors import InputError
-from skipscope.global_state import fork_rng, synchronized
 from skipscope.graph import Graph
-from skipscope.progress import Progress, silent
-from skipscope.records import Change
-from skipscope.repairing.fresh_layers import freshness
-from skipscope.repairing.initialise import Actions, initialise, rescale_head
-from skipscope.repairing.mean_output import are_unchanged, head_outputs, keep_means, means_to_keep
-from skipscope.repairing.plan import RepairPlan, plan
-from skipscope.repairing.residual_graph import ResidualGraph
-from skipscope.report import Repair
+from skipscope.initialisation.fresh_layers import freshness
+from skipscope.initialisation.initialise import Actions, initialise, rescale_head
+from skipscope.initialisation.mean_output import are_unchanged, head_outputs, keep_means, means_to_keep
+from skipscope.initialisation.plan import RepairPlan, plan
+from skipscope.initialisation.residual_graph import ResidualGraph
 from skipscope.report.phrases import advice_for
+from skipscope.results import Repair
+from skipscope.results.records import Change
 from skipscope.trials.constant_guess import ConstantGuess
 from skipscope.trials.loss_graph import LossGraph
 from skipscope.trials.training_setup import TrainingSetup

@@ -12,10 +12,10 @@ from skipscope.diagnosis.examine import Examination
 from skipscope.diagnosis.judge import Judged
 from skipscope.graph import Graph, Node, ops
 from skipscope.graph.layers import recurrent_cells
+from skipscope.initialisation.fresh_layers import Freshness
+from skipscope.initialisation.residual_graph import ResidualGraph
+from skipscope.initialisation.writable_layers import layer_at
 from skipscope.measurement.angles import root_mean_square as rms
-from skipscope.repairing.fresh_layers import Freshness
-from skipscope.repairing.residual_graph import ResidualGraph
-from skipscope.repairing.writable_layers import layer_at
 
 _NO_BETTER = "No new weights did better, so the old ones were kept."
 OVERWRITE = "pass overwrite_trained=True (--overwrite-trained on the command line)"

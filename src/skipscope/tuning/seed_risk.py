@@ -8,14 +8,14 @@ import scipy
 import torch
 from torch import nn
 
+from skipscope._utils.global_state import fork_rng
+from skipscope._utils.progress import Progress, silent
 from skipscope.capture import Loss
 from skipscope.capture.one_process import in_one_process
 from skipscope.diagnosis.collectors.measured_pass import measure
 from skipscope.diagnosis.examine import examine
 from skipscope.errors import InputError, ModelError, SkipscopeError
-from skipscope.global_state import fork_rng
-from skipscope.progress import Progress, silent
-from skipscope.report import SeedRisk
+from skipscope.results import SeedRisk
 from skipscope.trials.training_setup import TrainingSetup
 
 MOST_SEEDS = 10_000

@@ -9,7 +9,7 @@ import numpy as np
 from skipscope.diagnosis.collectors.loop import LayerTrends, Recovery, RisingLoss
 from skipscope.diagnosis.collectors.trial import FIRST_TRIAL
 from skipscope.diagnosis.rules.loop.diverging import THRESHOLD
-from skipscope.records import Sample
+from skipscope.results.records import Sample
 from skipscope.watching.movements import Movements
 from skipscope.watching.weight_sample import Array, StepSizes
 

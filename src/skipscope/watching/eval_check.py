@@ -10,9 +10,9 @@ from skipscope.diagnosis.collectors.response import Response
 from skipscope.diagnosis.facts import Facts
 from skipscope.diagnosis.judge import Judged, first_fault
 from skipscope.diagnosis.rules.network import eval_mismatch
+from skipscope.replay.recording import Parts
+from skipscope.replay.replica_setup import ReplicaSetup
 from skipscope.trials.training_setup import TrainingSetup
-from skipscope.watching.recording import Parts
-from skipscope.watching.replica_setup import ReplicaSetup
 
 
 def eval_fault(copy: ReplicaSetup, start: Facts, evaluation: Parts) -> tuple[Judged | None, bool]:

@@ -14,11 +14,10 @@ from skipscope.diagnosis.judge import Judged, faults_in, in_a_run, regraded
 from skipscope.diagnosis.locator import Locator
 from skipscope.diagnosis.rules import checks
 from skipscope.errors import SkipscopeError, error_text, raise_if_from_signal
-from skipscope.records import Finding
+from skipscope.replay import LOG
 from skipscope.report.phrases import finding_heading, finding_text
 from skipscope.report.wording import worded_for
-
-LOG = logging.getLogger("skipscope.watch")
+from skipscope.results.records import Finding
 
 Source = Literal["loop", "start", "run"]
 """From causes to effects: the loop's mistakes, the set-up's faults, and what went wrong later."""

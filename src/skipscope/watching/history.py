@@ -2,7 +2,7 @@
 
 import math
 
-from skipscope.records import Sample
+from skipscope.results.records import Sample
 
 _STRETCHES, _COLUMNS = 600, 100
 

@@ -22,12 +22,12 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from skipscope._torch import compiler_entry_points, is_transformed, skip_compiling, unobserved
+from skipscope._utils._torch import compiler_entry_points, is_transformed, skip_compiling, unobserved
+from skipscope._utils.global_state import is_synchronized
 from skipscope.capture.compiled import CompiledGraph
 from skipscope.capture.modules import parameters_of
 from skipscope.errors import raise_if_from_signal
-from skipscope.global_state import is_synchronized
-from skipscope.watching.pass_collector import PassCollector
+from skipscope.replay.pass_collector import PassCollector
 
 
 class Listener(Protocol):

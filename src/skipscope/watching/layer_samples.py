@@ -5,16 +5,16 @@ from typing import Any
 
 from torch import Tensor
 
-from skipscope.global_state import isolated
+from skipscope._utils.global_state import isolated
 from skipscope.graph import Graph, Node, Value, ops
 from skipscope.graph.layers import dropout, norm
 from skipscope.measurement.sampler import SampledRows
-from skipscope.records import Sample
-from skipscope.watching.device_buffer import DeviceBuffer
-from skipscope.watching.device_pass import DevicePass
-from skipscope.watching.layer_probe import LayerProbe
-from skipscope.watching.pass_recorder import PassRecorder
-from skipscope.watching.recording import Parts
+from skipscope.replay.device_buffer import DeviceBuffer
+from skipscope.replay.device_pass import DevicePass
+from skipscope.replay.layer_probe import LayerProbe
+from skipscope.replay.pass_recorder import PassRecorder
+from skipscope.replay.recording import Parts
+from skipscope.results.records import Sample
 
 _LAYERS, _EXAMPLES = 8, 16
 """A sample takes so many rows of each kind. That of a compiled model takes at most so many examples."""

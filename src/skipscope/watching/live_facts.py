@@ -15,13 +15,13 @@ from skipscope.graph.nodes import LOSS, ancestors
 from skipscope.graph.topology import is_gate
 from skipscope.graph.trained import is_trained
 from skipscope.measurement.loss import IGNORED
-from skipscope.records import Layer
-from skipscope.report import Profile
+from skipscope.replay.copies import CLASS_LOSSES
+from skipscope.replay.layer_probe import LayerProbe
+from skipscope.replay.replica_setup import ReplicaSetup
+from skipscope.results import Profile
+from skipscope.results.records import Layer
 from skipscope.trials.loss_graph import LossGraph, predictions_behind
 from skipscope.trials.training_setup import TrainingSetup
-from skipscope.watching.copies import CLASS_LOSSES
-from skipscope.watching.layer_probe import LayerProbe
-from skipscope.watching.replica_setup import ReplicaSetup
 
 _UNSEEN = {"angle": math.pi / 2, "rms": 1.0}
 """A row that was not measured is taken for a sound one, and so is the angle of a single example."""

@@ -10,25 +10,26 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from skipscope._torch import compiles_backward, unobserved
+from skipscope._utils._torch import compiles_backward, unobserved
+from skipscope._utils.global_state import isolated
 from skipscope.capture.modules import parameters_of
 from skipscope.diagnosis.collectors.loop import OFTEN, EmptySteps, NoGradient
 from skipscope.diagnosis.locator import Locator
 from skipscope.errors import error_text
-from skipscope.global_state import isolated
-from skipscope.records import Finding, Sample
+from skipscope.replay import budget
+from skipscope.replay.backward_pass import BackwardPass, has_gradient
+from skipscope.replay.device_buffer import DeviceBuffer
+from skipscope.replay.pass_collector import PassCollector
+from skipscope.replay.pass_recorder import PassRecorder
+from skipscope.replay.replica_setup import ReplicaSetup
+from skipscope.results.records import Finding, Sample
 from skipscope.trials.training_setup import BatchId
-from skipscope.watching import budget, non_finite
-from skipscope.watching.backward_pass import BackwardPass, has_gradient
-from skipscope.watching.device_buffer import DeviceBuffer
+from skipscope.watching import non_finite
 from skipscope.watching.finding_log import FindingLog
 from skipscope.watching.interception import Interception
 from skipscope.watching.model_run import ModelRun
 from skipscope.watching.model_runs import MOST_MODELS, ModelRuns
 from skipscope.watching.optimizer_start import OptimizerStart
-from skipscope.watching.pass_collector import PassCollector
-from skipscope.watching.pass_recorder import PassRecorder
-from skipscope.watching.replica_setup import ReplicaSetup
 from skipscope.watching.unstepped import Unstepped
 from skipscope.watching.weight_sample import put_gradient_sum, trained_by
 

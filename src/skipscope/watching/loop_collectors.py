@@ -12,7 +12,7 @@ from skipscope.diagnosis.collectors.loop import (
     VanishedRate,
     WrongMode,
 )
-from skipscope.watching.backward_pass import has_gradient
+from skipscope.replay.backward_pass import has_gradient
 from skipscope.watching.weight_sample import StepSizes
 
 

@@ -17,19 +17,19 @@ from skipscope.diagnosis.collectors.loop import OFTEN, NoGradient
 from skipscope.diagnosis.collectors.trial import FIRST_TRIAL
 from skipscope.diagnosis.locator import Locator
 from skipscope.graph import Value
-from skipscope.records import Sample
-from skipscope.report.results import WatchedModel
+from skipscope.replay.backward_pass import BackwardPass
+from skipscope.replay.device_buffer import DeviceBuffer, Reading, is_readable
+from skipscope.replay.pass_recorder import Evaluation, PassRecorder
+from skipscope.replay.recording import Recording
+from skipscope.results.records import Sample
+from skipscope.results.reports import WatchedModel
 from skipscope.trials.loss_curve import LEAD
-from skipscope.watching.backward_pass import BackwardPass
-from skipscope.watching.device_buffer import DeviceBuffer, Reading, is_readable
 from skipscope.watching.divergence import Divergence
 from skipscope.watching.finding_log import FindingLog
 from skipscope.watching.history import History
 from skipscope.watching.layer_samples import LayerSamples
 from skipscope.watching.loop_collectors import Gradients, Modes, Motion, Rates
 from skipscope.watching.optimizer_start import OptimizerStart
-from skipscope.watching.pass_recorder import Evaluation, PassRecorder
-from skipscope.watching.recording import Recording
 from skipscope.watching.setup_judge import Look, SetupJudge
 from skipscope.watching.startup_check import LOOKS
 from skipscope.watching.weight_sample import STRIDE, StepSizes, WeightSample, put_gradient_sum, trained_by

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from skipscope.diagnosis.collectors.loop import Movement
-from skipscope.records import Sample
 from skipscope.report.format import degrees, number, percent, share
+from skipscope.results.records import Sample
 from skipscope.watching.weight_sample import Array, StepSizes
 
 _FAST, _SLOW = 0.5, 0.2

@@ -22,11 +22,11 @@ from skipscope.diagnosis.collectors.non_finite import (
 )
 from skipscope.graph import Node, Value
 from skipscope.measurement.loss import IGNORED
+from skipscope.replay import LOG
+from skipscope.replay.backward_pass import BackwardPass, Glimpse
+from skipscope.replay.replay import Replay
+from skipscope.replay.replica_setup import ReplicaSetup
 from skipscope.trials.training_setup import BatchId
-from skipscope.watching.backward_pass import BackwardPass, Glimpse
-from skipscope.watching.finding_log import LOG
-from skipscope.watching.replay import Replay
-from skipscope.watching.replica_setup import ReplicaSetup
 
 Cause = Flaw | Overflow | BrokenGradient
 Traced = TypeVar("Traced")

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from skipscope._torch import step_without_hooks
+from skipscope._utils._torch import step_without_hooks
 from skipscope.diagnosis.collectors.trial import updates_by_group
+from skipscope.replay.device_buffer import RUN, DeviceBuffer, Reading, own_numbers, spread_entries
 from skipscope.trials.training_setup import rates_of
-from skipscope.watching.device_buffer import RUN, DeviceBuffer, Reading, own_numbers, spread_entries
 
 _RUNS = 128
 _OPENING_STEPS = 3

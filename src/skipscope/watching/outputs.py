@@ -15,13 +15,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from skipscope._utils.files import unwritable
 from skipscope.errors import SkipscopeError, error_text
-from skipscope.files import unwritable
-from skipscope.records import Finding, Sample
-from skipscope.report import WatchReport
 from skipscope.report.format import printable
 from skipscope.report.heat_maps import scalars
 from skipscope.report.phrases import finding_heading
+from skipscope.results import WatchReport
+from skipscope.results.records import Finding, Sample
 
 if TYPE_CHECKING:
     from skipscope.training.tensorboard_events import EventFile

@@ -8,19 +8,19 @@ from functools import partial
 
 from torch import Tensor
 
+from skipscope._utils.global_state import isolated
 from skipscope.diagnosis.collectors.batches import Flaw
 from skipscope.diagnosis.collectors.network import Network
 from skipscope.errors import error_text
-from skipscope.global_state import isolated
 from skipscope.graph import Value
+from skipscope.replay.backward_pass import BackwardPass
+from skipscope.replay.device_buffer import DeviceBuffer
+from skipscope.replay.recording import Recording
+from skipscope.replay.replica_setup import ReplicaSetup
 from skipscope.trials.training_setup import BatchId
 from skipscope.watching import non_finite
-from skipscope.watching.backward_pass import BackwardPass
-from skipscope.watching.device_buffer import DeviceBuffer
 from skipscope.watching.eval_check import eval_fault
 from skipscope.watching.finding_log import FindingLog
-from skipscope.watching.recording import Recording
-from skipscope.watching.replica_setup import ReplicaSetup
 from skipscope.watching.startup_check import LOOKS, Outcome, Present, StartupCheck
 from skipscope.watching.weight_sample import WeightCopy, put_weights
 

@@ -17,19 +17,18 @@ from skipscope.diagnosis.coverage import has_checked_loss, has_checked_optimizer
 from skipscope.diagnosis.examine import Examination
 from skipscope.diagnosis.judge import Judged, is_mistake
 from skipscope.graph import Value
+from skipscope.replay import LOG, budget
+from skipscope.replay.backward_pass import BackwardPass
+from skipscope.replay.layer_probe import LayerProbe
+from skipscope.replay.recording import Parts, Recording
+from skipscope.replay.replica_setup import ReplicaSetup
 from skipscope.report.phrases import listed
 from skipscope.report.wording import worded_for
 from skipscope.trials.loss_curve import FAINT_IMPROVEMENT, LossCurve
 from skipscope.trials.loss_graph import LossGraph
 from skipscope.trials.training_setup import TrainingSetup
-from skipscope.watching import budget
-from skipscope.watching.backward_pass import BackwardPass
-from skipscope.watching.finding_log import LOG
-from skipscope.watching.layer_probe import LayerProbe
 from skipscope.watching.live_facts import entropy_of_classes, live_facts
 from skipscope.watching.optimizer_start import Changes, OptimizerStart
-from skipscope.watching.recording import Parts, Recording
-from skipscope.watching.replica_setup import ReplicaSetup
 from skipscope.watching.run_as_trial import RunAsTrial
 from skipscope.watching.token_leak import token_leak
 

@@ -13,10 +13,10 @@ from skipscope.diagnosis.collectors.passes import has_changed
 from skipscope.graph import Value
 from skipscope.graph.layers import uses_batch_statistics, weight_layer
 from skipscope.measurement.loss import IGNORED
+from skipscope.replay.copies import CLASS_LOSSES
+from skipscope.replay.device_pass import DevicePass
+from skipscope.replay.recording import Parts
 from skipscope.trials.loss_graph import predictions_behind
-from skipscope.watching.copies import CLASS_LOSSES
-from skipscope.watching.device_pass import DevicePass
-from skipscope.watching.recording import Parts
 
 
 def token_leak(parts: Parts, weights: Mapping[Value, Tensor]) -> SeenTargets | None:

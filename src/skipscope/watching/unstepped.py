@@ -5,8 +5,8 @@ from torch import Tensor
 
 from skipscope.diagnosis.collectors.loop import UnusedGradients
 from skipscope.diagnosis.facts import Facts
-from skipscope.watching.backward_pass import BackwardPass
-from skipscope.watching.device_buffer import own_numbers, spread_entries
+from skipscope.replay.backward_pass import BackwardPass
+from skipscope.replay.device_buffer import own_numbers, spread_entries
 from skipscope.watching.finding_log import FindingLog
 
 _MANY_PASSES = 256

@@ -7,12 +7,12 @@ from numbers import Integral
 from types import TracebackType
 from typing import NoReturn, Self
 
+from skipscope._utils.files import expand_user
 from skipscope.codes import known_codes
 from skipscope.diagnosis.judge import by_severity, verdict_of
 from skipscope.errors import InputError
-from skipscope.files import expand_user
-from skipscope.records import Finding, Sample, Verdict
-from skipscope.report import WatchReport
+from skipscope.results import WatchReport
+from skipscope.results.records import Finding, Sample, Verdict
 from skipscope.watching.loop import Loop
 from skipscope.watching.model_run import ModelRun
 from skipscope.watching.outputs import Callback, Outputs

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.optim import Optimizer
 
-from skipscope._torch import local_part
+from skipscope._utils._torch import local_part
 from skipscope.measurement.sampler import evenly
-from skipscope.watching import budget
-from skipscope.watching.device_buffer import (
+from skipscope.replay import budget
+from skipscope.replay.device_buffer import (
     ALIGNMENT,
     RUN,
     DeviceBuffer,

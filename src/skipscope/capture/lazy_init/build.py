@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from skipscope._torch import DispatchMode
+from skipscope._utils._torch import DispatchMode
+from skipscope._utils.global_state import fork_rng
 from skipscope.capture.lazy_init.contents import LEAST_PATCH, SAMPLE_SIZE, Contents, constant, normal, uniform
 from skipscope.capture.lazy_init.dispatch import DeferredCall, Dispatcher, operator, whole
 from skipscope.capture.lazy_init.shapes import StridedView, infer
 from skipscope.capture.lazy_init.tensor import LazyStorage, LazyTensor
 from skipscope.errors import ModelError, SkipscopeError
-from skipscope.global_state import fork_rng
 from skipscope.graph.nodes import substitute
 
 LARGE = 2**16

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from skipscope import _torch
+from skipscope._utils import _torch
 from skipscope.capture.lazy_init.contents import Contents
 from skipscope.capture.lazy_init.shapes import StridedView, infer
 from skipscope.capture.lazy_init.tensor import LazyStorage, LazyTensor, LazyValue

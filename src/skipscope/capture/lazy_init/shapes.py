@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from skipscope._torch import schema
+from skipscope._utils._torch import schema
 from skipscope.graph.nodes import substitute
 
 _MOST_ON_CPU = 2**22  # entries. Up to this, running an operator is faster than loading its meta kernel

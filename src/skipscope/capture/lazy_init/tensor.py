@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from skipscope._torch import WrapperTensor
+from skipscope._utils._torch import WrapperTensor
 from skipscope.capture.lazy_init.contents import SAMPLE_SIZE, Contents
 from skipscope.capture.lazy_init.shapes import StridedView
 

@@ -7,10 +7,10 @@ from contextlib import suppress
 from functools import partial
 
 from skipscope.data.archives import StoredFile
+from skipscope.data.preprocessing import Preprocessing
 from skipscope.data.readers import find_table
 from skipscope.data.sets import AmbiguousError, ColumnsError, Data, with_notes
 from skipscope.errors import InputError
-from skipscope.preprocessing import Preprocessing
 
 
 def read_for_model(

@@ -11,9 +11,9 @@ from itertools import pairwise
 from pathlib import Path
 
 from skipscope.data.sets import AmbiguousError
+from skipscope.data.table_schema import TableSchema
 from skipscope.data.tables.cells import BOOLEANS, MISSING, NUMBER, normalised, quoted
 from skipscope.errors import InputError
-from skipscope.table_schema import TableSchema
 
 SEPARATORS = {"\t": 1, ";": 1, "|": 1, ",": 0.9, " ": 0.5}
 """Each with its weight. Commas and spaces count for less, since they also occur inside cells."""

@@ -14,6 +14,7 @@ from skipscope.data.archives import StoredFile, check_size
 from skipscope.data.arrays import from_arrays
 from skipscope.data.sets import ColumnsError, Data
 from skipscope.data.splits import Split, Tensors
+from skipscope.data.table_schema import ColumnSchema, TableSchema
 from skipscope.data.tables.cells import (
     MISSING,
     DecimalMark,
@@ -29,7 +30,6 @@ from skipscope.data.tables.preview import preview_table
 from skipscope.data.tables.schema_inference import are_pixels, infer_schema
 from skipscope.data.tables.schema_matching import match_columns
 from skipscope.errors import InputError
-from skipscope.table_schema import ColumnSchema, TableSchema
 
 MIN_ROWS_PER_CLASS = 5  # in a smaller table, a class of one row is no surprise
 

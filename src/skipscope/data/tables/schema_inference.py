@@ -9,6 +9,7 @@ import pandas as pd
 
 from skipscope.data.arrays import looks_like_quantity
 from skipscope.data.sets import AmbiguousError
+from skipscope.data.table_schema import ColumnSchema, TableSchema
 from skipscope.data.tables.cells import (
     as_names,
     as_numbers,
@@ -21,7 +22,6 @@ from skipscope.data.tables.cells import (
 )
 from skipscope.data.tables.preview import LABEL_NAMES, Preview
 from skipscope.errors import InputError
-from skipscope.table_schema import ColumnSchema, TableSchema
 
 ID_NAMES = ("", "id", "index", "#", "unnamed: 0")
 ID_SUFFIX = re.compile(r"[\W_](?i:id)$|[a-z]I[dD]$")  # as in patient_id or PassengerId

@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from skipscope.data.sets import ColumnsError
+from skipscope.data.table_schema import ColumnSchema, TableSchema
 from skipscope.data.tables.cells import normalised, quoted
 from skipscope.data.tables.preview import LABEL_NAMES, Preview, cells_at
-from skipscope.table_schema import ColumnSchema, TableSchema
 
 
 def match_columns(

@@ -10,12 +10,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from skipscope._utils.global_state import fork_rng
 from skipscope.capture import Batch
 from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.passes import Objective, Passes
 from skipscope.diagnosis.facts import Facts, collector
 from skipscope.errors import SkipscopeError
-from skipscope.global_state import fork_rng
 from skipscope.measurement.loss import IGNORED
 from skipscope.trials.loss_graph import REPLAY_ERRORS, LossGraph
 from skipscope.trials.training_setup import BatchId, TrainingSetup

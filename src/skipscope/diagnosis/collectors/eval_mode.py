@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from skipscope._torch import tree_map_only
+from skipscope._utils._torch import tree_map_only
 from skipscope.capture import Batch
 from skipscope.capture.outputs import tensors_in
 from skipscope.diagnosis.collectors.eval_screen import EvalScreen
@@ -20,7 +20,7 @@ from skipscope.errors import ModelError
 from skipscope.graph import Graph, Node, Value, ops
 from skipscope.graph.layers import dropout_rate, learned_weight, norm, uses_batch_statistics
 from skipscope.measurement.angles import root_mean_square as rms
-from skipscope.records import Layer
+from skipscope.results.records import Layer
 from skipscope.trials.training_setup import TrainingSetup
 
 DIFFERENT, ABOVE_NOISE = 0.3, 3

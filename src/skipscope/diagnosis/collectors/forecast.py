@@ -15,7 +15,7 @@ from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.risk import Risk
 from skipscope.diagnosis.collectors.scores import FAILING_LOGIT, log_odds
 from skipscope.diagnosis.facts import Facts
-from skipscope.records import Verdict
+from skipscope.results.records import Verdict
 from skipscope.trials.constant_guess import ConstantGuess
 from skipscope.trials.loss_curve import CLEAR_IMPROVEMENT, FAINT_IMPROVEMENT, LossCurve
 from skipscope.trials.loss_graph import LossGraph, rolled

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from skipscope._torch import version, view_base
+from skipscope._utils._torch import version, view_base
 from skipscope.graph import Value
 from skipscope.trials.loss_graph import is_prediction
 

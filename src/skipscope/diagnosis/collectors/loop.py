@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from skipscope.records import Sample
+from skipscope.results.records import Sample
 
 OFTEN = 3
 """What happens in so many steps is the loop's habit, and no accident."""

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from skipscope._utils.global_state import fork_rng, paused_gc
 from skipscope.diagnosis.collectors.held_signals import HeldSignals
 from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.passes import Objective, Passes
 from skipscope.diagnosis.collectors.response import Probe, Response, held_features
 from skipscope.diagnosis.collectors.risk import risk_score
 from skipscope.diagnosis.facts import Facts, collector
-from skipscope.global_state import fork_rng, paused_gc
 from skipscope.graph import Graph, Value, trained
 from skipscope.measurement import measure_graph
 from skipscope.measurement.loss import total_of

@@ -22,8 +22,8 @@ from skipscope.graph.topology import (
     numbers_per_input,
     source_row,
 )
-from skipscope.records import Fix, Layer
-from skipscope.report import Profile
+from skipscope.results import Profile
+from skipscope.results.records import Fix, Layer
 
 _SHALLOW = 5
 """A network with fewer layers of weights has no depth to speak of."""

@@ -13,7 +13,7 @@ from skipscope.diagnosis.facts import Facts, collector
 from skipscope.graph import Node, Value
 from skipscope.graph.nodes import ancestors
 from skipscope.graph.ops import DOMAINS
-from skipscope.records import Layer
+from skipscope.results.records import Layer
 from skipscope.trials.loss_graph import LossGraph
 from skipscope.trials.training_setup import BatchId
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from skipscope._torch import eagerly
+from skipscope._utils._torch import eagerly
 from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.optimization import Optimization
 from skipscope.diagnosis.collectors.passes import Objective, Passes

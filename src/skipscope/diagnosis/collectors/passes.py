@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from skipscope._torch import eagerly
+from skipscope._utils._torch import eagerly
+from skipscope._utils.global_state import on_callers_device, own_generator, reseed
 from skipscope.capture import Batch, Loss, Observer, SavedState, record
 from skipscope.capture.modules import Member, device_of, members, unwrapped
 from skipscope.capture.outputs import tensors_in
 from skipscope.errors import wrap_user_errors
-from skipscope.global_state import on_callers_device, own_generator, reseed
 from skipscope.graph import Graph, Value
 from skipscope.measurement.angles import root_mean_square as rms
 from skipscope.measurement.loss import implied_loss

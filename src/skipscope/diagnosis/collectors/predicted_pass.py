@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from skipscope._utils.progress import Progress, silent
 from skipscope.capture import Batch, LazyTensor, preserved, record, without_weights
 from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.parameters import Parameters
@@ -18,9 +19,8 @@ from skipscope.graph import Graph, Node
 from skipscope.graph.layers import learned_weight
 from skipscope.graph.topology import Head
 from skipscope.graph.trained import is_trained
-from skipscope.progress import Progress, silent
-from skipscope.records import Layer
-from skipscope.report import Profile
+from skipscope.results import Profile
+from skipscope.results.records import Layer
 from skipscope.theory.prediction import MEMORY, predict_graph
 
 

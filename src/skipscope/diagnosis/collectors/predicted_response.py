@@ -17,7 +17,7 @@ from skipscope.diagnosis.collectors.scores import WEIGHTS
 from skipscope.graph import Node, Value
 from skipscope.graph.layers import WeightLayer, dropout_rate, weight_layer
 from skipscope.graph.topology import numbers_per_input
-from skipscope.records import Layer
+from skipscope.results.records import Layer
 
 
 def predicted_response(network: Network) -> Response | None:

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skipscope.gaussian.quadrature import fixed_normal
 from skipscope.graph import Node
 from skipscope.graph.layers import channel_axis
 from skipscope.graph.topology import is_gate
 from skipscope.measurement.units import describe_units, has_units
 from skipscope.theory import row_statistics
+from skipscope.theory.gaussian.quadrature import fixed_normal
 from skipscope.theory.propagate import NodeResult
 from skipscope.theory.signal import Signal
 from skipscope.theory.state import GaussianState, by_input

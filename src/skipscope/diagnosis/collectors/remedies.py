@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from skipscope._utils.progress import Progress
 from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.optimization import Optimization
 from skipscope.diagnosis.collectors.suspicion import suspicion
 from skipscope.diagnosis.collectors.trial import FIRST_TRIAL, STAGE, run_trial
 from skipscope.diagnosis.facts import Facts
 from skipscope.graph.trained import trained_parameters
-from skipscope.progress import Progress
-from skipscope.records import Fix
-from skipscope.repairing.initialise import initialise
-from skipscope.repairing.plan import plan
-from skipscope.repairing.residual_graph import ResidualGraph
+from skipscope.initialisation.initialise import initialise
+from skipscope.initialisation.plan import plan
+from skipscope.initialisation.residual_graph import ResidualGraph
+from skipscope.results.records import Fix
 from skipscope.trials.result import TrialResult
 from skipscope.trials.training_setup import TrainingSetup
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from skipscope._utils.devices import without_autocast
 from skipscope.capture.lazy_init.tensor import entries
-from skipscope.devices import without_autocast
 from skipscope.diagnosis.collectors.held_signals import HeldSignals
 from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.padding import real_positions

@@ -26,7 +26,7 @@ from skipscope.diagnosis.collectors.scores import WEIGHTS, log_odds, verdict_at
 from skipscope.diagnosis.facts import collector
 from skipscope.graph.layers import weight_layer
 from skipscope.graph.topology import examples_are_nodes, numbers_per_input
-from skipscope.records import Verdict
+from skipscope.results.records import Verdict
 
 HIGH_DISPERSION = 0.4
 """At this standard deviation of their logarithms, the gradients of two inputs often differ twofold."""

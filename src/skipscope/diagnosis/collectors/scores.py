@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from skipscope.records import Verdict
+from skipscope.results.records import Verdict
 
 FILE = Path(__file__).with_name("weights.json")
 WEIGHTS: dict[str, dict[str, float]] = json.loads(FILE.read_text(encoding="utf-8"))

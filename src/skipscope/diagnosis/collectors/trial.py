@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from skipscope._utils.progress import Progress, silent
 from skipscope.capture import Batch
 from skipscope.diagnosis.collectors.forecast import features, is_too_early, score, verdict_by_steps
 from skipscope.diagnosis.collectors.measured_pass import measure
@@ -21,8 +22,7 @@ from skipscope.diagnosis.collectors.scores import verdict_at
 from skipscope.diagnosis.facts import Facts
 from skipscope.errors import SkipscopeError
 from skipscope.measurement.angles import as_real
-from skipscope.progress import Progress, silent
-from skipscope.records import Trial, Verdict
+from skipscope.results.records import Trial, Verdict
 from skipscope.trials.constant_guess import ConstantGuess
 from skipscope.trials.loss_curve import LossCurve
 from skipscope.trials.result import TrialResult

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from skipscope.gaussian.marginal import Array
+from skipscope.theory.gaussian.marginal import Array
 
 
 class NotFusedError(Exception):

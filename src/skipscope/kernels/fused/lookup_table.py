@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
-from skipscope.gaussian.marginal import Array
 from skipscope.kernels.fused import native
 from skipscope.kernels.fused.expressions import Expr, Op, Step
 from skipscope.kernels.fused.program import Program
+from skipscope.theory.gaussian.marginal import Array
 
 _FEWEST_ACTIVATIONS = 6  # with fewer, the look-up does not pay
 _TOLERANCE = 1e-9  # of the interpolation, relative to the largest value

@@ -16,7 +16,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skipscope.gaussian.piecewise import PiecewiseLinear
 from skipscope.graph import Node, Value, ops
 from skipscope.graph.elementwise import Function, as_function
 from skipscope.graph.layers import DROPOUTS, WeightLayer, dropout_rate, weight_layer
@@ -24,6 +23,7 @@ from skipscope.kernels.fused import stencils
 from skipscope.kernels.fused.expressions import Expr, NotFusedError, Op
 from skipscope.kernels.fused.moments import Moments
 from skipscope.theory import constants, polynomial
+from skipscope.theory.gaussian.piecewise import PiecewiseLinear
 from skipscope.theory.polynomial import Terms
 from skipscope.theory.propagate import op_in_module, release_inputs
 from skipscope.theory.registry import RULES

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skipscope.gaussian.marginal import Array
-from skipscope.gaussian.piecewise import PiecewiseLinear
-from skipscope.gaussian.quadrature import with_slopes
 from skipscope.graph.elementwise import Function
 from skipscope.kernels.fused.expressions import ONE, ZERO, Expr, NotFusedError, Op, Stencil, Step
 from skipscope.kernels.fused.program import Program
+from skipscope.theory.gaussian.marginal import Array
+from skipscope.theory.gaussian.piecewise import PiecewiseLinear
+from skipscope.theory.gaussian.quadrature import with_slopes
 
 PerPoint = Array | float
 """(positions, inputs), or one number for all points."""

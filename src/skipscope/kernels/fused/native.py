@@ -10,8 +10,8 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-from skipscope.gaussian.marginal import Array
 from skipscope.kernels.fused.expressions import Op
+from skipscope.theory.gaussian.marginal import Array
 
 ALL, UPPER, DIAGONAL = range(3)
 SCATTERED = 1 << 40

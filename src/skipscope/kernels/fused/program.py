@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from skipscope.gaussian.marginal import Array
 from skipscope.kernels.fused import native, tensors
 from skipscope.kernels.fused.expressions import Expr, NotFusedError, Op, Stencil, Step
+from skipscope.theory.gaussian.marginal import Array
 
 _STRIP = 256  # rows of a symmetric Gram matrix in each product
 _WORK_PER_THREAD = 10**6  # less work does not pay for starting a thread

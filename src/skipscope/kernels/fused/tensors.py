@@ -1,10 +1,8 @@
 """Runs a program with tensor operations, on whatever device holds the inputs."""
 
-from __future__ import annotations
-
 from itertools import product
 from math import isqrt, pi
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -12,8 +10,15 @@ from torch import Tensor
 from skipscope.kernels.fused.expressions import Expr, Op, Step
 from skipscope.kernels.fused.native import EQUAL
 
-if TYPE_CHECKING:
-    from skipscope.kernels.fused.program import Program
+
+class Program(Protocol):
+    """What this module reads of `program.Program`."""
+
+    steps: list[Step]
+    last_use: dict[Step, Step]
+    pooled: bool
+    lanes: int
+    scratch: int
 
 
 def run(program: Program, rows: slice, columns: slice, grams: Tensor, memory: int) -> Tensor:

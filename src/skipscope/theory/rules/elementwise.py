@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from skipscope.errors import UnsupportedError
-from skipscope.gaussian.quadrature import EVEN_NODES, EVEN_WEIGHTS, fixed_normal, with_slopes
 from skipscope.graph import ops
 from skipscope.graph.elementwise import as_function
 from skipscope.graph.layers import DROPOUTS, dropout_rate
 from skipscope.theory import constants
+from skipscope.theory.gaussian.quadrature import EVEN_NODES, EVEN_WEIGHTS, fixed_normal, with_slopes
 from skipscope.theory.lineage import Lineage
 from skipscope.theory.registry import RuleCall, builtin
 from skipscope.theory.signal import Signal

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from skipscope.errors import UnsupportedError
-from skipscope.gaussian.quadrature import EVEN_NODES
 from skipscope.graph import ops
 from skipscope.graph.elementwise import Function
 from skipscope.theory.arithmetic import joint_layout
 from skipscope.theory.context import MOST_CHANNEL_GROUPS
+from skipscope.theory.gaussian.quadrature import EVEN_NODES
 from skipscope.theory.lineage import Lineage
 from skipscope.theory.registry import RuleCall, builtin
 from skipscope.theory.signal import Signal

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from skipscope.capture import LazyTensor
 from skipscope.errors import UnsupportedError
-from skipscope.gaussian.marginal import Array
 from skipscope.graph.trained import structure
 from skipscope.theory import constants, covariance_maps
+from skipscope.theory.gaussian.marginal import Array
 from skipscope.theory.registry import RuleCall, builtin
 from skipscope.theory.signal import Signal
 from skipscope.theory.signal_layout import SignalLayout

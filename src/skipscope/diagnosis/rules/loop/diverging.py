@@ -15,7 +15,7 @@ import math
 from skipscope.diagnosis.check import EDIT, Built, Check, Fault, Harm, Message, Part, Stage
 from skipscope.diagnosis.collectors.loop import LayerTrends, RisingLoss
 from skipscope.diagnosis.collectors.trial import FIRST_TRIAL
-from skipscope.records import Fix
+from skipscope.results.records import Fix
 
 CHECK = Check(__name__, Stage.DEGREE)
 _OVER = "{{ ' The run has since recovered.' if is_over is defined and is_over }}"

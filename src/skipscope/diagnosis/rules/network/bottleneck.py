@@ -15,7 +15,7 @@ from skipscope.graph import Node, Value
 from skipscope.graph.layers import NORMS
 from skipscope.graph.nodes import ancestors
 from skipscope.graph.topology import numbers_per_input
-from skipscope.records import Layer
+from skipscope.results.records import Layer
 
 CHECK = Check(__name__, Stage.MISTAKE, after="low_precision", explains_all=True, is_repairable=True)
 CONSTANT = Message(

@@ -13,7 +13,7 @@ from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.risk import Risk
 from skipscope.graph.layers import NORMS
 from skipscope.graph.topology import numbers_per_input
-from skipscope.records import Layer
+from skipscope.results.records import Layer
 
 CHECK = Check(__name__, Stage.MISTAKE, after="not_updated", explains_all=True, is_repairable=True)
 _OFF = (

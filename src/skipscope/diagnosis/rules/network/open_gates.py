@@ -8,7 +8,7 @@ from skipscope.diagnosis.check import EDIT, NEW_WEIGHTS, Check, Fault, Harm, Mes
 from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.suspicion import Blame
 from skipscope.graph import ops
-from skipscope.records import Layer
+from skipscope.results.records import Layer
 
 CHECK = Check(
     __name__,

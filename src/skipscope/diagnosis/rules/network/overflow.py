@@ -11,7 +11,7 @@ import math
 from skipscope.diagnosis.check import NEW_WEIGHTS, Check, Fault, Harm, Message, Part, Stage
 from skipscope.diagnosis.collectors.non_finite import Overflow
 from skipscope.graph import Node, ops
-from skipscope.records import Fix
+from skipscope.results.records import Fix
 
 CHECK = Check(__name__, Stage.MISTAKE, after="norm_eps", explains_all=True, is_repairable=True)
 

@@ -12,7 +12,7 @@ from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.suspicion import Blame
 from skipscope.graph.layers import norm
 from skipscope.graph.topology import indexing_before
-from skipscope.records import Fix, Layer
+from skipscope.results.records import Fix, Layer
 
 CHECK = Check(
     __name__,

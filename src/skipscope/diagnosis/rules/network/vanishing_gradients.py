@@ -3,7 +3,7 @@
 from skipscope.diagnosis.check import ADD_SKIP, NEW_WEIGHTS, Check, Fault, Harm, Message, Stage
 from skipscope.diagnosis.collectors.network import Network, sensitivity
 from skipscope.diagnosis.collectors.suspicion import Blame
-from skipscope.records import Fix
+from skipscope.results.records import Fix
 
 CHECK = Check(__name__, Stage.DEGREE, is_repairable=True)
 FADES = Message(

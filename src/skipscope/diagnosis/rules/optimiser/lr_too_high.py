@@ -10,7 +10,7 @@ from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.optimization import Optimization
 from skipscope.diagnosis.collectors.remedies import LARGE_UPDATE, Remedies, lowered, rate_fix
 from skipscope.diagnosis.collectors.suspicion import Blame
-from skipscope.records import Fix
+from skipscope.results.records import Fix
 from skipscope.trials.result import TrialResult
 
 CHECK = Check(__name__, Stage.DEGREE)

@@ -1,0 +1,132 @@
+"""Follows the user's code from a model's call to the backward pass, and makes a `BackwardPass` of it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from skipscope._utils._torch import local_part, set_function_mode
+from skipscope.capture.outputs import tensors_in
+from skipscope.capture.passive import PassiveRecorder
+from skipscope.replay import budget
+from skipscope.replay.backward_pass import BackwardPass, Glimpse
+from skipscope.replay.device_buffer import DeviceBuffer, is_plain, own_numbers
+from skipscope.replay.loss_inputs import LossInputs
+from skipscope.replay.pass_recorder import PassRecorder
+
+_WHOLE, _SUMMED = budget.MIB // 4, 2**8 * budget.MIB
+"""Up to the first size a tensor is kept whole, and up to the second it is summed."""
+_MOST_GLIMPSES = 8
+_FEW_CALLS = 8
+"""After so many calls without gradients in a row, the loop is evaluating, and no loss is being made."""
+
+
+class PassCollector:
+    def __init__(self, statistics: DeviceBuffer, recorder: PassRecorder, listens: Callable[[], bool]) -> None:
+        self.recorder, self.batches = recorder, DeviceBuffer(budget.RECENT_BATCHES)
+        self.inside: PassiveRecorder | None = None
+        """The recorder that is to be told of the modules inside the running model."""
+        self._statistics, self._pass = statistics, BackwardPass()
+        self._loss_inputs = LossInputs(lambda tensor: self._glimpse(tensor, self._pass.targets), listens)
+        self._modes: tuple[TorchFunctionMode, ...] = ()
+        self._is_in_call = self._is_paused = self._is_stopped = self._has_gradients = self._is_recorded = (
+            False
+        )
+        self._calls_without_gradients = 0
+
+    def before_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """What a model makes of data without gradients is data too, as a teacher's targets are."""
+        self._is_in_call, self._has_gradients = True, torch.is_grad_enabled()
+        self._calls_without_gradients = 0 if self._has_gradients else self._calls_without_gradients + 1
+        if self._has_gradients:
+            current = self._pass
+            current.modes[module] = module.training
+            for each in _tensors((*args, *kwargs.values())):
+                if each.is_leaf and not isinstance(each, nn.Parameter):
+                    current.count = current.count or (len(each) if each.ndim and not each.is_nested else 0)
+                    current.wants_input_gradient |= each.requires_grad
+                    self._glimpse(each, current.inputs)
+        self._is_recorded = self.recorder.begin_call(module, args, kwargs, with_gradients=self._has_gradients)
+        self.update_modes()
+
+    def after_call(self, args: tuple[Any, ...], result: Any) -> None:
+        if self._is_recorded:
+            self.recorder.end_call(args, result)
+        for each in _tensors([result]) if self._has_gradients else ():
+            if each.requires_grad and is_plain(each):  # a NaN spreads over all of a position's features
+                is_whole = each.nbytes <= _WHOLE
+                self._glimpse(each if is_whole else each.detach()[..., :1], self._pass.outputs, each)
+        self._is_in_call = self._is_recorded = False
+        self.update_modes()
+
+    def end_pass(self, losses: Sequence[Tensor], scaled: Tensor | None) -> BackwardPass:
+        current, self._pass = self._pass, BackwardPass()
+        self._loss_inputs.end_pass()
+        is_single = len(losses) == 1 and losses[0].numel() == 1
+        current.record, current.operations = self.recorder.end_pass(losses[0] if is_single else None)
+        self.update_modes()
+        for each in losses:
+            if is_plain(numbers := local_part(each)):
+                put = self._statistics.put_sum if numbers.ndim else self._statistics.put
+                current.losses.append(put(numbers))
+        if scaled is not None and is_single and (scaled := own_numbers(scaled)) is not None:
+            current.scaled = self._statistics.put(scaled)
+        return current
+
+    def unfinished_pass(self) -> BackwardPass | None:
+        """One whose loss was made, but never passed backward."""
+        loss = self._loss_inputs.scalar
+        return None if loss is None else self.end_pass([loss], None)
+
+    def pause(self, is_paused: bool) -> None:
+        """Compiled code would be compiled anew for a function mode, and with it."""
+        self._is_paused = is_paused
+        self.update_modes()
+
+    def stop(self) -> None:
+        """For good."""
+        self._is_stopped = True
+        self.update_modes()
+        self.recorder.first_rows.close()
+
+    def update_modes(self) -> None:
+        recorder = self.recorder.recorder
+        makes_loss = (
+            not self._is_in_call and bool(self._pass.modes) and self._calls_without_gradients <= _FEW_CALLS
+        )
+        modes: tuple[TorchFunctionMode, ...] = ()
+        is_on = not (self._is_paused or self._is_stopped)
+        if is_on:
+            if recorder and recorder.is_wanted and (self._is_recorded or makes_loss):
+                modes = (recorder,)
+            if makes_loss and self._loss_inputs.is_wanted:
+                modes += (self._loss_inputs,)
+        self.inside = recorder if self._is_recorded and is_on else None
+        if modes != self._modes:
+            for each in self._modes:
+                set_function_mode(each, active=False)
+            for each in modes:
+                set_function_mode(each, active=True)
+            self._modes = modes
+
+    def _glimpse(self, tensor: Tensor, kept: list[Glimpse], whole: Tensor | None = None) -> None:
+        batches, size = self.batches, tensor.nbytes if is_plain(tensor) else 0
+        if not size or len(kept) == _MOST_GLIMPSES or batches.used + _WHOLE > batches.capacity:
+            return
+        if size <= _WHOLE:
+            given = tensor if whole is None else whole
+            kept.append(Glimpse(batches.put(tensor), given.shape, given.dtype, given is tensor))
+        elif size <= _SUMMED and tensor.is_floating_point():
+            by_example = tensor.ndim > 1 and len(tensor) * tensor.element_size() <= _WHOLE // 2
+            kept.append(
+                Glimpse(batches.put_sum(tensor, by_example=by_example), tensor.shape, tensor.dtype, False)
+            )
+
+
+def _tensors(items: Sequence[Any]) -> Sequence[Tensor]:
+    for each in items:
+        if type(each) is not Tensor:
+            return [tensor for _, tensor in tensors_in(items)]
+    return items
