@@ -91,6 +91,7 @@ class Message:
     harm: Harm
     text: str
     remedy: str
+    """Where new weights are among the fixes, it gives the others, as a clause that can follow "or"."""
     fixes: tuple[Fix, ...] = (EDIT,)
 
     def at(self, row: Layer | str | None, *places: Place, **values: Any) -> Fault:

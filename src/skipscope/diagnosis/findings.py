@@ -2,31 +2,41 @@
 
 from dataclasses import replace
 
-from skipscope.diagnosis.check import Fault, Place
+from skipscope.diagnosis.check import NEW_WEIGHTS, Fault, Place
 from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.remedies import Remedies
 from skipscope.diagnosis.facts import Facts
 from skipscope.diagnosis.judge import Judged
 from skipscope.diagnosis.locator import Locator
-from skipscope.report.phrases import final
+from skipscope.report.phrases import final, sentence
 from skipscope.report.wording import worded
 from skipscope.results.records import Finding, Fix, Layer
 from skipscope.trials.result import TrialResult
+
+_REPAIR = "skipscope.repair(model, inputs)"
 
 
 def finding_of(judged: Judged, facts: Facts, locator: Locator) -> Finding:
     (check, fault, severity), network = judged, facts.get(Network)
     values = {"row": fault.row, "severity": severity, "depths": network.depths if network else {}}
+    fixes = _ranked_fixes(fault, facts)
     return Finding(
         code=check.code,
         severity=severity,
         subject=check.subject,
         layer=fault.row.name if isinstance(fault.row, Layer) else fault.row or "",
         message=worded(fault.message.text, **values, **fault.values),
-        remedy=worded(fault.message.remedy, **values, **fault.values),
+        remedy=_with_repair(worded(fault.message.remedy, **values, **fault.values), fixes),
         location=locator.location(_places(fault, network), network.graph if network else None),
-        fixes=ranked_fixes(fault, facts),
+        fixes=fixes,
     )
+
+
+def _with_repair(remedy: str, fixes: tuple[Fix, ...]) -> str:
+    """New weights lead where they are the best fix, and are left out where they were tried in vain."""
+    if fixes[0].kind == NEW_WEIGHTS.kind:
+        return f"{_REPAIR}, or {remedy}"
+    return sentence(remedy) + (f" Or try {_REPAIR}." if NEW_WEIGHTS in fixes else "")
 
 
 def _places(fault: Fault, network: Network | None) -> tuple[Place, ...]:
@@ -34,7 +44,7 @@ def _places(fault: Fault, network: Network | None) -> tuple[Place, ...]:
     return fault.places or tuple(nodes)
 
 
-def ranked_fixes(fault: Fault, facts: Facts) -> tuple[Fix, ...]:
+def _ranked_fixes(fault: Fault, facts: Facts) -> tuple[Fix, ...]:
     """Those that helped come first, and those that were tried in vain last."""
     own, remedies = facts.get(TrialResult), facts.get(Remedies)
     if not (own and remedies):

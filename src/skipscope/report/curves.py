@@ -248,7 +248,9 @@ def networks(result: Result) -> list[Network]:
         numbered = enumerate(result.diagnoses, 1)
         return [Network.of(each, each.measured.model or f"Model {i}") for i, each in numbered]
     if isinstance(result, Repair):
-        after = "After" if result.applied or not result.changes else "As planned"
+        if not result.changes:
+            return [Network.of(result.after, "Unchanged")]
+        after = "After" if result.applied else "As planned"
         return [Network.of(result.before, "Before"), Network.of(result.after, after)]
     assert isinstance(result, Diagnosis | Profile)
     return [Network.of(result)]

@@ -14,7 +14,7 @@ OPEN_UP_TO = 60
 KEY = {
     "approximate": "follows an approximate rule.",
     "resumed": "was resumed from measurement, after an operator with no rule.",
-    "unreliable": "is unreliable, because the theory does not hold there, or seeds or the measurement differ.",
+    "unreliable": "is unreliable, since the theory does not hold there, or seeds or the measurement differ.",
 }
 
 FIELDS: dict[str, tuple[str, str, Callable[[float | None], str]]] = {

@@ -173,7 +173,7 @@ def _angles(axes: Axes, drawn: Coloured) -> None:
         axes.plot(x, after, color=colour, linewidth=2.2, alpha=0.85, marker=marker, markersize=4, label=label)
         shown += [*before, *after]
     if not alone:
-        axes.plot([], [], ":", color=style.MUTED, label="before the trial")
+        axes.plot([], [], ":", color=style.MUTED, label="at the first step")
     degree_axis(axes, np.array(shown) if alone else None)
     same_rows = len({tuple(network.positions) for network, _ in drawn}) == 1
     depth_axis(axes, ANGLES, [network for network, _ in (drawn[:1] if same_rows else drawn)])

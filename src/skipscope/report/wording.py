@@ -48,7 +48,7 @@ def worded_for(interface: Interface) -> Iterator[None]:
 
 
 def worded(template: str, /, **values: Any) -> str:
-    """A Jinja template, which may use the filters below, `interface`, `in_trial`, `repair` and `search`."""
+    """A Jinja template, which may use the filters below, `interface`, `in_trial` and `search`."""
     interface = _INTERFACE.get()
     in_trial = "" if interface == "watch" else " in the trial"
     return (
@@ -104,7 +104,7 @@ def rate_flag(better: Sequence[float], own: Sequence[float]) -> float:
 
 
 _ENVIRONMENT = jinja2.Environment(undefined=jinja2.StrictUndefined)
-_ENVIRONMENT.globals.update(repair="skipscope.repair(model, inputs)", log=math.log)
+_ENVIRONMENT.globals.update(log=math.log)
 _ENVIRONMENT.filters.update(
     {
         each.__name__: each

@@ -17,10 +17,11 @@ from skipscope.capture import Batch, Loss
 from skipscope.capture.one_process import in_one_process, require_no_replicas
 from skipscope.capture.state.whole_weights import require_plain
 from skipscope.codes import known_codes
-from skipscope.diagnosis.check import Stage
+from skipscope.diagnosis.check import NEW_WEIGHTS, Stage
 from skipscope.diagnosis.collectors.measured_pass import measure
 from skipscope.diagnosis.collectors.remedies import Rates, rate_fix
 from skipscope.diagnosis.examine import Examination, as_in_training, examine
+from skipscope.diagnosis.judge import Judged
 from skipscope.errors import InputError
 from skipscope.graph import Graph
 from skipscope.initialisation.fresh_layers import freshness
@@ -37,10 +38,11 @@ from skipscope.trials.training_setup import TrainingSetup
 from skipscope.tuning.rate_search import RUN_STEPS, RateSearch
 from skipscope.tuning.repair_advice import (
     HAS_LEARNED,
-    OVERWRITE,
+    ZERO_HEAD,
     faults_of_weights,
     rate_limit,
     remaining,
+    why_head_was_kept,
 )
 
 _BUDGET = 180
@@ -49,10 +51,6 @@ _LEARNED = 0.05
 """A loss that lies so much of the way from a constant guess's to the best possible has been trained."""
 _ROUNDING = 1e-5
 """A loss that rises by a smaller fraction has stayed the same."""
-_ZERO_HEAD = (
-    "The new head is zero, since the old one may have learned its mean output. That slows the first steps. "
-    f"For a head of the usual size, start from the old weights and {OVERWRITE}."
-)
 
 
 @synchronized
@@ -191,11 +189,11 @@ def _set_best_weights(
     done |= keep_means(means)
     if fresh and fresh.unproven_head and not does_no_harm():
         _load(model, original)
-        return before, (), (_why_head_was_kept(fresh.unproven_head, has_loss=old_loss is not None),)
+        return before, (), (why_head_was_kept(fresh.unproven_head, has_loss=old_loss is not None),)
     if means:
         with_usual_head, best = best, examined()
         if _severity(best) > _severity(with_usual_head):
-            advice += (_ZERO_HEAD,)
+            advice += (ZERO_HEAD,)
     if not best.trial:
         advice += rate_limit(best.measured.graph)
     return best, _changes(model, original, done), advice
@@ -217,14 +215,6 @@ def _reason_to_leave(examined: Examination) -> str | None:
             "them, so it was left as it is."
         )
     return None
-
-
-def _why_head_was_kept(name: str, has_loss: bool) -> str:
-    effect, proof = ("raised the loss", "") if has_loss else ("changed the outputs", "give labels or ")
-    return (
-        f"{name} may be trained: it has too few numbers to show otherwise. New weights {effect}, so the old "
-        f"ones were kept. To replace them, {proof}{OVERWRITE}."
-    )
 
 
 def _loss_so_far(setup: TrainingSetup, examined: Examination) -> tuple[float | None, bool]:
@@ -272,7 +262,9 @@ def _result(
     *,
     applied: bool,
 ) -> Repair:
-    diagnosis = (_with_rates(after, lr) if lr else after).diagnosis()
+    diagnosis = replace(
+        after, faults=tuple(_what_is_left(each, after, lr) for each in after.faults)
+    ).diagnosis()
     of_weights = {each.code for each in faults_of_weights(after)}
     others = [each for each in diagnosis.findings if each.severity != "note" and each.code not in of_weights]
     return Repair(
@@ -285,17 +277,14 @@ def _result(
     )
 
 
-def _with_rates(examined: Examination, lr: Rates) -> Examination:
-    """The search is more exact than the remedy that the diagnosis has tried."""
-    assert examined.trial
-    fix = rate_fix(lr, examined.trial.trial.lr)
-    faults = (
-        each._replace(fault=each.fault.with_values(better=lr, is_searched=True).with_fixes(fix))
-        if each.fault.fixes[0].kind == fix.kind
-        else each
-        for each in examined.faults
-    )
-    return replace(examined, faults=tuple(faults))
+def _what_is_left(judged: Judged, examined: Examination, lr: Rates | None) -> Judged:
+    """New weights are no fix any more, and the search's rates are more exact than those of a remedy."""
+    fault = judged.fault.with_fixes(*(each for each in judged.fault.fixes if each != NEW_WEIGHTS))
+    if lr and examined.trial and fault.fixes[0].kind == "lr":
+        fault = fault.with_values(better=lr, is_searched=True).with_fixes(
+            rate_fix(lr, examined.trial.trial.lr)
+        )
+    return judged._replace(fault=fault)
 
 
 def _attempts(

@@ -18,10 +18,14 @@ from skipscope.initialisation.writable_layers import layer_at
 from skipscope.measurement.angles import root_mean_square as rms
 
 _NO_BETTER = "No new weights did better, so the old ones were kept."
-OVERWRITE = "pass overwrite_trained=True (--overwrite-trained on the command line)"
+_OVERWRITE = "pass overwrite_trained=True (--overwrite-trained on the command line)"
 HAS_LEARNED = (
     "The network already beats a constant guess on these labels, and new weights raised its loss, so the "
-    f"old ones were kept. To replace them, {OVERWRITE}."
+    f"old ones were kept. To replace them, {_OVERWRITE}."
+)
+ZERO_HEAD = (
+    "The new head is zero, since the old one may have learned its mean output. That slows the first steps. "
+    f"For a head of the usual size, start from the old weights and {_OVERWRITE}."
 )
 _STACK_RATE = 0.03
 """Adam's highest rate for a repaired plain stack, times the summed gains of its layers. It is empirical."""
@@ -53,7 +57,15 @@ def _unsupported_weights(graph: Graph) -> list[tuple[Node, str]]:
 def _why_kept(fresh: Freshness) -> str:
     return (
         f"{len(fresh.kept)} of the parameters were kept, since {fresh.doubtful} may be trained: it cannot be "
-        f"shown to hold its initial values. To replace them, {OVERWRITE}."
+        f"shown to hold its initial values. To replace them, {_OVERWRITE}."
+    )
+
+
+def why_head_was_kept(name: str, has_loss: bool) -> str:
+    effect, proof = ("raised the loss", "") if has_loss else ("changed the outputs", "give labels or ")
+    return (
+        f"{name} may be trained: it has too few numbers to show otherwise. New weights {effect}, so the old "
+        f"ones were kept. To replace them, {proof}{_OVERWRITE}."
     )
 
 

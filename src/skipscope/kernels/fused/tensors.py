@@ -18,7 +18,9 @@ class Program(Protocol):
     last_use: dict[Step, Step]
     pooled: bool
     lanes: int
-    scratch: int
+
+    @property
+    def scratch(self) -> int: ...
 
 
 def run(program: Program, rows: slice, columns: slice, grams: Tensor, memory: int) -> Tensor:

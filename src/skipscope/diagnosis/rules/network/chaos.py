@@ -20,7 +20,7 @@ CHAOTIC = Message(
     "{{ nlc|number }} times more than large ones, by {{ growth|number }} a layer, so "
     "{% if severity == 'note' %}it will start slowly. Normalised convolutional networks like it do train, "
     "given enough steps.{% else %}what it learns of one input says little about the next.{% endif %}",
-    "{{ repair }}, or {{ 'start each branch near zero' if has_skips else 'add skip connections, x+f(x)' }}.",
+    "{{ 'start each branch near zero' if has_skips else 'add skip connections, x+f(x)' }}.",
 )
 
 _NONLINEAR = 2

@@ -35,7 +35,7 @@ ANGLE_FALLS = Message(
     "{% elif kept is not none %}Each layer keeps {{ kept|percent }} of the variance between inputs, but adds "
     "the same offset to all.{% else %}Each activation turns them a little further towards one common "
     "direction.{% endif %}",
-    "{{ repair }}, or {{ 'shrink the branches' if has_skips else 'add skip connections, x+f(x)' }}.",
+    "{{ 'shrink the branches' if has_skips else 'add skip connections, x+f(x)' }}.",
 )
 
 _FALL, _STEEP_FALL = 3, 10

@@ -20,7 +20,7 @@ _OFF = (
     "{{ dead|percent }} of the units of {{ row|layer }} are off for every input, because {{ before|name }} "
     "keeps them below {{ 'zero' if row.dead is not none else 'its threshold' }}."
 )
-_REVIVE = "{{ repair }}, or {{ 'remove this activation' if has_few else \"set that layer's bias to 0\" }}."
+_REVIVE = "{{ 'remove this activation' if has_few else \"set that layer's bias to 0\" }}."
 ALL_OFF = Message(Harm.FATAL, f"{_OFF} No gradient passes.", _REVIVE, (NEW_WEIGHTS, EDIT))
 MOSTLY_OFF = Message(Harm.DEGREE, f"{_OFF} Hardly any gradient passes.", _REVIVE, (NEW_WEIGHTS, EDIT))
 FEW = Message(

@@ -17,7 +17,7 @@ DROWNED = Message(
     Harm.DEGREE,
     "Dropout drowns the signal. After {{ layers|plural('such layer') }}, from {{ row|layer }} on, less than "
     "{{ (signal + 0.01)|percent }} of the features' variance is due to the inputs.",
-    "Use dropout in fewer layers or at a lower rate, or try {{ repair }}.",
+    "use dropout in fewer layers or at a lower rate.",
     (EDIT, NEW_WEIGHTS),
 )
 

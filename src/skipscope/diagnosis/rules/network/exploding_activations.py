@@ -15,7 +15,7 @@ TOO_LARGE = Message(
     "The signal is too large from {{ row|layer }} on, and reaches a scale of {{ last.rms|number }} at "
     "{{ last|name }}. {% if growth %}Each layer multiplies it by {{ growth|number }}."
     "{% else %}The first weights are too large for these inputs.{% endif %}",
-    "{{ repair }}, or {{ 'scale each branch down by the depth' if has_skips else 'use smaller weights' }}.",
+    "{{ 'scale each branch down by the depth' if has_skips else 'use smaller weights' }}.",
 )
 
 _LARGE_RMS = 3

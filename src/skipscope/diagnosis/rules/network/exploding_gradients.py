@@ -15,8 +15,7 @@ IN_OPERATION = Message(
 AT_LAYER = Message(
     Harm.FATAL,
     "The gradient is NaN or infinite at {{ row|layer }}, although the signal is finite." + WHICH_BATCH,
-    "Look just after it for a root, norm or logarithm taken at 0, and add a small constant there. If the "
-    "gradient has grown layer by layer, use {{ repair }}.",
+    "look just after it for a root, norm or logarithm taken at 0, and add a small constant there.",
     (EDIT, NEW_WEIGHTS),
 )
 UNTRACED = Message(

@@ -14,7 +14,7 @@ ALIKE = Message(
     Harm.FATAL,
     "All weights of {{ row|layer }} are {{ value|spec('g') }}, and the next layer's are all alike too. Its "
     "units get the same gradient, and act as one.",
-    "{{ repair }}, or initialise the weights at random.",
+    "initialise the weights at random.",
     (NEW_WEIGHTS, EDIT),
 )
 

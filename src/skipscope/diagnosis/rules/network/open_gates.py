@@ -24,7 +24,7 @@ OPEN = Message(
     Harm.DEGREE,
     "The gates are open from {{ row|layer }} on. Each of {{ gates }} layers carries only {{ mean|percent }} "
     "of its input, so {{ through|number }} of it gets through them all.",
-    "{{ repair }}, or start each transform gate's bias at {{ (-log(gates) - 1)|spec('.0f') }} (a carry "
+    "start each transform gate's bias at {{ (-log(gates) - 1)|spec('.0f') }} (a carry "
     "gate's at the opposite).",
     (NEW_WEIGHTS, EDIT),
 )

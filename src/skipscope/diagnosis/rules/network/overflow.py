@@ -44,7 +44,7 @@ GROWN = Message(
     "The signal overflows {{ node|dtype }} at {{ row|layer }}. Its scale has grown from "
     "{{ first.rms|number }} to {{ peak.rms|number }}, and was ten times too large as early as "
     "{{ start|name }}." + WHICH_BATCH,
-    "{{ repair }}, or normalise the signal in each block.",
+    "normalise the signal in each block.",
     (NEW_WEIGHTS, Fix(kind="add_norm")),
 )
 TIMES_INFINITY = Message(

@@ -14,8 +14,7 @@ OVERSIZED = Message(
     "±{{ logits.rms|number }}.{% if loss %} The first loss is {{ loss|number }}, where a guess among "
     "{{ classes|spec(',') }} gives {{ log(classes)|spec('.1f') }}.{% endif %} Training will first have to "
     "undo that.",
-    "{{ repair }}, or give the head's weights a standard deviation of {{ (fan_in ** -0.5)|spec('.2g') }} or "
-    "less.",
+    "give the head's weights a standard deviation of {{ (fan_in ** -0.5)|spec('.2g') }} or less.",
     (NEW_WEIGHTS, EDIT),
 )
 

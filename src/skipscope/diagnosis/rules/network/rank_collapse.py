@@ -15,7 +15,7 @@ CROWDED = Message(
     "crowd into few directions{% if end %} (effective rank {{ start|number }} to "
     "{{ end|number }}){% endif %}, and their gradients differ {{ ratio|number }}-fold in size, so that a few "
     "steer each step.",
-    "{{ repair }}, or use wider{{ ' or fewer' if is_deep }} layers.",
+    "use wider{{ ' or fewer' if is_deep }} layers.",
     (NEW_WEIGHTS, EDIT),
 )
 

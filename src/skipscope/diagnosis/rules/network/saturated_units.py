@@ -11,7 +11,7 @@ SATURATED = Message(
     Harm.DEGREE,
     "{{ row.saturated|percent }} of the values of {{ row|layer }} lie on the flat ends of its {{ row.op }}, "
     "because the weights before it are too large.",
-    "{{ repair }}, or use smaller weights.",
+    "use smaller weights.",
     (NEW_WEIGHTS, EDIT),
 )
 

@@ -24,7 +24,7 @@ SLOW = Message(
     "{% else %}it starts far from linear{% endif %}{% endfor %}."
     "{% if steps %} At a rate of {{ rate|spec('g') }}, Adam needs at least {{ steps|spec(',.0f') }} steps to "
     "change its predictions.{% endif %}",
-    "{{ repair }}, or use wider layers or a higher learning rate.",
+    "use wider layers or a higher learning rate.",
     (NEW_WEIGHTS, EDIT),
 )
 

@@ -38,7 +38,7 @@ ZERO = Message(
     "other's gradient{% else %}the ReLU after it has no slope at 0, so no gradient comes "
     "back{% endif %}.{{ ' Its branch will never learn.' if not row.trunk }}{% if others %} The same holds "
     "for {{ others|plural('more layer') }}.{% endif %}",
-    "{{ repair }}, or give this layer random weights. Only a branch's last layer may start at zero.",
+    "give this layer random weights. Only a branch's last layer may start at zero.",
     (NEW_WEIGHTS, EDIT),
 )
 NEW_LOSS = Message(

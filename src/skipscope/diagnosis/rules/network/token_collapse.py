@@ -27,7 +27,7 @@ ALIKE = Message(
     "The tokens of a sequence become alike at {{ row|layer }}: the angle between them falls from "
     "{{ start|degrees }} to {{ end|degrees }}. Attention averages them faster than the trunk keeps them "
     "apart.",
-    "{{ repair }}, or {% if has_skips %}put each norm inside its branch, and start the branches small."
+    "{% if has_skips %}put each norm inside its branch, and start the branches small."
     "{% else %}put a skip connection around each layer, with the norm inside the branch.{% endif %}",
 )
 DEEP_POST_NORM = Message(

@@ -17,7 +17,7 @@ FADES = Message(
     "The signal fades away at {{ row|layer }}: its scale falls from {{ first.rms|number }} to "
     "{{ last.rms|number }} at {{ last|name }}. {% if kept < 1 %}Each layer keeps {{ kept|percent }} of it."
     "{% else %}The first weights are too small.{% endif %}",
-    "{{ repair }}, or use larger weights.",
+    "use larger weights.",
     (NEW_WEIGHTS, EDIT),
 )
 

@@ -10,8 +10,7 @@ FADES = Message(
     Harm.DEGREE,
     "The gradient fades on its way back, from {{ last.grad_rms|number }} at {{ last|name }} to "
     "{{ row.grad_rms|number }} at {{ row|layer }}. The layers up to there will hardly learn.",
-    "{{ repair }}, or {{ 'keep norms and activations off the trunk' if has_skips else 'add skip connections, "
-    "x+f(x)' }}.",
+    "{{ 'keep norms and activations off the trunk' if has_skips else 'add skip connections, x+f(x)' }}.",
 )
 
 _VANISHED = 1e-3
