@@ -114,7 +114,7 @@ def test_the_links_resolve(page):
 
 def test_the_architecture_page_has_the_levels_that_the_linter_holds():
     page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
-    (contract,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+    contract, *_ = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
     rows = re.findall(r"^\| (`.*?`) \|", page.partition("\n## ")[0], re.MULTILINE)
     assert [set(re.findall(r"\w+", row)) for row in rows] == [
         set(re.findall(r"\w+", level)) for level in reversed(contract["layers"])

@@ -234,12 +234,11 @@ class Network:
 
 
 def tried(result: Result) -> dict[int, Network]:
-    """Those of a result's networks that have a trial, by position. A repair that changed nothing has one."""
+    """Those of a result's networks that have a trial, by position."""
     found = {index: network for index, network in enumerate(networks(result)) if network.trials}
-    if not isinstance(result, Repair) or len(found) < 2:
-        return found
-    before = replace(found[0], trials=found[0].trials[:1])  # its remedy is the repair itself
-    return {0: before, 1: found[1]} if result.changes else {1: found[1]}
+    if isinstance(result, Repair) and len(found) > 1:
+        found[0] = replace(found[0], trials=found[0].trials[:1])  # its remedy is the repair itself
+    return found
 
 
 def networks(result: Result) -> list[Network]:
