@@ -101,7 +101,9 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@each_page
+@pytest.mark.parametrize(
+    "page", [*PAGES, *sorted(ROOT.glob("docs/findings/*.md"))], ids=lambda page: page.name
+)
 def test_the_links_resolve(page):
     for link in inline(page, "link_open", "image"):
         address = link.attrs.get("href") or link.attrs["src"]

@@ -9,22 +9,42 @@ import pytest
 import torch
 
 import skipscope
+from docs import generate
 from examples.findings import EXAMPLES
 from examples.train import make_loader, make_model, train
+from skipscope.diagnosis.rules import checks
 
 ROOT = Path(__file__).parents[1]
+REGENERATE = "run python -m docs.generate"
 
 
-def test_every_finding_has_an_example_and_a_place_in_the_manual():
-    codes = (ROOT / "tests" / "public.txt").read_text(encoding="utf-8").partition("# Findings")[2].split()
-    manual = (ROOT / "docs" / "findings.md").read_text(encoding="utf-8")
-    assert set(codes) == set(EXAMPLES) <= set(re.findall(r"`(\w+)`", manual))
+def test_every_code_has_an_example_a_page_and_a_place_in_the_list():
+    assert set(checks()) == set(EXAMPLES) == {each.stem for each in generate.FOLDER.iterdir()}
+    assert generate.INDEX.read_text(encoding="utf-8") == generate.index(), REGENERATE
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
-def test_an_example_triggers_its_finding(code):
-    torch.manual_seed(0)
-    assert EXAMPLES[code]().findings[0].code == code
+def test_a_broken_example_gives_its_finding_at_its_line_as_its_page_shows(code):
+    example = EXAMPLES[code]
+    (finding,) = (each for each in example().findings[:2] if each.code == code)
+    assert Path(finding.location.file).stem == code
+    assert finding.location.line in example.lines_at_fault
+    assert finding.location.text == example.broken[finding.location.line - 1].strip()
+    assert generate.is_current(code, generate.page(finding)), REGENERATE
+
+
+@pytest.mark.parametrize("code", EXAMPLES)
+def test_a_fixed_example_is_healthy(code):
+    result = EXAMPLES[code](is_fixed=True)
+    assert (result.verdict, result.findings) == ("healthy", ())
+
+
+def test_a_page_is_stale_with_other_words_or_code_but_not_with_other_measurements():
+    page = (generate.FOLDER / "collapse.md").read_text(encoding="utf-8")
+    measured = re.sub(r"falls\s+from\s+[\d.]+°", "falls from\n 1.2e-3°", page)
+    assert measured != page and generate.is_current("collapse", measured)
+    assert not generate.is_current("collapse", page.replace("indistinguishable", "alike"))
+    assert not generate.is_current("collapse", page.replace("range(20)", "range(30)"))
 
 
 def words(text):

@@ -1,0 +1,18 @@
+"""The inputs are shuffled without their labels."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import skipscope
+
+torch.manual_seed(0)
+inputs = torch.randn(2048, 32)
+labels = inputs[:, :4].argmax(1)
+order = torch.randperm(len(inputs))
+loader = DataLoader(TensorDataset(inputs[order], labels), batch_size=64)
+# Fixed: loader = DataLoader(TensorDataset(inputs[order], labels[order]), batch_size=64)
+model = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 4))
+optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
+print(skipscope.diagnose(model, loader, loss=F.cross_entropy, optimizer=optimizer, steps=100))
