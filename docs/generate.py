@@ -17,8 +17,8 @@ from skipscope.diagnosis.check import Check, Message
 from skipscope.diagnosis.exemptions import EXEMPTIONS
 from skipscope.diagnosis.judge import SEVERITIES
 from skipscope.diagnosis.rules import checks
-from skipscope.records import Finding, Severity, Subject
 from skipscope.report.format import humanise
+from skipscope.results.records import Finding, Severity, Subject
 
 INDEX, FOLDER = Path(__file__).with_name("findings.md"), Path(__file__).with_name("findings")
 _LIST = re.compile(r"(?<=<!-- codes -->\n).*?(?=<!-- end -->)", re.DOTALL)
