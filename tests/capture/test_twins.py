@@ -2,15 +2,8 @@
 
 import collections
 import contextlib
-import copy
-import itertools
-import multiprocessing
-import os
-import random
 import threading
-from dataclasses import dataclass
-from functools import cache, lru_cache, partial
-from types import SimpleNamespace
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -22,7 +15,6 @@ import transformers
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
-from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.data import DataLoader, TensorDataset
 
 import skipscope
@@ -31,6 +23,7 @@ from skipscope.capture import preserved
 from skipscope.capture.outputs import tensors_in
 from skipscope.capture.state import backup
 from skipscope.capture.state.variables import UserCode
+from tests.capture.stateful import STATEFUL, hooks_itself
 from tests.capture.test_preserve import PARTS
 from tests.measurement.reference import Net
 
@@ -40,181 +33,7 @@ ANALYSES = {
     "diagnose": skipscope.diagnose,
     "repair": partial(skipscope.repair, dry_run=True, overwrite_trained=True),
 }
-
-
-def hooks_itself(m, x):
-    if not m.hooked:
-        m.hooked = True
-        m.a.register_forward_hook(lambda module, args, output: 2 * output)
-        m.a.weight.register_hook(lambda gradient: 3 * gradient)
-    return m.a(x)
-
-
-def parametrises_itself(m, x):
-    if not nn.utils.parametrize.is_parametrized(m.a):
-        nn.utils.parametrize.register_parametrization(m.a, "weight", nn.Tanh())
-    return m.a(x)
-
-
-def grows(m, x):
-    m.layers.append(nn.Linear(4, 4))
-    return m.layers[-1](m.layers[0](x))
-
-
-def keeps_history(m, x):
-    m.queue.append(x.detach().mean())
-    m.nested["inner"][0].append(1)
-    m.counts.update("a")
-    m.seen.add(len(m.seen))
-    m.array += 1
-    sizes = len(m.nested["inner"][0]), m.counts["a"], len(m.seen), m.array[0], next(m.steps)
-    return x + sum(m.queue) + sum(sizes) / 10
-
-
-def history():
-    return Net(
-        keeps_history,
-        queue=collections.deque(maxlen=3),
-        nested={"inner": ([],)},
-        counts=collections.Counter(),
-        seen=set(),
-        array=np.zeros(2),
-        steps=itertools.count(),
-        lock=threading.Lock(),
-    )
-
-
-def own_generators():
-    hidden = torch.Generator().manual_seed(1)
-
-    def forward(m, x):
-        noise = sum(torch.rand(x.shape, generator=each) for each in (m.generator, hidden))
-        return x + noise * m.python.random() * m.numpy.random() * m.legacy.rand()
-
-    generators = {"numpy": np.random.default_rng(0), "legacy": np.random.RandomState(0)}
-    return Net(forward, generator=torch.Generator().manual_seed(0), python=random.Random(0), **generators)
-
-
-@dataclass(slots=True)
-class Annealing:
-    calls: int = 0
-
-    def __call__(self, module, args, output):
-        self.calls += 1
-        return output / self.calls
-
-
-def annealed():
-    layer = nn.Linear(4, 4)
-    layer.register_forward_hook(Annealing())
-    return layer
-
-
-def writes_through_numpy(m, x):
-    m.a.weight.detach().numpy()[0] *= 0.5
-    return m.a(x)
-
-
-def learns_in_backward(m, x):
-    if (y := m.a(x)).requires_grad:
-        y.register_hook(lambda gradient: torch._foreach_mul_([m.a.bias.data], 0.5) and None)
-    return y
-
-
-def guarded_from_outside():
-    done, local, helper = False, threading.local(), SimpleNamespace(lock=threading.Lock(), done=False)
-
-    def forward(m, x):
-        nonlocal done
-        for factor, is_done in ((2, done), (3, hasattr(m.local, "done")), (5, m.helper.done)):
-            if not is_done:
-                m.a.register_forward_hook(lambda module, args, output, factor=factor: factor * output)
-        done = m.local.done = m.helper.done = True
-        return m.a(x)
-
-    return Net(forward, a=nn.Linear(4, 4), local=local, helper=helper)
-
-
-SET_UP, NOISE = set(), None
-
-
-class SetsItselfUp(nn.Linear):
-    """It notes elsewhere that it has done so."""
-
-    done = ()
-
-    def __init__(self, guard):
-        super().__init__(4, 4)
-        self.guard, self.token = guard, object()
-
-    def set_up(self):
-        self.register_buffer("scale", torch.arange(4.0))
-
-    cached, recently_cached = cache(set_up), lru_cache(8)(set_up)
-
-    def forward(self, x):
-        if "cached" in self.guard:
-            getattr(self, self.guard)()
-        elif self.guard == "new name":
-            if not hasattr(self.set_up.__func__, "tokens") or self.token not in self.set_up.tokens:
-                self.set_up()
-                SetsItselfUp.set_up.tokens = (*getattr(self.set_up, "tokens", ()), self.token)
-        elif self.token not in (*SET_UP, *SetsItselfUp.done):
-            self.bias.data.fill_(1) if self.guard == "weights" else self.set_up()
-            if self.guard == "class":
-                SetsItselfUp.done += (self.token,)
-            else:
-                SET_UP.add(self.token)
-        return super().forward(x if self.guard == "weights" else x * self.scale)
-
-
-def keeps_stale_views():
-    layer = nn.Linear(4, 4)
-    layer.halves, layer.unused = layer.weight.chunk(2), [nn.LazyLinear(4)]
-    with torch.no_grad():
-        layer.row = layer.weight[0]
-        layer.weight.mul_(2)
-    return layer
-
-
-def reads_iterators(m, x):
-    m.objects[0].append(1)
-    return x * next(m.cycle) + next(m.pairs)[1] + len(m.objects[0])
-
-
-def iterators():
-    objects = np.array([[], None], dtype=object)
-    return Net(
-        reads_iterators, cycle=itertools.cycle(range(1, 8)), pairs=enumerate(range(99)), objects=objects
-    )
-
-
-def shrinks_sparse(m, x):
-    m.matrix.values().mul_(0.5)
-    return x @ m.matrix.to_dense()
-
-
-STATEFUL = [
-    guarded_from_outside,
-    *(
-        partial(SetsItselfUp, each)
-        for each in ("cached", "recently_cached", "global", "class", "weights", "new name")
-    ),
-    keeps_stale_views,
-    iterators,
-    lambda: Net(shrinks_sparse, matrix=torch.eye(4).to_sparse_csr()),
-    lambda: Net(shrinks_sparse, matrix=torch.eye(4).to_sparse()),
-    lambda: nn.BatchNorm1d(4).share_memory(),
-    lambda: Net(writes_through_numpy, a=nn.Linear(4, 4)),
-    lambda: Net(learns_in_backward, a=nn.Linear(4, 4)),
-    lambda: Net(hooks_itself, a=nn.Linear(4, 4), hooked=False),
-    lambda: Net(parametrises_itself, a=nn.Linear(4, 4)),
-    lambda: Net(grows, layers=nn.ModuleList()),
-    lambda: Net(lambda m, x: x + m.state[0].add_(x.detach().mean()), state=(torch.zeros(4),)),
-    history,
-    own_generators,
-    annealed,
-]
+NOISE = None
 
 
 class Tripwire:
@@ -416,55 +235,3 @@ def test_the_next_step_under_autocast_has_its_gradients(analysis):
         analysis(model, x)
         model(x).sum().backward()
     assert all(weight.grad is not None for weight in model.parameters())
-
-
-@pytest.mark.parametrize("shared", [True, False])
-def test_concurrent_calls_give_the_results_of_single_ones(shared):
-    def build():
-        model = skipscope.create_model("residual-bn-4", in_features=8, width=8, seed=0)
-        model = nn.Sequential(model, nn.Dropout(0.1))
-        model(x).sum().backward()
-        return model
-
-    x, results = torch.randn(16, 8), {}
-    with fork_rng(0):
-        twin = build()
-    with fork_rng(0):
-        model = build()
-    expected = {name: analysis(twin, x) for name, analysis in ANALYSES.items()}
-    models = {name: model if shared else copy.deepcopy(model) for name in ANALYSES}
-    random_state, checkpoint = torch.get_rng_state(), CheckpointFunction.apply
-
-    def analyse(name):
-        results[name] = [ANALYSES[name](models[name], x).to_json() for _ in range(3)]
-
-    threads = [threading.Thread(target=analyse, args=[name]) for name in ANALYSES]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert results == {name: [result.to_json()] * 3 for name, result in expected.items()}
-    assert torch.equal(torch.get_rng_state(), random_state)
-    assert CheckpointFunction.apply == checkpoint
-    assert torch._dynamo.eval_frame._stance.stance == "default"
-    assert two_steps(model, x) == two_steps(twin, x)
-
-
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_a_forked_process_does_not_wait_for_its_parents_threads():
-    inside, leave = threading.Event(), threading.Event()
-
-    def hold():
-        with fork_rng():
-            inside.set()
-            leave.wait()
-
-    thread = threading.Thread(target=hold)
-    thread.start()
-    inside.wait()
-    child = multiprocessing.get_context("fork").Process(target=fork_rng().__enter__, daemon=True)
-    child.start()
-    child.join(30)
-    leave.set()
-    thread.join()
-    assert child.exitcode == 0
