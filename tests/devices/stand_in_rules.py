@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.devices import stand_in
-from tests.devices.jobs import JOBS
 from tests.devices.stand_in import DEVICE
 
 SIM = torch.get_device_module("sim")
@@ -227,10 +226,3 @@ def test_restoring_the_generator_changes_only_recurrent_dropout(layer, is_change
 def test_the_lengths_of_packed_sequences_must_be_on_the_cpu():
     with pytest.raises(RuntimeError, match="1D CPU int64 tensor"):
         nn.utils.rnn.pack_padded_sequence(X, 4 - ROWS)
-
-
-@pytest.mark.parametrize("name", JOBS)
-def test_a_job_learns_and_repeats_bit_for_bit(name):
-    weights = JOBS[name](DEVICE, losses := [])
-    assert torch.stack(losses[-5:]).mean() < 0.9 * torch.stack(losses[:5]).mean()
-    assert torch.equal(JOBS[name](DEVICE), weights)

@@ -31,10 +31,9 @@ def run(*arguments, **variables):
     not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"),
     reason="this PyTorch takes no device that is written in Python",
 )
-@pytest.mark.parametrize(
-    "names", [("stand_in_rules", "on_stand_in"), ("watching_on_stand_in",), ("commands_on_stand_in",)]
-)
-def test_on_a_stand_in_accelerator(names):
+def test_on_a_stand_in_accelerator():
+    """In one process, which imports the libraries once. `on_stand_in` must be the first to load skipscope."""
+    names = "stand_in_rules", "on_stand_in", "watching_on_stand_in", "commands_on_stand_in"
     files = [str(HERE / f"{name}.py") for name in names]
     run("pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *files)
 

@@ -34,9 +34,10 @@ def codes(run):
 
 
 @pytest.mark.parametrize("name", JOBS)
-def test_a_sound_job_survives_with_the_same_weights_and_is_healthy(name):
+def test_a_job_that_learns_survives_with_the_same_weights_and_is_healthy(name):
     with stand_in.counting() as unwatched:
-        alone = JOBS[name](DEVICE)
+        alone = JOBS[name](DEVICE, losses := [])
+    assert torch.stack(losses[-5:]).mean() < 0.9 * torch.stack(losses[:5]).mean()
     with stand_in.counting() as watched, skipscope.watch() as run:
         weights = JOBS[name](DEVICE)
     assert torch.equal(weights, alone) and not stand_in.has_failed()
@@ -84,13 +85,12 @@ def scaled(model, optimizer, scaler):
 
 
 @pytest.mark.parametrize("step", [plain, accumulating, scaled])
-@pytest.mark.parametrize("rate", [0.02, 1e-7])
-def test_after_the_start_the_device_is_read_once_in_20_steps(step, rate):
-    def counts(block):
+def test_after_the_start_the_device_is_read_once_in_20_steps(step):
+    def counts(block, rate, start=40):
         model, scaler = classifier(), torch.amp.GradScaler(DEVICE.type, 64)
         optimizer = optim.Adam(model.parameters(), rate)
         with block:
-            for _ in range(40):
+            for _ in range(start):
                 step(model, optimizer, scaler)
             with stand_in.counting() as counted:
                 for _ in range(120):
@@ -101,26 +101,28 @@ def test_after_the_start_the_device_is_read_once_in_20_steps(step, rate):
                         model.train()
         return counted
 
-    watched, alone = counts(skipscope.watch(every=50)), counts(nullcontext())
-    assert 0 < watched.reads - alone.reads <= 120 / 20 and watched.uploads == alone.uploads
-    assert watched.operators - alone.operators <= 120 * (24 if step is accumulating else 12)
+    alone = counts(nullcontext(), 0.02, start=1)
+    for rate in (0.02, 1e-7):
+        watched = counts(skipscope.watch(every=50), rate)
+        assert 0 < watched.reads - alone.reads <= 120 / 20 and watched.uploads == alone.uploads
+        assert watched.operators - alone.operators <= 120 * (24 if step is accumulating else 12)
 
 
 @pytest.mark.parametrize(("width", "rate"), [(2048, 1e-3), (2048, 1e-9), (4096, 1e-9)])
 def test_a_run_that_fills_its_device_has_room_for_the_watch(width, rate):
-    def train(block):
+    def train(block, steps):
         model = classifier(width)
         optimizer = optim.Adam(model.parameters(), rate)
         with block:
-            for _ in range(38):
+            for _ in range(steps):
                 plain(model, optimizer, None)
 
     gc.collect()
     stand_in.reset_peak_memory()
-    train(nullcontext())
+    train(nullcontext(), 2)  # the second step has Adam's state, and so the peak
     gc.collect()
     with stand_in.memory_cap(stand_in.peak_memory() + 100 * MIB):
-        train(run := skipscope.watch())
+        train(run := skipscope.watch(), 38)
     assert codes(run) == (["lr_too_low"] if rate < 1e-6 else []) and run.verdict
 
 

@@ -201,26 +201,35 @@ def test_a_script_with_nothing_to_watch_is_an_error(tmp_path, text, words):
     assert result.returncode == 2 and words in result.stderr
 
 
-@pytest.mark.parametrize(
-    "name, code, layer",
-    [
-        ("lightning", "loss_mismatch", "encoder.2"),
-        ("trainer", "lr_too_high", "transformer.ln_f"),
-        ("fabric", "loss_mismatch", "2"),
-        ("processes", "loss_broadcast", "2"),
-    ],
-)
-def test_a_frameworks_run_is_unchanged_and_its_fault_is_named(tmp_path, monkeypatch, name, code, layer):
-    launcher = TORCHRUN if name == "processes" else []
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    result = python(*launcher, SCRIPTS / "frameworks.py", name, tmp_path)
-    assert result.returncode == 0, result.stderr
-    files = list(tmp_path.glob("results*"))
-    assert len(files) == (2 if launcher else 1) and (tmp_path / "watch.html").exists()
-    for results in (json.loads(file.read_text()) for file in files):
+def framework_results(folder, code, layer):
+    """Those of each process, once they have shown a healthy run and a broken one's fault."""
+    assert (folder / "watch.html").exists()
+    processes = [json.loads(file.read_text()) for file in folder.glob("results*")]
+    for results in processes:
         sound, broken = results["sound"], results["broken"]
-        assert (sound["verdict"], sound["findings"], sound["unchecked"]) == ("healthy", [], [])
+        assert (sound["verdict"], sound["findings"], sound["unchecked"]) == ("healthy", [], []), folder.name
         assert layer in {each["layer"] for each in sound["models"][0]["samples"]}
-        assert broken["findings"][0]["code"] == code and broken["models"][0]["steps"] == 40
-        if launcher:  # the collective in the model's hook is not run again
-            assert results["gathers"]["verdict"] == "healthy"
+        assert broken["findings"][0]["code"] == code and broken["models"][0]["steps"] == 40, folder.name
+    return processes
+
+
+def test_a_frameworks_run_is_unchanged_and_its_fault_is_named(tmp_path):
+    """They share a process, since their imports cost more than their runs."""
+    faults = {
+        "lightning": ("loss_mismatch", "encoder.2"),
+        "fabric": ("loss_mismatch", "2"),
+        "trainer": ("lr_too_high", "transformer.ln_f"),
+    }
+    result = python(SCRIPTS / "frameworks.py", tmp_path, *faults)
+    assert result.returncode == 0, result.stderr
+    for name, fault in faults.items():
+        assert len(framework_results(tmp_path / name, *fault)) == 1
+
+
+def test_a_run_in_two_processes_is_unchanged_and_its_fault_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    result = python(*TORCHRUN, SCRIPTS / "frameworks.py", tmp_path, "processes")
+    assert result.returncode == 0, result.stderr
+    processes = framework_results(tmp_path / "processes", "loss_broadcast", "2")
+    # The collective in the model's hook is not run again.
+    assert [each["gathers"]["verdict"] for each in processes] == ["healthy"] * 2

@@ -3,8 +3,8 @@
 from functools import partial
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
+from tests.devices.stand_in.arguments import leaves, mapped_arguments
 from tests.devices.stand_in.backend import DEVICE
 from tests.devices.stand_in.memory import is_on_device
 
@@ -85,8 +85,8 @@ def refused(arguments):
 
 def run_cast(policy, operator, /, *args, **kwargs):
     with torch._C.DisableTorchFunction(), torch._C._ExcludeDispatchKeyGuard(KEYS):
-        if dtype := policy(tree_leaves((args, kwargs))):
-            args, kwargs = tree_map(partial(cast, dtype), (args, kwargs))
+        if dtype := policy(leaves((*args, *kwargs.values()))):
+            args, kwargs = mapped_arguments(partial(cast, dtype), args, kwargs)
         return operator(*args, **kwargs)
 
 

@@ -48,7 +48,7 @@ def without_float64():
 
 
 def is_on_device(item):
-    return isinstance(item, Tensor) and item.device.type == DEVICE.type
+    return isinstance(item, Tensor) and item.device == DEVICE
 
 
 def as_device_tensor(tensor, target=None):

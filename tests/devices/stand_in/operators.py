@@ -2,13 +2,13 @@
 
 import re
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from tests.devices.stand_in import stream
+from tests.devices.stand_in.arguments import leaves, mapped, mapped_arguments
 from tests.devices.stand_in.backend import CPU, GENERATOR, drawing_from
 from tests.devices.stand_in.memory import CPU_KERNELS, as_cpu_tensor, as_device_tensor, is_on_device
 
@@ -36,10 +36,10 @@ def inside_kernel():
 
 
 def require_one_device(name, args, kwargs):
-    leaves = tree_leaves((args, kwargs))
-    if any(isinstance(each, torch.Generator) for each in leaves):
+    given = leaves((*args, *kwargs.values()))
+    if torch.Generator in map(type, given):
         raise RuntimeError("Expected a 'sim' device type for generator but found 'cpu'")
-    operands = tree_leaves((args[0], args[2:])) if name in INDEXING else () if name == "copy_" else leaves
+    operands = leaves((args[0], args[2:])) if name in INDEXING else () if name == "copy_" else given
     if any(isinstance(each, Tensor) and each.ndim and not is_on_device(each) for each in operands):
         raise RuntimeError(f"Expected all tensors to be on the same device, but {name} found sim:0 and cpu")
 
@@ -62,9 +62,14 @@ def is_blocking_upload(name, args):
     return name == "copy_" and not is_on_device(args[1]) and not any(args[2:])
 
 
-def as_declared(given, argument):
+@cache
+def takes_tensors(operator):
+    return [isinstance(each.type, torch.TensorType) for each in operator._schema.arguments]
+
+
+def as_declared(given, is_tensor):
     """A number that PyTorch has wrapped in a tensor reaches Python as a number again."""
-    is_wrapped = isinstance(given, int | float) and isinstance(argument.type, torch.TensorType)
+    is_wrapped = is_tensor and isinstance(given, int | float)
     return torch.tensor(given, device=CPU) if is_wrapped else given
 
 
@@ -83,7 +88,7 @@ def run_kernel(name, operator, args, kwargs):
 
 def run_again(kernel, results):
     with inside_kernel():
-        for old, new in zip(tree_leaves(results), tree_leaves(kernel()), strict=True):
+        for old, new in zip(leaves(results), leaves(kernel()), strict=True):
             if isinstance(old, Tensor):
                 old.copy_(new)
 
@@ -98,10 +103,10 @@ def run_on_cpu(name, operator, /, *args, **kwargs):
         originals[id(lowered)] = lowered, item
         return lowered
 
-    def lift(tensor):
-        if id(tensor) in originals:
-            return originals[id(tensor)][1]
-        return tensor if name == "copy_" else as_device_tensor(tensor)
+    def lift(item):
+        if id(item) in originals:
+            return originals[id(item)][1]
+        return as_device_tensor(item) if isinstance(item, Tensor) and name != "copy_" else item
 
     with inside_kernel(), torch.no_grad():
         require_one_device(name, args, kwargs)
@@ -110,9 +115,9 @@ def run_on_cpu(name, operator, /, *args, **kwargs):
         elif is_blocking_upload(name, args):
             stream.upload()
         stream.launch(name)
-        args, kwargs = tree_map(lower, (args, kwargs))
+        args, kwargs = mapped_arguments(lower, args, kwargs)
         if not torch._C._should_allow_numbers_as_tensors(name):
-            args = list(map(as_declared, args, operator._schema.arguments))
+            args = list(map(as_declared, args, takes_tensors(operator)))
         kernel = partial(run_kernel, name, operator, args, kwargs)
         result = kernel()
         if stream.is_capturing():
@@ -120,7 +125,7 @@ def run_on_cpu(name, operator, /, *args, **kwargs):
         for lowered, original in originals.values():
             if lowered.shape != original.shape:  # the operator has resized it
                 as_device_tensor(lowered, original)
-        return tree_map_only(Tensor, lift, result)
+        return mapped(lift, result)
 
 
 def register(library):

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import tempfile
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -115,18 +116,24 @@ def watched(train, *arguments, **options):
     return model, json.loads(run.report.to_json())
 
 
-if __name__ == "__main__":
-    name, folder = sys.argv[1:]
+def compare(name, folder):
     train, results = globals()[f"with_{name}"], {}
     if name == "processes":
-        torch.distributed.init_process_group("gloo")
         results["gathers"] = watched(train, False, True)[1]
     torch.manual_seed(0)
     alone = train(False)
     model, results["sound"] = watched(train, False, out=folder)
     torch.testing.assert_close(model.state_dict(), alone.state_dict(), rtol=0, atol=0)
     results["broken"] = watched(train, True, steps=40)[1]
-    with open(os.path.join(folder, f"results{os.environ.get('RANK', 0)}.json"), "w") as file:  # noqa: PTH118, PTH123
-        json.dump(results, file)
-    if name == "processes":
+    (folder / f"results{os.environ.get('RANK', 0)}.json").write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    root, *names = sys.argv[1:]
+    if "processes" in names:
+        torch.distributed.init_process_group("gloo")
+    for name in names:
+        Path(root, name).mkdir(exist_ok=True)
+        compare(name, Path(root, name))
+    if "processes" in names:
         torch.distributed.destroy_process_group()
