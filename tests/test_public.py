@@ -136,7 +136,12 @@ def interface():
 
 
 def test_the_interface_is_the_promised_one():
-    assert interface().splitlines() == SNAPSHOT.read_text(encoding="utf-8").splitlines(), __doc__
+    """A new finding needs no edit here."""
+    (now, codes), (promised, promised_codes) = (
+        each.split("# Findings") for each in (interface(), SNAPSHOT.read_text(encoding="utf-8"))
+    )
+    assert now.splitlines() == promised.splitlines(), __doc__
+    assert set(codes.split()) >= set(promised_codes.split())
 
 
 def test_the_manual_has_every_signature():

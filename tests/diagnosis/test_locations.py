@@ -70,6 +70,16 @@ class Net(nn.Module):
 
 model = Net()""",
     ),
+    "a list that is filled first": (
+        "norm_eps",
+        "model",
+        """
+layers = []
+for _ in range(2):
+    layers.append(nn.Linear(32, 32))
+    layers.append(nn.LayerNorm(32, 32))  # here
+model = nn.Sequential(nn.Linear(64, 32), nn.LayerNorm(32), *layers, nn.LayerNorm(32), nn.Linear(32, 10))""",
+    ),
     "an operator": (
         "stuck",
         "model",

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from skipscope import InputError, OutputError, load_report
+from skipscope import Fix, InputError, Location, OutputError, load_report
 from skipscope.results import Profile
 from tests.report import made_up
 
@@ -36,27 +36,54 @@ def test_numpy_numbers_are_stored():
     assert (stored["rms"], stored["shape"]) == ("Infinity", [3])
 
 
+def is_part(stored, written):
+    """Whether all that was stored is written again. A later release may add fields."""
+    if isinstance(stored, dict):
+        return all(name in written and is_part(each, written[name]) for name, each in stored.items())
+    if isinstance(stored, list):
+        return len(stored) == len(written) and all(map(is_part, stored, written))
+    return stored == written
+
+
+def test_a_finding_that_was_stored_without_a_line_has_none_and_gets_its_subject():
+    finding = load_report(SAMPLES / "report-v1-trial.json").findings[0]
+    assert (finding.code, finding.subject, finding.location, finding.fixes) == (
+        "lr_too_high",
+        "optimiser",
+        None,
+        (),
+    )
+
+
+def test_a_stored_line_and_its_fixes_load():
+    (finding,) = load_report(SAMPLES / "report-v1-location.json").findings
+    assert finding.location == Location(
+        file="train.py", line=12, text="optimizer = SGD(model.parameters(), 30)"
+    )
+    assert finding.fixes == (Fix(kind="lr", value=0.03, loss_before=2.3, loss_after=0.4, group_lrs=(0.03,)),)
+
+
 def test_a_stored_trial_loads_and_is_written_back_unchanged():
     path = SAMPLES / "report-v1-trial.json"
     result = load_report(path)
     assert math.isnan(result.trial.losses[-1]) and math.isnan(result.trial.angles["stem"][1])
     assert result.remedy_trials[0].losses[-1] == math.inf
     assert result.remedy_trials[1] == made_up.trial(1, lr=0.03)
-    assert json.loads(path.read_text()).items() <= json.loads(result.to_json()).items()
+    assert is_part(json.loads(path.read_text()), json.loads(result.to_json()))
 
 
 def test_stored_advice_on_the_rate_loads_and_is_written_back_unchanged():
     path = SAMPLES / "report-v1-learning-rate.json"
     result = load_report(path)
     assert result.low <= result.lr <= result.high and result.schedule(result.warmup) == 1
-    assert json.loads(path.read_text()).items() <= json.loads(result.to_json()).items()
+    assert is_part(json.loads(path.read_text()), json.loads(result.to_json()))
 
 
 def test_a_stored_watch_loads_and_is_written_back_unchanged():
     path = SAMPLES / "report-v1-watch.json"
     result = load_report(path)
     assert [each.step for each in result.findings] == [3] and result.models[0].samples[0].angle > 0
-    assert json.loads(path.read_text()).items() <= json.loads(result.to_json()).items()
+    assert is_part(json.loads(path.read_text()), json.loads(result.to_json()))
     assert "stale_gradients" in result.summary() and result.to_html() and result.plot().axes
 
 

@@ -168,6 +168,16 @@ def calls(*names: str) -> Matches:
     return lambda tree: isinstance(tree, ast.Call) and name_of(tree) in names
 
 
+def assigns(name: str) -> Matches:
+    """To a variable, an attribute or a keyword."""
+
+    def matches(tree: ast.AST) -> bool:
+        is_stored = isinstance(getattr(tree, "ctx", None), ast.Store)
+        return name_of(tree) == name if is_stored else isinstance(tree, ast.keyword) and tree.arg == name
+
+    return matches
+
+
 def _module_scope(file: str, names: Mapping[str, Any]) -> Scope:
     return Scope(file, _parsed("".join(linecache.getlines(file))), names)
 

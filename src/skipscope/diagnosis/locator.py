@@ -5,20 +5,21 @@ from __future__ import annotations
 import ast
 import linecache
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import pairwise
 
 from torch import nn
 
 from skipscope._utils.user_code import is_users_class
-from skipscope.capture.modules import CONTAINERS, unwrapped
+from skipscope.capture.construction import construction, lineage
+from skipscope.capture.modules import unwrapped
 from skipscope.capture.source import (
     Caller,
     Matches,
     Scope,
+    assigns,
     callers,
     calls,
     name_of,
@@ -39,17 +40,18 @@ FACTORY = ContextVar[object]("factory", default=None)
 _CONSTANT_INITIALISERS = calls("zeros_", "zero_", "ones_", "constant_", "fill_")
 _PATTERNS: dict[Part, Matches] = {
     Part.LOADER: calls("DataLoader"),
-    Part.OPTIMIZER: lambda tree: _assigns("lr")(tree) or _assigns("learning_rate")(tree),
+    Part.OPTIMIZER: lambda tree: assigns("lr")(tree) or assigns("learning_rate")(tree),
     Part.SCHEDULER: lambda tree: (
         isinstance(tree, ast.Call) and bool(re.search("LR$|schedule", name_of(tree)))
     ),
     Part.INITIALISER: lambda tree: _CONSTANT_INITIALISERS(tree) and "bias" not in ast.unparse(tree),
-    Part.FREEZE: lambda tree: calls("requires_grad_")(tree) or _assigns("requires_grad")(tree),
+    Part.FREEZE: lambda tree: calls("requires_grad_")(tree) or assigns("requires_grad")(tree),
     Part.CAST: lambda tree: isinstance(tree, ast.Attribute) and tree.attr in ("half", "float16", "bfloat16"),
     Part.ZERO_GRAD: calls("zero_grad"),
     Part.BACKWARD: calls("backward"),
 }
 """How the libraries' own names for each part read, where the class of its object does not occur."""
+_LONGEST_LINE = 500
 _LISTS = nn.ModuleList, nn.ModuleDict
 
 
@@ -73,7 +75,9 @@ class Locator:
         lines = (self._line(place, graph) for place in (*places, Part.STEP))
         if (line := next(filter(None, lines), None)) is None:
             return None
-        return Location(file=line.file, line=line.number, text=linecache.getline(*line).strip())
+        return Location(
+            file=line.file, line=line.number, text=linecache.getline(*line).strip()[:_LONGEST_LINE]
+        )
 
     def _line(self, place: Place, graph: Graph | None) -> Line | None:
         match place:
@@ -123,49 +127,22 @@ class Locator:
         latest = {each.targets or each: each for each in earlier or found}.values()
         return max(latest, key=lambda each: each.statement.tree in used or bool(each.targets & names))
 
-    def _lineage(self, path: str) -> Iterator[tuple[str, nn.Module]]:
-        """The modules from the model to the one at this path, each with its name in the one before."""
-        prefix = max(
-            (each for each in self.models if f"{path}.".startswith(f"{each}.") or not each),
-            key=len,
-            default=None,
-        )
-        module = None if prefix is None else self.models[prefix]()
-        for name in ("", *filter(None, path.removeprefix(prefix or "").split("."))):
-            if (
-                module is None
-                or (module := dict(module.named_children()).get(name) if name else module) is None
-            ):
-                return
-            yield name, (module := unwrapped(module))
-
     def _in_model(self, path: str, line: Line | None, depth: int) -> Line | None:
         """The running line if one of the `depth` innermost modules is the user's, or else the builder."""
-        modules = [module for _, module in self._lineage(path) if not isinstance(module, _LISTS)]
-        is_own = any(is_users_class(type(each)) for each in modules[-depth:])
-        return (line if is_own else None) or self._built(path, line) or line
-
-    def _built(self, path: str, run_at: Line | None) -> Line | None:
-        """Each module of the lineage is looked for in the code that builds the one before it."""
-        running = [*filter(None, [run_at and statement_at(run_at, {})]), *self._statements]
-        if not (lineage := list(self._lineage(path))):
-            return None
-        found = search(self._scopes, calls(type(lineage[0][1]).__name__))
-        best = self._likeliest(found, running) if found else self._first_argument()
-        scopes, is_in_users_container = self._scopes, bool(found)
-        for (_, parent), (name, module) in pairwise(lineage):
-            is_users = is_users_class(type(parent))
-            if is_users:
-                methods = list(scopes_of(type(parent)))
-                assigned = search([*methods, *filter(None, [best])], _assigns(name))
-                best, scopes = assigned[0].assignment if assigned else best, [*methods, *scopes]
-            # A library builds its own layers, but may be given whole blocks.
-            is_block = bool(list(module.children())) and not isinstance(module, CONTAINERS)
-            may_be_users = is_users or is_block or (is_in_users_container and isinstance(parent, CONTAINERS))
-            scopes = [best, best.function, *scopes] if best else scopes
-            found = search(scopes, calls(type(module).__name__)) if may_be_users else []
-            best, is_in_users_container = _in_turn(found, module, parent) if found else best, bool(found)
-        return best.line if best else None
+        prefixes = (each for each in self.models if not each or f"{path}.".startswith(f"{each}."))
+        prefix = max(prefixes, key=len, default=None)
+        if prefix is None or (model := self.models[prefix]()) is None:
+            return line
+        modules = list(lineage(model, path.removeprefix(prefix)))
+        called = [each.module for each in modules if not isinstance(each.module, _LISTS)]
+        if line and any(is_users_class(type(each)) for each in called[-depth:]):
+            return line
+        running = [*filter(None, [statement_at(line, {}) if line else None]), *self._statements]
+        found = search(self._scopes, calls(type(modules[0].module).__name__))
+        built = construction(
+            modules, self._likeliest(found, running) if found else self._first_argument(), self._scopes
+        )
+        return built.line if built else line
 
     def _first_argument(self) -> Scope | None:
         """For a library's model: where a factory returns it, or the name that skipscope is given."""
@@ -173,26 +150,6 @@ class Locator:
             return next(iter(search([factory], lambda tree: isinstance(tree, ast.Return))), factory)
         for call in search(self._statements[:1], calls("diagnose", "repair", "find_lr", "train"))[:1]:
             given = getattr(call.tree, "args", [])[:1]
-            found = [each for name in map(name_of, given) for each in search([call.function], _assigns(name))]
+            found = [each for name in map(name_of, given) for each in search([call.function], assigns(name))]
             return next((each for each in found if each.line.number <= call.line.number), None)
         return None
-
-
-def _assigns(name: str) -> Matches:
-    """To a variable, an attribute or a keyword."""
-
-    def matches(tree: ast.AST) -> bool:
-        is_stored = isinstance(getattr(tree, "ctx", None), ast.Store)
-        return name_of(tree) == name if is_stored else isinstance(tree, ast.keyword) and tree.arg == name
-
-    return matches
-
-
-def _in_turn(found: list[Scope], module: nn.Module, parent: nn.Module) -> Scope:
-    """The call that has built a module, of all those of its class. One in a loop has built several."""
-    alike = [each for each in parent.modules() if type(each) is type(module) and each is not parent]
-    index = next((index for index, each in enumerate(alike) if each is module), 0)
-    loops = ast.For, ast.While, ast.ListComp, ast.GeneratorExp
-    repeated = next((place for place, each in enumerate(found) if any(each.around(*loops))), len(found) - 1)
-    from_end = len(found) - (len(alike) - index)
-    return found[index if index <= repeated else max(from_end, repeated)]

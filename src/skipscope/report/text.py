@@ -21,7 +21,7 @@ from skipscope.report.format import (
     verdict_name,
 )
 from skipscope.report.sparkline import angle_bars, column, decade_bars, loss_bars, sparkline
-from skipscope.results.records import Finding, Trial
+from skipscope.results.records import Finding, Location, Trial
 from skipscope.results.reports import (
     Comparison,
     Diagnosis,
@@ -239,11 +239,19 @@ class Writer:
 
     def finding(self, finding: Finding, lead: str = "", *, remedy: bool = True) -> Lines:
         lines = self.entry(finding.severity, lead + finding.message)
-        if finding.location and remedy:  # on one line, which a terminal can make a link of
-            place, code = phrases.file_and_line(finding.location), finding.location.text
-            code = shortened(code, max(self.width - INDENT - len(place) - 4, NARROWEST))
-            lines.append(Text.assemble(" " * INDENT, (printable(place), "bold"), "    ", (code, "cyan")))
+        if finding.location and remedy:
+            lines += self.quoted(finding.location)
         return lines + (self.entry("", f"Fix: {finding.remedy}") if remedy and finding.remedy else [])
+
+    def quoted(self, location: Location) -> Lines:
+        """The file's name is never broken, so that a terminal can make a link of it."""
+        place, code = Text(printable(phrases.file_and_line(location)), "bold"), shortened(location.text, 200)
+        whole = Text.assemble(" " * INDENT, place, "    ", (code, "cyan"))
+        return (
+            [whole]
+            if len(whole) <= self.width
+            else [Text(" " * INDENT) + place, *self.entry("", code, "cyan")]
+        )
 
     def changes(self, label: str, reason: str, actions: dict[str, list[str]]) -> Lines:
         done = [f"{phrases.parameter_range(parameters)}: {action}" for action, parameters in actions.items()]

@@ -94,7 +94,7 @@ def far_from_outputs(losses: LossGraph, network: Network) -> Fault | None:
         size = rms(losses.run()[prediction])
         if (ratio := max(rms(targets) / max(size, 1), min(size, 1) / rms(targets))) >= _FAR:
             fault = FAR.at(
-                network.last_row, node, Part.LOADER, **_span(targets), size=size, are_large=rms(targets) > 1
+                network.last_row, Part.LOADER, node, **_span(targets), size=size, are_large=rms(targets) > 1
             )
             found.append(fault.with_harm(Harm.SUSPECT, ratio > _VERY_FAR))
     return min(found, key=lambda each: each.harm == Harm.UNUSUAL, default=None)

@@ -17,6 +17,7 @@ from skipscope.diagnosis.collectors.optimization import Optimization
 from skipscope.diagnosis.collectors.risk import Risk
 from skipscope.graph import Value
 from skipscope.graph.nodes import ancestors
+from skipscope.report.format import in_sentence
 from skipscope.trials.loss_graph import LossGraph, predictions_behind
 from skipscope.trials.result import TrialResult
 
@@ -130,5 +131,9 @@ def _ratios(groups: tuple[Terms, ...], losses: LossGraph) -> Iterator[tuple[floa
 
 def _origin(term: Value) -> tuple[str, list[str]]:
     """Its last operator, and the layers that it reads. A penalty on the weights reads none."""
-    layers = {value.node.name or value.node.module for value in predictions_behind([term]) if value.node}
+    layers = {
+        in_sentence(value.node.name or value.node.module)
+        for value in predictions_behind([term])
+        if value.node
+    }
     return term.node.op if term.node else "", sorted(layers)
