@@ -106,7 +106,7 @@ def test_find_lr_advises_a_flag_that_passes_the_trial(folder):  # noqa: F811
 
 def test_find_lr_fails_the_check_where_no_rate_learns():
     result = run("find-lr mlp-30 -o width=32 -o weight_var=0.3 --data digits --check")
-    assert result.exit_code == 1 and "none learns" in result.stdout and "repair" in result.stdout
+    assert result.exit_code == 1 and "none advised" in result.stdout and "repair" in result.stdout
 
 
 def test_find_lr_needs_data():

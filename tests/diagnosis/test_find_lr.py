@@ -182,7 +182,7 @@ def test_where_no_rate_learns_it_gives_the_diagnosis():
     found = find(mlp(64, *[32] * 30, 10), steps=400)
     assert found.lr is found.low is found.high is None and found.diagnosis.verdict == "failing"
     assert "repair" in found.diagnosis.findings[0].remedy
-    assert "none learns" in found.summary() and found.diagnosis.findings[0].layer in found.to_html()
+    assert "none advised" in found.summary() and found.diagnosis.findings[0].layer in found.to_html()
 
 
 @pytest.mark.parametrize("fault, code", [("frozen", "not_updated"), ("NaN", "bad_data")])

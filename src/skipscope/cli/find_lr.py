@@ -18,7 +18,7 @@ def find_lr(
     weights: opt.Weights = None,
     flags: LoadFlags,
     report: ReportFlags,
-    check: Annotated[bool, typer.Option("--check", help="Exit with status 1 if no rate learns.")] = False,
+    check: Annotated[bool, typer.Option("--check", help="Exit with status 1 if no rate is advised.")] = False,
 ) -> None:
     """Advise a learning rate and a warm-up.
 

@@ -28,7 +28,7 @@ def train_quietly(model: nn.Module, examples: Examples, **settings: Any) -> None
 def found_rate(model: nn.Module, examples: Examples, **settings: Any) -> dict[str, float]:
     """The `lr` and the `warmup` that `find_lr` advises for a run with these settings of `train`.
 
-    Where no rate learns, they are the recipe's defaults.
+    Where no rate is advised, they are the recipe's defaults.
     """
     recipe = make_recipe(settings)
     size = min(recipe.batch_size, len(examples[1]))

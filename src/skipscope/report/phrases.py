@@ -81,7 +81,7 @@ def rates(lr: Sequence[float]) -> str:
 def rate_advice(result: LearningRate) -> str:
     """Such as "a peak rate of 0.003, with a warm-up over 40 of 400 steps"."""
     if result.lr is None:
-        return "no rate learns"
+        return "no rate is advised"
     warmup = f"{result.warmup:,} of {plural(result.steps, 'step')}"
     return f"a peak rate of {rates(result.group_lrs)}, with a warm-up over {warmup}"
 

@@ -170,7 +170,7 @@ class Writer:
 
     def learning_rate(self, result: LearningRate) -> Lines:
         lead = Text("LEARNING RATE", "bold" if result.lr else "bold red")
-        head = self.heading(lead, result.model, phrases.rates(result.group_lrs) or "none learns")
+        head = self.heading(lead, result.model, phrases.rates(result.group_lrs) or "none advised")
         if result.lr:
             head += self.entry("range", f"{phrases.rate_range(result)} should work.")
             warmup = f"{result.warmup:,} of {plural(result.steps, 'step')}"

@@ -223,7 +223,7 @@ class LearningRate(Result, kind="learning_rate"):
     """The advice for a run that warms up linearly to a peak rate, and then falls linearly to zero."""
 
     lr: float | None
-    """The peak rate of the first parameter group that has a rate. None where no rate learns."""
+    """The peak rate of the first parameter group that has a rate. None where no rate is advised."""
     low: float | None
     """With `high`, the range of peak rates that should do about as well."""
     high: float | None
