@@ -23,8 +23,8 @@ UNTIMED = (
     *("pairs", "pretrained"),
 )
 """The commands that start so time nothing, so they run side by side, on a thread each. The longest lead."""
-INDEPENDENT = ("survey --cure --only-peers",)
-"""These never call skipscope and pin the tools that they do call, so only `--only` runs them again."""
+ON_REQUEST = ("survey --cure --only-peers", "presets")
+"""Only `--only` runs these again. The first never calls skipscope, and the second trains whole recipes."""
 _WRITING = Lock()
 
 
@@ -65,7 +65,7 @@ def main():
     if options.only:
         lines = [line for line in versions if line.startswith(tuple(options.only))]
     else:
-        lines = [line for line in versions if versions[line] != version() and line not in INDEPENDENT]
+        lines = [line for line in versions if versions[line] != version() and line not in ON_REQUEST]
     untimed = list(dict.fromkeys(line for start in UNTIMED for line in lines if line.startswith(start)))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         succeeded = list(pool.map(partial(run, peer=options.peer, OMP_NUM_THREADS="1"), untimed))

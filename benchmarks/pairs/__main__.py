@@ -5,6 +5,7 @@ import logging
 import sys
 import warnings
 from collections import Counter
+from unittest import mock
 
 import torch
 from torch.utils.data import DataLoader
@@ -13,7 +14,7 @@ import skipscope
 from benchmarks import PARTS
 from benchmarks.output import fraction
 from benchmarks.pairs import cases
-from benchmarks.pairs.registry import trains
+from benchmarks.pairs.registry import Setup, trains
 
 LEADING = 2  # a cause further down the list than this is easily overlooked
 
@@ -91,6 +92,20 @@ def score(chosen, say, judge):
     say(f"Fixed forms with only notes: {notes}. Exceptions, counted as misses and false alarms: {errors}.")
 
 
+def list_lines(chosen, judge):
+    """Each case is judged as its function ends, as it would be at the end of a script."""
+    build = Setup.__init__
+
+    def judge_at_once(setup, *args, **kwargs):
+        build(setup, *args, **kwargs)
+        for each in judge(setup)[1]:
+            print(f"{name:44}{each.code:22}{each.location and each.location.text}", flush=True)
+
+    with mock.patch.object(Setup, "__init__", judge_at_once):
+        for name in chosen:
+            chosen[name](False)
+
+
 def score_peer(chosen, say):
     from benchmarks.pairs import peer  # torchtest2 is needed only here
 
@@ -124,6 +139,7 @@ def main():
     )
     mode.add_argument("--peer", action="store_true", help="score torchtest2 in place of skipscope")
     mode.add_argument("--watch", action="store_true", help="train each form under skipscope.watch")
+    parser.add_argument("--lines", action="store_true", help="list the line that each finding quotes")
     options = parser.parse_args()
     chosen, names = cases(options.part), set(options.names)
     if unknown := names.difference(chosen, (case.codes[0] for case in chosen.values())):
@@ -138,6 +154,8 @@ def main():
 
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "Using a target size")  # some broken forms broadcast on purpose
+    if options.lines:
+        return list_lines(chosen, watch if options.watch else diagnose)
     if options.verify:
         return int(verify(chosen, say) > 0)
     return (

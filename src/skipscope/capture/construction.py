@@ -9,7 +9,7 @@ from torch import nn
 
 from skipscope._utils.user_code import is_users_class
 from skipscope.capture.modules import CONTAINERS, unwrapped
-from skipscope.capture.source import Matches, Scope, assigns, calls, scopes_of, search
+from skipscope.capture.source import Matches, Scope, assigns, calls, name_of, scopes_of, search
 
 _LOOPS = ast.For, ast.While, ast.ListComp, ast.GeneratorExp
 
@@ -48,12 +48,21 @@ def construction(modules: list[Child], start: Scope | None, scopes: list[Scope])
             best, scopes = assigned[0].assignment if assigned else best, [*methods, *scopes]
         # A library builds its own layers, but may be given whole blocks.
         is_block = bool(list(module.children())) and not isinstance(module, CONTAINERS)
-        found, matches = [], calls(type(module).__name__)
+        found: list[Scope] = []
         scopes = [best, best.function, *scopes] if best else scopes
         if is_users or is_block or (is_users_container and isinstance(parent, CONTAINERS)):
-            found = (list(_through_names(best, matches)) if best else []) or search(scopes, matches)
+            found = _uses(type(module).__name__, best, scopes)
         best, is_users_container = _in_turn(found, module, parent) if found else best, bool(found)
     return best
+
+
+def _uses(name: str, code: Scope | None, scopes: list[Scope]) -> list[Scope]:
+    """The calls of a class or, where it is passed to a function that calls it, the keywords that name it."""
+
+    def is_used(tree: ast.AST) -> bool:
+        return calls(name)(tree) or (isinstance(tree, ast.keyword) and name_of(tree.value) == name)
+
+    return (list(_through_names(code, calls(name))) if code else []) or search(scopes, is_used)
 
 
 def _through_names(code: Scope, matches: Matches) -> Iterator[Scope]:

@@ -12,7 +12,7 @@ from skipscope.diagnosis.collectors.suspicion import Blame
 from skipscope.diagnosis.exemptions import EXEMPTIONS
 from skipscope.diagnosis.facts import Facts, needs
 from skipscope.diagnosis.rules import checks
-from skipscope.results.records import Severity, Verdict
+from skipscope.results.records import Finding, Severity, Verdict
 from skipscope.trials.result import TrialResult
 
 _TRIAL_VERDICTS = None, "healthy", "at_risk", "failing"
@@ -144,14 +144,16 @@ def regraded(judged: Judged, recovery: Recovery) -> Judged:
     return Judged(judged.check, fault, severity)
 
 
-def in_a_run(loop: Collection[Found], start: Iterable[Found], later: Iterable[Found]) -> tuple[Found, ...]:
+def in_a_run(
+    loop: Collection[Finding], start: Iterable[Finding], later: Iterable[Finding]
+) -> tuple[Finding, ...]:
     """Each code once. A mistake in the loop explains whatever was only forecast from the run's start."""
-    traced = {each.code: each for each in later}
-    kept = [each for each in start if not loop or is_mistake(each)]
-    unique: dict[str, Found] = {}
-    for each in (*loop, *(traced.get(each.code, each) for each in kept), *traced.values()):
-        unique.setdefault(each.code, each)
-    return by_severity(unique.values())
+    unique = {each.code: each for each in start if not loop or is_mistake(each)}
+    for each in later:  # it knows its step, but is less exact if it is about the network and names no layer
+        if each.layer or each.subject != "network" or each.code not in unique:
+            unique[each.code] = each
+    own = {each.code: each for each in loop}
+    return by_severity((own | unique | own).values())
 
 
 def is_mistake(found: _HasSeverity) -> bool:

@@ -42,7 +42,7 @@ _PATTERNS: dict[Part, Matches] = {
     Part.LOADER: calls("DataLoader"),
     Part.OPTIMIZER: lambda tree: assigns("lr")(tree) or assigns("learning_rate")(tree),
     Part.SCHEDULER: lambda tree: (
-        isinstance(tree, ast.Call) and bool(re.search("LR$|schedule", name_of(tree)))
+        isinstance(tree, ast.Call) and bool(re.search("LR($|On)|schedule", name_of(tree)))
     ),
     Part.INITIALISER: lambda tree: _CONSTANT_INITIALISERS(tree) and "bias" not in ast.unparse(tree),
     Part.FREEZE: lambda tree: calls("requires_grad_")(tree) or assigns("requires_grad")(tree),
