@@ -2,7 +2,7 @@
 
 import ast
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 from torch import nn
@@ -41,19 +41,28 @@ def construction(modules: list[Child], start: Scope | None, scopes: list[Scope])
         start,
         start is not None and calls(type(modules[0].module).__name__)(start.tree),
     )
-    for (_, parent), (name, module) in pairwise(modules):
+    for (_, parent), (name, child) in pairwise(modules):
         if is_users := is_users_class(type(parent)):
             methods = list(scopes_of(type(parent)))
             assigned = search([*methods, *filter(None, [best])], assigns(name))
             best, scopes = assigned[0].assignment if assigned else best, [*methods, *scopes]
         # A library builds its own layers, but may be given whole blocks.
-        is_block = bool(list(module.children())) and not isinstance(module, CONTAINERS)
-        found: list[Scope] = []
+        is_block = bool(list(child.children())) and not isinstance(child, CONTAINERS)
         scopes = [best, best.function, *scopes] if best else scopes
-        if is_users or is_block or (is_users_container and isinstance(parent, CONTAINERS)):
-            found = _uses(type(module).__name__, best, scopes)
-        best, is_users_container = _in_turn(found, module, parent) if found else best, bool(found)
+        may_be_users = is_users or is_block or (is_users_container and isinstance(parent, CONTAINERS))
+        found = _call_of(child, parent, best, scopes) if may_be_users else None
+        best, is_users_container = found or best, found is not None
     return best
+
+
+def _call_of(module: nn.Module, parent: nn.Module, code: Scope | None, scopes: list[Scope]) -> Scope | None:
+    """An activation's class may be no more than a function's default. The layer before it then stands in."""
+    is_activation = isinstance(parent, nn.Sequential) and not list(module.parameters())
+    earlier = list(takewhile(lambda each: each is not module, parent.children())) if is_activation else []
+    for each in (module, *earlier[-1:]):
+        if found := _uses(type(each).__name__, code, scopes):
+            return _in_turn(found, each, parent)
+    return None
 
 
 def _uses(name: str, code: Scope | None, scopes: list[Scope]) -> list[Scope]:

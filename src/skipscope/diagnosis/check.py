@@ -60,6 +60,7 @@ class Part(Enum):
     FREEZE = auto()
     CAST = auto()
     """To half precision."""
+    CHECKPOINT = auto()
     ZERO_GRAD = auto()
     BACKWARD = auto()
     NOW = auto()

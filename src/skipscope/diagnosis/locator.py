@@ -45,8 +45,12 @@ _PATTERNS: dict[Part, Matches] = {
         isinstance(tree, ast.Call) and bool(re.search("LR($|On)|schedule", name_of(tree)))
     ),
     Part.INITIALISER: lambda tree: _CONSTANT_INITIALISERS(tree) and "bias" not in ast.unparse(tree),
-    Part.FREEZE: lambda tree: calls("requires_grad_")(tree) or assigns("requires_grad")(tree),
+    Part.FREEZE: lambda tree: (
+        (calls("requires_grad_")(tree) and bool(getattr(tree, "args", None)))
+        or assigns("requires_grad")(tree)
+    ),
     Part.CAST: lambda tree: isinstance(tree, ast.Attribute) and tree.attr in ("half", "float16", "bfloat16"),
+    Part.CHECKPOINT: calls("checkpoint", "checkpoint_sequential", "gradient_checkpointing_enable"),
     Part.ZERO_GRAD: calls("zero_grad"),
     Part.BACKWARD: calls("backward"),
 }

@@ -185,7 +185,9 @@ def cut_term(losses: LossGraph, network: Network) -> Fault | None:
 @CHECK.rule
 def cut_in_training(missing: MissingGradients, network: Network) -> Fault:
     """The recorded pass gives the inputs a gradient, which hides that a re-entrant checkpoint needs one."""
-    return CHECKPOINTED.at(network.row_near(missing.weights[0]), names=names_of(missing.weights))
+    return CHECKPOINTED.at(
+        network.row_near(missing.weights[0]), Part.CHECKPOINT, names=names_of(missing.weights)
+    )
 
 
 @CHECK.rule
