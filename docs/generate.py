@@ -13,7 +13,7 @@ from typing import get_args
 import jinja2
 
 from examples.findings import EXAMPLES
-from skipscope.diagnosis.check import Check, Message
+from skipscope.diagnosis.check import Check, Message, Stage
 from skipscope.diagnosis.exemptions import EXEMPTIONS
 from skipscope.diagnosis.judge import SEVERITIES
 from skipscope.diagnosis.rules import checks
@@ -149,7 +149,8 @@ def _exemptions(check: Check) -> Iterator[tuple[str, str]]:
         if any(covered := [each == severity for each in if_trial_learns]):
             yield "The fault is not extreme, and the trial learns.", _outcome(severity, covered)
     for exemption in EXEMPTIONS:
-        covered = [bool(exemption.covers & {check, each, each.harm}) for each in messages]
+        is_of_depth = check.stage >= Stage.DEGREE  # only then is it known whether the weights are to blame
+        covered = [bool(exemption.covers & {check, each, is_of_depth and each.harm}) for each in messages]
         if any(covered):
             reason = " ".join((inspect.getdoc(exemption.applies) or "").split())
             yield reason, _outcome(exemption.at_most, covered)

@@ -9,6 +9,14 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
+def statements(node):
+    """All that may run, also inside functions. Two classes that hold each other name each other for mypy."""
+    for child in ast.iter_child_nodes(node):
+        if not (isinstance(child, ast.If) and ast.unparse(child.test).endswith("TYPE_CHECKING")):
+            yield child
+            yield from statements(child)
+
+
 def import_graph(package):
     """For each module in the folder `package`, the modules that it imports."""
     files = {
@@ -17,7 +25,7 @@ def import_graph(package):
     }
     graph = {name: set() for name in files}
     for name, file in files.items():
-        for node in ast.walk(ast.parse(file.read_bytes())):
+        for node in statements(ast.parse(file.read_bytes())):
             if isinstance(node, ast.Import):
                 graph[name] |= {alias.name for alias in node.names}
             elif isinstance(node, ast.ImportFrom):

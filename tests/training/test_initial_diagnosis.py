@@ -62,7 +62,7 @@ def test_the_trial_takes_the_steps_that_the_run_takes(blobs):
 def test_a_bad_rate_is_a_fault_of_the_set_up_and_gets_a_flag(repair):
     run, said = train("mlp-3", "digits", epochs=2, batch_size=32, lr=3, repair=repair, options={"width": 32})
     assert "Warning: the set-up is failing before training.\nThe learning rate of 3 is too high" in said
-    assert "Fix: start again with --lr 0.00" in said
+    assert "Fix: Start again with --lr 0.0" in said
     assert "repair=True" not in said
     assert "training loop" not in str(run.diagnosis.unchecked)
 

@@ -28,18 +28,18 @@ from tests.watching.loops import (
 @pytest.mark.parametrize(
     "target",
     [
-        "run_as_trial.examine",
-        "layer_samples.SampledRows",
-        "loop.ModelRun.take_step",
-        "copies.Copies.keep",
-        "outputs.WatchReport.save",
+        "watching.run_as_trial.examine",
+        "watching.layer_samples.SampledRows",
+        "watching.loop.ModelRun.take_step",
+        "replay.copies.Copies.keep",
+        "watching.outputs.WatchReport.save",
     ],
 )
 def test_a_fault_of_the_watchers_own_is_told_once_and_the_training_goes_on(
     target, monkeypatch, caplog, tmp_path
 ):
     alone = from_seed(repeated(usual))
-    monkeypatch.setattr(f"skipscope.watching.{target}", lambda *args, **kwargs: 1 / 0)
+    monkeypatch.setattr(f"skipscope.{target}", lambda *args, **kwargs: 1 / 0)
     with skipscope.watch(out=tmp_path, every=5) as run:
         torch.testing.assert_close(from_seed(repeated(usual)), alone, rtol=0, atol=0)
     (record,) = caplog.records

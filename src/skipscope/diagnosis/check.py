@@ -25,7 +25,7 @@ class Stage(IntEnum):
     DEGREE = auto()
     """The risk score, or the trial and its remedies, decide whether it counts."""
     LAST_RESORT = auto()
-    """It counts only if no other explains a failure."""
+    """It counts only if it is worse than every other fault that stops learning."""
 
 
 class Harm(Enum):

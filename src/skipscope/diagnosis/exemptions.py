@@ -1,4 +1,4 @@
-"""Every case in which the judge lets a fault count for less. Each names a benchmark case that needs it."""
+"""Every case in which the judge lets a fault count for less. Each has a case whose result it changes."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -39,7 +39,9 @@ _NORMALISED_RMS = 0.5
 """A norm's output is still of ordinary size from here on."""
 _TOLERATED_CHAOS, _CHAOS_MARGIN = 2000, 4
 """MobileNet and Inception start with a nonlinearity coefficient of up to 1,000. The margin is in log-odds."""
-_MANY_CONVOLUTIONS, _MANY_SKIPS, _WIDE_RESNET = 16, 4, 1024
+_MANY_CONVOLUTIONS, _MANY_SKIPS = 16, 4
+"""Chaos that builds up over fewer convolutions is steeper, and such networks fail in the survey."""
+_HUGE_GAIN = 8
 _SHALLOW_MARGIN = 3
 
 Condition = Callable[..., bool]
@@ -51,14 +53,15 @@ class Exemption(NamedTuple):
     covers: frozenset[Check | Message | Harm]
     at_most: Severity | None
     """With None, the fault is not reported."""
-    case: str
+    case: str | None
+    """Its words in `benchmarks/findings.json`. Any other has one in `tests/diagnosis/test_exemptions.py`."""
 
 
 EXEMPTIONS: list[Exemption] = []
 
 
 def _exempts(
-    *covers: Check | Message | Harm, at_most: Severity | None = None, case: str
+    *covers: Check | Message | Harm, at_most: Severity | None = None, case: str | None = None
 ) -> Callable[[Condition], Condition]:
     def add(applies: Condition) -> Condition:
         EXEMPTIONS.append(Exemption(applies, frozenset(covers), at_most, case))
@@ -71,44 +74,39 @@ def _fails(trial: TrialResult | None) -> bool:
     return trial is not None and trial.fails
 
 
-@_exempts(Harm.DEGREE, case="")
-@_exempts(oversized_head.CHECK, at_most="note", case="")
+@_exempts(Harm.DEGREE, case="stock cait_xxs24_224")
+@_exempts(oversized_head.CHECK, at_most="note", case="survey residual 31")
 def weights_acquitted(fault: Fault, acquittal: Acquittal) -> bool:
     """The set-up learns with these weights, at its own rate or at another."""
     return True
 
 
-@_exempts(dead_units.MOSTLY_OFF, low_precision.LOST_EPS, unbalanced_loss.STIFF, case="")
+@_exempts(dead_units.MOSTLY_OFF, low_precision.LOST_EPS, unbalanced_loss.STIFF)
 def trial_learns(fault: Fault, trial: TrialResult) -> bool:
-    """The trial learns all the same."""
+    """The fault would stop most runs, but the trial learns."""
     return trial.learns
 
 
-@_exempts(
-    exploding_activations.CHECK,
-    dead_units.FEW,
-    token_collapse.DEEP_POST_NORM,
-    case="",
-)
+@_exempts(exploding_activations.CHECK, dead_units.FEW, token_collapse.DEEP_POST_NORM)
 def trained_weights(fault: Fault, network: Network) -> bool:
     """The weights are trained, so they have got past the faults of a start, and are confident by design."""
     return network.is_trained
 
 
-@_exempts(input_scale.CHECK, case="")
+@_exempts(input_scale.CHECK)
 def trained_on_these_inputs(fault: Fault, network: Network, trial: TrialResult | None) -> bool:
     """Trained weights have adapted to the scale of their inputs."""
     return network.is_trained and not _fails(trial)
 
 
-@_exempts(not_updated.LEFT_OUT, not_updated.RATE_ZERO, stuck.CUT_OFF, at_most="note", case="")
+@_exempts(not_updated.LEFT_OUT, not_updated.RATE_ZERO, stuck.CUT_OFF, at_most="note")
 def backbone_left_alone(fault: Fault, network: Network, trial: TrialResult | None) -> bool:
     """The weights that stay are a trained backbone, which is probably left alone on purpose."""
     is_backbone = set(fault.values["names"]) <= trained_parameters(network.graph)
     return fault.values["may_be_meant"] and is_backbone and not _fails(trial)
 
 
-@_exempts(stuck.CUT_OFF, case="")
+@_exempts(stuck.CUT_OFF)
 def target_network(fault: Fault) -> bool:
     """The weights are much like some that learn, as a target network's or a teacher's are."""
     cut, learning = fault.values["weights"], fault.values["learning"]
@@ -124,7 +122,7 @@ def target_network(fault: Fault) -> bool:
     )
 
 
-@_exempts(oversized_head.CHECK, case="")
+@_exempts(oversized_head.CHECK)
 def trained_head(fault: Fault, network: Network) -> bool:
     """A trained head is confident by design."""
     assert network.head
@@ -132,7 +130,7 @@ def trained_head(fault: Fault, network: Network) -> bool:
     return found == "trained" or (network.is_trained and found is not None)
 
 
-@_exempts(bottleneck.NARROW, case="")
+@_exempts(bottleneck.NARROW, case="stock vae_two_latents")
 def narrow_code(fault: Fault, network: Network, trial: TrialResult | None) -> bool:
     """An autoencoder's narrow code is its purpose."""
     graph = network.graph
@@ -141,19 +139,19 @@ def narrow_code(fault: Fault, network: Network, trial: TrialResult | None) -> bo
     return fault.values["kept"] > 1 and (restores or samples) and not _fails(trial)
 
 
-@_exempts(norm_eps.CHECK, at_most="note", case="")
+@_exempts(norm_eps.CHECK, at_most="note")
 def eps_compensated(fault: Fault, risk: Risk) -> bool:
     """The signal is large enough to come through the norms at an ordinary size."""
     return risk.verdict == "healthy" and all(row.rms >= _NORMALISED_RMS for row in fault.values["rows"])
 
 
-@_exempts(dropout_noise.CHECK, case="")
+@_exempts(dropout_noise.CHECK)
 def dropout_in_branches(fault: Fault, network: Network, trial: TrialResult | None) -> bool:
     """Skip connections carry the signal round the dropouts, whose noise training outgrows."""
     return network.kept_by_dropout > MILD_DROPOUT and network.has_skips and not _fails(trial)
 
 
-@_exempts(slow_learning.CHECK, case="")
+@_exempts(slow_learning.CHECK, case="survey convolutional 44")
 def shallow(fault: Fault, network: Network, blame: Blame, remedies: Remedies | None) -> bool:
     """A shallow network only needs more steps, unless its score is high and a remedy helps."""
     tried_in_vain = remedies is not None and bool(remedies.results) and not remedies.cure
@@ -167,7 +165,7 @@ def _tolerates_chaos(network: Network, response: Response, blame: Blame, trial: 
     return is_usual and is_moderate and not (blame.is_proven or _fails(trial))
 
 
-@_exempts(Harm.DEGREE, at_most="note", case="")
+@_exempts(Harm.DEGREE, at_most="note", case="stock efficientnet_b0")
 def normalised_convolutions(
     fault: Fault, network: Network, response: Response, blame: Blame, trial: TrialResult | None
 ) -> bool:
@@ -177,24 +175,22 @@ def normalised_convolutions(
     return (is_residual or blame.verdict != "failing") and _tolerates_chaos(network, response, blame, trial)
 
 
-@_exempts(oversized_head.CHECK, at_most="note", case="")
+@_exempts(oversized_head.CHECK, at_most="note", case="stock inception_v3_torchvision")
 def head_after_chaos(fault: Fault, facts: Facts) -> bool:
-    """Such a network's head may magnify a little."""
-    return fault.values["gain"] < 8 and bool(facts.call(normalised_convolutions, fault))
+    """The head of a normalised convolutional network, such as Inception, magnifies only a little."""
+    return fault.values["gain"] < _HUGE_GAIN and bool(facts.call(normalised_convolutions, fault))
 
 
-@_exempts(Harm.DEGREE, at_most="at_risk", case="")
+@_exempts(Harm.DEGREE, at_most="at_risk", case="stock deeplabv3_plus")
 def plain_normalised_convolutions(
     fault: Fault, network: Network, response: Response, blame: Blame, trial: TrialResult | None
 ) -> bool:
-    """They train without skip connections too, though slowly."""
+    """Normalised convolutional networks that start chaotic train without skip connections too, but slowly."""
     return _tolerates_chaos(network, response, blame, trial)
 
 
-@_exempts(Harm.DEGREE, at_most="at_risk", case="")
-def wide_residual_network(
-    fault: Fault, network: Network, response: Response, blame: Blame, trial: TrialResult | None
-) -> bool:
-    """ResNet-101 and -152 start chaotic, and are known to train given a warm-up."""
+@_exempts(Harm.DEGREE, at_most="at_risk")
+def residual_chaos(fault: Fault, network: Network, blame: Blame, trial: TrialResult | None) -> bool:
+    """Chaos is a residual network's only fault. ResNet-152 starts so, and trains given a warm-up."""
     only_chaos = blame.score < blame.contributions.get("log_nlc", 0) - _CHAOS_MARGIN
-    return only_chaos and response.width >= _WIDE_RESNET and network.has_skips and not _fails(trial)
+    return only_chaos and network.has_skips and not _fails(trial)

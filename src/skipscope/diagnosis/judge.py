@@ -1,6 +1,7 @@
 """Runs the rules, gives each fault its severity, and leaves out the effects of another."""
 
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple, Protocol, TypeVar, get_args
 
@@ -65,17 +66,23 @@ class Judge:
         """A failure explains all that the later checks could find."""
 
     def run(self, stage: Stage) -> None:
-        if stage == Stage.LAST_RESORT and self.causes:
-            return
         for check in (each for each in checks().values() if each.stage == stage):
             self.has_ended = any(self._ends(each, stage) for each in self.found)
             if self.has_ended:
                 return
             self.reached.add(check.code)
-            causes = [each.severity for each in self.found if check.code in each.check.explains]
-            if set(causes) <= {"note"}:
+            if (hidden := self._hidden_up_to(check)) != "failing":
                 judged = first_fault(check, self.facts)
-                self.found += [judged] if judged and not (causes and judged.severity == "note") else []
+                is_new = judged and (hidden is None or _rank(judged.severity) > _rank(hidden))
+                self.found += [judged] if judged and is_new else []
+
+    def _hidden_up_to(self, check: Check) -> Severity | None:
+        """A note hides only notes. A last resort gives way to any cause that is as severe."""
+        causes = [each.severity for each in self.found if check.code in each.check.explains]
+        if set(causes) - {"note"}:
+            return "failing"
+        causes += [each.severity for each in self.causes if check.stage == Stage.LAST_RESORT]
+        return max(causes, key=_rank, default=None)
 
     def _ends(self, judged: Judged, stage: Stage) -> bool:
         """An ignored fault may be harmless, so the checks go on past it for as long as they are sound."""
@@ -149,9 +156,9 @@ def in_a_run(
 ) -> tuple[Finding, ...]:
     """Each code once. A mistake in the loop explains whatever was only forecast from the run's start."""
     unique = {each.code: each for each in start if not loop or is_mistake(each)}
-    for each in later:  # it knows its step, but is less exact if it is about the network and names no layer
-        if each.layer or each.subject != "network" or each.code not in unique:
-            unique[each.code] = each
+    for each in later:  # it knows its step, but says less if it is about the network and names no layer
+        says_less = each.code in unique and each.subject == "network" and not each.layer
+        unique[each.code] = replace(unique[each.code], step=each.step) if says_less else each
     own = {each.code: each for each in loop}
     return by_severity((own | unique | own).values())
 

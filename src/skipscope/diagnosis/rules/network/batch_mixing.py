@@ -18,6 +18,7 @@ CHECK = Check(
         "chaos",
         "rank_collapse",
         "vanishing_gradients",
+        "slow_learning",
     ),
 )
 MIXED = Message(

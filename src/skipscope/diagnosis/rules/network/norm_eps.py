@@ -8,7 +8,7 @@ CHECK = Check(
     __name__,
     Stage.MISTAKE,
     after="bottleneck",
-    explains=("dead_units", "vanishing_activations", "collapse", "vanishing_gradients"),
+    explains=("dead_units", "vanishing_activations", "collapse", "vanishing_gradients", "slow_learning"),
     is_repairable=True,
 )
 HUGE = Message(

@@ -15,8 +15,13 @@ CHECK = Check(
     Stage.DEGREE,
     after="oversized_head",
     explains=(
-        *("exploding_activations", "saturated_units", "vanishing_activations", "collapse"),
-        *("chaos", "rank_collapse", "vanishing_gradients"),
+        "exploding_activations",
+        "saturated_units",
+        "vanishing_activations",
+        "collapse",
+        "chaos",
+        "rank_collapse",
+        "vanishing_gradients",
     ),
     is_repairable=True,
 )

@@ -8,7 +8,7 @@ from skipscope.diagnosis.collectors.response import LEARNING_RATE, Response
 from skipscope.diagnosis.collectors.suspicion import Blame
 from skipscope.trials.result import TrialResult
 
-CHECK = Check(__name__, Stage.LAST_RESORT, explains=("not_learning",), is_repairable=True)
+CHECK = Check(__name__, Stage.LAST_RESORT, is_repairable=True)
 SLOW = Message(
     Harm.DEGREE,
     "The network will learn slowly, as seen at {{ row|layer }}: "

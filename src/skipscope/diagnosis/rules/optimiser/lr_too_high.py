@@ -24,9 +24,10 @@ CONFIRMATION = (
 def rate_remedy(in_python: str) -> str:
     """A command's flag stands for the rates. `repair` has already searched for the best ones."""
     return (
-        "{% if interface in ('command', 'train') %}{{ 'Pass' if cure or is_searched is defined else 'Try' }} "
-        "--lr {{ better|rate_flag(trial.lr)|spec('g') }}"
-        "{{ ', or --steps if the run is much longer' if is_assumed }}."
+        "{% set flag = better|rate_flag(trial.lr)|spec('g') %}"
+        "{% if interface == 'train' %}Start again with --lr {{ flag }}, or lr={{ flag }}."
+        "{% elif interface == 'command' %}{{ 'Pass' if cure or is_searched is defined else 'Try' }} --lr "
+        "{{ flag }}{{ ', or --steps if the run is much longer' if is_assumed }}."
         "{% elif is_searched is defined %}Use a rate of about {{ better|rates }}."
         "{% else %}" + in_python + ".{% endif %} {{ search if is_searched is undefined }}"
     )
@@ -35,7 +36,8 @@ def rate_remedy(in_python: str) -> str:
 TOO_HIGH = Message(
     Harm.DEFINITE,
     "The learning rate of {{ trial.lr|rates }} is too high: {{ trial|outcome }}.{% if update %} The first "
-    "step alone changes the weights by {{ update|share }}.{% endif %}" + CONFIRMATION,
+    "step alone changes the weights by {% if update < 2 %}{{ update|percent }}"
+    "{% else %}{{ update|number }} times their size{% endif %}.{% endif %}" + CONFIRMATION,
     rate_remedy("Lower it to about {{ better|rates }}{{ ', or add a warm-up' if not warms_up }}"),
 )
 MOMENTUM = Message(

@@ -9,7 +9,7 @@ from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.remedies import Remedies
 from skipscope.trials.result import TrialResult
 
-CHECK = Check(__name__, Stage.LAST_RESORT)
+CHECK = Check(__name__, Stage.LAST_RESORT, after="slow_learning")
 NO_CAUSE = Message(
     Harm.MILD,
     "The set-up learns little or nothing{{ in_trial }}: {{ trial|outcome }}. The gradient reaches the "
