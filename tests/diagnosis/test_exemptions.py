@@ -103,17 +103,17 @@ def residual_chaos():
         x = first(x)
         for branch in branches:
             x = F.batch_norm(x + branch(x), None, None, training=True).relu()
-        return head(F.layer_norm(x, (256,)))
+        return head(F.layer_norm(x, (512,)))
 
     def branch():
-        norms = [nn.BatchNorm1d(256) for _ in range(2)]
-        return nn.Sequential(nn.Linear(256, 256), norms[0], nn.ReLU(), nn.Linear(256, 256), norms[1])
+        norms = [nn.BatchNorm1d(512) for _ in range(2)]
+        return nn.Sequential(nn.Linear(512, 512), norms[0], nn.ReLU(), nn.Linear(512, 512), norms[1])
 
     return Net(
         run,
-        first=nn.Linear(64, 256),
+        first=nn.Linear(64, 512),
         branches=nn.ModuleList(branch() for _ in range(30)),
-        head=nn.Linear(256, 10),
+        head=nn.Linear(512, 10),
     ), {}
 
 
