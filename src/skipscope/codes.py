@@ -13,8 +13,9 @@ def all_codes() -> dict[str, str]:
     return {each.stem: each.parent.name for each in files}
 
 
-def known_codes(given: str | Iterable[str]) -> frozenset[str]:
+def known_codes(given: str | Iterable[str] | None) -> frozenset[str]:
     """The codes to ignore, as a user has typed them: in either case, and with hyphens or underscores."""
+    given = () if given is None else given
     names = [given] if isinstance(given, str) else list(given) if isinstance(given, Iterable) else [given]
     if not all(isinstance(each, str) for each in names):
         raise InputError(f"ignore takes the codes of findings, such as ignore=['chaos'], not {given!r}.")

@@ -43,6 +43,14 @@ def test_a_failure_that_would_end_the_checks_hides_no_other_mistake():
     assert codes(tried(model, loss=loss, ignore=["bottleneck"])) == ["loss_mismatch"]
 
 
+def test_a_fault_that_is_ignored_does_not_explain_a_failed_trial():
+    model = network()
+    model[0].register_forward_hook(lambda *call: call[-1].detach())
+    optimizer = torch.optim.SGD(model.parameters(), 3000)
+    assert codes(diagnose(model, optimizer=optimizer)) == ["stuck"]
+    assert codes(diagnose(model, optimizer=optimizer, ignore=["stuck"])) == ["lr_too_high"]
+
+
 def test_nothing_is_judged_past_an_overflow():
     model = network()
     nn.init.constant_(model[0].bias, torch.inf)
@@ -54,21 +62,21 @@ def test_repair_leaves_the_weights_for_an_ignored_fault():
     assert not skipscope.repair(deep(), IMAGES[:64], labels=LABELS[:64], ignore=["collapse"]).changes
 
 
-def test_a_watch_does_not_tell_it(caplog):
+@pytest.mark.parametrize(("lr", "found"), [(3e-3, []), (1e-9, ["lr_too_low"])])
+def test_a_watch_tells_only_the_others(lr, found, caplog):
     model = network(nn.Dropout(0.1)).eval()
-    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    optimizer = torch.optim.Adam(model.parameters(), lr)
     with skipscope.watch(ignore=["eval_mismatch"]) as watched:
         for x, y in [*loader(), *loader()]:
             optimizer.zero_grad()
             F.cross_entropy(model(x), y).backward()
             optimizer.step()
-    assert (watched.verdict, watched.findings, caplog.text) == ("healthy", (), "")
+    assert codes(watched) == found and (watched.verdict == "healthy") != bool(found)
+    assert "eval_mismatch" not in caplog.text
     assert "eval_mismatch" in watched.report.unchecked[-1]
 
 
-@pytest.mark.parametrize(
-    ("given", "words"), [(["colapse"], "nearest are collapse"), ([3], "codes"), (None, "codes")]
-)
+@pytest.mark.parametrize(("given", "words"), [(["colapse"], "nearest are collapse"), ([3], "codes")])
 def test_what_is_no_code_is_refused(given, words):
     with pytest.raises(skipscope.InputError, match=words):
         skipscope.watch(ignore=given)

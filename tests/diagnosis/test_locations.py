@@ -1,5 +1,6 @@
 """A finding gives the user's own line, however the script is laid out."""
 
+import linecache
 import runpy
 import sys
 
@@ -96,6 +97,33 @@ class Net(nn.Module):
 
 model = Net()""",
     ),
+    "a block that is called in a loop": (
+        "collapse",
+        "model",
+        """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(64, 64), nn.ReLU()) for _ in range(20))
+        self.head = nn.Linear(64, 10)
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)  # here
+        return self.head(x)
+
+model = Net()""",
+    ),
+    "the initialiser that zeroes": (
+        "stuck",
+        "model",
+        USUAL["model"]
+        + """
+torch.empty(4).fill_(0)
+nn.init.zeros_(model[0].bias)
+nn.init.constant_(model[2].weight, 0.1)
+nn.init.constant_(model[0].weight, 0)  # here""",
+    ),
     "a library's block": (
         "batch_mixing",
         "model",
@@ -180,6 +208,43 @@ def test_a_missing_call_is_placed_at_the_step(tmp_path):
     script = "\n".join([START, *USUAL.values(), ENDS["watch"].replace("optimizer.zero_grad()", "pass")])
     (finding,) = run(tmp_path, script).findings
     assert (finding.code, finding.location.text) == ("stale_gradients", "optimizer.step()")
+
+
+def test_a_watch_quotes_the_branch_that_built_the_optimiser_though_the_file_has_changed(tmp_path):
+    script = """
+class Own(torch.optim.SGD):
+    def __init__(self, weights, lr):
+        super().__init__(weights, lr)
+
+with skipscope.watch() as found:
+    if loader:
+        optimizer = Own(model.parameters(), 300)  # here
+    else:
+        optimizer = Own(model.parameters(), 0.1)
+    open(__file__, "w").close()
+    __import__("linecache").checkcache()
+"""
+    loop = ENDS["watch"].partition("found:")[2]
+    found = run(tmp_path, "\n".join([START, *USUAL.values(), script, loop]))
+    assert "# here" in found.findings[0].location.text
+
+
+def test_a_notebooks_earlier_cell_is_searched(monkeypatch):
+    names = {"IMAGES": IMAGES, "LABELS": LABELS, "__name__": "__main__"}
+    parts = USUAL | {"optimizer": CASES["the optimiser that is used"][2]}
+    for index, cell in enumerate([START, *parts.values(), ENDS["diagnose"]]):
+        monkeypatch.setitem(
+            linecache.cache, name := f"<cell {index}>", (len(cell), None, cell.splitlines(True), name)
+        )
+        exec(compile(cell, name, "exec"), names)
+    assert "# here" in names["found"].findings[0].location.text
+
+
+def test_source_that_cannot_be_searched_costs_no_finding(tmp_path, monkeypatch):
+    monkeypatch.setattr("skipscope.diagnosis.locator.search", lambda *_: 1 / 0)
+    parts = USUAL | {"optimizer": CASES["the optimiser that is used"][2]}
+    finding = run(tmp_path, "\n".join([START, *parts.values(), ENDS["diagnose"]])).findings[0]
+    assert finding.code == "lr_too_high" and "skipscope.diagnose(" in finding.location.text
 
 
 def test_code_without_a_file_has_no_line_of_its_own():

@@ -71,6 +71,7 @@ def test_a_repair_gives_the_rate_and_each_remedy_once():
     )
     assert "train at a rate of 0.03" in str(result).splitlines()[0]
     assert (str(result).count("Lower it."), str(result).count("\ntrial")) == (1, 1)
+    assert "Unchanged" in result.to_html() and "Before" not in result.to_html() and result.plot().axes
 
 
 def test_a_run_that_diverges_does_not_flatten_its_remedy():

@@ -17,6 +17,7 @@ from skipscope._utils.global_state import set_to
 from skipscope._utils.user_code import is_users_file
 from skipscope.capture.passive import PassiveRecorder
 from skipscope.capture.portable import CASTS, is_pytorchs, widened
+from skipscope.capture.source import line_at
 from skipscope.capture.tracker import REPLAYED_LINE
 from skipscope.graph import ModuleCall, Value
 from skipscope.graph.nodes import Line, substitute
@@ -126,7 +127,7 @@ def _step_of(node: fx.Node, module: fx.GraphModule) -> _Step:
         frames.append(_Frame(call, variable, tuple(path)))
     gives_value = isinstance(node.meta.get("example_value"), _VALUES)
     stack = re.findall(r'File "(.+)", line (\d+)', node.stack_trace or "")
-    line = next((Line(file, int(number)) for file, number in reversed(stack) if is_users_file(file)), None)
+    line = next((line_at(file, int(number)) for file, number in reversed(stack) if is_users_file(file)), None)
     return _Step(node, target, node.args, node.kwargs, tuple(frames), gives_value, line)
 
 

@@ -37,22 +37,25 @@ def construction(modules: list[Child], start: Scope | None, scopes: list[Scope])
         start: The code that has built the first.
         scopes: Where else to look.
     """
-    best, is_users_container = (
-        start,
-        start is not None and calls(type(modules[0].module).__name__)(start.tree),
-    )
+    best = start
+    is_call = best is not None and calls(type(modules[0].module).__name__)(best.tree)
     for (_, parent), (name, child) in pairwise(modules):
-        if is_users := is_users_class(type(parent)):
+        if is_users_class(type(parent)):
             methods = list(scopes_of(type(parent)))
-            assigned = search([*methods, *filter(None, [best])], assigns(name))
-            best, scopes = assigned[0].assignment if assigned else best, [*methods, *scopes]
-        # A library builds its own layers, but may be given whole blocks.
-        is_block = bool(list(child.children())) and not isinstance(child, CONTAINERS)
+            scopes = [*methods, *scopes]
+            if assigned := search([*methods, *filter(None, [best])], assigns(name)):
+                best = assigned[0].assignment
+        elif not ((is_call and isinstance(parent, CONTAINERS)) or _is_block(child)):
+            is_call = False  # a library builds its own layers, but may be given whole blocks
+            continue
         scopes = [best, best.function, *scopes] if best else scopes
-        may_be_users = is_users or is_block or (is_users_container and isinstance(parent, CONTAINERS))
-        found = _call_of(child, parent, best, scopes) if may_be_users else None
-        best, is_users_container = found or best, found is not None
+        call = _call_of(child, parent, best, scopes)
+        best, is_call = call or best, call is not None
     return best
+
+
+def _is_block(module: nn.Module) -> bool:
+    return bool(list(module.children())) and not isinstance(module, CONTAINERS)
 
 
 def _call_of(module: nn.Module, parent: nn.Module, code: Scope | None, scopes: list[Scope]) -> Scope | None:
@@ -99,7 +102,10 @@ def _extends(statement: ast.AST, name: str) -> bool:
 
 
 def _in_turn(found: list[Scope], module: nn.Module, parent: nn.Module) -> Scope:
-    """The call that has built a module, of all those of its class. One in a loop has built several."""
+    """The call that has built a module, of all those of its class.
+
+    The calls before a loop have built the first modules, those after it the last, and the loop all others.
+    """
     alike = [each for each in parent.modules() if type(each) is type(module) and each is not parent]
     index = next((index for index, each in enumerate(alike) if each is module), 0)
     repeated = next((place for place, each in enumerate(found) if any(each.around(*_LOOPS))), len(found) - 1)

@@ -7,13 +7,14 @@ import inspect
 import linecache
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from skipscope._utils.global_state import isolated
 from skipscope._utils.user_code import is_users_class, is_users_file, is_users_function, is_users_module
 from skipscope.graph.nodes import Line
 
@@ -27,7 +28,8 @@ Matches = Callable[[ast.AST], bool]
 class Scope:
     """A piece of a file: a module's top level, a function, a statement or an expression."""
 
-    file: str
+    origin: Line
+    """Any line of its file."""
     tree: ast.AST
     names: Mapping[str, Any]
     """The globals of its module."""
@@ -37,7 +39,8 @@ class Scope:
     def line(self) -> Line:
         """For a call that starts with a long expression, that of the name which it calls."""
         called = self.tree.func if isinstance(self.tree, ast.Call) else None
-        return Line(self.file, getattr(called, "end_lineno", None) or getattr(self.tree, "lineno", 1))
+        number = getattr(called, "end_lineno", None) or getattr(self.tree, "lineno", 1)
+        return self.origin._replace(number=number)
 
     def walk(self) -> Iterator[Scope]:
         """All inside it, in the order of the text. A module's functions and classes are only run if named."""
@@ -48,7 +51,7 @@ class Scope:
             is_definition = isinstance(scope.tree, (*_FUNCTIONS, ast.ClassDef))
             if not (is_definition and isinstance(self.tree, ast.Module)):
                 inner = [
-                    Scope(self.file, each, self.names, scope) for each in ast.iter_child_nodes(scope.tree)
+                    Scope(self.origin, each, self.names, scope) for each in ast.iter_child_nodes(scope.tree)
                 ]
                 pending += inner[::-1]
 
@@ -75,11 +78,12 @@ class Scope:
 
     @property
     def targets(self) -> frozenset[str]:
-        """The names to which its statement assigns."""
+        """The names to which its statement assigns, or else the items, as in `loaders["train"]`."""
         tree = self.statement.tree
         given = tree.targets if isinstance(tree, ast.Assign) else [getattr(tree, "target", None)]
         parts = (each for target in filter(None, given) for each in ast.walk(target))
-        return frozenset(name_of(each) for each in parts if isinstance(getattr(each, "ctx", None), ast.Store))
+        stored = (each for each in parts if isinstance(getattr(each, "ctx", None), ast.Store))
+        return frozenset(name_of(each) or ast.unparse(each) for each in stored)
 
     def referred(self) -> Iterator[Scope]:
         """The user's functions that it names, and the methods of the classes that it names or lies in."""
@@ -108,16 +112,17 @@ class Caller(NamedTuple):
         return statement_at(self.line, self.names)
 
 
-def callers(outermost: CodeType | None = None) -> Iterator[Caller]:
-    """The running calls of the user's code, from the innermost out to the call of `outermost`.
+def line_at(file: str, number: int) -> Line:
+    return Line(file, number, linecache.getlines(file))
 
-    Their files are read now, since they may be edited before a long run has a finding that quotes them.
-    """
+
+def callers(outermost: CodeType | None = None, without: Container[CodeType] = ()) -> Iterator[Caller]:
+    """The running calls of the user's code, from the innermost out to the call of `outermost`."""
     frame = sys._getframe().f_back
-    while frame and frame.f_code is not outermost:
-        file = frame.f_code.co_filename
-        if is_users_file(file) and linecache.getlines(file):  # generated code has no text
-            yield Caller(Line(file, frame.f_lineno), frame.f_globals)
+    while frame and (code := frame.f_code) is not outermost:
+        if is_users_file(code.co_filename) and code not in without:
+            line = line_at(code.co_filename, frame.f_lineno)
+            yield from [Caller(line, frame.f_globals)] if line.source else ()  # generated code has no text
         frame = frame.f_back
 
 
@@ -125,11 +130,26 @@ def running_line(outermost: CodeType | None = None) -> Line | None:
     return next((each.line for each in callers(outermost)), None)
 
 
+def building_line(instance: object) -> Line | None:
+    """The running line that builds an object. Call it from inside one of its constructors."""
+    constructors = (vars(kind).get("__init__") for kind in type(instance).__mro__)
+    own = [each.__code__ for each in constructors if type(each) is FunctionType]
+    return next((each.line for each in callers(without=own)), None)
+
+
+def earlier_cells(caller: Caller) -> Iterator[Scope]:
+    """Those of a notebook, the latest first. Their text is known, but lies in no file."""
+    if "__file__" not in caller.names:
+        entries = reversed(list(linecache.cache.items()))
+        files = [file for file, entry in entries if entry[1:2] == (None,) and is_users_file(file)]
+        yield from (_module_scope(line_at(file, 1), caller.names) for file in files)
+
+
 def statement_at(line: Line, names: Mapping[str, Any]) -> Scope | None:
     """The innermost that holds the line. None if the file cannot be read."""
-    scope = _module_scope(line.file, names)
+    scope = _module_scope(line, names)
     while inner := next((each for each in _statements(scope.tree) if _holds(each, line.number)), None):
-        scope = Scope(line.file, inner, names, scope)
+        scope = Scope(line, inner, names, scope)
     return scope if scope.parent else None
 
 
@@ -140,10 +160,10 @@ def scopes_of(item: Any) -> Iterator[Scope]:
         methods = (each for kind in own for each in vars(kind).values() if type(each) is FunctionType)
         yield from (scope for each in methods for scope in scopes_of(each))
     elif type(item) is FunctionType and is_users_function(function := inspect.unwrap(item)):
-        line = Line(function.__code__.co_filename, function.__code__.co_firstlineno)
+        line = line_at(function.__code__.co_filename, function.__code__.co_firstlineno)
         yield from filter(None, [statement_at(line, function.__globals__)])
     elif type(item) is ModuleType and is_users_module(item):
-        yield _module_scope(getattr(item, "__file__", ""), vars(item))
+        yield _module_scope(line_at(getattr(item, "__file__", ""), 1), vars(item))
 
 
 def search(scopes: Iterable[Scope], matches: Matches) -> list[Scope]:
@@ -178,14 +198,14 @@ def assigns(name: str) -> Matches:
     return matches
 
 
-def _module_scope(file: str, names: Mapping[str, Any]) -> Scope:
-    return Scope(file, _parsed("".join(linecache.getlines(file))), names)
+def _module_scope(line: Line, names: Mapping[str, Any]) -> Scope:
+    return Scope(line, _parsed("".join(line.source)), names)
 
 
 @lru_cache(maxsize=32)
 def _parsed(text: str) -> ast.Module:
     try:
-        return ast.parse(text)
+        return isolated(lambda: ast.parse(text))  # where it does not repeat the compiler's warnings
     except (SyntaxError, ValueError, RecursionError):  # it has been edited since it was run
         return ast.Module([], [])
 

@@ -127,7 +127,7 @@ class CheckFlags:
     def __post_init__(self) -> None:
         if self.strict and not self.check:
             raise InputError("--strict changes what --check lets pass. Pass --check --strict.")
-        self.ignored = known_codes(self.ignore or ())
+        self.ignored = known_codes(self.ignore)
 
     def status(self, *verdicts: str | None) -> int:
         failed = ("failing", "at_risk") if self.strict else ("failing",)

@@ -55,8 +55,9 @@ class Part(Enum):
     LOSS = auto()
     OPTIMIZER = auto()
     SCHEDULER = auto()
-    INITIALISER = auto()
-    """It sets weights to a constant."""
+    ZEROS = auto()
+    CONSTANT = auto()
+    """An initialiser that sets weights to a constant, as `ZEROS` does to zero."""
     FREEZE = auto()
     CAST = auto()
     """To half precision."""

@@ -58,6 +58,11 @@ class Examination:
         cure = self.remedies.cure
         return cure if cure and not cure.trial.new_weights else None
 
+    @property
+    def ignored(self) -> tuple[str, ...]:
+        """The sentence that names the ignored faults, if any were found."""
+        return what_was_ignored((each.code for each in self.judge.found), self.judge.ignored)
+
     def diagnosis(self) -> Diagnosis:
         """Without the prediction."""
         facts = self.judge.facts
@@ -70,8 +75,7 @@ class Examination:
             trial=self.trial.trial if self.trial else None,
             remedy_trials=tuple(each.trial for each in self.remedies.results),
             checked=self.checked,
-            unchecked=self.unchecked
-            + what_was_ignored((each.code for each in self.judge.found), self.judge.ignored),
+            unchecked=self.unchecked + self.ignored,
         )
 
     def _notes(self, network: Network) -> Iterator[str]:
@@ -109,14 +113,16 @@ def examine(
         require_loss(facts)
         judge = Judge(facts, ignored)
         judge.run(Stage.BEFORE_TRIAL)
-        if facts[TrainingSetup].optimizers and facts[Network].can_train and not judge.is_stopped:
+        if facts[TrainingSetup].optimizers and facts[Network].can_train and not judge.has_ended:
             result = (trial or partial(run_trial, progress=progress))(facts)
             facts.add(result, *result.last_pass)
         judge.run(Stage.MISTAKE)
-        is_unexplained = (first := facts.get(TrialResult)) is not None and first.fails and not judge.causes
+        is_unexplained = (
+            (first := facts.get(TrialResult)) is not None and first.fails and not judge.explains_failure
+        )
         if is_unexplained:
             facts.add(try_remedies(facts, budget, new_weights=new_weights, progress=progress))
-        if not judge.is_stopped:
+        if not judge.has_ended:
             facts.add(blame_or_acquittal(facts, is_unexplained=is_unexplained))
         judge.run(Stage.DEGREE)
         judge.run(Stage.LAST_RESORT)

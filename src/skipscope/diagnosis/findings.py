@@ -54,7 +54,7 @@ def _ranked_fixes(fault: Fault, facts: Facts) -> tuple[Fix, ...]:
         if (result := _trial_of(fix, remedies)) is None:
             ranks[fix] = 1
             continue
-        before, after = final(own.trial.losses), final(result.trial.losses)
+        before, after = final(own.trial.losses[: len(result.trial.losses)]), final(result.trial.losses)
         tried = replace(fix, loss_before=before, loss_after=after, group_lrs=result.trial.lr)
         ranks[tried] = 0 if result.improves_on(own) or result.is_clearly_better_than(own) else 2
     return tuple(sorted(ranks, key=ranks.__getitem__))

@@ -55,19 +55,16 @@ Found = TypeVar("Found", bound=_HasSeverity)
 
 
 class Judge:
-    """An ignored fault is still looked for, so that its effects are not reported in its place."""
+    """An ignored fault is still looked for, so that it hides its own effects. It hides nothing else."""
 
     def __init__(self, facts: Facts, ignored: Collection[str] = ()) -> None:
         self.facts, self.ignored = facts, ignored
         self.found: list[Judged] = []
         self.reached: set[str] = set()
         """The codes of the checks that have run, or whose fault another explains."""
-        self.has_ended = False
-        """A failure explains all that the later checks could find."""
 
     def run(self, stage: Stage) -> None:
         for check in (each for each in checks().values() if each.stage == stage):
-            self.has_ended = any(self._ends(each, stage) for each in self.found)
             if self.has_ended:
                 return
             self.reached.add(check.code)
@@ -81,26 +78,20 @@ class Judge:
         causes = [each.severity for each in self.found if check.code in each.check.explains]
         if set(causes) - {"note"}:
             return "failing"
-        causes += [each.severity for each in self.causes if check.stage == Stage.LAST_RESORT]
+        causes += [
+            each.severity for each in self.found if check.stage == Stage.LAST_RESORT and stops_learning(each)
+        ]
         return max(causes, key=_rank, default=None)
 
-    def _ends(self, judged: Judged, stage: Stage) -> bool:
-        """An ignored fault may be harmless, so the checks go on past it for as long as they are sound."""
-        if not (judged.check.explains_all and judged.severity == "failing"):
-            return False
-        trial = self.facts.get(TrialResult)
-        may_go_on = stage <= Stage.MISTAKE or (trial is not None and trial.learns)
-        return not (judged.code in self.ignored and may_go_on and self.facts[Network].is_finite)
+    @property
+    def has_ended(self) -> bool:
+        """Whether a failure explains all that later checks could find, or leaves them no finite numbers."""
+        fatal = {each.code for each in self.found if each.check.explains_all and each.severity == "failing"}
+        return bool(fatal) and not (fatal <= set(self.ignored) and self.facts[Network].is_finite)
 
     @property
-    def is_stopped(self) -> bool:
-        """Whether a failure has been found that would spoil a trial."""
-        return any(self._ends(each, Stage.MISTAKE) for each in self.found)
-
-    @property
-    def causes(self) -> list[Judged]:
-        """The faults that would explain a failed trial."""
-        return [each for each in self.found if each.severity != "note" and each.check.stops_learning]
+    def explains_failure(self) -> bool:
+        return any(map(stops_learning, self.reported))
 
     @property
     def reported(self) -> tuple[Judged, ...]:
@@ -155,12 +146,17 @@ def in_a_run(
     loop: Collection[Finding], start: Iterable[Finding], later: Iterable[Finding]
 ) -> tuple[Finding, ...]:
     """Each code once. A mistake in the loop explains whatever was only forecast from the run's start."""
-    unique = {each.code: each for each in start if not loop or is_mistake(each)}
+    is_explained = any(map(stops_learning, loop))
+    unique = {each.code: each for each in start if is_mistake(each) or not is_explained}
     for each in later:  # it knows its step, but says less if it is about the network and names no layer
         says_less = each.code in unique and each.subject == "network" and not each.layer
         unique[each.code] = replace(unique[each.code], step=each.step) if says_less else each
-    own = {each.code: each for each in loop}
-    return by_severity((own | unique | own).values())
+    in_loop = {each.code for each in loop}
+    return by_severity([*loop, *(each for each in unique.values() if each.code not in in_loop)])
+
+
+def stops_learning(found: _HasSeverity) -> bool:
+    return found.severity != "note" and checks()[found.code].stops_learning
 
 
 def is_mistake(found: _HasSeverity) -> bool:

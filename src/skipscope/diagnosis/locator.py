@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import ast
-import linecache
-import re
+import math
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -17,11 +16,11 @@ from skipscope.capture.construction import construction, lineage
 from skipscope.capture.modules import unwrapped
 from skipscope.capture.source import (
     Caller,
-    Matches,
     Scope,
     assigns,
     callers,
     calls,
+    earlier_cells,
     name_of,
     running_line,
     scopes_of,
@@ -29,6 +28,8 @@ from skipscope.capture.source import (
     statement_at,
 )
 from skipscope.diagnosis.check import Built, Part, Place
+from skipscope.diagnosis.spellings import SPELLINGS
+from skipscope.errors import raise_if_from_signal
 from skipscope.graph import Graph, Node
 from skipscope.graph.nodes import LOSS, Line
 from skipscope.results.records import Location
@@ -37,24 +38,6 @@ from skipscope.trials.training_setup import TrainingSetup
 FACTORY = ContextVar[object]("factory", default=None)
 """The user's function that built the model, where a command has called it."""
 
-_CONSTANT_INITIALISERS = calls("zeros_", "zero_", "ones_", "constant_", "fill_")
-_PATTERNS: dict[Part, Matches] = {
-    Part.LOADER: calls("DataLoader"),
-    Part.OPTIMIZER: lambda tree: assigns("lr")(tree) or assigns("learning_rate")(tree),
-    Part.SCHEDULER: lambda tree: (
-        isinstance(tree, ast.Call) and bool(re.search("LR($|On)|schedule", name_of(tree)))
-    ),
-    Part.INITIALISER: lambda tree: _CONSTANT_INITIALISERS(tree) and "bias" not in ast.unparse(tree),
-    Part.FREEZE: lambda tree: (
-        (calls("requires_grad_")(tree) and bool(getattr(tree, "args", None)))
-        or assigns("requires_grad")(tree)
-    ),
-    Part.CAST: lambda tree: isinstance(tree, ast.Attribute) and tree.attr in ("half", "float16", "bfloat16"),
-    Part.CHECKPOINT: calls("checkpoint", "checkpoint_sequential", "gradient_checkpointing_enable"),
-    Part.ZERO_GRAD: calls("zero_grad"),
-    Part.BACKWARD: calls("backward"),
-}
-"""How the libraries' own names for each part read, where the class of its object does not occur."""
 _LONGEST_LINE = 500
 _LISTS = nn.ModuleList, nn.ModuleDict
 
@@ -66,6 +49,8 @@ class Locator:
     models: Mapping[str, Callable[[], nn.Module | None]] = field(default_factory=dict)
     """By the starts of their modules' paths."""
     classes: dict[Part, type] = field(default_factory=dict)
+    lines: dict[Part, Line | None] = field(default_factory=dict)
+    """Those that were noted as they ran."""
     factory: object = field(default_factory=FACTORY.get)
     callers: tuple[Caller, ...] = field(default_factory=lambda: tuple(callers()))
 
@@ -76,21 +61,23 @@ class Locator:
 
     def location(self, places: Iterable[Place], graph: Graph | None) -> Location | None:
         """That of the first place which has a line."""
-        lines = (self._line(place, graph) for place in (*places, Part.STEP))
-        if (line := next(filter(None, lines), None)) is None:
-            return None
-        return Location(
-            file=line.file, line=line.number, text=linecache.getline(*line).strip()[:_LONGEST_LINE]
-        )
+        for place in (*places, Part.STEP):
+            try:
+                if line := self._line(place, graph):
+                    text = "".join(line.source[line.number - 1 : line.number]).strip()[:_LONGEST_LINE]
+                    return Location(file=line.file, line=line.number, text=text)
+            except Exception as error:  # no source, however strange, may cost the finding itself
+                raise_if_from_signal(error)
+        return None
 
     def _line(self, place: Place, graph: Graph | None) -> Line | None:
         match place:
             case Node(module=path, line=line) if path != LOSS:
-                return self._in_model(path, line, depth=2)
+                return self._in_model(path, line, built_first=False)
             case Node(line=line):
                 return line or self._part(Part.LOSS)
             case Built(path, line):
-                return self._in_model(path, line, depth=1)
+                return self._in_model(path, line, built_first=True)
             case Line() | None:
                 return place
             case Part.LOSS:
@@ -103,10 +90,12 @@ class Locator:
         return self._part(place)
 
     def _part(self, part: Part) -> Line | None:
+        if line := self.lines.get(part):
+            return line
         own = [calls(self.classes[part].__name__)] if part in self.classes else []
-        searches = (search(self._scopes, each) for each in (*own, _PATTERNS.get(part)) if each)
+        searches = (search(self._scopes, each) for each in (*own, *SPELLINGS.get(part, ())))
         found = next(filter(None, searches), None)
-        return self._likeliest(found, self._statements).line if found else None
+        return _likeliest(found, self._statements).line if found else None
 
     @cached_property
     def _statements(self) -> list[Scope]:
@@ -115,36 +104,23 @@ class Locator:
     @property
     def _scopes(self) -> list[Scope]:
         classes = (type(unwrapped(model)) for each in self.models.values() if (model := each()) is not None)
+        cells = [cell for each in self.callers[:1] for cell in earlier_cells(each)]
         methods = [scope for each in classes for scope in scopes_of(each)]
-        return [*scopes_of(self.factory), *(each.function for each in self._statements), *methods]
+        return [*scopes_of(self.factory), *(each.function for each in self._statements), *cells, *methods]
 
-    @staticmethod
-    def _likeliest(found: list[Scope], running: list[Scope]) -> Scope:
-        """The one that the running statements use. Of several that are assigned to one name, the latest."""
-        loops = [each.tree for statement in running for each in statement.around(ast.For)]
-        used = [*(each.tree for each in running), *(each.iter for each in loops if isinstance(each, ast.For))]
-        names = {name_of(each) for tree in used for each in ast.walk(tree)}
-        ends = {each.function.tree: getattr(each.tree, "end_lineno", 0) for each in running}
-        earlier = [
-            each for each in found if each.line.number <= ends.get(each.function.tree, each.line.number)
-        ]
-        latest = {each.targets or each: each for each in earlier or found}.values()
-        return max(latest, key=lambda each: each.statement.tree in used or bool(each.targets & names))
-
-    def _in_model(self, path: str, line: Line | None, depth: int) -> Line | None:
-        """The running line if one of the `depth` innermost modules is the user's, or else the builder."""
+    def _in_model(self, path: str, line: Line | None, *, built_first: bool) -> Line | None:
+        """The line that has run a module, or the one that has built it."""
         prefixes = (each for each in self.models if not each or f"{path}.".startswith(f"{each}."))
         prefix = max(prefixes, key=len, default=None)
         if prefix is None or (model := self.models[prefix]()) is None:
             return line
         modules = list(lineage(model, path.removeprefix(prefix)))
-        called = [each.module for each in modules if not isinstance(each.module, _LISTS)]
-        if line and any(is_users_class(type(each)) for each in called[-depth:]):
+        if line and _is_called_by_user([each.module for each in modules], is_layer_enough=not built_first):
             return line
         running = [*filter(None, [statement_at(line, {}) if line else None]), *self._statements]
         found = search(self._scopes, calls(type(modules[0].module).__name__))
         built = construction(
-            modules, self._likeliest(found, running) if found else self._first_argument(), self._scopes
+            modules, _likeliest(found, running) if found else self._first_argument(), self._scopes
         )
         return built.line if built else line
 
@@ -157,3 +133,23 @@ class Locator:
             found = [each for name in map(name_of, given) for each in search([call.function], assigns(name))]
             return next((each for each in found if each.line.number <= call.line.number), None)
         return None
+
+
+def _is_called_by_user(modules: list[nn.Module], *, is_layer_enough: bool) -> bool:
+    """Whether the last of a lineage is the user's own. It may be enough that they call it, or its block."""
+    own = max((index for index, each in enumerate(modules) if is_users_class(type(each))), default=None)
+    if own is None:
+        return False
+    inside = modules[own + 1 :]
+    return not inside or (is_layer_enough and (len(inside) == 1 or isinstance(inside[0], _LISTS)))
+
+
+def _likeliest(found: list[Scope], running: list[Scope]) -> Scope:
+    """The first that the running statements use. Of several with the same targets, the last that has run."""
+    loops = (each.tree for statement in running for each in statement.around(ast.For))
+    used = [*(each.tree for each in running), *(each.iter for each in loops if isinstance(each, ast.For))]
+    names = {name_of(each) for tree in used for each in ast.walk(tree)}
+    reached = {each.function.tree: getattr(each.tree, "end_lineno", 0) for each in running}
+    have_run = [each for each in found if each.line.number <= reached.get(each.function.tree, math.inf)]
+    latest = {each.targets: each for each in have_run or found}.values()
+    return max(latest, key=lambda each: each.statement.tree in used or bool(each.targets & names))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from types import UnionType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -20,6 +20,8 @@ _PLAIN = frozenset({int, float, bool, str, type(None)})
 class Line(NamedTuple):
     file: str
     number: int
+    source: Sequence[str]
+    """All lines of the file when this was noted. It may be edited before a long run has a finding."""
 
 
 @dataclass(frozen=True, slots=True)

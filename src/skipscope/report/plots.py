@@ -62,7 +62,7 @@ def overview(result: Result) -> Figure:
 
 def colours(result: Result) -> list[str]:
     """A colour for each network. Built-in dense networks get their family's, if no two then share one."""
-    if isinstance(result, Repair):
+    if isinstance(result, Repair) and result.changes:
         return [RED, BLUE]
     labels = [each.label for each in networks(result)]
     families = [re.sub(r"-\d+$", "", label).replace("mlp", "plain") for label in labels]

@@ -83,7 +83,7 @@ class Fix:
     value: float | None = None
     """The peak rate for "lr", and the branch's factor for "add_skip" and "scale_branches"."""
     loss_before: float | None = None
-    """The loss at the end of a trial on the user's batches, without the change."""
+    """The loss without the change, after as many steps on the user's batches as the fix was tried for."""
     loss_after: float | None = None
     group_lrs: tuple[float, ...] = ()
     """The peak rate of each parameter group, where the fix sets them or was tried at them."""

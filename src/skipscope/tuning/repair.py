@@ -272,7 +272,7 @@ def _result(
         after=diagnosis,
         changes=changes,
         applied=applied,
-        advice=(*advice, *(advice_for(each) for each in others)),
+        advice=(*advice, *after.ignored, *(advice_for(each) for each in others)),
         lr=lr,
     )
 

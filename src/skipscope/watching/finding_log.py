@@ -10,9 +10,8 @@ from skipscope.diagnosis.collectors.loop import Recovery
 from skipscope.diagnosis.coverage import what_was_ignored
 from skipscope.diagnosis.facts import Facts
 from skipscope.diagnosis.findings import finding_of
-from skipscope.diagnosis.judge import Judged, faults_in, in_a_run, regraded
+from skipscope.diagnosis.judge import Judged, faults_in, in_a_run, regraded, stops_learning
 from skipscope.diagnosis.locator import Locator
-from skipscope.diagnosis.rules import checks
 from skipscope.errors import SkipscopeError, error_text, raise_if_from_signal
 from skipscope.replay import LOG
 from skipscope.report.phrases import finding_heading, finding_text
@@ -36,8 +35,10 @@ class FindingLog:
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        loop, start, run = (each.values() for each in self._found.values())
-        return tuple(each for each in in_a_run(loop, start, run) if each.code not in self.ignored)
+        return in_a_run(*map(self._reported, self._found))
+
+    def _reported(self, source: Source) -> list[Finding]:
+        return [each for each in self._found[source].values() if each.code not in self.ignored]
 
     @property
     def unchecked(self) -> list[str]:
@@ -77,9 +78,7 @@ class FindingLog:
 
     @property
     def _has_early_fault(self) -> bool:
-        found = (*self._found["loop"].values(), *self._found["start"].values())
-        counted = (each for each in found if each.severity != "note" and each.code not in self.ignored)
-        return any(checks()[each.code].stops_learning for each in counted)
+        return any(map(stops_learning, (*self._reported("loop"), *self._reported("start"))))
 
     def replace(self, source: Source, faults: Iterable[Judged], facts: Facts, step: int) -> None:
         """Those that were there keep their steps."""

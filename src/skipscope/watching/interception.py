@@ -48,6 +48,7 @@ class Listener(Protocol):
     def scaler_updated(self) -> None: ...
     def before_backward(self, tensors: Any) -> None: ...
     def after_backward(self) -> None: ...
+    def optimizer_built(self, optimizer: Optimizer) -> None: ...
     def before_step(self, optimizer: Optimizer) -> None: ...
     def after_step(self, optimizer: Optimizer) -> None: ...
     def unseen_step(self, source: object) -> None:
@@ -88,6 +89,7 @@ class Interception:
             stack.enter_context(_replaced(nn.Module, "__call__", self._call))
             stack.enter_context(_replaced(Tensor, "backward", self._backward))
             stack.enter_context(_replaced(torch.autograd, "backward", self._backward))
+            stack.enter_context(_replaced(Optimizer, "__init__", self._build))
             stack.enter_context(_replaced(GradScaler, "scale", self._scale))
             stack.enter_context(_replaced(GradScaler, "update", self._update))
             stack.enter_context(_replaced(torch.cuda.CUDAGraph, "replay", self._replay))
@@ -228,6 +230,14 @@ class Interception:
             return None
 
         return backward
+
+    def _build(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def build(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
+            original(optimizer, *args, **kwargs)
+            if not is_dynamo_compiling():
+                self._tell("optimizer_built", optimizer)
+
+        return build
 
     def _scale(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def scale(scaler: GradScaler, outputs: Any) -> Any:

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from skipscope._utils._torch import compiles_backward, unobserved
 from skipscope._utils.global_state import isolated
 from skipscope.capture.modules import parameters_of
+from skipscope.capture.source import building_line
 from skipscope.diagnosis.collectors.loop import OFTEN, EmptySteps, NoGradient
 from skipscope.diagnosis.locator import Locator
 from skipscope.errors import error_text
@@ -207,6 +208,9 @@ class Loop:
         self.log.observe("run", cause, 0, network)
 
     # Steps
+
+    def optimizer_built(self, optimizer: Optimizer) -> None:
+        self.runs.lines[optimizer] = building_line(optimizer)
 
     def before_step(self, optimizer: Optimizer) -> None:
         if not self.runs.begin_step(optimizer, partial(OptimizerStart, buffer=self._buffer)):

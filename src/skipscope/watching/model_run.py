@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from skipscope.capture.modules import parameters_of, unwrapped
-from skipscope.diagnosis.check import Part
 from skipscope.diagnosis.collectors.loop import OFTEN, NoGradient
 from skipscope.diagnosis.collectors.trial import FIRST_TRIAL
 from skipscope.diagnosis.locator import Locator
@@ -118,7 +117,6 @@ class ModelRun:
             self._optimizers[self.trains.index(weights)] = reference
             self._buffer.then(self.divergence.restart)
             return
-        self.log.locator.classes.setdefault(Part.OPTIMIZER, type(optimizer))
         self._optimizers.append(reference)
         self.trains.append(weights)
         self._weight_sample = None

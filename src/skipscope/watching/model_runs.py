@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from torch import nn
 from torch.optim import Optimizer
 
+from skipscope.diagnosis.check import Part
+from skipscope.graph.nodes import Line
 from skipscope.watching.model_run import ModelRun, weights_of
 from skipscope.watching.optimizer_start import OptimizerStart
 
@@ -23,6 +25,8 @@ class ModelRuns(list[ModelRun]):
         """None for an optimiser that came past `MOST_MODELS`."""
         self.starts = weakref.WeakKeyDictionary[Optimizer, OptimizerStart]()
         """Those of the optimisers that have no run yet."""
+        self.lines = weakref.WeakKeyDictionary[Optimizer, Line | None]()
+        """Where each was built, if that was while the watch ran."""
         self.wrappers = weakref.WeakSet[Optimizer]()
         self.latest: ModelRun | None = None
         self.has_too_many = False
@@ -66,6 +70,8 @@ class ModelRuns(list[ModelRun]):
         return outer if is_inner else None
 
     def assign(self, optimizer: Optimizer, run: ModelRun, start: OptimizerStart | None = None) -> None:
+        run.log.locator.classes.setdefault(Part.OPTIMIZER, type(optimizer))
+        run.log.locator.lines.setdefault(Part.OPTIMIZER, self.lines.get(optimizer))
         run.adopt(optimizer, start)
         self.owners[optimizer] = run
 

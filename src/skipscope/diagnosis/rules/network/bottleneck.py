@@ -17,7 +17,14 @@ from skipscope.graph.nodes import ancestors
 from skipscope.graph.topology import numbers_per_input
 from skipscope.results.records import Layer
 
-CHECK = Check(__name__, Stage.MISTAKE, after="low_precision", explains_all=True, is_repairable=True)
+CHECK = Check(
+    __name__,
+    Stage.MISTAKE,
+    after="low_precision",
+    explains=("rank_collapse",),
+    explains_all=True,
+    is_repairable=True,
+)
 CONSTANT = Message(
     Harm.FATAL,
     "Nothing of the input is left after {{ row|layer }}: "

@@ -25,9 +25,7 @@ def constant_weights(network: Network) -> Fault | None:
     layers = [(row, weight.tensor) for row, weight in weights if weight and weight.tensor is not None]
     for (row, weight), (_, following) in pairwise(layers):
         if row.trunk and len(weight) > 1 and _is_constant(weight) and _is_constant(following):
-            return ALIKE.at(
-                row, Part.INITIALISER, network.built(row), value=entries(weight).flatten()[0].item()
-            )
+            return ALIKE.at(row, Part.CONSTANT, network.built(row), value=entries(weight).flatten()[0].item())
     return None
 
 

@@ -102,9 +102,7 @@ def zero_for_ever(network: Network) -> Fault | None:
         return None
     node = max(found, key=lambda each: each.trunk)
     values = {"blocker": found[node], "is_zero_too": _has_zero_weight(found[node]), "others": len(found) - 1}
-    return ZERO.at(network.rows[node], Part.INITIALISER, Built.of(node), **values).with_harm(
-        Harm.FATAL, node.trunk
-    )
+    return ZERO.at(network.rows[node], Part.ZEROS, Built.of(node), **values).with_harm(Harm.FATAL, node.trunk)
 
 
 @CHECK.rule
