@@ -170,6 +170,7 @@ class PassRecorder:
             self._new_models += 1
             self.keeps_passes |= any(each.requires_grad for each in parameters_of(module))
             self._path(module)
+            self.names.note_call(module)
         if self.recorder and self.recorder.operations > budget.LONGEST_PASS:  # no backward pass may follow
             self.end_pass(None)
             self._keeping = None

@@ -34,6 +34,8 @@ class Recording:
     """What to call the model at each such path."""
     renamed: dict[str, str] = field(default_factory=dict)
     """The names of the weights that were first seen in a model which this pass does not call."""
+    has_earlier_weights: bool = False
+    """Its copies of the weights are those of the run's first pass, which was not recorded."""
 
     @classmethod
     def of(
@@ -111,14 +113,6 @@ class Parts:
         """Whether a loss's targets are made of the model's own predictions, as a two-stage detector's are."""
         losses = (node for node in self.nodes if node.op.endswith(("_loss", "entropy")) and node.inputs[1:])
         return any(node.inputs[1].weighted and not node.inputs[1].requires_grad for node in losses)
-
-    @property
-    def title(self) -> str:
-        """The names of its models, or the class of its only one."""
-        model = self.model.calls[0].module()
-        return " and ".join(filter(None, self.prefixes.values())) or (
-            type(model).__name__ if model is not None else ""
-        )
 
     @property
     def weight_names(self) -> dict[int, str]:

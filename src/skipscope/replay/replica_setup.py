@@ -141,7 +141,8 @@ class ReplicaSetup:
 
     def agrees_with(self, recorded: float, replayed: float | None) -> bool:
         """Whether the replica gave the first pass's loss. On fewer examples, a sum is first scaled up."""
-        if replayed is None or not math.isfinite(recorded) or self._is_shared:
+        has_other_weights = self._is_shared or self.first.recording.has_earlier_weights
+        if replayed is None or not math.isfinite(recorded) or has_other_weights:
             return True
         recorded *= self.factor
         if self.is_reduced and recorded * replayed > 0:

@@ -305,6 +305,7 @@ class Loop:
             self._is_broken = self._is_broken and not self.runs
             log = FindingLog(self._on_finding, self.log.ignored)
             run = ModelRun(
+                self._recorder.names.of_run(passes, trained_by([optimizer]), self.runs.lines.get(optimizer)),
                 passes[0],
                 self._recorder,
                 self._buffer,

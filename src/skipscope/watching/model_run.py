@@ -43,6 +43,7 @@ class ModelRun:
 
     def __init__(
         self,
+        name: str,
         first: BackwardPass,
         recorder: PassRecorder,
         buffer: DeviceBuffer,
@@ -54,9 +55,9 @@ class ModelRun:
         """`others` gives the ids of the weights that other runs train."""
         self.log, self.steps, self.judged = log, 0, 0
         log.locator = Locator()
-        self.name = (
-            " and ".join(dict.fromkeys(type(unwrapped(each)).__name__ for each in first.modes)) or "A model"
-        )
+        self.name = name
+        self.has_layers = any(each.numel() > 1 for each in first.weights)
+        """False for bare scalars, whose set-up needs no check."""
         self.trains: list[frozenset[int]] = []
         """For each optimiser, the ids of its weights."""
         self.alternates = False
@@ -86,6 +87,11 @@ class ModelRun:
         return [optimizer for reference in self._optimizers if (optimizer := reference())]
 
     @property
+    def has_modules(self) -> bool:
+        """False once the loop has let go of them."""
+        return bool(self._modules)
+
+    @property
     def is_checked(self) -> bool:
         return self.setup.found.has_checked_optimizer or self.can_tell
 
@@ -99,7 +105,7 @@ class ModelRun:
             learns = has_fallen or (cannot_fall and found.has_checked_optimizer)
         else:
             learns = loss.smoothed < found.constant_loss - LEAD * abs(found.constant_loss)
-        return found.learns or (bool(found.checked) and learns)
+        return found.learns or ((bool(found.checked) or not self.has_layers) and learns)
 
     @property
     def is_starting(self) -> bool:
@@ -126,7 +132,7 @@ class ModelRun:
             self.gradients.weights += trained_by([optimizer])
 
     def is_for(self, optimizer: Optimizer) -> bool:
-        return bool(self._modules) and weights_of(optimizer) in self.trains
+        return self.has_modules and weights_of(optimizer) in self.trains
 
     def trains_module(self, module: nn.Module) -> bool:
         return any(id(each) in weights for each in parameters_of(module) for weights in self.trains)
@@ -215,7 +221,7 @@ class ModelRun:
             parts = recording.cut(self._others(self))
             models = [call.module for call in parts.model.calls]
             self.log.locator.models = {parts.prefixes[call.path]: call.module for call in parts.model.calls}
-            self.name, self._weight_names = parts.title or self.name, parts.weight_names
+            self._weight_names = parts.weight_names
             self.setup.borrow_weights = partial(_weights_in, models, recording.weights)
             if len(models) == 1 and (model := models[0]()) is not None and model.training:
                 known = {recording.names[each] for each in parts.model.constants if each in recording.names}
