@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from skipscope.capture.modules import parameters_of
+from skipscope.measurement.angles import as_real
 from skipscope.replay.device_buffer import Reading, own_numbers
 from skipscope.replay.recording import Recording
 
@@ -91,6 +92,18 @@ class BackwardPass:
 def has_gradient(weight: Tensor) -> bool:
     """One that is not all zeros. This reads from the device."""
     gradient = weight.grad if weight.is_leaf else None
-    if (numbers := own_numbers(gradient)) is None:
-        return gradient is not None
-    return bool(numbers.any())
+    if gradient is None:
+        return False
+    if gradient.is_sparse:
+        gradient = gradient.coalesce().values()
+    numbers = own_numbers(as_real(gradient))
+    return bool(gradient.numel()) if numbers is None else bool(numbers.any())
+
+
+def is_made_from(loss: Tensor, source: Tensor) -> bool:
+    """Whether it is `source`, perhaps scaled or reduced, with no other term that has a gradient."""
+    step = loss.grad_fn
+    while step is not None and step is not source.grad_fn:
+        earlier = [each for each, _ in step.next_functions if each is not None]
+        step = earlier[0] if len(earlier) == 1 else None
+    return loss is source or step is not None

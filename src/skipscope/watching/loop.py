@@ -18,7 +18,7 @@ from skipscope.diagnosis.collectors.loop import OFTEN, EmptySteps, NoGradient
 from skipscope.diagnosis.locator import Locator
 from skipscope.errors import error_text
 from skipscope.replay import budget
-from skipscope.replay.backward_pass import BackwardPass, has_gradient
+from skipscope.replay.backward_pass import BackwardPass, has_gradient, is_made_from
 from skipscope.replay.device_buffer import DeviceBuffer
 from skipscope.replay.pass_collector import PassCollector
 from skipscope.replay.pass_recorder import PassRecorder
@@ -72,6 +72,7 @@ class Loop:
         self._backward_passes = self._passes_since_step = 0
         self._actions = weakref.WeakKeyDictionary[nn.Module, Counter[int]]()
         self._is_broken = self._is_cut_off = self._has_stepped = self._has_starting_run = False
+        self._had_gradient = False
         self._let_go()
 
     def _let_go(self) -> None:
@@ -119,8 +120,8 @@ class Loop:
     def before_backward(self, tensors: Any) -> None:
         given = tensors if isinstance(tensors, list | tuple) else [tensors]
         losses, scaled = [each for each in given if isinstance(each, Tensor)], None
-        if self._scaled and losses and losses[0] is self._scaled[0]:
-            scaled, *losses = self._scaled
+        if self._scaled and losses and is_made_from(losses[0], self._scaled[0]):
+            scaled, losses = losses[0], [self._scaled[1]]
         self._scaled = None
         if not self._backward_passes:
             self.log.locator = Locator()
@@ -138,8 +139,9 @@ class Loop:
         """Those of a line search, say. After the start, only gradients that are gone count as cleared."""
         first, is_starting = self._passes[0], self._is_starting
         weights = (each for module in first.modes for each in parameters_of(module))
+        sees_zeros = is_starting and self._had_gradient
         if not first.modes or any(
-            has_gradient(each) if is_starting else each.grad is not None for each in weights
+            has_gradient(each) if sees_zeros else each.grad is not None for each in weights
         ):
             return
         if is_starting and not self._is_cut_off:
@@ -174,6 +176,7 @@ class Loop:
     def _look_at_first_pass(self, current: BackwardPass) -> None:
         weights = current.weights
         self._is_cut_off = bool(weights) and all(each.grad is None for each in weights)
+        self._had_gradient = any(map(has_gradient, weights))  # a saturated or a hinge loss may give zeros
         self._recorder.first_rows.close()
         if not self.runs and current.scaled is None:
             current.gradients += [
@@ -221,7 +224,7 @@ class Loop:
             run.gradients.before_step()
 
     def after_step(self, optimizer: Optimizer) -> None:
-        if not self.runs.end_step(optimizer):
+        if not self.runs.end_step(optimizer) or self._has_skipped(optimizer):
             return
         passes, lost_batches = self._passes, self._lost_batches
         self._passes, self._lost_batches, self._passes_since_step, self._has_stepped = [], 0, 0, True
@@ -252,6 +255,11 @@ class Loop:
             is_settled = run.gradients is None and optimizer not in self.runs.wrappers
             self.settled_optimizer = weakref.ref(optimizer) if is_settled else lambda: None
         self._on_step(run.steps)
+
+    def _has_skipped(self, optimizer: Optimizer) -> bool:
+        """A GradScaler leaves it to a fused optimiser to skip a step. That is only read during a start."""
+        overflowed = vars(optimizer).get("found_inf")
+        return overflowed is not None and (self._has_starting_run or not self.runs) and bool(overflowed)
 
     def _review_runs(self) -> None:
         for each in self.runs.ended():

@@ -30,8 +30,9 @@ class Gradients:
         self._uncleared = list(filter(has_gradient, self._uncleared))
 
     def after_backward(self) -> None:
-        self._had_gradient = self._had_gradient or any(map(has_gradient, self.weights))
-        self.ever_had_gradient |= self._had_gradient
+        """A gradient of zeros, as a saturated loss gives, is one too, but cannot be seen to be cleared."""
+        if any(each.grad is not None for each in self.weights):
+            self._had_gradient, self.ever_had_gradient = any(map(has_gradient, self.weights)), True
 
     def before_step(self) -> None:
         self._is_cleared = not any(map(has_gradient, self.weights))
