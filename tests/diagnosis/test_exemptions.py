@@ -50,6 +50,11 @@ def trial_learns():
     return both, {"loss": loss, "optimizer": torch.optim.Adam(model.parameters(), 3e-3)}
 
 
+def steps_lost_in_eps():
+    model = dense()
+    return model, {"optimizer": torch.optim.AdamW(model.parameters(), 1e-3, eps=1e8)}
+
+
 def trained_weights():
     narrow = nn.Linear(128, 2)
     nn.init.constant_(narrow.bias, 10)

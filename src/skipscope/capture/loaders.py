@@ -33,6 +33,10 @@ class Loader:
         self.is_cut = False
         """Whether `epoch` gives only the start of a stream."""
 
+    @property
+    def batches_per_epoch(self) -> int:
+        return len(self._loader)
+
     def whole_epoch(self) -> Items:
         return self._read(iter)
 

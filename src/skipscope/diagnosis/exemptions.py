@@ -10,6 +10,7 @@ from skipscope.capture import LazyTensor
 from skipscope.diagnosis.check import Check, Fault, Harm, Message
 from skipscope.diagnosis.collectors.blame import Acquittal
 from skipscope.diagnosis.collectors.network import Network
+from skipscope.diagnosis.collectors.optimization import Optimization
 from skipscope.diagnosis.collectors.remedies import Remedies
 from skipscope.diagnosis.collectors.response import Response
 from skipscope.diagnosis.collectors.risk import MILD_DROPOUT, Risk
@@ -28,7 +29,7 @@ from skipscope.diagnosis.rules.network import (
     stuck,
     token_collapse,
 )
-from skipscope.diagnosis.rules.optimiser import low_precision, not_updated
+from skipscope.diagnosis.rules.optimiser import low_precision, lr_too_low, not_updated
 from skipscope.graph.layers import weight_layer
 from skipscope.graph.topology import numbers_per_input
 from skipscope.graph.trained import structure, trained_parameters
@@ -85,6 +86,12 @@ def weights_acquitted(fault: Fault, acquittal: Acquittal) -> bool:
 def trial_learns(fault: Fault, trial: TrialResult) -> bool:
     """The fault would stop most runs, but the trial learns."""
     return trial.learns
+
+
+@_exempts(unbalanced_loss.DECAY)
+def steps_lost_in_eps(fault: Fault, optimization: Optimization) -> bool:
+    """The weights only decay because a large `eps` has swallowed the steps that the gradient would make."""
+    return optimization.largest("eps") > lr_too_low.LARGEST_EPS
 
 
 @_exempts(exploding_activations.CHECK, dead_units.FEW, token_collapse.DEEP_POST_NORM)

@@ -22,6 +22,8 @@ class TrialResult:
     """The fraction of the possible fall by which the last steps beat a constant guess."""
     first_updates: tuple[float, ...] = ()
     """For each parameter group, the typical change of a weight at the full rate, relative to its size."""
+    sets_own_rate: bool = False
+    """The optimiser has no rate, or the size of its steps does not follow from it."""
     largest_update: float = 0.0
     """The whole change of the weight matrix that changed most, relative to its size."""
     unchanged: float = 0.0

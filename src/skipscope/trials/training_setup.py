@@ -22,6 +22,7 @@ from skipscope.capture.modules import device_of
 from skipscope.capture.state.loader_state import unwrapped_loader
 from skipscope.errors import InputError, wrap_user_errors
 from skipscope.graph import Graph
+from skipscope.trials.optimizers import rates_of, unwrapped_optimizer
 
 DEFAULT_STEPS = 1000
 """The length that is assumed for a run whose own is not given."""
@@ -48,6 +49,8 @@ class Schedule(NamedTuple):
     """The number of steps before the peak."""
     steps: float
     """The number of steps at the peak that would go as far as the whole run."""
+    momenta: tuple[Mapping[str, Any], ...] = ()
+    """Each group's settings at the peak, where a scheduler sets those too."""
 
     @classmethod
     def of(cls, history: Sequence[tuple[float, ...]], steps: int) -> Schedule:
@@ -95,7 +98,9 @@ class TrainingSetup:
         clip: float | None = None,
     ) -> TrainingSetup:
         """From the arguments of `diagnose`."""
-        optimizers, schedulers = _as_tuple(optimizer), _as_tuple(scheduler)
+        optimizers, schedulers = (
+            tuple(map(unwrapped_optimizer, _as_tuple(each))) for each in (optimizer, scheduler)
+        )
         _require_valid(optimizers, schedulers, steps, clip)
         reader, inputs = BatchReader(model, loss, batch_axis), unwrapped_loader(inputs)
         loader = None
@@ -173,22 +178,34 @@ class TrainingSetup:
             return self.known_schedule
         steps, history = self.planned_steps, [rates_of(self.optimizers)]
         schedulers = [each for each in self.schedulers if not isinstance(each, ReduceLROnPlateau)]
-        if schedulers:
-            left = steps - max(getattr(each, "last_epoch", 0) for each in schedulers)
-            with preserved(self.model, *self.optimizers, *schedulers), warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # that no optimiser was stepped
-                advice = "Pass one that is stepped after each batch, and steps= for its length."
-                with wrap_user_errors("The scheduler failed", advice, raises=InputError):
-                    for _ in range(min(left, _MOST_SCHEDULED) - 1):
-                        for scheduler in schedulers:
-                            scheduler.step()
-                        history.append(rates_of(self.optimizers))
-        return Schedule.of(history, steps)
+        if not schedulers:
+            return Schedule.of(history, steps)
+        left = steps - max(getattr(each, "last_epoch", 0) for each in schedulers)
+        momenta = [_momenta(self.groups)]
+        with preserved(self.model, *self.optimizers, *schedulers), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that no optimiser was stepped
+            advice = "Pass one that is stepped after each batch, and steps= for its length."
+            with wrap_user_errors("The scheduler failed", advice, raises=InputError):
+                for step in range(1, min(left, _MOST_SCHEDULED)):
+                    for scheduler in schedulers:
+                        self._advance(scheduler, step)
+                    history.append(rates_of(self.optimizers))
+                    momenta.append(_momenta(self.groups))
+        schedule = Schedule.of(history, steps)
+        return schedule._replace(momenta=momenta[schedule.warmup])
+
+    def _advance(self, scheduler: Any, step: int) -> None:
+        """Those of timm are told the number of the step or, if they count epochs, that of the epoch."""
+        if not hasattr(scheduler, "step_update"):
+            scheduler.step()
+        elif getattr(scheduler, "t_in_epochs", False):
+            scheduler.step(step // (self.loader.batches_per_epoch if isinstance(self.loader, Loader) else 1))
+        else:
+            scheduler.step_update(step)
 
 
-def rates_of(optimizers: Iterable[Optimizer]) -> tuple[float, ...]:
-    """The present rate of each parameter group."""
-    return tuple(float(group.get("lr") or 0.0) for each in optimizers for group in each.param_groups)
+def _momenta(groups: Iterable[Mapping[str, Any]]) -> tuple[dict[str, Any], ...]:
+    return tuple({name: each[name] for name in ("momentum", "betas") if name in each} for each in groups)
 
 
 def _as_tuple(given: Item | list[Item] | tuple[Item, ...] | None) -> tuple[Item, ...]:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skipscope._utils._torch import eagerly, tensor_hooks, tree_map_only
+from skipscope._utils._torch import eagerly, local_part, tensor_hooks, tree_map_only
 from skipscope._utils.devices import without_autocast
 from skipscope._utils.global_state import on_callers_device
 from skipscope._utils.user_code import is_users_function
@@ -23,12 +23,16 @@ from skipscope.capture.outputs import tensors_in
 from skipscope.capture.state.backup import COPIED_AT_ONCE, saved_copy
 from skipscope.errors import SkipscopeError, is_out_of_memory, wrap_user_errors
 from skipscope.graph import Graph
-from skipscope.measurement.angles import root_mean_square
+from skipscope.measurement.angles import as_real, root_mean_square
 from skipscope.measurement.loss import total_of
+from skipscope.measurement.sampler import evenly
+from skipscope.trials.optimizers import rates_of
+from skipscope.trials.step_sizes import STRIDE, MeasuredStep
 from skipscope.trials.training_setup import TrainingSetup
 
 _LONGEST_WARMUP = 10
 """A longer warm-up is squeezed into this many steps, so that the trial sees the peak."""
+_MEASURED_TENSORS, _MEASURED_ENTRIES = 12, 512
 
 
 def loss_on(setup: TrainingSetup, graph: Graph, loss: Loss | None, batch: Batch) -> Tensor:
@@ -67,6 +71,7 @@ class TrainingSteps:
         """That of the latest step."""
         self.finite = True
         """Whether its loss and gradient were."""
+        self.measured: list[MeasuredStep] = []
         self._start: dict[int, Tensor] | None = None
         self._trained = [each for each in setup.optimised if each.requires_grad]
 
@@ -88,6 +93,10 @@ class TrainingSteps:
             closing(_repeated(setup)) as batches,
         ):
             run = cls(setup, graph, loss, rates, batches)
+            for optimizer in setup.optimizers:  # a schedule-free one has modes
+                getattr(optimizer, "train", bool)()
+            for group, momenta in zip(setup.groups, setup.schedule.momenta, strict=False):
+                group.update(momenta)
             if reinitialise:
                 reinitialise()
                 run._restart()
@@ -116,7 +125,25 @@ class TrainingSteps:
             elif rate:
                 group["lr"] = rate * factor
         self.losses.append(float(self._backward()))
-        for optimizer in self.setup.optimizers if self.finite else ():
+        if self.finite:
+            is_measured = len(self.losses) > STRIDE and len(self.losses) % STRIDE == 1
+            self._measured_update() if is_measured else self._update()
+
+    def _measured_update(self) -> None:
+        weights = [each for each in self._trained if each.grad is not None and not each.grad.is_sparse]
+        weights = evenly([each for each in weights if each.ndim > 1] or weights, _MEASURED_TENSORS)
+        before = [
+            (_some_entries(each), _some_entries(each.grad)) for each in weights if each.grad is not None
+        ]
+        self._update()
+        sizes = (
+            (root_mean_square(old), root_mean_square(gradient), relative_change(_some_entries(now), old))
+            for now, (old, gradient) in zip(weights, before, strict=True)
+        )
+        self.measured.append(MeasuredStep.of(rates_of(self.setup.optimizers), sizes))
+
+    def _update(self) -> None:
+        for optimizer in self.setup.optimizers:
             closure = inspect.signature(type(optimizer).step).parameters.get("closure")
             needs_closure = closure is not None and closure.default is inspect.Parameter.empty
             with (
@@ -197,6 +224,11 @@ def relative_change(now: Tensor, before: Tensor) -> float:
     return root_mean_square(now.detach() - before) / (
         root_mean_square(before) or root_mean_square(now) or 1.0
     )
+
+
+def _some_entries(tensor: Tensor) -> Tensor:
+    entries = as_real(local_part(tensor.detach())).flatten()
+    return entries[:: (len(entries) // _MEASURED_ENTRIES) | 1].clone()
 
 
 def _sample(parameters: list[Tensor]) -> list[Tensor]:

@@ -23,6 +23,7 @@ from skipscope.replay.recording import Recording
 from skipscope.results.records import Sample
 from skipscope.results.reports import WatchedModel
 from skipscope.trials.loss_curve import LEAD
+from skipscope.trials.step_sizes import STRIDE
 from skipscope.watching.divergence import Divergence
 from skipscope.watching.finding_log import FindingLog
 from skipscope.watching.history import History
@@ -31,7 +32,7 @@ from skipscope.watching.loop_collectors import Gradients, Modes, Motion, Rates
 from skipscope.watching.optimizer_start import OptimizerStart
 from skipscope.watching.setup_judge import Look, SetupJudge
 from skipscope.watching.startup_check import LOOKS
-from skipscope.watching.weight_sample import STRIDE, StepSizes, WeightSample, put_gradient_sum, trained_by
+from skipscope.watching.weight_sample import StepSizes, WeightSample, put_gradient_sum, trained_by
 
 _NOT_SAMPLED = "The layers could not be sampled"
 _CLEAR_FALL = 0.3
@@ -263,6 +264,8 @@ class ModelRun:
         if sizes and (measured := sizes(passes[-1].scale or 1)).names:
             self._updates = list(zip(measured.names, measured.update.tolist(), strict=True))
             self.divergence.after_sizes(step, measured)
+            if self.setup.start:
+                self.setup.start.measured.append(measured.summary(rates))
             if self.log.observe("loop", self._motion.after_sizes(measured), step):
                 self.log.withdraw_warning(step)
         self.log.warn(self.divergence.after_step(loss, sum(rates)), step)

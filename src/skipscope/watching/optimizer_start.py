@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 from skipscope._utils._torch import step_without_hooks
 from skipscope.diagnosis.collectors.trial import updates_by_group
 from skipscope.replay.device_buffer import RUN, DeviceBuffer, Reading, own_numbers, spread_entries
-from skipscope.trials.training_setup import rates_of
+from skipscope.trials.optimizers import rates_of, stock_class
+from skipscope.watching.run_length import planned_steps
 
 _RUNS = 128
 _OPENING_STEPS = 3
@@ -29,9 +30,12 @@ class OptimizerStart:
         """The class whose step it takes. For a wrapper, that is the class inside it."""
         self.groups = list(map(_settings, optimizer.param_groups))
         self.unit_updates: tuple[float, ...] | None = None
-        """For each group, the size of its first step at a rate of 1."""
+        """For each group, the size of its first step at a rate of 1, or as it is if the group has no rate."""
         self.used: set[int] = set()
         """The ids of the weights that have had a gradient."""
+        self.planned_steps: int | None = None
+        """The length of the run, where a trainer or a scheduler tells it."""
+        self._first_rates: list[tuple[float, ...]] = []
         self._buffer, self._moves, self._travel = buffer, 0, (0.0,) * len(self.groups)
         self._first = self._read()
 
@@ -47,21 +51,21 @@ class OptimizerStart:
     @property
     def can_be_copied(self) -> bool:
         """Whether its step is one of PyTorch's, and so no code of the user's."""
-        return self._stock_class is not None
-
-    @property
-    def _stock_class(self) -> type[Optimizer] | None:
-        owner = next(each for each in self.kind.__mro__ if _has_own_step(each))
-        if not owner.__module__.startswith("torch.optim.") or owner is Optimizer:
-            return None
-        return next(each for each in self.kind.__mro__ if each.__module__.startswith("torch.optim."))
+        return stock_class(self.kind) is not None
 
     def stepped(self, optimizer: Optimizer) -> None:
         """Call it in the first steps only."""
         self.groups += map(_settings, optimizer.param_groups[len(self.groups) :])  # layers that are unfrozen
         self._travel += (0.0,) * (len(self.groups) - len(self._travel))
         self.used.update(id(each) for each in self.weights if each.grad is not None)
-        if self._moves == _OPENING_STEPS or not any(rates := rates_of([optimizer])[: len(self.groups)]):
+        if len(self._first_rates) < _OPENING_STEPS:
+            self._first_rates.append(rates_of([optimizer]))
+            if len(self._first_rates) == _OPENING_STEPS:
+                self.planned_steps = planned_steps(optimizer, self._first_rates)
+        if self._moves == _OPENING_STEPS:
+            return
+        rates = [float(1 if (rate := each.get("lr")) is None else rate) for each in optimizer.param_groups]
+        if not any(rates):
             return
         self._moves, self._travel = self._moves + 1, tuple(map(operator.add, self._travel, rates))
         if self._moves in (1, _OPENING_STEPS):
@@ -90,7 +94,7 @@ class OptimizerStart:
             | {"params": [each for each in map(copy_of, group["params"]) if each is not None]}
             for group in self.groups
         ]
-        if (kind := self._stock_class) is None:
+        if (kind := stock_class(self.kind)) is None:
             return Optimizer(groups, {})
         optimizer = kind(groups)  # type: ignore[call-arg]
         optimizer.step = partial(step_without_hooks, optimizer)  # type: ignore[method-assign]
@@ -123,12 +127,6 @@ class OptimizerStart:
 
 def _some_entries(tensor: Tensor) -> Tensor:
     return tensor if tensor.numel() <= _RUNS * RUN else spread_entries(tensor.detach(), _RUNS)
-
-
-def _has_own_step(kind: type) -> bool:
-    """PyTorch gives each class a wrapper of the step that it inherits."""
-    step = vars(kind).get("step")
-    return step is not None and step.__qualname__.rpartition(".")[0] == kind.__qualname__
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:

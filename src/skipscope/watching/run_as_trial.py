@@ -18,6 +18,7 @@ from skipscope.diagnosis.facts import Facts
 from skipscope.trials.constant_guess import ConstantGuess
 from skipscope.trials.loss_curve import FAINT_IMPROVEMENT, LEAD, LossCurve
 from skipscope.trials.result import TrialResult
+from skipscope.trials.step_sizes import MeasuredStep
 from skipscope.trials.training_setup import DEFAULT_STEPS, Schedule, TrainingSetup
 from skipscope.watching.optimizer_start import OptimizerStart
 
@@ -44,10 +45,17 @@ class RunAsTrial:
     """The loss of a constant guess, where the loss cannot be run to find it."""
     curve: LossCurve | None = None
     has_penalty: bool = False
+    measured: Sequence[MeasuredStep] = ()
 
     def __post_init__(self) -> None:
-        self.is_whole_run &= len(self.losses) > BUDGET
-        self._steps = len(self.losses) if self.is_whole_run else max(DEFAULT_STEPS, 4 * len(self.losses))
+        taken, length = (
+            len(self.losses),
+            max((each.planned_steps or 0 for each in self.optimizers), default=0),
+        )
+        is_planned = length >= max(taken, FIRST_TRIAL)  # a shorter run is a rehearsal of the real one
+        self.is_whole_run &= taken > BUDGET or (is_planned and length == taken)
+        self._length = taken if self.is_whole_run else length if is_planned else None
+        self._steps = self._length or max(DEFAULT_STEPS, 4 * taken)
         groups = [group for each in self.optimizers for group in each.groups]
         first = tuple(float(group.get("lr") or 0) for group in groups)
         rates = [(*each, *first[len(each) :])[: len(groups)] for each in self.rates]
@@ -59,7 +67,7 @@ class RunAsTrial:
             self._schedule = self._schedule._replace(steps=self._steps)
 
     def with_schedule(self, setup: TrainingSetup) -> TrainingSetup:
-        return replace(setup, steps=self._steps if self.is_whole_run else None, known_schedule=self._schedule)
+        return replace(setup, steps=self._length, known_schedule=self._schedule)
 
     def examine(self, start: Facts, ignored: Collection[str]) -> Examination:
         """A run of only a few steps is tried on the replica instead, if that can be trained."""
@@ -72,10 +80,10 @@ class RunAsTrial:
     def _result(self, start: Facts) -> TrialResult:
         setup, guess = start[TrainingSetup], start.get(ConstantGuess) if self.has_one_loss else None
         units = [size for each in self.optimizers for size in each.first_updates]
-        updates = tuple(size * rate for size, rate in zip(units, self._schedule.peaks, strict=True))
-        taken = TakenSteps(
-            self.losses, self._schedule.peaks, self.finite, self.batches[-1][1], list(self.changes), updates
-        )
+        peaks, batch = self._schedule.peaks, self.batches[-1][1]
+        rates = (rate or each.get("lr") is None for rate, each in zip(peaks, setup.groups, strict=True))
+        updates = tuple(size * rate for size, rate in zip(units, rates, strict=True))
+        taken = TakenSteps(self.losses, peaks, self.finite, batch, list(self.changes), updates, self.measured)
         with preserved(setup.model, list(self.later), changing=self.later):
             for tensor, numbers in self.later.items():
                 tensor.data = numbers
@@ -102,7 +110,8 @@ class RunAsTrial:
 
     def _may_yet_learn(self, start: Facts, result: TrialResult) -> bool:
         """The forecast rests on probes of the weights. Without them, only a plain failure is called one."""
-        if self._warms_up and not self.is_whole_run:
+        is_wrecked = result.first_update > 1 and self.losses[-1] > self.losses[0] + abs(self.losses[0]) / 2
+        if self._warms_up and not (self.is_whole_run or is_wrecked):
             return True
         if start.get(Passes) and len(self.losses) >= STAGE:
             return False

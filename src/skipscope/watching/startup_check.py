@@ -26,6 +26,7 @@ from skipscope.report.phrases import listed
 from skipscope.report.wording import worded_for
 from skipscope.trials.loss_curve import FAINT_IMPROVEMENT, LossCurve
 from skipscope.trials.loss_graph import LossGraph
+from skipscope.trials.step_sizes import MeasuredStep
 from skipscope.trials.training_setup import TrainingSetup
 from skipscope.watching.live_facts import entropy_of_classes, live_facts
 from skipscope.watching.optimizer_start import Changes, OptimizerStart
@@ -72,6 +73,7 @@ class StartupCheck:
 
     def __init__(self, ignored: Collection[str]) -> None:
         self.optimizers: list[OptimizerStart] = []
+        self.measured: list[MeasuredStep] = []
         self.examined: Examination | None = None
         self.is_settled = False
         self.copy: ReplicaSetup | None = None
@@ -193,6 +195,7 @@ class StartupCheck:
             ],
             changes=[(names.get(id(copy.weights.get(key))), *pair) for key, pair in present.changes.items()],
             later=copy.with_numbers(present.weights),
+            measured=self.measured,
         )
 
     def _setup(self, copy: ReplicaSetup, trial: RunAsTrial) -> TrainingSetup:

@@ -23,11 +23,10 @@ from skipscope.replay.device_buffer import (
     own_numbers,
     spread_entries,
 )
+from skipscope.trials.step_sizes import MeasuredStep
 
 Array = NDArray[np.float64]
 
-STRIDE = 10
-"""The number of steps from one measured step to the next."""
 _TENSORS, _RUNS = 12, 32
 
 
@@ -35,12 +34,18 @@ class StepSizes(NamedTuple):
     """Each array has an entry for each sampled tensor."""
 
     names: Sequence[str]
+    size: Array
+    """Its root mean square."""
     gradient: Array
-    """Its root mean square, before any clipping."""
+    """That of its gradient, before any clipping."""
     update: Array
     """Relative to the weights."""
     lack_gradients: bool
     """None of them had a gradient, although all asked for one."""
+
+    def summary(self, rates: Sequence[float]) -> MeasuredStep:
+        columns = (each.tolist() for each in (self.size, self.gradient, self.update))
+        return MeasuredStep.of(rates, zip(*columns, strict=True))
 
 
 class _Entries(NamedTuple):
@@ -146,6 +151,7 @@ def _sizes(
     update = _rms(after.array(count) - first) / np.where(size > 0, size, np.inf)
     return StepSizes(
         names,
+        size,
         _rms(gradients.array(count)) / scale,
         update,
         are_trained and not gradients.rows and not update.any(),

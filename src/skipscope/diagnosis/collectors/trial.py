@@ -25,7 +25,9 @@ from skipscope.measurement.angles import as_real
 from skipscope.results.records import Trial, Verdict
 from skipscope.trials.constant_guess import ConstantGuess
 from skipscope.trials.loss_curve import LossCurve
+from skipscope.trials.optimizers import stock_class
 from skipscope.trials.result import TrialResult
+from skipscope.trials.step_sizes import MeasuredStep, StepHistory
 from skipscope.trials.training_setup import BatchId, TrainingSetup
 from skipscope.trials.training_steps import TrainingSteps, relative_change
 
@@ -50,6 +52,7 @@ class TakenSteps(NamedTuple):
     changes: list[tuple[str | None, Tensor, Tensor]]
     """Each trained weight's name in the model, and its numbers now and at first. A sample of them will do."""
     first_updates: tuple[float, ...]
+    measured: Sequence[MeasuredStep]
 
 
 def run_trial(
@@ -97,7 +100,7 @@ def run_trial(
         progress(task, steps, steps)
         names = {id(each): name for name, each in setup.model.named_parameters()}
         changes = [(names.get(id(now)), now, before) for now, before in run.changes()]
-        taken = TakenSteps(run.losses, run.rates, run.finite, run.batch, changes, first_updates)
+        taken = TakenSteps(run.losses, run.rates, run.finite, run.batch, changes, first_updates, run.measured)
 
         def measure_end() -> Facts:
             run.clear_gradients()
@@ -115,7 +118,11 @@ def result_of(
     new_weights: bool,
 ) -> TrialResult:
     """Call it while the model still has the trained weights, whose facts `measure_end` gives."""
-    changes, first_updates = [(now, before) for _, now, before in run.changes], run.first_updates
+    setup, changes = start[TrainingSetup], [(now, before) for _, now, before in run.changes]
+    history = StepHistory(run.measured, all(stock_class(type(each)) for each in setup.optimizers))
+    first_updates = history.full_updates(run.first_updates, sum(run.rates))
+    has_grown = first_updates != run.first_updates
+    has_no_rate = all(each.get("lr") is None for each in setup.groups)
     unchanged = _unchanged(changes)
     end = start
     with suppress(*[] if run.finite else [SkipscopeError]):
@@ -138,6 +145,8 @@ def result_of(
         odds = score(curve, found)
         too_early = odds > 0 and is_too_early(start, end, curve, found, max(first_updates))
         verdict = None if too_early or (verdict_at(odds) == "healthy" and curve.is_tied) else verdict_at(odds)
+    if run.finite and verdict != "healthy" and history.is_warming_up(len(run.losses), setup.planned_steps):
+        verdict = None
     profile = end[Network].profile
     rows = [row for row in start[Network].profile if row.trunk and row.name in profile]
     trial = Trial(
@@ -156,6 +165,7 @@ def result_of(
         score=odds,
         relative_improvement=curve.relative_improvement() if curve and run.finite else None,
         first_updates=first_updates,
+        sets_own_rate=history.is_held_back or has_no_rate or has_grown,
         largest_update=max(of_matrices),
         unchanged=unchanged,
         shrinkage=_shrinkage(changes),
@@ -174,7 +184,7 @@ def updates_by_group(
     for group, rate in zip(groups, rates, strict=True):
         own = [changes[id(each)] for each in group["params"] if id(each) in changes and changes[id(each)][1]]
         sizes = [size for is_matrix, size in own if is_matrix] or [size for _, size in own]
-        updates.append(median(sizes) * rate / float(group["lr"]) if sizes and rate else 0.0)
+        updates.append(median(sizes) * (rate / float(group["lr"]) if rate else 1) if sizes else 0.0)
     return tuple(updates)
 
 

@@ -2,6 +2,7 @@
 
 - The trial fails, and does better at a lower rate, which the remedy gives.
 - The trial fails, and its first step is plainly too large.
+- The trial fails, and an optimiser that estimates its own rate has made its steps far too large.
 - The momentum is 1 or more, so that the steps keep growing.
 """
 
@@ -40,6 +41,12 @@ TOO_HIGH = Message(
     "{% else %}{{ update|number }} times their size{% endif %}.{% endif %}" + CONFIRMATION,
     rate_remedy("Lower it to about {{ better|rates }}{{ ', or add a warm-up' if not warms_up }}"),
 )
+OWN_RATE = Message(
+    Harm.DEFINITE,
+    "The optimiser has raised its own rate until one step changes the weights by {{ update|percent }}: "
+    "{{ trial|outcome }}.",
+    "Limit how fast its estimate of the rate may grow, or add a warm-up.",
+)
 MOMENTUM = Message(
     Harm.FATAL,
     "The optimiser's momentum is {{ momentum|spec('g') }}, so old gradients never fade and its steps keep "
@@ -62,6 +69,8 @@ def steps_too_large(
     remedies: Remedies, result: TrialResult, optimization: Optimization, network: Network, blame: Blame | None
 ) -> Fault | None:
     cure, update = remedies.cure, result.first_update
+    if result.sets_own_rate and update > LARGE_UPDATE:
+        return OWN_RATE.at(network.last_row, Part.OPTIMIZER, trial=result.trial, update=update)
     is_too_large = update > _HUGE_UPDATE or (update > LARGE_UPDATE and result.has_risen)
     # Weights whose gradient explodes take huge steps at any rate.
     is_plain = is_too_large and not (blame and update > _EXPLODED_UPDATE)

@@ -3,6 +3,8 @@
 - The trial fails, and does better at a higher rate, which the remedy gives.
 - The trial fails, and its steps are plainly too small.
 - Tight clipping, or a large `eps`, shrinks each step.
+- An optimiser that sets its own step size, as Prodigy and Adafactor do, keeps it tiny for the whole run.
+  While the steps are still growing, as in a warm-up inside the optimiser, the rate is not judged.
 - A scheduler has lowered the rate for a warm-up, and is not stepped.
 - The schedule ends long before the run does, as when one for epochs is stepped after each batch. `watch` sees
   this if the rate collapses within about 100 steps.
@@ -39,6 +41,13 @@ CLIPPED = Message(
 LARGE_EPS = Message(
     Harm.DEFINITE, _TOO_LOW, "An eps of {{ eps|spec('g') }} shrinks each step. Leave it at 1e-8."
 )
+OWN_RATE = Message(
+    Harm.DEFINITE,
+    "The optimiser sets the size of its own steps, and keeps them too small for a run of "
+    "{{ steps|plural('step') }}: {{ trial|outcome }}.",
+    "Shorten its warm-up or raise its first estimate of the rate, if it has either. Otherwise give it a "
+    "higher rate, or train for longer.",
+)
 LOWERED = Message(
     Harm.MILD,
     _TOO_LOW + " A scheduler has lowered it from {{ better|rates }}.",
@@ -63,7 +72,9 @@ VANISHED = Message(
 
 _LEAST_FRESH_TRAVEL = 0.05
 """Random weights that a whole run changes by less than this fraction stay random."""
-_TIGHT_CLIP, _LARGE_EPS = 0.01, 0.1
+_TIGHT_CLIP, LARGEST_EPS = 0.01, 0.1
+_ONLY_DECAY = 0.9
+"""The cosine between the weights' change and the direction to zero."""
 _DECAYED = 0.05
 """A schedule whose mean is under this fraction of its peak has ended long before the run does."""
 _EARLY, _FEWEST_STEPS, _PATIENCE = 100, 20, 3
@@ -88,6 +99,10 @@ def steps_too_small(
         cure = next((each for each in faster if each.is_clearly_better_than(result)), None)
     least = LEAST_TRAVEL if network.is_trained else _LEAST_FRESH_TRAVEL
     is_plain = result.first_update * optimization.schedule.steps <= least and not blame
+    is_plain |= result.sets_own_rate and bool(result.features.get("small_update")) and not blame
+    # Where eps has swallowed the gradient's steps, those of a weight decay remain.
+    if (eps := optimization.largest("eps")) > LARGEST_EPS and result.shrinkage > _ONLY_DECAY:
+        cure, is_plain = None, True
     if not (sum(cure.trial.lr) > sum(own) if cure else is_plain):
         return None
     better, row = cure.trial.lr if cure else raised(result, optimization), network.last_row
@@ -96,8 +111,10 @@ def steps_too_small(
         return LOWERED.at(row, Part.SCHEDULER, Part.OPTIMIZER, better=better, **values)
     if optimization.clip and optimization.clip < _TIGHT_CLIP:
         return CLIPPED.at(row, Part.STEP, clip=optimization.clip, **values)
-    if (eps := optimization.largest("eps")) > _LARGE_EPS:
+    if eps > LARGEST_EPS:
         return LARGE_EPS.at(row, Part.OPTIMIZER, eps=eps, **values)
+    if result.sets_own_rate:
+        return OWN_RATE.at(row, Part.OPTIMIZER, **values)
     fault = TOO_LOW.at(row, Part.OPTIMIZER, better=better, is_assumed=optimization.steps is None, **values)
     return fault.with_fixes(rate_fix(better, own))
 
