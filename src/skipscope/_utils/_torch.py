@@ -236,6 +236,22 @@ def step_without_hooks(optimizer: Optimizer, *closure: Callable[[], Any]) -> Any
         return inspect.unwrap(type(optimizer).step)(optimizer, *closure)
 
 
+def autograd_number() -> int:
+    """That which this thread's next operation with a gradient will get."""
+    return int(torch.autograd._get_sequence_nr())
+
+
+def autograd_numbers_behind(tensors: Iterable[Tensor]) -> set[int]:
+    """Those of the operations that a backward pass from these tensors reaches."""
+    pending = [each.grad_fn for each in tensors]
+    seen: set[Any] = set()
+    while pending:
+        if (step := pending.pop()) is not None and step not in seen:
+            seen.add(step)
+            pending += [each for each, _ in step.next_functions]
+    return {each._sequence_nr() for each in seen if not hasattr(each, "variable")}
+
+
 def local_part(tensor: Tensor) -> Tensor:
     """This process's shard of a DTensor. Any other tensor is its own."""
     return getattr(tensor, "_local_tensor", tensor)

@@ -94,12 +94,10 @@ class Loop:
         if self.runs.latest and self.runs.latest.is_abandoned and not self.runs.latest.trains_module(module):
             self._retire(self.runs.latest)
         self.collector.before_call(module, args, kwargs)
-        if torch.is_grad_enabled():
-            return
-        if args and self._is_starting and (count := _observations(args[0])):
+        if self.runs.latest:
+            self.runs.latest.called(module, args, kwargs)
+        if args and not torch.is_grad_enabled() and self._is_starting and (count := _observations(args[0])):
             self._actions.setdefault(module, Counter())[count] += 1
-        if module.training and self.runs.latest:
-            self.runs.latest.called_without_gradients(module)
 
     def after_call(self, args: tuple[Any, ...], result: Any) -> None:
         self.collector.after_call(args, result)
@@ -131,6 +129,8 @@ class Loop:
         if self._passes:
             self._drop_cleared_passes(current)
         self._passes.append(current)
+        if self.runs.latest:
+            self.runs.latest.modes.before_backward(losses)
         for run in self.runs:
             if run.gradients:
                 run.gradients.before_backward()
@@ -369,6 +369,7 @@ class Loop:
             self._buffer.fetch()
             self._unstepped.judge()
             for run in self.runs:
+                run.note_mode(run.modes.ended())
                 run.setup.finish(is_whole_run=is_whole_run)
 
 

@@ -1,17 +1,8 @@
-"""Follows a run's gradients, rates and modes from step to step, and makes facts of them."""
+"""Follows a run's gradients, rates and weights from step to step, and makes facts of them."""
 
-from collections.abc import Callable
+from torch import Tensor
 
-from torch import Tensor, nn
-
-from skipscope.diagnosis.collectors.loop import (
-    OFTEN,
-    VANISHED_RATE,
-    GradientLog,
-    Standstill,
-    VanishedRate,
-    WrongMode,
-)
+from skipscope.diagnosis.collectors.loop import VANISHED_RATE, GradientLog, Standstill, VanishedRate
 from skipscope.replay.backward_pass import has_gradient
 from skipscope.watching.weight_sample import StepSizes
 
@@ -76,26 +67,3 @@ class Motion:
         self._has_moved |= bool(sizes.update.any())
         self._still = self._still + 1 if sizes.lack_gradients and self._has_moved else 0
         return Standstill(self._still) if self._still else None
-
-
-class Modes:
-    def __init__(self, layers_with_modes: Callable[[], list[str]]) -> None:
-        self._find_layers = layers_with_modes
-        self._steps_in_eval_mode, self._last_without_gradients = 0, -1
-
-    def after_step(self, name: str, *, in_eval_mode: bool) -> WrongMode | None:
-        self._steps_in_eval_mode = self._steps_in_eval_mode + 1 if in_eval_mode else 0
-        return self._wrong(name, is_training=True) if self._steps_in_eval_mode == OFTEN else None
-
-    def called_without_gradients(self, name: str, module: nn.Module, step: int) -> WrongMode | None:
-        """In train mode. A loop that does so at every step is making targets, and not validating."""
-        is_rare, self._last_without_gradients = step - self._last_without_gradients > 2, step
-        return self._wrong(name, is_training=False) if is_rare and not _recalibrates(module) else None
-
-    def _wrong(self, name: str, *, is_training: bool) -> WrongMode | None:
-        return WrongMode(name, is_training, tuple(layers)) if (layers := self._find_layers()) else None
-
-
-def _recalibrates(module: nn.Module) -> bool:
-    """`swa_utils.update_bn` takes away the norms' momentum, to average their statistics afresh."""
-    return any(vars(each).get("momentum", 0) is None for each in module.modules())

@@ -7,12 +7,13 @@ import math
 import weakref
 from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from skipscope.capture.modules import parameters_of, unwrapped
-from skipscope.diagnosis.collectors.loop import OFTEN, NoGradient
+from skipscope.diagnosis.collectors.loop import OFTEN, NoGradient, WrongMode
 from skipscope.diagnosis.collectors.trial import FIRST_TRIAL
 from skipscope.diagnosis.locator import Locator
 from skipscope.graph import Value
@@ -28,7 +29,8 @@ from skipscope.watching.divergence import Divergence
 from skipscope.watching.finding_log import FindingLog
 from skipscope.watching.history import History
 from skipscope.watching.layer_samples import LayerSamples
-from skipscope.watching.loop_collectors import Gradients, Modes, Motion, Rates
+from skipscope.watching.loop_collectors import Gradients, Motion, Rates
+from skipscope.watching.modes import Modes
 from skipscope.watching.optimizer_start import OptimizerStart
 from skipscope.watching.setup_judge import Look, SetupJudge
 from skipscope.watching.startup_check import LOOKS
@@ -74,8 +76,9 @@ class ModelRun:
         self._recorder, self._buffer, self._on_samples = recorder, buffer, on_samples
         self._others, self._every, self._rate_log, self._motion = others, every, Rates(), Motion()
         self._modules = weakref.WeakSet(map(unwrapped, first.modes))
+        self._is_own = weakref.WeakKeyDictionary[nn.Module, bool]()
         self._optimizers: list[weakref.ref[Optimizer]] = []
-        self._modes = Modes(lambda: self._layers.layers_with_modes if self._layers else [])
+        self.modes = Modes(name, lambda: self._layers.layers_with_modes if self._layers else [])
         self._weight_sample: WeightSample | None = None
         self._weight_names: dict[int, str] = {}
         self._updates: list[tuple[str, float]] = []
@@ -175,6 +178,7 @@ class ModelRun:
             weights = self._weight_sample = WeightSample(self.optimizers, self._weight_names, self._buffer)
         sizes = weights.after_step() if weights.is_armed else None
         layers = self._end_sample() if self._layers and self._layers.probe else None
+        self.note_mode(self.modes.stepped(lambda: passes[0].recording))
         self.steps += 1
         look = self.setup.prepare_look(self.steps)
         in_eval_mode = self._in_eval_mode(passes[0].modes)
@@ -185,13 +189,18 @@ class ModelRun:
             self._wants_sample = False
             self._layers.begin()
 
-    def called_without_gradients(self, module: nn.Module) -> None:
-        """In train mode."""
-        is_own = unwrapped(module) in self._modules and self.trains_module(module) and self._measures_progress
+    def called(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not (self._layers and self._layers.layers_with_modes):
+            return
+        if (is_own := self._is_own.get(module)) is None:
+            is_own = self._is_own[module] = unwrapped(module) in self._modules and self.trains_module(module)
         if is_own:
-            self.log.observe(
-                "loop", self._modes.called_without_gradients(self.name, module, self.steps), self.steps - 1
-            )
+            self.modes.called(module, args, kwargs)
+
+    def note_mode(self, wrong: WrongMode | None) -> None:
+        """A model that makes its own data, or another's, may do so in train mode."""
+        if wrong and self._measures_progress:
+            self.log.observe("loop", wrong, self.steps - 1)
 
     def _rates(self) -> list[float | Reading]:
         rates: list[float | Reading] = []
@@ -253,7 +262,7 @@ class ModelRun:
         loss, rates, step = sum(each.loss for each in passes), tuple(map(float, given_rates)), self.judged
         self.history.add_loss(loss)
         self.log.observe("loop", self._rate_log.after_step(sum(rates)), step)
-        self.log.observe("loop", self._modes.after_step(self.name, in_eval_mode=in_eval_mode), step)
+        self.log.observe("loop", self.modes.trained(in_eval_mode=in_eval_mode), step)
         if self.setup.start:
             self.setup.measures_progress = self._measures_progress
             self.setup.start.add(passes, rates)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from skipscope.graph.nodes import Line
 from skipscope.results.records import Sample
 
 OFTEN = 3
@@ -66,6 +67,7 @@ class WrongMode(NamedTuple):
     is_training: bool
     layers: tuple[str, ...]
     """Those that compute otherwise in the other mode."""
+    line: Line | None
 
 
 class Movement(NamedTuple):

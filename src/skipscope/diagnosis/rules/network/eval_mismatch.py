@@ -157,6 +157,4 @@ def forgets_statistics(network: Network) -> Fault | None:
 @CHECK.rule
 def wrong_mode(found: WrongMode) -> Fault:
     message = TRAINS_IN_EVAL_MODE if found.is_training else EVALUATES_IN_TRAIN_MODE
-    return message.at(
-        found.layers[0], Part.STEP if found.is_training else Part.NOW, model=found.model, layers=found.layers
-    )
+    return message.at(found.layers[0], found.line, Part.STEP, model=found.model, layers=found.layers)
