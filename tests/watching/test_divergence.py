@@ -16,6 +16,7 @@ from skipscope.diagnosis.findings import finding_of
 from skipscope.diagnosis.judge import faults_in
 from skipscope.diagnosis.locator import Locator
 from skipscope.measurement.sampler import Sampler
+from skipscope.trials.objective_kind import ObjectiveKind
 from skipscope.watching.divergence import Divergence, LossRise
 from tests.watching.loops import (
     STEPS,
@@ -107,7 +108,8 @@ def test_a_layer_that_goes_wrong_is_named_though_the_loss_is_calm(quantity, firs
     def warning(values):
         divergence = Divergence()
         for step, value in zip((0, 100), values, strict=True):
-            trends = divergence.after_samples([skipscope.Sample(step=step, layer="a.3", **{quantity: value})])
+            sample = skipscope.Sample(step=step, layer="a.3", **{quantity: value})
+            trends = divergence.after_samples([sample], ObjectiveKind.SUPERVISED, beats_constant=False)
         return next((finding_of(each, Facts(), Locator()) for each in faults_in(trends)), None)
 
     assert words in warning((first, last)).message and warning((first, last)).layer == "a.3"

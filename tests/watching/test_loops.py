@@ -379,6 +379,11 @@ def test_a_diagnosis_inside_the_block_is_no_training():
     assert run.verdict is None and "No training step" in run.report.unchecked[0]
 
 
+class Unseen(torch.autograd.Function):
+    forward = staticmethod(lambda context, given: given * 1)
+    backward = staticmethod(lambda context, gradient: gradient)
+
+
 @pytest.mark.parametrize("rate, verdict", [(1e-8, None), (0.02, "healthy")])
 def test_a_loss_that_cannot_be_checked_has_to_fall(rate, verdict):
     model = network()
@@ -386,10 +391,8 @@ def test_a_loss_that_cannot_be_checked_has_to_fall(rate, verdict):
     with skipscope.watch() as run:
         for _ in range(STEPS):
             inputs, labels = batch()
-            loss = F.cross_entropy(model(inputs.requires_grad_()), labels)
-            (slope,) = torch.autograd.grad(loss, inputs, create_graph=True)
             optimizer.zero_grad()
-            (loss + slope.square().mean()).backward()
+            F.cross_entropy(Unseen.apply(model(inputs)), labels).backward()
             optimizer.step()
     assert run.verdict == verdict
 

@@ -24,6 +24,15 @@ class Line(NamedTuple):
     """All lines of the file when this was noted. It may be edited before a long run has a finding."""
 
 
+class Origin(NamedTuple):
+    """A model that has made some data."""
+
+    weights: frozenset[int]
+    """Their ids."""
+    shapes: tuple[tuple[int, ...], ...]
+    """Those of its weight matrices."""
+
+
 @dataclass(frozen=True, slots=True)
 class BatchAxis:
     """Index `i` along `axis` belongs to input `i // step % count`."""
@@ -69,6 +78,8 @@ class Value:
     """Autograd followed it when it was made."""
     position: int = 0
     """For data in a passive record: tells the order in which they were first seen."""
+    origins: frozenset[Origin] = frozenset()
+    """For such data: the models from whose outputs they were computed, outside the record."""
 
     @property
     def is_learned(self) -> bool:

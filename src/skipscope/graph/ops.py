@@ -95,6 +95,10 @@ def canonical_name(name: str) -> str:
     return _SPELLINGS.get(name, name)
 
 
+def is_loss(op: str) -> bool:
+    return op.endswith(("_loss", "entropy", "_with_logits")) or op == "kl_div"
+
+
 def only_moves(op: str) -> bool:
     """Whether an operator cannot carry a row. An "identity" is made to carry one."""
     return op in MOVES and op != "identity"

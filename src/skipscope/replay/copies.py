@@ -48,6 +48,7 @@ class Copies:
 
     def end_pass(self) -> int:
         """The bytes that were copied of it, beside the weights."""
+        self.end_model()  # a derivative of its output is a prediction too
         left = self._data_left + self._made_left + self._predictions_left
         self._data_left = self._made_left = self._predictions_left = budget.DATA_OF_A_PASS
         return 3 * budget.DATA_OF_A_PASS - left

@@ -20,7 +20,7 @@ from skipscope.measurement.statistics import describe
 from skipscope.measurement.units import describe_units
 from skipscope.replay.device_buffer import DeviceBuffer, Reading, is_readable
 
-_EXAMPLES, _CHANNELS = 32, 512
+_EXAMPLES, _CHANNELS, _FACTORS = 32, 512, 64
 _NUMBERS, _FEWEST_NUMBERS = 2**14, 2**11
 _PLENTY = 2**22
 """Once so many numbers have been copied, the rest of a pass gets fewer."""
@@ -40,6 +40,7 @@ class LayerProbe:
         self._channels, self._copied = ChannelTracker(), 0
         self._parts: dict[Hashable, tuple[Value, Reading, int | None]] = {}
         self._logits: dict[Hashable, Reading] = {}
+        self._factors: dict[Hashable, Reading | float] = {}
         self.gradients = _PassingGradients(buffer) if described is None else None
 
     def __contains__(self, key: Hashable) -> bool:
@@ -63,11 +64,29 @@ class LayerProbe:
             self.gradients.watch(value, tensor)
 
     def operation(self, node: Node, args: Any, kwargs: Any, result: Tensor) -> None:
+        if node.op in ("mul", "add") and result.ndim < 2 and result.requires_grad:
+            self._note_factor(node, args)
         if node.op not in _ATTENTION or node.key in self._logits or not is_readable(result):
             return
         is_wanted = result.ndim > 2 if self._attention is None else node.key in self._attention
         if is_wanted and result.numel() and (logit := largest_logit(node.op, args, kwargs)) is not None:
             self._logits[node.key] = self._buffer.put(logit)
+
+    def _note_factor(self, node: Node, args: Any) -> None:
+        """An addition has the factor 1, so that a term shows which joins the loss late."""
+        given = (
+            [each for each in args if not getattr(each, "requires_grad", False)] if node.op == "mul" else [1]
+        )
+        for each in given if len(self._factors) < _FACTORS else ():
+            if isinstance(each, int | float):
+                self._factors[node.key] = float(each)
+            elif isinstance(each, Tensor) and each.numel() == 1 and is_readable(each):
+                self._factors[node.key] = self._buffer.put(each.reshape(()))
+
+    @property
+    def loss_weights(self) -> dict[Hashable, float]:
+        """The numbers by which the loss's terms were multiplied, once the buffer has been fetched."""
+        return {key: float(each) for key, each in self._factors.items()}
 
     def close(self) -> None:
         """Take off the hooks that wait for gradients."""

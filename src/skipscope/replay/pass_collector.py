@@ -35,10 +35,11 @@ class PassCollector:
             False
         )
         self._calls_without_gradients = 0
+        self._called: nn.Module | None = None
 
     def before_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """What a model makes of data without gradients is data too, as a teacher's targets are."""
-        self._is_in_call, self._has_gradients = True, torch.is_grad_enabled()
+        self._is_in_call, self._has_gradients, self._called = True, torch.is_grad_enabled(), module
         self._calls_without_gradients = 0 if self._has_gradients else self._calls_without_gradients + 1
         if self._has_gradients:
             current = self._pass
@@ -58,12 +59,15 @@ class PassCollector:
             if each.requires_grad and is_plain(each):  # a NaN spreads over all of a position's features
                 is_whole = each.nbytes <= _WHOLE
                 self._glimpse(each if is_whole else each.detach()[..., :1], self._pass.outputs, each)
-        self._is_in_call = self._is_recorded = False
+        if self.recorder.keeps_passes and self._called is not None:
+            self.recorder.origins.returned(self._called, result)
+        self._is_in_call, self._is_recorded, self._called = False, False, None
         self.update_modes()
 
     def end_pass(self, losses: Sequence[Tensor], scaled: Tensor | None) -> BackwardPass:
         current, self._pass = self._pass, BackwardPass()
         self._loss_inputs.end_pass()
+        self.recorder.origins.end_pass()
         is_single = len(losses) == 1 and losses[0].numel() == 1
         current.record, current.operations = self.recorder.end_pass(losses[0] if is_single else None)
         self.update_modes()
@@ -103,6 +107,8 @@ class PassCollector:
                 modes = (recorder,)
             if makes_loss and self._loss_inputs.is_wanted:
                 modes += (self._loss_inputs,)
+            if self.recorder.keeps_passes and not self._is_in_call and self.recorder.origins.is_wanted:
+                modes += (self.recorder.origins,)
         self.inside = recorder if self._is_recorded and is_on else None
         if modes != self._modes:
             for each in self._modes:

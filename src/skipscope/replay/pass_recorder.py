@@ -19,6 +19,7 @@ from skipscope.replay.copies import Copies, EvalCopies
 from skipscope.replay.device_buffer import DeviceBuffer
 from skipscope.replay.layer_probe import LayerProbe
 from skipscope.replay.module_names import ModuleNames
+from skipscope.replay.origins import Origins
 from skipscope.replay.recording import Recording
 
 _MOST_NEW_MODELS, _MOST_FAULTS = 256, 3
@@ -29,12 +30,14 @@ _MOST_WITHOUT_STEP = 5 * budget.LONGEST_PASS
 class _Probes:
     """Shows a pass to its copies and to the probes of its layers."""
 
-    def __init__(self, copies: Copies | None, layers: Sequence[LayerProbe]) -> None:
-        self.copies, self.layers = copies, layers
+    def __init__(self, copies: Copies | None, origins: Origins) -> None:
+        self.copies, self.layers, self._origins = copies, list[LayerProbe](), origins
 
     def keep(self, value: Value, tensor: Tensor) -> None:
         if self.copies:
             self.copies.keep(value, tensor)
+            if value.node is None and value.varies:
+                value.origins = self._origins.of(tensor)
 
     def signal(self, value: Value, tensor: Tensor) -> None:
         for each in self.layers:
@@ -66,7 +69,7 @@ class PassRecorder:
         self.evaluations = weakref.WeakKeyDictionary[nn.Module, Evaluation]()
         self.first_rows = LayerProbe(buffer)
         """Measures each model's first pass."""
-        self.names = ModuleNames()
+        self.names, self.origins = ModuleNames(), Origins(listens)
         self.error: Exception | None = None
         """The latest that has ended a record."""
         self.recorder: PassiveRecorder | None = None
@@ -187,7 +190,7 @@ class PassRecorder:
         return self.recorder is not None
 
     def _new_recorder(self, copies: Copies | None) -> PassiveRecorder:
-        probes, longest = _Probes(copies, []), 2 * budget.LONGEST_PASS
+        probes, longest = _Probes(copies, self.origins), 2 * budget.LONGEST_PASS
         return PassiveRecorder(probes, self._listens, longest, is_for_replay=copies is not None)
 
     def _eval_recorder(self, asked: Evaluation) -> PassiveRecorder:

@@ -46,7 +46,9 @@ class Recording:
         weights: Mapping[int, Value],
     ) -> Recording | None:
         whole = Program.leading_to([loss] if loss else [])
-        unseen = (each for each in whole.nodes if each.func is hidden and each.module == LOSS)
+        unseen = (
+            each for each in whole.nodes if each.func is hidden and each.module == LOSS and each.op != "grad"
+        )
         if whole.calls and all(each.op == "unknown" and not each.outputs[0].requires_grad for each in unseen):
             return cls(whole, True, names, weights)
         last = whole.calls[:1] or calls[-1:]
@@ -69,12 +71,16 @@ class Recording:
         return len(self.whole.data), *(call.path for call in self.whole.calls), *outside
 
     def cut(self, others: Container[int]) -> Parts:
-        """Models that are frozen, or whose weights `others` train, may lie in the loss."""
+        """Models that are frozen, or whose weights `others` train, may lie in the loss.
+
+        A derivative that the loss takes is one of the model's results.
+        """
         calls = self.whole.calls
         own = [call for call in calls if any(each not in others for each in call.weights)] or calls
-        is_own = {call: model_call(call) in own for call in {node.call for node in self.whole.nodes}}
-        read = (each for node in self.whole.nodes if not is_own[node.call] for each in operands(node))
-        passed = [each for each in (*read, *self.whole.results) if each.node and is_own.get(each.node.call)]
+        in_own = {call: model_call(call) in own for call in {node.call for node in self.whole.nodes}}
+        is_own = {node: in_own[node.call] or node.op == "grad" for node in self.whole.nodes}
+        read = (each for node in self.whole.nodes if not is_own[node] for each in operands(node))
+        passed = [each for each in (*read, *self.whole.results) if each.node and is_own.get(each.node)]
         returned = [each for call in own for each in call.returned if each.node]
         model = Program.leading_to([*returned, *passed, *(each for call in own for each in call.writes)])
         made = {each for node in model.nodes for each in node.outputs if each.weighted} | {*returned, *passed}
@@ -107,12 +113,6 @@ class Parts:
         """For the path of each call, the start of its modules' paths in a report."""
         paths = list(dict.fromkeys(call.path for call in self.model.calls))
         return {path: self.recording.titles[path] if paths[1:] else "" for path in paths}
-
-    @property
-    def has_moving_targets(self) -> bool:
-        """Whether a loss's targets are made of the model's own predictions, as a two-stage detector's are."""
-        losses = (node for node in self.nodes if node.op.endswith(("_loss", "entropy")) and node.inputs[1:])
-        return any(node.inputs[1].weighted and not node.inputs[1].requires_grad for node in losses)
 
     @property
     def weight_names(self) -> dict[int, str]:

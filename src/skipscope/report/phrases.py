@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from skipscope.errors import first_few
 from skipscope.report.format import humanise, number, plural, shortened
 from skipscope.results.records import Change, Finding, Location, Trial
 from skipscope.results.reports import Comparison, Diagnosis, LearningRate, Profile, Repair, WatchReport
@@ -132,7 +133,21 @@ def finding_heading(finding: Finding) -> str:
 def watch_summary(report: WatchReport) -> str:
     """Such as "Generator, 400 steps; Critic, 2,000 steps"."""
     runs = "; ".join(f"{shortened(each.name, 200)}, {plural(each.steps, 'step')}" for each in report.models)
-    return (runs or "No training") + (", so far" if report.running else "")
+    return (runs or "No training") + (", so far" if report.running else "") + _unjudged_progress(report)
+
+
+def _unjudged_progress(report: WatchReport) -> str:
+    unjudged = [each for each in report.models if not each.is_progress_judged]
+    kinds = [
+        kind for kind in dict.fromkeys(each.objective or "" for each in unjudged) if kind != "supervised"
+    ]
+    whose = (
+        ""
+        if len(unjudged) == len(report.models)
+        else f" for {first_few([each.name for each in unjudged], 3)}"
+    )
+    loss = f"the {listed(kinds)} loss" if kinds else "the loss"
+    return f". Progress was not judged{whose}, since {loss} does not measure it." if unjudged else ""
 
 
 def advice_for(finding: Finding) -> str:

@@ -262,6 +262,10 @@ class WatchedModel:
     """For each stretch of steps: its first step, its mean loss and its highest."""
     constant_loss: float | None = None
     """The loss of the best output that ignores the input."""
+    objective: str | None = None
+    """Its kind, such as "supervised" or "adversarial"."""
+    is_progress_judged: bool = True
+    """False where the loss's value does not show whether the run is getting better."""
     samples: tuple[Sample, ...] = ()
     findings: tuple[Finding, ...] = ()
 

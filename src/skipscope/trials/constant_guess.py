@@ -43,7 +43,8 @@ class ConstantGuess:
         self.examples_per_class = len(classes) / len(labels) / losses.classes if len(classes) else math.inf
         """How many a batch holds."""
 
-        means = {value: self._mean(value, tensor) for value, tensor in losses.predictions.items()}
+        free = [value for value in losses.predictions if value.requires_grad or value is losses.main]
+        means = {value: self._mean(value, losses.predictions[value]) for value in free}  # a teacher's stay
         candidates = [means, {value: torch.zeros_like(mean) for value, mean in means.items()}]
         self._logs = _frequencies(classes, losses.classes).log() if len(classes) else None
         if self._logs is not None:

@@ -1,7 +1,9 @@
 """The losses of a run so far, beside those of a constant guess."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from statistics import fmean, stdev
 
 FAINT_IMPROVEMENT = 0.02
@@ -10,6 +12,28 @@ LEAD = 0.1
 """A run that has beaten a constant guess by this much learns, however slowly it goes on."""
 CLEAR_IMPROVEMENT = 0.3
 """Hardly any run fails once it has improved this much."""
+
+_CERTAIN, _LEAST_FALL = 4, 0.005
+"""In standard errors, and as a fraction of the loss."""
+
+
+def has_fallen(losses: Sequence[float]) -> bool:
+    """Whether the last third lies below the first losses, by more than noise explains."""
+    third = len(losses) // 3
+    if third < 3 or not math.isfinite(sum(losses)):
+        return False
+    last, noise = fmean(losses[-third:]), _noise(losses[-third:])
+    for count in {min(4**power, third) for power in range(1, 6)}:
+        first = fmean(losses[:count])
+        error = math.hypot(_noise(losses[: max(count, 12)]) / math.sqrt(count), noise / math.sqrt(third))
+        if first - last > max(_CERTAIN * error, _LEAST_FALL * abs(first)):
+            return True
+    return False
+
+
+def _noise(losses: Sequence[float]) -> float:
+    """Their standard deviation about a trend. Neighbours differ by 2σ/√π on average."""
+    return fmean(abs(second - first) for first, second in pairwise(losses)) * math.sqrt(math.pi) / 2
 
 
 @dataclass

@@ -23,6 +23,7 @@ Numbers = Mapping[Value, Tensor]
 
 REPLAY_ERRORS = RuntimeError, ValueError, IndexError, TypeError
 """What an operator raises for numbers or shapes that it cannot take."""
+SAMPLERS = "multinomial", "bernoulli", "normal"
 _MOST_OPTIMISED = 2**22
 """Predictions with more entries are too slow to run through the loss dozens of times."""
 _FLOOR_STEPS = 20
@@ -170,10 +171,7 @@ class LossGraph:
     @cached_property
     def is_random(self) -> bool:
         """Whether the loss samples, as a policy gradient does. Its value then measures nothing."""
-        return any(
-            node.op in ("multinomial", "bernoulli", "normal") and node.outputs[0].weighted
-            for node in self.nodes
-        )
+        return any(node.op in SAMPLERS and node.outputs[0].weighted for node in self.nodes)
 
     def data_behind(self, values: Iterable[Value]) -> list[Value]:
         """The targets and inputs that these values read, other than through the network."""

@@ -22,6 +22,7 @@ from skipscope.capture.modules import device_of
 from skipscope.capture.state.loader_state import unwrapped_loader
 from skipscope.errors import InputError, wrap_user_errors
 from skipscope.graph import Graph
+from skipscope.trials.objective_kind import ObjectiveKind
 from skipscope.trials.optimizers import rates_of, unwrapped_optimizer
 
 DEFAULT_STEPS = 1000
@@ -78,6 +79,8 @@ class TrainingSetup:
     clip: float | None = None
     known_schedule: Schedule | None = None
     """That of a watched run, which takes the schedulers' place."""
+    known_kind: ObjectiveKind | None = None
+    """That of a watched run's objective, of which the loop shows more than the graph does."""
     has_eval_mode: bool = True
     """False where eval mode only switches off the dropouts and batch statistics of a recorded pass."""
     can_step: bool = True

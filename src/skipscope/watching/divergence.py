@@ -1,7 +1,7 @@
 """Follows the loss, the updates and the layers of a run, for the signs that it is going wrong."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from statistics import median
 
 import numpy as np
@@ -10,6 +10,7 @@ from skipscope.diagnosis.collectors.loop import LayerTrends, Recovery, RisingLos
 from skipscope.diagnosis.collectors.trial import FIRST_TRIAL
 from skipscope.diagnosis.rules.loop.diverging import THRESHOLD
 from skipscope.results.records import Sample
+from skipscope.trials.objective_kind import ObjectiveKind
 from skipscope.watching.movements import Movements
 from skipscope.watching.weight_sample import Array, StepSizes
 
@@ -29,6 +30,8 @@ class LossRise:
     def __init__(self) -> None:
         self.first = self.start = self.smoothed = self.best = 0.0
         """`start` is the first loss too, until that of a constant guess is known."""
+        self.is_reweighted = False
+        """While a weight in the loss grows, only a rise past `start` counts."""
         self._first: list[float] = []
         self._last, self._jitter, self.steps = 0.0, 0.0, 0
 
@@ -44,6 +47,7 @@ class LossRise:
         self.smoothed += max(_SMOOTHING, 1 / self.steps) * (loss - self.smoothed)
         # The first few losses are too noisy to set a record.
         self.best = min(self.best, self.smoothed) if self.steps > _RECENT else self.smoothed
+        self.best = max(self.best, min(self.smoothed, self.start)) if self.is_reweighted else self.best
         self._last = loss
         return self._beyond(_DEVIATIONS + max(_noise_range(self.steps) - _noise_range(_FITTED_STEPS), 0))
 
@@ -77,6 +81,8 @@ class Divergence:
         self._first_logits: dict[str, float] = {}
         self._least_dead: dict[str, float] = {}
         self._widest_angles: dict[str, float] = {}
+        self._widest_spreads: dict[str, float] = {}
+        self._weights: Mapping[Hashable, float] | None = None
         self._rise, self._calm_steps = 0.0, 0
 
     @property
@@ -89,7 +95,8 @@ class Divergence:
 
     def restart(self) -> None:
         """Forget the loss and the layers so far."""
-        self.loss, self._first_logits, self._least_dead, self._widest_angles = LossRise(), {}, {}, {}
+        self.loss, self._first_logits, self._least_dead = LossRise(), {}, {}
+        self._widest_angles, self._widest_spreads = {}, {}
 
     def after_sizes(self, step: int, sizes: StepSizes) -> None:
         updates, names = np.nan_to_num(sizes.update), sizes.names
@@ -121,7 +128,9 @@ class Divergence:
             return _ONCE_LOWERED
         return _WHILE_RISING if self._steps_since_peak < _RECENT else 1
 
-    def after_samples(self, samples: Sequence[Sample]) -> LayerTrends | None:
+    def after_samples(
+        self, samples: Sequence[Sample], kind: ObjectiveKind, *, beats_constant: bool
+    ) -> LayerTrends | None:
         """None during the run's start, which has checks of its own."""
         self._movements.add_samples(samples, is_calm=not self._rise)
         for each in samples:
@@ -131,11 +140,24 @@ class Divergence:
                 self._least_dead[each.layer] = min(self._least_dead.get(each.layer, 1), each.dead)
             if each.angle is not None:
                 self._widest_angles[each.layer] = max(self._widest_angles.get(each.layer, 0), each.angle)
+                spread = each.angle * (each.rms or 0)
+                self._widest_spreads[each.layer] = max(self._widest_spreads.get(each.layer, 0), spread)
         if samples[0].step < FIRST_TRIAL:
             return None
-        return LayerTrends(
-            tuple(samples), *map(dict, (self._first_logits, self._least_dead, self._widest_angles))
+        soundest = self._first_logits, self._least_dead, self._widest_angles, self._widest_spreads
+        logits, dead, angles, spreads = map(dict, soundest)
+        return LayerTrends(tuple(samples), logits, dead, angles, spreads, kind, beats_constant)
+
+    def after_loss_weights(self, weights: Mapping[Hashable, float]) -> bool:
+        """Whether a term of the loss counts for more than at the last sample, and none for less."""
+        earlier, self._weights = self._weights, weights
+        changes = (
+            [abs(now) - abs(earlier.get(key, 0.0)) for key, now in weights.items()]
+            if earlier is not None
+            else []
         )
+        self.loss.is_reweighted = bool(changes) and min(changes) >= 0 < max(changes)
+        return self.loss.is_reweighted
 
 
 def _noise_range(count: int) -> float:

@@ -70,9 +70,9 @@ class FindingLog:
             self._warning, found = now, self._found["run"]
             found[now.code] = self._finding(now, Facts(), found[now.code].step)
 
-    def withdraw_warning(self, step: int) -> None:
-        """Another finding has since explained it."""
-        if self._warning:
+    def withdraw_warning(self, step: int, since: int = 0) -> None:
+        """Something else has explained it, if it was given no earlier than at the step `since`."""
+        if self._warning and (self._found["run"][self._warning.code].step or 0) >= since:
             code, self._warning = self._warning.code, None
             self._withdraw(self._found["run"].pop(code), step)
 

@@ -1,7 +1,7 @@
 """Samples a few layers of a watched model: in the user's own pass or, if that is compiled, in its graph."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -18,6 +18,11 @@ from skipscope.results.records import Sample
 
 _LAYERS, _EXAMPLES = 8, 16
 """A sample takes so many rows of each kind. That of a compiled model takes at most so many examples."""
+
+
+class SampledPass(NamedTuple):
+    layers: list[Sample]
+    loss_weights: dict[Hashable, float]
 
 
 class LayerSamples:
@@ -53,7 +58,7 @@ class LayerSamples:
         if (probe := self.probe) and probe in self._shown and any(key in probe for key in self._rows.names):
             self._shown.remove(probe)
 
-    def end(self) -> Callable[[int], list[Sample]]:
+    def end(self) -> Callable[[int], SampledPass]:
         """Call the result with the step's number, once the buffer has been fetched."""
         probe, self.probe = self.probe, None
         assert probe
@@ -63,9 +68,10 @@ class LayerSamples:
             weights = self._weights()
             isolated(lambda: self._run(compiled, weights, probe), [compiled.device])
         keys = [key for key in self._rows.names if key in probe]
-        return lambda step: [
-            self._rows.sample(step, key, probe.fields(key), probe.logit(key)) for key in keys
-        ]
+        return lambda step: SampledPass(
+            [self._rows.sample(step, key, probe.fields(key), probe.logit(key)) for key in keys],
+            probe.loss_weights,
+        )
 
     def _run(self, compiled: DevicePass, weights: Mapping[Value, Tensor], probe: LayerProbe) -> None:
         def observe(node: Node, args: Any, kwargs: Any, outputs: list[Tensor]) -> None:

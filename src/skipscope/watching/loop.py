@@ -242,9 +242,10 @@ class Loop:
             return
         if self._is_cut_off and run.steps == 2:
             run.log.observe("run", NoGradient(), run.steps)
-        run.alternates |= run.steps > 0 and self.runs.latest is not run
-        if is_starting := run.is_starting:
-            run.acts = self._acts(run, passes[0])
+        if run.steps and self.runs.latest and self.runs.latest is not run:
+            run.alternate_with(self.runs.latest)
+        if (is_starting := run.is_starting) and self._acts(run, passes[0]):
+            run.objective.note_acting()
         run.take_step(passes, lost_batches)
         for each in passes:  # which wait for the next read, while the loop may free the model
             each.modes, each.run = {}, self.runs.index(run)

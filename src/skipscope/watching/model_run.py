@@ -5,7 +5,7 @@ A step is *taken* as the loop takes it, and *judged* once its numbers have been 
 
 import math
 import weakref
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from skipscope.capture.modules import parameters_of, unwrapped
-from skipscope.diagnosis.collectors.loop import OFTEN, NoGradient, WrongMode
+from skipscope.diagnosis.collectors.loop import OFTEN, NoGradient, SameSide, WrongMode
 from skipscope.diagnosis.collectors.trial import FIRST_TRIAL
 from skipscope.diagnosis.locator import Locator
 from skipscope.graph import Value
@@ -23,12 +23,12 @@ from skipscope.replay.pass_recorder import Evaluation, PassRecorder
 from skipscope.replay.recording import Recording
 from skipscope.results.records import Sample
 from skipscope.results.reports import WatchedModel
-from skipscope.trials.loss_curve import LEAD
+from skipscope.trials.loss_curve import LEAD, has_fallen
 from skipscope.trials.step_sizes import STRIDE
 from skipscope.watching.divergence import Divergence
 from skipscope.watching.finding_log import FindingLog
 from skipscope.watching.history import History
-from skipscope.watching.layer_samples import LayerSamples
+from skipscope.watching.layer_samples import LayerSamples, SampledPass
 from skipscope.watching.loop_collectors import Gradients, Motion, Rates
 from skipscope.watching.modes import Modes
 from skipscope.watching.optimizer_start import OptimizerStart
@@ -50,7 +50,7 @@ class ModelRun:
         first: BackwardPass,
         recorder: PassRecorder,
         buffer: DeviceBuffer,
-        others: Callable[["ModelRun"], Container[int]],
+        others: Callable[["ModelRun"], frozenset[int]],
         log: FindingLog,
         every: int,
         on_samples: Callable[["ModelRun", int, list[Sample]], None],
@@ -65,12 +65,11 @@ class ModelRun:
         """For each optimiser, the ids of its weights."""
         self.alternates = False
         """Another run has stepped between two of its steps."""
-        self.acts = False
-        """It makes its own data, as in reinforcement learning."""
         self.is_abandoned = False
         """The loop has let go of its optimisers."""
         self.history, self.divergence = History(), Divergence()
-        self.setup = SetupJudge(buffer, log, partial(others, self))
+        self.setup = SetupJudge(buffer, log, lambda: others(self) | self.objective.partners_weights)
+        self.objective = self.setup.objective
         self.setup.why_unrecorded = lambda: recorder.error
         self.gradients: Gradients | None = Gradients()
         self._recorder, self._buffer, self._on_samples = recorder, buffer, on_samples
@@ -102,22 +101,37 @@ class ModelRun:
     @property
     def can_tell(self) -> bool:
         """Whether enough is known to call it healthy."""
-        loss, found = self.divergence.loss, self.setup.found
-        if found.constant_loss is None or not self._measures_progress:
-            cannot_fall = not self._measures_progress or found.has_checked_loss
-            has_fallen = loss.smoothed < loss.first - _CLEAR_FALL * abs(loss.first)
-            learns = has_fallen or (cannot_fall and found.has_checked_optimizer)
-        else:
-            learns = loss.smoothed < found.constant_loss - LEAD * abs(found.constant_loss)
-        return found.learns or ((bool(found.checked) or not self.has_layers) and learns)
+        found = self.setup.found
+        if found.learns or ((bool(found.checked) or not self.has_layers) and self.has_progressed):
+            return True
+        return not self.can_judge_progress and (found.has_checked_optimizer or not self.has_layers)
+
+    @property
+    def has_progressed(self) -> bool:
+        loss, found, kind = self.divergence.loss, self.setup.found, self.objective.kind
+        if not kind.must_fall:
+            return False
+        if found.constant_loss is not None:
+            return found.learns or self._beats_constant
+        if found.has_checked_loss or not kind.must_beat_constant:  # no constant guess is a baseline for it
+            return has_fallen([mean for _, mean, _ in self.history.losses])
+        return found.learns or loss.smoothed < loss.first - _CLEAR_FALL * abs(loss.first)
+
+    @property
+    def _beats_constant(self) -> bool:
+        constant = self.setup.found.constant_loss
+        return constant is not None and self.divergence.loss.smoothed < constant - LEAD * abs(constant)
+
+    @property
+    def can_judge_progress(self) -> bool:
+        """A loss that has no floor may be a likelihood, which falls, or only a means to a gradient."""
+        found, kind = self.setup.found, self.objective.kind
+        has_no_floor = kind.must_beat_constant and found.has_checked_loss and found.constant_loss is None
+        return kind.must_fall and (self.has_progressed or not (has_no_floor or not self.has_layers))
 
     @property
     def is_starting(self) -> bool:
         return self.steps < LOOKS[0] and self.setup.start is not None
-
-    @property
-    def _measures_progress(self) -> bool:
-        return not (self.alternates or self.acts or self.setup.found.has_moving_targets)
 
     def adopt(self, optimizer: Optimizer, start: OptimizerStart | None) -> None:
         """Without `start`, it takes the place of an optimiser for the same weights."""
@@ -148,6 +162,7 @@ class ModelRun:
 
     def release(self) -> None:
         self._layers = self._weight_sample = self.gradients = None
+        self.objective.forget_first_step()
         self.log.locator = Locator(callers=())
         self.setup.release()
 
@@ -169,9 +184,18 @@ class ModelRun:
         if start and self.is_starting and optimizer in (live := [each() for each in self._optimizers]):
             start.optimizers[live.index(optimizer)].stepped(optimizer)
 
+    def alternate_with(self, other: "ModelRun") -> None:
+        """That has stepped between two of its steps."""
+        self.alternates = True
+        with self.log.guarded("The kind of objective was not found"):
+            self.objective.join(other.objective)
+
     def take_step(self, passes: Sequence[BackwardPass], lost_batches: int) -> None:
         if not self._knows_layers and self.is_starting and passes[0].recording:
             self._learn_layers(passes[0].recording)
+            self._learn_objective([each.recording for each in passes if each.recording])
+        if self.steps == FIRST_TRIAL:
+            self.objective.forget_first_step()
         if self.gradients:
             self._check_gradients(self.gradients, lost_batches)
         if (weights := self._weight_sample) is None:
@@ -199,7 +223,7 @@ class ModelRun:
 
     def note_mode(self, wrong: WrongMode | None) -> None:
         """A model that makes its own data, or another's, may do so in train mode."""
-        if wrong and self._measures_progress:
+        if wrong and self.objective.kind.must_beat_constant:
             self.log.observe("loop", wrong, self.steps - 1)
 
     def _rates(self) -> list[float | Reading]:
@@ -239,7 +263,15 @@ class ModelRun:
                 self._recorder.evaluations[model] = evaluation
             self._layers = LayerSamples(parts, self._recorder, self._buffer, self.setup.borrow_weights)
 
-    def _end_sample(self) -> Callable[[int], list[Sample]] | None:
+    def _learn_objective(self, recordings: Sequence[Recording]) -> None:
+        with self.log.guarded("The kind of objective was not found"):
+            graphs = [each.cut(self._others(self)).graph()[0] for each in recordings]
+            self.objective.learn(recordings, graphs, frozenset[int]().union(*self.trains), self._helps_critic)
+
+    def _helps_critic(self, found: SameSide) -> None:
+        self.log.observe("loop", found, 0)
+
+    def _end_sample(self) -> Callable[[int], SampledPass] | None:
         """After a failure, no more are taken."""
         layers, self._layers = self._layers, None
         assert layers
@@ -255,7 +287,7 @@ class ModelRun:
         passes: Sequence[BackwardPass],
         given_rates: Sequence[float | Reading],
         sizes: Callable[[float], StepSizes] | None,
-        layers: Callable[[int], list[Sample]] | None,
+        layers: Callable[[int], SampledPass] | None,
         look: Look | None,
         in_eval_mode: bool,
     ) -> None:
@@ -264,12 +296,11 @@ class ModelRun:
         self.log.observe("loop", self._rate_log.after_step(sum(rates)), step)
         self.log.observe("loop", self.modes.trained(in_eval_mode=in_eval_mode), step)
         if self.setup.start:
-            self.setup.measures_progress = self._measures_progress
             self.setup.start.add(passes, rates)
         if look:
             look()
             self._follow_constant_guess()
-        self.divergence.follows_loss &= self._measures_progress
+        self.divergence.follows_loss &= self.objective.kind.must_fall
         if sizes and (measured := sizes(passes[-1].scale or 1)).names:
             self._updates = list(zip(measured.names, measured.update.tolist(), strict=True))
             self.divergence.after_sizes(step, measured)
@@ -288,16 +319,21 @@ class ModelRun:
     def _follow_constant_guess(self) -> None:
         if (constant := self.setup.found.constant_loss) is not None:
             self.divergence.loss.start = constant
-        elif self.setup.found.has_checked_loss:
+        elif self.setup.found.has_checked_loss and self.objective.kind.must_beat_constant:
             self.divergence.follows_loss = False
 
-    def _add_samples(self, layers: Callable[[int], list[Sample]] | None) -> None:
-        samples, step = [], self.judged
+    def _add_samples(self, layers: Callable[[int], SampledPass] | None) -> None:
+        samples, step = list[Sample](), self.judged
         with self.log.guarded(_NOT_SAMPLED):
-            samples = layers(step) if layers else []
+            samples, weights = layers(step) if layers else SampledPass([], {})
+            if layers and self.divergence.after_loss_weights(weights):
+                self.log.withdraw_warning(step, since=step - self._every)
         if samples := samples + [Sample(step=step, layer=name, update=size) for name, size in self._updates]:
             self.history.add_samples(samples)
-            self.divergence.layers_have_failed = self.log.warn(self.divergence.after_samples(samples), step)
+            trends = self.divergence.after_samples(
+                samples, self.objective.kind, beats_constant=self._beats_constant
+            )
+            self.divergence.layers_have_failed = self.log.warn(trends, step)
             self._on_samples(self, step, samples)
 
     def summary(self) -> WatchedModel:
@@ -306,6 +342,8 @@ class ModelRun:
             steps=self.steps,
             losses=self.history.losses,
             constant_loss=self.setup.found.constant_loss,
+            objective=self.objective.kind.value,
+            is_progress_judged=self.can_judge_progress,
             samples=self.history.samples,
             findings=self.log.findings,
         )

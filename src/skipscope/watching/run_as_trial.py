@@ -17,6 +17,7 @@ from skipscope.diagnosis.examine import Examination, examine
 from skipscope.diagnosis.facts import Facts
 from skipscope.trials.constant_guess import ConstantGuess
 from skipscope.trials.loss_curve import FAINT_IMPROVEMENT, LEAD, LossCurve
+from skipscope.trials.objective_kind import ObjectiveKind
 from skipscope.trials.result import TrialResult
 from skipscope.trials.step_sizes import MeasuredStep
 from skipscope.trials.training_setup import DEFAULT_STEPS, Schedule, TrainingSetup
@@ -36,6 +37,7 @@ class RunAsTrial:
     has_one_loss: bool
     finite: bool
     is_whole_run: bool
+    kind: ObjectiveKind
     batches: Sequence[tuple[int | None, Batch]] = ()
     """Each with its step."""
     changes: Sequence[tuple[str | None, Tensor, Tensor]] = ()
@@ -93,7 +95,7 @@ class RunAsTrial:
                 self.has_penalty = any(value.parameter for value in guess.losses.values)
                 constants = [known.get(step, usual) for step in range(len(self.losses))]
                 self.curve = LossCurve(guess.loss_headroom, self.losses, constants)
-            elif self.entropy and self.has_one_loss and not guess:
+            elif self.entropy and self.has_one_loss and self.kind.must_beat_constant and not guess:
                 self.curve = LossCurve(self.entropy, self.losses, [self.entropy] * len(self.losses))
             end = (
                 (lambda: measure(setup, is_trained=start[Network].is_trained))

@@ -21,6 +21,7 @@ from skipscope.trials.training_setup import BatchId
 from skipscope.watching import non_finite
 from skipscope.watching.eval_check import eval_fault
 from skipscope.watching.finding_log import FindingLog
+from skipscope.watching.objectives import RunObjective
 from skipscope.watching.startup_check import LOOKS, Outcome, Present, StartupCheck
 from skipscope.watching.weight_sample import WeightCopy, put_weights
 
@@ -33,7 +34,7 @@ class SetupJudge:
         self.start: StartupCheck | None = StartupCheck(log.ignored)
         """Until its answer can no longer change."""
         self.found, self._has_checked_eval_mode = Outcome(), False
-        self.measures_progress = True
+        self.objective = RunObjective()
         self.borrow_weights: Callable[[], dict[Value, Tensor]] = dict
         self.why_unrecorded: Callable[[], Exception | None] = lambda: None
         self._buffer, self._log, self._others = buffer, log, others
@@ -81,7 +82,7 @@ class SetupJudge:
                         {key: each.tensor for key, each in weights.items()},
                         self.borrow_weights(),
                         self._others(),
-                        self.measures_progress,
+                        self.objective.kind,
                         is_whole_run,
                         broken,
                     )

@@ -26,6 +26,7 @@ from skipscope.report.phrases import listed
 from skipscope.report.wording import worded_for
 from skipscope.trials.loss_curve import FAINT_IMPROVEMENT, LossCurve
 from skipscope.trials.loss_graph import LossGraph
+from skipscope.trials.objective_kind import ObjectiveKind
 from skipscope.trials.step_sizes import MeasuredStep
 from skipscope.trials.training_setup import TrainingSetup
 from skipscope.watching.live_facts import entropy_of_classes, live_facts
@@ -50,7 +51,7 @@ class Present:
     """The user's own, which must only be read."""
     others: Container[int]
     """The ids of the weights that other runs train."""
-    measures_progress: bool
+    kind: ObjectiveKind
     is_whole_run: bool = False
     broken: BackwardPass | None = None
     """The latest pass, if its loss or gradient was not finite."""
@@ -65,7 +66,6 @@ class Outcome(NamedTuple):
     has_checked_optimizer: bool = False
     learns: bool = False
     """The trial says so."""
-    has_moving_targets: bool = False
 
 
 class StartupCheck:
@@ -186,9 +186,10 @@ class StartupCheck:
             self.optimizers,
             self._losses,
             self._rates,
-            has_one_loss=present.measures_progress and len(losses) == len({step for step, _ in losses}),
+            has_one_loss=present.kind.must_fall and len(losses) == len({step for step, _ in losses}),
             finite=present.broken is None,
             is_whole_run=present.is_whole_run,
+            kind=present.kind,
             batches=[
                 (passes[each.recording][0], batch)
                 for each, batch in zip(copy.passes, copy.batches, strict=True)
@@ -199,7 +200,7 @@ class StartupCheck:
         )
 
     def _setup(self, copy: ReplicaSetup, trial: RunAsTrial) -> TrainingSetup:
-        setup = copy.setup()
+        setup = replace(copy.setup(), known_kind=trial.kind)
         if setup.loss is None:
             return setup
         in_model = {key for call in copy.first.recording.whole.calls for key in call.weights}
@@ -236,7 +237,6 @@ class StartupCheck:
             has_checked_loss=has_checked_loss(judge),
             has_checked_optimizer=has_checked_optimizer(judge),
             learns=trial is not None and trial.learns,
-            has_moving_targets=not has_checked_loss(judge) and self.copy.first.has_moving_targets,
         )
 
     @property

@@ -17,8 +17,9 @@ from skipscope.diagnosis.collectors.scores import FAILING_LOGIT, log_odds
 from skipscope.diagnosis.facts import Facts
 from skipscope.results.records import Verdict
 from skipscope.trials.constant_guess import ConstantGuess
-from skipscope.trials.loss_curve import CLEAR_IMPROVEMENT, FAINT_IMPROVEMENT, LossCurve
+from skipscope.trials.loss_curve import CLEAR_IMPROVEMENT, FAINT_IMPROVEMENT, LossCurve, has_fallen
 from skipscope.trials.loss_graph import LossGraph, rolled
+from skipscope.trials.objective_kind import ObjectiveKind
 from skipscope.trials.training_setup import DEFAULT_STEPS, TrainingSetup
 
 _UNEVEN = 0.9
@@ -63,6 +64,17 @@ def verdict_by_steps(start: Facts, first_update: float) -> Verdict | None:
     """Where the loss measures no progress, only steps of an absurd size tell anything."""
     travel = first_update * start[TrainingSetup].schedule.steps
     return "at_risk" if travel < LEAST_TRAVEL or first_update > _DESTRUCTIVE_UPDATE else None
+
+
+def verdict_without_guess(start: Facts, losses: list[float], first_update: float) -> Verdict | None:
+    """Trained weights are often tuned very gently, by preferences or rewards."""
+    kind = start[ObjectiveKind]
+    is_gentle = (
+        start[Network].is_trained and not kind.must_beat_constant and 0 < first_update < _GENTLE_UPDATE
+    )
+    if not is_gentle and (verdict := verdict_by_steps(start, first_update)):
+        return verdict
+    return "healthy" if kind.must_fall and not kind.must_beat_constant and has_fallen(losses) else None
 
 
 def is_too_early(

@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+from skipscope.graph import Node
 from skipscope.graph.nodes import Line
 from skipscope.results.records import Sample
+from skipscope.trials.objective_kind import ObjectiveKind
 
 OFTEN = 3
 """What happens in so many steps is the loop's habit, and no accident."""
@@ -70,6 +72,14 @@ class WrongMode(NamedTuple):
     line: Line | None
 
 
+class SameSide(NamedTuple):
+    """A generator's loss moves the scores of its samples the way that its critic's own loss does."""
+
+    node: Node | None
+    """The operation that takes the generator's loss."""
+    is_raised: bool
+
+
 class Movement(NamedTuple):
     """A quantity of a layer has left the value that it had while the loss was at its best."""
 
@@ -100,6 +110,11 @@ class LayerTrends(NamedTuple):
     first_logits: dict[str, float]
     least_dead: dict[str, float]
     widest_angles: dict[str, float]
+    widest_spreads: dict[str, float]
+    """The angle times the scale, which is about the distance between inputs."""
+    kind: ObjectiveKind
+    beats_constant: bool
+    """Whether the loss now lies clearly below that of a constant guess."""
 
 
 class Recovery(NamedTuple):

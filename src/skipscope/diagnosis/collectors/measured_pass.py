@@ -18,6 +18,7 @@ from skipscope.measurement import measure_graph
 from skipscope.measurement.loss import total_of
 from skipscope.trials.constant_guess import ConstantGuess
 from skipscope.trials.loss_graph import LossGraph, predictions_behind
+from skipscope.trials.objective_kind import ObjectiveKind, kind_of
 from skipscope.trials.training_setup import TrainingSetup
 
 _LAST_WEIGHTS = 0.2
@@ -104,6 +105,14 @@ def loss_graph(objective: Objective, recorded: RecordedLoss | None, facts: Facts
 
 
 @collector
-def constant_guess(losses: LossGraph, setup: TrainingSetup) -> ConstantGuess:
+def objective_kind(network: Network, setup: TrainingSetup | None) -> ObjectiveKind:
+    return (setup and setup.known_kind) or kind_of(network.graph)
+
+
+@collector
+def constant_guess(losses: LossGraph, setup: TrainingSetup, kind: ObjectiveKind) -> ConstantGuess | None:
+    """None where it is no baseline: the targets move, say, or a constant is the collapse itself."""
+    if not kind.must_beat_constant:
+        return None
     with fork_rng(), closing(setup.batches()) as batches:
         return ConstantGuess(losses, batches)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from skipscope._utils.progress import Progress, silent
 from skipscope.capture import Batch
-from skipscope.diagnosis.collectors.forecast import features, is_too_early, score, verdict_by_steps
+from skipscope.diagnosis.collectors.forecast import features, is_too_early, score, verdict_without_guess
 from skipscope.diagnosis.collectors.measured_pass import measure
 from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.non_finite import EXPLODED, growth, not_finite_in
@@ -139,7 +139,7 @@ def result_of(
     if not run.finite:
         odds, verdict = math.inf, verdict_at(math.inf)
     elif curve is None:
-        odds, verdict = None, verdict_by_steps(start, max(first_updates))
+        odds, verdict = None, verdict_without_guess(start, run.losses, max(first_updates))
     else:
         found = features(curve, end, median(of_matrices))
         odds = score(curve, found)

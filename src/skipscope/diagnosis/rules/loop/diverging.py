@@ -4,50 +4,39 @@
   more so while the rate is still climbing.
 - The largest attention logit passes 1,000, and ten times its first value.
 - A layer's units die, until 97% are dead.
-- The angle between inputs falls from over 15° to under 1°.
 
 The first of these signs raises a warning, which names the layer and the quantity that moved first. It becomes
 a failure once the loss has given back half of its fall, and a note if the run recovers.
 """
 
-import math
-
 from skipscope.diagnosis.check import EDIT, Built, Check, Fault, Harm, Message, Part, Stage
 from skipscope.diagnosis.collectors.loop import LayerTrends, RisingLoss
-from skipscope.diagnosis.collectors.trial import FIRST_TRIAL
 from skipscope.results.records import Fix
 
 CHECK = Check(__name__, Stage.DEGREE)
-_OVER = "{{ ' The run has since recovered.' if is_over is defined and is_over }}"
-_LOWER_RATE = "Go back to a checkpoint from before then, and lower the learning rate"
+RECOVERED = "{{ ' The run has since recovered.' if is_over is defined and is_over }}"
+LOWER_RATE = "Go back to a checkpoint from before then, and lower the learning rate"
 RISING = Message(
     Harm.MILD,
     "The smoothed loss has risen from {{ best|number }} to {{ smoothed|number }}, while each step changes "
     "the weights by {{ typical_update|share }}. {% if first %}The first to move was the {{ first.quantity }} "
     "of {{ row }}, at step {{ first.step|spec(',') }}. It was {{ first.before }}, and is now "
     "{{ first.after }}.{% else %}No layer has moved far yet, and {{ row }} has the largest update, "
-    "{{ largest_update|share }}.{% endif %}" + _OVER,
-    _LOWER_RATE + ", or {{ 'clip the gradient' if first else 'end the warm-up sooner' }}.",
+    "{{ largest_update|share }}.{% endif %}" + RECOVERED,
+    LOWER_RATE + ", or {{ 'clip the gradient' if first else 'end the warm-up sooner' }}.",
 )
 HUGE_LOGIT = Message(
     Harm.MILD,
     "The largest attention logit at {{ row }} has grown from {{ before|number }} to {{ now|number }}, so "
-    "each token attends to one other only. Runs diverge as this goes on." + _OVER,
+    "each token attends to one other only. Runs diverge as this goes on." + RECOVERED,
     "Normalise the queries and the keys, lower the learning rate, or raise the weight decay.",
     (Fix(kind="add_norm"), EDIT),
 )
 DYING = Message(
     Harm.MILD,
-    "The dead units at {{ row }} have grown from {{ before|percent }} to {{ now|percent }}." + _OVER,
-    f"{_LOWER_RATE}, or put a norm before the activation.",
+    "The dead units at {{ row }} have grown from {{ before|percent }} to {{ now|percent }}." + RECOVERED,
+    f"{LOWER_RATE}, or put a norm before the activation.",
     (EDIT, Fix(kind="add_norm")),
-)
-COLLAPSING = Message(
-    Harm.MILD,
-    "Inputs are becoming indistinguishable at {{ row }}: the mean angle between them has fallen from "
-    "{{ before|degrees }} to {{ now|degrees }}." + _OVER,
-    f"{_LOWER_RATE} or the weight decay. If the loss compares views, check that a constant output "
-    "cannot minimise it.",
 )
 
 THRESHOLD = 0.0034
@@ -57,7 +46,6 @@ _CLEAR_RISE = 0.3
 _HUGE_LOGIT, _GROWN = 1000, 10
 """Harm starts about at the first (Wortsman and others, arXiv 2309.14322)."""
 _ALL_DEAD, _FEW_DEAD = 0.97, 0.6
-_COLLAPSED, _OPEN = math.radians(1), math.radians(15)
 
 
 @CHECK.rule
@@ -85,18 +73,4 @@ def units_die(trends: LayerTrends) -> Fault | None:
     for each in trends.samples:
         if (each.dead or 0) >= _ALL_DEAD and (least := trends.least_dead[each.layer]) <= _FEW_DEAD:
             return DYING.at(each.layer, Part.OPTIMIZER, before=least, now=each.dead)
-    return None
-
-
-@CHECK.rule
-def inputs_become_alike(trends: LayerTrends) -> Fault | None:
-    """Early on, a sound network may give all inputs nearly the mean target."""
-    for each in trends.samples:
-        widest = trends.widest_angles.get(each.layer, 0.0)
-        if (
-            each.angle is not None
-            and each.angle < _COLLAPSED < _OPEN < widest
-            and each.step >= 2 * FIRST_TRIAL
-        ):
-            return COLLAPSING.at(each.layer, Part.OPTIMIZER, before=widest, now=each.angle)
     return None

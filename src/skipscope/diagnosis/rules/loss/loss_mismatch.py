@@ -10,6 +10,8 @@
 - `cross_entropy` has only one class, and so is always zero.
 - A cross-entropy is given the targets first, and the predictions second.
 - The loss has the wrong sign, or the optimiser has `maximize=True`.
+- A generator is trained towards the label that its discriminator gives to fakes.
+- A policy gradient lacks its minus, subtracts the return from the baseline, or has its ratio upside down.
 - The loss is the right class's bare logit, or a difference that is not squared, and so falls for ever.
 """
 
@@ -23,6 +25,7 @@ from torch import Tensor
 from skipscope.capture import Batch
 from skipscope.capture.outputs import output_activation
 from skipscope.diagnosis.check import Check, Fault, Harm, Message, Part, Stage
+from skipscope.diagnosis.collectors.loop import SameSide
 from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.optimization import Optimization
 from skipscope.graph import Value, ops
@@ -43,6 +46,8 @@ from skipscope.trials.loss_graph import (
     is_prediction,
     predictions_behind,
 )
+from skipscope.trials.objective_kind import ObjectiveKind
+from skipscope.trials.policy_gradient import policy_terms
 
 CHECK = Check(__name__, Stage.MISTAKE, explains=("batch_mixing", "unbalanced_loss"))
 
@@ -93,6 +98,28 @@ MAXIMISED = _message(
 WRONG_SIGN = _message(
     "The loss is smallest for wrong predictions: its gradient pushes the outputs away from their targets.",
     "Change its sign. An optimiser minimises, so a likelihood, a similarity or a reward needs a minus.",
+)
+HELPS_CRITIC = _message(
+    "The generator helps its discriminator: both losses {{ 'raise' if is_raised else 'lower' }} the scores "
+    "of generated samples, so those become ever easier to tell from real ones.",
+    "Give the generator's loss the label of real samples or, if it has no labels, change its sign.",
+)
+INVERTED_RATIO = _message(
+    "The ratio of the policy gradient is the old probability over the new one, so the better an action was, "
+    "the rarer it becomes.",
+    "Take the new log-probability minus the old one.",
+)
+HOPEFUL_CLIP = _message(
+    "The loss takes the smaller of its clipped and its unclipped term, and so favours the steps that the "
+    "clip is meant to stop.",
+    "Minimise -min(ratio * advantage, clipped * advantage). The minus may be missing, or min and max "
+    "swapped.",
+)
+DISCOURAGED = _message(
+    "The policy gradient makes an action rarer the larger its {{ 'advantage' if is_reversed else 'weight' }} "
+    "is{{ ', since the return is subtracted from the predicted value' if is_reversed }}.",
+    "{{ 'Subtract the value from the return' if is_reversed else 'Put a minus before the loss' }}, unless "
+    "the {{ 'returns' if is_reversed else 'weights' }} are costs. In that case, ignore this finding.",
 )
 CLAMPED = _message(
     "The {{ node|operation }} takes probabilities, but is given logits that were only clamped, which leaves "
@@ -250,10 +277,36 @@ def overlap_of_logits(losses: LossGraph, network: Network) -> Fault | None:
     return None
 
 
+@CHECK.rule
+def helps_critic(found: SameSide) -> Fault:
+    return HELPS_CRITIC.at(None, found.node, Part.BACKWARD, is_raised=found.is_raised)
+
+
+@CHECK.rule
+def policy_pushed_away(
+    network: Network, kind: ObjectiveKind, optimization: Optimization | None
+) -> Fault | None:
+    sense = -1 if optimization and optimization.largest("maximize") else 1
+    terms = policy_terms(network.graph, acts=True) if kind is ObjectiveKind.POLICY_GRADIENT else []
+    for term in terms:
+        if term.ratio and term.orientation < 0:
+            return INVERTED_RATIO.at(network.last_row, term.ratio)
+        if term.clip and sense * term.clip[1] * (1 if term.clip[0].op == "maximum" else -1) < 0:
+            return HOPEFUL_CLIP.at(network.last_row, term.clip[0])
+    directed = [each for each in terms if each.direction and not each.clip]
+    if not directed or any(sense * each.direction > 0 for each in directed):
+        return None
+    return DISCOURAGED.at(
+        network.last_row, directed[0].product.value.node, is_reversed=directed[0].is_reversed
+    )
+
+
 @_rule
 def maximised(
-    losses: LossGraph, network: Network, batch: Batch, optimization: Optimization | None
+    losses: LossGraph, network: Network, batch: Batch, optimization: Optimization | None, kind: ObjectiveKind
 ) -> Fault | None:
+    if not kind.must_beat_constant:
+        return None
     pull = pull_to_classes(losses, batch.labels) or pull_to_values(losses, batch.labels)
     if optimization and optimization.largest("maximize"):
         return MAXIMISED.at(network.last_row, Part.OPTIMIZER) if -pull < _OPPOSED else None
@@ -276,9 +329,11 @@ def clamped(losses: LossGraph, network: Network) -> Fault | None:
 
 
 @_rule
-def linear(losses: LossGraph, network: Network, batch: Batch) -> Fault | None:
+def linear(losses: LossGraph, network: Network, batch: Batch, kind: ObjectiveKind) -> Fault | None:
     """Such a loss falls for ever. That suits a critic, whose targets are signs, but no fit to the data."""
-    if not losses.data or not all(node.op in _LINEAR for node in losses.nodes if node.outputs[0].weighted):
+    if not (losses.data and kind.must_beat_constant) or not all(
+        node.op in _LINEAR for node in losses.nodes if node.outputs[0].weighted
+    ):
         return None
     if pull_to_classes(losses, batch.labels) > _ALIGNED * math.sqrt(1 - 1 / losses.classes):
         return BARE_LOGIT.at(network.last_row, Part.LOSS)

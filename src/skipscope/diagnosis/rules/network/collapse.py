@@ -3,19 +3,28 @@
 - The angle between them falls with depth, to a third or less and under 15°.
 - The head reads a part of the signal that is the same for all inputs, such as a recurrent state after long
   padding.
+- In a watched run, the angle at a layer falls from over 15° to under 1°, and the loss is no better than that
+  of a constant guess.
+- In a watched run, the embeddings of a contrastive or a self-distilled loss come within 2° of each other, or
+  shrink to a point. Such a loss may then look excellent.
 """
 
 import math
 
-from skipscope.diagnosis.check import NEW_WEIGHTS, Check, Fault, Harm, Message, Stage
+from skipscope.diagnosis.check import EDIT, NEW_WEIGHTS, Check, Fault, Harm, Message, Part, Stage
+from skipscope.diagnosis.collectors.loop import LayerTrends
 from skipscope.diagnosis.collectors.measured_pass import Signals
 from skipscope.diagnosis.collectors.network import Network, std_between_inputs
 from skipscope.diagnosis.collectors.response import Response
 from skipscope.diagnosis.collectors.risk import WEAK_SIGNAL
 from skipscope.diagnosis.collectors.suspicion import Blame
+from skipscope.diagnosis.collectors.trial import FIRST_TRIAL
+from skipscope.diagnosis.rules.loop.diverging import LOWER_RATE, RECOVERED
 from skipscope.graph import ops
 from skipscope.graph.topology import indexing_before
 from skipscope.measurement import mean_angle
+from skipscope.results.records import Fix
+from skipscope.trials.objective_kind import ObjectiveKind
 
 CHECK = Check(
     __name__, Stage.DEGREE, explains=("chaos", "rank_collapse", "vanishing_gradients"), is_repairable=True
@@ -37,7 +46,26 @@ ANGLE_FALLS = Message(
     "direction.{% endif %}",
     "{{ 'shrink the branches' if has_skips else 'add skip connections, x+f(x)' }}.",
 )
+BECOMING_ALIKE = Message(
+    Harm.MILD,
+    "Inputs are becoming indistinguishable at {{ row }}: the mean angle between them has fallen from "
+    "{{ before|degrees }} to {{ now|degrees }}." + RECOVERED,
+    f"{LOWER_RATE} or the weight decay.",
+)
+EMBEDDINGS_ALIKE = Message(
+    Harm.MILD,
+    "The embeddings have collapsed at {{ row }}: {% if shrinkage %}they lie {{ shrinkage|spec(',.0f') }} "
+    "times closer together than they did{% else %}the mean angle between them is only "
+    "{{ now|degrees }}{% endif %}."
+    "{{ ' One output for all inputs minimises this loss, so a low loss shows nothing.' if is_rewarded }}"
+    + RECOVERED,
+    "{% if is_rewarded %}Check what keeps them apart: a stopped gradient on the targets, a predictor with a "
+    "batch norm in it, centred targets, or a term that pushes different inputs apart.{% else %}Lower the "
+    "learning rate, normalise the embeddings, or choose easier negatives.{% endif %}",
+    (EDIT, Fix(kind="add_norm")),
+)
 
+_OPEN_ANGLE, _ALIKE_EMBEDDINGS, _SHRUNK = math.radians(15), math.radians(2), 100
 _FALL, _STEEP_FALL = 3, 10
 _NARROW_ANGLE, _COLLAPSED_ANGLE, _IDENTICAL_ANGLE = math.radians(15), math.radians(1), 0.02
 """Where a fall counts, where it is complete, and where inputs are called indistinguishable."""
@@ -87,3 +115,37 @@ def angle_falls(network: Network, blame: Blame | None, response: Response | None
         is_recurrent=row.op in ops.RECURRENT,
         has_skips=network.has_skips,
     ).with_fixes(NEW_WEIGHTS, network.fix_of_design)
+
+
+@CHECK.rule
+def embeddings_collapse(trends: LayerTrends) -> Fault | None:
+    last = next((each for each in reversed(trends.samples) if each.angle is not None), None)
+    if last is None or last.angle is None or not trends.kind.learns_embeddings or _may_be_alike(trends):
+        return None
+    shrinkage = trends.widest_spreads.get(last.layer, 0.0) / (last.angle * (last.rms or 0) or math.inf)
+    if last.angle > _ALIKE_EMBEDDINGS and shrinkage < _SHRUNK:
+        return None
+    return EMBEDDINGS_ALIKE.at(
+        last.layer,
+        Part.LOSS,
+        Part.BACKWARD,
+        now=last.angle,
+        shrinkage=last.angle > _ALIKE_EMBEDDINGS and shrinkage,
+        is_rewarded=not trends.kind.must_beat_constant,
+    )
+
+
+@CHECK.rule
+def inputs_become_alike(trends: LayerTrends) -> Fault | None:
+    """Values, and policies, may rightly be much the same for all inputs."""
+    is_harmful = trends.kind.must_beat_constant or trends.kind is ObjectiveKind.ADVERSARIAL
+    for each in trends.samples if is_harmful and not _may_be_alike(trends) else ():
+        widest = trends.widest_angles.get(each.layer, 0.0)
+        if each.angle is not None and each.angle < _COLLAPSED_ANGLE < _OPEN_ANGLE < widest:
+            return BECOMING_ALIKE.at(each.layer, Part.OPTIMIZER, before=widest, now=each.angle)
+    return None
+
+
+def _may_be_alike(trends: LayerTrends) -> bool:
+    """Early on, a sound network may give all inputs the mean target. Later, the loss may tell them apart."""
+    return trends.samples[0].step < 2 * FIRST_TRIAL or trends.beats_constant

@@ -1,0 +1,105 @@
+"""What kind of objective a loss is, and so what it would mean for a run to make progress."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from enum import StrEnum
+
+from skipscope.graph import Graph, Node, Value, ops
+from skipscope.graph.nodes import ancestors
+from skipscope.graph.signs import terms_of
+from skipscope.trials.loss_graph import LossGraph, compares_examples, is_prediction
+from skipscope.trials.policy_gradient import LOG_LIKELIHOODS, policy_terms
+
+_SHARED_SHAPES = 0.6
+"""A model is a copy of the trained one if so many of its weight matrices have a twin there."""
+_OF_A_MARGIN = "log_sigmoid", "sigmoid", "softplus", "relu"
+_DISTANCES = "pow", "square", "abs", "norm", "vector_norm"
+_NORMALISED = "normalize", "div", "log", "log_softmax"
+
+
+class ObjectiveKind(StrEnum):
+    SUPERVISED = "supervised"
+    CONTRASTIVE = "contrastive"
+    PREFERENCE = "preference"
+    DERIVATIVES = "derivative-based"
+    SELF_DISTILLED = "self-distilled"
+    ADVERSARIAL = "adversarial"
+    VALUE_LEARNING = "value-learning"
+    POLICY_GRADIENT = "policy-gradient"
+
+    @property
+    def must_beat_constant(self) -> bool:
+        """Whether a sound run's loss falls below that of a constant guess."""
+        return self in (self.SUPERVISED, self.CONTRASTIVE)
+
+    @property
+    def must_fall(self) -> bool:
+        """Otherwise its targets move, or its value is only a means to a gradient."""
+        return self.must_beat_constant or self in (self.PREFERENCE, self.DERIVATIVES)
+
+    @property
+    def learns_embeddings(self) -> bool:
+        return self in (self.CONTRASTIVE, self.SELF_DISTILLED)
+
+
+def kind_of(graph: Graph, *, acts: bool = False) -> ObjectiveKind:
+    """`acts` says that the model makes its own data. One graph cannot show that a loss is adversarial."""
+    losses = LossGraph(graph, {})
+    if policy_terms(graph, acts=acts):
+        return ObjectiveKind.POLICY_GRADIENT
+    if any(map(_is_preference, losses.nodes)):
+        return ObjectiveKind.PREFERENCE
+    if targets := list(_moving_targets(losses)):
+        are_values = all(each.shape and math.prod(each.shape) == each.shape[0] for each in targets)
+        return ObjectiveKind.VALUE_LEARNING if acts or are_values else ObjectiveKind.SELF_DISTILLED
+    if acts:
+        return ObjectiveKind.VALUE_LEARNING
+    if any(each.node and each.node.op == "grad" for each in losses.values):
+        return ObjectiveKind.DERIVATIVES
+    if any(compares_examples(each, graph.inputs) for each in losses.nodes):
+        return ObjectiveKind.CONTRASTIVE
+    return ObjectiveKind.SELF_DISTILLED if _only_pulls_together(losses) else ObjectiveKind.SUPERVISED
+
+
+def _only_pulls_together(losses: LossGraph) -> bool:
+    """Whether a loss without data compares two predictions, with no margin at which it would stop."""
+    direct = {each.value.node for each in terms_of(list(losses.graph.loss_values), _DISTANCES)}
+    pairs = (node.inputs[:2] for node in _comparisons(losses) if node in direct)
+    return not losses.data and any(all(each.weighted and each.shape[1:] for each in pair) for pair in pairs)
+
+
+def _is_preference(node: Node) -> bool:
+    """Whether it squashes a difference of log-probabilities."""
+    for term in terms_of(node.inputs[:1]) if node.op in _OF_A_MARGIN else ():
+        if term.value.node and term.value.node.op in LOG_LIKELIHOODS:
+            return any(each.op == "sub" and each.inputs[1:] for each, _ in term.path)
+    return False
+
+
+def _moving_targets(losses: LossGraph) -> Iterator[Value]:
+    """Those that the trained model has made itself, or that a copy of it has."""
+    own = _matrices(ancestors(losses.graph.loss_values, lambda each: not each.requires_grad))
+    pairs = (node.inputs[:2] for node in _comparisons(losses) if node.outputs[0].requires_grad)
+    for target in (each for pair in pairs for each in pair if each.varies and not each.requires_grad):
+        behind = ancestors([target])
+        origins = (origin.shapes for each in ancestors([target], is_prediction) for origin in each.origins)
+        for shapes in filter(None, [_matrices(behind) if target.weighted else None, *map(Counter, origins)]):
+            if (shapes & own).total() > _SHARED_SHAPES * shapes.total():
+                yield target
+
+
+def _matrices(values: Iterable[Value]) -> Counter[tuple[int, ...]]:
+    return Counter(each.shape for each in values if each.node is None and not each.varies and each.shape[1:])
+
+
+def _comparisons(losses: LossGraph) -> Iterator[Node]:
+    """The operations that measure how alike their first two operands are."""
+    differences = {node.inputs[0].node for node in losses.nodes if node.op in _DISTANCES and node.inputs}
+    for node in (each for each in losses.nodes if len(each.inputs) > 1):
+        pair = first, second = node.inputs[:2]
+        is_distance = node.op == "sub" and node in differences
+        is_overlap = node.op == "mul" and any(each.node and each.node.op in _NORMALISED for each in pair)
+        is_named = ops.is_loss(node.op) or node.op in ops.PRODUCTS or node.op == "cosine_similarity"
+        if is_named or (first.shape == second.shape and (is_distance or is_overlap)):
+            yield node

@@ -1,0 +1,230 @@
+"""Each kind of objective is known from its graph, and judged by what progress means for it."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, optim
+from torch.distributions import Categorical, Normal
+
+from tests.watching.loops import batch, codes, watched
+
+
+def mlp(outputs, inputs=8, middle=nn.Identity):
+    return nn.Sequential(nn.Linear(inputs, 32), middle(32), nn.ReLU(), nn.Linear(32, outputs))
+
+
+def step(optimizer, loss):
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+
+def trained(loss_of, outputs=4, steps=40, rate=3e-3, **options):
+    """`loss_of` takes the model, a frozen copy of it and the step's number."""
+
+    def train():
+        model = mlp(outputs, **options)
+        frozen, optimizer = copy.deepcopy(model).requires_grad_(False), optim.Adam(model.parameters(), rate)
+        for number in range(steps):
+            step(optimizer, loss_of(model, frozen, number))
+
+    return watched(train)
+
+
+def q_learning(model, frozen, number):
+    states, actions = batch()
+    if number % 5 == 0:
+        frozen.load_state_dict(model.state_dict())
+    with torch.no_grad():
+        target = 1 + 0.99 * frozen(states.roll(1, 1)).max(1).values
+    return F.smooth_l1_loss(model(states).gather(1, actions[:, None])[:, 0], target)
+
+
+def preference(model, frozen, number):
+    inputs, labels = batch()
+    with torch.no_grad():
+        before = frozen(inputs).log_softmax(1)
+    gain = (model(inputs).log_softmax(1) - before).gather(1, torch.stack([labels, (labels + 1) % 4], 1))
+    return -F.logsigmoid(0.1 * (gain[:, 0] - gain[:, 1])).mean()
+
+
+def slope(model, frozen, number):
+    points = torch.rand(32, 8, requires_grad=True)
+    (gradient,) = torch.autograd.grad(model(points)[:, 0].sum(), points, create_graph=True)
+    return (gradient - 1).square().mean()
+
+
+def views():
+    inputs = batch()[0]
+    return inputs + 0.3 * torch.randn_like(inputs), inputs + 0.3 * torch.randn_like(inputs)
+
+
+def contrastive(model, frozen, number):
+    first, second = (F.normalize(model(each)) for each in views())
+    return F.cross_entropy(5 * first @ second.T, torch.arange(32))
+
+
+def self_distilled(model, frozen, number):
+    first, second = views()
+    return -F.cosine_similarity(model(first), model(second).detach()).mean()
+
+
+def with_logged_accuracy(model, frozen, number):
+    inputs, labels = batch()
+    with torch.no_grad():
+        labels = labels.to(model(inputs).device)
+    return F.cross_entropy(model(inputs), labels)
+
+
+def distilled(model, frozen, number, teacher=nn.Linear(8, 4).requires_grad_(False)):  # noqa: B008
+    inputs = batch()[0]
+    return F.kl_div(model(inputs).log_softmax(1), (5 * teacher(inputs)).softmax(1), reduction="batchmean")
+
+
+@pytest.mark.parametrize(
+    ("loss", "kind", "is_judged"),
+    [
+        (q_learning, "value-learning", False),
+        (preference, "preference", True),
+        (slope, "derivative-based", True),
+        (contrastive, "contrastive", True),
+        (self_distilled, "self-distilled", False),
+        (with_logged_accuracy, "supervised", True),
+        (distilled, "supervised", True),
+    ],
+)
+def test_the_kind_decides_what_counts_as_progress(loss, kind, is_judged):
+    run = trained(loss, rate=0.01, steps=60)
+    (model,) = run.report.models
+    assert (run.verdict, model.objective, model.is_progress_judged) == ("healthy", kind, is_judged)
+    assert ("Progress was not judged" in run.report.summary().splitlines()[0]) != is_judged
+
+
+@pytest.mark.parametrize("loss", [preference, slope])
+def test_a_loss_that_should_fall_and_does_not_is_not_healthy(loss):
+    assert trained(loss, rate=1e-9).verdict != "healthy"
+
+
+def policy_gradient(combine):
+    def loss(model, frozen, number):
+        states, best = batch()
+        choice = Categorical(logits=model(states))
+        actions = choice.sample()
+        return combine(choice.log_prob(actions), 1 + 2 * (actions == best).float())
+
+    return loss
+
+
+def clipped(ratio_of, combine):
+    def loss(model, frozen, number):
+        states = batch()[0]
+        with torch.no_grad():
+            choice = Normal(model(states), 0.5)
+            actions = choice.sample()
+            old, advantages = choice.log_prob(actions).sum(1), actions[:, 0] - actions[:, 0].mean()
+        ratio = ratio_of(Normal(model(states), 0.5).log_prob(actions).sum(1), old)
+        return combine(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages).mean()
+
+    return loss
+
+
+def pessimistic(first, second):
+    return -torch.min(first, second)
+
+
+POLICIES = {
+    "returns": (policy_gradient(lambda logp, gain: -(logp * gain).mean()), None),
+    "negated returns": (policy_gradient(lambda logp, gain: (logp * -gain).sum()), None),
+    "Python numbers": (
+        policy_gradient(lambda logp, gain: sum(map(torch.mul, logp[:4], [-1.0, -3.0, 2.0]))),
+        None,
+    ),
+    "no minus": (policy_gradient(lambda logp, gain: (logp * (gain - gain.mean())).mean()), "minus"),
+    "two minuses": (policy_gradient(lambda logp, gain: -(-logp * gain).mean()), "minus"),
+    "clipped": (clipped(lambda new, old: (new - old).exp(), pessimistic), None),
+    "clipped costs": (clipped(lambda new, old: new.exp() / old.exp(), torch.max), None),
+    "negative logarithms": (clipped(lambda new, old: (-old - -new).exp(), pessimistic), None),
+    "inverted": (clipped(lambda new, old: (old - new).exp(), pessimistic), "new log-probability"),
+    "inverted quotient": (
+        clipped(lambda new, old: old.exp() / new.exp(), pessimistic),
+        "new log-probability",
+    ),
+    "clipped without a minus": (clipped(lambda new, old: (new - old).exp(), torch.min), "min and max"),
+}
+
+
+@pytest.mark.parametrize("name", POLICIES)
+def test_a_policy_that_is_pushed_the_wrong_way_is_named(name):
+    loss, remedy = POLICIES[name]
+    run = trained(loss, steps=14)
+    assert run.report.models[0].objective == "policy-gradient"
+    assert codes(run) == ["loss_mismatch"] * bool(remedy)
+    assert remedy in run.findings[0].remedy if remedy else run.verdict == "healthy"
+
+
+def bce(scores, label):
+    return F.binary_cross_entropy_with_logits(scores, torch.full_like(scores, label))
+
+
+def joined(critic, real, made):
+    labels = torch.cat([torch.zeros(32, 1), torch.ones(32, 1)])
+    return F.mse_loss(critic(torch.cat([real, made])), labels)
+
+
+def penalised(critic, real, made):
+    between = ((real + made) / 2).requires_grad_()
+    (gradient,) = torch.autograd.grad(critic(between).sum(), between, create_graph=True)
+    return critic(made).mean() - critic(real).mean() + (gradient.norm(dim=1) - 1).square().mean()
+
+
+GAMES = {
+    "labels": (
+        lambda critic, real, made: bce(critic(real), 1) + bce(critic(made), 0),
+        lambda s: bce(s, 1),
+        lambda s: bce(s, 0),
+    ),
+    "one call": (joined, lambda scores: scores.square().mean(), lambda scores: (scores - 1).square().mean()),
+    "Wasserstein": (penalised, lambda scores: -scores.mean(), lambda scores: scores.mean()),
+}
+
+
+@pytest.mark.parametrize("is_broken", [False, True])
+@pytest.mark.parametrize("name", GAMES)
+def test_a_generator_that_helps_its_critic_is_named(name, is_broken):
+    def train():
+        maker, critic, (critic_loss, *maker_losses) = mlp(8), mlp(1), GAMES[name]
+        making, judging = (optim.Adam(each.parameters(), 1e-3) for each in (maker, critic))
+        for _ in range(14):
+            with torch.set_grad_enabled(name == "one call"):
+                made = maker(torch.randn(32, 8))
+            step(judging, critic_loss(critic, batch()[0], made.detach()))
+            step(making, maker_losses[is_broken](critic(maker(torch.randn(32, 8)))))
+
+    run = watched(train)
+    assert [each.objective for each in run.report.models] == ["adversarial"] * 2
+    assert (codes(run), run.verdict) == ((["loss_mismatch"], "at_risk") if is_broken else ([], "healthy"))
+
+
+def pulled_together(model, frozen, number):
+    first, second = views()
+    return F.mse_loss(model(first), model(second))
+
+
+@pytest.mark.parametrize("loss", [self_distilled, pulled_together])
+def test_embeddings_that_collapse_are_named_though_the_loss_falls(loss):
+    run = trained(loss, steps=210, rate=0.02)
+    assert codes(run) == ["collapse"] and "embeddings" in run.findings[0].message
+
+
+@pytest.mark.parametrize(("is_weight", "found"), [(True, []), (False, ["diverging"])])
+def test_a_loss_may_rise_because_a_weight_in_it_does(is_weight, found):
+    def loss(model, frozen, number):
+        inputs, labels = batch()
+        logits, share = model(inputs), max(number - 110, 0) / 60
+        if is_weight:
+            return F.cross_entropy(logits, labels) + share * 0.3 * logits.square().mean()
+        return F.cross_entropy(logits, torch.where(torch.rand(32) < share, labels.roll(1), labels))
+
+    assert codes(trained(loss, steps=210, rate=0.02)) == found
