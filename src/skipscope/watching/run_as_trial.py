@@ -11,7 +11,8 @@ from skipscope.diagnosis.collectors.forecast import verdict_by_steps
 from skipscope.diagnosis.collectors.measured_pass import measure
 from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.passes import Passes
-from skipscope.diagnosis.collectors.suspicion import has_degenerate_features
+from skipscope.diagnosis.collectors.remedies import LARGE_UPDATE
+from skipscope.diagnosis.collectors.suspicion import has_degenerate_features, suspicion
 from skipscope.diagnosis.collectors.trial import BUDGET, FIRST_TRIAL, STAGE, TakenSteps, result_of
 from skipscope.diagnosis.examine import Examination, examine
 from skipscope.diagnosis.facts import Facts
@@ -105,10 +106,19 @@ class RunAsTrial:
             result = result_of(start, taken, self.curve, end, new_weights=False)
         if len(self.losses) > BUDGET and self.finite and result.score:
             result = replace(result, score=min(result.score, _MOST_ODDS))
+        if self.finite and result.verdict != "healthy" and self._learns_what_it_can(start, result):
+            return replace(result, trial=replace(result.trial, verdict="healthy"))
         if self.finite and result.verdict != "healthy" and self._may_yet_learn(start, result):
             is_ahead = not start.get(Passes) and (result.relative_improvement or 0) > LEAD
             return replace(result, trial=replace(result.trial, verdict="healthy" if is_ahead else None))
         return result
+
+    def _learns_what_it_can(self, start: Facts, result: TrialResult) -> bool:
+        """Noisy data let no run get far below a constant guess. Here, nothing else would hold it back."""
+        if self.curve is None or len(self.losses) <= BUDGET or self.curve.has_risen:
+            return False
+        has_sound_steps = not result.features["small_update"] and result.first_update < LARGE_UPDATE
+        return has_sound_steps and self.curve.is_surely_ahead and suspicion(start, has_failed=True) is None
 
     def _may_yet_learn(self, start: Facts, result: TrialResult) -> bool:
         """The forecast rests on probes of the weights. Without them, only a plain failure is called one."""
