@@ -49,8 +49,10 @@ class LayerProbe:
     def signal(self, value: Value, tensor: Tensor, count: int | None = None) -> None:
         """`count` is the number of examples, where it is not the recorded one."""
         node = value.node
-        if node is None or node.module == LOSS or node.key in self._parts:
+        if node is None or node.module == LOSS:
             return
+        if node.key in self._parts and not _count(self._parts[node.key][0]) == 1 < _count(value):
+            return  # an agent may first act on a single observation
         if not (self._described is None or node.key in self._described):
             return
         if not (is_readable(tensor) and tensor.ndim and tensor.numel()):
@@ -136,6 +138,10 @@ class _PassingGradients(Gradients):
             wide = torch.float32 if gradient.dtype == torch.float16 else None
             norm = torch.linalg.vector_norm(gradient.detach(), dtype=wide)
             self._norms.setdefault(value.node.key, (self._buffer.put(norm), gradient.numel()))
+
+
+def _count(value: Value) -> int:
+    return value.batch.count if value.batch else 1
 
 
 def _part(

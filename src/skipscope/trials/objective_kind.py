@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from enum import StrEnum
 
+import torch
+
 from skipscope.graph import Graph, Node, Value, ops
 from skipscope.graph.nodes import ancestors
 from skipscope.graph.signs import terms_of
@@ -52,6 +54,7 @@ def kind_of(graph: Graph, *, acts: bool = False) -> ObjectiveKind:
         return ObjectiveKind.PREFERENCE
     if targets := list(_moving_targets(losses)):
         are_values = all(each.shape and math.prod(each.shape) == each.shape[0] for each in targets)
+        are_values |= any(map(_picks_actions, losses.nodes))
         return ObjectiveKind.VALUE_LEARNING if acts or are_values else ObjectiveKind.SELF_DISTILLED
     if acts:
         return ObjectiveKind.VALUE_LEARNING
@@ -67,6 +70,16 @@ def _only_pulls_together(losses: LossGraph) -> bool:
     direct = {each.value.node for each in terms_of(list(losses.graph.loss_values), _DISTANCES)}
     pairs = (node.inputs[:2] for node in _comparisons(losses) if node in direct)
     return not losses.data and any(all(each.weighted and each.shape[1:] for each in pair) for pair in pairs)
+
+
+def _picks_actions(node: Node) -> bool:
+    """Whether data choose one of each example's predictions."""
+    indices = (each for each in node.inputs[1:] if each.dtype == torch.long and not each.weighted)
+    return (
+        node.op in ("gather", "getitem")
+        and node.outputs[0].requires_grad
+        and any(each.varies for each in indices)
+    )
 
 
 def _is_preference(node: Node) -> bool:

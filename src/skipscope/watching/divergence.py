@@ -22,6 +22,8 @@ _SMOOTHING, _NOISE_SMOOTHING, _UPDATE_SMOOTHING, _DEVIATIONS = 0.15, 0.02, 0.65,
 _FITTED_STEPS = 1000
 """The threshold was fitted on runs of up to this length. In a longer one, noise reaches further."""
 _SLIGHT_RISE = 0.03
+_MOST_NOISE = 0.08
+"""The loss of tiny batches is smoothed for longer, until its noise is this fraction of its fall."""
 
 
 class LossRise:
@@ -32,6 +34,7 @@ class LossRise:
         """`start` is the first loss too, until that of a constant guess is known."""
         self.is_reweighted = False
         """While a weight in the loss grows, only a rise past `start` counts."""
+        self._smoothing = _SMOOTHING
         self._first: list[float] = []
         self._last, self._jitter, self.steps = 0.0, 0.0, 0
 
@@ -44,12 +47,21 @@ class LossRise:
             self._jitter += max(_NOISE_SMOOTHING, 1 / (self.steps - 1)) * (
                 abs(loss - self._last) - self._jitter
             )
-        self.smoothed += max(_SMOOTHING, 1 / self.steps) * (loss - self.smoothed)
+        self.smoothed += max(self._smoothing, 1 / self.steps) * (loss - self.smoothed)
         # The first few losses are too noisy to set a record.
         self.best = min(self.best, self.smoothed) if self.steps > _RECENT else self.smoothed
         self.best = max(self.best, min(self.smoothed, self.start)) if self.is_reweighted else self.best
         self._last = loss
-        return self._beyond(_DEVIATIONS + max(_noise_range(self.steps) - _noise_range(_FITTED_STEPS), 0))
+        rise = self._beyond(_DEVIATIONS + max(_noise_range(self.steps) - _noise_range(_FITTED_STEPS), 0))
+        if not rise and self.steps > _RECENT:
+            steady = 2 * (_MOST_NOISE * self.fall / (self._deviation or 1e-30)) ** 2
+            self._smoothing = min(max(steady, _NOISE_SMOOTHING), _SMOOTHING)
+        return rise
+
+    @property
+    def _deviation(self) -> float:
+        """Of independent normal losses, neighbours differ by 2σ/√π on average."""
+        return self._jitter * math.sqrt(math.pi) / 2
 
     @property
     def certain_rise(self) -> float:
@@ -57,8 +69,7 @@ class LossRise:
         return self._beyond(_noise_range(self.steps))
 
     def _beyond(self, deviations: float) -> float:
-        # Of independent normal losses, neighbours differ by 2σ/√π on average.
-        noise = self._jitter * math.sqrt(math.pi) / 2 * math.sqrt(_SMOOTHING / 2)
+        noise = self._deviation * math.sqrt(self._smoothing / 2)
         return max(self.smoothed - self.best - deviations * noise, 0) / self.fall
 
     @property

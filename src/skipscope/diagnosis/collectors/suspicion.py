@@ -11,7 +11,7 @@ from skipscope.diagnosis.facts import Facts
 _CERTAIN = 5.0
 """The least score where a trial has decided."""
 _HUGE_OUTPUTS = 20
-_FAINT_ANGLE, _FAINT_RMS = math.radians(1), 0.01
+_FAINT_ANGLE, _FAINT_RMS, _FAINT_GRADIENT = math.radians(1), 0.01, 1e-4
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,10 @@ def has_degenerate_features(network: Network) -> bool:
     """Whether the rows alone show a fault of depth, for a model whose response cannot be probed."""
     last = network.body[-1]
     is_lost = last.angle < _FAINT_ANGLE or last.rms < _FAINT_RMS or network.saturated_row is not None
+    # A single example has no angle to another.
+    is_lost |= network.graph.inputs == 1 and (network.body[0].grad_rms or 0) < _FAINT_GRADIENT * (
+        last.grad_rms or 0
+    )
     return _has_huge_outputs(network) or (is_lost and not network.is_trained)
 
 

@@ -123,7 +123,7 @@ def embeddings_collapse(trends: LayerTrends) -> Fault | None:
     if last is None or last.angle is None or not trends.kind.learns_embeddings or _may_be_alike(trends):
         return None
     shrinkage = trends.widest_spreads.get(last.layer, 0.0) / (last.angle * (last.rms or 0) or math.inf)
-    if last.angle > _ALIKE_EMBEDDINGS and shrinkage < _SHRUNK:
+    if not (last.angle <= _ALIKE_EMBEDDINGS or shrinkage >= _SHRUNK):
         return None
     return EMBEDDINGS_ALIKE.at(
         last.layer,
