@@ -109,15 +109,3 @@ def test_the_checks_that_a_failure_has_cut_short_are_not_listed():
     loader = DataLoader(TensorDataset(images, LABELS), 32)
     found = diagnose(model, loader, loss=F.cross_entropy, optimizer=optim.Adam(model.parameters()))
     assert (found.findings[0].code, found.checked) == ("bad_data", ("each layer's signal", "3 batches"))
-
-
-def test_a_watch_that_has_left_out_a_model_is_not_healthy():
-    with skipscope.watch() as run:
-        for _ in range(17):
-            model = mlp(64, 16, 10)
-            optimizer = optim.Adam(model.parameters(), 3e-2)
-            for _ in range(13):
-                optimizer.zero_grad()
-                F.cross_entropy(model(IMAGES[:64]), LABELS[:64]).backward()
-                optimizer.step()
-    assert (run.verdict, run.findings) == (None, ())

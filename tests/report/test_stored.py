@@ -148,3 +148,8 @@ def test_a_path_may_start_at_the_home_folder(tmp_path, monkeypatch):
     made_up.diagnosis().save("~/report.json")
     assert [path.name for path in tmp_path.iterdir()] == ["report.json"]
     assert load_report("~/report.json").verdict == made_up.diagnosis().verdict
+
+
+def test_a_watched_model_that_was_stored_without_a_verdict_gets_its_own():
+    report = load_report(SAMPLES / "report-v1-watch.json")
+    assert report.verdict and [each.verdict for each in report.models] == [report.verdict]

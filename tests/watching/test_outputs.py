@@ -107,7 +107,7 @@ def test_escape_codes_in_names_reach_neither_the_summary_nor_the_log(caplog):
         model.train()(
             torch.randn(32, 8)
         ).square().mean().backward()  # by no name, so that its class's is used
-        optim.SGD(model.parameters(), 0.1).step()
+        optim.SGD(model.train().parameters(), 0.1).step()
     text = run.report.summary(full=True) + "".join(caplog.messages)
     assert "\x1b" not in text and r"Net\x1b[31m" in text and r"\x1b[2J" in caplog.messages[0]
 

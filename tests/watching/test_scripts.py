@@ -49,7 +49,7 @@ def test_a_script_keeps_its_arguments_its_output_and_its_exit_status():
     alone, watched = python(*arguments), watch("--check", *arguments)
     assert watched.stdout == alone.stdout and "'45', '--then', 'exit'] False" in alone.stdout
     assert watched.returncode == alone.returncode == 7
-    assert "HEALTHY  Sequential, 45 steps" in watched.stderr
+    assert "HEALTHY  model, 45 steps" in watched.stderr
 
 
 def test_check_stops_a_broken_script_early_and_fails():
@@ -162,7 +162,7 @@ finally:
 def test_a_stopped_script_neither_sets_the_status_nor_waits_for_its_threads(tmp_path):
     write(tmp_path, {"train.py": LOOP + WAITING})
     result = watch("--steps", 10, "train.py", cwd=tmp_path)
-    assert result.returncode == 0 and "Linear, 10 steps" in result.stderr
+    assert result.returncode == 0 and "model, 10 steps" in result.stderr
 
 
 TERMINATED = """

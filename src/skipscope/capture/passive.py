@@ -153,7 +153,8 @@ class PassiveRecorder(Recorder):
             )
             tracker.latest = None
         for tensor in dict.fromkeys(given):
-            is_learned = tracker.knows(tensor) and tracker.value(tensor).is_learned
+            is_split = tracker.splits_at_leaves and tensor.is_leaf and tensor.requires_grad
+            is_learned = not is_split and tracker.knows(tensor) and tracker.value(tensor).is_learned
             value = tracker.value(tensor) if is_learned else tracker.data(tensor)  # however it was prepared
             tracker.latest = tracker.latest or value
         tracker.show_new()

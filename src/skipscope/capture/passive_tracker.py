@@ -58,6 +58,8 @@ class PassiveTracker(Tracker):
         self.model: ModelCall | None = None
         self.takes_data = True
         """Whether a tensor from outside is data now, and not a constant."""
+        self.splits_at_leaves = False
+        """Whether a model's input that is a leaf with a gradient is data, since the loop passes that on."""
         self.new: list[tuple[Value, Tensor]] = []
         """Values from outside that the probe has not been shown."""
         self._places: dict[int, tuple[Reference, str, bool]] = {}

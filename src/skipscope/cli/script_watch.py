@@ -31,7 +31,7 @@ class ScriptWatch(Watch):
 
     @property
     def has_checked(self) -> bool:
-        return self._has_checked
+        return self._summary().has_checked
 
     @property
     def has_written(self) -> bool:

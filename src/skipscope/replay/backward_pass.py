@@ -31,7 +31,13 @@ class BackwardPass:
     modes: dict[nn.Module, bool] = field(default_factory=dict)
     """For each model that was called with gradients, whether it was in train mode. Emptied at its step."""
     run: int | None = None
-    """The place, among the loop's runs, of the one whose step has used it."""
+    """The number of the run whose step has used it."""
+    returns_gradients: bool = False
+    """As `torch.autograd.grad` does, which leaves none on the weights."""
+    shows_calls: bool = True
+    """False where its models were found from its graph, since none was called."""
+    has_loss: bool = True
+    """False where it is given the gradient of a model's outputs, as a pipeline's earlier stage is."""
     count: int = 0
     """The number of examples."""
     wants_input_gradient: bool = False

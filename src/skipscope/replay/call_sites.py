@@ -57,6 +57,10 @@ def global_variables(sites: Sequence[CallSite]) -> Iterator[tuple[str, Any]]:
             yield from ((f"{name}[{key!r}]", item) for key, item in items if type(key) in (int, str))
 
 
+def variables_by_id() -> dict[int, str]:
+    return {id(each): name for name, each in reversed(list(global_variables(running_sites())))}
+
+
 def name_of_called(sites: Sequence[CallSite]) -> str | None:
     """Of what the innermost calls, as `critic` in `self.critic(x)`."""
     call = sites[0].call if sites else None
@@ -77,10 +81,13 @@ def name_of_receiver(kind: type, sites: Sequence[CallSite]) -> str | None:
     return None
 
 
-def names_of_weights(line: Line) -> list[str]:
-    """Of the bare tensors in a line that builds an optimiser, as in `Adam([log_alpha])`."""
-    lists = (each for call in _calls_at(line) for each in call.args if isinstance(each, ast.List | ast.Tuple))
-    return [name for each in islice(lists, 1) for item in each.elts if (name := _text(item))]
+def names_of_trained(line: Line) -> list[str]:
+    """In a line that builds an optimiser, as in `Adam(critic.parameters())` or `Adam([log_alpha])`."""
+    calls = list(_calls_at(line))
+    methods = (each.func for each in calls if isinstance(each.func, ast.Attribute))
+    models = [each.value for each in methods if each.attr == "parameters"]
+    lists = (each.elts for call in calls for each in call.args if isinstance(each, ast.List | ast.Tuple))
+    return [name for each in models or next(lists, []) if (name := _text(each))]
 
 
 def _calls_at(line: Line) -> Iterator[ast.Call]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from skipscope.capture.modules import parameters_of
 from skipscope.graph import Node, Value
 from skipscope.replay import budget
-from skipscope.replay.device_buffer import DeviceBuffer, is_readable
+from skipscope.replay.device_buffer import DeviceBuffer, Reading, is_readable
 from skipscope.trials.loss_graph import is_prediction
 
 CLASS_LOSSES = "cross_entropy", "nll_loss"
@@ -24,7 +24,9 @@ _SMALL = 4 * budget.MIB
 class Copies:
     """Each copy becomes its value's `tensor` once the buffer has been fetched."""
 
-    def __init__(self, buffer: DeviceBuffer) -> None:
+    def __init__(self, buffer: DeviceBuffer, first_weights: dict[int, Reading] | None = None) -> None:
+        """`first_weights`, by their ids, were read in a pass that was not recorded. They are used up."""
+        self._first_weights, self.has_earlier_weights = {} if first_weights is None else first_weights, False
         self.is_thorough = False
         """Whether to copy what was made of the data and the weights too, and the last layers' results."""
         self._buffer, self._weights_left, self._copies_weights = buffer, budget.WEIGHTS, True
@@ -58,6 +60,9 @@ class Copies:
             value.tensor = tensor.detach().to("cpu", copy=True)
         elif not is_readable(tensor) or (value.node and not self.is_thorough):
             return
+        elif value.parameter and (first := self._first_weights.pop(id(tensor), None)):
+            self.has_earlier_weights = True
+            self._deliver(value, first)
         elif value.parameter:
             self._copy(value, tensor if self._copies_weights else _corner(tensor))
         elif value.node is None:
@@ -88,7 +93,9 @@ class Copies:
         return tensor.nbytes
 
     def _copy(self, value: Value, tensor: Tensor) -> None:
-        reading = self._buffer.put(tensor)
+        self._deliver(value, self._buffer.put(tensor))
+
+    def _deliver(self, value: Value, reading: Reading) -> None:
         self._buffer.then(lambda: setattr(value, "tensor", reading.tensor.clone()))
 
 

@@ -1,40 +1,26 @@
-"""What to call a module that the loop calls by itself, and which model holds a weight."""
+"""What to call a module that the loop calls by itself, and what an optimiser trains."""
 
-import gc
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 from torch import Tensor, nn
 
-from skipscope._utils._torch import tensor_tables
-from skipscope.capture.modules import members, parameters_of, unwrapped
+from skipscope.capture.modules import members, unwrapped
+from skipscope.errors import first_few
 from skipscope.graph.nodes import Line
 from skipscope.replay import call_sites
 from skipscope.replay.backward_pass import BackwardPass
 from skipscope.replay.replica import ReplicaModule
+from skipscope.replay.weight_holders import BareWeights, is_built, roots, trainable_ids
 from skipscope.report.phrases import listed
 
 _MOST_NAMES = 3
-
-
-class BareWeights(nn.Module):
-    """Stands for the model of weights that no module holds."""
-
-    def __init__(self, weights: Sequence[Tensor]) -> None:
-        super().__init__()
-        variables = _by_id(call_sites.global_variables(call_sites.running_sites()))
-        names = [variables.get(id(each), "") for each in weights]
-        for index, (name, weight) in enumerate(zip(names, weights, strict=True)):
-            is_free = name and "." not in name and not hasattr(ReplicaModule, name)
-            tensor_tables(self)[0][name if is_free else f"weight_{index}"] = weight
 
 
 class ModuleNames:
     def __init__(self) -> None:
         self._names = weakref.WeakKeyDictionary[nn.Module, str]()
         self._sites = weakref.WeakKeyDictionary[nn.Module, list[call_sites.CallSite]]()
-        self._owners: dict[int, weakref.ref[nn.Module] | None] = {}
 
     def note_call(self, module: nn.Module) -> None:
         """Call it from inside its first call."""
@@ -44,35 +30,39 @@ class ModuleNames:
         """The name of what an optimiser trains. `line` is the one that has built it."""
         trained = set(map(id, weights))
         called = list(dict.fromkeys(unwrapped(module) for each in passes for module in each.modes))
-        own = [each for each in called if trained & _weights_of(each)] or called
+        own = [each for each in called if trained & trainable_ids(each)] or called
+        in_line = call_sites.names_of_trained(line) if line else []
         if not own or isinstance(own[0], BareWeights):
-            variables = _by_id(call_sites.global_variables(call_sites.running_sites()))
+            variables = call_sites.variables_by_id()
             names = [variables[key] for key in map(id, weights) if key in variables]
-            names = names if len(names) == len(weights) else call_sites.names_of_weights(line) if line else []
-            return _few(names) or "weights"
+            return _few(names if len(names) == len(weights) else in_line) or "weights"
         sites = self._sites.get(own[0]) or call_sites.running_sites()
-        if not own[1:] and trained <= _weights_of(own[0]) and (name := self._variable(own[0], sites)):
+        if not own[1:] and trained <= trainable_ids(own[0]) and (name := self._variable(own[0], sites)):
             return name
-        return self._of_parts(own, trained, sites)
+        return self._of_parts(own, trained, sites, _few(in_line))
 
-    def _of_parts(self, own: Sequence[nn.Module], trained: set[int], sites: list[call_sites.CallSite]) -> str:
+    def _of_parts(
+        self, own: Sequence[nn.Module], trained: set[int], sites: list[call_sites.CallSite], in_line: str
+    ) -> str:
         """Modules are named together if one that holds them all has no other weights."""
-        found = [each for root in _roots() if _holds_all(root, own) for each in members(root)]
+        found = [each for root in roots() if _holds_all(root, own) for each in members(root)]
         paths = {each.module: each.path for each in found if each.path}
-        used = trained.union(*map(_weights_of, own))
+        used = trained.union(*map(trainable_ids, own))
         holders = [each.module for each in found if _holds_all(each.module, own)]
-        holders = [each for each in holders if _weights_of(each) <= used]
-        inner = (each.module for each in members(own[0]) if not own[1:] and used <= _weights_of(each.module))
+        holders = [each for each in holders if trainable_ids(each) <= used]
+        inner = (
+            each.module for each in members(own[0]) if not own[1:] and used <= trainable_ids(each.module)
+        )
         for each in (*holders, *inner):
             if name := self._variable(each, sites) or (each in holders and paths.get(each)):
                 return name
         if holders and not isinstance(holders[0], nn.ModuleList | nn.ModuleDict):
-            return type(holders[0]).__name__
+            return in_line or type(holders[0]).__name__
         return _few([self._name(each, paths.get(each)) for each in own])
 
     def _variable(self, module: nn.Module, sites: Sequence[call_sites.CallSite]) -> str | None:
         """A global variable that holds it, or else the name by which the source calls it or its method."""
-        modules = ((name, each) for name, each in call_sites.global_variables(sites) if _is_built(each))
+        modules = ((name, each) for name, each in call_sites.global_variables(sites) if is_built(each))
         variables = [name for name, each in modules if unwrapped(each) is module]
         in_source = call_sites.name_of_receiver(type(module), sites)
         if not in_source and module in self._sites:
@@ -88,7 +78,7 @@ class ModuleNames:
         if len(models) < 2:
             return {key: type(each).__name__ for key, each in models.items()}
         if missing := {each for each in models.values() if each not in self._names}:
-            paths = {each.module: each.path for root in _roots() for each in members(root) if each.path}
+            paths = {each.module: each.path for root in roots() for each in members(root) if each.path}
             self._names.update({each: self._name(each, paths.get(each)) for each in missing})
         titles: dict[str, str] = {}
         for key, model in models.items():
@@ -97,48 +87,11 @@ class ModuleNames:
             titles[key] = f"{name}#{len(titles)}" if is_taken else name
         return titles
 
-    def owner(self, arguments: Sequence[Any]) -> nn.Module | None:
-        """The largest module that holds the first weight among them."""
-        weight = next(
-            (each for each in arguments if isinstance(each, nn.Parameter) and each.requires_grad), None
-        )
-        if weight is None:
-            return None
-
-        def holds(module: nn.Module | None) -> bool:
-            return module is not None and any(each is weight for each in parameters_of(module))
-
-        if id(weight) not in self._owners or ((known := self._owners[id(weight)]) and not holds(known())):
-            self._owners[id(weight)] = next(map(weakref.ref, filter(holds, _roots())), None)
-        return owner() if (owner := self._owners[id(weight)]) else None
-
-
-def _roots() -> list[nn.Module]:
-    """No reference leads to a parent, and reading the callers' variables would keep them alive."""
-    built = [each for each in gc.get_objects() if issubclass(type(each), nn.Module) and _is_built(each)]
-    built = [each for each in built if not isinstance(each, ReplicaModule | BareWeights)]
-    children = {id(child) for each in built for child in each.children()}
-    return [unwrapped(each) for each in built if id(each) not in children]
-
-
-def _is_built(item: Any) -> bool:
-    return issubclass(type(item), nn.Module) and "_modules" in vars(item)
-
-
-def _weights_of(module: nn.Module) -> set[int]:
-    return {id(each) for each in parameters_of(module) if each.requires_grad}
-
 
 def _holds_all(module: nn.Module, parts: Iterable[nn.Module]) -> bool:
     return set(map(id, parts)) <= set(map(id, nn.Module.modules(module)))
 
 
-def _by_id(variables: Iterable[tuple[str, object]]) -> dict[int, str]:
-    return {id(each): name for name, each in reversed(list(variables))}
-
-
 def _few(names: Sequence[str]) -> str:
     names = list(dict.fromkeys(names))
-    if len(names) > _MOST_NAMES + 1:
-        names[_MOST_NAMES:] = [f"{len(names) - _MOST_NAMES} more"]
-    return listed(names)
+    return first_few(names, _MOST_NAMES) if names[_MOST_NAMES + 1 :] else listed(names)

@@ -1,6 +1,7 @@
 """Follows the user's code from a model's call to the backward pass, and makes a `BackwardPass` of it."""
 
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -8,13 +9,16 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from skipscope._utils._torch import local_part, set_function_mode
+from skipscope.capture.modules import parameters_of
 from skipscope.capture.outputs import tensors_in
 from skipscope.capture.passive import PassiveRecorder
 from skipscope.replay import budget
 from skipscope.replay.backward_pass import BackwardPass, Glimpse
 from skipscope.replay.device_buffer import DeviceBuffer, is_plain, own_numbers
+from skipscope.replay.direct_use import DirectUse, split_off_loss
 from skipscope.replay.loss_inputs import LossInputs
 from skipscope.replay.pass_recorder import PassRecorder
+from skipscope.replay.weight_holders import BareWeights, has_layers, leaves_of, trainable_ids
 
 _WHOLE, _SUMMED = budget.MIB // 4, 2**8 * budget.MIB
 """Up to the first size a tensor is kept whole, and up to the second it is summed."""
@@ -24,7 +28,15 @@ _FEW_CALLS = 8
 
 
 class PassCollector:
-    def __init__(self, statistics: DeviceBuffer, recorder: PassRecorder, listens: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        statistics: DeviceBuffer,
+        recorder: PassRecorder,
+        listens: Callable[[], bool],
+        on_direct_use: Callable[[nn.Module], object],
+    ) -> None:
+        self.direct_use = DirectUse(on_direct_use, listens)
+        self.awaits_direct_use = self._is_in_mode = False
         self.recorder, self.batches = recorder, DeviceBuffer(budget.RECENT_BATCHES)
         self.inside: PassiveRecorder | None = None
         """The recorder that is to be told of the modules inside the running model."""
@@ -36,9 +48,42 @@ class PassCollector:
         )
         self._calls_without_gradients = 0
         self._called: nn.Module | None = None
+        self._missed = weakref.WeakSet[nn.Module]()
+        self._is_uniform: dict[torch.Size, bool] = {}
+
+    @property
+    def called(self) -> Collection[nn.Module]:
+        """With gradients, since the last backward pass."""
+        return self._pass.modes
+
+    def begin_direct_use(self, model: nn.Module, first: Callable[[], None]) -> None:
+        """Call it inside the function mode, where the modes must stay as they are, even during `first`."""
+        self._is_in_mode = True
+        try:
+            first()
+        finally:
+            self._is_in_mode = False
+        if self.recorder.begin_call(model, (), {}, with_gradients=True):
+            self.direct_use.recorder = self.recorder.recorder
+
+    def expect_direct_use(self) -> None:
+        """Call it between two passes."""
+        self.awaits_direct_use = bool(self.direct_use.models)
+        self.update_modes()
+
+    def _end_direct_use(self, loss: Tensor | None) -> None:
+        recorder, self.direct_use.recorder = self.direct_use.recorder, None
+        if recorder:
+            value = None if loss is None else recorder.guarded(recorder.value_of, loss)
+            self.recorder.end_call((), loss if value else None)
+            if value:
+                recorder.guarded(split_off_loss, value)
 
     def before_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """What a model makes of data without gradients is data too, as a teacher's targets are."""
+        if self.awaits_direct_use:
+            self._end_direct_use(None)
+            self.direct_use.models.pop(module, None)
         self._is_in_call, self._has_gradients, self._called = True, torch.is_grad_enabled(), module
         self._calls_without_gradients = 0 if self._has_gradients else self._calls_without_gradients + 1
         if self._has_gradients:
@@ -64,13 +109,22 @@ class PassCollector:
         self._is_in_call, self._is_recorded, self._called = False, False, None
         self.update_modes()
 
-    def end_pass(self, losses: Sequence[Tensor], scaled: Tensor | None) -> BackwardPass:
+    def end_pass(self, losses: Sequence[Tensor], scaled: Tensor | None, gradient: Any = None) -> BackwardPass:
+        """`gradient` is the one that the backward pass is given for the first of the `losses`."""
         current, self._pass = self._pass, BackwardPass()
         self._loss_inputs.end_pass()
         self.recorder.origins.end_pass()
         is_single = len(losses) == 1 and losses[0].numel() == 1
+        if self.awaits_direct_use:
+            self.awaits_direct_use = False
+            self._end_direct_use(losses[0] if is_single else None)
         current.record, current.operations = self.recorder.end_pass(losses[0] if is_single else None)
         self.update_modes()
+        if not current.modes:
+            self._find_models(current, losses)
+        if gradient is not None and not self._makes_a_sum(gradient):
+            current.has_loss = False
+            return current
         for each in losses:
             if is_plain(numbers := local_part(each)):
                 put = self._statistics.put_sum if numbers.ndim else self._statistics.put
@@ -78,6 +132,53 @@ class PassCollector:
         if scaled is not None and is_single and (scaled := own_numbers(scaled)) is not None:
             current.scaled = self._statistics.put(scaled)
         return current
+
+    def _find_models(self, current: BackwardPass, losses: Sequence[Tensor]) -> None:
+        recorder, leaves = self.recorder, leaves_of(losses)
+        current.modes = {each: each.training for each in recorder.holders.of(leaves)}
+        current.wants_input_gradient = not all(isinstance(each, nn.Parameter) for each in leaves)
+        current.shows_calls = False
+        for each in current.modes:
+            if not (recorder.was_called(each) or each in self._missed):
+                self._missed.add(each)
+                if has_layers(each):
+                    recorder.missed_call(each)
+                    self.direct_use.follow(each)
+
+    def find_trained_models(
+        self, first: BackwardPass, weights: Sequence[Tensor], has_run: Callable[[nn.Module], bool]
+    ) -> None:
+        """Have a run's first pass name the models that hold its optimiser's weights, where it does not.
+
+        They may have been called before an earlier backward pass. Bare scalars are a model of their own,
+        unless the pass trains another too.
+        """
+        holders, trained = self.recorder.holders, set(map(id, weights))
+        if trained.isdisjoint(map(id, first.weights)):
+            found = {each: each.training for each in holders.of(weights)}
+            shares = any(
+                one.grad is not None for each in first.modes if not has_run(each) for one in _leaves(each)
+            )
+            if found and not (shares or any(map(has_layers, found))):
+                first.modes = found
+            else:
+                first.modes |= {
+                    each: mode for each, mode in found.items() if not isinstance(each, BareWeights)
+                }
+        for each in first.modes:
+            if isinstance(each, BareWeights) and not has_run(each) and trained & trainable_ids(each):
+                each.keep_only(trained)
+                if each in self.direct_use.models:
+                    self.direct_use.follow(each)
+
+    def _makes_a_sum(self, gradient: Any) -> bool:
+        """Whether it is the same number everywhere. Only the first of each shape is read."""
+        if not isinstance(gradient, Tensor) or gradient.numel() < 2:
+            return True
+        if gradient.shape not in self._is_uniform and is_plain(gradient):
+            first = gradient[(0,) * gradient.ndim]
+            self._is_uniform[gradient.shape] = bool(((gradient == first) & (first != 0)).all())
+        return self._is_uniform.get(gradient.shape, False)
 
     def unfinished_pass(self) -> BackwardPass | None:
         """One whose loss was made, but never passed backward."""
@@ -109,8 +210,11 @@ class PassCollector:
                 modes += (self._loss_inputs,)
             if self.recorder.keeps_passes and not self._is_in_call and self.recorder.origins.is_wanted:
                 modes += (self.recorder.origins,)
+            is_recording = self.recorder.keeps_passes or self.recorder.samples
+            if self.awaits_direct_use and is_recording and not (self._is_in_call or self._pass.modes):
+                modes += (self.direct_use,)
         self.inside = recorder if self._is_recorded and is_on else None
-        if modes != self._modes:
+        if modes != self._modes and not self._is_in_mode:
             for each in self._modes:
                 set_function_mode(each, active=False)
             for each in modes:
@@ -129,6 +233,10 @@ class PassCollector:
             kept.append(
                 Glimpse(batches.put_sum(tensor, by_example=by_example), tensor.shape, tensor.dtype, False)
             )
+
+
+def _leaves(module: nn.Module) -> list[Tensor]:
+    return [each for each in parameters_of(module) if each.is_leaf]
 
 
 def _tensors(items: Sequence[Any]) -> Sequence[Tensor]:

@@ -16,13 +16,15 @@ from skipscope.capture.passive_tracker import ModelCall
 from skipscope.graph import Node, Value
 from skipscope.replay import LOG, budget
 from skipscope.replay.copies import Copies, EvalCopies
-from skipscope.replay.device_buffer import DeviceBuffer
+from skipscope.replay.device_buffer import DeviceBuffer, Reading, is_readable
 from skipscope.replay.layer_probe import LayerProbe
 from skipscope.replay.module_names import ModuleNames
 from skipscope.replay.origins import Origins
 from skipscope.replay.recording import Recording
+from skipscope.replay.weight_holders import WeightHolders
 
-_MOST_NEW_MODELS, _MOST_FAULTS = 256, 3
+_MOST_NEW_MODELS, _MOST_FAULTS = 1024, 3
+"""Both count from the start of the latest run."""
 _MOST_WITHOUT_STEP = 5 * budget.LONGEST_PASS
 """After so many operations without an optimiser's step, the code is taken for no training."""
 
@@ -69,7 +71,7 @@ class PassRecorder:
         self.evaluations = weakref.WeakKeyDictionary[nn.Module, Evaluation]()
         self.first_rows = LayerProbe(buffer)
         """Measures each model's first pass."""
-        self.names, self.origins = ModuleNames(), Origins(listens)
+        self.names, self.holders, self.origins = ModuleNames(), WeightHolders(), Origins(listens)
         self.error: Exception | None = None
         """The latest that has ended a record."""
         self.recorder: PassiveRecorder | None = None
@@ -83,6 +85,34 @@ class PassRecorder:
         self._latest: Callable[[], nn.Module | None] = lambda: None
         self._new_models = self._faults = self._without_step = self._copied_without_step = 0
         self._graph_results: list[Value | None] | None = None
+        self._first_weights: dict[int, Reading] = {}
+
+    def was_called(self, module: nn.Module) -> bool:
+        return module in self._paths
+
+    def missed_call(self, model: nn.Module) -> None:
+        """Its weights are still the first, and will stand in those of the first pass that is recorded."""
+        weights = [each for each in parameters_of(model) if id(each) not in self._first_weights]
+        if all(map(is_readable, weights)) and sum(each.nbytes for each in weights) <= budget.WEIGHTS:
+            self._first_weights.update({id(each): self._buffer.put(each) for each in weights})
+        self.keeps_passes = True
+
+    def restart(self) -> None:
+        """Between two passes, have the weights copied again."""
+        self._keeping, self.keeps_passes, self.first_rows = None, True, LayerProbe(self._buffer)
+        self._first_weights.clear()
+
+    def split_at_leaves(self) -> bool:
+        """The loop cuts its graph into stages. Returns whether that is news, which spoils earlier records."""
+        if self._keeping is None or self._keeping.tracker.splits_at_leaves:
+            return False
+        self._keeping.tracker.splits_at_leaves = True
+        if copies := _probes_of(self._keeping).copies:
+            copies.has_earlier_weights = True
+        return True
+
+    def run_began(self) -> None:
+        self._new_models = self._faults = self.holders.searches = 0
 
     def begin_call(self, module: nn.Module, args: Any, kwargs: Any, *, with_gradients: bool) -> bool:
         """Whether it is recorded."""
@@ -123,6 +153,8 @@ class PassRecorder:
     def end_pass(self, loss: Tensor | None) -> tuple[Callable[[], Recording | None] | None, int]:
         """What makes its recording once the buffer has been fetched, and the number of its operations."""
         recorder, self.recorder, calls, self._calls = self.recorder, None, self._calls, []
+        if recorder is None and self._keeping and loss is not None and self._keeping.tracker.knows(loss):
+            recorder = self._keeping  # it was made before the last backward pass
         if recorder is None:
             return None, 0
         operations, recorder.operations = recorder.operations, 0
@@ -147,6 +179,8 @@ class PassRecorder:
         self.keeps_passes, self._without_step, self._copied_without_step = keeps_passes, 0, 0
         if not keeps_passes and self._keeping:
             self._keeping, self.first_rows = None, LayerProbe(self._buffer)
+        if not keeps_passes and self._first_weights:
+            self._first_weights.clear()
 
     def begin_graph(self, graph: CompiledGraph, args: Sequence[Any]) -> None:
         """A compiled graph is about to run."""
@@ -174,6 +208,7 @@ class PassRecorder:
             self.keeps_passes |= any(each.requires_grad for each in parameters_of(module))
             self._path(module)
             self.names.note_call(module)
+            self.holders.note(module)
         if self.recorder and self.recorder.operations > budget.LONGEST_PASS:  # no backward pass may follow
             self.end_pass(None)
             self._keeping = None
@@ -183,7 +218,7 @@ class PassRecorder:
         if self._faults >= _MOST_FAULTS or is_in_vain:
             self.recorder = None
         elif self.keeps_passes:
-            self._keeping = self._keeping or self._new_recorder(Copies(self._buffer))
+            self._keeping = self._keeping or self._new_recorder(Copies(self._buffer, self._first_weights))
             self.recorder = self._keeping
         elif self.samples and self.recorder is None:
             self.recorder = self._new_recorder(None)
@@ -234,6 +269,8 @@ class PassRecorder:
             recording.names = {
                 value: recording.renamed.get(name, name) for value, name in tracker.names.items()
             }
+        copies = _probes_of(recorder).copies
+        recording.has_earlier_weights = copies is not None and copies.has_earlier_weights
         recording.titles = self.names.titles(models)
         return recording
 

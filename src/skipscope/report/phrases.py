@@ -131,8 +131,10 @@ def finding_heading(finding: Finding) -> str:
 
 
 def watch_summary(report: WatchReport) -> str:
-    """Such as "Generator, 400 steps; Critic, 2,000 steps"."""
-    runs = "; ".join(f"{shortened(each.name, 200)}, {plural(each.steps, 'step')}" for each in report.models)
+    """Such as "critic, 400 steps", or "3 models"."""
+    runs = "".join(f"{shortened(each.name, 200)}, {plural(each.steps, 'step')}" for each in report.models[:1])
+    if report.models[1:]:
+        runs = plural(len(report.models), "model")
     return (runs or "No training") + (", so far" if report.running else "") + _unjudged_progress(report)
 
 

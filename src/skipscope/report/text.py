@@ -7,7 +7,7 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
-from skipscope.report import phrases
+from skipscope.report import phrases, watched_models
 from skipscope.report.curves import ANGLE, QUANTITIES, Network, networks, tried
 from skipscope.report.format import (
     degrees,
@@ -189,9 +189,14 @@ class Writer:
         head = self.heading(_verdict(report.verdict), "", phrases.watch_summary(report))
         if report.verdict == "healthy" or (report.checked and not report.verdict):
             head += self.entry("", phrases.outlook(report))
-        findings = [self.finding(each, f"{phrases.finding_heading(each)}. ") for each in report.findings]
+        models = [self.entry(verdict_name(each.verdict), each.text) for each in watched_models.rows(report)]
+        findings = [
+            self.finding(each, f"{model}{': ' if model else ''}{phrases.finding_heading(each)}. ")
+            + (self.entry("", others) if others else [])
+            for each, model, others in watched_models.findings(report)
+        ]
         skipped = [self.entry("skipped", sentence) for sentence in report.unchecked]
-        return _paragraphs(head, *findings, *skipped)
+        return _paragraphs(head, [line for each in models for line in each], *findings, *skipped)
 
     def with_losses(self, layout: Callable[[Lines], Lines], named: dict[str, Network]) -> Lines:
         """The layout with as many of the networks' trials as fit. The remedies' are the first to go."""

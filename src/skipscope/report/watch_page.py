@@ -12,6 +12,7 @@ import jinja2
 import numpy as np
 from PIL import Image
 
+from skipscope.report import watched_models
 from skipscope.report.format import number
 from skipscope.report.heat_maps import HeatMap, heat_maps
 from skipscope.report.templating import new_environment
@@ -31,6 +32,7 @@ def page(report: WatchReport, *, notebook: bool) -> str:
 def _template() -> jinja2.Template:
     environment = new_environment()
     environment.globals.update(LossChart=LossChart, heat_maps=heat_maps, image=_image, step_ticks=_step_ticks)
+    environment.globals.update(watched_models=watched_models)
     return environment.get_template("watch.html.jinja")
 
 

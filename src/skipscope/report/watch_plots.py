@@ -19,9 +19,9 @@ _MOST_NAMES = 10
 
 
 def overview(report: WatchReport) -> Figure:
-    if not report.models:
-        raise InputError("No training step was seen, so there is nothing to plot.")
-    model = max(report.models, key=lambda each: each.steps)
+    if not (models := [each for each in report.models if each.losses]):
+        raise InputError("No training step with a loss was seen, so there is nothing to plot.")
+    model = max(models, key=lambda each: each.steps)
     plot, (axes,) = _figure(model.samples, further=1)
     steps, means, _ = np.array(model.losses).T
     axes.plot(steps, np.where(np.isfinite(means), means, np.nan), linewidth=1)

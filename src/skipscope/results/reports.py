@@ -257,7 +257,11 @@ class WatchedModel:
     """The run of one model, or of several that are trained by one loss."""
 
     name: str
+    """What the script calls it."""
     steps: int
+    verdict: Verdict | None = None
+    is_auxiliary: bool = False
+    """It has no loss of its own, as an early stage of a pipeline, or no layers, as a learned temperature."""
     losses: tuple[tuple[int, float, float], ...]
     """For each stretch of steps: its first step, its mean loss and its highest."""
     constant_loss: float | None = None

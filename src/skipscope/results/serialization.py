@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -57,7 +58,7 @@ def read_result(path: str | os.PathLike[str]) -> Any:
             f"it knows version {VERSION}, of the kinds {', '.join(KINDS)}. Upgrade skipscope."
         )
     try:
-        return TypeAdapter(KINDS[kind]).validate_python(document)
+        return TypeAdapter(KINDS[kind]).validate_python(_with_verdicts(document))
     except ValidationError as error:
         first = error.errors()[0]
         location = ".".join(map(str, first["loc"])) or "its top level"
@@ -69,6 +70,16 @@ def read_result(path: str | os.PathLike[str]) -> Any:
 def _with_subject(stored: dict[str, Any]) -> dict[str, Any]:
     subject = _SUBJECTS.get(str(stored.get("code"))) if "remedy" in stored else None
     return {"subject": subject} | stored if subject else stored
+
+
+def _with_verdicts(stored: dict[str, Any]) -> dict[str, Any]:
+    """A watched model that was stored without one gets that of its findings, or of a healthy run."""
+    with suppress(AttributeError, KeyError, TypeError):  # the validation says what is damaged
+        for model in stored["models"] if stored["kind"] == "watch" else ():
+            severities = {each["severity"] for each in model.get("findings", ())}
+            fault = next((each for each in ("failing", "at_risk") if each in severities), None)
+            model.setdefault("verdict", fault or ("healthy" if stored["verdict"] == "healthy" else None))
+    return stored
 
 
 def _read(path: str | os.PathLike[str]) -> Any:

@@ -1,6 +1,5 @@
 """The findings about one model. Each cause is told once."""
 
-import logging
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,19 +12,18 @@ from skipscope.diagnosis.findings import finding_of
 from skipscope.diagnosis.judge import Judged, faults_in, in_a_run, regraded, stops_learning
 from skipscope.diagnosis.locator import Locator
 from skipscope.errors import SkipscopeError, error_text, raise_if_from_signal
-from skipscope.replay import LOG
-from skipscope.report.phrases import finding_heading, finding_text
 from skipscope.report.wording import worded_for
 from skipscope.results.records import Finding
+from skipscope.watching.announcer import Announcer
 
 Source = Literal["loop", "start", "run"]
 """From causes to effects: the loop's mistakes, the set-up's faults, and what went wrong later."""
 
 
 class FindingLog:
-    def __init__(self, on_finding: Callable[[Finding], None], ignored: Collection[str]) -> None:
+    def __init__(self, announcer: Announcer, ignored: Collection[str], model: str = "") -> None:
         self.ignored, self.locator = ignored, Locator(callers=())
-        self._on_finding = on_finding
+        self._announcer, self._model = announcer, model
         self._found: dict[Source, dict[str, Finding]] = {source: {} for source in get_args(Source)}
         self._told: set[str] = set()
         self._warning: Judged | None = None
@@ -106,8 +104,7 @@ class FindingLog:
     def fault(self, sentence: str, error: BaseException) -> None:
         """Record an error in the watcher itself."""
         if sentence not in self._skipped:
-            LOG.warning("%s The training goes on.", sentence)
-            LOG.debug("It was raised here.", exc_info=error)
+            self._announcer.fault(sentence, error)
             self.skip(sentence)
 
     @contextmanager
@@ -128,21 +125,10 @@ class FindingLog:
     def _withdraw(self, finding: Finding, step: int) -> None:
         if finding.code in self._told:
             self._told.remove(finding.code)
-            text = "Step %s: the finding %s is withdrawn, now that more of the run is known."
-            LOG.warning(text, f"{step:,}", finding.code, extra={"step": step})
+            self._announcer.withdrawn(finding.code, self._model, step)
 
     def _tell(self) -> None:
         for each in self.findings:
             if each.code not in self._told:
                 self._told.add(each.code)
-                level = logging.INFO if each.severity == "note" else logging.WARNING
-                heading = finding_heading(each)
-                LOG.log(
-                    level,
-                    "%s (%s): %s",
-                    heading,
-                    each.severity,
-                    finding_text(each),
-                    extra={"step": each.step},
-                )
-                self._on_finding(each)
+                self._announcer.found(each, self._model)

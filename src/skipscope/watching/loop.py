@@ -2,8 +2,9 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -23,15 +24,19 @@ from skipscope.replay.device_buffer import DeviceBuffer
 from skipscope.replay.pass_collector import PassCollector
 from skipscope.replay.pass_recorder import PassRecorder
 from skipscope.replay.replica_setup import ReplicaSetup
-from skipscope.results.records import Finding, Sample
+from skipscope.replay.weight_holders import leaves_of, trainable_ids
+from skipscope.results.records import Sample
 from skipscope.trials.training_setup import BatchId
 from skipscope.watching import non_finite
+from skipscope.watching.announcer import Announcer
 from skipscope.watching.finding_log import FindingLog
+from skipscope.watching.hand_updates import HandUpdate, HandUpdates
 from skipscope.watching.interception import Interception
-from skipscope.watching.model_run import ModelRun
-from skipscope.watching.model_runs import MOST_MODELS, ModelRuns
+from skipscope.watching.model_run import ModelRun, weights_of
+from skipscope.watching.model_runs import ModelRuns
 from skipscope.watching.optimizer_start import OptimizerStart
-from skipscope.watching.unstepped import Unstepped
+from skipscope.watching.summary import Summary
+from skipscope.watching.unstepped import MANY_PASSES, Unstepped
 from skipscope.watching.weight_sample import put_gradient_sum, trained_by
 
 _KEPT_PASSES = 4
@@ -51,20 +56,15 @@ class Loop:
         ignored: Collection[str],
         on_step: Callable[[int], None],
         on_samples: Callable[[ModelRun, int, list[Sample]], None],
-        on_finding: Callable[[Finding], None],
+        announcer: Announcer,
     ) -> None:
         """`on_step` is given the number of steps that a run has taken, or that the loop has wasted."""
         self.runs = ModelRuns()
-        self.log = FindingLog(on_finding, ignored)
+        self.log = FindingLog(announcer, ignored)
         """For what belongs to no model."""
         self.interception = Interception(self)
         self.has_failed = False
-        self._every, self._on_step, self._on_samples, self._on_finding = (
-            every,
-            on_step,
-            on_samples,
-            on_finding,
-        )
+        self._every, self._on_step, self._on_samples, self._announcer = every, on_step, on_samples, announcer
         self.settled_optimizer: Callable[[], Optimizer | None] = lambda: None
         self._scaled: tuple[Tensor, Tensor] | None = None
         self._unread_steps, self._unseen_steps = Counter[ModelRun | None](), Counter[int]()
@@ -72,7 +72,7 @@ class Loop:
         self._backward_passes = self._passes_since_step = 0
         self._actions = weakref.WeakKeyDictionary[nn.Module, Counter[int]]()
         self._is_broken = self._is_cut_off = self._has_stepped = self._has_starting_run = False
-        self._had_gradient = False
+        self._had_gradient = self._may_use_weights_directly = False
         self._let_go()
 
     def _let_go(self) -> None:
@@ -80,7 +80,11 @@ class Loop:
         self._recorder = PassRecorder(
             self._buffer, listens, lambda module: self.runs.of([module]) is not None
         )
-        self.collector = PassCollector(self._buffer, self._recorder, listens)
+        on_direct_use = partial(self.interception.tell_now, "before_direct_use")
+        self.collector = PassCollector(self._buffer, self._recorder, listens, on_direct_use)
+        self._hand = HandUpdates(self._buffer, self._restart)
+        self._left_over: list[BackwardPass] = []
+        """Those of other models, which the latest step has left for their own optimisers."""
         self._passes: list[BackwardPass] = []
         self._unstepped, self._scaled = Unstepped(self.log), None
 
@@ -91,8 +95,10 @@ class Loop:
     # Forward and backward passes
 
     def before_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self.runs.latest and self.runs.latest.is_abandoned and not self.runs.latest.trains_module(module):
-            self._retire(self.runs.latest)
+        if self._hand.pending:
+            self._take_hand_steps()
+        if (latest := self.runs.latest) and latest.is_abandoned and latest in self.runs.active:
+            self._retire_unless_called(latest, module)
         self.collector.before_call(module, args, kwargs)
         if self.runs.latest:
             self.runs.latest.called(module, args, kwargs)
@@ -101,6 +107,12 @@ class Loop:
 
     def after_call(self, args: tuple[Any, ...], result: Any) -> None:
         self.collector.after_call(args, result)
+
+    def before_direct_use(self, model: nn.Module) -> None:
+        """Later steps by hand wait for the backward pass, or a sample would end before its pass began."""
+        self.collector.begin_direct_use(
+            model, self._take_hand_steps if self._hand.candidate else lambda: None
+        )
 
     @property
     def has_passes(self) -> bool:
@@ -115,7 +127,23 @@ class Loop:
         if isinstance(loss, Tensor):
             self._scaled = result, loss
 
-    def before_backward(self, tensors: Any) -> None:
+    def before_grad(self, outputs: Any, gradient: Any, inputs: Any) -> bool:
+        """It is a backward pass if it is for the weights, unless another has left gradients on them."""
+        given, called = _tensors_among(inputs), self.collector.called
+        if self._hand.pending:
+            self._take_hand_steps()
+        if not (given and all(each.is_leaf for each in given)):
+            return False
+        if called and all(trainable_ids(each).isdisjoint(map(id, given)) for each in called):
+            return False
+        if self._passes and not self._passes[0].returns_gradients:
+            return False
+        self.before_backward(outputs, gradient, returns_gradients=True)
+        return True
+
+    def before_backward(self, tensors: Any, gradient: Any, *, returns_gradients: bool = False) -> None:
+        if self._hand.pending and not returns_gradients:
+            self._take_hand_steps()
         given = tensors if isinstance(tensors, list | tuple) else [tensors]
         losses, scaled = [each for each in given if isinstance(each, Tensor)], None
         if self._scaled and losses and is_made_from(losses[0], self._scaled[0]):
@@ -123,21 +151,54 @@ class Loop:
         self._scaled = None
         if not self._backward_passes:
             self.log.locator = Locator()
-        current = self.collector.end_pass(losses, scaled)
+        if gradient is not None:
+            gradient = next(iter(_tensors_among(gradient)), None)
+        current = self.collector.end_pass(losses, scaled, gradient)
+        current.returns_gradients, self._left_over = returns_gradients, []
         if current.record and compiles_backward():  # which would compile the hooks too
             self._recorder.first_rows.close()
+        if self._passes and not current.has_loss and self._passes[-1].has_loss:
+            self._split_into_stages(current)
         if self._passes:
             self._drop_cleared_passes(current)
         self._passes.append(current)
         if self.runs.latest:
             self.runs.latest.modes.before_backward(losses)
-        for run in self.runs:
+        for run in self.runs.active:
             if run.gradients:
                 run.gradients.before_backward()
+        if self._recorder.keeps_passes or self._hand.known or self._hand.candidate or not current.shows_calls:
+            self._expect_hand_step(current, losses)
+
+    def _split_into_stages(self, current: BackwardPass) -> None:
+        """It takes up the latest pass, where that has ended at a tensor that was detached."""
+        latest = self._passes[-1]
+        latest.modes = {
+            each: mode for each, mode in latest.modes.items() if each not in current.modes
+        } or latest.modes
+        if self._recorder.split_at_leaves():
+            latest.recording = None
+
+    def _expect_hand_step(self, current: BackwardPass, losses: Sequence[Tensor]) -> None:
+        if self.runs.is_in_step:  # a line search changes the weights between its passes
+            return
+        if unowned := [each for each in current.modes if self.runs.of([each]) is None]:
+            self._hand.consider(unowned, partial(self._loose_weights, current, losses))
+        self._hand.before_backward(current)
+
+    def _loose_weights(self, current: BackwardPass, losses: Sequence[Tensor]) -> list[Tensor]:
+        known = {id(each) for each in current.weights}.union(
+            *(one for run in self.runs.active for one in run.trains)
+        )
+        return [each for each in leaves_of(losses) if id(each) not in known]
 
     def _drop_cleared_passes(self, current: BackwardPass) -> None:
         """Those of a line search, say. After the start, only gradients that are gone count as cleared."""
         first, is_starting = self._passes[0], self._is_starting
+        if first.returns_gradients:  # they were for an inner loop, if a backward pass follows
+            if not current.returns_gradients or len(self._passes) >= MANY_PASSES:
+                self._drop_passes()
+            return
         weights = (each for module in first.modes for each in parameters_of(module))
         sees_zeros = is_starting and self._had_gradient
         if not first.modes or any(
@@ -153,14 +214,26 @@ class Loop:
         self._passes = []
         self._recorder.keeps_passes |= not self.runs or self._collects
 
-    def after_backward(self) -> None:
+    def _restart(self) -> None:
+        self._passes, self._lost_batches = [], 0
+        self._recorder.restart()
+
+    def after_backward(self, inputs: Any = (), gradients: Any = ()) -> None:
+        """A pass that returns its `gradients` has been asked for those of some `inputs`."""
         current, position = self._passes[-1], len(self._passes) - 1
         self._backward_passes, self._passes_since_step = (
             self._backward_passes + 1,
             self._passes_since_step + 1,
         )
-        for run in self.runs:
+        for run in self.runs.active:
             run.after_backward(current)
+            if gradients and run.gradients:
+                run.gradients.ever_had_gradient = True
+        for each in self._hand.pending:
+            each.after_backward(dict(zip(map(id, _values(inputs)), _values(gradients), strict=True)))
+        self._may_use_weights_directly |= not current.shows_calls
+        if self._may_use_weights_directly and (self.runs or self._is_starting):
+            self.collector.expect_direct_use()
         self._buffer.then(partial(self._check_finite, current, position))
         if current.record or self._has_starting_run or (not self.runs and self._is_starting):
             self._look_at_first_pass(current)
@@ -174,7 +247,7 @@ class Loop:
                 self._idled()
 
     def _look_at_first_pass(self, current: BackwardPass) -> None:
-        weights = current.weights
+        weights = [each for each in current.weights if each.is_leaf and not current.returns_gradients]
         self._is_cut_off = bool(weights) and all(each.grad is None for each in weights)
         self._had_gradient = any(map(has_gradient, weights))  # a saturated or a hinge loss may give zeros
         self._recorder.first_rows.close()
@@ -200,7 +273,7 @@ class Loop:
             return
         self._is_broken = True
         self.collector.batches.transfer()
-        run = self.runs.of(current.modes) if current.run is None else self.runs[current.run]
+        run = self.runs.of(current.modes) if current.run is None else self.runs.numbered(current.run)
         run = run or self.runs.latest
         if run:
             present = None if run.steps > run.judged else trained_by(run.optimizers)
@@ -218,23 +291,30 @@ class Loop:
     def before_step(self, optimizer: Optimizer) -> None:
         if not self.runs.begin_step(optimizer, partial(OptimizerStart, buffer=self._buffer)):
             return
-        if self.runs.has_too_many:
-            self.log.skip(f"Only the first {MOST_MODELS} models were watched.")
         if self._passes and (run := self.runs.owners.get(optimizer)) and run.gradients:
             run.gradients.before_step()
+
+    def _take_hand_steps(self) -> None:
+        for each in self._hand.stepped():
+            self.runs.begin_step(each, attrgetter("start"))
+            self.runs.end_step(each)
+            self._end_step(each)
 
     def after_step(self, optimizer: Optimizer) -> None:
         if not self.runs.end_step(optimizer) or self._has_skipped(optimizer):
             return
-        passes, lost_batches = self._passes, self._lost_batches
+        if self._hand.pending:
+            self._hand.optimizer_stepped()
+        self._end_step(optimizer)
+
+    def _end_step(self, optimizer: Optimizer) -> None:
+        passes, lost_batches = self._passes or self._left_over, self._lost_batches
         self._passes, self._lost_batches, self._passes_since_step, self._has_stepped = [], 0, 0, True
+        if self._left_over or (passes[1:] and not passes[0].modes.keys() <= passes[-1].modes.keys()):
+            passes = self._own_passes(passes, optimizer)
         if self.runs.starts and optimizer in self.runs.starts:
             self._assign(optimizer, passes)
         if (run := self.runs.owners.get(optimizer)) is None:
-            if optimizer in self.runs.owners:
-                self._recorder.end_step(keeps_passes=self._collects)
-                self._count_unread(None)
-                self.unseen_step(optimizer)
             return
         if self._has_starting_run or not run.steps:
             run.optimizer_stepped(optimizer)
@@ -248,14 +328,24 @@ class Loop:
             run.objective.note_acting()
         run.take_step(passes, lost_batches)
         for each in passes:  # which wait for the next read, while the loop may free the model
-            each.modes, each.run = {}, self.runs.index(run)
+            each.modes, each.run = {}, self.runs.numbers[run]
         self.runs.stepped(run)
         self._read_device() if is_starting else self._count_unread(run)
         if is_starting or self._recorder.keeps_passes or not self._unread_steps:
             self._review_runs()
             is_settled = run.gradients is None and optimizer not in self.runs.wrappers
             self.settled_optimizer = weakref.ref(optimizer) if is_settled else lambda: None
+        if self._may_use_weights_directly:
+            self.collector.expect_direct_use()
         self._on_step(run.steps)
+
+    def _own_passes(self, passes: list[BackwardPass], optimizer: Optimizer) -> list[BackwardPass]:
+        """Several models may each pass backward before any of them steps."""
+        trained = weights_of(optimizer)
+        own = [each for each in passes if not each.modes or not trained.isdisjoint(map(id, each.weights))]
+        own = own or ([] if self._left_over else passes)
+        self._left_over = [each for each in passes if each not in own]
+        return own
 
     def _has_skipped(self, optimizer: Optimizer) -> bool:
         """A GradScaler leaves it to a fused optimiser to skip a step. That is only read during a start."""
@@ -265,12 +355,16 @@ class Loop:
     def _review_runs(self) -> None:
         for each in self.runs.ended():
             self._retire(each)
-        self._has_starting_run = any(each.is_starting for each in self.runs)
+        self._has_starting_run = any(each.is_starting for each in self.runs.active)
         self._recorder.end_step(keeps_passes=self._collects)
 
+    def _retire_unless_called(self, run: ModelRun, module: nn.Module) -> None:
+        if not (run.has_modules and run.trains_module(module)):
+            self._retire(run)
+
     def _retire(self, run: ModelRun) -> None:
-        run.is_abandoned = False
         self._read_device()
+        self._hand.forget(run.optimizers)
         self.runs.retire(run)
 
     def _count_unread(self, run: ModelRun | None) -> None:
@@ -281,9 +375,9 @@ class Loop:
     def _read_device(self) -> None:
         self._unread_steps.clear()
         self._buffer.fetch()
-        if not self._passes:
+        if not (self._passes or self._left_over or self.collector.called):
             self.collector.batches.clear()
-        for run in self.runs if not self._is_broken else ():
+        for run in self.runs.active if not self._is_broken else ():
             if not run.is_starting:
                 run.setup.copy_weights(trained_by(run.optimizers))
 
@@ -308,23 +402,10 @@ class Loop:
 
     def _assign(self, optimizer: Optimizer, passes: list[BackwardPass]) -> None:
         """A new optimiser starts a run, or joins that of one which has just used the same gradients."""
-        has_gradients = any(each.grad is not None for each in trained_by([optimizer]))
+        weights = trained_by([optimizer])
+        has_gradients = isinstance(optimizer, HandUpdate) or any(each.grad is not None for each in weights)
         if passes:
-            self._unstepped.reset()
-            self._is_broken = self._is_broken and not self.runs
-            log = FindingLog(self._on_finding, self.log.ignored)
-            run = ModelRun(
-                self._recorder.names.of_run(passes, trained_by([optimizer]), self.runs.lines.get(optimizer)),
-                passes[0],
-                self._recorder,
-                self._buffer,
-                self.runs.trained_by_others,
-                log,
-                self._every,
-                self._on_samples,
-            )
-            log.take_over(self.log)
-            self.runs.append(run)
+            run = self._new_run(optimizer, passes)
         elif self.runs.latest and has_gradients:
             run = self.runs.latest
         else:
@@ -338,9 +419,32 @@ class Loop:
             return
         self.runs.assign(optimizer, run, self.runs.starts.pop(optimizer))
 
+    def _new_run(self, optimizer: Optimizer, passes: list[BackwardPass]) -> ModelRun:
+        self._unstepped.reset()
+        self._is_broken = self._is_broken and not self.runs
+        first, weights = passes[0], trained_by([optimizer])
+        self.collector.find_trained_models(first, weights, lambda each: self.runs.of([each]) is not None)
+        name = self._recorder.names.of_run(passes, weights, self.runs.lines.get(optimizer))
+        log = FindingLog(self._announcer, self.log.ignored, name)
+        others = self.runs.trained_by_others
+        run = ModelRun(name, first, self._recorder, self._buffer, others, log, self._every, self._on_samples)
+        log.take_over(self.log)
+        self._announcer.models += 1
+        self._recorder.run_began()
+        self.runs.add(run)
+        has_loss = any(each.has_loss for each in passes)
+        if not (run.has_layers and (has_loss or first.recording)):
+            run.setup.release()
+        if not has_loss:
+            self.runs.without_loss.add(run)
+            log.skip(
+                f"{name} has no loss of its own: its backward pass is given the gradient of its outputs."
+            )
+        return run
+
     @property
     def _collects(self) -> bool:
-        return any(each.setup.start and each.setup.start.collects for each in self.runs)
+        return any(each.setup.start and each.setup.start.collects for each in self.runs.active)
 
     # The end
 
@@ -351,6 +455,17 @@ class Loop:
 
     def stop(self) -> None:
         self.collector.stop()
+
+    def summary(self) -> Summary:
+        own = Summary((), self.log.findings, (), tuple(self.log.unchecked), has_failed=self.has_failed)
+        return Summary.of([own, self.runs.summary()])
+
+    def catch_up(self) -> None:
+        """Judge the steps so far, and the runs that have lost their optimisers."""
+        self._take_hand_steps()
+        self._read_device()
+        for each in [each for each in self.runs.active if each.is_abandoned]:
+            self._retire(each)
 
     def release(self) -> None:
         """Let go of the user's models and batches."""
@@ -365,6 +480,7 @@ class Loop:
         if self.has_failed:
             return
         with unobserved():
+            self._take_hand_steps()
             if last := self.collector.unfinished_pass():
                 self._buffer.then(partial(self._check_finite, last, len(self._passes)))
             self._buffer.fetch()
@@ -372,6 +488,16 @@ class Loop:
             for run in self.runs:
                 run.note_mode(run.modes.ended())
                 run.setup.finish(is_whole_run=is_whole_run)
+
+
+def _values(given: Any) -> Sequence[Any]:
+    if isinstance(given, Mapping):
+        return list(given.values())
+    return given if isinstance(given, list | tuple) else [given]
+
+
+def _tensors_among(given: Any) -> list[Tensor]:
+    return [each for each in _values(given) if isinstance(each, Tensor)]
 
 
 def _observations(given: Any) -> int | None:

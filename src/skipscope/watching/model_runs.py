@@ -1,42 +1,60 @@
-"""Knows the run to which each optimiser belongs."""
+"""Knows the run to which each optimiser belongs, and keeps only a summary of those that are over."""
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 from torch import nn
 from torch.optim import Optimizer
 
 from skipscope.diagnosis.check import Part
+from skipscope.diagnosis.judge import verdict_of
 from skipscope.graph.nodes import Line
 from skipscope.watching.model_run import ModelRun, weights_of
 from skipscope.watching.optimizer_start import OptimizerStart
+from skipscope.watching.summary import Summary
 
-MOST_MODELS = 16
 _IDLE_STEPS = 200
-"""After so many steps of others, a model's run is over."""
+"""After so many steps of others, and two more for each of those, a model's run is retired."""
+_MOST_RETIRED = 16
+"""The earlier ones that have lost their optimisers cannot be taken up again."""
 
 
 class ModelRuns(list[ModelRun]):
-    """In the order of their first steps."""
+    """Those that may yet step, in the order of their first steps."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.owners = weakref.WeakKeyDictionary[Optimizer, ModelRun | None]()
-        """None for an optimiser that came past `MOST_MODELS`."""
+        self.owners = weakref.WeakKeyDictionary[Optimizer, ModelRun]()
         self.starts = weakref.WeakKeyDictionary[Optimizer, OptimizerStart]()
         """Those of the optimisers that have no run yet."""
         self.lines = weakref.WeakKeyDictionary[Optimizer, Line | None]()
         """Where each was built, if that was while the watch ran."""
         self.wrappers = weakref.WeakSet[Optimizer]()
         self.latest: ModelRun | None = None
-        self.has_too_many = False
+        self.active: dict[ModelRun, int] = {}
+        """Those that are not retired, with the loop's step at which each has last stepped."""
+        self.numbers: dict[ModelRun, int] = {}
+        self.without_loss: set[ModelRun] = set()
         self._stepping: weakref.ref[Optimizer] | None = None
-        self._last_steps: dict[ModelRun, int] = {}
         self._steps = 0
+        self._over, self._numbers_over = Summary(), list[int]()
+
+    @property
+    def is_in_step(self) -> bool:
+        return self._stepping is not None
+
+    def add(self, run: ModelRun) -> None:
+        self.numbers[run], self.active[run] = len(self) + len(self._numbers_over), self._steps
+        self.append(run)
+
+    def numbered(self, number: int) -> ModelRun | None:
+        return next((each for each in self if self.numbers[each] == number), None)
 
     def of(self, modules: Iterable[nn.Module]) -> ModelRun | None:
-        """The latest that trains any of them."""
-        return next((each for each in reversed(self) if any(map(each.trains_module, modules))), None)
+        """The latest that trains any of them. Weights that are gone may have left their ids to others."""
+        alive = (each for each in reversed(self) if not each.is_abandoned or each.has_modules)
+        return next((each for each in alive if any(map(each.trains_module, modules))), None)
 
     def begin_step(self, optimizer: Optimizer, start: Callable[[Optimizer], OptimizerStart]) -> bool:
         """False for a step inside that of another optimiser."""
@@ -50,8 +68,6 @@ class ModelRuns(list[ModelRun]):
             return True
         if run := next((each for each in self if each.is_for(optimizer)), None):
             self.assign(optimizer, run)
-        elif len(self) == MOST_MODELS:
-            self.owners[optimizer], self.has_too_many = None, True
         elif optimizer not in self.starts:
             self.starts[optimizer] = start(optimizer)
         return True
@@ -76,20 +92,44 @@ class ModelRuns(list[ModelRun]):
         self.owners[optimizer] = run
 
     def stepped(self, run: ModelRun) -> None:
-        self.latest, self._steps, self._last_steps[run] = run, self._steps + 1, self._steps
+        self.latest, self._steps, self.active[run] = run, self._steps + 1, self._steps
 
     def ended(self) -> Iterator[ModelRun]:
         """Those that have long been idle, or have lost their optimisers, and are not yet `retire`d."""
-        for each, last in list(self._last_steps.items()):
-            if each is not self.latest and (self._steps - last > _IDLE_STEPS or not each.optimizers):
+        for each, last in list(self.active.items()):
+            is_idle = self._steps - last > _IDLE_STEPS + 2 * len(self.active)
+            if each is not self.latest and (is_idle or not each.optimizers):
                 yield each
 
     def retire(self, run: ModelRun) -> None:
         """Its start is judged, so that its weights and their copies can be freed."""
         run.setup.finish()
         run.setup.release()
-        self._last_steps.pop(run, None)
+        self.active.pop(run, None)
+        idle = [each for each in self if not (each in self.active or each.optimizers or each is self.latest)]
+        for each in idle:
+            if not each.has_modules or each in idle[:-_MOST_RETIRED]:
+                self._over = Summary.of([self._over, self._summary_of(each)])
+                self._numbers_over.append(self.numbers.pop(each))
+                self.without_loss.discard(each)
+                self.remove(each)
+                each.release()
 
     def trained_by_others(self, run: ModelRun) -> frozenset[int]:
         others = (weights for each in self if each is not run and each.optimizers for weights in each.trains)
         return frozenset[int]().union(*others).difference(*run.trains)
+
+    def summary(self) -> Summary:
+        whole = Summary.of([self._over, *map(self._summary_of, self)])
+        models = dict(
+            zip((*self._numbers_over, *map(self.numbers.__getitem__, self)), whole.models, strict=True)
+        )
+        return replace(whole, models=tuple(models[each] for each in sorted(models)))
+
+    def _summary_of(self, run: ModelRun) -> Summary:
+        model, has_loss = run.summary(), run not in self.without_loss
+        is_auxiliary = not (has_loss and run.has_layers)
+        verdict = verdict_of(model.findings, can_tell=has_loss and run.can_tell)
+        model = replace(model, verdict=verdict, is_auxiliary=is_auxiliary, losses=model.losses * has_loss)
+        lacks_checks = not (run.is_checked or is_auxiliary)
+        return Summary((model,), (), run.setup.checked, tuple(run.log.unchecked), lacks_checks)

@@ -4,7 +4,6 @@ Other threads may be using the random generators, so nothing here draws from the
 """
 
 import inspect
-import logging
 import os
 import re
 import sys
@@ -46,16 +45,6 @@ def is_first_process() -> bool:
     if _group_rank is not None:
         return _group_rank == 0
     return os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0"
-
-
-def _make_printable(record: logging.LogRecord) -> bool:
-    """The names of models and layers, and the text of errors, may hold a terminal's escape codes."""
-    if (message := printable(record.getMessage())) != record.getMessage():
-        record.msg, record.args = message, ()
-    return True
-
-
-logging.getLogger("skipscope.watch").addFilter(_make_printable)
 
 
 class Outputs:

@@ -9,7 +9,7 @@ from skipscope.replay.backward_pass import BackwardPass
 from skipscope.replay.device_buffer import own_numbers, spread_entries
 from skipscope.watching.finding_log import FindingLog
 
-_MANY_PASSES = 256
+MANY_PASSES = 256
 """Hardly anyone accumulates more gradients for one step."""
 
 
@@ -21,17 +21,17 @@ class Unstepped:
 
     @property
     def is_overdue(self) -> bool:
-        return self._passes >= _MANY_PASSES
+        return self._passes >= MANY_PASSES
 
     def add(self, current: BackwardPass) -> None:
         """Passes whose inputs want a gradient are for those, as in a saliency map, and are no training."""
-        if not current.modes or current.wants_input_gradient:
+        if not current.modes or current.wants_input_gradient or current.returns_gradients:
             return
         if not self._passes:
             weights = (own_numbers(each) for each in current.weights if each.requires_grad)
             self._weights = [(each, _some_entries(each).clone()) for each in weights if each is not None]
         self._passes, self._is_scaled = self._passes + 1, current.scaled is not None
-        if self._passes == _MANY_PASSES:
+        if self._passes == MANY_PASSES:
             self.judge()
 
     def judge(self) -> None:
@@ -41,7 +41,7 @@ class Unstepped:
         self._weights = []
         if not is_unchanged:
             self._log.skip(
-                "Weights change, but no optimiser of torch.optim steps, so they were not followed."
+                "Some weights have changed, but not after a backward pass, so that was not followed."
             )
             return
         self._log.observe("loop", UnusedGradients(self._passes, self._is_scaled), 0)

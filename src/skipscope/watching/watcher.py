@@ -9,18 +9,15 @@ from typing import NoReturn, Self
 
 from skipscope._utils.files import expand_user
 from skipscope.codes import known_codes
-from skipscope.diagnosis.judge import by_severity, verdict_of
 from skipscope.errors import InputError
 from skipscope.results import WatchReport
 from skipscope.results.records import Finding, Sample, Verdict
+from skipscope.watching.announcer import Announcer
 from skipscope.watching.loop import Loop
 from skipscope.watching.model_run import ModelRun
 from skipscope.watching.outputs import Callback, Outputs
-
-_NOTHING_SEEN = (
-    "No training step was seen. A step is a backward pass and then the step of an optimiser of "
-    "torch.optim, in the process and the thread that started the watch."
-)
+from skipscope.watching.patches import Patches
+from skipscope.watching.summary import Summary
 
 
 class _EnoughSteps(BaseException):
@@ -74,7 +71,7 @@ class Watch:
         ignore: Iterable[str],
     ) -> None:
         self._steps, self._running, self._was_entered, self._has_stopped = steps, False, False, False
-        self._loop = Loop(every, known_codes(ignore), self._stepped, self._sampled, self._found)
+        self._loop = Loop(every, known_codes(ignore), self._stepped, self._sampled, Announcer(self._found))
         folder = None if out is None else expand_user(out).absolute()
         self._outputs = Outputs(folder, callback, self._loop.log.fault)
         self._hooks = ExitStack()
@@ -82,44 +79,20 @@ class Watch:
     @property
     def findings(self) -> tuple[Finding, ...]:
         """So far. The worst come first and, among equals, causes before their effects."""
-        logs = [self._loop.log, *(each.log for each in self._loop.runs)]
-        return by_severity(finding for each in logs for finding in each.findings)
+        return self.report.findings
 
     @property
     def verdict(self) -> Verdict | None:
         """None while nothing has been found, but not every model has been checked and seen to learn."""
-        learns = all(each.can_tell for each in self._loop.runs)
-        return verdict_of(self.findings, can_tell=self._has_checked and learns)
-
-    @property
-    def _has_checked(self) -> bool:
-        """Whether every model's set-up has been checked."""
-        loop = self._loop
-        return (
-            bool(loop.runs)
-            and all(each.is_checked for each in loop.runs)
-            and not (loop.has_failed or loop.runs.has_too_many)
-        )
+        return self.report.verdict
 
     @property
     def report(self) -> WatchReport:
         """All that has been seen so far, as a result that prints, plots and saves."""
-        runs = self._loop.runs
-        unchecked = [
-            *self._loop.log.unchecked,
-            *(line for each in runs for line in each.log.unchecked),
-        ]
-        checked = [part for each in runs for part in each.setup.checked]
-        if not (runs or unchecked or self.findings):
-            unchecked.append(_NOTHING_SEEN)
-        return WatchReport(
-            verdict=self.verdict,
-            findings=self.findings,
-            models=tuple(each.summary() for each in runs),
-            running=self._running,
-            checked=tuple(dict.fromkeys([*checked, "the loop"] if checked else [])),
-            unchecked=tuple(dict.fromkeys(unchecked)),
-        )
+        return self._summary().report(running=self._running)
+
+    def _summary(self) -> Summary:
+        return self._loop.summary()
 
     def __repr__(self) -> str:
         return self.report.summary()
@@ -129,7 +102,7 @@ class Watch:
             raise InputError("A watch serves one block. Call skipscope.watch() again for another.")
         self._was_entered = self._running = True
         self._process = os.getpid()
-        self._hooks.enter_context(self._loop.interception.installed())
+        self._hooks.enter_context(Patches(self._loop.interception, lambda: None).installed())
         self._hooks.callback(self._loop.stop)
         return self
 
@@ -154,11 +127,11 @@ class Watch:
     def _stepped(self, steps: int) -> None:
         if self._outputs.is_due:
             self._write()
-        if self._steps is not None and steps >= self._steps:
+        if self._running and self._steps is not None and steps >= self._steps:
             self._stop()
 
     def _sampled(self, run: ModelRun, step: int, samples: list[Sample]) -> None:
-        index = self._loop.runs.index(run)
+        index = self._loop.runs.numbers[run]
         self._outputs.log(f"model_{index}" if index else "", step, run.history.last_loss, samples)
 
     def _found(self, finding: Finding) -> None:

@@ -1,0 +1,254 @@
+"""Training is seen without an optimiser, without a call of a module, and in any number of models."""
+
+import gc
+import weakref
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, optim
+
+import skipscope
+from tests.watching.loops import batch, codes, from_seed, hooks, loss_of, usual, watched
+
+STEPS = 45
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 4))
+
+
+class Matrices(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = (nn.Parameter(torch.randn(each) / 4) for each in ((32, 8), (32, 4)))
+
+    def forward(self, inputs):
+        return (inputs @ self.first.T).relu() @ self.second
+
+    def loss(self, inputs, labels):
+        return F.cross_entropy(self.forward(inputs), labels)
+
+
+def by_hand(rate=0.3, clears=True, passes=1):
+    net = mlp()
+    for _ in range(STEPS):
+        for _ in range(passes):
+            (loss_of(net) / passes).backward()
+        for each in net.parameters():
+            each.data.sub_(rate * each.grad)  # which autograd does not count as a write
+            each.grad = None if clears else each.grad
+    return net
+
+
+def by_returned_gradients(rate=0.3):
+    net = mlp()
+    for _ in range(STEPS):
+        gradients = torch.autograd.grad(loss_of(net), net.parameters())
+        with torch.no_grad():
+            for each, gradient in zip(net.parameters(), gradients, strict=True):
+                each -= rate * gradient
+    return net
+
+
+class Signs:
+    """An optimiser of no class of PyTorch's."""
+
+    def __init__(self, weights, rate):
+        self.weights, self.rate = list(weights), rate
+
+    def zero_grad(self):
+        for each in self.weights:
+            each.grad = None
+
+    @torch.no_grad()
+    def step(self):
+        for each in self.weights:
+            each.sub_(self.rate * each.grad.sign())
+
+
+def by_a_foreign_optimiser(rate=0.02):
+    net = mlp()
+    optimizer = Signs(net.parameters(), rate)
+    for step in range(STEPS):
+        usual(net, optimizer, step)
+    return net
+
+
+def by_a_method(rate=0.02):
+    net = Matrices()
+    optimizer = optim.Adam(net.parameters(), rate)
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        net.loss(*batch()).backward()
+        optimizer.step()
+    return net
+
+
+def by_forward():
+    net = mlp()
+    optimizer = optim.Adam(net.parameters(), 0.02)
+    for _ in range(STEPS):
+        inputs, labels = batch()
+        optimizer.zero_grad()
+        F.cross_entropy(net.forward(inputs), labels).backward()
+        optimizer.step()
+    return net
+
+
+def without_a_module(rate=0.3, clears=True):
+    weights = [(torch.randn(each) / 4).requires_grad_() for each in ((8, 32), (32,), (32, 4))]
+    for _ in range(STEPS):
+        inputs, labels = batch()
+        F.cross_entropy((inputs @ weights[0] + weights[1]).relu() @ weights[2], labels).backward()
+        with torch.no_grad():
+            for each in weights:
+                each -= rate * each.grad
+                each.grad = None if clears else each.grad
+    return nn.ParameterList(weights)
+
+
+@pytest.mark.parametrize(
+    "train, name",
+    [
+        (by_hand, "net"),
+        (partial(by_hand, passes=2), "net"),
+        (by_returned_gradients, "net"),
+        (by_a_foreign_optimiser, "net"),
+        (by_a_method, "net"),
+        (by_forward, "net"),
+        (without_a_module, "weights"),
+    ],
+)
+def test_a_sound_run_is_unchanged_and_healthy_and_has_all_its_steps(train, name):
+    before, alone = hooks(), from_seed(train)
+    with skipscope.watch(every=20) as run:
+        torch.testing.assert_close(from_seed(train), alone, rtol=0, atol=0)
+    (model,) = run.report.models
+    assert (run.verdict, run.findings, run.report.unchecked) == ("healthy", (), ()), run
+    assert (model.name, model.steps, model.verdict) == (name, STEPS, "healthy") and model.constant_loss
+    assert max(each.step for each in model.samples if each.rms) >= 40 and hooks() == before
+
+
+@pytest.mark.parametrize(
+    "train, code, words",
+    [
+        (partial(by_hand, clears=False), "stale_gradients", ""),
+        (partial(without_a_module, clears=False), "stale_gradients", ""),
+        (partial(by_hand, 50), "lr_too_high", "rate of 50 "),
+        (partial(by_a_foreign_optimiser, 5), "lr_too_high", "rate of 5 "),
+        (partial(without_a_module, 50), "lr_too_high", "rate of 50 "),
+    ],
+)
+def test_its_fault_is_named(train, code, words):
+    run = watched(train)
+    assert run.verdict == "failing" and codes(run)[0] == code and words in run.findings[0].message, run
+
+
+def perturbing(model, optimizer, step):
+    """The weights change by hand between two passes of one step."""
+    inputs, labels = batch()
+    for sign in (1, -1):
+        optimizer.zero_grad()
+        F.cross_entropy(model(inputs), labels).backward()
+        model[0].weight.data += sign * 0.01
+    optimizer.step()
+
+
+def attacking(model, optimizer, step):
+    inputs, labels = batch()
+    change = torch.zeros_like(inputs, requires_grad=True)
+    for _ in range(2):
+        (gradient,) = torch.autograd.grad(F.cross_entropy(model(inputs + change), labels), change)
+        change.data += 0.01 * gradient.sign()
+    torch.autograd.grad(loss_of(model), model.parameters())
+    usual(model, optimizer, step)
+
+
+@pytest.mark.parametrize("one_step", [perturbing, attacking])
+def test_what_comes_between_the_steps_of_an_optimiser_is_no_step(one_step):
+    model = mlp()
+    optimizer = optim.Adam(model.parameters(), 0.02)
+    run = watched(lambda: [one_step(model, optimizer, step) for step in range(STEPS)])
+    assert (run.verdict, [each.steps for each in run.report.models]) == ("healthy", [STEPS]), run
+
+
+@pytest.mark.parametrize("is_scalar_first", [False, True])
+def test_a_scalar_with_its_own_optimiser_has_its_own_name_and_verdict(is_scalar_first):
+    with skipscope.watch() as run:
+        actor, log_alpha = mlp(), torch.zeros(1, requires_grad=True)
+        optimizer = optim.Adam(actor.parameters(), 0.02)
+        dual = optim.Adam([log_alpha], 0.01)
+        for _ in range(STEPS):
+            inputs, labels = batch()
+            loss = F.cross_entropy(actor(inputs), labels)
+            pairs = [(optimizer, loss), (dual, (log_alpha.exp() * (loss.detach() - 3)).sum())]
+            for each, own in pairs[:: -1 if is_scalar_first else 1]:
+                each.zero_grad()
+                own.backward()
+                each.step()
+    assert {each.name: each.verdict for each in run.report.models} == {
+        "actor": "healthy",
+        "log_alpha": "healthy",
+    }
+    assert run.verdict == "healthy", run
+
+
+def test_models_that_pass_backward_before_either_steps_are_judged_apart():
+    sound, slow = mlp(), mlp()
+    optimizers = optim.Adam(sound.parameters(), 0.02), optim.Adam(slow.parameters(), 1e-8)
+    with skipscope.watch() as run:
+        for _ in range(STEPS):
+            for loss in loss_of(sound), loss_of(slow):
+                loss.backward()
+            for each in optimizers:
+                each.step()
+                each.zero_grad()
+    assert [(each.name, each.verdict) for each in run.report.models] == [
+        ("sound", "healthy"),
+        ("slow", "failing"),
+    ]
+    assert codes(run) == ["lr_too_low"]
+
+
+def test_a_stage_that_is_given_its_gradient_has_no_loss_and_is_healthy_with_the_last():
+    body, head = mlp()[:2], mlp()[2:]
+    optimizers = [optim.Adam(each.parameters(), 0.02) for each in (body, head)]
+    with skipscope.watch() as run:
+        for _ in range(STEPS):
+            inputs, labels = batch()
+            sent = body(inputs)
+            received = sent.detach().requires_grad_()
+            F.cross_entropy(head(received), labels).backward()
+            sent.backward(received.grad)
+            for each in optimizers:
+                each.step()
+                each.zero_grad()
+    found = {each.name: (each.verdict, bool(each.losses)) for each in run.report.models}
+    assert found == {"body": ("healthy", False), "head": ("healthy", True)} and not run.findings, run
+
+
+def test_any_number_of_models_is_judged_and_freed_and_the_report_stays_short(monkeypatch, caplog):
+    monkeypatch.setattr("skipscope.watching.summary._DETAILED", 4)
+    freed = []
+    with skipscope.watch() as run:
+        for fold in range(20):
+            net = nn.Linear(8, 4)
+            optimizer = optim.SGD(net.parameters(), 1.0)
+            freed.append(weakref.ref(net.weight))
+            for _ in range(12):
+                optimizer.zero_grad() if fold < 15 else None
+                loss_of(net).backward()
+                optimizer.step()
+        gc.collect()
+        assert not any(each() is not None for each in freed[:-2]) and len(run._loop.runs) < 4
+    models, text = run.report.models, run.report.summary(full=True)
+    assert [each.verdict for each in models] == ["healthy"] * 15 + [
+        "failing"
+    ] * 5 and run.verdict == "failing"
+    assert sum(bool(each.samples) for each in models) == 4 and len(caplog.records) == 3
+    assert (
+        "net #16, net #17, net #18 and 2 more, 12 steps each" in text and text.count("stale_gradients") == 1
+    )
+    assert run.report.to_html().count("<section") == 6
