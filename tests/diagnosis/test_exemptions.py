@@ -55,6 +55,11 @@ def steps_lost_in_eps():
     return model, {"optimizer": torch.optim.AdamW(model.parameters(), 1e-3, eps=1e8)}
 
 
+def narrow_but_learns():
+    model = dense(nn.Linear(128, 3), nn.Linear(3, 128))
+    return model, {"optimizer": torch.optim.Adam(model.parameters(), 1e-2)}
+
+
 def trained_weights():
     narrow = nn.Linear(128, 2)
     nn.init.constant_(narrow.bias, 10)

@@ -39,6 +39,8 @@ class Block(nn.Module):
         for norm, branch in zip(self.norms, (self.attend, self.mlp), strict=True):
             if self.form == "no skips":
                 x = branch(norm(x))
+            elif self.form == "DeepNorm":
+                x = norm(2.6 * x + branch(x))
             else:
                 x = norm(x + branch(x)) if self.form == "post-norm" else x + branch(norm(x))
         return x
@@ -71,7 +73,7 @@ def findings(model, inputs, **options):
     return skipscope.diagnose(model, inputs, predict=False, **options).findings
 
 
-@pytest.mark.parametrize(("form", "depth"), [("", 4), ("", 24), ("post-norm", 4)])
+@pytest.mark.parametrize(("form", "depth"), [("", 4), ("", 24), ("post-norm", 4), ("DeepNorm", 16)])
 def test_a_sound_one_has_no_finding(form, depth, batches):
     assert not findings(GPT(form, depth), batches[0])
 

@@ -31,17 +31,16 @@ from skipscope.diagnosis.rules.network import (
 )
 from skipscope.diagnosis.rules.optimiser import low_precision, lr_too_low, not_updated
 from skipscope.graph.layers import weight_layer
-from skipscope.graph.topology import numbers_per_input
+from skipscope.graph.topology import restores_input
 from skipscope.graph.trained import structure, trained_parameters
 from skipscope.results.records import Severity
+from skipscope.trials.loss_curve import CLEAR_IMPROVEMENT
 from skipscope.trials.result import TrialResult
 
 _NORMALISED_RMS = 0.5
 """A norm's output is still of ordinary size from here on."""
 _TOLERATED_CHAOS, _CHAOS_MARGIN = 2000, 4
 """MobileNet and Inception start with a nonlinearity coefficient of up to 1,000. The margin is in log-odds."""
-_MANY_CONVOLUTIONS, _MANY_SKIPS = 16, 4
-"""Chaos that builds up over fewer convolutions is steeper, and such networks fail in the survey."""
 _HUGE_GAIN = 8
 _SHALLOW_MARGIN = 3
 
@@ -138,12 +137,16 @@ def trained_head(fault: Fault, network: Network) -> bool:
 
 
 @_exempts(bottleneck.NARROW, case="stock vae_two_latents")
-def narrow_code(fault: Fault, network: Network, trial: TrialResult | None) -> bool:
-    """An autoencoder's narrow code is its purpose."""
-    graph = network.graph
-    restores = numbers_per_input(graph.output) == numbers_per_input(graph.sources[0])
-    samples = any(node.op in ("randn", "randn_like", "normal") for node in graph.nodes)
-    return fault.values["kept"] > 1 and (restores or samples) and not _fails(trial)
+def narrow_code(fault: Fault, network: Network) -> bool:
+    """The model is to restore its input, or draws its code at random. A narrow code is then its purpose."""
+    samples = any(node.op in ("randn", "randn_like", "normal") for node in network.graph.nodes)
+    return fault.values["kept"] > 1 and (samples or restores_input(network.graph))
+
+
+@_exempts(bottleneck.NARROW, at_most="note")
+def narrow_but_learns(fault: Fault, trial: TrialResult) -> bool:
+    """A few numbers of each input are enough to predict much of its target."""
+    return trial.learns and (trial.relative_improvement or 0) > CLEAR_IMPROVEMENT
 
 
 @_exempts(norm_eps.CHECK, at_most="note")
@@ -166,9 +169,10 @@ def shallow(fault: Fault, network: Network, blame: Blame, remedies: Remedies | N
 
 
 def _tolerates_chaos(network: Network, response: Response, blame: Blame, trial: TrialResult | None) -> bool:
-    convolutions = sum(each.is_convolution for each in filter(None, map(weight_layer, network.graph.rows)))
-    is_moderate = (response.nlc or 0) < _TOLERATED_CHAOS and blame.without_chaos < -_CHAOS_MARGIN / 2
-    is_usual = network.is_normalised and convolutions >= _MANY_CONVOLUTIONS
+    """It must be the only risk, by far: networks that are also slow or narrow fail in the survey."""
+    kinds = [each.is_convolution for each in filter(None, map(weight_layer, network.graph.rows))]
+    is_moderate = (response.nlc or 0) < _TOLERATED_CHAOS and blame.without_chaos < -_CHAOS_MARGIN
+    is_usual = network.is_normalised and sum(kinds) > len(kinds) / 2
     return is_usual and is_moderate and not (blame.is_proven or _fails(trial))
 
 
@@ -177,8 +181,7 @@ def normalised_convolutions(
     fault: Fault, network: Network, response: Response, blame: Blame, trial: TrialResult | None
 ) -> bool:
     """Normalised convolutional networks start chaotic, and train: single pixels are not how images differ."""
-    # An encoder whose stages are all read lies off the trunk, with its skip connections.
-    is_residual = sum(each.is_skip for each in network.all_merges) >= _MANY_SKIPS
+    is_residual = network.bypassed_share > 1 / 2
     return (is_residual or blame.verdict != "failing") and _tolerates_chaos(network, response, blame, trial)
 
 

@@ -1,5 +1,6 @@
 """What a node is by its place in the graph: the classifier head, a gate, or the source of a value."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from math import prod
 
@@ -11,6 +12,8 @@ from skipscope.graph.layers import learned_weight, weight_layer
 from skipscope.graph.nodes import Graph, Node, Value, ancestors
 
 _OUTPUT_ACTIVATIONS = {"softmax", "log_softmax", "sigmoid", "log_sigmoid", "tanh"}
+_ALIKE = 0.3
+"""A cosine that unrelated batches do not reach, and a batch and its noisy copy do."""
 _SCALE_FREE = {"normalize", "cosine_similarity", "cosine_embedding_loss"}
 
 
@@ -74,14 +77,18 @@ def examples_are_nodes(graph: Graph) -> bool:
         return True
 
     def picks_examples(node: Node) -> bool:
-        """As in `features[neighbours]`, where the caller has given the indices."""
+        """As in `features[neighbours]`. The caller gives the indices, or there are several for each node."""
         if node.op not in ("getitem", "index_select") or len(node.inputs) != 2:
             return False
         signal, index = node.inputs
         along_first = node.args[1] is index if node.op == "getitem" else node.arg(1, "dim") == 0
-        return signal.weighted and signal.shape[0] == count and along_first and index in indices
+        are_edges = index in indices or (index.dtype != torch.bool and prod(index.shape) > count)
+        return signal.weighted and signal.shape[:1] == (count,) and along_first and are_edges
 
     if any(map(picks_examples, graph.nodes)):
+        return True
+    others = (each for node in graph.nodes for each in node.inputs if each is not graph.sources[0])
+    if graph.sources[0].shape.count(count) == 1 and any(_is_adjacency(each, count) for each in others):
         return True
 
     def passes_messages(node: Node) -> bool:
@@ -91,6 +98,18 @@ def examples_are_nodes(graph: Graph) -> bool:
         return node.op in ops.SCATTERS or "sparse" in node.op
 
     return len(graph.sources[0].shape) < 3 and any(map(passes_messages, graph.nodes))
+
+
+def _is_adjacency(value: Value, count: int) -> bool:
+    """Whether it is a given matrix with a row and a column for each example, and no mere causal mask."""
+    matrix = value.tensor
+    is_given = not (value.requires_grad or (value.varies and value.node and value.node.op != "unknown"))
+    if not is_given or value.shape[-2:] != (count, count) or type(matrix) is not Tensor or matrix.is_meta:
+        return False
+    if matrix.layout != torch.strided or count < 2:
+        return True
+    above, below = ((matrix != matrix[..., row, 1 - row, None, None]) for row in (0, 1))
+    return bool(above.triu(1).any() or below.tril(-1).any())
 
 
 def may_index_examples(node: Node) -> bool:
@@ -109,6 +128,38 @@ def is_normalised_in_loss(graph: Graph) -> bool:
     """Whether the loss reads only the output's direction, as a cosine or an angular margin does."""
     behind = ancestors(graph.loss_values, lambda value: bool(value.node and value.node.op in _SCALE_FREE))
     return graph.output not in behind and graph.output in ancestors(graph.loss_values)
+
+
+def restores_input(graph: Graph) -> bool:
+    """Whether the output is as large as the input, and any targets are that input, but for some noise."""
+    source, size = graph.sources[0], prod(graph.sources[0].shape)
+    if prod(graph.output.shape) != size:
+        return False
+    given = [each.tensor for each in graph.targets if each.tensor is not None and prod(each.shape) == size]
+    if not given or source.tensor is None:
+        return True
+    inputs, *targets = (
+        each.detach().cpu().float().reshape(len(each), -1) for each in (source.tensor, *given)
+    )
+    centred = [(each - each.mean(0)).flatten() for each in (inputs, *targets)]
+    return any(torch.cosine_similarity(centred[0], each, 0) > _ALIKE for each in centred[1:])
+
+
+def reads_inputs(node: Node) -> bool:
+    """Whether it is a layer that reads data which no weights have touched, perhaps beside a state."""
+    has_data = any(each.varies and not each.weighted for each in node.inputs)
+    return has_data and any(each.parameters and len(each.shape) > 1 for each in node.inputs)
+
+
+def path_lengths(
+    graph: Graph, lengths: Mapping[Node, int], choose: Callable[[list[int]], int]
+) -> dict[Value, int]:
+    """For each signal, the sum of the nodes' `lengths` on the path from the inputs that `choose` picks."""
+    found = dict.fromkeys((each for each in graph.sources if each.signal), 0)
+    for node in graph.nodes:
+        before = choose([found[each] for each in node.inputs if each in found] or [0])
+        found |= {each: before + lengths.get(node, 0) for each in node.outputs if each.signal}
+    return found
 
 
 def is_gate(node: Node) -> bool:

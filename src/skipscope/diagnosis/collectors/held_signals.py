@@ -9,6 +9,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from skipscope._utils._torch import version, view_base
 from skipscope.graph import Value
+from skipscope.graph.topology import reads_inputs
 from skipscope.trials.loss_graph import is_prediction
 
 _LAST_LAYERS, _BEFORE_EACH = 6, 3
@@ -26,22 +27,27 @@ class HeldSignals:
     """An observer. Which signals matter is known only once the pass is over, so it holds the likely ones.
 
     Those are the ones around the last layers, and those of the nodes whose keys are `wanted`, or else the
-    first after weights. A value of any pass that took the same path finds its tensor here.
+    first after weights and those of all layers that read the inputs. A value of any pass that took the same
+    path finds its tensor here.
     """
 
     def __init__(self, wanted: Collection[Hashable] = ()) -> None:
         self._wanted = wanted
-        self._copies: list[_Signal] = []
+        self._copies: dict[Hashable, _Signal] = {}
         self._recent: deque[_Signal] = deque(maxlen=_BEFORE_EACH + 1)
         self._layers: deque[tuple[_Signal, ...]] = deque(maxlen=_LAST_LAYERS)
 
     def __call__(self, value: Value, tensor: Tensor) -> None:
         assert value.node
-        if value.weighted and value.batch and not self._wanted:
-            self._wanted = {value.node.key}
-        if value.node.key in self._wanted:
+        if self._wanted:
+            is_wanted = value.node.key in self._wanted
+        else:
+            is_wanted = bool(value.weighted and value.batch) and (
+                not self._copies or reads_inputs(value.node)
+            )
+        if is_wanted:
             copy = tensor.clone()
-            self._copies.append(_Signal(value, copy, version(copy), _edge(tensor)))
+            self._copies[_place(value)] = _Signal(value, copy, version(copy), _edge(tensor))
         self._recent.append(_Signal(value, tensor, version(tensor)))
         if is_prediction(value):
             self._layers.append(tuple(self._recent))
@@ -57,8 +63,9 @@ class HeldSignals:
         return signal.edge if (signal := self._find(value)) else None
 
     def _find(self, value: Value) -> _Signal | None:
+        if copy := self._copies.get(_place(value)):
+            return copy
         signals = (
-            *reversed(self._copies),
             *reversed(self._recent),
             *(each for layer in reversed(self._layers) for each in layer),
         )

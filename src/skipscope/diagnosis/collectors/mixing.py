@@ -11,7 +11,7 @@ from skipscope.diagnosis.collectors.eval_screen import CHANGED, EvalScreen
 from skipscope.diagnosis.collectors.passes import Passes, has_changed
 from skipscope.diagnosis.facts import Facts, collector
 from skipscope.graph import BatchAxis, Graph, Node, Value, ops
-from skipscope.graph.layers import uses_batch_statistics
+from skipscope.graph.layers import learned_weight, uses_batch_statistics
 from skipscope.graph.topology import examples_are_nodes
 from skipscope.measurement.angles import root_mean_square as rms
 
@@ -56,7 +56,7 @@ class Mixing:
 def mixing(passes: Passes, facts: Facts) -> Mixing | None:
     """The examples are reordered, which takes a batch and an output that have one row for each."""
     graph, batch = passes.graph, passes.batch
-    if batch.listed or _output_compares_examples(graph) or examples_are_nodes(graph):
+    if batch.listed or examples_are_nodes(graph):
         return None
     if _rows_are_parts(batch) or EvalScreen in facts:
         return None
@@ -78,7 +78,7 @@ def mixing(passes: Passes, facts: Facts) -> Mixing | None:
     again = passes.numbers([graph.output], batch).get(graph.output)
     if before is not None and again is not None and has_changed(before, again):
         return None  # it draws noise from a generator that cannot be rewound
-    return Mixing(node)
+    return None if _compares_examples(passes, node) else Mixing(node)
 
 
 def _output_axis(graph: Graph) -> BatchAxis | None:
@@ -89,14 +89,23 @@ def _output_axis(graph: Graph) -> BatchAxis | None:
     return output.batch
 
 
-def _output_compares_examples(graph: Graph) -> bool:
-    """Whether it is a matrix of similarities, with a row and a column for each example."""
-    value = graph.output
-    while node := value.node:
-        weighted = [each for each in node.inputs if each.weighted]
-        if not weighted or node.op not in ops.MOVES | ops.ELEMENTWISE:
-            return value.shape.count(graph.inputs) > 1 and len(weighted) > 1
-        value = weighted[0]
+def _compares_examples(passes: Passes, mixed: Node) -> bool:
+    """Whether the examples meet only to be scored against each other, as with in-batch negatives.
+
+    Each then has a score for every other. So if they change places, it keeps its scores, in another order.
+    """
+    graph, shift = passes.graph, _Reordering.shift(passes.graph.inputs)
+    later = graph.nodes[graph.nodes.index(mixed) :]
+    values = [graph.output] if any(map(learned_weight, later)) else [each.outputs[0] for each in later]
+    before, after = (
+        passes.numbers(values, each) for each in (passes.batch, passes.batch.select(shift.order))
+    )
+    for value in before.keys() & after.keys():
+        if len(value.shape) > 1 and value.shape[0] % graph.inputs == 0 and before[value].is_floating_point():
+            axis = BatchAxis(0, graph.inputs)
+            rows = (each[value].flatten(1).sort().values for each in (before, after))
+            if shift.changes(axis, before[value], after[value]) and not shift.changes(axis, *rows):
+                return True
     return False
 
 

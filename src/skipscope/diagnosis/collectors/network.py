@@ -1,7 +1,7 @@
 """A pass with its rows' numbers, and what follows from the two: the head, the trunk and the depth."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -20,6 +20,7 @@ from skipscope.graph.topology import (
     codebook_input,
     is_normalised_in_loss,
     numbers_per_input,
+    path_lengths,
     source_row,
 )
 from skipscope.results import Profile
@@ -101,12 +102,24 @@ class Network:
 
     @cached_property
     def distinct_layers(self) -> int:
-        """As `depth`, but a layer that runs at every step of a sequence counts once."""
-        nodes = self.graph.rows
-        cells = (cell for node in nodes if not recurrent_depth(node) for cell in recurrent_cells(node))
-        weights = [*filter(None, map(learned_weight, nodes)), *(each for cell in cells for each in cell[:2])]
-        distinct = {(each.parameters, each.shape) for each in weights}
-        return len(distinct) + sum(map(recurrent_depth, nodes))
+        """On the longest path. Layers side by side count once, and so does one that runs at every step."""
+        seen, layers = set[Hashable](), {}
+        for node in self.graph.rows:
+            cells = [] if recurrent_depth(node) else recurrent_cells(node)
+            weights = [*filter(None, [learned_weight(node)]), *(each for cell in cells for each in cell[:2])]
+            new = {(each.parameters, each.shape) for each in weights} - seen
+            layers[node] = len(new) + recurrent_depth(node)
+            seen |= new
+        return max(path_lengths(self.graph, layers, max).values(), default=0)
+
+    @cached_property
+    def bypassed_share(self) -> float:
+        """The fraction of the layers on the longest path to the features that the shortest goes round."""
+        layers = {node: int(learned_weight(node) is not None) for node in self.graph.rows}
+        shortest, longest = (
+            path_lengths(self.graph, layers, each).get(self.features, 0) for each in (min, max)
+        )
+        return 1 - shortest / longest if longest else 0.0
 
     @property
     def is_shallow(self) -> bool:
@@ -117,16 +130,11 @@ class Network:
         return sum(node.op == "softmax" or "attention" in node.op for node in self.graph.nodes[:-1])
 
     @cached_property
-    def all_merges(self) -> list[Merge]:
-        return [part for part in FusedGraph(self.graph).parts if isinstance(part, Merge)]
-
-    @cached_property
     def merges(self) -> list[Merge]:
         """The places where signals merge into the trunk."""
+        merges = (part for part in FusedGraph(self.graph).parts if isinstance(part, Merge))
         return [
-            each
-            for each in self.all_merges
-            if (each.is_skip or each.parallel_inputs) and each.chain.nodes[-1].trunk
+            each for each in merges if (each.is_skip or each.parallel_inputs) and each.chain.nodes[-1].trunk
         ]
 
     @property

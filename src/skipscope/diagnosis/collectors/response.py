@@ -23,7 +23,7 @@ from skipscope.graph import Graph, Value
 from skipscope.graph.layers import dropout_rate
 from skipscope.graph.nodes import ancestors
 from skipscope.graph.rerun import rerun_move
-from skipscope.graph.topology import Head, source_row
+from skipscope.graph.topology import Head, reads_inputs, source_row
 from skipscope.measurement.angles import as_real, at_least_float32
 from skipscope.measurement.angles import root_mean_square as rms
 
@@ -61,10 +61,11 @@ class Response:
 
 @dataclass(frozen=True)
 class Probe:
-    """From the first signal that comes after weights to the features."""
+    """From the first signals that come after weights to the features."""
 
     passes: Passes
-    entry: Value
+    entries: list[Value]
+    """There are several where layers read the input side by side, or one reads it step by step."""
     features: Value
     head: Head | None
     gain: float
@@ -74,7 +75,10 @@ class Probe:
     def of(cls, passes: Passes, network: Network) -> "Probe | None":
         """None if no weights come before the features."""
         entry = entry_to(network.features, passes.graph)
-        return cls(passes, entry, network.features, network.head, network.head_gain) if entry else None
+        if entry is None:
+            return None
+        entries = [entry, *_other_entries(entry, passes.graph)]
+        return cls(passes, entries, network.features, network.head, network.head_gain)
 
     @property
     def has_frozen_weights(self) -> bool:
@@ -84,13 +88,13 @@ class Probe:
     def in_new_pass(self) -> tuple[Response, Tensor] | None:
         """As `response`, where the measured pass has not kept what it needs."""
         row = source_row(self.features)[0]
-        assert row and self.entry.node
-        held = HeldSignals({row.key, self.entry.node.key})
+        assert row
+        held = HeldSignals({row.key, *(each.node.key for each in self.entries if each.node)})
         with self.passes.preserved(), torch.inference_mode(False), torch.enable_grad():
             for parameter in self._parameters:
                 parameter.requires_grad_()
             self.passes.record(grad=True, observer=held).release()
-            if held.tensors([self.entry, row.outputs[0]]) is None:
+            if held.tensors([self.entries[0], row.outputs[0]]) is None:
                 raise ModelError(
                     f"The model ran {row.name} in one forward pass and not in the next. Switch off the "
                     "random skipping of layers, as with model.eval(), and try again."
@@ -103,14 +107,11 @@ class Probe:
 
         Only the last `share` of the weights counts towards the size of an update.
         """
-        outputs, first, edge = (
-            held_features(held, self.features),
-            held.tensors([self.entry]),
-            held.edge(self.entry),
-        )
-        if outputs is None or first is None or edge is None or not outputs.requires_grad:
+        edges = {each: edge for each in self.entries if (edge := held.edge(each))}
+        outputs, first = held_features(held, self.features), held.tensors(edges)
+        if outputs is None or first is None or self.entries[0] not in edges or not outputs.requires_grad:
             return None
-        assert self.features.batch and self.entry.batch
+        assert self.features.batch
         outputs = self.features.batch.split(outputs)
         features = _detached(outputs)
         real, count = real_positions(self.passes.batch, features), len(features)
@@ -118,8 +119,8 @@ class Probe:
         signs = signs.to(features).mul_(2).sub_(1)
         direction = _centred(signs) * real / rms(real)
         weights = [get_gradient_edge(each) for each in self._last_parameters(share)]
-        gradient, centred = _gradients(outputs, edge, weights, direction)
-        _, shared = _gradients(outputs, None, weights, signs[:1] * real / rms(real))
+        gradients, centred = _gradients(outputs, list(edges.values()), weights, direction)
+        _, shared = _gradients(outputs, [], weights, signs[:1] * real / rms(real))
 
         width, weight = head_size(self.head, self.features, self.gain)
         std = _std(features, real)
@@ -128,17 +129,12 @@ class Probe:
             for ours, theirs in zip(centred, shared, strict=True)
         )
         head_update = head_update_size(std, rms(features * real) / rms(real), width, self.gain)
+        pairs = zip(edges, gradients, strict=True)
+        found = [self._gain(each, first[each], gradient) for each, gradient in pairs if gradient is not None]
         nlc, log_grad_norm_std = None, 0.0
-        if gradient is not None and std:
-            entry = self.entry.batch.split(_detached(first[self.entry]))
-            real = real_positions(self.passes.batch, entry)
-            gradient = self.entry.batch.split(_detached(gradient).reshape(self.entry.shape)) * real
-            if size := rms(gradient):
-                nlc = math.sqrt(gradient.numel() / features.numel()) * size * _std(entry, real) / std
-                norms = (gradient / size).reshape(count, -1).norm(dim=1) / real.reshape(count, -1).mean(
-                    1
-                ).sqrt()
-                log_grad_norm_std = float(norms.clamp_min(norms.mean() * _MIN_RELATIVE_NORM).log().std())
+        if std and (gains := [each for each in found if each]):
+            gain, log_grad_norm_std = _joint_gain(gains)
+            nlc = gain / math.sqrt(features.numel()) / std
         response = Response(
             output_std=std * weight * math.sqrt(width),
             update_size=LEARNING_RATE * (body_update + head_update),
@@ -148,6 +144,17 @@ class Probe:
             width=width,
         )
         return response, features
+
+    def _gain(self, entry: Value, signal: Tensor, gradient: Tensor) -> "_Gain | None":
+        assert entry.batch and entry.node
+        signal = entry.batch.split(_detached(signal))
+        real, count = real_positions(self.passes.batch, signal), len(signal)
+        gradient = entry.batch.split(_detached(gradient).reshape(entry.shape)) * real
+        if not (size := rms(gradient)):
+            return None
+        norms = (gradient / size).reshape(count, -1).square().mean(1) / real.reshape(count, -1).mean(1)
+        has_state = any(each.weighted for each in entry.node.inputs)
+        return _Gain(math.sqrt(gradient.numel()) * size * _std(signal, real), norms.cpu(), has_state)
 
     def with_noise(self, response: Response, features: Tensor) -> Response:
         """With dropout, one more forward pass shows how much of the features it decides."""
@@ -183,6 +190,39 @@ def entry_to(features: Value, graph: Graph) -> Value | None:
     values = (node.outputs[0] for node in graph.rows if node.outputs[0].weighted and node.outputs[0].batch)
     own = set(graph.sources) - set(shared)
     return next((each for each in values if not (shared and own.isdisjoint(ancestors([each])))), None)
+
+
+def _other_entries(entry: Value, graph: Graph) -> list[Value]:
+    """The results of the other layers that read the same input."""
+    data = ancestors([entry]).intersection(graph.sources)
+    layers = (node for node in graph.rows if reads_inputs(node) and node is not entry.node)
+    return [
+        node.outputs[0]
+        for node in layers
+        if node.outputs[0].batch and not data.isdisjoint(ancestors(node.inputs, lambda each: each.weighted))
+    ]
+
+
+class _Gain(NamedTuple):
+    size: float
+    """How much the features change when an entry is disturbed by as much as it differs between inputs."""
+    squares: Tensor
+    """For each input, the square of its gradient's norm, relative to the mean."""
+    has_state: bool
+
+
+def _joint_gain(gains: list[_Gain]) -> tuple[float, float]:
+    """And the standard deviation of the logarithm of the inputs' gradients.
+
+    Independent entries add up. One with a state already holds those before it, so only the largest counts.
+    """
+    sizes = [each.size for each in gains]
+    gain = max(math.hypot(*(each.size for each in gains if not each.has_state)), *sizes)
+    shares = [(each / gain) ** 2 if 0 < gain < math.inf else 1.0 for each in sizes]
+    norms = (
+        torch.stack([share * each.squares for share, each in zip(shares, gains, strict=True)]).sum(0).sqrt()
+    )
+    return gain, float(norms.clamp_min(norms.mean() * _MIN_RELATIVE_NORM).log().std())
 
 
 def _is_shared(source: Value) -> bool:
@@ -223,17 +263,15 @@ class _Sample(NamedTuple):
 
 
 def _gradients(
-    outputs: Tensor, signal: GradientEdge | None, weights: list[GradientEdge], direction: Tensor
-) -> tuple[Tensor | None, list[_Sample]]:
-    """The gradient of the signal, and a sample of that of each weight that has one."""
-    if not (edges := [*weights, *filter(None, [signal])]):
-        return None, []
+    outputs: Tensor, signals: list[GradientEdge], weights: list[GradientEdge], direction: Tensor
+) -> tuple[list[Tensor | None], list[_Sample]]:
+    """The gradient of each signal, and a sample of that of each weight that has one."""
+    if not (edges := [*weights, *signals]):
+        return [], []
     direction = direction.to(outputs).expand_as(outputs)
     with without_autocast(outputs.device):
         found = torch.autograd.grad(outputs, edges, direction, retain_graph=True, allow_unused=True)
-    return found[-1] if signal else None, [
-        _sample(each) for each in found[: len(weights)] if each is not None
-    ]
+    return list(found[len(weights) :]), [_sample(each) for each in found[: len(weights)] if each is not None]
 
 
 def _adam_update_size(centred: _Sample, shared: _Sample, centred_scale: float, shared_scale: float) -> float:

@@ -76,14 +76,19 @@ def invalid_for_loss(losses: LossGraph, network: Network) -> Fault | None:
 @CHECK.rule
 @torch.no_grad()
 def out_of_reach(losses: LossGraph, network: Network) -> Fault | None:
+    """A clipped value is no fault where the same targets are also compared with one that can reach them."""
+    reached, missed = [], []
     for node, prediction, targets in _differences(losses):
         low, high = _range(losses, prediction)
         outside = targets - targets.clamp(low, high)
         if rms(outside) ** 2 > _OUT_OF_RANGE * targets.var():
             is_below, share = bool(outside.sum() < 0), float((outside != 0).double().mean())
             values = {"is_below": is_below, "bound": low if is_below else high, "outside": share}
-            return OUT_OF_REACH.at(network.last_row, prediction.node, node, **_span(targets), **values)
-    return None
+            fault = OUT_OF_REACH.at(network.last_row, prediction.node, node, **_span(targets), **values)
+            missed.append((targets, fault))
+        else:
+            reached.append(targets)
+    return next((fault for own, fault in missed if not any(map(own.equal, reached))), None)
 
 
 @CHECK.rule

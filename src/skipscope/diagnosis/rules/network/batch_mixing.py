@@ -2,6 +2,11 @@
 
 The usual causes are a missing `batch_first=True`, a `view` where a `permute` was meant, and a softmax or a
 mean over the wrong axis.
+
+Two designs mix examples on purpose, and are not reported:
+
+- The examples are the nodes of a graph, whose edges are given by indices or by an adjacency matrix.
+- They meet only to be scored against each other, as with in-batch negatives.
 """
 
 from skipscope.diagnosis.check import Built, Check, Fault, Harm, Message, Stage

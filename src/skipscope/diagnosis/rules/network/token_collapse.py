@@ -1,16 +1,20 @@
 """The tokens of a sequence come to look the same.
 
 - The angle between them falls with depth, to a fifth or less.
-- It is foretold to fall in the first steps of a post-norm language model of 16 or more blocks. This rests on
-  the design and not on a measurement, and no weights cure it.
+- It is foretold to fall in the first steps of a post-norm language model whose norms will let next to
+  nothing of a token through the skip connections. A skip that outweighs its branch, as in DeepNorm, prevents
+  that, and a trial that learns overrules it.
 """
 
 import math
+
+import torch
 
 from skipscope.diagnosis.check import ADD_SKIP, NEW_WEIGHTS, Check, Fault, Harm, Message, Stage
 from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.suspicion import Blame
 from skipscope.graph.layers import norm
+from skipscope.graph.merges import Merge
 from skipscope.graph.topology import indexing_before
 from skipscope.results.records import Fix, Layer
 
@@ -32,8 +36,9 @@ ALIKE = Message(
 )
 DEEP_POST_NORM = Message(
     Harm.DEGREE,
-    "From {{ row|layer }} on, {{ norms }} norms lie on the trunk, after the skip connections. At the usual "
-    "learning rates, the tokens of so deep a post-norm transformer become alike within the first steps.",
+    "From {{ row|layer }} on, {{ norms }} norms lie on the trunk, after the skip connections. Once the "
+    "branches have grown, those carry only {{ carried|number }} of each token to the end. At the usual "
+    "learning rates, the tokens of such a post-norm transformer become alike within the first steps.",
     "Put each norm inside its branch, as norm_first=True does, or use a low rate with a long warm-up.",
     (_PRE_NORM, Fix(kind="warmup")),
 )
@@ -43,8 +48,8 @@ _FIRST_ROWS = 4
 _FALL = 5
 _COLLAPSED_ANGLE, _ERASED_ANGLE = math.radians(1), math.radians(0.05)
 """Where a fall is complete, in a fresh network and in a trained one."""
-_DEEP_POST_NORM = 16
-"""Post-norm transformers of 12 blocks are routine. From about this many on, they need special care."""
+_LEAST_CARRIED = 2e-5
+"""BERT, which is routine to train, carries ten times as much. Twice its depth needs special care."""
 
 
 @CHECK.rule
@@ -67,12 +72,26 @@ def tokens_alike(network: Network, blame: Blame | None) -> Fault | None:
 @CHECK.rule
 def deep_post_norm(network: Network) -> Fault | None:
     """Its tokens start apart, but the first steps add the same vector to all of them in every block."""
-    rows = network.rows.items()
-    norms = [row for node, row in rows if node.trunk and row.token_angle is not None and norm(node)]
-    for_each_token = network.head is not None and len(network.head.features.shape) > 2
-    if min(network.attentions, len(norms) // 2) < _DEEP_POST_NORM or not for_each_token:
+    if not (network.attentions and network.head and len(network.head.features.shape) > 2):
         return None
-    return DEEP_POST_NORM.at(norms[0], norms=len(norms))
+    norms = {
+        node.inputs[0]: row
+        for node, row in network.rows.items()
+        if node.trunk and row.token_angle is not None and norm(node)
+    }
+    merges = (
+        [each for each in network.merges if each.branches and each.chain.output in norms] if norms else []
+    )
+    if not (carried := math.prod(map(_share_of_skip, merges))) < _LEAST_CARRIED:
+        return None
+    return DEEP_POST_NORM.at(norms[merges[0].chain.output], norms=len(merges), carried=carried)
+
+
+def _share_of_skip(merge: Merge) -> float:
+    """In the normalised sum, once the branches' last layers give as much as the skip holds."""
+    skips, branches = torch.eye(2, dtype=torch.float64)
+    skip, branch = merge(skips, dict.fromkeys(merge.branches, branches)).tolist()
+    return abs(skip) / (math.hypot(skip, branch) or 1.0) if branch else 1.0
 
 
 def _token_angles(network: Network) -> dict[Layer, float]:
