@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.pairs.networks import Net
 from tests.diagnosis.digits import IMAGES, LABELS, codes, diagnose
@@ -73,6 +74,17 @@ def test_a_narrow_code_is_a_design_if_the_target_is_the_input(targets, expected)
     model = nn.Sequential(nn.Linear(64, 3), nn.Linear(3, 64))
     noisy = IMAGES[:64] + 0.3 * torch.randn(64, 64)
     assert codes(diagnose(model, noisy, labels=targets, loss=F.mse_loss)) == expected
+
+
+def test_an_autoencoder_is_judged_by_what_its_code_can_hold():
+    torch.manual_seed(0)
+    inputs = 0.5 + 0.2 * torch.randn(2400, 16) @ torch.randn(16, 64) / 4
+    model = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 2), nn.Linear(2, 64))
+    optimizer, batches = (
+        torch.optim.Adam(model.parameters(), 0.01),
+        DataLoader(TensorDataset(inputs, inputs), 64),
+    )
+    assert not diagnose(model, batches, loss=F.mse_loss, optimizer=optimizer, steps=100).findings
 
 
 @pytest.mark.parametrize("is_also_free", [True, False])

@@ -419,3 +419,17 @@ def test_a_slow_start_is_withdrawn_once_the_run_learns(caplog):
 def test_bad_options_are_refused(options):
     with pytest.raises(skipscope.InputError, match=next(iter(options))):
         skipscope.watch(**options)
+
+
+def test_a_forecast_from_the_targets_scale_is_withdrawn_once_the_run_learns(caplog):
+    def train():
+        torch.manual_seed(0)
+        model = mlp(8, 32, 1)
+        optimizer = optim.Adam(model.parameters(), 0.02)
+        for _ in range(150):
+            inputs = batch()[0]
+            optimizer.zero_grad()
+            F.mse_loss(model(inputs), 150 + 40 * inputs[:, :1]).backward()
+            optimizer.step()
+
+    assert watched(train).verdict == "healthy" and "(failing)" in caplog.text

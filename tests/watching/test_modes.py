@@ -49,6 +49,15 @@ def refreshing_the_norms(model, optimizer, step):
             model.eval()(HELD_OUT)
 
 
+def inside_a_wrapper(model, optimizer, step):
+    usual(model.train(), optimizer, step)
+    if step % 4 == 3:
+        for layer in model:
+            layer.eval()
+        with torch.no_grad():
+            model(HELD_OUT)
+
+
 def own_targets_on_the_graph(model, optimizer, step):
     with torch.no_grad():
         own = model(WHOLE).softmax(1)
@@ -86,7 +95,14 @@ def test_a_validation_in_train_mode_is_found(loop):
 
 @pytest.mark.parametrize(
     "loop",
-    [refreshing_the_norms, own_targets_on_the_graph, self_conditioning, leaving_out_batches, varying_calls],
+    [
+        refreshing_the_norms,
+        inside_a_wrapper,
+        own_targets_on_the_graph,
+        self_conditioning,
+        leaving_out_batches,
+        varying_calls,
+    ],
 )
 def test_another_use_of_train_mode_is_left_alone(loop):
     assert "eval_mismatch" not in codes(watched(repeated(loop, 14)))

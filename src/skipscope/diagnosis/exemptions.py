@@ -70,6 +70,15 @@ def _exempts(
     return add
 
 
+OVERRULED_BY_LEARNING = (
+    dead_units.MOSTLY_OFF,
+    low_precision.LOST_EPS,
+    unbalanced_loss.STIFF,
+    bottleneck.NARROW,
+)
+"""A watched run with one of these is judged again if it learns."""
+
+
 def _fails(trial: TrialResult | None) -> bool:
     return trial is not None and trial.fails
 

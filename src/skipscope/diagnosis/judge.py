@@ -10,7 +10,7 @@ from skipscope.diagnosis.collectors.loop import Recovery
 from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.risk import Risk
 from skipscope.diagnosis.collectors.suspicion import Blame
-from skipscope.diagnosis.exemptions import EXEMPTIONS
+from skipscope.diagnosis.exemptions import EXEMPTIONS, OVERRULED_BY_LEARNING
 from skipscope.diagnosis.facts import Facts, needs
 from skipscope.diagnosis.rules import checks
 from skipscope.results.records import Finding, Severity, Verdict
@@ -161,6 +161,13 @@ def stops_learning(found: _HasSeverity) -> bool:
 
 def is_mistake(found: _HasSeverity) -> bool:
     return checks()[found.code].stage <= Stage.MISTAKE
+
+
+def is_final(judged: Judged) -> bool:
+    """Whether it is a mistake that would stand even if the run went on to learn well."""
+    stands = SEVERITIES[judged.fault.harm][_TRIAL_VERDICTS.index("healthy")] not in (None, "note")
+    is_forecast = judged.fault.message in OVERRULED_BY_LEARNING
+    return is_mistake(judged) and judged.severity != "note" and stands and not is_forecast
 
 
 def by_severity(found: Iterable[Found]) -> tuple[Found, ...]:

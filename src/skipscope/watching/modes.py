@@ -56,22 +56,30 @@ class Modes:
         self._first_steps: list[tuple[Hashable, Hashable]] = []
         self._occasions: set[Hashable] = set()
         self._training_inputs: set[Hashable] = set()
+        self._in_train_mode: dict[int, int] = {}
+        """By the id of each model, how many of its modules are so while it trains."""
 
     def trained(self, *, in_eval_mode: bool) -> WrongMode | None:
         self._steps_in_eval_mode = self._steps_in_eval_mode + 1 if in_eval_mode else 0
         return self._wrong(is_training=True) if self._steps_in_eval_mode == OFTEN else None
 
     def called(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not module.training:  # any earlier calls have refreshed its norms for this one
-            self._idle = [each for each in self._idle if each.module != id(module)]
-            return
         first, has_gradients = args[0] if args else None, torch.is_grad_enabled()
+        calls = self._pending if has_gradients else self._idle
+        is_first_extra = len(calls) == (self._fewest if has_gradients else 0)
+        if has_gradients and not self._steps:
+            self._in_train_mode.setdefault(id(module), _count_in_train_mode(module))
+        if not module.training or (is_first_extra and self._was_switched(module)):
+            self._idle = [
+                each for each in self._idle if each.module != id(module)
+            ]  # those refreshed its norms
+            self._pending = [] if has_gradients else self._pending
+            return
         shape = first.shape if type(first) is Tensor and not first.is_nested else None
         call = _Call(id(module), autograd_number() if has_gradients else None, shape)
-        calls = self._pending if has_gradients else self._idle
         if self._steps < OFTEN and len(calls) < _FIRST_CALLS:
             call.line, call.inputs = running_line(), _some_numbers(tree_leaves((args, kwargs)))
-        elif len(calls) == (self._fewest if has_gradients else 0):
+        elif is_first_extra:
             call.line = running_line()
         if not has_gradients:
             call.first = weakref.ref(first) if shape is not None else None
@@ -115,6 +123,10 @@ class Modes:
         self._steps += 1
         return self._wrong(is_training=False, line=idle[0].line) if idle and self._is_rare() else None
 
+    def _was_switched(self, module: nn.Module) -> bool:
+        """A loss or a wrapper may stay in train mode, while the model inside it is put in eval mode."""
+        return _count_in_train_mode(module) < self._in_train_mode.get(id(module), 0)
+
     def _is_rare(self) -> bool:
         """Calls at nearly every step, on changing inputs, make targets."""
         last, self._last_idle_step = self._last_idle_step, self._steps
@@ -156,6 +168,10 @@ def _some_numbers(given: Iterable[object]) -> Hashable:
     """Enough to tell whether tensors are those seen before. None if none can be read."""
     tensors = [each.detach().flatten() for each in given if isinstance(each, Tensor) and is_readable(each)]
     return tuple(tuple(each[:: (len(each) // _ENTRIES) | 1].tolist()) for each in tensors) or None
+
+
+def _count_in_train_mode(module: nn.Module) -> int:
+    return sum(each.training for each in module.modules())
 
 
 def _recalibrates(module: nn.Module) -> bool:

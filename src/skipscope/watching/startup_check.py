@@ -15,7 +15,7 @@ from skipscope.diagnosis.collectors.remedies import Remedies
 from skipscope.diagnosis.collectors.trial import FIRST_TRIAL
 from skipscope.diagnosis.coverage import has_checked_loss, has_checked_optimizer
 from skipscope.diagnosis.examine import Examination
-from skipscope.diagnosis.judge import Judged, is_mistake
+from skipscope.diagnosis.judge import Judged, is_final
 from skipscope.graph import Value
 from skipscope.replay import LOG, budget
 from skipscope.replay.backward_pass import BackwardPass
@@ -163,7 +163,7 @@ class StartupCheck:
             self.examined = trial.examine(facts, self._ignored)
         assert self.examined
         self.copy, self._curve, self._has_penalty = copy, trial.curve, trial.has_penalty
-        is_mistaken = any(is_mistake(each) and each.severity != "note" for each in self.examined.faults)
+        is_mistaken = any(map(is_final, self.examined.faults))
         is_clear = trial.curve is None or (trial.curve.is_clear and self.examined.verdict == "healthy")
         self.is_settled = is_mistaken or is_clear or bool(present.broken) or len(self._losses) >= LOOKS[-1]
 

@@ -14,6 +14,7 @@ from skipscope._utils.progress import Progress, silent
 from skipscope.capture import Batch
 from skipscope.diagnosis.collectors.forecast import features, is_too_early, score, verdict_without_guess
 from skipscope.diagnosis.collectors.measured_pass import measure
+from skipscope.diagnosis.collectors.narrow_code import verdict_with_code
 from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.non_finite import EXPLODED, growth, not_finite_in
 from skipscope.diagnosis.collectors.passes import Objective, Passes
@@ -145,6 +146,8 @@ def result_of(
         odds = score(curve, found)
         too_early = odds > 0 and is_too_early(start, end, curve, found, max(first_updates))
         verdict = None if too_early or (verdict_at(odds) == "healthy" and curve.is_tied) else verdict_at(odds)
+        if verdict != "healthy" and not found["small_update"]:
+            verdict = verdict_with_code(start[Network], curve, verdict)
     if run.finite and verdict != "healthy" and history.is_warming_up(len(run.losses), setup.planned_steps):
         verdict = None
     profile = end[Network].profile

@@ -4,7 +4,8 @@
 - A pooling averages just what the norm before it has centred.
 - A layer is far narrower than both the input and the output.
 
-No weights can help.
+No weights can help. A narrow layer is no fault where the target is the input, as in an autoencoder, and is
+only a note if the run learns well in spite of it.
 """
 
 import math
