@@ -1,4 +1,4 @@
-"""Tells the user's own code from libraries and from skipscope. Like `cli/imports.py`, it imports little."""
+"""Tells the user's own code from libraries and from skipscope. Like `imports.py`, it imports little."""
 
 import os
 import sys

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 
-from skipscope.cli.imports import SeparateImports
+from skipscope._utils.imports import SeparateImports
 
 # Under `python -m skipscope`, a file in the current folder would come before a library of the same name.
 with SeparateImports().libraries_first():

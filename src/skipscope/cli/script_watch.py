@@ -16,11 +16,17 @@ from skipscope.watching.watcher import Watch
 
 class ScriptWatch(Watch):
     def __init__(
-        self, *, sigterm: BeforeSigterm | None, on_ignored_stop: Callable[[], NoReturn], **options: Any
+        self,
+        *,
+        sigterm: BeforeSigterm | None,
+        on_ignored_stop: Callable[[], NoReturn],
+        on_stop_elsewhere: Callable[[], NoReturn],
+        **options: Any,
     ) -> None:
         """`on_ignored_stop` is called if the script catches the stop after `steps`, and trains on."""
         super().__init__(**options)
         self._sigterm, self._on_ignored_stop = sigterm, on_ignored_stop
+        self._on_stop_elsewhere = on_stop_elsewhere
         self._thread = threading.get_ident()
         if sigterm:
             sigterm.enable(is_first_process())
@@ -54,6 +60,7 @@ class ScriptWatch(Watch):
 
     def write_as_ended(self) -> None:
         """It runs no checks."""
+        self._others.close(runs_checks=False)
         self._outputs.write(lambda: self.final_report, is_last=True)
 
     def _write(self, *, is_last: bool = False) -> None:
@@ -69,6 +76,11 @@ class ScriptWatch(Watch):
             self._on_ignored_stop()
         self._hooks.enter_context(register_optimizer_step_pre_hook(self._before_extra_step))
         super()._stop()
+
+    def _others_stopped(self) -> None:
+        if self._running and not self._loop.runs:
+            self._has_stopped = True
+            self._on_stop_elsewhere()
 
     def _before_extra_step(self, *_: object) -> None:
         if self.can_run_checks():

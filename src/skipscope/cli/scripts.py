@@ -3,7 +3,7 @@
 import builtins
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -112,30 +112,3 @@ def _from_script(frames: TracebackType | None) -> TracebackType | None:
     while frames and frames.tb_frame.f_code.co_filename.startswith(runners):
         frames = frames.tb_next
     return frames
-
-
-def after_import(name: str, action: Callable[[], None]) -> None:
-    """Do something as soon as a package has been imported, or now if it already is."""
-
-    class Finder:
-        def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-            if fullname != name:
-                return None
-            others = sys.meta_path[sys.meta_path.index(self) + 1 :]
-            spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
-            if spec and spec.loader:
-                execute = spec.loader.exec_module
-
-                def execute_and_act(module: ModuleType) -> None:
-                    execute(module)
-                    if self in sys.meta_path:
-                        sys.meta_path.remove(self)
-                        action()
-
-                spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
-            return spec
-
-    if name in sys.modules:
-        action()
-    else:
-        sys.meta_path.insert(0, Finder())

@@ -7,11 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from skipscope._utils.imports import SeparateImports, after_import, standard_modules_forgotten
 from skipscope.cli.console import ERROR, PIPE_CLOSED, hand_over_streams, is_main_process, note_to, say
 from skipscope.cli.exits import exit_soon, force_exit, intercept_exits
-from skipscope.cli.imports import SeparateImports, standard_modules_forgotten
 from skipscope.cli.options import CheckFlags
-from skipscope.cli.scripts import INTERRUPTED, MissingModule, Script, after_import, exit_status
+from skipscope.cli.scripts import INTERRUPTED, MissingModule, Script, exit_status
 from skipscope.cli.sigterm import BeforeSigterm
 from skipscope.errors import SkipscopeError, error_text
 
@@ -69,7 +69,12 @@ class WatchedProcess:
         with self._imports.own(), standard_modules_forgotten():
             from skipscope.cli.script_watch import ScriptWatch
 
-            watch = ScriptWatch(sigterm=self._sigterm, on_ignored_stop=self._force_stop, **self._options)
+            watch = ScriptWatch(
+                sigterm=self._sigterm,
+                on_ignored_stop=self._force_stop,
+                on_stop_elsewhere=self._stop_others,
+                **self._options,
+            )
             self._watch = watch.__enter__()
 
     def _take_over_log(self) -> None:
@@ -100,6 +105,10 @@ class WatchedProcess:
     def _force_stop(self) -> NoReturn:
         self._note("The script caught the stop of --steps and trained on, so it is ended.", label="skipscope")
         force_exit(self._conclude(0, None, is_between_steps=True))
+
+    def _stop_others(self) -> NoReturn:
+        """The steps were taken in other threads or processes, which the script may wait for."""
+        force_exit(self._conclude(0, None))
 
     def _conclude(self, status: int, error: BaseException | None, *, is_between_steps: bool = False) -> int:
         """End the watch and report, once. Returns the script's `status` if it is a failure, or else ours."""

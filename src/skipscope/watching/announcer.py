@@ -15,8 +15,8 @@ _MOST_REPEATS = 3
 
 class Announcer:
     def __init__(self, on_finding: Callable[[Finding], None], *, is_silent: bool = False) -> None:
-        self.models = 0
-        """How many have been seen. Once there are several, each line names its own."""
+        self.models = self.other_models = 0
+        """Those of its own thread, and of others. Once there are several, each line names its own."""
         self._on_finding, self._is_silent, self._told = on_finding, is_silent, Counter[str]()
 
     def found(self, finding: Finding, model: str) -> None:
@@ -41,5 +41,5 @@ class Announcer:
     def _log(self, level: int, model: str, text: str, step: int | None) -> None:
         """The names of models and layers, and the text of errors, may hold a terminal's escape codes."""
         if not self._is_silent:
-            whose = f"{model}: " if model and self.models > 1 else ""
+            whose = f"{model}: " if model and self.models + self.other_models > 1 else ""
             LOG.log(level, "%s", printable(whose + text), extra={"step": step})

@@ -21,6 +21,7 @@ from skipscope.report.heat_maps import scalars
 from skipscope.report.phrases import finding_heading
 from skipscope.results import WatchReport
 from skipscope.results.records import Finding, Sample
+from skipscope.watching.side_watches import side_lock
 
 if TYPE_CHECKING:
     from skipscope.training.tensorboard_events import EventFile
@@ -88,17 +89,20 @@ class Outputs:
         return self._folder is not None and time.monotonic() >= self._due
 
     def write(self, report: Callable[[], WatchReport], *, is_last: bool = False) -> None:
+        if self._folder is not None and (is_last or self.is_due) and is_first_process():
+            with side_lock():
+                self._write(self._folder, report)
+
+    def _write(self, folder: Path, report: Callable[[], WatchReport]) -> None:
         began = time.monotonic()
-        if self._folder is None or not (is_last or self.is_due) or not is_first_process():
-            return
         self.is_up_to_date = False
         try:
             if not self._owns_folder:
-                _number_earlier_files(self._folder)
+                _number_earlier_files(folder)
                 self._owns_folder = True
             latest = report()
-            latest.save(self._folder / "watch.json")
-            latest.save(self._folder / "watch.html")
+            latest.save(folder / "watch.json")
+            latest.save(folder / "watch.html")
             self.is_up_to_date = True
             if self._events:
                 self._events.flush()

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from numbers import Integral
 from types import TracebackType
 from typing import NoReturn, Self
@@ -13,10 +13,12 @@ from skipscope.errors import InputError
 from skipscope.results import WatchReport
 from skipscope.results.records import Finding, Sample, Verdict
 from skipscope.watching.announcer import Announcer
+from skipscope.watching.children import Options, following_children
 from skipscope.watching.loop import Loop
 from skipscope.watching.model_run import ModelRun
 from skipscope.watching.outputs import Callback, Outputs
 from skipscope.watching.patches import Patches
+from skipscope.watching.side_watches import SideWatches
 from skipscope.watching.summary import Summary
 
 
@@ -41,7 +43,8 @@ def watch(
     The training computes exactly what it would unwatched. Findings go to the logger "skipscope.watch".
 
     Args:
-        steps: Leave the block once an optimiser has taken so many steps.
+        steps: Leave the block once an optimiser has taken so many steps. Another thread or a child process
+            is only no longer watched then.
         out: A folder for watch.html, watch.json and TensorBoard's events, which are kept up to date.
             An earlier watch's files there get a number, as in watch-1.html.
         every: The number of steps between two samples of the layers.
@@ -71,7 +74,9 @@ class Watch:
         ignore: Iterable[str],
     ) -> None:
         self._steps, self._running, self._was_entered, self._has_stopped = steps, False, False, False
-        self._loop = Loop(every, known_codes(ignore), self._stepped, self._sampled, Announcer(self._found))
+        options, announcer = Options(steps, every, tuple(known_codes(ignore))), Announcer(self._found)
+        self._loop = Loop(every, options.ignored, self._stepped, self._sampled, announcer)
+        self._others = SideWatches(options, announcer, self._write_news, self._others_stopped)
         folder = None if out is None else expand_user(out).absolute()
         self._outputs = Outputs(folder, callback, self._loop.log.fault)
         self._hooks = ExitStack()
@@ -92,7 +97,7 @@ class Watch:
         return self._summary().report(running=self._running)
 
     def _summary(self) -> Summary:
-        return self._loop.summary()
+        return Summary.of([self._loop.summary(), self._others.summary()])
 
     def __repr__(self) -> str:
         return self.report.summary()
@@ -102,7 +107,8 @@ class Watch:
             raise InputError("A watch serves one block. Call skipscope.watch() again for another.")
         self._was_entered = self._running = True
         self._process = os.getpid()
-        self._hooks.enter_context(Patches(self._loop.interception, lambda: None).installed())
+        self._hooks.enter_context(Patches(self._loop.interception, self._others.follow_thread).installed())
+        self._hooks.enter_context(following_children(self._others.options_of_child))
         self._hooks.callback(self._loop.stop)
         return self
 
@@ -115,6 +121,7 @@ class Watch:
             return False
         ended_well = error is None or (isinstance(error, SystemExit) and not error.code)
         try:
+            self._others.close(runs_checks=not isinstance(error, KeyboardInterrupt))
             if not isinstance(error, KeyboardInterrupt):
                 self._loop.finish(is_whole_run=ended_well and not self._has_stopped)
         except Exception as fault:
@@ -139,6 +146,16 @@ class Watch:
 
     def _write(self, *, is_last: bool = False) -> None:
         self._outputs.write(lambda: self.report, is_last=is_last)
+
+    def _write_news(self) -> None:
+        """From another thread. If the watch's own changes its runs as they are read, the news waits."""
+        if self._outputs.is_due:
+            with suppress(Exception):
+                report = self.report
+                self._outputs.write(lambda: report)
+
+    def _others_stopped(self) -> None:
+        """Another thread cannot end the block, so their training goes on unwatched."""
 
     def _stop(self) -> NoReturn:
         self._has_stopped = True

@@ -8,7 +8,7 @@ import builtins
 import os
 import sys
 from _thread import allocate_lock, get_ident
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from types import FrameType, ModuleType
@@ -16,6 +16,8 @@ from types import FrameType, ModuleType
 from skipscope._utils.user_code import PACKAGE, STANDARD_LIBRARY, is_library
 
 _LOADED_BY_PYTHON = {"__main__", "encodings"}
+_RUNNERS = "skipscope.cli.scripts", "skipscope.watching.children"
+"""What these call is the user's code."""
 
 
 class SeparateImports:
@@ -146,6 +148,35 @@ def standard_modules_forgotten() -> Iterator[None]:
             del sys.modules[name]
 
 
+def after_import(name: str, action: Callable[[], None]) -> None:
+    """Do something as soon as a package has been imported, or now if it already is."""
+
+    class Finder:
+        def find_spec(
+            self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+        ) -> ModuleSpec | None:
+            if fullname != name:
+                return None
+            others = sys.meta_path[sys.meta_path.index(self) + 1 :]
+            spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
+            if spec and spec.loader:
+                execute = spec.loader.exec_module
+
+                def execute_and_act(module: ModuleType) -> None:
+                    execute(module)
+                    if self in sys.meta_path:
+                        sys.meta_path.remove(self)
+                        action()
+
+                spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
+            return spec
+
+    if name in sys.modules:
+        action()
+    else:
+        sys.meta_path.insert(0, Finder())
+
+
 def _is_imported_by_our_library() -> bool:
     """Whether the import is a statement at the top level of a module that skipscope is loading."""
     frame: FrameType | None = sys._getframe()
@@ -160,7 +191,7 @@ def _is_called_by_skipscope() -> bool:
     while frame:
         file = frame.f_code.co_filename
         if file.startswith(PACKAGE) and file != __file__:
-            return frame.f_globals.get("__name__") != "skipscope.cli.scripts"
+            return frame.f_globals.get("__name__") not in _RUNNERS
         if not (file == __file__ or file.startswith("<") or is_library(file)):
             return False
         frame = frame.f_back
