@@ -26,7 +26,7 @@ class ScriptWatch(Watch):
         """`on_ignored_stop` is called if the script catches the stop after `steps`, and trains on."""
         super().__init__(**options)
         self._sigterm, self._on_ignored_stop = sigterm, on_ignored_stop
-        self._on_stop_elsewhere = on_stop_elsewhere
+        self._on_stop_elsewhere, self._has_stopped_others = on_stop_elsewhere, False
         self._thread = threading.get_ident()
         if sigterm:
             sigterm.enable(is_first_process())
@@ -48,7 +48,7 @@ class ScriptWatch(Watch):
         return replace(self.report, running=False)
 
     def is_stopped_by(self, error: BaseException | None) -> bool:
-        return self._is_own_stop(error)
+        return self._is_own_stop(error) or self._has_stopped_others
 
     def can_run_checks(self) -> bool:
         """False in another thread, and in a signal handler that has interrupted the watcher or a pass."""
@@ -79,7 +79,7 @@ class ScriptWatch(Watch):
 
     def _others_stopped(self) -> None:
         if self._running and not self._loop.runs:
-            self._has_stopped = True
+            self._has_stopped = self._has_stopped_others = True
             self._on_stop_elsewhere()
 
     def _before_extra_step(self, *_: object) -> None:

@@ -91,8 +91,12 @@ def names_of_trained(line: Line) -> list[str]:
 
 
 def _calls_at(line: Line) -> Iterator[ast.Call]:
+    """Those of all statements on the line."""
     statement = statement_at(line, {})
-    return (each for each in (ast.walk(statement.tree) if statement else ()) if isinstance(each, ast.Call))
+    siblings = ast.iter_child_nodes(statement.parent.tree) if statement and statement.parent else ()
+    for each in (each for each in siblings if isinstance(each, ast.stmt)):
+        if each.lineno <= line.number <= (each.end_lineno or 0):
+            yield from (one for one in ast.walk(each) if isinstance(one, ast.Call))
 
 
 def _followed(expression: ast.expr, sites: Sequence[CallSite]) -> str | None:

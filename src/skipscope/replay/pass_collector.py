@@ -141,7 +141,7 @@ class PassCollector:
         for each in current.modes:
             if not (recorder.was_called(each) or each in self._missed):
                 self._missed.add(each)
-                if has_layers(each):
+                if has_layers(each) or not recorder.has_runs:
                     recorder.missed_call(each)
                     self.direct_use.follow(each)
 

@@ -64,6 +64,7 @@ class PassRecorder:
     def __init__(
         self, buffer: DeviceBuffer, listens: Callable[[], bool], is_trained: Callable[[nn.Module], bool]
     ) -> None:
+        self.has_runs = False
         self.keeps_passes = True
         """Whether the passes are wanted whole, with copies of their data."""
         self.samples: list[LayerProbe] = []
@@ -99,6 +100,7 @@ class PassRecorder:
 
     def restart(self) -> None:
         """Between two passes, have the weights copied again."""
+        self.first_rows.close()
         self._keeping, self.keeps_passes, self.first_rows = None, True, LayerProbe(self._buffer)
         self._first_weights.clear()
 
@@ -112,6 +114,7 @@ class PassRecorder:
         return True
 
     def run_began(self) -> None:
+        self.has_runs = True
         self._new_models = self._faults = self.holders.searches = 0
 
     def begin_call(self, module: nn.Module, args: Any, kwargs: Any, *, with_gradients: bool) -> bool:

@@ -70,7 +70,7 @@ def charted(report: WatchReport) -> list[Labelled]:
     """Those that a page has room for: the worst, and then the first."""
     models = [each for each in labelled(report) if each[1].losses or each[1].samples]
     worst = sorted(range(len(models)), key=lambda index: _WORST_FIRST.index(models[index][1].verdict))
-    return [models[index] for index in (worst[:_CHARTS] if worst[_CHARTS:] else sorted(worst))]
+    return [models[index] for index in worst[:_CHARTS]]
 
 
 def _described(group: list[Labelled]) -> str:

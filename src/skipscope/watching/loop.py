@@ -72,7 +72,7 @@ class Loop:
         self._backward_passes = self._passes_since_step = 0
         self._actions = weakref.WeakKeyDictionary[nn.Module, Counter[int]]()
         self._is_broken = self._is_cut_off = self._has_stepped = self._has_starting_run = False
-        self._had_gradient = self._may_use_weights_directly = False
+        self._had_gradient = self._has_inner_loop = self._may_use_weights_directly = False
         self._let_go()
 
     def _let_go(self) -> None:
@@ -132,7 +132,7 @@ class Loop:
         given, called = _tensors_among(inputs), self.collector.called
         if self._hand.pending:
             self._take_hand_steps()
-        if not (given and all(each.is_leaf for each in given)):
+        if self._has_inner_loop or not (given and all(each.is_leaf for each in given)):
             return False
         if called and all(trainable_ids(each).isdisjoint(map(id, given)) for each in called):
             return False
@@ -196,7 +196,10 @@ class Loop:
         """Those of a line search, say. After the start, only gradients that are gone count as cleared."""
         first, is_starting = self._passes[0], self._is_starting
         if first.returns_gradients:  # they were for an inner loop, if a backward pass follows
-            if not current.returns_gradients or len(self._passes) >= MANY_PASSES:
+            if not current.returns_gradients:
+                self._has_inner_loop = True
+                self._restart()
+            elif len(self._passes) >= MANY_PASSES:
                 self._drop_passes()
             return
         weights = (each for module in first.modes for each in parameters_of(module))
@@ -227,8 +230,6 @@ class Loop:
         )
         for run in self.runs.active:
             run.after_backward(current)
-            if gradients and run.gradients:
-                run.gradients.ever_had_gradient = True
         for each in self._hand.pending:
             each.after_backward(dict(zip(map(id, _values(inputs)), _values(gradients), strict=True)))
         self._may_use_weights_directly |= not current.shows_calls
@@ -326,6 +327,8 @@ class Loop:
             run.alternate_with(self.runs.latest)
         if (is_starting := run.is_starting) and self._acts(run, passes[0]):
             run.objective.note_acting()
+        if passes[0].returns_gradients:  # none are added to those of the last step
+            run.gradients = None
         run.take_step(passes, lost_batches)
         for each in passes:  # which wait for the next read, while the loop may free the model
             each.modes, each.run = {}, self.runs.numbers[run]
@@ -433,8 +436,11 @@ class Loop:
         self._recorder.run_began()
         self.runs.add(run)
         has_loss = any(each.has_loss for each in passes)
-        if not (run.has_layers and (has_loss or first.recording)):
+        if not (has_loss or first.recording):
             run.setup.release()
+        for each in self.runs.active if self.runs[1:] else ():
+            if not each.has_layers:  # beside a model, scalars are not fitted to the data
+                each.setup.release()
         if not has_loss:
             self.runs.without_loss.add(run)
             log.skip(
