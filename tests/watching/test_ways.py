@@ -174,6 +174,32 @@ def test_what_comes_between_the_steps_of_an_optimiser_is_no_step(one_step):
     assert (run.verdict, [each.steps for each in run.report.models]) == ("healthy", [STEPS]), run
 
 
+def test_an_inner_loop_may_adapt_a_tensor_and_the_outer_one_assign_its_gradients():
+    net, context = mlp(), []
+    net[0].register_forward_hook(lambda _, __, result: result + context[-1])
+    optimizer = optim.Adam(net.parameters(), 0.02)
+    with skipscope.watch() as run:
+        for _ in range(STEPS):
+            context.append(torch.zeros(32, requires_grad=True))
+            context.append(context[-1] - torch.autograd.grad(loss_of(net), context[-1], create_graph=True)[0])
+            gradients = torch.autograd.grad(loss_of(net), net.parameters())
+            for each, gradient in zip(net.parameters(), gradients, strict=True):
+                each.grad = gradient
+            optimizer.step()
+    assert (run.verdict, run.findings, run.report.models[0].steps) == ("healthy", (), STEPS), run
+
+
+def test_a_fit_of_scalars_has_its_rate_named():
+    slope, offset = (torch.zeros((), requires_grad=True) for _ in range(2))
+    with skipscope.watch() as run:
+        for _ in range(STEPS):
+            inputs = torch.randn(32)
+            (slope * inputs + offset - 3 * inputs).square().sum().backward()
+            for each in slope, offset:
+                each.data, each.grad = each.data - each.grad, None
+    assert codes(run)[0] == "lr_too_high"
+
+
 @pytest.mark.parametrize("is_scalar_first", [False, True])
 def test_a_scalar_with_its_own_optimiser_has_its_own_name_and_verdict(is_scalar_first):
     with skipscope.watch() as run:

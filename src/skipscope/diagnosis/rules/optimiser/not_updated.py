@@ -114,7 +114,8 @@ def not_held(
     network: Network, path: GradientPath, parameters: Parameters, optimization: Optimization | None
 ) -> Fault | None:
     held = optimization.held if optimization else parameters.names.keys()
-    wanting = _wanting(path, held)
+    adapted = {value for node in network.graph.recorded if node.op == "grad" for value in node.inputs}
+    wanting = [value for value in _wanting(path, held) if value.parameter or value not in adapted]
     missing = by_first_use(network.graph, (value for value in wanting if id(value.tensor) not in held))
     in_model = {value for node in network.graph.recorded if node.module != LOSS for value in node.inputs}
     if not (own := [value for value in missing if value.parameter or value in in_model]):
