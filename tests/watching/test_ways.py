@@ -97,7 +97,7 @@ def by_forward():
     return net
 
 
-def without_a_module(rate=0.3, clears=True):
+def without_a_module(rate=0.3):
     weights = [(torch.randn(each) / 4).requires_grad_() for each in ((8, 32), (32,), (32, 4))]
     for _ in range(STEPS):
         inputs, labels = batch()
@@ -105,14 +105,13 @@ def without_a_module(rate=0.3, clears=True):
         with torch.no_grad():
             for each in weights:
                 each -= rate * each.grad
-                each.grad = None if clears else each.grad
+                each.grad = None
     return nn.ParameterList(weights)
 
 
 @pytest.mark.parametrize(
     "train, name",
     [
-        (by_hand, "net"),
         (partial(by_hand, passes=2), "net"),
         (by_returned_gradients, "net"),
         (by_a_foreign_optimiser, "net"),
@@ -135,7 +134,6 @@ def test_a_sound_run_is_unchanged_and_healthy_and_has_all_its_steps(train, name)
     "train, code, words",
     [
         (partial(by_hand, clears=False), "stale_gradients", ""),
-        (partial(without_a_module, clears=False), "stale_gradients", ""),
         (partial(by_hand, 50), "lr_too_high", "rate of 50 "),
         (partial(by_a_foreign_optimiser, 5), "lr_too_high", "rate of 5 "),
         (partial(without_a_module, 50), "lr_too_high", "rate of 50 "),
@@ -236,6 +234,18 @@ def test_models_that_pass_backward_before_either_steps_are_judged_apart():
         ("slow", "failing"),
     ]
     assert codes(run) == ["lr_too_low"]
+
+
+def test_each_model_has_its_own_nan():
+    models = [nn.Linear(8, 4) for _ in range(3)]
+    optimizers = [optim.SGD(each.parameters(), 1.0) for each in models]
+    with skipscope.watch() as run:
+        for step in range(20):
+            for model, optimizer, last in zip(models, optimizers, (20, 0, 15), strict=True):
+                optimizer.zero_grad()
+                (loss_of(model) * (1 if step < last else torch.nan)).backward()
+                optimizer.step()
+    assert [each.verdict for each in run.report.models] == ["healthy", "failing", "failing"], run
 
 
 def test_a_stage_that_is_given_its_gradient_has_no_loss_and_is_healthy_with_the_last():

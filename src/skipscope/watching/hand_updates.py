@@ -134,6 +134,7 @@ class HandUpdates:
         """Those that may step on the latest backward pass."""
         self.candidate: HandUpdate | None = None
         """It holds the weights that no run trains."""
+        self.is_in_use = False
         self._buffer, self._restart = buffer, restart
         self._tries = weakref.WeakKeyDictionary[nn.Module, int]()
         self._passes = self._changes = 0
@@ -149,11 +150,16 @@ class HandUpdates:
             self.candidate.models.update(models)
             self._passes = 0
 
+    def considers(self, current: BackwardPass) -> bool:
+        """Whether it is the pass of a model that has not yet stepped."""
+        return self.candidate is not None and any(each in self.candidate.models for each in current.modes)
+
     def before_backward(self, current: BackwardPass) -> None:
         self._passes += 1
         if self.candidate and self._passes > MANY_PASSES:
             self._give_up(_MOST_TRIES)
         self.pending = [*dict.fromkeys(self.known.values()), *filter(None, [self.candidate])]
+        self.is_in_use = bool(self.pending)
         for each in self.pending:
             each.before_backward(current)
 

@@ -20,7 +20,7 @@ from skipscope.diagnosis.locator import Locator
 from skipscope.errors import error_text
 from skipscope.replay import budget
 from skipscope.replay.backward_pass import BackwardPass, has_gradient, is_made_from
-from skipscope.replay.device_buffer import DeviceBuffer
+from skipscope.replay.device_buffer import DeviceBuffer, Reading
 from skipscope.replay.pass_collector import PassCollector
 from skipscope.replay.pass_recorder import PassRecorder
 from skipscope.replay.replica_setup import ReplicaSetup
@@ -71,7 +71,9 @@ class Loop:
         self._lost_batches = self._empty_steps = self._idle_steps = 0
         self._backward_passes = self._passes_since_step = 0
         self._actions = weakref.WeakKeyDictionary[nn.Module, Counter[int]]()
-        self._is_broken = self._is_cut_off = self._has_stepped = self._has_starting_run = False
+        self._broken = weakref.WeakSet[ModelRun | FindingLog]()
+        """The runs that have had a NaN, or the log while their model has no run."""
+        self._is_cut_off = self._has_stepped = self._has_starting_run = False
         self._had_gradient = self._has_inner_loop = self._may_use_weights_directly = False
         self._let_go()
 
@@ -167,7 +169,7 @@ class Loop:
         for run in self.runs.active:
             if run.gradients:
                 run.gradients.before_backward()
-        if self._recorder.keeps_passes or self._hand.known or self._hand.candidate or not current.shows_calls:
+        if self._recorder.keeps_passes or self._hand.is_in_use or not current.shows_calls:
             self._expect_hand_step(current, losses)
 
     def _split_into_stages(self, current: BackwardPass) -> None:
@@ -228,14 +230,17 @@ class Loop:
             self._backward_passes + 1,
             self._passes_since_step + 1,
         )
+        gradients_by_run = {}
         for run in self.runs.active:
             run.after_backward(current)
+            if len(self.runs.active) > 1:  # only those of its own run count for a pass
+                gradients_by_run[run], current.gradients = current.gradients, []
         for each in self._hand.pending:
             each.after_backward(dict(zip(map(id, _values(inputs)), _values(gradients), strict=True)))
         self._may_use_weights_directly |= not current.shows_calls
         if self._may_use_weights_directly and (self.runs or self._is_starting):
             self.collector.expect_direct_use()
-        self._buffer.then(partial(self._check_finite, current, position))
+        self._buffer.then(partial(self._check_finite, current, position, gradients_by_run))
         if current.record or self._has_starting_run or (not self.runs and self._is_starting):
             self._look_at_first_pass(current)
         elif self._passes_since_step % _MOST_UNREAD == 0:
@@ -266,16 +271,27 @@ class Loop:
         if self._passes and self._passes[0].scaled is not None:
             self._drop_passes()
             self._count_unread(None)
-            if self._is_broken:
+            if (self.runs.latest or self.log) in self._broken:
                 self.unseen_step(self)
 
-    def _check_finite(self, current: BackwardPass, position: int) -> None:
-        if self._is_broken or current.is_finite:
+    def _run_of(self, current: BackwardPass) -> ModelRun | None:
+        if current.run is not None:
+            return self.runs.numbered(current.run)
+        # An optimiser may hold only copies of the weights.
+        return self.runs.of(current.modes) or (None if self._hand.considers(current) else self.runs.latest)
+
+    def _check_finite(
+        self, current: BackwardPass, position: int, gradients: dict[ModelRun, list[Reading]]
+    ) -> None:
+        if gradients and (run := self._run_of(current)):
+            current.gradients += gradients.get(run, ())
+        if current.is_finite:
             return
-        self._is_broken = True
+        run = self._run_of(current)
+        if (run or self.log) in self._broken:
+            return
+        self._broken.add(run or self.log)
         self.collector.batches.transfer()
-        run = self.runs.of(current.modes) if current.run is None else self.runs.numbered(current.run)
-        run = run or self.runs.latest
         if run:
             present = None if run.steps > run.judged else trained_by(run.optimizers)
             run.setup.broke(current, BatchId(run.judged, position), present)
@@ -298,17 +314,13 @@ class Loop:
     def _take_hand_steps(self) -> None:
         for each in self._hand.stepped():
             self.runs.begin_step(each, attrgetter("start"))
-            self.runs.end_step(each)
-            self._end_step(each)
+            self.after_step(each)
 
     def after_step(self, optimizer: Optimizer) -> None:
         if not self.runs.end_step(optimizer) or self._has_skipped(optimizer):
             return
         if self._hand.pending:
             self._hand.optimizer_stepped()
-        self._end_step(optimizer)
-
-    def _end_step(self, optimizer: Optimizer) -> None:
         passes, lost_batches = self._passes or self._left_over, self._lost_batches
         self._passes, self._lost_batches, self._passes_since_step, self._has_stepped = [], 0, 0, True
         if self._left_over or (passes[1:] and not passes[0].modes.keys() <= passes[-1].modes.keys()):
@@ -380,8 +392,8 @@ class Loop:
         self._buffer.fetch()
         if not (self._passes or self._left_over or self.collector.called):
             self.collector.batches.clear()
-        for run in self.runs.active if not self._is_broken else ():
-            if not run.is_starting:
+        for run in self.runs.active:
+            if not (run.is_starting or run in self._broken):
                 run.setup.copy_weights(trained_by(run.optimizers))
 
     def unseen_step(self, source: object) -> None:
@@ -424,7 +436,6 @@ class Loop:
 
     def _new_run(self, optimizer: Optimizer, passes: list[BackwardPass]) -> ModelRun:
         self._unstepped.reset()
-        self._is_broken = self._is_broken and not self.runs
         first, weights = passes[0], trained_by([optimizer])
         self.collector.find_trained_models(first, weights, lambda each: self.runs.of([each]) is not None)
         name = self._recorder.names.of_run(passes, weights, self.runs.lines.get(optimizer))
@@ -432,6 +443,9 @@ class Loop:
         others = self.runs.trained_by_others
         run = ModelRun(name, first, self._recorder, self._buffer, others, log, self._every, self._on_samples)
         log.take_over(self.log)
+        if self.log in self._broken:
+            self._broken.remove(self.log)
+            self._broken.add(run)
         self._announcer.models += 1
         self._recorder.run_began()
         self.runs.add(run)
@@ -488,7 +502,7 @@ class Loop:
         with unobserved():
             self._take_hand_steps()
             if last := self.collector.unfinished_pass():
-                self._buffer.then(partial(self._check_finite, last, len(self._passes)))
+                self._buffer.then(partial(self._check_finite, last, len(self._passes), {}))
             self._buffer.fetch()
             self._unstepped.judge()
             for run in self.runs:

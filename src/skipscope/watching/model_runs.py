@@ -37,7 +37,7 @@ class ModelRuns(list[ModelRun]):
         self.numbers: dict[ModelRun, int] = {}
         self.without_loss: set[ModelRun] = set()
         self._stepping: weakref.ref[Optimizer] | None = None
-        self._steps = 0
+        self._steps, self._by_number = 0, weakref.WeakValueDictionary[int, ModelRun]()
         self._over, self._numbers_over = Summary(), list[int]()
 
     @property
@@ -46,10 +46,11 @@ class ModelRuns(list[ModelRun]):
 
     def add(self, run: ModelRun) -> None:
         self.numbers[run], self.active[run] = len(self) + len(self._numbers_over), self._steps
+        self._by_number[self.numbers[run]] = run
         self.append(run)
 
     def numbered(self, number: int) -> ModelRun | None:
-        return next((each for each in self if self.numbers[each] == number), None)
+        return self._by_number.get(number)
 
     def of(self, modules: Iterable[nn.Module]) -> ModelRun | None:
         """The latest that trains any of them. Weights that are gone may have left their ids to others."""
