@@ -43,8 +43,9 @@ def tensors_in(result: Any, name: str = "output") -> Iterator[tuple[str, Tensor]
             yield from tensors_in(getattr(result, each.name), f"{name}.{each.name}")
     elif hasattr(result, "__dict__"):  # such as a namespace, or a distribution
         for key, item in vars(result).items():
-            if isinstance(item, Tensor):
-                yield f"{name}.{key}", item
+            is_table = type(item) is dict and all(isinstance(each, Tensor) for each in item.values())
+            if is_table or isinstance(item, Tensor):
+                yield from tensors_in(item, f"{name}.{key}")
 
 
 def per_input(result: Any, count: int) -> bool:

@@ -191,6 +191,8 @@ class PassiveTracker(Tracker):
         for key in self._places.keys() & self._bindings.keys():
             if self._bindings[key].value.node:
                 del self._bindings[key]
+            elif (tensor := self._bindings[key].tensor()) is not None:  # it may have been frozen for a test
+                self._bindings[key].value.requires_grad |= tensor.requires_grad
 
     def forget_pass(self) -> None:
         """All but what a later loss may still take a gradient through."""

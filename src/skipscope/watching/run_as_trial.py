@@ -1,13 +1,14 @@
 """The steps that a loop has taken, in the place of a diagnosis's trial."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from statistics import fmean
 
 from torch import Tensor
 
 from skipscope.capture import Batch, preserved
-from skipscope.diagnosis.collectors.forecast import verdict_by_steps
+from skipscope.diagnosis.collectors.forecast import use_of_inputs, verdict_by_steps
 from skipscope.diagnosis.collectors.measured_pass import measure
 from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.passes import Passes
@@ -17,7 +18,7 @@ from skipscope.diagnosis.collectors.trial import BUDGET, FIRST_TRIAL, STAGE, Tak
 from skipscope.diagnosis.examine import Examination, examine
 from skipscope.diagnosis.facts import Facts
 from skipscope.trials.constant_guess import ConstantGuess
-from skipscope.trials.loss_curve import FAINT_IMPROVEMENT, LEAD, LossCurve
+from skipscope.trials.loss_curve import CLEAR_IMPROVEMENT, FAINT_IMPROVEMENT, LEAD, LossCurve, has_fallen
 from skipscope.trials.objective_kind import ObjectiveKind
 from skipscope.trials.result import TrialResult
 from skipscope.trials.step_sizes import MeasuredStep
@@ -98,27 +99,33 @@ class RunAsTrial:
                 self.curve = LossCurve(guess.loss_headroom, self.losses, constants)
             elif self.entropy and self.has_one_loss and self.kind.must_beat_constant and not guess:
                 self.curve = LossCurve(self.entropy, self.losses, [self.entropy] * len(self.losses))
-            end = (
-                (lambda: measure(setup, is_trained=start[Network].is_trained))
-                if self.later
-                else (lambda: start)
-            )
+            end = cache(lambda: measure(setup, is_trained=start[Network].is_trained) if self.later else start)
             result = result_of(start, taken, self.curve, end, new_weights=False)
+            learns = self.finite and not result.learns and self._learns_what_it_can(start, end, result)
         if len(self.losses) > BUDGET and self.finite and result.score:
             result = replace(result, score=min(result.score, _MOST_ODDS))
-        if self.finite and result.verdict != "healthy" and self._learns_what_it_can(start, result):
+        if learns:
             return replace(result, trial=replace(result.trial, verdict="healthy"))
         if self.finite and result.verdict != "healthy" and self._may_yet_learn(start, result):
             is_ahead = not start.get(Passes) and (result.relative_improvement or 0) > LEAD
             return replace(result, trial=replace(result.trial, verdict="healthy" if is_ahead else None))
         return result
 
-    def _learns_what_it_can(self, start: Facts, result: TrialResult) -> bool:
-        """Noisy data let no run get far below a constant guess. Here, nothing else would hold it back."""
-        if self.curve is None or len(self.losses) <= BUDGET or self.curve.has_risen:
+    def _learns_what_it_can(self, start: Facts, end: Callable[[], Facts], result: TrialResult) -> bool:
+        """Noisy data let no run get far below a constant guess. Here, nothing else would hold it back.
+
+        Overconfident predictions may even do worse than the guess, although they follow their targets.
+        """
+        if (curve := self.curve) is None or len(self.losses) <= BUDGET or curve.has_risen:
             return False
-        has_sound_steps = not result.features["small_update"] and result.first_update < LARGE_UPDATE
-        return has_sound_steps and self.curve.is_surely_ahead and suspicion(start, has_failed=True) is None
+        if (
+            result.features["small_update"]
+            or result.first_update > LARGE_UPDATE
+            or suspicion(start, has_failed=True)
+        ):
+            return False
+        is_level = has_fallen(self.losses) and curve.relative_improvement() > -LEAD
+        return curve.is_surely_ahead or (is_level and use_of_inputs(end(), curve) > CLEAR_IMPROVEMENT)
 
     def _may_yet_learn(self, start: Facts, result: TrialResult) -> bool:
         """The forecast rests on probes of the weights. Without them, only a plain failure is called one."""

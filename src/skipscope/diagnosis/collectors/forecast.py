@@ -87,7 +87,7 @@ def is_too_early(
     few_examples = guess is not None and guess.examples_per_class * len(curve.losses) < _FEW_PER_CLASS
     if few_examples and first_update < _GENTLE_UPDATE and end[Risk].verdict == "healthy":
         return True
-    if found["fall"] > _BRISK_FALL and end[Risk].verdict == "healthy" and _use_of_inputs(end, curve) > 1 / 2:
+    if found["fall"] > _BRISK_FALL and end[Risk].verdict == "healthy" and use_of_inputs(end, curve) > 1 / 2:
         return True  # the outputs already follow the targets, and only their scale or offset is still wrong
     is_fine_tuning = start[Network].is_trained and first_update < _GENTLE_UPDATE / 10
     is_long = found["length"] > math.log(_LONGEST / 2) and end[Risk].verdict == "healthy"
@@ -113,11 +113,11 @@ def _starts_late(end: Facts, curve: LossCurve, found: dict[str, float]) -> bool:
         return False
     if (losses := end.get(LossGraph)) is None or curve.loss_headroom > _UNEVEN * math.log(losses.classes):
         return False
-    return _use_of_inputs(end, curve) > FAINT_IMPROVEMENT / 4
+    return use_of_inputs(end, curve) > FAINT_IMPROVEMENT / 4
 
 
 @torch.no_grad()
-def _use_of_inputs(end: Facts, curve: LossCurve) -> float:
+def use_of_inputs(end: Facts, curve: LossCurve) -> float:
     """The fraction of the headroom by which the loss rises when each example gets another's predictions."""
     losses = end.get(LossGraph)
     return float(losses(rolled(losses.predictions)) - losses()) / curve.loss_headroom if losses else 0.0

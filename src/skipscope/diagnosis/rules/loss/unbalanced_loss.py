@@ -19,6 +19,7 @@ from skipscope.graph import Value
 from skipscope.graph.nodes import ancestors
 from skipscope.report.format import in_sentence
 from skipscope.trials.loss_graph import LossGraph, predictions_behind
+from skipscope.trials.objective_kind import ObjectiveKind
 from skipscope.trials.result import TrialResult
 
 CHECK = Check(__name__, Stage.MISTAKE, after="target_scale")
@@ -59,7 +60,12 @@ _SHRINKING = 0.8
 
 
 @CHECK.rule
-def drowned_term(gradients: TermGradients, losses: LossGraph, network: Network, risk: Risk) -> Fault | None:
+def drowned_term(
+    gradients: TermGradients, losses: LossGraph, network: Network, risk: Risk, kind: ObjectiveKind
+) -> Fault | None:
+    """An adversarial term, or a policy's, is often meant to be small."""
+    if not kind.must_beat_constant:
+        return None
     worst = max(_ratios(gradients.groups, losses), key=lambda each: each[0], default=None)
     if worst is None or not worst[0] > (_DROWNED if risk.verdict == "healthy" else _CLEARLY_DROWNED):
         return None
