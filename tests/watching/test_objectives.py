@@ -107,6 +107,37 @@ def test_a_loss_that_should_fall_and_does_not_is_not_healthy(loss):
     assert trained(loss, rate=1e-9).verdict != "healthy"
 
 
+def test_a_model_that_was_frozen_for_a_first_test_is_trained():
+    def loss(model, frozen, number):
+        if not number:
+            model.requires_grad_(False)(torch.rand(32, 8))
+            model.requires_grad_()
+        return slope(model, frozen, number)
+
+    assert trained(loss).verdict == "healthy"
+
+
+@pytest.mark.parametrize(("sharpness", "verdict"), [(0.9, "healthy"), (0, "at_risk")])
+def test_a_small_lead_is_enough_if_the_labels_are_noisy(sharpness, verdict):
+    def loss(model, frozen, number):
+        inputs = batch(128)[0]
+        return F.cross_entropy(model(inputs), Categorical(logits=sharpness / 2 * inputs[:, :4]).sample())
+
+    assert trained(loss, steps=150).verdict == verdict
+
+
+@pytest.mark.parametrize(("depth", "found"), [(0, []), (20, ["vanishing_gradients"])])
+def test_batches_of_one(depth, found):
+    def train():
+        model = nn.Sequential(*(mlp(8) for _ in range(depth // 2)), mlp(4))
+        optimizer = optim.SGD(model.parameters(), 0.05)
+        for _ in range(40 if found else 400):
+            inputs, labels = batch(1)
+            step(optimizer, F.cross_entropy(model(inputs), labels))
+
+    assert codes(watched(train)) == found
+
+
 def policy_gradient(combine):
     def loss(model, frozen, number):
         states, best = batch()

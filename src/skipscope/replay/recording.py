@@ -51,8 +51,10 @@ class Recording:
         )
         if whole.calls and all(each.op == "unknown" and not each.outputs[0].requires_grad for each in unseen):
             return cls(whole, True, names, weights)
-        last = whole.calls[:1] or calls[-1:]
-        whole = Program.leading_to(each for call in last for each in call.returned)
+        signals = (
+            call for call in (*whole.calls, *calls[::-1]) if any(each.signal for each in call.returned)
+        )
+        whole = Program.leading_to(next((call.returned for call in signals), []))
         return cls(whole, False, names, weights) if whole.calls else None
 
     @property
