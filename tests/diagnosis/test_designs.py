@@ -96,3 +96,29 @@ def test_a_clipped_value_is_no_fault_beside_a_free_one(is_also_free):
     torch.manual_seed(0)
     found = diagnose(nn.Linear(64, 1), INPUTS, labels=LABELS[:COUNT, None] / 3, loss=loss)
     assert codes(found) == ([] if is_also_free else ["target_scale"])
+
+
+def test_two_dropouts_of_one_half_do_not_drown_a_signal():
+    torch.manual_seed(0)
+    first, second = (nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Dropout()) for _ in range(2))
+    nn.init.constant_(first[0].bias, 3)
+    assert "dropout_noise" not in codes(diagnose(nn.Sequential(first, second, nn.Linear(64, 10)), INPUTS))
+
+
+@pytest.mark.parametrize("eps, severity", [(0.8, "note"), (16, "at_risk")])
+def test_a_large_eps_is_a_note_unless_it_shrinks_the_signal(eps, severity):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 256), nn.BatchNorm1d(256, eps), nn.ReLU(), nn.Linear(256, 10))
+    assert [(each.code, each.severity) for each in diagnose(model, INPUTS).findings] == [
+        ("norm_eps", severity)
+    ]
+
+
+def test_the_sums_in_a_dice_loss_are_no_targets():
+    def loss(logits, masks):
+        overlap = (logits.sigmoid() * masks).sum(1)
+        missed, extra = masks.sum(1) - overlap, logits.sigmoid().sum(1) - overlap
+        return (1 - 2 * overlap / (2 * overlap + missed + extra)).mean()
+
+    torch.manual_seed(0)
+    assert not diagnose(nn.Linear(64, 64), INPUTS, labels=(INPUTS > 0).float(), loss=loss).findings

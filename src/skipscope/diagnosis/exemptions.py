@@ -13,7 +13,7 @@ from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.optimization import Optimization
 from skipscope.diagnosis.collectors.remedies import Remedies
 from skipscope.diagnosis.collectors.response import Response
-from skipscope.diagnosis.collectors.risk import MILD_DROPOUT, Risk
+from skipscope.diagnosis.collectors.risk import Risk
 from skipscope.diagnosis.collectors.suspicion import Blame
 from skipscope.diagnosis.facts import Facts
 from skipscope.diagnosis.rules.data import input_scale
@@ -39,6 +39,8 @@ from skipscope.trials.result import TrialResult
 
 _NORMALISED_RMS = 0.5
 """A norm's output is still of ordinary size from here on."""
+_PASSING_EPS = 1
+"""With a smaller eps, a norm does not shrink a faint signal."""
 _TOLERATED_CHAOS, _CHAOS_MARGIN = 2000, 4
 """MobileNet and Inception start with a nonlinearity coefficient of up to 1,000. The margin is in log-odds."""
 _HUGE_GAIN = 8
@@ -159,15 +161,17 @@ def narrow_but_learns(fault: Fault, trial: TrialResult) -> bool:
 
 
 @_exempts(norm_eps.CHECK, at_most="note")
-def eps_compensated(fault: Fault, risk: Risk) -> bool:
-    """The signal is large enough to come through the norms at an ordinary size."""
-    return risk.verdict == "healthy" and all(row.rms >= _NORMALISED_RMS for row in fault.values["rows"])
+def eps_compensated(fault: Fault, risk: Risk, trial: TrialResult | None) -> bool:
+    """The signal comes through the norms at an ordinary size, or no smaller than it would without them."""
+    is_ordinary = all(row.rms >= _NORMALISED_RMS for row in fault.values["rows"])
+    is_passed_on = fault.values["largest"] < _PASSING_EPS and not _fails(trial)
+    return risk.verdict == "healthy" and (is_ordinary or is_passed_on)
 
 
 @_exempts(dropout_noise.CHECK)
 def dropout_in_branches(fault: Fault, network: Network, trial: TrialResult | None) -> bool:
     """Skip connections carry the signal round the dropouts, whose noise training outgrows."""
-    return network.kept_by_dropout > MILD_DROPOUT and network.has_skips and not _fails(trial)
+    return network.has_mild_dropout and network.has_skips and not _fails(trial)
 
 
 @_exempts(slow_learning.CHECK, case="survey convolutional 44")

@@ -74,6 +74,12 @@ class LossCurve:
         return self.relative_improvement() < min(2 * error, 2 * FAINT_IMPROVEMENT)
 
     @property
+    def takes_off(self) -> bool:
+        """Whether the loss has beaten the guess's, and falls ever faster, as it does on leaving a plateau."""
+        last, middle, first = map(self.relative_improvement, range(3))
+        return last > LEAD and last - middle > 1.5 * abs(middle - first)
+
+    @property
     def has_stalled(self) -> bool:
         """Whether the loss has stopped falling, and has not beaten the guess's."""
         return (

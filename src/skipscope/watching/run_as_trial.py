@@ -106,6 +106,8 @@ class RunAsTrial:
             result = replace(result, score=min(result.score, _MOST_ODDS))
         if learns:
             return replace(result, trial=replace(result.trial, verdict="healthy"))
+        if self.finite and self.curve and len(self.losses) > BUDGET and self.curve.takes_off:
+            return replace(result, trial=replace(result.trial, verdict="healthy"))
         if self.finite and result.verdict != "healthy" and self._may_yet_learn(start, result):
             is_ahead = not start.get(Passes) and (result.relative_improvement or 0) > LEAD
             return replace(result, trial=replace(result.trial, verdict="healthy" if is_ahead else None))

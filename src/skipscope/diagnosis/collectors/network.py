@@ -146,6 +146,11 @@ class Network:
         """The fraction of the trunk's values that gets through all its dropouts."""
         return math.prod(1 - dropout_rate(node) for node in self.graph.nodes if node.trunk)
 
+    @property
+    def has_mild_dropout(self) -> bool:
+        """Such dropout cannot drown a signal for long. One that no depth has weakened bears two of a half."""
+        return self.kept_by_dropout >= 1 / 4 if self.is_shallow else self.kept_by_dropout > 1 / 2
+
     @cached_property
     def is_normalised(self) -> bool:
         return sum(norm(node) is not None for node in self.graph.rows) > 1

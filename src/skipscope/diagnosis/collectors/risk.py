@@ -31,9 +31,6 @@ from skipscope.results.records import Verdict
 HIGH_DISPERSION = 0.4
 """At this standard deviation of their logarithms, the gradients of two inputs often differ twofold."""
 
-MILD_DROPOUT = 0.5
-"""Dropouts that together keep more of the trunk's values than this cannot drown a signal for long."""
-
 WEAK_SIGNAL = ("steps_to_fit", "low_snr", "low_output_std", "tiny_update")
 
 _WIDE_ANGLE = math.radians(10)
@@ -94,7 +91,7 @@ def _features(network: Network, response: Response) -> dict[str, float]:
         response = replace(response, signal_fraction=1.0)
     elif is_graph:  # each step averages the noise over a whole graph
         response = replace(response, signal_fraction=max(response.signal_fraction, 1 / 2))
-    elif network.kept_by_dropout > MILD_DROPOUT:  # it is the noise of offsets, which training outgrows
+    elif network.has_mild_dropout:  # it is the noise of offsets, which training outgrows
         fraction = max(response.signal_fraction, network.kept_by_dropout / 4)
         response = replace(response, signal_fraction=fraction)
     # Few or small input features slow any network down. That is due to the data, so it is corrected for.

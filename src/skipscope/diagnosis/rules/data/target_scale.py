@@ -117,9 +117,15 @@ def _comparisons(losses: LossGraph) -> Iterator[tuple[Node, Value, Tensor]]:
 def _differences(losses: LossGraph) -> Iterator[tuple[Node, Value, Tensor]]:
     """Those that subtract real targets, with the finite ones."""
     for node, prediction, given in _comparisons(losses):
-        if node.op in _DIFFERENCES and given.is_floating_point():
+        if node.op in _DIFFERENCES and given.is_floating_point() and not _has_read_targets(losses, node):
             targets = given[given.isfinite()].cpu().double()
             yield from [(node, prediction, targets)] if len(targets) > 1 and targets.std() else ()
+
+
+def _has_read_targets(losses: LossGraph, node: Node) -> bool:
+    """Whether the learned operand is itself made with the targets, as the overlap in a Dice loss is."""
+    given = set(losses.data_behind(each for each in node.inputs if not each.weighted))
+    return bool(given) and given <= set(losses.data_behind(each for each in node.inputs if each.weighted))
 
 
 def _span(targets: Tensor) -> dict[str, float]:

@@ -28,4 +28,7 @@ _HUGE_EPS = 0.5
 def huge_eps(network: Network) -> Fault | None:
     eps = {row: layer.eps for node, row in network.rows.items() if (layer := norm(node))}
     rows = [row for row, each in eps.items() if isinstance(each, int | float) and each >= _HUGE_EPS]
-    return HUGE.at(rows[0], network.built(rows[0]), eps=eps[rows[0]], rows=rows) if rows else None
+    if not rows:
+        return None
+    largest = max(eps[row] for row in rows)
+    return HUGE.at(rows[0], network.built(rows[0]), eps=eps[rows[0]], rows=rows, largest=largest)
