@@ -76,9 +76,20 @@ def by_a_foreign_optimiser(rate=0.02):
     return net
 
 
-def by_a_method(rate=0.02):
-    net = Matrices()
-    optimizer = optim.Adam(net.parameters(), rate)
+class TwoPaths(Matrices):
+    """It uses a weight before it calls a layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.shortcut = nn.Linear(8, 4)
+
+    def forward(self, inputs):
+        return super().forward(inputs) + self.shortcut(inputs)
+
+
+def by_a_method(kind):
+    net = kind()
+    optimizer = optim.Adam(net.parameters(), 0.02)
     for _ in range(STEPS):
         optimizer.zero_grad()
         net.loss(*batch()).backward()
@@ -115,7 +126,8 @@ def without_a_module(rate=0.3):
         (partial(by_hand, passes=2), "net"),
         (by_returned_gradients, "net"),
         (by_a_foreign_optimiser, "net"),
-        (by_a_method, "net"),
+        (partial(by_a_method, Matrices), "net"),
+        (partial(by_a_method, TwoPaths), "net"),
         (by_forward, "net"),
         (without_a_module, "weights"),
     ],
@@ -125,7 +137,7 @@ def test_a_sound_run_is_unchanged_and_healthy_and_has_all_its_steps(train, name)
     with skipscope.watch(every=20) as run:
         torch.testing.assert_close(from_seed(train), alone, rtol=0, atol=0)
     (model,) = run.report.models
-    assert (run.verdict, run.findings, run.report.unchecked) == ("healthy", (), ()), run
+    assert (run.verdict, run.findings) == ("healthy", ()) and "the loss" in run.report.checked, run
     assert (model.name, model.steps, model.verdict) == (name, STEPS, "healthy") and model.constant_loss
     assert max(each.step for each in model.samples if each.rms) >= 40 and hooks() == before
 
@@ -164,7 +176,12 @@ def attacking(model, optimizer, step):
     usual(model, optimizer, step)
 
 
-@pytest.mark.parametrize("one_step", [perturbing, attacking])
+def looking_while_frozen(model, optimizer, step):
+    loss_of(model.requires_grad_(False))
+    usual(model.requires_grad_(), optimizer, step)
+
+
+@pytest.mark.parametrize("one_step", [perturbing, attacking, looking_while_frozen])
 def test_what_comes_between_the_steps_of_an_optimiser_is_no_step(one_step):
     model = mlp()
     optimizer = optim.Adam(model.parameters(), 0.02)

@@ -267,6 +267,12 @@ def custom_function_of(tensor: Tensor) -> type | None:
     return getattr(tensor.grad_fn, "_forward_cls", None)
 
 
+def creation_number(step: Any = None) -> int:
+    """Autograd numbers the steps of a thread's graphs as it makes them. By default, that of the next."""
+    number: int = torch._C._autograd._get_sequence_nr() if step is None else step._sequence_nr()
+    return number
+
+
 def schema(func: Any) -> torch.FunctionSchema:
     return func._schema
 

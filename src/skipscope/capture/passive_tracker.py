@@ -93,6 +93,8 @@ class PassiveTracker(Tracker):
 
     def value(self, tensor: Tensor) -> Value:
         value = super().value(tensor)
+        if value.parameter:  # it may have been frozen for an earlier call
+            value.requires_grad |= tensor.requires_grad
         if value.node and value.requires_grad and not tensor.requires_grad and not tensor.is_meta:
             return self.data(tensor)  # it was detached in place
         return value

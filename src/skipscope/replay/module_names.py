@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 
 from torch import Tensor, nn
 
@@ -53,9 +54,9 @@ class ModuleNames:
         inner = (
             each.module for each in members(own[0]) if not own[1:] and used <= trainable_ids(each.module)
         )
-        for each in (*holders, *inner):
-            if name := self._variable(each, sites) or (each in holders and paths.get(each)):
-                return name
+        variables = (self._variable(each, sites) for each in (*holders, *inner))
+        if name := next(filter(None, chain(variables, map(paths.get, holders))), None):
+            return name
         if holders and not isinstance(holders[0], nn.ModuleList | nn.ModuleDict):
             return in_line or type(holders[0]).__name__
         return _few([self._name(each, paths.get(each)) for each in own])

@@ -1,15 +1,15 @@
 """Follows the user's code from a model's call to the backward pass, and makes a `BackwardPass` of it."""
 
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from skipscope._utils._torch import local_part, set_function_mode
-from skipscope.capture.modules import parameters_of
+from skipscope._utils._torch import creation_number, local_part, set_function_mode
+from skipscope.capture.modules import members, parameters_of, unwrapped
 from skipscope.capture.outputs import tensors_in
 from skipscope.capture.passive import PassiveRecorder
 from skipscope.replay import budget
@@ -48,6 +48,10 @@ class PassCollector:
         )
         self._calls_without_gradients = 0
         self._called: nn.Module | None = None
+        self.parts: Container[nn.Module] = ()
+        """Their calls only count as direct use of the model that holds them."""
+        self._first_call: int | None = None
+        self._early_weights: list[Tensor] = []
         self._missed = weakref.WeakSet[nn.Module]()
         self._is_uniform: dict[torch.Size, bool] = {}
 
@@ -88,6 +92,8 @@ class PassCollector:
         self._calls_without_gradients = 0 if self._has_gradients else self._calls_without_gradients + 1
         if self._has_gradients:
             current = self._pass
+            if self._first_call is None:
+                self._first_call = creation_number()
             current.modes[module] = module.training
             for each in _tensors((*args, *kwargs.values())):
                 if each.is_leaf and not isinstance(each, nn.Parameter):
@@ -122,6 +128,8 @@ class PassCollector:
         self.update_modes()
         if not current.modes:
             self._find_models(current, losses)
+        elif self._first_call is not None and self._first_call >= 0:
+            self._early_weights, self._first_call = leaves_of(losses, read_before=self._first_call), -1
         if gradient is not None and not self._makes_a_sum(gradient):
             current.has_loss = False
             return current
@@ -133,6 +141,28 @@ class PassCollector:
             current.scaled = self._statistics.put(scaled)
         return current
 
+    def follow_whole_model(self, first: BackwardPass) -> None:
+        """A method may use some weights before it calls any layer, so that the first record lacks a start."""
+        early, self._early_weights = self._early_weights, []
+        if not early or (first.recording and first.recording.has_loss) or self.recorder.error:
+            return
+        model = self.recorder.holders.of_all([*early, *first.weights])
+        if (
+            model is not None
+            and model not in map(unwrapped, first.modes)
+            and not self.recorder.was_called(model)
+        ):
+            self.parts = weakref.WeakSet(each.module for each in members(model))
+            self.recorder.restart()
+            first.modes, first.recording, first.shows_calls = {model: model.training}, None, False
+            self._follow(model)
+
+    def _follow(self, model: nn.Module) -> None:
+        self._missed.add(model)
+        if has_layers(model) or not self.recorder.has_runs:
+            self.recorder.missed_call(model)
+            self.direct_use.follow(model)
+
     def _find_models(self, current: BackwardPass, losses: Sequence[Tensor]) -> None:
         recorder, leaves = self.recorder, leaves_of(losses)
         current.modes = {each: each.training for each in recorder.holders.of(leaves)}
@@ -140,10 +170,7 @@ class PassCollector:
         current.shows_calls = False
         for each in current.modes:
             if not (recorder.was_called(each) or each in self._missed):
-                self._missed.add(each)
-                if has_layers(each) or not recorder.has_runs:
-                    recorder.missed_call(each)
-                    self.direct_use.follow(each)
+                self._follow(each)
 
     def find_trained_models(
         self, first: BackwardPass, weights: Sequence[Tensor], has_run: Callable[[nn.Module], bool]

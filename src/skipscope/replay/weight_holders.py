@@ -1,6 +1,7 @@
 """Finds the weights that a loss depends on, and their models, where no call of a module has shown them."""
 
 import gc
+import math
 import weakref
 from collections import deque
 from collections.abc import Container, Iterable, Sequence
@@ -8,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from skipscope._utils._torch import tensor_tables
+from skipscope._utils._torch import creation_number, tensor_tables
 from skipscope.capture.modules import members, parameters_of, unwrapped
 from skipscope.replay.call_sites import variables_by_id
 from skipscope.replay.replica import ReplicaModule
@@ -63,6 +64,14 @@ class WeightHolders:
             self._latest.append(each)
         return found
 
+    def of_all(self, weights: Sequence[Tensor]) -> nn.Module | None:
+        """The one module that holds them all, if there is one."""
+        first, *others = _new_holders(weights)
+        if others or isinstance(first, BareWeights):
+            return None
+        self.note(first)
+        return first
+
     def forget(self, module: nn.Module) -> None:
         if module in self._latest:
             self._latest.remove(module)
@@ -83,16 +92,17 @@ class WeightHolders:
         return owner() if (owner := self._owners[id(weight)]) else None
 
 
-def leaves_of(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """The tensors that a backward pass from these gives a gradient."""
-    pending, seen, leaves = [each.grad_fn for each in tensors], set(), []
+def leaves_of(tensors: Iterable[Tensor], *, read_before: float = math.inf) -> list[Tensor]:
+    """Those that a backward pass from these gives a gradient. `read_before` is a `creation_number`."""
+    pending, seen, leaves = [each.grad_fn for each in tensors], set(), dict[int, Tensor]()
     while pending:
         if (step := pending.pop()) is not None and step not in seen:
             seen.add(step)
             pending += (earlier := [each for each, _ in step.next_functions])
-            if not earlier and isinstance(leaf := getattr(step, "variable", None), Tensor):
-                leaves.append(leaf)
-    return leaves[::-1]
+            for leaf in (getattr(each, "variable", None) for each in earlier):
+                if isinstance(leaf, Tensor) and creation_number(step) < read_before:
+                    leaves[id(leaf)] = leaf
+    return list(leaves.values())[::-1]
 
 
 def has_layers(model: nn.Module) -> bool:

@@ -96,7 +96,9 @@ class Loop:
 
     # Forward and backward passes
 
-    def before_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def before_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if module in self.collector.parts:
+            return False
         if self._hand.pending:
             self._take_hand_steps()
         if (latest := self.runs.latest) and latest.is_abandoned and latest in self.runs.active:
@@ -106,6 +108,7 @@ class Loop:
             self.runs.latest.called(module, args, kwargs)
         if args and not torch.is_grad_enabled() and self._is_starting and (count := _observations(args[0])):
             self._actions.setdefault(module, Counter())[count] += 1
+        return True
 
     def after_call(self, args: tuple[Any, ...], result: Any) -> None:
         self.collector.after_call(args, result)
@@ -237,14 +240,14 @@ class Loop:
                 gradients_by_run[run], current.gradients = current.gradients, []
         for each in self._hand.pending:
             each.after_backward(dict(zip(map(id, _values(inputs)), _values(gradients), strict=True)))
-        self._may_use_weights_directly |= not current.shows_calls
-        if self._may_use_weights_directly and (self.runs or self._is_starting):
-            self.collector.expect_direct_use()
         self._buffer.then(partial(self._check_finite, current, position, gradients_by_run))
         if current.record or self._has_starting_run or (not self.runs and self._is_starting):
             self._look_at_first_pass(current)
         elif self._passes_since_step % _MOST_UNREAD == 0:
             self._read_device()
+        self._may_use_weights_directly |= not current.shows_calls
+        if self._may_use_weights_directly and (self.runs or self._is_starting):
+            self.collector.expect_direct_use()
         is_usual, self._has_stepped = self._has_stepped, False
         if not is_usual and self.runs.of(current.modes) is None:
             self._unstepped.add(current)
@@ -262,6 +265,7 @@ class Loop:
                 each for weight in weights for each in put_gradient_sum(weight, self._buffer)
             ]
         self._buffer.fetch()
+        self.collector.follow_whole_model(current)
         kept = sum(each.recording.bytes for each in self._passes[:_KEPT_PASSES] if each.recording)
         if len(self._passes) >= _KEPT_PASSES or kept > budget.FIRST_BATCHES:
             self._recorder.keeps_passes = False
