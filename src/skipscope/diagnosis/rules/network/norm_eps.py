@@ -30,5 +30,5 @@ def huge_eps(network: Network) -> Fault | None:
     rows = [row for row, each in eps.items() if isinstance(each, int | float) and each >= _HUGE_EPS]
     if not rows:
         return None
-    largest = max(eps[row] for row in rows)
+    largest = max(eps[row] or 0.0 for row in rows)
     return HUGE.at(rows[0], network.built(rows[0]), eps=eps[rows[0]], rows=rows, largest=largest)
