@@ -20,9 +20,10 @@ _SHALLOW = 3
 """Nothing builds up over so few layers of weights."""
 
 _CANNOT_TELL = (
+    "{% if trial.constant_losses or interface != 'watch' %}"  # a watch goes on to follow the loss itself
     "The {{ 'first steps' if interface == 'watch' else 'trial' }} cannot tell whether the run will learn: "
     "{% if trial.constant_losses %}nothing went wrong, but the loss had not yet beaten a constant guess."
-    "{% else %}the value of this loss does not measure progress against a constant guess.{% endif %}"
+    "{% else %}the value of this loss does not measure progress against a constant guess.{% endif %}{% endif %}"
 )
 _NOT_GIVEN = (
     "{% if interface == 'python' %}Pass these to have them checked too: {{ missing|join('; ') }}."

@@ -114,8 +114,8 @@ class ModelRun:
         if found.constant_loss is not None:
             return found.learns or self._beats_constant
         means = [mean for _, mean, _ in self.history.losses]
-        if found.has_checked_loss or not kind.must_beat_constant:  # no constant guess is a baseline for it
-            return has_fallen(means)
+        if found.any_fall_is_progress:
+            return found.learns or has_fallen(means)
         least = LEAD if has_fallen(means[len(means) // 3 :]) else _CLEAR_FALL  # a constant is soon learned
         return found.learns or loss.smoothed < loss.first - least * abs(loss.first)
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from skipscope.diagnosis.collectors.forecast import any_fall_is_progress
 from skipscope.diagnosis.collectors.leak import SeenTargets
 from skipscope.diagnosis.collectors.measured_pass import measure
 from skipscope.diagnosis.collectors.network import Network
@@ -66,6 +67,7 @@ class Outcome(NamedTuple):
     has_checked_optimizer: bool = False
     learns: bool = False
     """The trial says so."""
+    any_fall_is_progress: bool = False
 
 
 class StartupCheck:
@@ -237,6 +239,7 @@ class StartupCheck:
             has_checked_loss=has_checked_loss(judge),
             has_checked_optimizer=has_checked_optimizer(judge),
             learns=trial is not None and trial.learns,
+            any_fall_is_progress=any_fall_is_progress(judge.facts) or has_checked_loss(judge),
         )
 
     @property

@@ -34,6 +34,8 @@ _FEW_PER_CLASS = 20
 """With fewer examples of each class, a sound run need not have beaten a constant guess."""
 LEAST_TRAVEL, _GENTLE_UPDATE, _DESTRUCTIVE_UPDATE = 0.01, 0.1, 0.5
 """Relative to the weights: the least that a whole run must move them, and two sizes of one step."""
+_FAINT_UPDATE = 1e-6
+"""A step of this size changes only the last digit of a weight in float32."""
 _AT_RISK = FAILING_LOGIT / 4
 
 
@@ -67,14 +69,17 @@ def verdict_by_steps(start: Facts, first_update: float) -> Verdict | None:
 
 
 def verdict_without_guess(start: Facts, losses: list[float], first_update: float) -> Verdict | None:
-    """Trained weights are often tuned very gently, by preferences or rewards."""
-    kind = start[ObjectiveKind]
-    is_gentle = (
-        start[Network].is_trained and not kind.must_beat_constant and 0 < first_update < _GENTLE_UPDATE
-    )
+    """Trained weights are often tuned very gently."""
+    is_gentle = start[Network].is_trained and _FAINT_UPDATE < first_update < _GENTLE_UPDATE
     if not is_gentle and (verdict := verdict_by_steps(start, first_update)):
         return verdict
-    return "healthy" if kind.must_fall and not kind.must_beat_constant and has_fallen(losses) else None
+    return "healthy" if any_fall_is_progress(start) and has_fallen(losses) else None
+
+
+def any_fall_is_progress(start: Facts) -> bool:
+    """Fresh weights may lower a supervised loss only by learning a constant. Trained ones are past that."""
+    kind = start[ObjectiveKind]
+    return kind.must_fall and (start[Network].is_trained or not kind.must_beat_constant)
 
 
 def is_too_early(
