@@ -58,7 +58,7 @@ def kind_of(graph: Graph, *, acts: bool = False) -> ObjectiveKind:
         return ObjectiveKind.VALUE_LEARNING if acts or are_values else ObjectiveKind.SELF_DISTILLED
     if acts:
         return ObjectiveKind.VALUE_LEARNING
-    if any(each.node and each.node.op == "grad" for each in losses.values):
+    if any(each.node and each.node.op == "grad" for each in ancestors(graph.loss_values)):
         return ObjectiveKind.DERIVATIVES
     if any(compares_examples(each, graph.inputs) for each in losses.nodes):
         return ObjectiveKind.CONTRASTIVE
