@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 import skipscope
 from skipscope.watching.children import Options
 from tests.watching.loops import codes, hooks
+from tests.watching.test_ways import by_hand
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
 FORK = multiprocessing.get_context("fork") if sys.platform == "linux" else None
@@ -45,6 +46,13 @@ def test_each_thread_has_its_own_run():
         list(pool.map(train, [True, False]))
     assert verdicts(run) == [("failing", 20), ("healthy", 20)] and codes(run) == ["stale_gradients"]
     assert (hooks(), threading.Thread.start) == before
+
+
+def test_a_thread_without_an_optimiser_is_followed_from_its_first_backward_pass():
+    with skipscope.watch() as run:
+        (thread := threading.Thread(target=by_hand)).start()
+        thread.join()
+    assert [(each.name, each.verdict) for each in run.report.models] == [("net", "healthy")]
 
 
 @forks

@@ -24,8 +24,9 @@ class ModuleNames:
         self._sites = weakref.WeakKeyDictionary[nn.Module, list[call_sites.CallSite]]()
 
     def note_call(self, module: nn.Module) -> None:
-        """Call it from inside its first call."""
-        self._sites[unwrapped(module)] = call_sites.running_sites()
+        """Call it from inside a call. The first counts."""
+        if (inner := unwrapped(module)) not in self._sites:
+            self._sites[inner] = call_sites.running_sites()
 
     def of_run(self, passes: Sequence[BackwardPass], weights: Sequence[Tensor], line: Line | None) -> str:
         """The name of what an optimiser trains. `line` is the one that has built it."""

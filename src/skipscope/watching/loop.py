@@ -100,6 +100,7 @@ class Loop:
         if module in self.collector.parts:
             return False
         if self._hand.pending:
+            self._recorder.names.note_call(module)  # a thread or a child is not yet watched at its first call
             self._take_hand_steps()
         if (latest := self.runs.latest) and latest.is_abandoned and latest in self.runs.active:
             self._retire_unless_called(latest, module)
