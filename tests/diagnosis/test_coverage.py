@@ -77,7 +77,7 @@ def test_large_photos_that_are_sorted_by_class_are_found(each):
     found = diagnose(small_classifier(), DataLoader(Photos(each), 32))
     assert (found.verdict, found.findings[0].code) == ("at_risk", "bad_data")
     assert "19 batches" in found.checked and 19 <= len({row // 32 for row in READ}) <= 20
-    assert "Only 19 batches were searched for bad values." in found.unchecked
+    assert "The search for bad values covered only 19 of the batches." in found.unchecked
 
 
 @pytest.mark.parametrize("size", [4, 32])

@@ -78,7 +78,7 @@ def test_the_noise_of_small_batches_is_no_rise_however_long_the_run():
     steps, loss = torch.arange(20_000), LossRise()
     losses = 0.9 + 0.5 * 0.99**steps + 0.3 * torch.randn(20_000, generator=torch.Generator().manual_seed(0))
     rises, certain = zip(*((loss.add(each), loss.certain_rise) for each in losses.tolist()), strict=True)
-    assert max(rises) > 0.3 and max(certain) < 0.15
+    assert max(rises) < 0.3 and max(certain) < 0.15
     for _ in range(10):
         loss.add(3.0)
     assert loss.certain_rise > 0.3

@@ -138,6 +138,15 @@ def test_batches_of_one(depth, found):
     assert codes(watched(train)) == found
 
 
+def test_an_agent_may_act_on_a_state_without_a_batch_axis():
+    def loss(model, frozen, number):
+        choices = [Categorical(model(state).softmax(-1)) for state in batch(6)[0]]
+        return -(torch.stack([each.log_prob(each.sample()) for each in choices]) * torch.randn(6)).sum()
+
+    run = trained(loss, steps=14)
+    assert (run.verdict, run.report.models[0].objective) == ("healthy", "policy-gradient")
+
+
 def policy_gradient(combine):
     def loss(model, frozen, number):
         states, best = batch()

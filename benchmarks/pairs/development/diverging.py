@@ -8,7 +8,7 @@ from benchmarks.pairs.networks import mlp
 from benchmarks.pairs.registry import case, detection, regression
 
 
-@case("diverging", "loss_mismatch")
+@case("diverging", "collapse", "loss_mismatch")
 def log_variance_runs_away(fixed):
     """A predicted log-variance enters the likelihood with the wrong sign, so it runs away."""
 

@@ -23,7 +23,8 @@ _CANNOT_TELL = (
     "{% if trial.constant_losses or interface != 'watch' %}"  # a watch goes on to follow the loss itself
     "The {{ 'first steps' if interface == 'watch' else 'trial' }} cannot tell whether the run will learn: "
     "{% if trial.constant_losses %}nothing went wrong, but the loss had not yet beaten a constant guess."
-    "{% else %}the value of this loss does not measure progress against a constant guess.{% endif %}{% endif %}"
+    "{% else %}the value of this loss does not measure progress against a constant "
+    "guess.{% endif %}{% endif %}"
 )
 _NOT_GIVEN = (
     "{% if interface == 'python' %}Pass these to have them checked too: {{ missing|join('; ') }}."
@@ -88,7 +89,7 @@ def what_was_not(judge: Judge) -> tuple[str, ...]:
             "If the data is sorted, shuffle it."
         )
     elif search.is_partial:
-        sentences.append(f"Only {search.batches:,} batches were searched for bad values.")
+        sentences.append(f"The search for bad values covered only {search.batches:,} of the batches.")
     if facts.get(Passes):
         sentences += _failed_probes(facts)
     if setup.optimizers:

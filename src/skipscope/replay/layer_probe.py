@@ -59,7 +59,10 @@ class LayerProbe:
             return
         batch = replace(value.batch, count=count) if value.batch and count else value.batch
         numbers = _NUMBERS if self._copied < _PLENTY else _FEWEST_NUMBERS
-        part, channels = _part(batch, tensor.detach(), self._channels.channel_axis(value), numbers)
+        if batch is None and tensor.ndim == 1:  # the features of one example
+            part, channels = _part(None, tensor.detach()[None], 1, numbers)
+        else:
+            part, channels = _part(batch, tensor.detach(), self._channels.channel_axis(value), numbers)
         self._parts[node.key] = value, self._buffer.put(part), channels
         self._copied += part.numel()
         if self.gradients:

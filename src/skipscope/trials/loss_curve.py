@@ -59,12 +59,12 @@ class LossCurve:
 
     @property
     def is_surely_ahead(self) -> bool:
-        """Whether the last third beat the guess by more than noise explains, however little that is."""
+        """Whether the last third beat the guess by more than noise explains."""
         last = self._improvements[-max(len(self.losses) // 3, 2) :]
         fitted = list(dict.fromkeys(self.constants))  # the others are estimated from these
         errors = (stdev(each) / math.sqrt(len(each)) if each[1:] else 0.0 for each in (last, fitted))
         error = math.hypot(next(errors), next(errors) / self.loss_headroom)
-        return self.relative_improvement() > max(_CERTAIN * error, FAINT_IMPROVEMENT / 2)
+        return self.relative_improvement() > max(_CERTAIN * error, FAINT_IMPROVEMENT)
 
     @property
     def is_tied(self) -> bool:

@@ -69,7 +69,9 @@ def _only_pulls_together(losses: LossGraph) -> bool:
     """Whether a loss without data compares two predictions, with no margin at which it would stop."""
     direct = {each.value.node for each in terms_of(list(losses.graph.loss_values), _DISTANCES)}
     pairs = (node.inputs[:2] for node in _comparisons(losses) if node in direct)
-    return not losses.data and any(all(each.weighted and each.shape[1:] for each in pair) for pair in pairs)
+    return not losses.data and any(
+        all(each.weighted and each.requires_grad and each.shape[1:] for each in pair) for pair in pairs
+    )
 
 
 def _picks_actions(node: Node) -> bool:

@@ -107,7 +107,13 @@ class Loop:
         self.collector.before_call(module, args, kwargs)
         if self.runs.latest:
             self.runs.latest.called(module, args, kwargs)
-        if args and not torch.is_grad_enabled() and self._is_starting and (count := _observations(args[0])):
+        if (
+            args
+            and module.training
+            and not torch.is_grad_enabled()
+            and self._is_starting
+            and (count := _observations(args[0]))
+        ):
             self._actions.setdefault(module, Counter())[count] += 1
         return True
 

@@ -116,7 +116,10 @@ class SetupJudge:
         elif error := self.why_unrecorded():
             self._log.fault(f"No pass of the model could be recorded. {error_text(error)}.", error)
         else:
-            self._log.skip("No call of a model was seen. It may use no nn.Module, or was compiled earlier.")
+            self._log.skip(
+                "No pass of the model was seen. It may run inside a custom autograd function, or was "
+                "compiled earlier."
+            )
 
     def evaluated(self, recording: Recording, step: int) -> None:
         """The user has run a pass in eval mode, after this step."""

@@ -25,7 +25,7 @@ from skipscope.replay.recording import Parts, Recording
 from skipscope.replay.replica_setup import ReplicaSetup
 from skipscope.report.phrases import listed
 from skipscope.report.wording import worded_for
-from skipscope.trials.loss_curve import FAINT_IMPROVEMENT, LossCurve
+from skipscope.trials.loss_curve import FAINT_IMPROVEMENT, LossCurve, has_fallen
 from skipscope.trials.loss_graph import LossGraph
 from skipscope.trials.objective_kind import ObjectiveKind
 from skipscope.trials.step_sizes import MeasuredStep
@@ -129,7 +129,8 @@ class StartupCheck:
         self._curve.constants += [fmean(self._curve.constants)] * (steps - len(self._curve.constants))
         if self.examined.verdict in ("at_risk", "failing"):
             self.is_settled = steps >= LOOKS[-1]
-            return self._curve.relative_improvement() > _DOUBT
+            improvement, since = self._curve.relative_improvement(), self._losses[2 * self._looked_at // 3 :]
+            return improvement > _DOUBT or (improvement > -_DOUBT and has_fallen(since))
         looked_well = self.examined.trial.learns and self._curve.relative_improvement() > FAINT_IMPROVEMENT
         # A penalty on the weights falls with them, and the constant guess's loss too.
         self.is_settled = self._curve.is_clear and (looked_well or not self._has_penalty)
