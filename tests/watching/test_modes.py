@@ -36,9 +36,7 @@ def on_the_training_graph(model, optimizer, step):
 
 def after_the_last_step(model, optimizer, step):
     usual(model, optimizer, step)
-    if step == 13:
-        with torch.no_grad():
-            model(HELD_OUT)
+    return step == 13 and torch.no_grad()(model.__call__)(HELD_OUT)
 
 
 def refreshing_the_norms(model, optimizer, step):

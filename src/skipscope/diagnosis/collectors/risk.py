@@ -92,8 +92,8 @@ def _features(network: Network, response: Response) -> dict[str, float]:
     elif is_graph:  # each step averages the noise over a whole graph
         response = replace(response, signal_fraction=max(response.signal_fraction, 1 / 2))
     elif network.has_mild_dropout:  # it is the noise of offsets, which training outgrows
-        fraction = max(response.signal_fraction, network.kept_by_dropout / 4)
-        response = replace(response, signal_fraction=fraction)
+        least = network.kept_by_dropout / (1 if network.is_shallow else 4)
+        response = replace(response, signal_fraction=max(response.signal_fraction, least))
     # Few or small input features slow any network down. That is due to the data, so it is corrected for.
     scale_correction = min(max(_USUAL_INPUT_STD / (network.input_std or 1), 1), 4)
     size_correction = max(_USUAL_INPUT_SIZE / input_size, 1)
