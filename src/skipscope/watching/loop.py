@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 
 from skipscope._utils._torch import compiles_backward, unobserved
 from skipscope._utils.global_state import isolated
-from skipscope.capture.modules import parameters_of
 from skipscope.capture.source import building_line
 from skipscope.diagnosis.collectors.loop import OFTEN, EmptySteps, NoGradient
 from skipscope.diagnosis.locator import Locator
@@ -28,21 +27,21 @@ from skipscope.replay.weight_holders import leaves_of, trainable_ids
 from skipscope.results.records import Sample
 from skipscope.trials.training_setup import BatchId
 from skipscope.watching import non_finite
+from skipscope.watching.actions import Actions
 from skipscope.watching.announcer import Announcer
 from skipscope.watching.finding_log import FindingLog
 from skipscope.watching.hand_updates import HandUpdate, HandUpdates
 from skipscope.watching.interception import Interception
-from skipscope.watching.model_run import ModelRun, weights_of
+from skipscope.watching.model_run import ModelRun
 from skipscope.watching.model_runs import ModelRuns
 from skipscope.watching.optimizer_start import OptimizerStart
+from skipscope.watching.pending_passes import PendingPasses
 from skipscope.watching.summary import Summary
 from skipscope.watching.unstepped import MANY_PASSES, Unstepped
 from skipscope.watching.weight_sample import put_gradient_sum, trained_by
 
 _KEPT_PASSES = 4
 """Of each step's backward passes, so many are recorded at the start."""
-_FEW_OBSERVATIONS, _MANY_ACTIONS = 16, 20
-"""An agent acts on at most so many observations at once, at least so often before the checks."""
 _FIRST_PASSES, _MOST_UNREAD = 36, 256
 """Before any step, each of the first backward passes is read at once. Later ones are read in groups."""
 
@@ -68,9 +67,9 @@ class Loop:
         self.settled_optimizer: Callable[[], Optimizer | None] = lambda: None
         self._scaled: tuple[Tensor, Tensor] | None = None
         self._unread_steps, self._unseen_steps = Counter[ModelRun | None](), Counter[int]()
-        self._lost_batches = self._empty_steps = self._idle_steps = 0
+        self._empty_steps = self._idle_steps = 0
         self._backward_passes = self._passes_since_step = 0
-        self._actions = weakref.WeakKeyDictionary[nn.Module, Counter[int]]()
+        self._actions = Actions()
         self._broken = weakref.WeakSet[ModelRun | FindingLog]()
         """The runs that have had a NaN, or the log while their model has no run."""
         self._is_cut_off = self._has_stepped = self._has_starting_run = False
@@ -85,9 +84,7 @@ class Loop:
         on_direct_use = partial(self.interception.tell_now, "before_direct_use")
         self.collector = PassCollector(self._buffer, self._recorder, listens, on_direct_use)
         self._hand = HandUpdates(self._buffer, self._restart)
-        self._left_over: list[BackwardPass] = []
-        """Those of other models, which the latest step has left for their own optimisers."""
-        self._passes: list[BackwardPass] = []
+        self._passes = PendingPasses()
         self._unstepped, self._scaled = Unstepped(self.log), None
 
     @property
@@ -107,14 +104,8 @@ class Loop:
         self.collector.before_call(module, args, kwargs)
         if self.runs.latest:
             self.runs.latest.called(module, args, kwargs)
-        if (
-            args
-            and module.training
-            and not torch.is_grad_enabled()
-            and self._is_starting
-            and (count := _observations(args[0]))
-        ):
-            self._actions.setdefault(module, Counter())[count] += 1
+        if not torch.is_grad_enabled() and self._is_starting:
+            self._actions.called_without_gradients(module, args)
         return True
 
     def after_call(self, args: tuple[Any, ...], result: Any) -> None:
@@ -166,7 +157,7 @@ class Loop:
         if gradient is not None:
             gradient = next(iter(_tensors_among(gradient)), None)
         current = self.collector.end_pass(losses, scaled, gradient)
-        current.returns_gradients, self._left_over = returns_gradients, []
+        current.returns_gradients, self._passes.left_over = returns_gradients, []
         if current.record and compiles_backward():  # which would compile the hooks too
             self._recorder.first_rows.close()
         if self._passes and not current.has_loss and self._passes[-1].has_loss:
@@ -214,23 +205,20 @@ class Loop:
             elif len(self._passes) >= MANY_PASSES:
                 self._drop_passes()
             return
-        weights = (each for module in first.modes for each in parameters_of(module))
-        sees_zeros = is_starting and self._had_gradient
-        if not first.modes or any(
-            has_gradient(each) if sees_zeros else each.grad is not None for each in weights
-        ):
+        if not self._passes.are_cleared(sees_zeros=is_starting and self._had_gradient):
             return
         if is_starting and not self._is_cut_off:
             self.collector.batches.transfer()
-            self._lost_batches += 0 if current.repeats(first) else len(self._passes)
+            self._passes.lost_batches += 0 if current.repeats(first) else len(self._passes)
         self._drop_passes()
 
     def _drop_passes(self) -> None:
-        self._passes = []
+        self._passes.clear()
         self._recorder.keeps_passes |= not self.runs or self._collects
 
     def _restart(self) -> None:
-        self._passes, self._lost_batches = [], 0
+        self._passes.clear()
+        self._passes.lost_batches = 0
         self._recorder.restart()
 
     def after_backward(self, inputs: Any = (), gradients: Any = ()) -> None:
@@ -332,10 +320,8 @@ class Loop:
             return
         if self._hand.pending:
             self._hand.optimizer_stepped()
-        passes, lost_batches = self._passes or self._left_over, self._lost_batches
-        self._passes, self._lost_batches, self._passes_since_step, self._has_stepped = [], 0, 0, True
-        if self._left_over or (passes[1:] and not passes[0].modes.keys() <= passes[-1].modes.keys()):
-            passes = self._own_passes(passes, optimizer)
+        passes, lost_batches = self._passes.take(optimizer)
+        self._passes_since_step, self._has_stepped = 0, True
         if self.runs.starts and optimizer in self.runs.starts:
             self._assign(optimizer, passes)
         if (run := self.runs.owners.get(optimizer)) is None:
@@ -348,7 +334,7 @@ class Loop:
             run.log.observe("run", NoGradient(), run.steps)
         if run.steps and self.runs.latest and self.runs.latest is not run:
             run.alternate_with(self.runs.latest)
-        if (is_starting := run.is_starting) and self._acts(run, passes[0]):
+        if (is_starting := run.is_starting) and self._actions.are_many(run.trains_module, passes[0].count):
             run.objective.note_acting()
         if passes[0].returns_gradients:  # none are added to those of the last step
             run.gradients = None
@@ -364,14 +350,6 @@ class Loop:
         if self._may_use_weights_directly:
             self.collector.expect_direct_use()
         self._on_step(run.steps)
-
-    def _own_passes(self, passes: list[BackwardPass], optimizer: Optimizer) -> list[BackwardPass]:
-        """Several models may each pass backward before any of them steps."""
-        trained = weights_of(optimizer)
-        own = [each for each in passes if not each.modes or not trained.isdisjoint(map(id, each.weights))]
-        own = own or ([] if self._left_over else passes)
-        self._left_over = [each for each in passes if each not in own]
-        return own
 
     def _has_skipped(self, optimizer: Optimizer) -> bool:
         """A GradScaler leaves it to a fused optimiser to skip a step. That is only read during a start."""
@@ -401,7 +379,7 @@ class Loop:
     def _read_device(self) -> None:
         self._unread_steps.clear()
         self._buffer.fetch()
-        if not (self._passes or self._left_over or self.collector.called):
+        if not (self._passes or self._passes.left_over or self.collector.called):
             self.collector.batches.clear()
         for run in self.runs.active:
             if not (run.is_starting or run in self._broken):
@@ -419,12 +397,6 @@ class Loop:
         """The loop goes on, although it is known not to train."""
         self._idle_steps += 1
         self._on_step(self._idle_steps)
-
-    def _acts(self, run: ModelRun, first: BackwardPass) -> bool:
-        """Whether it has often been called without gradients, on far fewer inputs than it trains on."""
-        own = [counts for module, counts in self._actions.items() if run.trains_module(module)]
-        few = (calls for counts in own for count, calls in counts.items() if 2 * count < first.count)
-        return sum(few) >= _MANY_ACTIONS
 
     def _assign(self, optimizer: Optimizer, passes: list[BackwardPass]) -> None:
         """A new optimiser starts a run, or joins that of one which has just used the same gradients."""
@@ -529,11 +501,3 @@ def _values(given: Any) -> Sequence[Any]:
 
 def _tensors_among(given: Any) -> list[Tensor]:
     return [each for each in _values(given) if isinstance(each, Tensor)]
-
-
-def _observations(given: Any) -> int | None:
-    """How many a model's input holds, if it may be what an agent acts on."""
-    if not isinstance(given, Tensor) or not (given.is_floating_point() or given.dtype == torch.uint8):
-        return None
-    count = 1 if given.ndim < 2 else len(given)
-    return count if count <= _FEW_OBSERVATIONS else None

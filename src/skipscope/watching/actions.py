@@ -1,0 +1,32 @@
+"""Tells an agent, which makes its own data, by how often it is asked about a few observations."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_FEW_OBSERVATIONS, _MANY_ACTIONS = 16, 20
+"""An agent acts on at most so many observations at once, at least so often before the checks."""
+
+
+class Actions:
+    def __init__(self) -> None:
+        self._calls = weakref.WeakKeyDictionary[nn.Module, Counter[int]]()
+        """By the number of observations."""
+
+    def called_without_gradients(self, module: nn.Module, args: Sequence[Any]) -> None:
+        """A call in eval mode is more probably a validation."""
+        given = args[0] if args and module.training else None
+        if isinstance(given, Tensor) and (given.is_floating_point() or given.dtype == torch.uint8):
+            count = 1 if given.ndim < 2 else len(given)
+            if count <= _FEW_OBSERVATIONS:
+                self._calls.setdefault(module, Counter())[count] += 1
+
+    def are_many(self, is_own: Callable[[nn.Module], bool], examples: int) -> bool:
+        """Whether a run's modules have often been called on far fewer inputs than it trains on."""
+        own = [counts for module, counts in self._calls.items() if is_own(module)]
+        few = (calls for counts in own for count, calls in counts.items() if 2 * count < examples)
+        return sum(few) >= _MANY_ACTIONS
