@@ -85,6 +85,16 @@ def target_network():
     return Net(run, online=online, target=copy.deepcopy(online)), {}
 
 
+def target_not_detached():
+    def run(x, online, target):
+        return online(x)[:, 0], x[:, 20] + 0.9 * target(x.roll(1, 1)).amax(1)
+
+    online = dense()
+    model = Net(run, online=online, target=copy.deepcopy(online))
+    optimizer = torch.optim.Adam(online.parameters())
+    return model, {"loss": lambda values, labels: F.mse_loss(*values), "optimizer": optimizer}
+
+
 def trained_head():
     model = trained()
     model[-1].weight.data *= 8

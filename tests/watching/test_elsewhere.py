@@ -15,7 +15,7 @@ from torch import nn, optim
 from torch.utils.data import DataLoader
 
 import skipscope
-from skipscope.watching.children import Options
+from skipscope.watching.options import Options
 from tests.watching.loops import codes, hooks
 from tests.watching.test_ways import by_hand
 

@@ -42,6 +42,12 @@ def q_learning(model, frozen, number):
     return F.smooth_l1_loss(model(states).gather(1, actions[:, None])[:, 0], target)
 
 
+def target_with_gradient(model, frozen, number):
+    states, actions = batch()
+    target = states[:, 0] + 0.99 * frozen.requires_grad_()(states.roll(1, 1)).max(1).values
+    return F.smooth_l1_loss(model(states).gather(1, actions[:, None])[:, 0], target)
+
+
 def preference(model, frozen, number):
     inputs, labels = batch()
     with torch.no_grad():
@@ -87,6 +93,7 @@ def distilled(model, frozen, number, teacher=nn.Linear(8, 4).requires_grad_(Fals
     ("loss", "kind", "is_judged"),
     [
         (q_learning, "value-learning", False),
+        (target_with_gradient, "value-learning", False),
         (preference, "preference", True),
         (slope, "derivative-based", True),
         (contrastive, "contrastive", True),

@@ -1,5 +1,6 @@
 """Training is seen without an optimiser, without a call of a module, and in any number of models."""
 
+import copy
 import gc
 import weakref
 from functools import partial
@@ -305,3 +306,18 @@ def test_any_number_of_models_is_judged_and_freed_and_the_report_stays_short(mon
         "net #16, net #17, net #18 and 2 more, 12 steps each" in text and text.count("stale_gradients") == 1
     )
     assert run.report.to_html().count("<section") == 6
+
+
+@pytest.mark.parametrize("is_averaged", [True, False])
+def test_short_runs_have_learned_if_later_copies_start_from_them(is_averaged):
+    torch.manual_seed(0)
+    shared = mlp()
+    with skipscope.watch() as run:
+        for rate in (0.003, 0.003, 0.5, 0.5):
+            net = copy.deepcopy(shared)
+            optimizer = optim.SGD(net.parameters(), rate)
+            for step in range(30):
+                usual(net, optimizer, step)
+            if is_averaged:
+                shared.load_state_dict(net.state_dict())
+    assert [each.verdict == "healthy" for each in run.report.models] == [is_averaged] * 2 + [True] * 2

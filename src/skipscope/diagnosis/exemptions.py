@@ -31,10 +31,13 @@ from skipscope.diagnosis.rules.network import (
 )
 from skipscope.diagnosis.rules.optimiser import low_precision, lr_too_low, not_updated
 from skipscope.graph.layers import weight_layer
+from skipscope.graph.nodes import ancestors
 from skipscope.graph.topology import restores_input
 from skipscope.graph.trained import structure, trained_parameters
 from skipscope.results.records import Severity
 from skipscope.trials.loss_curve import CLEAR_IMPROVEMENT
+from skipscope.trials.loss_graph import LossGraph
+from skipscope.trials.objective_kind import moving_targets
 from skipscope.trials.result import TrialResult
 
 _NORMALISED_RMS = 0.5
@@ -137,6 +140,13 @@ def target_network(fault: Fault) -> bool:
         torch.cosine_similarity(each.flatten().float(), largest.flatten().float(), 0) > 1 / 2
         for each in twins
     )
+
+
+@_exempts(not_updated.LEFT_OUT, at_most="note")
+def target_not_detached(fault: Fault, network: Network) -> bool:
+    """The weights only make the targets, as a target network's do. Their gradient is wasted, and harmless."""
+    behind = ancestors(moving_targets(LossGraph(network.graph, {})))
+    return set(fault.values["names"]) <= {each.parameter for each in behind} and fault.harm != Harm.FATAL
 
 
 @_exempts(oversized_head.CHECK)

@@ -58,6 +58,10 @@ class LossCurve:
         return self.relative_improvement() > CLEAR_IMPROVEMENT
 
     @property
+    def starts_ahead(self) -> bool:
+        return self.constants[0] - self.losses[0] > CLEAR_IMPROVEMENT * self.loss_headroom
+
+    @property
     def is_surely_ahead(self) -> bool:
         """Whether the last third beat the guess by more than noise explains."""
         last = self._improvements[-max(len(self.losses) // 3, 2) :]

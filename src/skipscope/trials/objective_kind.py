@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from enum import StrEnum
 
 import torch
@@ -17,6 +17,7 @@ _SHARED_SHAPES = 0.6
 """A model is a copy of the trained one if so many of its weight matrices have a twin there."""
 _OF_A_MARGIN = "log_sigmoid", "sigmoid", "softplus", "relu"
 _DISTANCES = "pow", "square", "abs", "norm", "vector_norm"
+_SELECTIONS = ops.MOVES | ops.LOOKUPS | {"masked_select"}
 _NORMALISED = "normalize", "div", "log", "log_softmax"
 
 
@@ -41,6 +42,10 @@ class ObjectiveKind(StrEnum):
         return self.must_beat_constant or self in (self.PREFERENCE, self.DERIVATIVES)
 
     @property
+    def is_reinforcement(self) -> bool:
+        return self in (self.VALUE_LEARNING, self.POLICY_GRADIENT)
+
+    @property
     def learns_embeddings(self) -> bool:
         return self in (self.CONTRASTIVE, self.SELF_DISTILLED)
 
@@ -52,9 +57,8 @@ def kind_of(graph: Graph, *, acts: bool = False) -> ObjectiveKind:
         return ObjectiveKind.POLICY_GRADIENT
     if any(map(_is_preference, losses.nodes)):
         return ObjectiveKind.PREFERENCE
-    if targets := list(_moving_targets(losses)):
-        are_values = all(each.shape and math.prod(each.shape) == each.shape[0] for each in targets)
-        are_values |= any(map(_picks_actions, losses.nodes))
+    if targets := list(moving_targets(losses)):
+        are_values = all(map(_is_one_each, targets)) or any(map(_picks_actions, losses.nodes))
         return ObjectiveKind.VALUE_LEARNING if acts or are_values else ObjectiveKind.SELF_DISTILLED
     if acts:
         return ObjectiveKind.VALUE_LEARNING
@@ -92,16 +96,37 @@ def _is_preference(node: Node) -> bool:
     return False
 
 
-def _moving_targets(losses: LossGraph) -> Iterator[Value]:
+def moving_targets(losses: LossGraph) -> Iterator[Value]:
     """Those that the trained model has made itself, or that a copy of it has."""
     own = _matrices(ancestors(losses.graph.loss_values, lambda each: not each.requires_grad))
     pairs = (node.inputs[:2] for node in _comparisons(losses) if node.outputs[0].requires_grad)
-    for target in (each for pair in pairs for each in pair if each.varies and not each.requires_grad):
+    targets = (each for pair in pairs for each in pair if _is_target(each, pair))
+    for target in map(_before_selection, targets):
         behind = ancestors([target])
         origins = (origin.shapes for each in ancestors([target], is_prediction) for origin in each.origins)
         for shapes in filter(None, [_matrices(behind) if target.weighted else None, *map(Counter, origins)]):
             if (shapes & own).total() > _SHARED_SHAPES * shapes.total():
                 yield target
+
+
+def _is_target(value: Value, pair: Sequence[Value]) -> bool:
+    """A reward plus a predicted value is one, even if it was not detached."""
+    if not value.requires_grad:
+        return value.varies
+    terms = value.node.inputs if value.node and value.node.op == "add" else ()
+    has_reward = any(each.varies and not each.weighted for each in terms)
+    return has_reward and all(each.requires_grad and _is_one_each(each) for each in pair)
+
+
+def _is_one_each(value: Value) -> bool:
+    return bool(value.shape) and math.prod(value.shape) == value.shape[0]
+
+
+def _before_selection(value: Value) -> Value:
+    """Data that predictions have only selected, such as the labels of hard examples, are still data."""
+    while (node := value.node) and node.inputs and node.op in _SELECTIONS:
+        value = node.inputs[0]
+    return value
 
 
 def _matrices(values: Iterable[Value]) -> Counter[tuple[int, ...]]:

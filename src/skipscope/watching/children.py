@@ -11,10 +11,11 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from skipscope._utils.imports import SeparateImports, after_import
 from skipscope._utils.wrapping import wrapped
+from skipscope.watching.options import Options
 
 if TYPE_CHECKING:
     from skipscope.watching.side_watch import ChildWatch
@@ -22,26 +23,6 @@ if TYPE_CHECKING:
 Function = Callable[..., Any]
 
 _ATTRIBUTE = "_skipscope_options"
-_IN_SPAWNED = """
-try:
-    from skipscope.watching.children import follow_spawned
-    follow_spawned(*options)
-except Exception:
-    pass
-"""
-"""A child that cannot import skipscope must run as it would unwatched."""
-
-
-class Options(NamedTuple):
-    steps: int | None
-    every: int
-    ignored: tuple[str, ...]
-    folder: str = ""
-    """Where a child leaves its summary."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A spawned child inherits nothing but its `Process`, which `multiprocessing` sends to it."""
-        return exec, (_IN_SPAWNED, {"options": tuple(self)})
 
 
 @contextmanager

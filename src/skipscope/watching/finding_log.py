@@ -9,7 +9,7 @@ from skipscope.diagnosis.collectors.loop import Recovery
 from skipscope.diagnosis.coverage import what_was_ignored
 from skipscope.diagnosis.facts import Facts
 from skipscope.diagnosis.findings import finding_of
-from skipscope.diagnosis.judge import Judged, faults_in, in_a_run, regraded, stops_learning
+from skipscope.diagnosis.judge import Judged, faults_in, in_a_run, is_mistake, regraded, stops_learning
 from skipscope.diagnosis.locator import Locator
 from skipscope.errors import SkipscopeError, error_text, raise_if_from_signal
 from skipscope.report.wording import worded_for
@@ -73,6 +73,12 @@ class FindingLog:
         if self._warning and (self._found["run"][self._warning.code].step or 0) >= since:
             code, self._warning = self._warning.code, None
             self._withdraw(self._found["run"].pop(code), step)
+
+    def withdraw_forecasts(self, step: int) -> None:
+        """The run has learned after all. What was found to be a mistake, or failing, stands."""
+        found = self._found["start"]
+        for each in [each for each in found.values() if each.severity == "at_risk" and not is_mistake(each)]:
+            self._withdraw(found.pop(each.code), step)
 
     @property
     def _has_early_fault(self) -> bool:

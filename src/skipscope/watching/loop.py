@@ -490,7 +490,7 @@ class Loop:
             self._unstepped.judge()
             for run in self.runs:
                 run.note_mode(run.modes.ended())
-                run.setup.finish(is_whole_run=is_whole_run)
+                self.runs.finish(run, is_whole_run=is_whole_run)
 
 
 def _values(given: Any) -> Sequence[Any]:

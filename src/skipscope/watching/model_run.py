@@ -5,7 +5,7 @@ A step is *taken* as the loop takes it, and *judged* once its numbers have been 
 
 import math
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from skipscope.capture.modules import parameters_of, unwrapped
+from skipscope.diagnosis.check import Part
 from skipscope.diagnosis.collectors.loop import OFTEN, NoGradient, SameSide, WrongMode
 from skipscope.diagnosis.collectors.trial import FIRST_TRIAL
 from skipscope.diagnosis.locator import Locator
@@ -61,6 +62,7 @@ class ModelRun:
         self.name = name
         self.has_layers = any(each.numel() > 1 for each in first.weights)
         """False for bare scalars, whose set-up needs no check."""
+        self._shapes = tuple(each.shape for each in first.weights)
         self.trains: list[frozenset[int]] = []
         """For each optimiser, the ids of its weights."""
         self.alternates = False
@@ -88,6 +90,12 @@ class ModelRun:
     @property
     def optimizers(self) -> list[Optimizer]:
         return [optimizer for reference in self._optimizers if (optimizer := reference())]
+
+    @property
+    def design(self) -> Hashable:
+        """The same for copies of a model whose optimisers one line has built."""
+        line = self.log.locator.lines.get(Part.OPTIMIZER)
+        return self._shapes, line and (line.file, line.number)
 
     @property
     def has_modules(self) -> bool:

@@ -12,6 +12,7 @@ from skipscope.diagnosis.judge import verdict_of
 from skipscope.graph.nodes import Line
 from skipscope.watching.model_run import ModelRun, weights_of
 from skipscope.watching.optimizer_start import OptimizerStart
+from skipscope.watching.rounds import Rounds
 from skipscope.watching.summary import Summary
 
 _IDLE_STEPS = 200
@@ -38,7 +39,7 @@ class ModelRuns(list[ModelRun]):
         self.without_loss: set[ModelRun] = set()
         self._stepping: weakref.ref[Optimizer] | None = None
         self._steps, self._by_number = 0, weakref.WeakValueDictionary[int, ModelRun]()
-        self._over, self._numbers_over = Summary(), list[int]()
+        self._over, self._numbers_over, self._rounds = Summary(), list[int](), Rounds()
 
     @property
     def is_in_step(self) -> bool:
@@ -102,9 +103,14 @@ class ModelRuns(list[ModelRun]):
             if each is not self.latest and (is_idle or not each.optimizers):
                 yield each
 
+    def finish(self, run: ModelRun, *, is_whole_run: bool = False) -> None:
+        run.setup.finish(is_whole_run=is_whole_run)
+        if run in self.active:
+            self._rounds.add(self.numbers[run], run)
+
     def retire(self, run: ModelRun) -> None:
         """Its start is judged, so that its weights and their copies can be freed."""
-        run.setup.finish()
+        self.finish(run)
         run.setup.release()
         self.active.pop(run, None)
         idle = [each for each in self if not (each in self.active or each.optimizers or each is self.latest)]
@@ -125,7 +131,9 @@ class ModelRuns(list[ModelRun]):
         models = dict(
             zip((*self._numbers_over, *map(self.numbers.__getitem__, self)), whole.models, strict=True)
         )
-        return replace(whole, models=tuple(models[each] for each in sorted(models)))
+        return replace(
+            whole, models=tuple(self._rounds.revised(each, models[each]) for each in sorted(models))
+        )
 
     def _summary_of(self, run: ModelRun) -> Summary:
         model, has_loss = run.summary(), run not in self.without_loss

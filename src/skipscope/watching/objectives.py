@@ -13,7 +13,6 @@ from skipscope.replay.recording import Recording
 from skipscope.trials.objective_kind import ObjectiveKind, kind_of
 
 Kind = ObjectiveKind
-_REINFORCEMENT = Kind.VALUE_LEARNING, Kind.POLICY_GRADIENT
 
 
 class RunObjective:
@@ -73,7 +72,7 @@ class RunObjective:
         return not self._downstream.isdisjoint(other._own)
 
     def _update(self) -> None:
-        is_acting = any(each._acts or each._alone in _REINFORCEMENT for each in self.partners)
+        is_acting = any(each._acts or each._alone.is_reinforcement for each in self.partners)
         for each in self.partners:
             is_scored = any(map(each._is_scored_by, self.partners))
             if is_acting:

@@ -12,9 +12,9 @@ from threading import current_thread
 from skipscope.diagnosis.collectors.trial import FIRST_TRIAL
 from skipscope.results.serialization import strict_json
 from skipscope.watching.announcer import Announcer
-from skipscope.watching.children import Options
 from skipscope.watching.interception import Interception
 from skipscope.watching.loop import Loop
+from skipscope.watching.options import Options
 from skipscope.watching.patches import Patches
 from skipscope.watching.summary import Summary
 

@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Any
 
 from skipscope.watching.announcer import Announcer
-from skipscope.watching.children import Options
 from skipscope.watching.interception import Interception
+from skipscope.watching.options import Options
 from skipscope.watching.side_watch import News, SideWatch
 from skipscope.watching.summary import Summary
 

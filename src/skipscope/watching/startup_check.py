@@ -68,6 +68,8 @@ class Outcome(NamedTuple):
     learns: bool = False
     """The trial says so."""
     any_fall_is_progress: bool = False
+    starts_ahead: bool = False
+    """Its first weights clearly beat a constant guess."""
 
 
 class StartupCheck:
@@ -241,6 +243,7 @@ class StartupCheck:
             has_checked_optimizer=has_checked_optimizer(judge),
             learns=trial is not None and trial.learns,
             any_fall_is_progress=any_fall_is_progress(judge.facts) or has_checked_loss(judge),
+            starts_ahead=self._curve is not None and self._curve.starts_ahead,
         )
 
     @property

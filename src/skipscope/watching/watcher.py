@@ -13,9 +13,10 @@ from skipscope.errors import InputError
 from skipscope.results import WatchReport
 from skipscope.results.records import Finding, Sample, Verdict
 from skipscope.watching.announcer import Announcer
-from skipscope.watching.children import Options, following_children
+from skipscope.watching.children import following_children
 from skipscope.watching.loop import Loop
 from skipscope.watching.model_run import ModelRun
+from skipscope.watching.options import Options
 from skipscope.watching.outputs import Callback, Outputs
 from skipscope.watching.patches import Patches
 from skipscope.watching.side_watches import SideWatches

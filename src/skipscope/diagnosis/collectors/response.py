@@ -152,7 +152,8 @@ class Probe:
         gradient = entry.batch.split(_detached(gradient).reshape(entry.shape)) * real
         if not (size := rms(gradient)):
             return None
-        norms = (gradient / size).reshape(count, -1).square().mean(1) / real.reshape(count, -1).mean(1)
+        unit = gradient / gradient.abs().amax()  # `size` may be too small for the gradient's type
+        norms = (unit / rms(unit)).reshape(count, -1).square().mean(1) / real.reshape(count, -1).mean(1)
         has_state = any(each.weighted for each in entry.node.inputs)
         return _Gain(math.sqrt(gradient.numel()) * size * _std(signal, real), norms.cpu(), has_state)
 

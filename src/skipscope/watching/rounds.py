@@ -1,0 +1,36 @@
+"""Credits short runs with what later ones inherit from them, as in the rounds of federated learning."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import replace
+
+from skipscope.diagnosis.judge import verdict_of
+from skipscope.results.reports import WatchedModel
+from skipscope.watching.finding_log import FindingLog
+from skipscope.watching.model_run import ModelRun
+from skipscope.watching.startup_check import LOOKS
+
+
+class Rounds:
+    """A run that is far ahead of a constant guess at its first step has its weights from earlier runs.
+
+    Those are the runs of the same design that were not yet ahead at theirs.
+    """
+
+    def __init__(self) -> None:
+        self._waiting = defaultdict[Hashable, dict[int, FindingLog]](dict)
+        self._credited: dict[int, FindingLog] = {}
+
+    def add(self, number: int, run: ModelRun) -> None:
+        """Its start has been judged."""
+        if run.setup.found.starts_ahead:
+            for earlier, log in self._waiting.pop(run.design, {}).items():
+                log.withdraw_forecasts(run.steps - 1)
+                self._credited[earlier] = log
+        elif run.is_abandoned and run.steps < LOOKS[1]:
+            self._waiting[run.design][number] = run.log
+
+    def revised(self, number: int, model: WatchedModel) -> WatchedModel:
+        if (log := self._credited.get(number)) is None:
+            return model
+        return replace(model, findings=log.findings, verdict=verdict_of(log.findings, can_tell=True))
