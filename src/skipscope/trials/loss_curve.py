@@ -31,6 +31,11 @@ def has_fallen(losses: Sequence[float]) -> bool:
     return False
 
 
+def still_falls(losses: Sequence[float]) -> bool:
+    """Whether it has gone on falling after the first third, by when a constant is learned."""
+    return has_fallen(losses[len(losses) // 3 :])
+
+
 def _noise(losses: Sequence[float]) -> float:
     """Their standard deviation about a trend. Neighbours differ by 2σ/√π on average."""
     return fmean(abs(second - first) for first, second in pairwise(losses)) * math.sqrt(math.pi) / 2

@@ -24,7 +24,7 @@ from skipscope.replay.pass_recorder import Evaluation, PassRecorder
 from skipscope.replay.recording import Recording
 from skipscope.results.records import Sample
 from skipscope.results.reports import WatchedModel
-from skipscope.trials.loss_curve import LEAD, has_fallen
+from skipscope.trials.loss_curve import LEAD, has_fallen, still_falls
 from skipscope.trials.step_sizes import STRIDE
 from skipscope.watching.divergence import Divergence
 from skipscope.watching.finding_log import FindingLog
@@ -124,7 +124,7 @@ class ModelRun:
         means = [mean for _, mean, _ in self.history.losses]
         if found.any_fall_is_progress:
             return found.learns or has_fallen(means)
-        least = LEAD if has_fallen(means[len(means) // 3 :]) else _CLEAR_FALL  # a constant is soon learned
+        least = LEAD if still_falls(means) else _CLEAR_FALL
         return found.learns or loss.smoothed < loss.first - least * abs(loss.first)
 
     @property

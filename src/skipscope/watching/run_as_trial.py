@@ -18,7 +18,14 @@ from skipscope.diagnosis.collectors.trial import BUDGET, FIRST_TRIAL, STAGE, Tak
 from skipscope.diagnosis.examine import Examination, examine
 from skipscope.diagnosis.facts import Facts
 from skipscope.trials.constant_guess import ConstantGuess
-from skipscope.trials.loss_curve import CLEAR_IMPROVEMENT, FAINT_IMPROVEMENT, LEAD, LossCurve, has_fallen
+from skipscope.trials.loss_curve import (
+    CLEAR_IMPROVEMENT,
+    FAINT_IMPROVEMENT,
+    LEAD,
+    LossCurve,
+    has_fallen,
+    still_falls,
+)
 from skipscope.trials.objective_kind import ObjectiveKind
 from skipscope.trials.result import TrialResult
 from skipscope.trials.step_sizes import MeasuredStep
@@ -120,12 +127,11 @@ class RunAsTrial:
         """
         if (curve := self.curve) is None or len(self.losses) <= BUDGET or curve.has_risen:
             return False
-        if (
-            result.features["small_update"]
-            or result.first_update > LARGE_UPDATE
-            or suspicion(start, has_failed=True)
-        ):
+        if result.features["small_update"] or result.first_update > LARGE_UPDATE:
             return False
+        if suspicion(start, has_failed=True):  # a poor start, which the run may be leaving behind
+            is_ahead = curve.is_surely_ahead and curve.relative_improvement() > 2 * LEAD
+            return is_ahead and still_falls(self.losses)
         is_level = has_fallen(self.losses) and curve.relative_improvement() > -LEAD
         return curve.is_surely_ahead or (is_level and use_of_inputs(end(), curve) > CLEAR_IMPROVEMENT)
 
