@@ -68,16 +68,11 @@ def verdict_by_steps(start: Facts, first_update: float) -> Verdict | None:
     return "at_risk" if travel < LEAST_TRAVEL or first_update > _DESTRUCTIVE_UPDATE else None
 
 
-def verdict_without_guess(
-    start: Facts, end: Facts, losses: list[float], first_update: float
-) -> Verdict | None:
-    """Trained weights are often tuned very gently. A reward is not seen, but its surrogate may be learned."""
+def verdict_without_guess(start: Facts, losses: list[float], first_update: float) -> Verdict | None:
+    """Trained weights are often tuned very gently."""
     is_gentle = start[Network].is_trained and _FAINT_UPDATE < first_update < _GENTLE_UPDATE
     if not is_gentle and (verdict := verdict_by_steps(start, first_update)):
         return verdict
-    if start[ObjectiveKind].is_reinforcement:  # its batches differ too much to be compared
-        before, after = (each[Network].profile.loss for each in (start, end))
-        return "healthy" if before is not None and after is not None and after < before else None
     return "healthy" if any_fall_is_progress(start) and has_fallen(losses) else None
 
 
