@@ -1,6 +1,7 @@
 """Each kind of objective is known from its graph, and judged by what progress means for it."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -275,3 +276,25 @@ def test_a_loss_may_rise_because_a_weight_in_it_does(is_weight, found):
         return F.cross_entropy(logits, torch.where(torch.rand(32) < share, labels.roll(1), labels))
 
     assert codes(trained(loss, steps=210, rate=0.02)) == found
+
+
+def test_inputs_of_very_different_sizes_are_no_chaos_behind_a_norm():
+    def of_uneven_states(model, frozen, number):
+        if number == 0:
+            nn.init.zeros_(model[0].bias)
+        states, actions = batch(128)
+        states = states * 10 ** (-2 * torch.rand(128, 1))
+        target = 1 + 0.99 * frozen(states.roll(1, 1)).amax(1)
+        return F.mse_loss(model(states).gather(1, actions[:, None])[:, 0], target)
+
+    run = trained(of_uneven_states, rate=3e-5, middle=partial(nn.LayerNorm, eps=1e-8))
+    assert (run.verdict, codes(run)) == ("healthy", [])
+
+
+@pytest.mark.parametrize(("rate", "found"), [(0.08, []), (0.5, ["lr_too_high"])])
+def test_an_agent_may_take_large_steps_that_leave_some_of_its_weights(rate, found):
+    def towards_reward(model, frozen, number):
+        states, actions = batch()
+        return F.mse_loss(model(states).gather(1, actions[:, None])[:, 0], 5 + frozen(states).amax(1))
+
+    assert codes(trained(towards_reward, rate=rate)) == found

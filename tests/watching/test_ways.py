@@ -321,3 +321,44 @@ def test_short_runs_have_learned_if_later_copies_start_from_them(is_averaged):
             if is_averaged:
                 shared.load_state_dict(net.state_dict())
     assert [each.verdict == "healthy" for each in run.report.models] == [is_averaged] * 2 + [True] * 2
+
+
+class CausalLayer(nn.TransformerEncoderLayer):
+    def forward(self, x):
+        return super().forward(x, nn.Transformer.generate_square_subsequent_mask(len(x)))
+
+
+class Table(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.logits = nn.Parameter(torch.zeros(12, 12))
+
+    def forward(self, ids):
+        return self.logits[ids]
+
+
+@pytest.mark.parametrize(("time_axis", "found"), [(0, []), (1, ["batch_mixing"])])
+def test_attention_may_take_the_sequence_first(time_axis, found):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(12, 16), CausalLayer(16, 2, 32, 0), nn.Linear(16, 12))
+    optimizer = optim.Adam(model.parameters(), 0.01)
+    with skipscope.watch() as run:
+        for _ in range(40):
+            text = (torch.randint(12, (20,)) + torch.arange(11)[:, None]) % 12
+            inputs, labels = (each.movedim(0, time_axis) for each in (text[:-1], text[1:]))
+            optimizer.zero_grad()
+            F.cross_entropy(model(inputs).flatten(0, 1), labels.flatten()).backward()
+            optimizer.step()
+    assert codes(run) == found
+
+
+def test_weights_that_all_start_at_zero_take_steps_of_a_useful_size():
+    torch.manual_seed(0)
+    model = Table()
+    optimizer = optim.Adam(model.parameters(), 0.02)
+    with skipscope.watch() as run:
+        for ids in torch.randint(12, (60, 32)):
+            optimizer.zero_grad()
+            F.cross_entropy(model(ids), (ids + 1) % 12).backward()
+            optimizer.step()
+    assert (run.verdict, codes(run)) == ("healthy", [])

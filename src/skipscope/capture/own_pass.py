@@ -18,7 +18,7 @@ from skipscope.capture.outputs import Returned, own_losses, per_input, scored_by
 from skipscope.capture.recorder import Recorder, reads_number
 from skipscope.capture.rows import leading_to, name_rows
 from skipscope.capture.state.backup import back_up_now
-from skipscope.capture.tracker import Observer, Tracker
+from skipscope.capture.tracker import REPLAYS_ATTENTION, Observer, Tracker
 from skipscope.errors import InputError, ModelError, SkipscopeError, is_out_of_memory
 from skipscope.graph import Graph, ModuleCall, Node, Value, ops
 from skipscope.graph.nodes import LOSS, substitute
@@ -182,7 +182,7 @@ class _OwnPass(Recorder):
     def _check_batch_axis(self, node: Node) -> None:
         if self.varied and reads_one_input(node):
             raise InputError(f"The inputs, of shape {self.sources[0].shape}, have no batch axis. {TOO_FEW}")
-        if not self.axis_settled and node.op in ops.SEQUENCES:
+        if not self.axis_settled and (node.op in ops.SEQUENCES or REPLAYS_ATTENTION.get()):
             self.axis_settled = True
             if reads_sequence_first(node, self.sources[0]):
                 raise _SequenceFirstError

@@ -35,6 +35,7 @@ class Recorder(TorchFunctionMode):
         if (node := self._begin(func, args, kwargs)) is None:
             return func(*args, **kwargs)
         if node.op == "multi_head_attention_forward":
+            node.inputs[0].is_query = True
             with self:
                 return _torch.decomposed_attention(*args, **kwargs)
         result = self._compute(node, args, kwargs)

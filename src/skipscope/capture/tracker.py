@@ -13,7 +13,7 @@ from torch import Tensor
 from skipscope._utils._torch import in_custom_function, version, view_base, without_dispatch_modes
 from skipscope.capture.axes import follow
 from skipscope.capture.source import running_line
-from skipscope.graph import ModuleCall, Node, Value, ops
+from skipscope.graph import BatchAxis, ModuleCall, Node, Value, ops
 from skipscope.graph.nodes import Line
 
 Observer = Callable[[Value, Tensor], None]
@@ -22,6 +22,8 @@ Reference = Callable[[], Tensor | None]
 
 REPLAYED_LINE = ContextVar[Line | None]("replayed_line", default=None)
 """While a record is run in place of the user's code, the line for which its operation stands."""
+REPLAYS_ATTENTION = ContextVar("replays_attention", default=False)
+"""Whether that operation reads a query, since a record holds only the parts of PyTorch's attention."""
 
 
 class _Binding(NamedTuple):
@@ -108,13 +110,16 @@ class Tracker:
         kind = node.module, node.op, parameters, varies, weighted
         self._calls[kind] += 1
         node.key = kind, self._calls[kind]
+        batches: dict[tuple[int, ...], BatchAxis | None] = {}  # a split may have thousands of like parts
         for tensor in tensors:
             value = Value(tuple(tensor.shape), tensor.dtype, node, varies=varies, weighted=weighted)
             value.signal = (
                 (carries or weighted) and tensor.is_floating_point() and tensor.layout == torch.strided
             )
             if varies:
-                value.batch = follow(node, value.shape, self.count)
+                if value.shape not in batches:
+                    batches[value.shape] = follow(node, value.shape, self.count)
+                value.batch = batches[value.shape]
             else:
                 value.parameters = parameters
             value.requires_grad = tensor.requires_grad

@@ -76,6 +76,8 @@ class Value:
     """The parameters from which a constant derives."""
     requires_grad: bool = False
     """Autograd followed it when it was made."""
+    is_query: bool = False
+    """PyTorch's own attention was given it, and takes its first axis for the sequence."""
     position: int = 0
     """For data in a passive record: tells the order in which they were first seen."""
     origins: frozenset[Origin] = frozenset()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from skipscope._utils.global_state import set_to
 from skipscope.capture.portable import hidden
-from skipscope.capture.tracker import REPLAYED_LINE
+from skipscope.capture.tracker import REPLAYED_LINE, REPLAYS_ATTENTION
 from skipscope.graph import BatchAxis, Node, Value, ops
 from skipscope.graph.layers import NORMS, dropout, norm, training_flag
 from skipscope.graph.nodes import substitute
@@ -73,6 +73,7 @@ class Replay:
         else:
             with (
                 set_to(REPLAYED_LINE, node.line),
+                set_to(REPLAYS_ATTENTION, any(each.is_query for each in node.inputs[:1])),
                 nullcontext() if node.grad_enabled or node.opaque else torch.no_grad(),
             ):
                 outputs = self._outputs(node, args, kwargs)

@@ -24,6 +24,8 @@ class TrialResult:
     """For each parameter group, the typical change of a weight at the full rate, relative to its size."""
     sets_own_rate: bool = False
     """The optimiser has no rate, or the size of its steps does not follow from it."""
+    has_sound_end: bool = False
+    """The loss does not measure progress, but the steps have led to weights that are under no suspicion."""
     largest_update: float = 0.0
     """The whole change of the weight matrix that changed most, relative to its size."""
     unchanged: float = 0.0

@@ -127,7 +127,8 @@ class RunAsTrial:
         """
         if (curve := self.curve) is None or len(self.losses) <= BUDGET or curve.has_risen:
             return False
-        if result.features["small_update"] or result.first_update > LARGE_UPDATE:
+        is_slow = result.features["small_update"] and result.first_update * len(self.losses) < 1
+        if is_slow or result.first_update > LARGE_UPDATE:
             return False
         if suspicion(start, has_failed=True):  # a poor start, which the run may be leaving behind
             is_ahead = curve.is_surely_ahead and curve.relative_improvement() > 2 * LEAD

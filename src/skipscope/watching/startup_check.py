@@ -125,9 +125,9 @@ class StartupCheck:
         steps = len(self._losses)
         if steps == self._looked_at or not (ended or steps in LOOKS):
             return False
-        if self.examined is None:
+        if self.examined is None or self._curve is None:
             return True
-        assert self._curve and self.examined.trial
+        assert self.examined.trial
         self._curve.constants += [fmean(self._curve.constants)] * (steps - len(self._curve.constants))
         if self.examined.verdict in ("at_risk", "failing"):
             self.is_settled = steps >= LOOKS[-1]
@@ -169,7 +169,8 @@ class StartupCheck:
         assert self.examined
         self.copy, self._curve, self._has_penalty = copy, trial.curve, trial.has_penalty
         is_mistaken = any(map(is_final, self.examined.faults))
-        is_clear = trial.curve is None or (trial.curve.is_clear and self.examined.verdict == "healthy")
+        verdict, curve = self.examined.verdict, trial.curve
+        is_clear = curve.is_clear and verdict == "healthy" if curve else verdict in ("healthy", None)
         self.is_settled = is_mistaken or is_clear or bool(present.broken) or len(self._losses) >= LOOKS[-1]
 
     def _examine_replica(self, copy: ReplicaSetup, trial: RunAsTrial, first: BackwardPass) -> None:

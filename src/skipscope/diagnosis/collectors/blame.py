@@ -35,7 +35,7 @@ def blame_or_acquittal(facts: Facts, *, is_unexplained: bool = False) -> Blame |
         return blame if blame and blame.dominated_by("logit_scale") else Acquittal()
     is_doubtful = blame is not None and blame.verdict == "at_risk"
     tried_in_vain = is_doubtful and any(each.trial.new_weights for each in remedies.results)
-    return Acquittal() if own.learns or tried_in_vain else blame
+    return Acquittal() if own.learns or (own.has_sound_end and not own.fails) or tried_in_vain else blame
 
 
 def _opens_in_training(facts: Facts) -> bool:

@@ -8,6 +8,7 @@ small_angle, risk: How far the features' angle lies below one radian, and the ri
 """
 
 import math
+from statistics import fmean
 
 import torch
 
@@ -69,9 +70,10 @@ def verdict_by_steps(start: Facts, first_update: float) -> Verdict | None:
 
 
 def verdict_without_guess(start: Facts, losses: list[float], first_update: float) -> Verdict | None:
-    """Trained weights are often tuned very gently."""
+    """Trained weights are often tuned very gently. A large step may be borne, if it leaves some of them."""
     is_gentle = start[Network].is_trained and _FAINT_UPDATE < first_update < _GENTLE_UPDATE
-    if not is_gentle and (verdict := verdict_by_steps(start, first_update)):
+    is_borne = _DESTRUCTIVE_UPDATE < first_update < 1 and fmean(losses[len(losses) // 2 :]) < losses[0]
+    if not (is_gentle or is_borne) and (verdict := verdict_by_steps(start, first_update)):
         return verdict
     return "healthy" if any_fall_is_progress(start) and has_fallen(losses) else None
 

@@ -148,14 +148,17 @@ class Probe:
     def _gain(self, entry: Value, signal: Tensor, gradient: Tensor) -> "_Gain | None":
         assert entry.batch and entry.node
         signal = entry.batch.split(_detached(signal))
-        real, count = real_positions(self.passes.batch, signal), len(signal)
+        real = real_positions(self.passes.batch, signal)
         gradient = entry.batch.split(_detached(gradient).reshape(entry.shape)) * real
         if not (size := rms(gradient)):
             return None
         unit = gradient / gradient.abs().amax()  # `size` may be too small for the gradient's type
-        norms = (unit / rms(unit)).reshape(count, -1).square().mean(1) / real.reshape(count, -1).mean(1)
+        norms, sizes = (_squares(each, real) for each in (unit, signal))
+        if _spread(norms * sizes) < _spread(norms) / 2:  # a norm only brings uneven inputs to one size
+            share = float((norms * sizes).mean() / sizes.mean() / norms.mean())
+            size, norms = size * math.sqrt(share), norms * sizes / sizes.mean() / share
         has_state = any(each.weighted for each in entry.node.inputs)
-        return _Gain(math.sqrt(gradient.numel()) * size * _std(signal, real), norms.cpu(), has_state)
+        return _Gain(math.sqrt(gradient.numel()) * size * _std(signal, real), norms, has_state)
 
     def with_noise(self, response: Response, features: Tensor) -> Response:
         """With dropout, one more forward pass shows how much of the features it decides."""
@@ -220,10 +223,24 @@ def _joint_gain(gains: list[_Gain]) -> tuple[float, float]:
     sizes = [each.size for each in gains]
     gain = max(math.hypot(*(each.size for each in gains if not each.has_state)), *sizes)
     shares = [(each / gain) ** 2 if 0 < gain < math.inf else 1.0 for each in sizes]
-    norms = (
-        torch.stack([share * each.squares for share, each in zip(shares, gains, strict=True)]).sum(0).sqrt()
+    return gain, _spread(
+        torch.stack([share * each.squares for share, each in zip(shares, gains, strict=True)]).sum(0)
     )
-    return gain, float(norms.clamp_min(norms.mean() * _MIN_RELATIVE_NORM).log().std())
+
+
+def _squares(tensor: Tensor, real: Tensor) -> Tensor:
+    """Each input's mean square over its real positions, relative to that of all."""
+    tensor = tensor * real
+    return (
+        (tensor / rms(tensor)).reshape(len(tensor), -1).square().mean(1)
+        / real.reshape(len(tensor), -1).mean(1)
+    ).cpu()
+
+
+def _spread(squares: Tensor) -> float:
+    """The standard deviation of the logarithms of their roots."""
+    norms = squares.sqrt()
+    return float(norms.clamp_min(norms.mean() * _MIN_RELATIVE_NORM).log().std())
 
 
 def _is_shared(source: Value) -> bool:

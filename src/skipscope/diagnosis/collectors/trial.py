@@ -22,7 +22,7 @@ from skipscope.diagnosis.collectors.risk import Risk
 from skipscope.diagnosis.collectors.scores import verdict_at
 from skipscope.diagnosis.facts import Facts
 from skipscope.errors import SkipscopeError
-from skipscope.measurement.angles import as_real
+from skipscope.measurement.angles import as_real, root_mean_square
 from skipscope.results.records import Trial, Verdict
 from skipscope.trials.constant_guess import ConstantGuess
 from skipscope.trials.loss_curve import LossCurve
@@ -169,6 +169,7 @@ def result_of(
         relative_improvement=curve.relative_improvement() if curve and run.finite else None,
         first_updates=first_updates,
         sets_own_rate=history.is_held_back or has_no_rate or has_grown,
+        has_sound_end=curve is None and end is not start and end[Risk].verdict == "healthy",
         largest_update=max(of_matrices),
         unchanged=unchanged,
         shrinkage=_shrinkage(changes),
@@ -179,10 +180,14 @@ def result_of(
 def updates_by_group(
     changed: Iterable[tuple[Tensor, Tensor]], groups: list[dict[str, Any]], rates: Sequence[float]
 ) -> tuple[float, ...]:
-    """After the first step: the typical change of a weight matrix at the full rate, relative to its size."""
+    """After the first step: the typical change of a weight matrix at the full rate, relative to its size.
+
+    Where all weights start at zero, it is relative to 1.
+    """
+    changed = list(changed)
     changes = {
         id(now): (now.ndim > 1, relative_change(now, before)) for now, before in changed if before.any()
-    }
+    } or {id(now): (now.ndim > 1, root_mean_square(now.detach())) for now, _ in changed}
     updates = []
     for group, rate in zip(groups, rates, strict=True):
         own = [changes[id(each)] for each in group["params"] if id(each) in changes and changes[id(each)][1]]
