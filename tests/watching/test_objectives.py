@@ -298,3 +298,21 @@ def test_an_agent_may_take_large_steps_that_leave_some_of_its_weights(rate, foun
         return F.mse_loss(model(states).gather(1, actions[:, None])[:, 0], 5 + frozen(states).amax(1))
 
     assert codes(trained(towards_reward, rate=rate)) == found
+
+
+def test_an_agent_that_keeps_its_gradients_is_judged_by_its_critic_and_not_by_the_target():
+    def train():
+        actor, critic = mlp(1), mlp(1, inputs=9)
+        target_actor, target_critic = copy.deepcopy(actor), copy.deepcopy(critic)
+        optimizers = [optim.Adam(each.parameters()) for each in (critic, actor)]
+        for _ in range(40):
+            actor(torch.randn(8))
+            states, later = batch()[0], batch()[0]
+            target = states[:, :1] + 0.9 * target_critic(torch.cat([later, target_actor(later)], 1))
+            step(optimizers[0], F.mse_loss(critic(torch.cat([states, later[:, :1]], 1)), target.detach()))
+            step(optimizers[1], -critic(torch.cat([states, actor(states)], 1)).mean())
+
+    run = watched(train)
+    assert [each.objective for each in run.report.models] == ["value-learning", "policy-gradient"]
+    assert not [each.layer for each in run.report.models[0].samples if "target" in each.layer]
+    assert (run.verdict, codes(run)) == ("healthy", [])

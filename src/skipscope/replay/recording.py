@@ -15,7 +15,7 @@ from skipscope.capture.passive_tracker import ModelCall
 from skipscope.capture.portable import hidden, widened
 from skipscope.capture.rows import leading_to, name_rows
 from skipscope.graph import Graph, Node, Value
-from skipscope.graph.nodes import LOSS, substitute
+from skipscope.graph.nodes import LOSS, ancestors, substitute
 from skipscope.replay.program import Program, model_call, operands
 
 
@@ -89,6 +89,9 @@ class Recording:
         loss = Program.leading_to(self.whole.results, made) if self.has_loss else None
         read_by_loss = [each for each in loss.inputs if each in made] if loss else []
         is_whole = len(model.calls) == 1 or not read_by_loss
+        if not is_whole:  # the output comes first, and is not that of a target network
+            trained = ancestors(self.whole.results, lambda each: not each.requires_grad)
+            read_by_loss.sort(key=lambda each: not (each.requires_grad and each in trained))
         model = Program(model.nodes, list(dict.fromkeys([*returned * is_whole, *read_by_loss])))
         parts = Parts(self, model, loss)
         if self.autocast:
@@ -130,8 +133,9 @@ class Parts:
 
     @cached_property
     def sources(self) -> list[Value]:
-        """The model's inputs. The main one comes first: it is the first that a layer with weights reads."""
-        first = next((node for node in self.model.nodes if node.outputs[0].weighted), None)
+        """The model's inputs. The main one comes first: the first layer on the way to the output reads it."""
+        nodes = Program.leading_to(self.model.results[:1]).nodes
+        first = next((node for node in nodes if node.outputs[0].weighted), None)
         main = sorted(
             Program.leading_to(first.inputs if first else []).data, key=lambda each: not each.signal
         )

@@ -17,12 +17,12 @@ class Actions:
         self._calls = weakref.WeakKeyDictionary[nn.Module, Counter[int]]()
         """By the number of observations."""
 
-    def called_without_gradients(self, module: nn.Module, args: Sequence[Any]) -> None:
-        """A call in eval mode is more probably a validation."""
+    def called(self, module: nn.Module, args: Sequence[Any]) -> None:
+        """A call in eval mode is more probably a validation, and one with gradients a small batch."""
         given = args[0] if args and module.training else None
         if isinstance(given, Tensor) and (given.is_floating_point() or given.dtype == torch.uint8):
             count = 1 if given.ndim < 2 else len(given)
-            if count <= _FEW_OBSERVATIONS:
+            if count <= (1 if torch.is_grad_enabled() else _FEW_OBSERVATIONS):
                 self._calls.setdefault(module, Counter())[count] += 1
 
     def are_many(self, is_own: Callable[[nn.Module], bool], examples: int) -> bool:

@@ -7,7 +7,6 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -104,8 +103,8 @@ class Loop:
         self.collector.before_call(module, args, kwargs)
         if self.runs.latest:
             self.runs.latest.called(module, args, kwargs)
-        if not torch.is_grad_enabled() and self._is_starting:
-            self._actions.called_without_gradients(module, args)
+        if self._is_starting:
+            self._actions.called(module, args)
         return True
 
     def after_call(self, args: tuple[Any, ...], result: Any) -> None:
