@@ -8,7 +8,7 @@ from benchmarks.pairs import cases
 
 STILL_WRONG = {
     "broken": {"first_state_read_for_last"},
-    "fixed": {"entropy_bonus_summed", "item_scores_in_bfloat16", "log_probabilities_copied_to_new_tensor"},
+    "fixed": {"item_scores_in_bfloat16", "log_probabilities_copied_to_new_tensor"},
 }
 """The benchmark counts these as misses and as false alarms."""
 HARDEST = [

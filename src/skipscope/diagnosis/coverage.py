@@ -13,6 +13,7 @@ from skipscope.report.format import plural
 from skipscope.report.phrases import listed
 from skipscope.report.wording import worded
 from skipscope.trials.loss_graph import LossGraph
+from skipscope.trials.objective_kind import ObjectiveKind
 from skipscope.trials.result import TrialResult
 from skipscope.trials.training_setup import TrainingSetup
 
@@ -25,6 +26,10 @@ _CANNOT_TELL = (
     "{% if trial.constant_losses %}nothing went wrong, but the loss had not yet beaten a constant guess."
     "{% else %}the value of this loss does not measure progress against a constant "
     "guess.{% endif %}{% endif %}"
+)
+_REWARD_UNSEEN = (
+    "{% if interface != 'watch' %}The steps lowered the first batch's loss, but whether the reward will "
+    "rise was not judged.{% endif %}"
 )
 _NOT_GIVEN = (
     "{% if interface == 'python' %}Pass these to have them checked too: {{ missing|join('; ') }}."
@@ -80,6 +85,8 @@ def what_was_not(judge: Judge) -> tuple[str, ...]:
     facts = judge.facts
     setup, search, result = facts[TrainingSetup], facts[BatchSearch], facts.get(TrialResult)
     sentences = [worded(_CANNOT_TELL, trial=result.trial)] if result and result.verdict is None else []
+    if result and result.learns and facts[ObjectiveKind].is_reinforcement:
+        sentences.append(worded(_REWARD_UNSEEN))
     sentences.append(_not_given(setup, facts[Network]))
     if search.has_one_class and not (
         result and result.relative_improvement is None

@@ -69,13 +69,23 @@ def verdict_by_steps(start: Facts, first_update: float) -> Verdict | None:
     return "at_risk" if travel < LEAST_TRAVEL or first_update > _DESTRUCTIVE_UPDATE else None
 
 
-def verdict_without_guess(start: Facts, losses: list[float], first_update: float) -> Verdict | None:
+def verdict_without_guess(
+    start: Facts, end: Facts, losses: list[float], first_update: float
+) -> Verdict | None:
     """Trained weights are often tuned very gently. A large step may be borne, if it leaves some of them."""
     is_gentle = start[Network].is_trained and _FAINT_UPDATE < first_update < _GENTLE_UPDATE
     is_borne = _DESTRUCTIVE_UPDATE < first_update < 1 and fmean(losses[len(losses) // 2 :]) < losses[0]
     if not (is_gentle or is_borne) and (verdict := verdict_by_steps(start, first_update)):
         return verdict
+    if start[ObjectiveKind].is_reinforcement:
+        return "healthy" if _fits_first_batch(start, end) else None
     return "healthy" if any_fall_is_progress(start) and has_fallen(losses) else None
+
+
+def _fits_first_batch(start: Facts, end: Facts) -> bool:
+    """An agent's batches differ too much to be compared. An entropy bonus falls without use of the inputs."""
+    before, after = (each[Network].profile.loss for each in (start, end))
+    return before is not None and after is not None and 0 < before - after < 3 * _owed_to_inputs(end)
 
 
 def any_fall_is_progress(start: Facts) -> bool:
@@ -123,8 +133,12 @@ def _starts_late(end: Facts, curve: LossCurve, found: dict[str, float]) -> bool:
     return use_of_inputs(end, curve) > FAINT_IMPROVEMENT / 4
 
 
-@torch.no_grad()
 def use_of_inputs(end: Facts, curve: LossCurve) -> float:
-    """The fraction of the headroom by which the loss rises when each example gets another's predictions."""
+    return _owed_to_inputs(end) / curve.loss_headroom
+
+
+@torch.no_grad()
+def _owed_to_inputs(end: Facts) -> float:
+    """How much the loss rises when each example gets another's predictions."""
     losses = end.get(LossGraph)
-    return float(losses(rolled(losses.predictions)) - losses()) / curve.loss_headroom if losses else 0.0
+    return float(losses(rolled(losses.predictions)) - losses()) if losses else 0.0

@@ -140,7 +140,7 @@ def result_of(
     if not run.finite:
         odds, verdict = math.inf, verdict_at(math.inf)
     elif curve is None:
-        odds, verdict = None, verdict_without_guess(start, run.losses, max(first_updates))
+        odds, verdict = None, verdict_without_guess(start, end, run.losses, max(first_updates))
     else:
         found = features(curve, end, median(of_matrices))
         odds = score(curve, found)
