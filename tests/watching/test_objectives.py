@@ -9,6 +9,10 @@ import torch.nn.functional as F
 from torch import nn, optim
 from torch.distributions import Categorical, Normal
 
+from skipscope.diagnosis.collectors.loop import LayerTrends
+from skipscope.diagnosis.judge import faults_in
+from skipscope.results.records import Sample
+from skipscope.trials.objective_kind import ObjectiveKind
 from tests.watching.loops import batch, codes, watched
 
 
@@ -182,7 +186,19 @@ def pessimistic(first, second):
     return -torch.min(first, second)
 
 
+def towards_a_point(gain_of):
+    def loss(model, frozen, number):
+        states = batch()[0]
+        actions = Normal(means := model(states), 0.5).rsample().detach()
+        gain = gain_of((actions - states[:, :4]).norm(dim=1))
+        return (Normal(means, 0.5).log_prob(actions).sum(1) * (gain - gain.mean())).mean()
+
+    return loss
+
+
 POLICIES = {
+    "a distance as the cost": (towards_a_point(lambda distance: distance), None),
+    "nearness without a minus": (towards_a_point(torch.neg), "minus"),
     "returns": (policy_gradient(lambda logp, gain: -(logp * gain).mean()), None),
     "negated returns": (policy_gradient(lambda logp, gain: (logp * -gain).sum()), None),
     "Python numbers": (
@@ -316,3 +332,81 @@ def test_an_agent_that_keeps_its_gradients_is_judged_by_its_critic_and_not_by_th
     assert [each.objective for each in run.report.models] == ["value-learning", "policy-gradient"]
     assert not [each.layer for each in run.report.models[0].samples if "target" in each.layer]
     assert (run.verdict, codes(run)) == ("healthy", [])
+
+
+@pytest.mark.parametrize(("sign", "found"), [(1, []), (-1, ["loss_mismatch"])])
+def test_a_policy_may_climb_its_gradient_by_hand(sign, found):
+    def train():
+        model, gain = mlp(4), policy_gradient(lambda logp, gain: sign * (logp * gain).mean())
+        for number in range(14):
+            model.zero_grad()
+            gain(model, None, number).backward()
+            for each in model.parameters():
+                each.data += 0.1 * each.grad
+
+    assert codes(watched(train)) == found
+
+
+@pytest.mark.parametrize(("shift", "found"), [(0, []), (1, ["not_learning"])])
+def test_labels_are_judged_beside_a_term_for_consistency(shift, found):
+    def loss(model, frozen, number):
+        (inputs, labels), (first, second) = batch(), views()
+        agreement = F.mse_loss(model(first).softmax(1), frozen(second).softmax(1))
+        return F.cross_entropy(model(inputs), labels.roll(shift)) + agreement
+
+    run = trained(loss, steps=150)
+    assert (run.report.models[0].objective, codes(run)) == ("supervised", found)
+
+
+def test_a_term_that_goes_into_another_has_only_its_own_weight():
+    def loss(model, frozen, number):
+        inputs, labels = batch()
+        share = model(inputs.flip(1))[:, 0].sigmoid()
+        errors = F.cross_entropy(model(inputs), labels, reduction="none")
+        return (errors * share + errors * (1 - share) + 0.0 * share).mean()
+
+    assert "unbalanced_loss" not in codes(trained(loss, rate=0.02))
+
+
+def test_the_targets_may_be_a_sparse_matrix():
+    def train():
+        inputs, labels = batch(64)
+        model, edges = mlp(8), (labels[:, None] == labels).float().to_sparse()
+        optimizer = optim.Adam(model.parameters(), 0.02)
+        for _ in range(40):
+            points = model(inputs)
+            step(optimizer, F.binary_cross_entropy_with_logits(points @ points.T, edges.to_dense()))
+
+    assert watched(train).verdict == "healthy"
+
+
+class Flow(nn.Module):
+    def __init__(self, is_shifted):
+        super().__init__()
+        self.start = nn.Linear(2, 2) if is_shifted else nn.Identity()
+        self.w, self.u = nn.Parameter(torch.randn(2, 1) / 4), nn.Parameter(torch.randn(1, 2) / 4)
+
+    def forward(self, points):
+        bend = ((points := self.start(points)) @ self.w).tanh()
+        slope = (1 - bend.square()) @ self.w.T @ self.u.T
+        return points + bend @ self.u, (1 + slope).abs().log()[:, 0]
+
+
+@pytest.mark.parametrize("is_shifted", [False, True])
+def test_no_constant_guess_cheats_with_a_log_determinant(is_shifted):
+    def train():
+        flow = Flow(is_shifted)
+        optimizer = optim.Adam(flow.parameters(), 0.02)
+        for _ in range(80):
+            points, growth = flow(torch.randn(128, 2))
+            step(optimizer, (points.square().sum(1) / 8 - growth).mean())
+
+    run = watched(train)
+    assert (run.verdict, codes(run)) == ("healthy", [])
+
+
+@pytest.mark.parametrize(("spread", "found"), [(0.02, []), (0, ["collapse"])])
+def test_a_generators_samples_may_lie_close_in_angle_but_not_on_one_point(spread, found):
+    sample = Sample(step=200, layer="0", angle=spread / 4 or 1e-6, rms=4)
+    trends = LayerTrends((sample,), {}, {}, {"0": 1.0}, {"0": 0.2}, ObjectiveKind.ADVERSARIAL, False)
+    assert [each.code for each in faults_in(trends)] == found

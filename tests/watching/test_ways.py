@@ -109,6 +109,19 @@ def by_forward():
     return net
 
 
+def inside_the_backward_pass():
+    net = mlp()
+    optimizers = {each: optim.Adam([each], 0.02) for each in net.parameters()}
+    for each in net.parameters():
+        each.register_post_accumulate_grad_hook(
+            lambda one: optimizers[one].step() or optimizers[one].zero_grad()
+        )
+    for _ in range(STEPS):
+        inputs, labels = batch()
+        F.cross_entropy(net(inputs), labels).backward()
+    return net
+
+
 def without_a_module(rate=0.3):
     weights = [(torch.randn(each) / 4).requires_grad_() for each in ((8, 32), (32,), (32, 4))]
     for _ in range(STEPS):
@@ -130,6 +143,7 @@ def without_a_module(rate=0.3):
         (partial(by_a_method, Matrices), "net"),
         (partial(by_a_method, TwoPaths), "net"),
         (by_forward, "net"),
+        (inside_the_backward_pass, "net"),
         (without_a_module, "weights"),
     ],
 )

@@ -200,6 +200,8 @@ def _from_numpy(array: Any) -> Tensor:
 
 def _as_labels(given: Any) -> Tensor | None:
     """As one tensor, if they make one. Classes that are named, not numbered, are numbered in sorted order."""
+    if isinstance(given, Tensor) and given.layout != torch.strided:
+        return None
     if isinstance(given, Tensor):  # few operators take the wide unsigned types
         return given.long() if given.dtype in (torch.uint16, torch.uint32, torch.uint64) else given.detach()
     if given is None or any(getattr(each, "ndim", 0) for each in tree_leaves(given) if each is not given):

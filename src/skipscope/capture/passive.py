@@ -112,6 +112,14 @@ class PassiveRecorder(Recorder):
             self.tracker.add(Node("item", Tensor.item, (value,), {}, [value]), [stand_in])
             self._stand_ins[id(number)] = number, stand_in
 
+    def negated(self, value: Value) -> Value:
+        """As if the user had written a minus before it."""
+        node = Node("neg", torch.neg, (value,), {}, [value])
+        self.tracker.add(
+            node, [torch.zeros(value.shape, dtype=value.dtype, device="meta", requires_grad=True)]
+        )
+        return node.outputs[0]
+
     def end_pass(self) -> None:
         self._stand_ins.clear()
         self.tracker.forget_pass()

@@ -143,16 +143,22 @@ def regraded(judged: Judged, recovery: Recovery) -> Judged:
 
 
 def in_a_run(
-    loop: Collection[Finding], start: Iterable[Finding], later: Iterable[Finding]
+    loop: Collection[Finding], start: Iterable[Finding], later: Collection[Finding]
 ) -> tuple[Finding, ...]:
     """Each code once. A mistake in the loop explains whatever was only forecast from the run's start."""
     is_explained = any(map(stops_learning, loop))
     unique = {each.code: each for each in start if is_mistake(each) or not is_explained}
+    if any(map(stops_learning, later)):
+        unique = {code: each for code, each in unique.items() if not _is_mild_last_resort(each)}
     for each in later:  # it knows its step, but says less if it is about the network and names no layer
         says_less = each.code in unique and each.subject == "network" and not each.layer
         unique[each.code] = replace(unique[each.code], step=each.step) if says_less else each
     in_loop = {each.code for each in loop}
     return by_severity([*loop, *(each for each in unique.values() if each.code not in in_loop)])
+
+
+def _is_mild_last_resort(found: Finding) -> bool:
+    return checks()[found.code].stage == Stage.LAST_RESORT and found.severity != "failing"
 
 
 def stops_learning(found: _HasSeverity) -> bool:

@@ -18,10 +18,11 @@ class Term(NamedTuple):
     """The operations that were passed on the way back to it, each with the sign of its result."""
 
 
-def terms_of(values: list[Value], through: Container[str] = ()) -> Iterator[Term]:
+def terms_of(values: list[Value], through: Container[str] = (), *, with_data: bool = False) -> Iterator[Term]:
     """These values, and all that has a gradient and goes into them with a known sign, nearest first.
 
     A tensor as a factor is taken to be positive, as a mask is. The operations `through` keep the sign.
+    `with_data`, what has no gradient is followed too.
     """
     pending, seen = [Term(each, 1, ()) for each in values], set[tuple[Value, int]]()
     for value, sign, path in pending:
@@ -29,7 +30,9 @@ def terms_of(values: list[Value], through: Container[str] = ()) -> Iterator[Term
             seen.add((value, sign))
             yield Term(value, sign, path)
             if node := value.node:
-                operands = ((each, own) for each, own in _signed(value, through) if each.requires_grad)
+                operands = (
+                    (each, own) for each, own in _signed(value, through) if with_data or each.requires_grad
+                )
                 pending += [Term(each, sign * own, (*path, (node, sign))) for each, own in operands]
 
 

@@ -1,7 +1,8 @@
 """What a recorded pass shows of a critic: a model that scores another's outputs, as a discriminator does."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Container, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +17,21 @@ from skipscope.trials.loss_graph import predictions_behind
 
 _UNDECIDED = 0.5
 """A score that lies between the usual labels, and inside a hinge's margins."""
+
+
+class FirstStep(NamedTuple):
+    recordings: Sequence[Recording] = ()
+    own: frozenset[int] = frozenset()
+    """The ids of the weights that the run trains."""
+    sense: int = 1
+    """-1 if its steps raise the loss."""
+
+
+def weights_behind(recording: Recording) -> set[int]:
+    """The ids of those that it reads, and of the models that have made its data."""
+    read = set(recording.whole.inputs)
+    found = {key for key, value in recording.weights.items() if value in read}
+    return found.union(*(origin.weights for each in read for origin in each.origins))
 
 
 def weights_downstream(recording: Recording, own: Container[int]) -> set[int]:
@@ -35,21 +51,22 @@ class ScorePulls:
     It is 0 where some go each way.
     """
 
-    def __init__(
-        self, recordings: Iterable[Recording], critic: Container[int], maker: frozenset[int]
-    ) -> None:
+    def __init__(self, step: FirstStep, critic: Container[int], maker: frozenset[int]) -> None:
         """`critic` and `maker` are the ids of the two models' weights."""
         self.node: Node | None = None
         """The operation that takes the loss of the scores."""
+        self.is_one_each = True
+        """Whether each example gets a single score from a layer."""
         pulls: dict[bool, dict[frozenset[int], list[Tensor]]] = defaultdict(lambda: defaultdict(list))
-        for recording in (each for each in recordings if each.has_loss):
+        for recording in (each for each in step.recordings if each.has_loss):
             ids = {value: key for key, value in recording.weights.items()}
             for score, gradient in self._gradients(recording).items():
                 assert score.node
                 if layer := frozenset(key for key in _weights_of(score.node, ids) if key in critic):
                     made = _made_rows(score, {value for value, key in ids.items() if key in maker}, maker)
-                    pulls[True][layer].append(-gradient[made].flatten())
-                    pulls[False][layer].append(-gradient[~made].flatten())
+                    pulls[True][layer].append(-step.sense * gradient[made].flatten())
+                    pulls[False][layer].append(-step.sense * gradient[~made].flatten())
+                    self.is_one_each &= gradient.numel() == len(gradient)
         self.on_made, self.on_others = (
             {layer: _common_sign(torch.cat(each)) for layer, each in pulls[side].items()}
             for side in (True, False)

@@ -10,7 +10,6 @@ from skipscope.capture.modules import members, unwrapped
 from skipscope.errors import first_few
 from skipscope.graph.nodes import Line
 from skipscope.replay import call_sites
-from skipscope.replay.backward_pass import BackwardPass
 from skipscope.replay.replica import ReplicaModule
 from skipscope.replay.weight_holders import BareWeights, is_built, roots, trainable_ids
 from skipscope.report.phrases import listed
@@ -28,10 +27,10 @@ class ModuleNames:
         if (inner := unwrapped(module)) not in self._sites:
             self._sites[inner] = call_sites.running_sites()
 
-    def of_run(self, passes: Sequence[BackwardPass], weights: Sequence[Tensor], line: Line | None) -> str:
+    def of_run(self, models: Iterable[nn.Module], weights: Sequence[Tensor], line: Line | None) -> str:
         """The name of what an optimiser trains. `line` is the one that has built it."""
         trained = set(map(id, weights))
-        called = list(dict.fromkeys(unwrapped(module) for each in passes for module in each.modes))
+        called = list(dict.fromkeys(map(unwrapped, models)))
         own = [each for each in called if trained & trainable_ids(each)] or called
         in_line = call_sites.names_of_trained(line) if line else []
         if not own or isinstance(own[0], BareWeights):
@@ -39,7 +38,11 @@ class ModuleNames:
             names = [variables[key] for key in map(id, weights) if key in variables]
             return _few(names if len(names) == len(weights) else in_line) or "weights"
         sites = self._sites.get(own[0]) or call_sites.running_sites()
-        if not own[1:] and trained <= trainable_ids(own[0]) and (name := self._variable(own[0], sites)):
+        if (
+            not own[1:]
+            and trained <= trainable_ids(own[0])
+            and (name := self._variable(own[0], sites, in_line))
+        ):
             return name
         return self._of_parts(own, trained, sites, _few(in_line))
 
@@ -62,14 +65,17 @@ class ModuleNames:
             return in_line or type(holders[0]).__name__
         return _few([self._name(each, paths.get(each)) for each in own])
 
-    def _variable(self, module: nn.Module, sites: Sequence[call_sites.CallSite]) -> str | None:
+    def _variable(
+        self, module: nn.Module, sites: Sequence[call_sites.CallSite], preferred: Sequence[str] = ()
+    ) -> str | None:
         """A global variable that holds it, or else the name by which the source calls it or its method."""
         modules = ((name, each) for name, each in call_sites.global_variables(sites) if is_built(each))
         variables = [name for name, each in modules if unwrapped(each) is module]
         in_source = call_sites.name_of_receiver(type(module), sites)
         if not in_source and module in self._sites:
             in_source = call_sites.name_of_called(self._sites[module])
-        return in_source if in_source in variables or not variables else variables[0]
+        known = (each for each in (*preferred, in_source, *variables) if each in variables)
+        return next(known, in_source)
 
     def _name(self, module: nn.Module, path: str | None) -> str:
         return path or self._variable(module, self._sites.get(module, ())) or type(module).__name__

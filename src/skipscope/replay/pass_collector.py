@@ -124,7 +124,8 @@ class PassCollector:
         if self.awaits_direct_use:
             self.awaits_direct_use = False
             self._end_direct_use(losses[0] if is_single else None)
-        current.record, current.operations = self.recorder.end_pass(losses[0] if is_single else None)
+        factor = gradient if is_single and isinstance(gradient, Tensor) and is_plain(gradient) else None
+        current.record, current.operations = self.recorder.end_pass(losses[0] if is_single else None, factor)
         self.update_modes()
         if not current.modes:
             self._find_models(current, losses)
@@ -136,7 +137,9 @@ class PassCollector:
         for each in losses:
             if is_plain(numbers := local_part(each)):
                 put = self._statistics.put_sum if numbers.ndim else self._statistics.put
-                current.losses.append(put(numbers))
+                current.losses.append(
+                    put(numbers if factor is None else numbers.detach() * factor.sgn().sum())
+                )
         if scaled is not None and is_single and (scaled := own_numbers(scaled)) is not None:
             current.scaled = self._statistics.put(scaled)
         return current

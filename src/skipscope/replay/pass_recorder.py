@@ -153,7 +153,9 @@ class PassRecorder:
         elif call:
             self._calls.append(call)
 
-    def end_pass(self, loss: Tensor | None) -> tuple[Callable[[], Recording | None] | None, int]:
+    def end_pass(
+        self, loss: Tensor | None, gradient: Tensor | None = None
+    ) -> tuple[Callable[[], Recording | None] | None, int]:
         """What makes its recording once the buffer has been fetched, and the number of its operations."""
         recorder, self.recorder, calls, self._calls = self.recorder, None, self._calls, []
         if recorder is None and self._keeping and loss is not None and self._keeping.tracker.knows(loss):
@@ -165,6 +167,8 @@ class PassRecorder:
         record = None
         if recorder is self._keeping:
             value = None if loss is None else recorder.guarded(recorder.value_of, loss)
+            if value and gradient is not None and gradient < 0:
+                value = recorder.guarded(recorder.negated, value)
             record = self._record(recorder, value, calls)
             recorder.guarded(recorder.end_pass)
             if copies := _probes_of(recorder).copies:

@@ -135,7 +135,8 @@ class ReplicaSetup:
         targets = tuple(map(numbers, self.targets_of(parts) or _labels_among_inputs(parts)))
         batch = Batch((*map(numbers, parts.sources), index), {})
         batch = replace(batch, targets=targets[0] if len(targets) == 1 else targets or None)
-        if len(targets) == 1 and batch.tensors and batch.count in batch.targets.shape[:2]:
+        is_dense = len(targets) == 1 and targets[0].layout == torch.strided
+        if is_dense and batch.tensors and batch.count in batch.targets.shape[:2]:
             return replace(batch, labels=batch.targets)
         return batch
 

@@ -148,8 +148,8 @@ def _unjudged_progress(report: WatchReport) -> str:
         if len(unjudged) == len(report.models)
         else f" for {first_few([each.name for each in unjudged], 3)}"
     )
-    loss = f"the {listed(kinds)} loss" if kinds else "the loss"
-    return f". Progress was not judged{whose}, since {loss} does not measure it." if unjudged else ""
+    loss = " ".join(["the", *[listed(kinds)] * bool(kinds), "losses do" if kinds[1:] else "loss does"])
+    return f". Progress was not judged{whose}, since {loss} not measure it." if unjudged else ""
 
 
 def advice_for(finding: Finding) -> str:

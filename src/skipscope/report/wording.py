@@ -112,7 +112,7 @@ _ENVIRONMENT.filters.update(
     },
     layer=_layer,
     batch=lambda which: _batch(*which),
-    name=lambda row: in_sentence(row.name),
+    name=lambda row: in_sentence(row if isinstance(row, str) else row.name),
     few=lambda names: first_few(names, 3),
     dtype=lambda node: str(node.outputs[0].dtype).removeprefix("torch."),
     outcome=trial_outcome,

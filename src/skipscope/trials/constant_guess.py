@@ -12,7 +12,7 @@ from torch import Tensor
 from skipscope._utils._torch import step_without_hooks
 from skipscope.capture import Batch
 from skipscope.graph import Value
-from skipscope.trials.loss_graph import REPLAY_ERRORS, LossGraph, Numbers
+from skipscope.trials.loss_graph import REPLAY_ERRORS, LossGraph, Numbers, predictions_behind
 
 _MOST_BATCHES, _MOST_NUMBERS = 12, 2**24
 _EXAMPLES_PER_CONSTANT = 50
@@ -107,8 +107,12 @@ class ConstantGuess:
         return mean if math.isfinite(mean) else math.inf
 
     def _refined(self) -> dict[Value, Tensor]:
+        """What meets no data stays. A flow's log-determinant would grow where no network can follow."""
+        fitting = [each for each in self.losses.terms if self.losses.data_behind([each])]
+        fitted = predictions_behind(fitting) or self.constants
         constants = {
-            value: each.clone().requires_grad_(value.requires_grad) for value, each in self.constants.items()
+            value: each.clone().requires_grad_(value.requires_grad and value in fitted)
+            for value, each in self.constants.items()
         }
         free = [each for each in constants.values() if each.requires_grad]
         unit = abs(self._mean_loss(self.constants))
@@ -140,6 +144,8 @@ class ConstantGuess:
         losses = self.losses
         constant = self._loss(self.constants, {})
         if losses.is_random or not math.isfinite(constant + self.mean_loss):
+            return None
+        if constant < -_NO_HEADROOM and not losses.data:  # a variational bound, which a constant only cheats
             return None
         floor = min(0.0, losses.floor()) if losses.is_small else 0.0
         size = max(abs(constant), 1.0)

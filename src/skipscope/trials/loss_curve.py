@@ -89,6 +89,13 @@ class LossCurve:
         return last > LEAD and last - middle > 1.5 * abs(middle - first)
 
     @property
+    def has_come_down(self) -> bool:
+        """Whether the loss has spent the run on falling from far above the guess's, and still falls."""
+        last, middle, first = map(self.relative_improvement, range(3))
+        is_brisk = last - middle > LEAD and still_falls(self.losses)
+        return first < -CLEAR_IMPROVEMENT and last > -LEAD and is_brisk
+
+    @property
     def has_stalled(self) -> bool:
         """Whether the loss has stopped falling, and has not beaten the guess's."""
         return (

@@ -208,6 +208,13 @@ class LossGraph:
                 terms.append(value)
         return list(dict.fromkeys(terms))
 
+    @cached_property
+    def factors(self) -> dict[Value, Tensor]:
+        """The weight of each term's entries in the loss. One term may also go into another."""
+        known = self.run()
+        found = self.gradients({term: known[term] for term in self.terms if term in known})
+        return {term: found[term] for term in self.terms if term in found}
+
     @torch.enable_grad()
     def floor(self, start: Numbers | None = None) -> float:
         """How low the loss goes when each prediction is free to take any value. NaN if it refuses some.

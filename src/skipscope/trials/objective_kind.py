@@ -11,12 +11,11 @@ from skipscope.graph import Graph, Node, Value, ops
 from skipscope.graph.nodes import ancestors
 from skipscope.graph.signs import terms_of
 from skipscope.trials.loss_graph import LossGraph, compares_examples, is_prediction
-from skipscope.trials.policy_gradient import LOG_LIKELIHOODS, policy_terms
+from skipscope.trials.policy_gradient import DISTANCES, LOG_LIKELIHOODS, policy_terms
 
 _SHARED_SHAPES = 0.6
 """A model is a copy of the trained one if so many of its weight matrices have a twin there."""
 _OF_A_MARGIN = "log_sigmoid", "sigmoid", "softplus", "relu"
-_DISTANCES = "pow", "square", "abs", "norm", "vector_norm"
 _SELECTIONS = ops.MOVES | ops.LOOKUPS | {"masked_select"}
 _NORMALISED = "normalize", "div", "log", "log_softmax"
 
@@ -59,7 +58,9 @@ def kind_of(graph: Graph, *, acts: bool = False) -> ObjectiveKind:
         return ObjectiveKind.PREFERENCE
     if targets := list(moving_targets(losses)):
         are_values = all(map(_is_one_each, targets)) or any(map(_picks_actions, losses.nodes))
-        return ObjectiveKind.VALUE_LEARNING if acts or are_values else ObjectiveKind.SELF_DISTILLED
+        if acts or are_values:
+            return ObjectiveKind.VALUE_LEARNING
+        return ObjectiveKind.SUPERVISED if _has_labels_too(losses) else ObjectiveKind.SELF_DISTILLED
     if acts:
         return ObjectiveKind.VALUE_LEARNING
     if any(each.node and each.node.op == "grad" for each in ancestors(graph.loss_values)):
@@ -71,10 +72,23 @@ def kind_of(graph: Graph, *, acts: bool = False) -> ObjectiveKind:
 
 def _only_pulls_together(losses: LossGraph) -> bool:
     """Whether a loss without data compares two predictions, with no margin at which it would stop."""
-    direct = {each.value.node for each in terms_of(list(losses.graph.loss_values), _DISTANCES)}
+    direct = {each.value.node for each in terms_of(list(losses.graph.loss_values), DISTANCES)}
     pairs = (node.inputs[:2] for node in _comparisons(losses) if node in direct)
     return not losses.data and any(
         all(each.weighted and each.requires_grad and each.shape[1:] for each in pair) for pair in pairs
+    )
+
+
+def _has_labels_too(losses: LossGraph) -> bool:
+    """Whether true classes train all of the network too, as in semi-supervised learning."""
+    whole = _trained_matrices(losses.graph.loss_values)
+    pairs = (node.inputs[:2] for node in _comparisons(losses) if node.op in ("cross_entropy", "nll_loss"))
+    return any(
+        labels.dtype == torch.long
+        and labels.varies
+        and not labels.weighted
+        and _trained_matrices([scores]) == whole
+        for scores, labels in pairs
     )
 
 
@@ -98,7 +112,7 @@ def _is_preference(node: Node) -> bool:
 
 def moving_targets(losses: LossGraph) -> Iterator[Value]:
     """Those that the trained model has made itself, or that a copy of it has."""
-    own = _matrices(ancestors(losses.graph.loss_values, lambda each: not each.requires_grad))
+    own = _trained_matrices(losses.graph.loss_values)
     pairs = (node.inputs[:2] for node in _comparisons(losses) if node.outputs[0].requires_grad)
     targets = (each for pair in pairs for each in pair if _is_target(each, pair))
     for target in map(_before_selection, targets):
@@ -129,13 +143,17 @@ def _before_selection(value: Value) -> Value:
     return value
 
 
+def _trained_matrices(values: Iterable[Value]) -> Counter[tuple[int, ...]]:
+    return _matrices(ancestors(values, lambda each: not each.requires_grad))
+
+
 def _matrices(values: Iterable[Value]) -> Counter[tuple[int, ...]]:
     return Counter(each.shape for each in values if each.node is None and not each.varies and each.shape[1:])
 
 
 def _comparisons(losses: LossGraph) -> Iterator[Node]:
     """The operations that measure how alike their first two operands are."""
-    differences = {node.inputs[0].node for node in losses.nodes if node.op in _DISTANCES and node.inputs}
+    differences = {node.inputs[0].node for node in losses.nodes if node.op in DISTANCES and node.inputs}
     for node in (each for each in losses.nodes if len(each.inputs) > 1):
         pair = first, second = node.inputs[:2]
         is_distance = node.op == "sub" and node in differences

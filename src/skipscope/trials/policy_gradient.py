@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from skipscope.graph import Graph, Node, Value
+from skipscope.graph import Graph, Node, Value, ops
 from skipscope.graph.nodes import ancestors
 from skipscope.graph.signs import CLIPS, Term, terms_of, unsigned
 from skipscope.trials.loss_graph import SAMPLERS, is_prediction
 
+DISTANCES = "pow", "square", "abs", "norm", "vector_norm"
 LOG_LIKELIHOODS = {"log_softmax": 1, "logsumexp": -1, "cross_entropy": -1}
 """The operations that make the log-probability of a class, each with the sign that it has in it."""
 _LIKELIHOODS = LOG_LIKELIHOODS | {
@@ -42,9 +43,15 @@ class WeightedLikelihood(NamedTuple):
         found = [
             each
             for place, each in enumerate(path)
-            if each.op == "div" or (each.op == "sub" and place > first_exp)
+            if (each.op == "sub" and place > first_exp) or (each.op == "div" and self._is_probability(place))
         ]
         return next((each for each in found[:1] if any(map(_is_given, each.inputs))), None)
+
+    def _is_probability(self, place: int) -> bool:
+        """At that place of the path. A Gaussian's logarithm is divided too, by its variance."""
+        inner = (*(node for node, _ in self.likelihood.path[place:]), self.likelihood.value.node)
+        scales = (each.op for each in inner if each and each.op in ("exp", "softmax", "log"))
+        return next(scales, "log") != "log"
 
     @property
     def clip(self) -> tuple[Node, int] | None:
@@ -63,10 +70,13 @@ class WeightedLikelihood(NamedTuple):
     def direction(self) -> int:
         """1 if a lower loss makes actions of a large weight likelier, and -1 if rarer.
 
-        It is 0 where a minus may have been applied out of sight: to a Python number, or before the pass.
+        It is 0 for a cost, and where a minus may have been applied out of sight: to a Python number, or
+        before the pass.
         """
         source, sign = unsigned(self.weight) if self.weight else (None, 0)
         if source and (numbers := _numbers(source)) is not None and (numbers <= 0).all():
+            return 0
+        if source and _grows_with_a_cost(source):
             return 0
         return -self.product.sign * self.orientation * sign * (-1 if self.is_reversed else 1)
 
@@ -117,6 +127,15 @@ def _is_of_each_action(weight: Value, likelihood: Value) -> bool:
     ).all():
         return False
     return math.prod(source.shape) > 1 or (source.varies and math.prod(likelihood.shape) == 1)
+
+
+def _grows_with_a_cost(weight: Value) -> bool:
+    """Whether a distance or a loss adds to it. Their mean over the batch may only be a reward's baseline."""
+    for value, sign, path in terms_of([weight], with_data=True):
+        is_cost = value.node and (value.node.op in DISTANCES or ops.is_loss(value.node.op))
+        if is_cost and sign > 0 and all(math.prod(node.outputs[0].shape) > 1 for node, _ in path):
+            return True
+    return False
 
 
 def _is_given(value: Value) -> bool:

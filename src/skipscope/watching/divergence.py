@@ -121,7 +121,7 @@ class Divergence:
             return None
         rise, typical = self.loss.add(loss), self._typical_update
         self._rise, weight = rise, self._weight_of(rate)
-        self._calm_steps = self._calm_steps + 1 if rise < _SLIGHT_RISE else 0
+        self._calm_steps = self._calm_steps + 1 if rise < _SLIGHT_RISE or not self.follows_loss else 0
         if self.loss.steps <= FIRST_TRIAL or not self.follows_loss or not self._names:
             return None
         self.risk = rise * min(typical, _LARGEST_UPDATE) * weight

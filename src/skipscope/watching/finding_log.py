@@ -1,5 +1,6 @@
 """The findings about one model. Each cause is told once."""
 
+import textwrap
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,12 +19,14 @@ from skipscope.watching.announcer import Announcer
 
 Source = Literal["loop", "start", "run"]
 """From causes to effects: the loop's mistakes, the set-up's faults, and what went wrong later."""
+_LONGEST_FAULT = 400
+"""Some errors of PyTorch fill pages."""
 
 
 class FindingLog:
     def __init__(self, announcer: Announcer, ignored: Collection[str], model: str = "") -> None:
         self.ignored, self.locator = ignored, Locator(callers=())
-        self._announcer, self._model = announcer, model
+        self._announcer, self.model = announcer, model
         self._found: dict[Source, dict[str, Finding]] = {source: {} for source in get_args(Source)}
         self._told: set[str] = set()
         self._warning: Judged | None = None
@@ -109,6 +112,7 @@ class FindingLog:
 
     def fault(self, sentence: str, error: BaseException) -> None:
         """Record an error in the watcher itself."""
+        sentence = textwrap.shorten(sentence, _LONGEST_FAULT)
         if sentence not in self._skipped:
             self._announcer.fault(sentence, error)
             self.skip(sentence)
@@ -131,10 +135,10 @@ class FindingLog:
     def _withdraw(self, finding: Finding, step: int) -> None:
         if finding.code in self._told:
             self._told.remove(finding.code)
-            self._announcer.withdrawn(finding.code, self._model, step)
+            self._announcer.withdrawn(finding.code, self.model, step)
 
     def _tell(self) -> None:
         for each in self.findings:
             if each.code not in self._told:
                 self._told.add(each.code)
-                self._announcer.found(each, self._model)
+                self._announcer.found(each, self.model)

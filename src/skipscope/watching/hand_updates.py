@@ -26,7 +26,7 @@ _PATIENCE = 64
 """Weights that an optimiser holds may change so often before its first step, as they do under SAM."""
 _MOST_TRIES = 3
 """A model is no longer looked at once so many steps of optimisers have followed its passes."""
-_PARALLEL, _NEARLY_PARALLEL = 0.999, 0.9
+_PARALLEL, _NEARLY_PARALLEL, _ALONG_THE_GRADIENT = 0.999, 0.9, 0.2
 
 Readings = dict[int, tuple[Reading, Reading]]
 """By the id of each weight, some entries of it or of its gradient, and the sum of all."""
@@ -84,6 +84,11 @@ class HandUpdate(Optimizer):
             self._estimate_rate(changed, now, clipped if has_gradients else self._gradients)
         return changed
 
+    @property
+    def has_left_gradients(self) -> bool:
+        """False where hooks step and clear each weight's gradient inside the backward pass."""
+        return bool(self._gradients)
+
     def has_zero_gradient(self, weight: Tensor) -> bool:
         """As before a layer of zeros, so that it cannot yet have changed."""
         return id(weight) in self._gradients and not self._gradients[id(weight)][0].array.any()
@@ -102,6 +107,10 @@ class HandUpdate(Optimizer):
         if not (update.any() and np.isfinite(update).all()):
             return
         cosine = update @ gradient / np.linalg.norm(update) / np.linalg.norm(gradient)
+        if not self.steps and cosine < -_ALONG_THE_GRADIENT:
+            self.param_groups[0]["maximize"] = self.start.groups[0]["maximize"] = True
+        if self.param_groups[0].get("maximize"):
+            gradient, cosine = -gradient, -cosine
         if not cosine > _PARALLEL or len(np.unique(update)) < _FEWEST_ENTRIES:
             self.start.kind = type(self)
         earlier = rate = self.param_groups[0]["lr"]
@@ -187,7 +196,8 @@ class HandUpdates:
         moved = [each for each in candidate.models if not changed.isdisjoint(map(id, parameters_of(each)))]
         if not moved:
             return False
-        if self._changes < _PATIENCE and (self._changes or _is_in_an_optimizer(changed)):
+        may_precede_a_step = candidate.has_left_gradients and self._changes < _PATIENCE
+        if may_precede_a_step and (self._changes or _is_in_an_optimizer(changed)):
             self._changes, self.pending = self._changes + 1, []
             if self._changes == _PATIENCE:
                 self.candidate = None

@@ -16,6 +16,7 @@ from skipscope.capture.source import building_line
 from skipscope.diagnosis.collectors.loop import OFTEN, EmptySteps, NoGradient
 from skipscope.diagnosis.locator import Locator
 from skipscope.errors import error_text
+from skipscope.graph.nodes import Line
 from skipscope.replay import budget
 from skipscope.replay.backward_pass import BackwardPass, has_gradient, is_made_from
 from skipscope.replay.device_buffer import DeviceBuffer, Reading
@@ -64,14 +65,14 @@ class Loop:
         self.has_failed = False
         self._every, self._on_step, self._on_samples, self._announcer = every, on_step, on_samples, announcer
         self.settled_optimizer: Callable[[], Optimizer | None] = lambda: None
-        self._scaled: tuple[Tensor, Tensor] | None = None
+        self._unstepped = Unstepped(self.log, self.runs, self._new_log)
         self._unread_steps, self._unseen_steps = Counter[ModelRun | None](), Counter[int]()
         self._empty_steps = self._idle_steps = 0
         self._backward_passes = self._passes_since_step = 0
         self._actions = Actions()
         self._broken = weakref.WeakSet[ModelRun | FindingLog]()
         """The runs that have had a NaN, or the log while their model has no run."""
-        self._is_cut_off = self._has_stepped = self._has_starting_run = False
+        self._is_cut_off = self._has_stepped = self._has_starting_run = self._is_idle = False
         self._had_gradient = self._has_inner_loop = self._may_use_weights_directly = False
         self._let_go()
 
@@ -84,7 +85,7 @@ class Loop:
         self.collector = PassCollector(self._buffer, self._recorder, listens, on_direct_use)
         self._hand = HandUpdates(self._buffer, self._restart)
         self._passes = PendingPasses()
-        self._unstepped, self._scaled = Unstepped(self.log), None
+        self._scaled: tuple[Tensor, Tensor] | None = None
 
     @property
     def _is_starting(self) -> bool:
@@ -164,6 +165,7 @@ class Loop:
         if self._passes:
             self._drop_cleared_passes(current)
         self._passes.append(current)
+        self._follow_unstepped(current, losses)
         if self.runs.latest:
             self.runs.latest.modes.before_backward(losses)
         for run in self.runs.active:
@@ -171,6 +173,14 @@ class Loop:
                 run.gradients.before_backward()
         if self._recorder.keeps_passes or self._hand.is_in_use or not current.shows_calls:
             self._expect_hand_step(current, losses)
+
+    def _follow_unstepped(self, current: BackwardPass, losses: Sequence[Tensor]) -> None:
+        """In a settled run, a pass that follows a step is not looked at, unless its model is new."""
+        is_unowned = not self._has_stepped and self.runs.of(current.modes) is None
+        self._has_stepped = False
+        if is_unowned or current.record or self._has_starting_run or self._unstepped.passes_to_follow:
+            self._unstepped.before_backward(current, losses)
+            self._is_idle = is_unowned and self._unstepped.is_overdue
 
     def _split_into_stages(self, current: BackwardPass) -> None:
         """It takes up the latest pass, where that has ended at a tensor that was detached."""
@@ -242,12 +252,10 @@ class Loop:
         self._may_use_weights_directly |= not current.shows_calls
         if self._may_use_weights_directly and (self.runs or self._is_starting):
             self.collector.expect_direct_use()
-        is_usual, self._has_stepped = self._has_stepped, False
-        if not is_usual and self.runs.of(current.modes) is None:
-            self._unstepped.add(current)
-            if self._unstepped.is_overdue:
-                del self._passes[_KEPT_PASSES:]
-                self._idled()
+        if self._is_idle:
+            self._is_idle = False
+            del self._passes[_KEPT_PASSES:]
+            self._idled()
 
     def _look_at_first_pass(self, current: BackwardPass) -> None:
         weights = [each for each in current.weights if each.is_leaf and not current.returns_gradients]
@@ -321,6 +329,8 @@ class Loop:
             self._hand.optimizer_stepped()
         passes, lost_batches = self._passes.take(optimizer)
         self._passes_since_step, self._has_stepped = 0, True
+        if self._unstepped.passes_to_follow:
+            self._unstepped.after_step()
         if self.runs.starts and optimizer in self.runs.starts:
             self._assign(optimizer, passes)
         if (run := self.runs.owners.get(optimizer)) is None:
@@ -329,7 +339,7 @@ class Loop:
             run.optimizer_stepped(optimizer)
         if not passes:  # it shares the step of the optimiser before it
             return
-        if self._is_cut_off and run.steps == 2:
+        if self._is_cut_off and run.steps == 2 and not isinstance(optimizer, HandUpdate):
             run.log.observe("run", NoGradient(), run.steps)
         if run.steps and self.runs.latest and self.runs.latest is not run:
             run.alternate_with(self.runs.latest)
@@ -415,15 +425,24 @@ class Loop:
                 self._idled()
             return
         self.runs.assign(optimizer, run, self.runs.starts.pop(optimizer))
+        self._unstepped.forget(run.trains_module)
+        if not (passes or run.steps > 1):
+            run.log.model = self._recorder.names.of_run(run.modules, trained_by(run.optimizers), None)
+
+    def _new_log(
+        self, models: Sequence[nn.Module], weights: Sequence[Tensor], line: Line | None
+    ) -> FindingLog:
+        return FindingLog(
+            self._announcer, self.log.ignored, self._recorder.names.of_run(models, weights, line)
+        )
 
     def _new_run(self, optimizer: Optimizer, passes: list[BackwardPass]) -> ModelRun:
-        self._unstepped.reset()
         first, weights = passes[0], trained_by([optimizer])
         self.collector.find_trained_models(first, weights, lambda each: self.runs.of([each]) is not None)
-        name = self._recorder.names.of_run(passes, weights, self.runs.lines.get(optimizer))
-        log = FindingLog(self._announcer, self.log.ignored, name)
+        called = [module for each in passes for module in each.modes]
+        log = self._new_log(called, weights, self.runs.lines.get(optimizer))
         others = self.runs.trained_by_others
-        run = ModelRun(name, first, self._recorder, self._buffer, others, log, self._every, self._on_samples)
+        run = ModelRun(first, self._recorder, self._buffer, others, log, self._every, self._on_samples)
         log.take_over(self.log)
         if self.log in self._broken:
             self._broken.remove(self.log)
@@ -440,7 +459,7 @@ class Loop:
         if not has_loss:
             self.runs.without_loss.add(run)
             log.skip(
-                f"{name} has no loss of its own: its backward pass is given the gradient of its outputs."
+                f"{log.model} has no loss of its own: its backward pass is given the gradient of its outputs."
             )
         return run
 
@@ -460,7 +479,7 @@ class Loop:
 
     def summary(self) -> Summary:
         own = Summary((), self.log.findings, (), tuple(self.log.unchecked), has_failed=self.has_failed)
-        return Summary.of([own, self.runs.summary()])
+        return Summary.of([own, self.runs.summary(), self._unstepped.summary()])
 
     def catch_up(self) -> None:
         """Judge the steps so far, and the runs that have lost their optimisers."""

@@ -14,11 +14,12 @@ from torch.optim import Optimizer
 
 from skipscope.capture.modules import parameters_of, unwrapped
 from skipscope.diagnosis.check import Part
-from skipscope.diagnosis.collectors.loop import OFTEN, NoGradient, SameSide, WrongMode
+from skipscope.diagnosis.collectors.loop import OFTEN, NoGradient, WrongMode
 from skipscope.diagnosis.collectors.trial import FIRST_TRIAL
 from skipscope.diagnosis.locator import Locator
 from skipscope.graph import Value
 from skipscope.replay.backward_pass import BackwardPass
+from skipscope.replay.critics import FirstStep
 from skipscope.replay.device_buffer import DeviceBuffer, Reading, is_readable
 from skipscope.replay.pass_recorder import Evaluation, PassRecorder
 from skipscope.replay.recording import Recording
@@ -47,7 +48,6 @@ class ModelRun:
 
     def __init__(
         self,
-        name: str,
         first: BackwardPass,
         recorder: PassRecorder,
         buffer: DeviceBuffer,
@@ -59,7 +59,6 @@ class ModelRun:
         """`others` gives the ids of the weights that other runs train."""
         self.log, self.steps, self.judged = log, 0, 0
         log.locator = Locator()
-        self.name = name
         self.has_layers = any(each.numel() > 1 for each in first.weights)
         """False for bare scalars, whose set-up needs no check."""
         self._shapes = tuple(each.shape for each in first.weights)
@@ -76,10 +75,10 @@ class ModelRun:
         self.gradients: Gradients | None = Gradients()
         self._recorder, self._buffer, self._on_samples = recorder, buffer, on_samples
         self._others, self._every, self._rate_log, self._motion = others, every, Rates(), Motion()
-        self._modules = weakref.WeakSet(map(unwrapped, first.modes))
+        self._modules = weakref.WeakKeyDictionary(dict.fromkeys(map(unwrapped, first.modes)))
         self._is_own = weakref.WeakKeyDictionary[nn.Module, bool]()
         self._optimizers: list[weakref.ref[Optimizer]] = []
-        self.modes = Modes(name, lambda: self._layers.layers_with_modes if self._layers else [])
+        self.modes = Modes(log.model, lambda: self._layers.layers_with_modes if self._layers else [])
         self._weight_sample: WeightSample | None = None
         self._weight_names: dict[int, str] = {}
         self._updates: list[tuple[str, float]] = []
@@ -96,6 +95,10 @@ class ModelRun:
         """The same for copies of a model whose optimisers one line has built."""
         line = self.log.locator.lines.get(Part.OPTIMIZER)
         return self._shapes, line and (line.file, line.number)
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        return list(self._modules)
 
     @property
     def has_modules(self) -> bool:
@@ -276,10 +279,9 @@ class ModelRun:
     def _learn_objective(self, recordings: Sequence[Recording]) -> None:
         with self.log.guarded("The kind of objective was not found"):
             graphs = [each.cut(self._others(self)).graph()[0] for each in recordings]
-            self.objective.learn(recordings, graphs, frozenset[int]().union(*self.trains), self._helps_critic)
-
-    def _helps_critic(self, found: SameSide) -> None:
-        self.log.observe("loop", found, 0)
+            ascends = any(group.get("maximize") for each in self.optimizers for group in each.param_groups)
+            first = FirstStep(recordings, frozenset[int]().union(*self.trains), -1 if ascends else 1)
+            self.objective.learn(first, graphs, partial(self.log.observe, "loop", step=0))
 
     def _end_sample(self) -> Callable[[int], SampledPass] | None:
         """After a failure, no more are taken."""
@@ -348,7 +350,7 @@ class ModelRun:
 
     def summary(self) -> WatchedModel:
         return WatchedModel(
-            name=self.name,
+            name=self.log.model,
             steps=self.steps,
             losses=self.history.losses,
             constant_loss=self.setup.found.constant_loss,

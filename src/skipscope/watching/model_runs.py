@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from skipscope.diagnosis.check import Part
@@ -38,7 +38,7 @@ class ModelRuns(list[ModelRun]):
         self.numbers: dict[ModelRun, int] = {}
         self.without_loss: set[ModelRun] = set()
         self._stepping: weakref.ref[Optimizer] | None = None
-        self._steps, self._by_number = 0, weakref.WeakValueDictionary[int, ModelRun]()
+        self.steps, self._by_number = 0, weakref.WeakValueDictionary[int, ModelRun]()
         self._over, self._numbers_over, self._rounds = Summary(), list[int](), Rounds()
 
     @property
@@ -46,7 +46,7 @@ class ModelRuns(list[ModelRun]):
         return self._stepping is not None
 
     def add(self, run: ModelRun) -> None:
-        self.numbers[run], self.active[run] = len(self) + len(self._numbers_over), self._steps
+        self.numbers[run], self.active[run] = len(self) + len(self._numbers_over), self.steps
         self._by_number[self.numbers[run]] = run
         self.append(run)
 
@@ -57,6 +57,11 @@ class ModelRuns(list[ModelRun]):
         """The latest that trains any of them. Weights that are gone may have left their ids to others."""
         alive = (each for each in reversed(self) if not each.is_abandoned or each.has_modules)
         return next((each for each in alive if any(map(each.trains_module, modules))), None)
+
+    def line_of_holder(self, weights: Iterable[Tensor]) -> Line | None:
+        """The one that has built an optimiser for any of them."""
+        keys = set(map(id, weights))
+        return next((line for each, line in self.lines.items() if keys & weights_of(each)), None)
 
     def begin_step(self, optimizer: Optimizer, start: Callable[[Optimizer], OptimizerStart]) -> bool:
         """False for a step inside that of another optimiser."""
@@ -94,12 +99,12 @@ class ModelRuns(list[ModelRun]):
         self.owners[optimizer] = run
 
     def stepped(self, run: ModelRun) -> None:
-        self.latest, self._steps, self.active[run] = run, self._steps + 1, self._steps
+        self.latest, self.steps, self.active[run] = run, self.steps + 1, self.steps
 
     def ended(self) -> Iterator[ModelRun]:
         """Those that have long been idle, or have lost their optimisers, and are not yet `retire`d."""
         for each, last in list(self.active.items()):
-            is_idle = self._steps - last > _IDLE_STEPS + 2 * len(self.active)
+            is_idle = self.steps - last > _IDLE_STEPS + 2 * len(self.active)
             if each is not self.latest and (is_idle or not each.optimizers):
                 yield each
 
@@ -141,4 +146,6 @@ class ModelRuns(list[ModelRun]):
         verdict = verdict_of(model.findings, can_tell=has_loss and run.can_tell)
         model = replace(model, verdict=verdict, is_auxiliary=is_auxiliary, losses=model.losses * has_loss)
         lacks_checks = not (run.is_checked or is_auxiliary)
-        return Summary((model,), (), run.setup.checked, tuple(run.log.unchecked), lacks_checks)
+        outdated = run.setup.found.doubts if run.has_progressed else ()
+        unchecked = tuple(each for each in run.log.unchecked if each not in outdated)
+        return Summary((model,), (), run.setup.checked, unchecked, lacks_checks)

@@ -127,10 +127,13 @@ class RunAsTrial:
         """
         if (curve := self.curve) is None or len(self.losses) <= BUDGET or curve.has_risen:
             return False
+        is_poor = suspicion(start, has_failed=True)
+        if curve.has_come_down and not is_poor and use_of_inputs(end(), curve) > 2 * FAINT_IMPROVEMENT:
+            return True
         is_slow = result.features["small_update"] and result.first_update * len(self.losses) < 1
         if is_slow or result.first_update > LARGE_UPDATE:
             return False
-        if suspicion(start, has_failed=True):  # a poor start, which the run may be leaving behind
+        if is_poor:  # a start that the run may be leaving behind
             is_ahead = curve.is_surely_ahead and curve.relative_improvement() > 2 * LEAD
             return is_ahead and still_falls(self.losses)
         is_level = has_fallen(self.losses) and curve.relative_improvement() > -LEAD

@@ -14,7 +14,7 @@ from skipscope.diagnosis.collectors.measured_pass import measure
 from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.remedies import Remedies
 from skipscope.diagnosis.collectors.trial import FIRST_TRIAL
-from skipscope.diagnosis.coverage import has_checked_loss, has_checked_optimizer
+from skipscope.diagnosis.coverage import has_checked_loss, has_checked_optimizer, why_unclear
 from skipscope.diagnosis.examine import Examination
 from skipscope.diagnosis.judge import Judged, is_final
 from skipscope.graph import Value
@@ -70,6 +70,8 @@ class Outcome(NamedTuple):
     any_fall_is_progress: bool = False
     starts_ahead: bool = False
     """Its first weights clearly beat a constant guess."""
+    doubts: tuple[str, ...] = ()
+    """Those sentences of `unchecked` that no longer hold once the run has progressed."""
 
 
 class StartupCheck:
@@ -233,6 +235,7 @@ class StartupCheck:
         return [each for each in found if is_finite or each.code != "not_learning"]
 
     @property
+    @worded_for("watch")
     def outcome(self) -> Outcome:
         """Where the loss could be run, a constant guess tells whether it measures progress."""
         assert self.examined and self.copy
@@ -245,6 +248,7 @@ class StartupCheck:
             learns=trial is not None and trial.learns,
             any_fall_is_progress=any_fall_is_progress(judge.facts) or has_checked_loss(judge),
             starts_ahead=self._curve is not None and self._curve.starts_ahead,
+            doubts=why_unclear(judge),
         )
 
     @property

@@ -44,6 +44,8 @@ class UnusedGradients(NamedTuple):
 
     passes: int
     is_scaled: bool
+    model: str
+    """Its name, if optimisers have stepped for other models."""
 
 
 class Standstill(NamedTuple):
@@ -78,6 +80,12 @@ class SameSide(NamedTuple):
     node: Node | None
     """The operation that takes the generator's loss."""
     is_raised: bool
+
+
+class LoweredValues(NamedTuple):
+    """An actor's loss lowers the values that all its critics give to its actions."""
+
+    node: Node | None
 
 
 class Movement(NamedTuple):

@@ -37,7 +37,7 @@ def term_gradients(passes: Passes, objective: Objective, losses: LossGraph) -> T
     if len(by_sources) < 2:
         return None
     weights = [each for each in passes.setup.model.parameters() if each.requires_grad]
-    factors, groups = losses.real_gradients, []
+    factors, groups = losses.factors, []
     with passes.preserved(), torch.enable_grad():
         graph = passes.record(losses.terms, grad=True, loss=objective.loss)
         kept = {node.key: node.outputs[0].tensor for node in graph.recorded}

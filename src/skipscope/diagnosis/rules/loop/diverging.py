@@ -15,26 +15,29 @@ from skipscope.results.records import Fix
 
 CHECK = Check(__name__, Stage.DEGREE)
 RECOVERED = "{{ ' The run has since recovered.' if is_over is defined and is_over }}"
-LOWER_RATE = "Go back to a checkpoint from before then, and lower the learning rate"
+LOWER_RATE = (
+    "{{ 'If it happens again,' if is_over is defined and is_over else "
+    "'Go back to a checkpoint from before then, and' }} lower the learning rate"
+)
 RISING = Message(
     Harm.MILD,
     "The smoothed loss has risen from {{ best|number }} to {{ smoothed|number }}, while each step changes "
     "the weights by {{ typical_update|share }}. {% if first %}The first to move was the {{ first.quantity }} "
-    "of {{ row }}, at step {{ first.step|spec(',') }}. It was {{ first.before }}, and is now "
-    "{{ first.after }}.{% else %}No layer has moved far yet, and {{ row }} has the largest update, "
+    "of {{ row|name }}, at step {{ first.step|spec(',') }}. It was {{ first.before }}, and is now "
+    "{{ first.after }}.{% else %}No layer has moved far yet, and {{ row|name }} has the largest update, "
     "{{ largest_update|share }}.{% endif %}" + RECOVERED,
     LOWER_RATE + ", or {{ 'clip the gradient' if first else 'end the warm-up sooner' }}.",
 )
 HUGE_LOGIT = Message(
     Harm.MILD,
-    "The largest attention logit at {{ row }} has grown from {{ before|number }} to {{ now|number }}, so "
-    "each token attends to one other only. Runs diverge as this goes on." + RECOVERED,
+    "The largest attention logit at {{ row|name }} has grown from {{ before|number }} to {{ now|number }}, "
+    "so each token attends to one other only. Runs diverge as this goes on." + RECOVERED,
     "Normalise the queries and the keys, lower the learning rate, or raise the weight decay.",
     (Fix(kind="add_norm"), EDIT),
 )
 DYING = Message(
     Harm.MILD,
-    "The dead units at {{ row }} have grown from {{ before|percent }} to {{ now|percent }}." + RECOVERED,
+    "The dead units at {{ row|name }} have grown from {{ before|percent }} to {{ now|percent }}." + RECOVERED,
     f"{LOWER_RATE}, or put a norm before the activation.",
     (EDIT, Fix(kind="add_norm")),
 )

@@ -12,6 +12,7 @@
 - The loss has the wrong sign, or the optimiser has `maximize=True`.
 - A generator is trained towards the label that its discriminator gives to fakes.
 - A policy gradient lacks its minus, subtracts the return from the baseline, or has its ratio upside down.
+- An actor's loss is its critic's value, without the minus.
 - The loss is the right class's bare logit, or a difference that is not squared, and so falls for ever.
 """
 
@@ -25,7 +26,7 @@ from torch import Tensor
 from skipscope.capture import Batch
 from skipscope.capture.outputs import output_activation
 from skipscope.diagnosis.check import Check, Fault, Harm, Message, Part, Stage
-from skipscope.diagnosis.collectors.loop import SameSide
+from skipscope.diagnosis.collectors.loop import LoweredValues, SameSide
 from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.optimization import Optimization
 from skipscope.graph import Value, ops
@@ -103,6 +104,10 @@ HELPS_CRITIC = _message(
     "The generator helps its discriminator: both losses {{ 'raise' if is_raised else 'lower' }} the scores "
     "of generated samples, so those become ever easier to tell from real ones.",
     "Give the generator's loss the label of real samples or, if it has no labels, change its sign.",
+)
+LOWERS_VALUES = _message(
+    "The actor's loss lowers the values that its critic gives to its actions, so it learns the worst ones.",
+    "Put a minus before the critic's value, unless that is a cost. In that case, ignore this finding.",
 )
 INVERTED_RATIO = _message(
     "The ratio of the policy gradient is the old probability over the new one, so the better an action was, "
@@ -280,6 +285,11 @@ def overlap_of_logits(losses: LossGraph, network: Network) -> Fault | None:
 @CHECK.rule
 def helps_critic(found: SameSide) -> Fault:
     return HELPS_CRITIC.at(None, found.node, Part.BACKWARD, is_raised=found.is_raised)
+
+
+@CHECK.rule
+def lowers_values(found: LoweredValues) -> Fault:
+    return LOWERS_VALUES.at(None, found.node, Part.BACKWARD)
 
 
 @CHECK.rule

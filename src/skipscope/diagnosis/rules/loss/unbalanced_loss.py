@@ -85,15 +85,12 @@ def stiff_penalty(losses: LossGraph, network: Network, result: TrialResult) -> F
         return None
     moved = (losses.predictions[main] + losses.random_predictions()[main]).requires_grad_()
     known = losses.run({main: moved})
-    if not all(known[term].requires_grad for term in terms):
+    if not all(known[term].requires_grad and term in losses.factors for term in terms):
         return None
-    factors, sizes = (
-        torch.autograd.grad(losses.total(known), [known[term] for term in terms], retain_graph=True),
-        {},
-    )
-    for term, factor in zip(terms, factors, strict=True):
+    sizes = {}
+    for term in terms:
         (gradient,) = torch.autograd.grad(
-            known[term], moved, factor, retain_graph=True, materialize_grads=True
+            known[term], moved, losses.factors[term], retain_graph=True, materialize_grads=True
         )
         sizes[term] = float(gradient.norm())
     strong = max(sizes, key=sizes.__getitem__)
@@ -121,7 +118,7 @@ def weight_decay(
 
 def _ratios(groups: tuple[Terms, ...], losses: LossGraph) -> Iterator[tuple[float, Value, Value]]:
     """How much larger the first term's gradient is than that of the second, which fits the data."""
-    factors, hidden = losses.real_gradients, ancestors([losses.graph.output]) - {losses.graph.output}
+    factors, hidden = losses.factors, ancestors([losses.graph.output]) - {losses.graph.output}
     fitting = [each for each in groups if each.fits_data]
     main = [each for each in fitting if losses.main in each.predictions]
     for weak in fitting:
@@ -129,10 +126,16 @@ def _ratios(groups: tuple[Terms, ...], losses: LossGraph) -> Iterator[tuple[floa
         is_regulariser = weak not in main and weak.predictions <= hidden
         if is_regulariser or (factor < _SMALL_FACTOR and main != [weak]):
             continue
-        for strong in groups:
+        for strong in (each for each in groups if not (each.fits_data and _is_second_call(weak, each))):
             if shared := strong.norms.keys() & weak.norms.keys():
                 sizes = [math.hypot(*(each.norms[index] for index in shared)) for each in (strong, weak)]
                 yield sizes[0] / sizes[1], strong.values[0], weak.values[0]
+
+
+def _is_second_call(weak: Terms, strong: Terms) -> bool:
+    """Whether the same head gives both for other inputs, as for a term of consistency, which starts small."""
+    first, second = ({each.node.module for each in one.predictions if each.node} for one in (weak, strong))
+    return first == second and weak.predictions.isdisjoint(strong.predictions)
 
 
 def _origin(term: Value) -> tuple[str, list[str]]:

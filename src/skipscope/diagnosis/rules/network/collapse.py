@@ -23,7 +23,7 @@ from skipscope.diagnosis.rules.loop.diverging import LOWER_RATE, RECOVERED
 from skipscope.graph import ops
 from skipscope.graph.topology import indexing_before
 from skipscope.measurement import mean_angle
-from skipscope.results.records import Fix
+from skipscope.results.records import Fix, Sample
 from skipscope.trials.objective_kind import ObjectiveKind
 
 CHECK = Check(
@@ -48,15 +48,15 @@ ANGLE_FALLS = Message(
 )
 BECOMING_ALIKE = Message(
     Harm.MILD,
-    "Inputs are becoming indistinguishable at {{ row }}: the mean angle between them has fallen from "
+    "Inputs are becoming indistinguishable at {{ row|name }}: the mean angle between them has fallen from "
     "{{ before|degrees }} to {{ now|degrees }}." + RECOVERED,
     f"{LOWER_RATE} or the weight decay.",
 )
 EMBEDDINGS_ALIKE = Message(
     Harm.MILD,
-    "The embeddings have collapsed at {{ row }}: {% if shrinkage %}they lie {{ shrinkage|spec(',.0f') }} "
-    "times closer together than they did{% else %}the mean angle between them is only "
-    "{{ now|degrees }}{% endif %}."
+    "The embeddings have collapsed at {{ row|name }}: {% if shrinkage %}they lie "
+    "{{ shrinkage|spec(',.0f') }} times closer together than they did{% else %}the mean angle between them "
+    "is only {{ now|degrees }}{% endif %}."
     "{{ ' One output for all inputs minimises this loss, so a low loss shows nothing.' if is_rewarded }}"
     + RECOVERED,
     "{% if is_rewarded %}Check what keeps them apart: a stopped gradient on the targets, a predictor with a "
@@ -122,7 +122,7 @@ def embeddings_collapse(trends: LayerTrends) -> Fault | None:
     last = next((each for each in reversed(trends.samples) if each.angle is not None), None)
     if last is None or last.angle is None or not trends.kind.learns_embeddings or _may_be_alike(trends):
         return None
-    shrinkage = trends.widest_spreads.get(last.layer, 0.0) / (last.angle * (last.rms or 0) or math.inf)
+    shrinkage = _shrinkage(trends, last)
     if not (last.angle <= _ALIKE_EMBEDDINGS or shrinkage >= _SHRUNK):
         return None
     return EMBEDDINGS_ALIKE.at(
@@ -137,13 +137,24 @@ def embeddings_collapse(trends: LayerTrends) -> Fault | None:
 
 @CHECK.rule
 def inputs_become_alike(trends: LayerTrends) -> Fault | None:
-    """Values, and policies, may rightly be much the same for all inputs."""
-    is_harmful = trends.kind.must_beat_constant or trends.kind is ObjectiveKind.ADVERSARIAL
+    """Values, and policies, may rightly be much the same for all inputs.
+
+    So may a GAN's samples be in angle, if the data lie far from zero. They must have drawn together too.
+    """
+    is_adversarial = trends.kind is ObjectiveKind.ADVERSARIAL
+    is_harmful = trends.kind.must_beat_constant or is_adversarial
     for each in trends.samples if is_harmful and not _may_be_alike(trends) else ():
         widest = trends.widest_angles.get(each.layer, 0.0)
-        if each.angle is not None and each.angle < _COLLAPSED_ANGLE < _OPEN_ANGLE < widest:
+        has_narrowed = each.angle is not None and each.angle < _COLLAPSED_ANGLE < _OPEN_ANGLE < widest
+        if has_narrowed and not (is_adversarial and each.angle and _shrinkage(trends, each) < _SHRUNK):
             return BECOMING_ALIKE.at(each.layer, Part.OPTIMIZER, before=widest, now=each.angle)
     return None
+
+
+def _shrinkage(trends: LayerTrends, sample: Sample) -> float:
+    """How many times closer together the inputs lie than they did at their furthest."""
+    spread = (sample.angle or 0) * (sample.rms or 0)
+    return trends.widest_spreads.get(sample.layer, 0.0) / (spread or math.inf)
 
 
 def _may_be_alike(trends: LayerTrends) -> bool:

@@ -7,7 +7,7 @@
 
 Only `watch` sees these:
 
-- `backward()` or `step()` is never called.
+- `backward()` or `step()` is never called, or not for one of several models.
 - The gradients are cleared before the step, or between batches that were to be accumulated.
 - The model's weights were replaced during the run.
 """
@@ -84,9 +84,11 @@ NEVER_BACKWARD = Message(
 )
 NEVER_STEPS = Message(
     Harm.FATAL,
-    "After {{ passes|spec(',') }} backward passes, no optimiser has stepped, and no weight has changed.",
+    "After {{ passes|spec(',') }} backward passes, no optimiser has stepped{{ ' for ' ~ model if model }}, "
+    "and {{ 'none of its weights' if model else 'no weight' }} has changed.",
     "{% if is_scaled %}Call scaler.step(optimizer) and scaler.update(). A scaler skips steps whose gradient "
-    "is NaN.{% else %}Call optimizer.step() after backward().{% endif %}",
+    "is NaN.{% else %}Call optimizer.step() after backward().{% endif %}{% if model %} Check that it is the "
+    "optimiser that was built from this model's parameters.{% endif %}",
 )
 REPLACED = Message(
     Harm.FATAL,
@@ -167,7 +169,7 @@ def never_backward(empty: EmptySteps) -> Fault:
 
 @CHECK.rule
 def never_steps(unused: UnusedGradients) -> Fault:
-    return NEVER_STEPS.at(None, Part.STEP, passes=unused.passes, is_scaled=unused.is_scaled)
+    return NEVER_STEPS.at(None, Part.STEP, **unused._asdict())
 
 
 @CHECK.rule

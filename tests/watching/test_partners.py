@@ -1,0 +1,135 @@
+"""Models that take turns: one that is never stepped, an actor and its critic, a network and its surrogate."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import optim
+
+from tests.watching.loops import batch, codes, loss_of, watched
+from tests.watching.test_objectives import mlp, step
+
+
+def verdicts(run):
+    return {each.name: each.verdict for each in run.report.models}
+
+
+@pytest.mark.parametrize("is_pasted", [False, True])
+def test_a_model_that_is_never_stepped_fails_beside_one_that_is(is_pasted):
+    def train():
+        first, second = mlp(4), mlp(4)
+        one = optim.Adam(first.parameters(), 0.02)
+        other = optim.Adam((first if is_pasted else second).parameters(), 0.02)
+        for _ in range(40):
+            step(one, loss_of(first))
+            other.zero_grad()
+            F.cross_entropy(second(batch()[0]), batch()[1]).backward()
+            if is_pasted:
+                other.step()
+
+    run = watched(train)
+    assert (codes(run), verdicts(run)["second"]) == (["not_updated"], "failing")
+    assert "second(batch" in run.findings[0].location.text
+
+
+@pytest.mark.parametrize("is_fresh", [False, True])
+def test_a_generator_that_is_never_stepped_fails(is_fresh):
+    def train():
+        maker, critic = mlp(8), mlp(1)
+        judging = optim.Adam(critic.parameters(), 1e-3)
+        for _ in range(14):
+            made = maker(torch.randn(32, 8))
+            step(judging, (F.softplus(critic(made.detach())) + F.softplus(-critic(batch()[0]))).mean())
+            F.softplus(-critic(maker(torch.randn(32, 8)) if is_fresh else made)).mean().backward()
+
+    run = watched(train)
+    assert verdicts(run)["maker"] == "failing"
+    assert "made)).mean().backward()" in run.findings[0].location.text
+
+
+def test_a_teacher_that_wastes_its_gradients_and_a_copy_that_is_measured_need_no_step():
+    def train():
+        model, teacher = mlp(4), mlp(4)
+        optimizer = optim.Adam(model.parameters(), 0.02)
+        for _ in range(40):
+            for _ in range(2):  # as under SAM
+                optimizer.zero_grad()
+                (loss_of(model) + 1e-3 * teacher(batch()[0]).square().mean()).backward()
+            optimizer.step()
+        final = copy.deepcopy(model)
+        for _ in range(8):
+            loss_of(final).backward()
+
+    assert list(verdicts(watched(train))) == ["model"]
+
+
+@pytest.mark.parametrize(("sign", "found"), [(-1, []), (1, ["loss_mismatch"])])
+def test_an_actor_must_raise_the_values_of_its_critic(sign, found):
+    def train():
+        actor, critic = mlp(2), mlp(1, inputs=10)
+        target = copy.deepcopy(critic)
+        acting, judging = (optim.Adam(each.parameters(), 1e-3) for each in (actor, critic))
+        for _ in range(14):
+            states = batch()[0]
+            with torch.no_grad():
+                taken = torch.cat([states, actor(states)], 1)
+                goal = states[:, :1] + 0.9 * target(taken.roll(1, 0))
+            step(judging, F.mse_loss(critic(taken), goal))
+            step(acting, sign * critic(torch.cat([states, actor(states)], 1)).mean())
+
+    assert codes(watched(train)) == found
+
+
+@pytest.mark.parametrize(("sign", "found"), [(1, []), (-1, ["loss_mismatch"])])
+def test_the_sign_of_a_loss_may_be_given_to_its_backward_pass(sign, found):
+    def train():
+        maker, critic, one = mlp(8), mlp(1), torch.tensor(1.0)
+        making, judging = (optim.RMSprop(each.parameters(), 1e-4) for each in (maker, critic))
+        for _ in range(14):
+            judging.zero_grad()
+            critic(batch()[0]).mean().backward(one)
+            critic(maker(torch.randn(32, 8)).detach()).mean().backward(-one)
+            judging.step()
+            making.zero_grad()
+            critic(maker(torch.randn(32, 8))).mean().backward(sign * one)
+            making.step()
+
+    assert codes(watched(train)) == found
+
+
+def test_a_network_that_learns_through_a_surrogate_is_no_generator():
+    def train():
+        inverse, surrogate = mlp(8), mlp(8)
+        inverting, fitting = (optim.Adam(each.parameters(), 0.01) for each in (inverse, surrogate))
+        for _ in range(14):
+            inputs = batch()[0]
+            step(fitting, F.mse_loss(surrogate(inputs), inputs.tanh()))
+            step(inverting, F.mse_loss(surrogate(inverse(inputs.tanh())), inputs.tanh()))
+
+    assert [each.objective for each in watched(train).report.models] == ["supervised"] * 2
+
+
+def test_two_optimisers_of_one_loss_name_both_of_their_models():
+    def train():
+        encoder, decoder = mlp(16), mlp(8, inputs=16)
+        optimizers = [optim.Adam(each.parameters(), 0.01) for each in (encoder, decoder)]
+        for inputs in torch.randn(14, 32, 8):
+            F.mse_loss(decoder(encoder(inputs)), inputs).backward()
+            for each in optimizers:
+                each.step()
+                each.zero_grad()
+
+    assert list(verdicts(watched(train))) == ["encoder and decoder"]
+
+
+def test_a_discriminator_that_scores_whole_batches_is_no_agent():
+    def train():
+        maker, critic = mlp(1), mlp(1, inputs=32)
+        making, judging = (optim.Adam(each.parameters(), 1e-3) for each in (maker, critic))
+        for _ in range(20):
+            made = maker(torch.randn(32, 8)).detach().T
+            step(judging, (F.softplus(critic(made)) + F.softplus(-critic(torch.randn(1, 32)))).mean())
+            step(making, F.softplus(-critic(maker(torch.randn(32, 8)).T)).mean())
+
+    assert [each.objective for each in watched(train).report.models] == ["adversarial"] * 2
