@@ -347,15 +347,15 @@ def test_a_policy_may_climb_its_gradient_by_hand(sign, found):
     assert codes(watched(train)) == found
 
 
-@pytest.mark.parametrize(("shift", "found"), [(0, []), (1, ["not_learning"])])
-def test_labels_are_judged_beside_a_term_for_consistency(shift, found):
+@pytest.mark.parametrize(("shift", "verdict"), [(0, "healthy"), (1, "at_risk")])
+def test_labels_are_judged_beside_a_term_for_consistency(shift, verdict):
     def loss(model, frozen, number):
         (inputs, labels), (first, second) = batch(), views()
         agreement = F.mse_loss(model(first).softmax(1), frozen(second).softmax(1))
         return F.cross_entropy(model(inputs), labels.roll(shift)) + agreement
 
     run = trained(loss, steps=150)
-    assert (run.report.models[0].objective, codes(run)) == ("supervised", found)
+    assert (run.report.models[0].objective, run.verdict) == ("supervised", verdict)
 
 
 def test_a_term_that_goes_into_another_has_only_its_own_weight():
