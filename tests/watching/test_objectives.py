@@ -398,8 +398,8 @@ def test_no_constant_guess_cheats_with_a_log_determinant(is_shifted):
         flow = Flow(is_shifted)
         optimizer = optim.Adam(flow.parameters(), 0.02)
         for _ in range(80):
-            points, growth = flow(torch.randn(128, 2))
-            step(optimizer, (points.square().sum(1) / 8 - growth).mean())
+            points, growth = flow(noise := torch.randn(128, 2))
+            step(optimizer, (points.square().sum(1) / 8 - growth - noise.square().sum(1) / 2).mean())
 
     run = watched(train)
     assert (run.verdict, codes(run)) == ("healthy", [])

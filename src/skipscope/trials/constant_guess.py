@@ -43,6 +43,7 @@ class ConstantGuess:
         self.examples_per_class = len(classes) / len(labels) / losses.classes if len(classes) else math.inf
         """How many a batch holds."""
 
+        self._meet_data = predictions_behind(each for each in losses.terms if losses.data_behind([each]))
         free = [value for value in losses.predictions if value.requires_grad or value is losses.main]
         means = {value: self._mean(value, losses.predictions[value]) for value in free}  # a teacher's stay
         candidates = [means, {value: torch.zeros_like(mean) for value, mean in means.items()}]
@@ -108,8 +109,7 @@ class ConstantGuess:
 
     def _refined(self) -> dict[Value, Tensor]:
         """What meets no data stays. A flow's log-determinant would grow where no network can follow."""
-        fitting = [each for each in self.losses.terms if self.losses.data_behind([each])]
-        fitted = predictions_behind(fitting) or self.constants
+        fitted = self._meet_data or self.constants
         constants = {
             value: each.clone().requires_grad_(value.requires_grad and value in fitted)
             for value, each in self.constants.items()
@@ -145,7 +145,7 @@ class ConstantGuess:
         constant = self._loss(self.constants, {})
         if losses.is_random or not math.isfinite(constant + self.mean_loss):
             return None
-        if constant < -_NO_HEADROOM and not losses.data:  # a variational bound, which a constant only cheats
+        if constant < -_NO_HEADROOM and not self._meet_data:  # a variational bound, which it only cheats
             return None
         floor = min(0.0, losses.floor()) if losses.is_small else 0.0
         size = max(abs(constant), 1.0)
