@@ -47,6 +47,12 @@ def q_learning(model, frozen, number):
     return F.smooth_l1_loss(model(states).gather(1, actions[:, None])[:, 0], target)
 
 
+def returns_from_numpy(model, frozen, number):
+    states, actions = batch()
+    returns = torch.from_numpy(states.numpy()[:, 0] + number / 10)
+    return (returns - model(states)[torch.arange(32), actions]).pow(2).mean()
+
+
 def target_with_gradient(model, frozen, number):
     states, actions = batch()
     target = states[:, 0] + 0.99 * frozen.requires_grad_()(states.roll(1, 1)).max(1).values
@@ -98,6 +104,7 @@ def distilled(model, frozen, number, teacher=nn.Linear(8, 4).requires_grad_(Fals
     ("loss", "kind", "is_judged"),
     [
         (q_learning, "value-learning", False),
+        (returns_from_numpy, "value-learning", False),
         (target_with_gradient, "value-learning", False),
         (preference, "preference", True),
         (slope, "derivative-based", True),
@@ -410,3 +417,61 @@ def test_a_generators_samples_may_lie_close_in_angle_but_not_on_one_point(spread
     sample = Sample(step=200, layer="0", angle=spread / 4 or 1e-6, rms=4)
     trends = LayerTrends((sample,), {}, {}, {"0": 1.0}, {"0": 0.2}, ObjectiveKind.ADVERSARIAL, False)
     assert [each.code for each in faults_in(trends)] == found
+
+
+def test_a_ranking_loss_may_mask_pairs_by_a_huge_number():
+    def loss(model, frozen, number):
+        inputs, labels = batch()
+        scores = model(inputs)[:, 0].tanh()
+        gaps = scores[:, None] - scores - (labels[:, None] >= labels).float() * 1e12
+        return gaps.view(-1).logsumexp(0)
+
+    assert codes(trained(loss, outputs=1, rate=0.02)) == []
+
+
+class FromArrays(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = mlp(4)
+
+    def forward(self, array):
+        return self.layers(torch.as_tensor(array))
+
+
+class WithFrozenHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = mlp(16), nn.Linear(16, 4)
+
+    def forward(self, inputs):
+        features, head = self.body(inputs), copy.deepcopy(self.head)
+        for each in head.parameters():
+            each.requires_grad_(False)
+        return self.head(features) + head(features)
+
+
+class Tour(FromArrays):
+    def forward(self, places):
+        logits = self.layers(places).masked_fill(torch.arange(4) == 0, -torch.inf).log_softmax(1)
+        actions = logits.exp().multinomial(1)[:, 0]
+        steps = places.view(-1, 4, 2)[torch.arange(len(places)), actions] - places[:, :2]
+        return steps.norm(dim=1), logits.gather(1, actions[:, None])[:, 0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "loss"),
+    [
+        (FromArrays, lambda model, inputs, labels: F.cross_entropy(model(inputs.numpy()), labels)),
+        (WithFrozenHead, lambda model, inputs, labels: F.cross_entropy(model(inputs), labels)),
+        (Tour, lambda model, inputs, labels: torch.mul(*model(inputs)).mean()),
+    ],
+)
+def test_a_model_may_take_arrays_copy_a_layer_or_return_a_cost_first(kind, loss):
+    def train():
+        model = kind()
+        optimizer = optim.Adam(model.parameters(), 0.02)
+        for _ in range(40):
+            step(optimizer, loss(model, *batch()))
+
+    run = watched(train)
+    assert (run.verdict, codes(run), run.report.unchecked) == ("healthy", [], ())

@@ -133,3 +133,30 @@ def test_a_discriminator_that_scores_whole_batches_is_no_agent():
             step(making, F.softplus(-critic(maker(torch.randn(32, 8)).T)).mean())
 
     assert [each.objective for each in watched(train).report.models] == ["adversarial"] * 2
+
+
+def test_a_temperature_has_a_loss_that_may_rise_and_is_a_number_in_that_of_another():
+    def train():
+        model, logarithm = mlp(4), torch.zeros((), requires_grad=True)
+        optimizer, tuning = optim.Adam(model.parameters(), 0.02), optim.Adam([logarithm], 0.01)
+        temperature = logarithm.exp()
+        for number in range(240):
+            step(optimizer, temperature * loss_of(model))
+            step(tuning, logarithm * torch.tensor(0.5 if number < 100 else -0.5))
+            temperature = logarithm.exp()
+
+    run = watched(train)
+    assert (run.verdict, codes(run), run.report.unchecked) == ("healthy", [], ())
+
+
+def test_a_clients_loss_may_jump_when_it_is_given_the_shared_weights():
+    def train():
+        shared, clients = mlp(4), [mlp(4) for _ in range(2)]
+        optimizers = [optim.Adam(each.parameters(), 0.02) for each in clients]
+        for steps in (80, 25):
+            for client, optimizer in zip(clients, optimizers, strict=True):
+                client.load_state_dict(shared.state_dict())
+                for _ in range(steps):
+                    step(optimizer, loss_of(client))
+
+    assert codes(watched(train)) == []

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -93,8 +94,11 @@ class PassiveRecorder(Recorder):
     def _end_operation(self, node: Node, args: Any, result: Any) -> None:
         tracker, kwargs, self._kwargs = self.tracker, self._kwargs, None
         outputs = outputs_of(node.op, args, result)
-        is_data = tracker.model is None and not any(each.node or each.requires_grad for each in node.inputs)
-        if not (outputs and is_data and only_fetches(node.op, args, outputs[0])):
+        is_data = tracker.takes_data and not any(each.node or each.requires_grad for each in node.inputs)
+        if outputs and self._is_batch_as_array(args):
+            tracker.data(outputs[0])
+            tracker.show_new()
+        elif not (outputs and is_data and only_fetches(node.op, args, outputs[0])):
             super()._end(node, args, result)
         if not node.outputs:
             tracker.forget_new()
@@ -104,6 +108,12 @@ class PassiveRecorder(Recorder):
             make_portable(node)
         if tracker.model and node.overwrites and _source_of(node.overwrites) in tracker.names:
             tracker.model.writes.append(node.outputs[0])
+
+    def _is_batch_as_array(self, args: Any) -> bool:
+        """Whether a model makes its own tensor of its inputs, as an agent's often does."""
+        tracker = self.tracker
+        is_array = tracker.model and args and isinstance(args[0], np.ndarray) and not tracker.escaped
+        return bool(is_array) and (tracker.takes_data or args[0].shape[:1] == (tracker.count,))
 
     def _note_number(self, number: Any, value: Value) -> None:
         """It joins the record if an operator is given that very number. Most are only logged."""

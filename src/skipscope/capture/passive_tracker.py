@@ -95,6 +95,8 @@ class PassiveTracker(Tracker):
         value = super().value(tensor)
         if value.parameter:  # it may have been frozen for an earlier call
             value.requires_grad |= tensor.requires_grad
+        elif not tensor.requires_grad and self.loose_weights.pop(value, None) is not None:
+            value.requires_grad = False  # a copy of a layer, frozen as soon as it was made
         if value.node and value.requires_grad and not tensor.requires_grad and not tensor.is_meta:
             return self.data(tensor)  # it was detached in place
         return value
@@ -102,6 +104,8 @@ class PassiveTracker(Tracker):
     def data(self, tensor: Tensor) -> Value:
         value = Value(tuple(tensor.shape), tensor.dtype, varies=True, requires_grad=tensor.requires_grad)
         value.signal = tensor.is_floating_point() and tensor.layout == torch.strided
+        if self.model and not self.count and tensor.ndim:  # it was given arrays, and makes its own tensors
+            self.count = len(tensor)
         axes = [axis for axis in (0, 1) if value.shape[axis : axis + 1] == (self.count,)]
         value.batch = BatchAxis(axes[0], self.count) if axes and tensor.layout == torch.strided else None
         value.position = next(self._order)
@@ -126,19 +130,26 @@ class PassiveTracker(Tracker):
             return self.add_placeholder("identity", [self.value(base)], tensor)
         if self.escaped and self.model and tensor.is_floating_point() and tensor.ndim:
             return self.add_unknown(self.escaped, tensor)
+        if self.model is None and tensor.numel() == 1 and self._is_of_one_loose_weight(tensor):
+            coefficient = self.data(tensor)  # such as a temperature, which has a loss of its own
+            coefficient.requires_grad = False
+            return coefficient
         if tensor.grad_fn is not None and self.latest and not self._is_stray_weight(tensor):
             return self.add_unknown([self.latest], tensor, weighted=True)
         is_weight = isinstance(tensor, nn.Parameter) or (tensor.requires_grad and self.model is not None)
         return self.data(tensor) if self.takes_data and not is_weight else self.constant(tensor)
 
     def _is_stray_weight(self, tensor: Tensor) -> bool:
-        """Whether a module holds it, and it was made of one weight that is no parameter, as by a cast."""
+        is_held = any(each is tensor for _, module in self.running for each in vars(module).values())
+        return is_held and self._is_of_one_loose_weight(tensor)
+
+    def _is_of_one_loose_weight(self, tensor: Tensor) -> bool:
+        """Whether it was made of one weight that is no module's parameter, as by a cast."""
         step = tensor.grad_fn
         while step is not None and len(step.next_functions) == 1:
             step = step.next_functions[0][0]
         weight = getattr(step, "variable", None)
-        is_held = any(each is tensor for _, module in self.running for each in vars(module).values())
-        return is_held and weight is not None and self._place(weight) is None
+        return weight is not None and self._place(weight) is None
 
     def _state(self, tensor: Tensor, name: str, is_parameter: bool) -> Value:
         value = self._named.get(name)

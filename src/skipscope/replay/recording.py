@@ -89,10 +89,13 @@ class Recording:
         loss = Program.leading_to(self.whole.results, made) if self.has_loss else None
         read_by_loss = [each for each in loss.inputs if each in made] if loss else []
         is_whole = len(model.calls) == 1 or not read_by_loss
-        if not is_whole:  # the output comes first, and is not that of a target network
+        results = list(dict.fromkeys([*returned * is_whole, *read_by_loss]))
+        if is_whole:  # the output comes first, and is no cost of the actions that it has drawn
+            results.sort(key=lambda each: not each.requires_grad)
+        else:  # nor is it that of a target network
             trained = ancestors(self.whole.results, lambda each: not each.requires_grad)
-            read_by_loss.sort(key=lambda each: not (each.requires_grad and each in trained))
-        model = Program(model.nodes, list(dict.fromkeys([*returned * is_whole, *read_by_loss])))
+            results.sort(key=lambda each: not (each.requires_grad and each in trained))
+        model = Program(model.nodes, results)
         parts = Parts(self, model, loss)
         if self.autocast:
             parts.widen()

@@ -10,13 +10,14 @@ import torch
 from skipscope.graph import Graph, Node, Value, ops
 from skipscope.graph.nodes import ancestors
 from skipscope.graph.signs import terms_of
-from skipscope.trials.loss_graph import LossGraph, compares_examples, is_prediction
+from skipscope.trials.loss_graph import LossGraph, compares_examples, is_prediction, predictions_behind
 from skipscope.trials.policy_gradient import DISTANCES, LOG_LIKELIHOODS, policy_terms
 
 _SHARED_SHAPES = 0.6
 """A model is a copy of the trained one if so many of its weight matrices have a twin there."""
 _OF_A_MARGIN = "log_sigmoid", "sigmoid", "softplus", "relu"
 _SELECTIONS = ops.MOVES | ops.LOOKUPS | {"masked_select"}
+_REGRESSIONS = "sub", "mse_loss", "smooth_l1_loss", "huber_loss"
 _NORMALISED = "normalize", "div", "log", "log_softmax"
 
 
@@ -61,7 +62,7 @@ def kind_of(graph: Graph, *, acts: bool = False) -> ObjectiveKind:
         if acts or are_values:
             return ObjectiveKind.VALUE_LEARNING
         return ObjectiveKind.SUPERVISED if _has_labels_too(losses) else ObjectiveKind.SELF_DISTILLED
-    if acts:
+    if acts or _fits_values_of_actions(losses):
         return ObjectiveKind.VALUE_LEARNING
     if any(each.node and each.node.op == "grad" for each in ancestors(graph.loss_values)):
         return ObjectiveKind.DERIVATIVES
@@ -90,6 +91,16 @@ def _has_labels_too(losses: LossGraph) -> bool:
         and _trained_matrices([scores]) == whole
         for scores, labels in pairs
     )
+
+
+def _fits_values_of_actions(losses: LossGraph) -> bool:
+    """Whether it regresses one chosen output of each example. The targets may have been made in NumPy."""
+    fitted = (each for node in _comparisons(losses) if node.op in _REGRESSIONS for each in node.inputs[:2])
+    chosen = (
+        each for each in ancestors(filter(_is_one_each, fitted), is_prediction) if not is_prediction(each)
+    )
+    sources = predictions_behind(each for each in chosen if each.node and _picks_actions(each.node))
+    return {len(each.shape) for each in sources} == {2}
 
 
 def _picks_actions(node: Node) -> bool:

@@ -37,6 +37,11 @@ class LossRise:
         self._smoothing = _SMOOTHING
         self._first: list[float] = []
         self._last, self._jitter, self.steps = 0.0, 0.0, 0
+        self._resumed_at = 0
+
+    def resume(self) -> None:
+        """After a pause, in which the weights may have been replaced, its record no longer counts."""
+        self._resumed_at = self.steps
 
     def add(self, loss: float) -> float:
         self.steps += 1
@@ -49,7 +54,8 @@ class LossRise:
             )
         self.smoothed += max(self._smoothing, 1 / self.steps) * (loss - self.smoothed)
         # The first few losses are too noisy to set a record.
-        self.best = min(self.best, self.smoothed) if self.steps > _RECENT else self.smoothed
+        is_settled = self.steps - self._resumed_at > _RECENT
+        self.best = min(self.best, self.smoothed) if is_settled else self.smoothed
         self.best = max(self.best, min(self.smoothed, self.start)) if self.is_reweighted else self.best
         self._last = loss
         rise = self._beyond(_DEVIATIONS + max(_noise_range(self.steps) - _noise_range(_FITTED_STEPS), 0))

@@ -342,7 +342,7 @@ class Loop:
         if self._is_cut_off and run.steps == 2 and not isinstance(optimizer, HandUpdate):
             run.log.observe("run", NoGradient(), run.steps)
         if run.steps and self.runs.latest and self.runs.latest is not run:
-            run.alternate_with(self.runs.latest)
+            run.alternate_with(self.runs.latest, self.runs.pause_of(run))
         if (is_starting := run.is_starting) and self._actions.are_many(run.trains_module, passes[0].count):
             run.objective.note_acting()
         if passes[0].returns_gradients:  # none are added to those of the last step

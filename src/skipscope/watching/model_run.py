@@ -39,6 +39,7 @@ from skipscope.watching.startup_check import LOOKS
 from skipscope.watching.weight_sample import StepSizes, WeightSample, put_gradient_sum, trained_by
 
 _NOT_SAMPLED = "The layers could not be sampled"
+_LONG_PAUSE = 20
 _CLEAR_FALL = 0.3
 """A run whose loss has lost this fraction learns, whether or not the loss could be checked."""
 
@@ -66,6 +67,8 @@ class ModelRun:
         """For each optimiser, the ids of its weights."""
         self.alternates = False
         """Another run has stepped between two of its steps."""
+        self.has_rounds = False
+        """It has paused while others took many steps."""
         self.is_abandoned = False
         """The loop has let go of its optimisers."""
         self.history, self.divergence = History(), Divergence()
@@ -197,9 +200,12 @@ class ModelRun:
         if start and self.is_starting and optimizer in (live := [each() for each in self._optimizers]):
             start.optimizers[live.index(optimizer)].stepped(optimizer)
 
-    def alternate_with(self, other: "ModelRun") -> None:
-        """That has stepped between two of its steps."""
+    def alternate_with(self, other: "ModelRun", steps: int) -> None:
+        """That was the last to take one of so many steps between two of its own."""
         self.alternates = True
+        if min(steps, other.steps) >= _LONG_PAUSE:
+            self.has_rounds = True
+            self._buffer.then(lambda: self.divergence.loss.resume())
         with self.log.guarded("The kind of objective was not found"):
             self.objective.join(other.objective)
 
@@ -312,7 +318,9 @@ class ModelRun:
         if look:
             look()
             self._follow_constant_guess()
-        self.divergence.follows_loss &= self.objective.kind.must_fall
+        self.divergence.follows_loss &= self.objective.kind.must_fall and (
+            self.has_layers or not self.alternates
+        )
         if sizes and (measured := sizes(passes[-1].scale or 1)).names:
             self._updates = list(zip(measured.names, measured.update.tolist(), strict=True))
             self.divergence.after_sizes(step, measured)

@@ -98,6 +98,10 @@ class ModelRuns(list[ModelRun]):
         run.adopt(optimizer, start)
         self.owners[optimizer] = run
 
+    def pause_of(self, run: ModelRun) -> int:
+        """The steps that others have taken since its last, but for one of each, which is its turn."""
+        return self.steps - self.active.get(run, 0) - len(self.active)
+
     def stepped(self, run: ModelRun) -> None:
         self.latest, self.steps, self.active[run] = run, self.steps + 1, self.steps
 

@@ -14,21 +14,30 @@ from skipscope.watching.startup_check import LOOKS
 class Rounds:
     """A run that is far ahead of a constant guess at its first step has its weights from earlier runs.
 
-    Those are the runs of the same design that were not yet ahead at theirs.
+    Those are the runs of the same design that were not yet ahead at theirs. A run that is taken up in each
+    round is credited once most of its design have learned, since its own data may be nearly of one class.
     """
 
     def __init__(self) -> None:
         self._waiting = defaultdict[Hashable, dict[int, FindingLog]](dict)
+        self._progress = defaultdict[Hashable, dict[int, bool]](dict)
         self._credited: dict[int, FindingLog] = {}
 
     def add(self, number: int, run: ModelRun) -> None:
         """Its start has been judged."""
-        if run.setup.found.starts_ahead:
+        if run.has_rounds:
+            self._progress[run.design][number] = run.has_progressed
+            self._waiting[run.design][number] = run.log
+        if run.setup.found.starts_ahead or self._have_most_learned(run.design):
             for earlier, log in self._waiting.pop(run.design, {}).items():
                 log.withdraw_forecasts(run.steps - 1)
                 self._credited[earlier] = log
         elif run.is_abandoned and run.steps < LOOKS[1]:
             self._waiting[run.design][number] = run.log
+
+    def _have_most_learned(self, design: Hashable) -> bool:
+        progress = list(self._progress.get(design, {}).values())
+        return sum(progress) > max(len(progress) / 2, 2)
 
     def revised(self, number: int, model: WatchedModel) -> WatchedModel:
         if (log := self._credited.get(number)) is None:

@@ -111,6 +111,8 @@ class Probe:
         outputs, first = held_features(held, self.features), held.tensors(edges)
         if outputs is None or first is None or self.entries[0] not in edges or not outputs.requires_grad:
             return None
+        if outputs.isinf().any():  # a policy has masked the actions that it may not take
+            return None
         assert self.features.batch
         outputs = self.features.batch.split(outputs)
         features = _detached(outputs)

@@ -15,6 +15,7 @@ from torch import Tensor
 from skipscope.diagnosis.check import Check, Fault, Harm, Message, Part, Stage
 from skipscope.diagnosis.collectors.network import Network
 from skipscope.graph import Node, Value
+from skipscope.graph.signs import terms_of
 from skipscope.measurement.angles import root_mean_square as rms
 from skipscope.trials.loss_graph import REPLAY_ERRORS, LossGraph
 
@@ -51,6 +52,7 @@ _OUT_OF_RANGE = 0.1
 """The fraction of the targets' variance that may lie outside the output's range."""
 _MARGIN = 0.01
 _DIFFERENCES = {"sub", "rsub", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "gaussian_nll_loss"}
+_OF_LOGITS = "softmax", "log_softmax", "logsumexp", "cross_entropy"
 _PROBABILITY_TARGETS = {
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
@@ -115,9 +117,12 @@ def _comparisons(losses: LossGraph) -> Iterator[tuple[Node, Value, Tensor]]:
 
 
 def _differences(losses: LossGraph) -> Iterator[tuple[Node, Value, Tensor]]:
-    """Those that subtract real targets, with the finite ones."""
+    """Those that subtract real targets, with the finite ones. What is subtracted from logits is a mask."""
+    logits = [each.inputs[0] for each in losses.nodes if each.op in _OF_LOGITS]
+    masked = {term.value.node for term in terms_of(logits)}
     for node, prediction, given in _comparisons(losses):
-        if node.op in _DIFFERENCES and given.is_floating_point() and not _has_read_targets(losses, node):
+        is_difference = node.op in _DIFFERENCES and node not in masked
+        if is_difference and given.is_floating_point() and not _has_read_targets(losses, node):
             targets = given[given.isfinite()].cpu().double()
             yield from [(node, prediction, targets)] if len(targets) > 1 and targets.std() else ()
 
