@@ -50,7 +50,14 @@ def q_learning(model, frozen, number):
 def returns_from_numpy(model, frozen, number):
     states, actions = batch()
     returns = torch.from_numpy(states.numpy()[:, 0] + number / 10)
-    return (returns - model(states)[torch.arange(32), actions]).pow(2).mean()
+    return (returns - model(states)[list(range(32)), actions.numpy()]).pow(2).mean()
+
+
+def matched_labels(model, frozen, number):
+    inputs, labels = batch()
+    scores = model(inputs)
+    order = scores.detach()[:, 0].argsort()
+    return F.cross_entropy(scores[order], torch.cat([labels[order[:16]], labels[order[16:]]]))
 
 
 def target_with_gradient(model, frozen, number):
@@ -103,6 +110,7 @@ def distilled(model, frozen, number, teacher=nn.Linear(8, 4).requires_grad_(Fals
 @pytest.mark.parametrize(
     ("loss", "kind", "is_judged"),
     [
+        (matched_labels, "supervised", True),
         (q_learning, "value-learning", False),
         (returns_from_numpy, "value-learning", False),
         (target_with_gradient, "value-learning", False),

@@ -109,7 +109,8 @@ class ConstantGuess:
 
     def _refined(self) -> dict[Value, Tensor]:
         """What meets no data stays. A flow's log-determinant would grow where no network can follow."""
-        fitted = self._meet_data or self.constants
+        by_term = (predictions_behind([each]) for each in self.losses.terms)
+        fitted = set[Value]().union(*(each for each in by_term if each & self._meet_data)) or self.constants
         constants = {
             value: each.clone().requires_grad_(value.requires_grad and value in fitted)
             for value, each in self.constants.items()

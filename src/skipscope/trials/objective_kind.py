@@ -4,7 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from enum import StrEnum
+from itertools import filterfalse
 
+import numpy as np
 import torch
 
 from skipscope.graph import Graph, Node, Value, ops
@@ -96,21 +98,23 @@ def _has_labels_too(losses: LossGraph) -> bool:
 def _fits_values_of_actions(losses: LossGraph) -> bool:
     """Whether it regresses one chosen output of each example. The targets may have been made in NumPy."""
     fitted = (each for node in _comparisons(losses) if node.op in _REGRESSIONS for each in node.inputs[:2])
-    chosen = (
-        each for each in ancestors(filter(_is_one_each, fitted), is_prediction) if not is_prediction(each)
-    )
-    sources = predictions_behind(each for each in chosen if each.node and _picks_actions(each.node))
-    return {len(each.shape) for each in sources} == {2}
+    moves = (each.node for each in ancestors(filter(_is_one_each, fitted), is_prediction) if each.node)
+    picks = [each for each in moves if _picks_actions(each) and _is_one_each(each.outputs[0])]
+    shapes = {each.shape[:-1] for each in predictions_behind(each.outputs[0] for each in picks)}
+    return shapes == {(losses.graph.inputs,)}
 
 
 def _picks_actions(node: Node) -> bool:
     """Whether data choose one of each example's predictions."""
     indices = (each for each in node.inputs[1:] if each.dtype == torch.long and not each.weighted)
-    return (
-        node.op in ("gather", "getitem")
-        and node.outputs[0].requires_grad
-        and any(each.varies for each in indices)
+    index = node.args[1] if node.op == "getitem" else None
+    is_by_arrays = (
+        isinstance(index, tuple)
+        and len(index) == 2
+        and all(isinstance(each, list | np.ndarray) for each in index)
     )
+    is_by_data = is_by_arrays or any(each.varies for each in indices)
+    return node.op in ("gather", "getitem") and node.outputs[0].requires_grad and is_by_data
 
 
 def _is_preference(node: Node) -> bool:
@@ -126,7 +130,7 @@ def moving_targets(losses: LossGraph) -> Iterator[Value]:
     own = _trained_matrices(losses.graph.loss_values)
     pairs = (node.inputs[:2] for node in _comparisons(losses) if node.outputs[0].requires_grad)
     targets = (each for pair in pairs for each in pair if _is_target(each, pair))
-    for target in map(_before_selection, targets):
+    for target in filterfalse(_are_matched_labels, map(_before_selection, targets)):
         behind = ancestors([target])
         origins = (origin.shapes for each in ancestors([target], is_prediction) for origin in each.origins)
         for shapes in filter(None, [_matrices(behind) if target.weighted else None, *map(Counter, origins)]):
@@ -141,6 +145,12 @@ def _is_target(value: Value, pair: Sequence[Value]) -> bool:
     terms = value.node.inputs if value.node and value.node.op == "add" else ()
     has_reward = any(each.varies and not each.weighted for each in terms)
     return has_reward and all(each.requires_grad and _is_one_each(each) for each in pair)
+
+
+def _are_matched_labels(target: Value) -> bool:
+    """Classes that were looked up in the true ones, as a detector's are for the boxes that it proposes."""
+    data = (each for each in ancestors([target], is_prediction) if each.node is None and each.varies)
+    return target.dtype == torch.long and any(each.dtype == torch.long for each in data)
 
 
 def _is_one_each(value: Value) -> bool:

@@ -8,6 +8,7 @@ small_angle, risk: How far the features' angle lies below one radian, and the ri
 """
 
 import math
+from contextlib import suppress
 from statistics import fmean
 
 import torch
@@ -19,7 +20,7 @@ from skipscope.diagnosis.facts import Facts
 from skipscope.results.records import Verdict
 from skipscope.trials.constant_guess import ConstantGuess
 from skipscope.trials.loss_curve import CLEAR_IMPROVEMENT, FAINT_IMPROVEMENT, LossCurve, has_fallen
-from skipscope.trials.loss_graph import LossGraph, rolled
+from skipscope.trials.loss_graph import REPLAY_ERRORS, LossGraph, rolled
 from skipscope.trials.objective_kind import ObjectiveKind
 from skipscope.trials.training_setup import DEFAULT_STEPS, TrainingSetup
 
@@ -140,5 +141,7 @@ def use_of_inputs(end: Facts, curve: LossCurve) -> float:
 @torch.no_grad()
 def _owed_to_inputs(end: Facts) -> float:
     """How much the loss rises when each example gets another's predictions."""
-    losses = end.get(LossGraph)
-    return float(losses(rolled(losses.predictions)) - losses()) if losses else 0.0
+    if losses := end.get(LossGraph):
+        with suppress(*REPLAY_ERRORS):  # a detector's loss selects by its predictions
+            return float(losses(rolled(losses.predictions)) - losses())
+    return 0.0
