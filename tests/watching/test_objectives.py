@@ -60,6 +60,13 @@ def matched_labels(model, frozen, number):
     return F.cross_entropy(scores[order], torch.cat([labels[order[:16]], labels[order[16:]]]))
 
 
+def own_quality(model, frozen, number):
+    inputs = batch()[0]
+    outputs = model(inputs)
+    errors = (outputs[:, 0] - inputs[:, 0]).abs()
+    return errors.mean() + F.binary_cross_entropy_with_logits(outputs[:, 1], (-errors).exp().detach())
+
+
 def target_with_gradient(model, frozen, number):
     states, actions = batch()
     target = states[:, 0] + 0.99 * frozen.requires_grad_()(states.roll(1, 1)).max(1).values
@@ -110,6 +117,7 @@ def distilled(model, frozen, number, teacher=nn.Linear(8, 4).requires_grad_(Fals
 @pytest.mark.parametrize(
     ("loss", "kind", "is_judged"),
     [
+        (own_quality, "supervised", True),
         (matched_labels, "supervised", True),
         (q_learning, "value-learning", False),
         (returns_from_numpy, "value-learning", False),
@@ -483,3 +491,15 @@ def test_a_model_may_take_arrays_copy_a_layer_or_return_a_cost_first(kind, loss)
 
     run = watched(train)
     assert (run.verdict, codes(run), run.report.unchecked) == ("healthy", [], ())
+
+
+def test_a_logarithm_that_the_script_takes_is_no_logit_though_its_halting_odds_are_not_normalised():
+    def loss(model, frozen, number):
+        inputs, labels = batch()
+        odds = F.softplus(logits := model(inputs))
+        return (
+            F.cross_entropy(logits, labels)
+            + 0.01 * F.kl_div(odds.log(), odds.new_full((32, 4), 0.25), reduction="sum") / 32
+        )
+
+    assert codes(trained(loss, rate=0.02)) == []

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn, optim
 
 import skipscope
-from tests.watching.loops import batch, codes, from_seed, hooks, loss_of, usual, watched
+from tests.watching.loops import batch, codes, from_seed, hooks, loss_of, network, usual, watched
 
 STEPS = 45
 
@@ -375,4 +375,35 @@ def test_weights_that_all_start_at_zero_take_steps_of_a_useful_size():
             optimizer.zero_grad()
             F.cross_entropy(model(ids), (ids + 1) % 12).backward()
             optimizer.step()
+    assert (run.verdict, codes(run)) == ("healthy", [])
+
+
+def test_a_second_pass_may_leave_the_running_statistics_alone():
+    def train():
+        model = network()
+        optimizer = optim.Adam(model.parameters(), 0.02)
+        for _ in range(40):
+            inputs, labels = batch()
+            for model[1].momentum in (0.1, 0):
+                optimizer.zero_grad()
+                F.cross_entropy(model(inputs), labels).backward()
+            optimizer.step()
+        with torch.no_grad():
+            model.eval()(batch()[0])
+
+    assert codes(watched(train)) == []
+
+
+def test_a_finding_is_withdrawn_from_a_run_that_learns_late(monkeypatch):
+    for module in ("startup_check", "model_run", "setup_judge"):
+        monkeypatch.setattr(f"skipscope.watching.{module}.LOOKS", (36, 72))
+    torch.manual_seed(0)
+    model = mlp()
+    optimizer = optim.SGD(model.parameters(), 1e-5)
+    with skipscope.watch() as run:
+        for step in range(210):
+            if step == 100:
+                assert codes(run) == ["lr_too_low"]
+                optimizer.param_groups[0]["lr"] = 0.3
+            usual(model, optimizer, step)
     assert (run.verdict, codes(run)) == ("healthy", [])

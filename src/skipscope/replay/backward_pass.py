@@ -38,6 +38,8 @@ class BackwardPass:
     """False where its models were found from its graph, since none was called."""
     has_loss: bool = True
     """False where it is given the gradient of a model's outputs, as a pipeline's earlier stage is."""
+    is_repeat: bool = False
+    """Another pass of the same step has gone before it, and was cleared, as under SAM."""
     count: int = 0
     """The number of examples."""
     wants_input_gradient: bool = False
@@ -84,7 +86,7 @@ class BackwardPass:
 
     def for_the_record(self) -> "BackwardPass":
         """Without the user's modules, and without the buffers' memory."""
-        kept = BackwardPass(losses=[self.loss], operations=self.operations)
+        kept = BackwardPass(losses=[self.loss], operations=self.operations, is_repeat=self.is_repeat)
         kept.recording, kept.scale = self.recording, self.scale
         return kept
 

@@ -13,6 +13,7 @@ from skipscope._utils._torch import step_without_hooks
 from skipscope.capture import Batch
 from skipscope.graph import Value
 from skipscope.trials.loss_graph import REPLAY_ERRORS, LossGraph, Numbers, predictions_behind
+from skipscope.trials.objective_kind import rates_own_predictions
 
 _MOST_BATCHES, _MOST_NUMBERS = 12, 2**24
 _EXAMPLES_PER_CONSTANT = 50
@@ -144,7 +145,7 @@ class ConstantGuess:
     def _headroom(self) -> float | None:
         losses = self.losses
         constant = self._loss(self.constants, {})
-        if losses.is_random or not math.isfinite(constant + self.mean_loss):
+        if losses.is_random or rates_own_predictions(losses) or not math.isfinite(constant + self.mean_loss):
             return None
         if constant < -_NO_HEADROOM and not self._meet_data:  # a variational bound, which it only cheats
             return None

@@ -4,14 +4,13 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from enum import StrEnum
-from itertools import filterfalse
 
 import numpy as np
 import torch
 
 from skipscope.graph import Graph, Node, Value, ops
 from skipscope.graph.nodes import ancestors
-from skipscope.graph.signs import terms_of
+from skipscope.graph.signs import CLIPS, terms_of
 from skipscope.trials.loss_graph import LossGraph, compares_examples, is_prediction, predictions_behind
 from skipscope.trials.policy_gradient import DISTANCES, LOG_LIKELIHOODS, policy_terms
 
@@ -128,14 +127,26 @@ def _is_preference(node: Node) -> bool:
 def moving_targets(losses: LossGraph) -> Iterator[Value]:
     """Those that the trained model has made itself, or that a copy of it has."""
     own = _trained_matrices(losses.graph.loss_values)
-    pairs = (node.inputs[:2] for node in _comparisons(losses) if node.outputs[0].requires_grad)
-    targets = (each for pair in pairs for each in pair if _is_target(each, pair))
-    for target in filterfalse(_are_matched_labels, map(_before_selection, targets)):
+    for target in _targets(losses):
+        if _are_matched_labels(target) or _rates_own_prediction(target, losses):
+            continue
         behind = ancestors([target])
         origins = (origin.shapes for each in ancestors([target], is_prediction) for origin in each.origins)
         for shapes in filter(None, [_matrices(behind) if target.weighted else None, *map(Counter, origins)]):
             if (shapes & own).total() > _SHARED_SHAPES * shapes.total():
                 yield target
+
+
+def rates_own_predictions(losses: LossGraph) -> bool:
+    """Then a constant that predicts badly, and says so, has a low loss."""
+    return any(
+        _rates_own_prediction(each, losses) for each in _targets(losses) if each.dtype.is_floating_point
+    )
+
+
+def _targets(losses: LossGraph) -> Iterator[Value]:
+    pairs = (node.inputs[:2] for node in _comparisons(losses) if node.outputs[0].requires_grad)
+    return (_before_selection(each) for pair in pairs for each in pair if _is_target(each, pair))
 
 
 def _is_target(value: Value, pair: Sequence[Value]) -> bool:
@@ -145,6 +156,13 @@ def _is_target(value: Value, pair: Sequence[Value]) -> bool:
     terms = value.node.inputs if value.node and value.node.op == "add" else ()
     has_reward = any(each.varies and not each.weighted for each in terms)
     return has_reward and all(each.requires_grad and _is_one_each(each) for each in pair)
+
+
+def _rates_own_prediction(target: Value, losses: LossGraph) -> bool:
+    """As the overlap of a predicted box with the true one does. A reward is only added to a value."""
+    read, terms = predictions_behind([target]), terms_of([target], {"max", "amax", *CLIPS}, with_data=True)
+    is_own = bool(read) and all(each.requires_grad for each in read) and bool(losses.data_behind([target]))
+    return is_own and read.isdisjoint(term.value for term in terms)
 
 
 def _are_matched_labels(target: Value) -> bool:

@@ -79,6 +79,8 @@ class TrainingSetup:
     clip: float | None = None
     known_schedule: Schedule | None = None
     """That of a watched run, which takes the schedulers' place."""
+    has_unseen_passes: bool = False
+    """Each step of a watched loop has others, whose gradients it clears."""
     known_kind: ObjectiveKind | None = None
     """That of a watched run's objective, of which the loop shows more than the graph does."""
     has_eval_mode: bool = True

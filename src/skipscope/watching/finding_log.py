@@ -14,7 +14,7 @@ from skipscope.diagnosis.judge import Judged, faults_in, in_a_run, is_mistake, r
 from skipscope.diagnosis.locator import Locator
 from skipscope.errors import SkipscopeError, error_text, raise_if_from_signal
 from skipscope.report.wording import worded_for
-from skipscope.results.records import Finding
+from skipscope.results.records import Finding, Severity
 from skipscope.watching.announcer import Announcer
 
 Source = Literal["loop", "start", "run"]
@@ -77,10 +77,10 @@ class FindingLog:
             code, self._warning = self._warning.code, None
             self._withdraw(self._found["run"].pop(code), step)
 
-    def withdraw_forecasts(self, step: int) -> None:
-        """The run has learned after all. What was found to be a mistake, or failing, stands."""
+    def withdraw_forecasts(self, step: int, severities: tuple[Severity, ...] = ("at_risk",)) -> None:
+        """The run has learned after all. What was found to be a mistake stands."""
         found = self._found["start"]
-        for each in [each for each in found.values() if each.severity == "at_risk" and not is_mistake(each)]:
+        for each in [each for each in found.values() if each.severity in severities and not is_mistake(each)]:
             self._withdraw(found.pop(each.code), step)
 
     @property

@@ -219,6 +219,7 @@ class Loop:
         if is_starting and not self._is_cut_off:
             self.collector.batches.transfer()
             self._passes.lost_batches += 0 if current.repeats(first) else len(self._passes)
+        current.is_repeat = True
         self._drop_passes()
 
     def _drop_passes(self) -> None:

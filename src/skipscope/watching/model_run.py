@@ -126,17 +126,16 @@ class ModelRun:
         if not kind.must_fall:
             return False
         if found.constant_loss is not None:
-            return found.learns or self._beats_constant
+            return found.learns or self._beats_constant()
         means = [mean for _, mean, _ in self.history.losses]
         if found.any_fall_is_progress:
             return found.learns or has_fallen(means)
         least = LEAD if still_falls(means) else _CLEAR_FALL
         return found.learns or loss.smoothed < loss.first - least * abs(loss.first)
 
-    @property
-    def _beats_constant(self) -> bool:
+    def _beats_constant(self, lead: float = LEAD) -> bool:
         constant = self.setup.found.constant_loss
-        return constant is not None and self.divergence.loss.smoothed < constant - LEAD * abs(constant)
+        return constant is not None and self.divergence.loss.smoothed < constant - lead * abs(constant)
 
     @property
     def can_judge_progress(self) -> bool:
@@ -333,6 +332,8 @@ class ModelRun:
             self._wants_sample, self._next_early_sample = True, step + self._every
         if (layers or step % self._every == 0) and math.isfinite(loss):
             self._add_samples(layers)
+            if step > LOOKS[-1] and self._beats_constant(2 * LEAD):
+                self.log.withdraw_forecasts(step, ("at_risk", "failing"))
         self.log.regrade(self.divergence.recovery)
         self.judged += 1
 
@@ -351,7 +352,7 @@ class ModelRun:
         if samples := samples + [Sample(step=step, layer=name, update=size) for name, size in self._updates]:
             self.history.add_samples(samples)
             trends = self.divergence.after_samples(
-                samples, self.objective.kind, beats_constant=self._beats_constant
+                samples, self.objective.kind, beats_constant=self._beats_constant()
             )
             self.divergence.layers_have_failed = self.log.warn(trends, step)
             self._on_samples(self, step, samples)

@@ -208,7 +208,7 @@ class StartupCheck:
         )
 
     def _setup(self, copy: ReplicaSetup, trial: RunAsTrial) -> TrainingSetup:
-        setup = replace(copy.setup(), known_kind=trial.kind)
+        setup = replace(copy.setup(), known_kind=trial.kind, has_unseen_passes=self._recorded[0][1].is_repeat)
         if setup.loss is None:
             return setup
         in_model = {key for call in copy.first.recording.whole.calls for key in call.weights}

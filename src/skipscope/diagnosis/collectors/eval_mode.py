@@ -209,7 +209,7 @@ def running_statistics(passes: Passes, network: Network) -> RunningStatistics | 
         if each.path in rows and each.path not in sound and each.module.training and _statistics(each.module)
         if not any(list(child.buffers()) for child in each.module.children())  # it holds no norm
     }
-    if not suspects:
+    if not suspects or passes.setup.has_unseen_passes:  # those may be the ones to update them
         return None
     calls: dict[nn.Module, list[Any]] = defaultdict(list)
     with passes.preserved():

@@ -197,7 +197,8 @@ def misused(losses: LossGraph, network: Network) -> Fault | None:
 @torch.no_grad()
 def not_log_probabilities(losses: LossGraph, network: Network) -> Fault | None:
     for node in losses.nodes:
-        if node.op in _TAKE_LOG_PROBABILITIES and node.inputs[0].weighted:
+        source = _unmoved(node.inputs[0]).node if node.op in _TAKE_LOG_PROBABILITIES else None
+        if source and source.op != "log" and node.inputs[0].weighted:
             given = losses.run(losses.random_predictions())[node.inputs[0]]
             if (given > MARGIN).any():
                 return NO_LOGARITHMS.at(network.last_row, node, node=node, is_signed=bool((given < 0).any()))
