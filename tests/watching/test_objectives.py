@@ -67,6 +67,11 @@ def own_quality(model, frozen, number):
     return errors.mean() + F.binary_cross_entropy_with_logits(outputs[:, 1], (-errors).exp().detach())
 
 
+def triplets(model, frozen, number):
+    first, second = map(model, views())
+    return F.triplet_margin_loss(first, second, second.roll(1, 0))
+
+
 def target_with_gradient(model, frozen, number):
     states, actions = batch()
     target = states[:, 0] + 0.99 * frozen.requires_grad_()(states.roll(1, 1)).max(1).values
@@ -118,6 +123,7 @@ def distilled(model, frozen, number, teacher=nn.Linear(8, 4).requires_grad_(Fals
     ("loss", "kind", "is_judged"),
     [
         (own_quality, "supervised", True),
+        (triplets, "contrastive", True),
         (matched_labels, "supervised", True),
         (q_learning, "value-learning", False),
         (returns_from_numpy, "value-learning", False),

@@ -73,7 +73,7 @@ class LossCurve:
         fitted = list(dict.fromkeys(self.constants))  # the others are estimated from these
         errors = (stdev(each) / math.sqrt(len(each)) if each[1:] else 0.0 for each in (last, fitted))
         error = math.hypot(next(errors), next(errors) / self.loss_headroom)
-        return self.relative_improvement() > max(_CERTAIN * error, FAINT_IMPROVEMENT)
+        return self.relative_improvement() > max(_CERTAIN * error, 2 * FAINT_IMPROVEMENT)
 
     @property
     def is_tied(self) -> bool:

@@ -67,7 +67,7 @@ def kind_of(graph: Graph, *, acts: bool = False) -> ObjectiveKind:
         return ObjectiveKind.VALUE_LEARNING
     if any(each.node and each.node.op == "grad" for each in ancestors(graph.loss_values)):
         return ObjectiveKind.DERIVATIVES
-    if any(compares_examples(each, graph.inputs) for each in losses.nodes):
+    if any(compares_examples(each, graph.inputs) or each.op.startswith("triplet") for each in losses.nodes):
         return ObjectiveKind.CONTRASTIVE
     return ObjectiveKind.SELF_DISTILLED if _only_pulls_together(losses) else ObjectiveKind.SUPERVISED
 

@@ -427,6 +427,8 @@ class Loop:
             return
         self.runs.assign(optimizer, run, self.runs.starts.pop(optimizer))
         self._unstepped.forget(run.trains_module)
+        if not any(map(run.trains_module, run.modules)):
+            self._unstepped.excuse(run.modules)
         if not (passes or run.steps > 1):
             run.log.model = self._recorder.names.of_run(run.modules, trained_by(run.optimizers), None)
 

@@ -147,8 +147,12 @@ class Unstepped:
     def after_step(self) -> None:
         used, self._doubtful = self._doubtful, None
         if used:
-            self._excused.update(used.models)
-            self.forget(used.models.__contains__)
+            self.excuse(used.models)
+
+    def excuse(self, models: Sequence[nn.Module]) -> None:
+        """Their passes are those of a run, whose own checks tell whether it should train them."""
+        self._excused.update(models)
+        self.forget(models.__contains__)
 
     def forget(self, is_trained: Callable[[nn.Module], bool]) -> None:
         """An optimiser has stepped for these after all."""
