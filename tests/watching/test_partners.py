@@ -160,3 +160,16 @@ def test_a_clients_loss_may_jump_when_it_is_given_the_shared_weights():
                     step(optimizer, loss_of(client))
 
     assert codes(watched(train)) == []
+
+
+def test_models_may_be_built_and_moved_after_others_were_tried_without_a_backward_pass():
+    def train():
+        mlp(1)(mlp(8)(torch.randn(16, 8))).mean()
+        maker, critic = mlp(8).to("cpu"), mlp(1).to("cpu")
+        making, judging = (optim.Adam(each.parameters(), 1e-3) for each in (maker, critic))
+        for _ in range(14):
+            real = F.softplus(-critic(batch()[0]))
+            step(judging, (real + F.softplus(critic(maker(torch.randn(32, 8))))).mean())
+            step(making, F.softplus(-critic(maker(torch.randn(32, 8)))).mean())
+
+    assert [each.objective for each in watched(train).report.models] == ["adversarial"] * 2

@@ -73,6 +73,15 @@ class PassiveTracker(Tracker):
                 if tensor is not None and self._place(tensor) is None:
                     reference = partial(_held_by, weakref.ref(module), kind, name)
                     self._places[id(tensor)] = reference, joined(path, name), kind == 0
+                    self._forget_if_unused(tensor)
+
+    def _forget_if_unused(self, weight: Tensor) -> None:
+        """It may have been taken for a loose one, as its module was built or moved during a pass."""
+        if not self.knows(weight):
+            return
+        value = self._bindings[id(weight)].value
+        if value in self.loose_weights and not any(value in each.inputs for each in self.nodes):
+            del self.loose_weights[value], self._bindings[id(weight)]
 
     def _reference(self, tensor: Tensor) -> Reference:
         """PyTorch refuses to swap a weight that has a weak reference, as it does to move a sharded model."""

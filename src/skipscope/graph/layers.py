@@ -111,6 +111,8 @@ WEIGHT_OPS: dict[str, Callable[[Node], WeightLayer | None]] = {
 def weight_layer(node: Node) -> WeightLayer | None:
     """None for any other operation, such as a product of two signals."""
     layer = WEIGHT_OPS[node.op](node) if node.op in WEIGHT_OPS else None
+    if layer and not (isinstance(layer.input, Value) and isinstance(layer.weight, Value)):
+        return None  # a library's own type stands for a tensor
     return layer if layer and not layer.weight.varies and len(layer.weight.shape) > 1 else None
 
 

@@ -127,11 +127,18 @@ class ModelRun:
             return False
         if found.constant_loss is not None:
             return found.learns or self._beats_constant()
-        means = [mean for _, mean, _ in self.history.losses]
         if found.any_fall_is_progress:
-            return found.learns or has_fallen(means)
-        least = LEAD if still_falls(means) else _CLEAR_FALL
+            return found.learns or self.has_fallen
+        least = LEAD if still_falls(self._mean_losses) else _CLEAR_FALL
         return found.learns or loss.smoothed < loss.first - least * abs(loss.first)
+
+    @property
+    def has_fallen(self) -> bool:
+        return has_fallen(self._mean_losses)
+
+    @property
+    def _mean_losses(self) -> list[float]:
+        return [mean for _, mean, _ in self.history.losses]
 
     def _beats_constant(self, lead: float = LEAD) -> bool:
         constant = self.setup.found.constant_loss

@@ -146,7 +146,8 @@ class ModelRuns(list[ModelRun]):
 
     def _summary_of(self, run: ModelRun) -> Summary:
         model, has_loss = run.summary(), run not in self.without_loss
-        is_auxiliary = not (has_loss and run.has_layers)
+        only_fits_weights = run.alternates and not run.setup.found.checked and run.has_fallen
+        is_auxiliary = only_fits_weights or not (has_loss and run.has_layers)
         verdict = verdict_of(model.findings, can_tell=has_loss and run.can_tell)
         model = replace(model, verdict=verdict, is_auxiliary=is_auxiliary, losses=model.losses * has_loss)
         lacks_checks = not (run.is_checked or is_auxiliary)
