@@ -109,7 +109,8 @@ class StartupCheck:
             if self.collects and each.recording:
                 self._recorded.append((len(self._losses), each.for_the_record()))
                 self._bytes += each.recording.bytes
-                self._operations += each.operations
+                is_first = len(self._recorded) == 1  # its record may hold an evaluation before the loop
+                self._operations += len(each.recording.whole.nodes) if is_first else each.operations
         self._losses.append(sum(each.loss for each in passes))
         self._rates.append(rates)
         self._passes.append(len(passes))
