@@ -173,3 +173,31 @@ def test_models_may_be_built_and_moved_after_others_were_tried_without_a_backwar
             step(making, F.softplus(-critic(maker(torch.randn(32, 8)))).mean())
 
     assert [each.objective for each in watched(train).report.models] == ["adversarial"] * 2
+
+
+def test_single_states_whose_returns_are_numbers_are_known_by_their_baseline():
+    def train():
+        policy, value = mlp(4), mlp(1)
+        acting, judging = (optim.Adam(each.parameters(), 1e-3) for each in (policy, value))
+        for number, state in enumerate(torch.randn(40, 1, 8)):
+            chance, baseline = policy(state).softmax(1)[0, number % 4], value(state).flatten()
+            step(acting, -0.9 * (float(number) - baseline).detach() * chance.log())
+            step(judging, (float(number) - baseline) ** 2)
+
+    run = watched(train)
+    assert [each.objective for each in run.report.models] == ["policy-gradient", "value-learning"]
+    assert (run.verdict, codes(run)) == ("healthy", [])
+
+
+def test_a_module_elsewhere_that_refuses_to_list_its_children_is_not_asked():
+    class Unfinished(torch.nn.Module):
+        def named_children(self):
+            raise ValueError
+
+    def train():
+        _spare, encoder, head = Unfinished(), mlp(8), mlp(4)
+        optimizer = optim.Adam([*encoder.parameters(), *head.parameters()], 0.02)
+        for _ in range(40):
+            step(optimizer, loss_of(lambda inputs: head(encoder(inputs))))
+
+    assert watched(train).verdict == "healthy"

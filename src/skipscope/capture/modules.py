@@ -26,7 +26,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
     """The module inside PyTorch's wrappers for compiling, checkpointing and parallel training."""
     if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         return unwrapped(module.module)
-    inner = next((child for name, child in module.named_children() if name in WRAPPED_MODULE_NAMES), None)
+    inner = next((child for name, child in module._modules.items() if name in WRAPPED_MODULE_NAMES), None)
     return module if inner is None else unwrapped(inner)
 
 
@@ -39,7 +39,7 @@ def members(model: nn.Module) -> list[Member]:
             found[id(module)] = Member(
                 module, path, contained and _has_children(module) and not _is_stage(module)
             )
-            for name, child in module.named_children():
+            for name, child in nn.Module.named_children(module):  # its own may refuse
                 visit(unwrapped(child), joined(path, name), isinstance(module, CONTAINERS))
 
     visit(model, "", False)
@@ -52,7 +52,7 @@ def _is_stage(module: nn.Module) -> bool:
 
 
 def _has_children(module: nn.Module) -> bool:
-    return next(module.children(), None) is not None
+    return any(each is not None for each in module._modules.values())
 
 
 def attributes(module: nn.Module) -> list[Any]:

@@ -36,7 +36,7 @@ class PassCollector:
         on_direct_use: Callable[[nn.Module], object],
     ) -> None:
         self.direct_use = DirectUse(on_direct_use, listens)
-        self.awaits_direct_use = self._is_in_mode = False
+        self.awaits_direct_use = self._awaits_loss = self._is_in_mode = False
         self.recorder, self.batches = recorder, DeviceBuffer(budget.RECENT_BATCHES)
         self.inside: PassiveRecorder | None = None
         """The recorder that is to be told of the modules inside the running model."""
@@ -73,6 +73,11 @@ class PassCollector:
     def expect_direct_use(self) -> None:
         """Call it between two passes."""
         self.awaits_direct_use = bool(self.direct_use.models)
+        self.update_modes()
+
+    def expect_loss(self) -> None:
+        """A model of the last pass, such as a critic, may yet get a loss of its own, with no further call."""
+        self._awaits_loss = self.recorder.keeps_passes and self.recorder.resume()
         self.update_modes()
 
     def _end_direct_use(self, loss: Tensor | None) -> None:
@@ -117,7 +122,7 @@ class PassCollector:
 
     def end_pass(self, losses: Sequence[Tensor], scaled: Tensor | None, gradient: Any = None) -> BackwardPass:
         """`gradient` is the one that the backward pass is given for the first of the `losses`."""
-        current, self._pass = self._pass, BackwardPass()
+        current, self._pass, self._awaits_loss = self._pass, BackwardPass(), False
         self._loss_inputs.end_pass()
         self.recorder.origins.end_pass()
         is_single = len(losses) == 1 and losses[0].numel() == 1
@@ -231,10 +236,11 @@ class PassCollector:
         makes_loss = (
             not self._is_in_call and bool(self._pass.modes) and self._calls_without_gradients <= _FEW_CALLS
         )
+        awaits_loss = self._awaits_loss and not (self._is_in_call or self._calls_without_gradients)
         modes: tuple[TorchFunctionMode, ...] = ()
         is_on = not (self._is_paused or self._is_stopped)
         if is_on:
-            if recorder and recorder.is_wanted and (self._is_recorded or makes_loss):
+            if recorder and recorder.is_wanted and (self._is_recorded or makes_loss or awaits_loss):
                 modes = (recorder,)
             if makes_loss and self._loss_inputs.is_wanted:
                 modes += (self._loss_inputs,)

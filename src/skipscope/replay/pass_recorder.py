@@ -182,6 +182,11 @@ class PassRecorder:
             )
         return record, operations
 
+    def resume(self) -> bool:
+        """Between two passes, for a loss of what a model has returned in the first. False if none is kept."""
+        self.recorder = self.recorder or self._keeping
+        return self.recorder is not None
+
     def end_step(self, *, keeps_passes: bool) -> None:
         self.keeps_passes, self._without_step, self._copied_without_step = keeps_passes, 0, 0
         if not keeps_passes and self._keeping:

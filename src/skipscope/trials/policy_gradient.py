@@ -150,10 +150,12 @@ def _is_of_one_action(term: WeightedLikelihood) -> bool:
 
 
 def _has_both_signs(weight: Value) -> bool:
-    """Where its numbers were not kept, whether it is the difference of two tensors."""
+    """Where its numbers were not kept, whether it is a difference of tensors, or a number less a baseline."""
     if (numbers := _numbers(weight)) is not None:
         return bool((numbers < 0).any() and (numbers > 0).any())
     node = unsigned(weight)[0].node
+    if node and node.op == "rsub":  # one minus a probability is a focal loss's weight
+        return is_prediction(unsigned(node.inputs[0])[0])
     return node is not None and node.op == "sub" and len(node.inputs) > 1
 
 

@@ -348,6 +348,7 @@ class Loop:
             run.objective.note_acting()
         if passes[0].returns_gradients:  # none are added to those of the last step
             run.gradients = None
+        has_other_models = is_starting and not all(map(run.trains_module, passes[-1].modes))
         run.take_step(passes, lost_batches)
         for each in passes:  # which wait for the next read, while the loop may free the model
             each.modes, each.run = {}, self.runs.numbers[run]
@@ -359,6 +360,8 @@ class Loop:
             self.settled_optimizer = weakref.ref(optimizer) if is_settled else lambda: None
         if self._may_use_weights_directly:
             self.collector.expect_direct_use()
+        if has_other_models:
+            self.collector.expect_loss()
         self._on_step(run.steps)
 
     def _has_skipped(self, optimizer: Optimizer) -> bool:

@@ -21,7 +21,7 @@ class RunObjective:
         self.kind = Kind.SUPERVISED
         self.partners = [self]
         """All that take turns with each other share this list."""
-        self._alone = self._if_acting = Kind.SUPERVISED
+        self._alone, self._if_acting = Kind.SUPERVISED, Kind.VALUE_LEARNING
         self._acts = self._scores_twice = False
         self._first = FirstStep()
         self._downstream = self._upstream = frozenset[int]()

@@ -125,7 +125,12 @@ class RunAsTrial:
 
         Overconfident predictions may even do worse than the guess, although they follow their targets.
         """
-        if (curve := self.curve) is None or len(self.losses) <= BUDGET or curve.has_risen:
+        if len(self.losses) <= BUDGET:
+            return False
+        if (curve := self.curve) is None:
+            is_falling = self.has_one_loss and self.kind.must_beat_constant and still_falls(self.losses)
+            return is_falling and bool(self.later) and not has_degenerate_features(end()[Network])
+        if curve.has_risen:
             return False
         is_poor = suspicion(start, has_failed=True)
         if curve.has_come_down and not is_poor and use_of_inputs(end(), curve) > 2 * FAINT_IMPROVEMENT:
