@@ -509,3 +509,26 @@ def test_a_logarithm_that_the_script_takes_is_no_logit_though_its_halting_odds_a
         )
 
     assert codes(trained(loss, rate=0.02)) == []
+
+
+def test_noise_is_no_excuse_for_a_term_that_drowns_the_data():
+    def loss(model, frozen, number):
+        inputs = batch()[0]
+        logits, masks = model(inputs), (inputs[:, :4] > 1).float()
+        return F.binary_cross_entropy_with_logits(logits, masks) + 0.5 * logits.sigmoid().sum()
+
+    assert codes(trained(loss, steps=120, rate=0.01)) == ["unbalanced_loss"]
+
+
+def test_training_in_eval_mode_explains_the_collapse_that_norms_would_prevent():
+    def train():
+        layers = [
+            each for size in (8, *[32] * 7) for each in (nn.Linear(size, 32), nn.BatchNorm1d(32), nn.ReLU())
+        ]
+        model = nn.Sequential(*layers, nn.Linear(32, 4)).eval()
+        optimizer = optim.SGD(model.parameters(), 0.02)
+        for _ in range(40):
+            inputs, labels = batch()
+            step(optimizer, F.cross_entropy(model(inputs), labels))
+
+    assert codes(watched(train)) == ["eval_mismatch"]

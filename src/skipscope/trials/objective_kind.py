@@ -177,8 +177,8 @@ def _is_one_each(value: Value) -> bool:
 
 def _before_selection(value: Value) -> Value:
     """Data that predictions have only selected, such as the labels of hard examples, are still data."""
-    while (node := value.node) and node.inputs and node.op in _SELECTIONS:
-        value = node.inputs[0]
+    while (node := value.node) and node.inputs and node.op in (*_SELECTIONS, "broadcast_tensors"):
+        value = node.inputs[node.outputs.index(value) if node.op == "broadcast_tensors" else 0]
     return value
 
 

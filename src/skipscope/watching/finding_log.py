@@ -28,6 +28,8 @@ class FindingLog:
         self.ignored, self.locator = ignored, Locator(callers=())
         self._announcer, self.model = announcer, model
         self._found: dict[Source, dict[str, Finding]] = {source: {} for source in get_args(Source)}
+        self.starts_in_eval_mode = False
+        """That switches the norms off, which explains whatever is forecast from the layers."""
         self._told: set[str] = set()
         self._warning: Judged | None = None
         """That of divergence, whose severity follows the run."""
@@ -36,7 +38,8 @@ class FindingLog:
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        return in_a_run(*map(self._reported, self._found))
+        loop, start, later = map(self._reported, self._found)
+        return in_a_run(loop, filter(is_mistake, start) if self.starts_in_eval_mode else start, later)
 
     def _reported(self, source: Source) -> list[Finding]:
         return [each for each in self._found[source].values() if each.code not in self.ignored]

@@ -318,7 +318,8 @@ class ModelRun:
         loss, rates, step = sum(each.loss for each in passes), tuple(map(float, given_rates)), self.judged
         self.history.add_loss(loss)
         self.log.observe("loop", self._rate_log.after_step(sum(rates)), step)
-        self.log.observe("loop", self.modes.trained(in_eval_mode=in_eval_mode), step)
+        if self.log.observe("loop", self.modes.trained(in_eval_mode=in_eval_mode), step):
+            self.log.starts_in_eval_mode |= step < FIRST_TRIAL and "eval_mismatch" not in self.log.ignored
         if self.setup.start:
             self.setup.start.add(passes, rates)
         if look:

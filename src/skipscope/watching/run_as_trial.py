@@ -17,6 +17,7 @@ from skipscope.diagnosis.collectors.suspicion import has_degenerate_features, su
 from skipscope.diagnosis.collectors.trial import BUDGET, FIRST_TRIAL, STAGE, TakenSteps, result_of
 from skipscope.diagnosis.examine import Examination, examine
 from skipscope.diagnosis.facts import Facts
+from skipscope.diagnosis.rules.loss.unbalanced_loss import drowned_term
 from skipscope.trials.constant_guess import ConstantGuess
 from skipscope.trials.loss_curve import (
     CLEAR_IMPROVEMENT,
@@ -95,6 +96,7 @@ class RunAsTrial:
         rates = (rate or each.get("lr") is None for rate, each in zip(peaks, setup.groups, strict=True))
         updates = tuple(size * rate for size, rate in zip(units, rates, strict=True))
         taken = TakenSteps(self.losses, peaks, self.finite, batch, list(self.changes), updates, self.measured)
+        may_be_excused = self.finite and len(self.losses) > BUDGET and not _is_held_back(start)
         with preserved(setup.model, list(self.later), changing=self.later):
             for tensor, numbers in self.later.items():
                 tensor.data = numbers
@@ -108,7 +110,7 @@ class RunAsTrial:
                 self.curve = LossCurve(self.entropy, self.losses, [self.entropy] * len(self.losses))
             end = cache(lambda: measure(setup, is_trained=start[Network].is_trained) if self.later else start)
             result = result_of(start, taken, self.curve, end, new_weights=False)
-            learns = self.finite and not result.learns and self._learns_what_it_can(start, end, result)
+            learns = may_be_excused and not result.learns and self._learns_what_it_can(start, end, result)
         if len(self.losses) > BUDGET and self.finite and result.score:
             result = replace(result, score=min(result.score, _MOST_ODDS))
         if learns:
@@ -125,8 +127,6 @@ class RunAsTrial:
 
         Overconfident predictions may even do worse than the guess, although they follow their targets.
         """
-        if len(self.losses) <= BUDGET:
-            return False
         if (curve := self.curve) is None:
             is_falling = self.has_one_loss and self.kind.must_beat_constant and still_falls(self.losses)
             return is_falling and bool(self.later) and not has_degenerate_features(end()[Network])
@@ -159,3 +159,12 @@ class RunAsTrial:
         has_stalled = self.is_whole_run and curve.has_stalled
         is_late = steps >= _LONG_ENOUGH or (steps >= FIRST_TRIAL and has_degenerate_features(start[Network]))
         return curve.relative_improvement() >= FAINT_IMPROVEMENT or not (has_stalled or is_late)
+
+
+def _is_held_back(start: Facts) -> bool:
+    """By a term that drowns the data's, or by a fresh head that is frozen. Then noise is no excuse."""
+    network = start[Network]
+    has_frozen_head = network.head is not None and not (
+        network.head.weight.requires_grad or network.is_trained
+    )
+    return has_frozen_head or start.call(drowned_term) is not None
