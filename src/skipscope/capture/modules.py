@@ -26,7 +26,9 @@ def unwrapped(module: nn.Module) -> nn.Module:
     """The module inside PyTorch's wrappers for compiling, checkpointing and parallel training."""
     if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         return unwrapped(module.module)
-    inner = next((child for name, child in module._modules.items() if name in WRAPPED_MODULE_NAMES), None)
+    inner = next(
+        (child for name, child in nn.Module.named_children(module) if name in WRAPPED_MODULE_NAMES), None
+    )
     return module if inner is None else unwrapped(inner)
 
 
@@ -52,7 +54,7 @@ def _is_stage(module: nn.Module) -> bool:
 
 
 def _has_children(module: nn.Module) -> bool:
-    return any(each is not None for each in module._modules.values())
+    return next(nn.Module.named_children(module), None) is not None
 
 
 def attributes(module: nn.Module) -> list[Any]:

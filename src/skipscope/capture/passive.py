@@ -44,6 +44,8 @@ class PassiveRecorder(Recorder):
         """The running module that must not be looked into."""
         self._listens, self._is_for_replay, self._device = listens, is_for_replay, "cpu"
         self._kwargs: Any = None
+        self.is_between_passes = False
+        """Until a model is called, only what follows from an earlier call is recorded."""
         self._stand_ins: dict[int, tuple[float, Tensor]] = {}
 
     @property
@@ -71,6 +73,8 @@ class PassiveRecorder(Recorder):
     def _begin_operation(self, func: Any, args: Any, kwargs: Any, caller: str) -> Node | None:
         tracker = self.tracker
         if getattr(func, "__name__", "") in ("__get__", "__set__") and ops.op_name(func) not in ops.MOVES:
+            return None
+        if self.is_between_passes and not self.reads_signal(args):
             return None
         if caller.startswith("torch.distributed") and not any(
             tracker.knows(each) and tracker.value(each).varies for _, each in tensors_in(args)
@@ -155,7 +159,7 @@ class PassiveRecorder(Recorder):
                     self.tracker.probe.signal(value, tensor)
 
     def begin_model(self, module: nn.Module, path: str, args: Any, kwargs: Any) -> None:
-        tracker, model = self.tracker, unwrapped(module)
+        tracker, model, self.is_between_passes = self.tracker, unwrapped(module), False
         found = [each._replace(path=joined(path, each.path).rstrip(".")) for each in members(model)]
         self.members = {id(each.module): each for each in found[1:]}
         for each in found:

@@ -184,7 +184,8 @@ class PassRecorder:
 
     def resume(self) -> bool:
         """Between two passes, for a loss of what a model has returned in the first. False if none is kept."""
-        self.recorder = self.recorder or self._keeping
+        if self.recorder is None and self._keeping:
+            self.recorder, self._keeping.is_between_passes = self._keeping, True
         return self.recorder is not None
 
     def end_step(self, *, keeps_passes: bool) -> None:

@@ -117,7 +117,7 @@ def roots() -> list[nn.Module]:
     """No reference leads to a parent, and reading the callers' variables would keep them alive."""
     built = [each for each in gc.get_objects() if issubclass(type(each), nn.Module) and is_built(each)]
     built = [each for each in built if not isinstance(each, ReplicaModule | BareWeights)]
-    children = {id(child) for each in built for child in each._modules.values()}
+    children = {id(child) for each in built for _, child in nn.Module.named_children(each)}
     return [unwrapped(each) for each in built if id(each) not in children]
 
 
