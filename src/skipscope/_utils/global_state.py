@@ -78,7 +78,7 @@ def isolated(work: Callable[[], Result], devices: Iterable[torch.device] = ()) -
         except BaseException as error:
             outcome.set_exception(error)
 
-    thread = threading.Thread(target=run, name="skipscope", daemon=True)
+    thread = threading.Thread(target=run, name="skipscope", daemon=False)  # an exit in its midst would abort
     thread.start()
     thread.join()
     return outcome.result()

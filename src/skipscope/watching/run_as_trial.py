@@ -164,7 +164,8 @@ class RunAsTrial:
 def _is_held_back(start: Facts) -> bool:
     """By a term that drowns the data's, or by a fresh head that is frozen. Then noise is no excuse."""
     network = start[Network]
-    has_frozen_head = network.head is not None and not (
-        network.head.weight.requires_grad or network.is_trained
+    weights = [each for each in network.head.node.inputs if each.parameters] if network.head else []
+    has_frozen_head = bool(weights) and not (
+        any(each.requires_grad for each in weights) or network.is_trained
     )
     return has_frozen_head or start.call(drowned_term) is not None
