@@ -84,12 +84,14 @@ def test_a_tiny_head_that_was_trained_alone_is_kept(labelled):
 def test_labels_can_show_that_a_tiny_head_is_not_worth_keeping():
     case = Case(0, "small", "dense", 12, 6, nn.SiLU, None, "unit", None, 0, 0, None, None)
     model = case.build()
+    torch.manual_seed(1)  # so that its numbers cannot be drawn again
     assert "give labels" in skipscope.repair(model, **case.arguments(model, False)).advice[0]
     assert skipscope.repair(model, **case.arguments(model, True)).after.verdict == "healthy"
 
 
 def test_the_slow_start_of_a_zero_head_is_not_blamed_on_the_architecture():
     model = Case(166, "plain", "dense", 8, 10, nn.ReLU, None, "small", "normal", 0, 0, None, None).build()
+    torch.manual_seed(1)  # so that its numbers cannot be drawn again
     (advice,) = skipscope.repair(model, digits()[0][:64]).advice
     assert advice.startswith("The new head is zero")
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 from torch import Tensor
@@ -18,6 +18,7 @@ from skipscope.initialisation.initial_values import (
     initial_pattern,
     is_rounded_to_half,
 )
+from skipscope.initialisation.replayed_draws import are_initial_draws
 from skipscope.measurement.angles import root_mean_square as rms
 
 _PROOF = 16
@@ -41,7 +42,7 @@ class Freshness:
     doubtful: str | None
     """The last layer's parameter that is not shown to be fresh."""
     is_certain: bool
-    """All layers are fresh, and the head by an exact pattern of its own."""
+    """All layers are fresh, and the head by exact evidence of its own."""
     unproven_head: str | None
     """The weight of a head that passes for fresh only because it is too small to show anything."""
     bits: dict[int, float]
@@ -109,7 +110,17 @@ def _bits(patterns: Iterable[Pattern]) -> float:
     return sum(each.bits for each in patterns)
 
 
-def freshness(graph: Graph) -> Freshness:
+def freshness(graph: Graph, parameters: Sequence[Tensor]) -> Freshness:
+    """By each layer's patterns or, where these leave a doubt, by drawing all the `parameters` again."""
+    found = _by_patterns(graph)
+    if found.is_certain or not are_initial_draws(parameters):
+        return found
+    # Half precision may have rounded away a little training, so the mean output is still worth keeping.
+    is_certain = all(each.element_size() > 2 for each in parameters)
+    return replace(found, kept=frozenset(), doubtful=None, is_certain=is_certain, unproven_head=None)
+
+
+def _by_patterns(graph: Graph) -> Freshness:
     """A trained layer is of no use once the layers that feed it have changed, so these are kept with it."""
     layers = _layers(graph)
     _mark_fresh(layers)

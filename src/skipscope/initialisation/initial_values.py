@@ -14,9 +14,9 @@ from torch import Tensor
 from skipscope._utils.devices import without_autocast
 from skipscope.measurement.angles import as_real
 
-_BLOCK = 16
+NORMAL_BLOCK = 16
 """PyTorch makes normal numbers in blocks of this size."""
-SMALLEST_SIZES = {"normal": _BLOCK, "any uniform": 400}
+SMALLEST_SIZES = {"normal": NORMAL_BLOCK, "any uniform": 400}
 """The kinds of pattern that a smaller tensor may not show."""
 _SAMPLE = 4096
 _ROUNDING = 2.0**-24
@@ -38,7 +38,7 @@ class Pattern(NamedTuple):
 
 def initial_pattern(tensor: Tensor, layer: Sequence[Tensor]) -> Pattern | None:
     """None if there is none. `layer` holds all the layer's parameters, whose shapes set the usual bounds."""
-    if not _is_dense_float(tensor := as_real(tensor)):
+    if not is_dense_float(tensor := as_real(tensor)):
         return None
     flat = tensor.detach().flatten()
     if not flat.any():
@@ -64,13 +64,13 @@ def _drawn(flat: Tensor, values: Tensor, bounds: set[float]) -> Pattern | None:
 
 def is_rounded_to_half(tensor: Tensor) -> bool:
     """Whether it holds varied numbers that are, or once were, in half precision."""
-    if not _is_dense_float(tensor):
+    if not is_dense_float(tensor):
         return False
     values = tensor.detach().flatten()[:64].cpu().double()
     return _is_half(values) and len(values.unique()) > 8
 
 
-def _is_dense_float(tensor: Tensor) -> bool:
+def is_dense_float(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.layout == torch.strided and tensor.numel() > 0
 
 
@@ -148,11 +148,11 @@ def _normal(flat: Tensor) -> Pattern | None:
 
     The angle does not depend on the scale. The last block is made afresh if it overlaps the one before.
     """
-    if len(flat) < _BLOCK:
+    if len(flat) < NORMAL_BLOCK:
         return None
-    whole = flat[: (len(flat) // _BLOCK - 1) * _BLOCK].view(-1, _BLOCK)
+    whole = flat[: (len(flat) // NORMAL_BLOCK - 1) * NORMAL_BLOCK].view(-1, NORMAL_BLOCK)
     sample = whole[:: math.ceil(whole.numel() / _SAMPLE) or 1]
-    x, y = torch.cat([sample, flat[None, -_BLOCK:]]).cpu().double().chunk(2, 1)
+    x, y = torch.cat([sample, flat[None, -NORMAL_BLOCK:]]).cpu().double().chunk(2, 1)
     angles = torch.atan2(y, x)[x * y != 0] % math.tau
     if not len(angles):
         return None

@@ -86,7 +86,7 @@ def repair(
             the rate that suits them. It is not changed.
         batch_axis: The axis that runs over inputs, where it is not the first.
         ignore: The codes of findings that are not reported, and for which no weights are changed.
-        seed: Decides the new weights. The global random state is neither used nor changed.
+        seed: Decides the new weights. The global random state is read to recognise fresh ones, not changed.
         dry_run: Report the changes and the diagnosis that they would earn, but keep the old weights.
         overwrite_trained: Also replace weights that are, or may be, trained.
         progress: Called at each stage.
@@ -152,7 +152,7 @@ def _set_best_weights(
 ) -> tuple[Examination, tuple[Change, ...], tuple[str, ...]]:
     """Leave the model with the best weights, old or new. Returns their diagnosis, the changes and advice."""
     model, batch, graph = setup.model, setup.batch, before.measured.graph
-    fresh = None if overwrite_trained else freshness(graph)
+    fresh = None if overwrite_trained else freshness(graph, list(model.parameters()))
     locked = fresh.kept if fresh else frozenset()
     usual = plan(ResidualGraph(graph, locked))
     outputs = head_outputs(model, batch, usual, seed) if fresh else {}
