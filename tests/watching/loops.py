@@ -1,5 +1,6 @@
 """A small network, and the ways of training it that several tests share."""
 
+import copy
 import random
 
 import torch
@@ -75,3 +76,25 @@ def never_cleared(model, optimizer, step):
 def without_step(model, optimizer, step):
     optimizer.zero_grad()
     loss_of(model).backward()
+
+
+def mlp(outputs, inputs=8, middle=nn.Identity):
+    return nn.Sequential(nn.Linear(inputs, 32), middle(32), nn.ReLU(), nn.Linear(32, outputs))
+
+
+def step(optimizer, loss):
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+
+def trained(loss_of, outputs=4, steps=40, rate=3e-3, **options):
+    """`loss_of` takes the model, a frozen copy of it and the step's number."""
+
+    def train():
+        model = mlp(outputs, **options)
+        frozen, optimizer = copy.deepcopy(model).requires_grad_(False), optim.Adam(model.parameters(), rate)
+        for number in range(steps):
+            step(optimizer, loss_of(model, frozen, number))
+
+    return watched(train)

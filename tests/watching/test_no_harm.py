@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import threading
 import weakref
 
 import pytest
@@ -12,6 +13,7 @@ from torch import nn, optim
 from torch.utils.data import DataLoader, TensorDataset
 
 import skipscope
+from skipscope._utils.global_state import isolated
 from tests.watching.loops import (
     STEPS,
     batch,
@@ -116,3 +118,8 @@ def test_a_state_that_is_detached_in_place_keeps_no_earlier_batch():
             F.cross_entropy(state, labels).backward()
             optimizer.step()
         assert not any(each() is not None for each in kept[:-2])
+
+
+def test_the_interpreter_waits_for_a_check_that_an_interrupt_has_left_running():
+    """A daemon thread that is inside PyTorch as the interpreter ends aborts the process."""
+    assert isolated(lambda: threading.current_thread().daemon) is False

@@ -1,14 +1,16 @@
-"""Models that take turns: one that is never stepped, an actor and its critic, a network and its surrogate."""
+"""Several models in one loop, each with its own verdict."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import optim
+from torch import nn, optim
 
-from tests.watching.loops import batch, codes, loss_of, watched
-from tests.watching.test_objectives import mlp, step
+import skipscope
+from tests.watching.loops import batch, codes, loss_of, mlp, step, usual, watched
 
 
 def verdicts(run):
@@ -201,3 +203,141 @@ def test_a_module_elsewhere_that_refuses_to_list_its_children_is_not_asked():
             step(optimizer, loss_of(lambda inputs: head(encoder(inputs))))
 
     assert watched(train).verdict == "healthy"
+
+
+@pytest.mark.parametrize("is_scalar_first", [False, True])
+def test_a_scalar_with_its_own_optimiser_has_its_own_name_and_verdict(is_scalar_first):
+    with skipscope.watch() as run:
+        actor, log_alpha = mlp(4), torch.zeros(1, requires_grad=True)
+        optimizer = optim.Adam(actor.parameters(), 0.02)
+        dual = optim.Adam([log_alpha], 0.01)
+        for _ in range(45):
+            inputs, labels = batch()
+            loss = F.cross_entropy(actor(inputs), labels)
+            pairs = [(optimizer, loss), (dual, (log_alpha.exp() * (loss.detach() - 3)).sum())]
+            for each, own in pairs[:: -1 if is_scalar_first else 1]:
+                each.zero_grad()
+                own.backward()
+                each.step()
+    assert {each.name: each.verdict for each in run.report.models} == {
+        "actor": "healthy",
+        "log_alpha": "healthy",
+    }
+    assert run.verdict == "healthy", run
+
+
+def test_models_that_pass_backward_before_either_steps_are_judged_apart():
+    sound, slow = mlp(4), mlp(4)
+    optimizers = optim.Adam(sound.parameters(), 0.02), optim.Adam(slow.parameters(), 1e-8)
+    with skipscope.watch() as run:
+        for _ in range(45):
+            for loss in loss_of(sound), loss_of(slow):
+                loss.backward()
+            for each in optimizers:
+                each.step()
+                each.zero_grad()
+    assert [(each.name, each.verdict) for each in run.report.models] == [
+        ("sound", "healthy"),
+        ("slow", "failing"),
+    ]
+    assert codes(run) == ["lr_too_low"]
+
+
+def test_each_model_has_its_own_nan():
+    models = [nn.Linear(8, 4) for _ in range(3)]
+    optimizers = [optim.SGD(each.parameters(), 1.0) for each in models]
+    with skipscope.watch() as run:
+        for number in range(20):
+            for model, optimizer, last in zip(models, optimizers, (20, 0, 15), strict=True):
+                optimizer.zero_grad()
+                (loss_of(model) * (1 if number < last else torch.nan)).backward()
+                optimizer.step()
+    assert [each.verdict for each in run.report.models] == ["healthy", "failing", "failing"], run
+
+
+def test_a_stage_that_is_given_its_gradient_has_no_loss_and_is_healthy_with_the_last():
+    body, head = mlp(4)[:2], mlp(4)[2:]
+    optimizers = [optim.Adam(each.parameters(), 0.02) for each in (body, head)]
+    with skipscope.watch() as run:
+        for _ in range(45):
+            inputs, labels = batch()
+            sent = body(inputs)
+            received = sent.detach().requires_grad_()
+            F.cross_entropy(head(received), labels).backward()
+            sent.backward(received.grad)
+            for each in optimizers:
+                each.step()
+                each.zero_grad()
+    found = {each.name: (each.verdict, bool(each.losses)) for each in run.report.models}
+    assert found == {"body": ("healthy", False), "head": ("healthy", True)} and not run.findings, run
+
+
+def test_any_number_of_models_is_judged_and_freed_and_the_report_stays_short(monkeypatch, caplog):
+    monkeypatch.setattr("skipscope.watching.summary._DETAILED", 4)
+    freed = []
+    with skipscope.watch() as run:
+        for fold in range(20):
+            net = nn.Linear(8, 4)
+            optimizer = optim.SGD(net.parameters(), 1.0)
+            freed.append(weakref.ref(net.weight))
+            for _ in range(12):
+                optimizer.zero_grad() if fold < 15 else None
+                loss_of(net).backward()
+                optimizer.step()
+        gc.collect()
+        assert not any(each() is not None for each in freed[:-2]) and len(run._loop.runs) < 4
+    models, text = run.report.models, run.report.summary(full=True)
+    assert [each.verdict for each in models] == ["healthy"] * 15 + [
+        "failing"
+    ] * 5 and run.verdict == "failing"
+    assert sum(bool(each.samples) for each in models) == 4 and len(caplog.records) == 3
+    assert (
+        "net #16, net #17, net #18 and 2 more, 12 steps each" in text and text.count("stale_gradients") == 1
+    )
+    assert run.report.to_html().count("<section") == 6
+
+
+@pytest.mark.parametrize("is_averaged", [True, False])
+def test_short_runs_have_learned_if_later_copies_start_from_them(is_averaged):
+    torch.manual_seed(0)
+    shared = mlp(4)
+    with skipscope.watch() as run:
+        for rate in (0.003, 0.003, 0.5, 0.5):
+            net = copy.deepcopy(shared)
+            optimizer = optim.SGD(net.parameters(), rate)
+            for number in range(30):
+                usual(net, optimizer, number)
+            if is_averaged:
+                shared.load_state_dict(net.state_dict())
+    assert [each.verdict == "healthy" for each in run.report.models] == [is_averaged] * 2 + [True] * 2
+
+
+def test_a_client_that_learns_nothing_is_not_credited_with_the_progress_of_the_others():
+    def train():
+        clients = [mlp(4) for _ in range(5)]
+        optimizers = [optim.Adam(each.parameters(), 0.02) for each in clients]
+        for _ in range(2):
+            for client, optimizer in zip(clients, optimizers, strict=True):
+                for inputs, labels in (batch() for _ in range(40)):
+                    step(optimizer, F.cross_entropy(client(inputs), labels.roll(int(client is clients[0]))))
+
+    assert [each.verdict == "healthy" for each in watched(train).report.models] == [False] + [True] * 4
+
+
+class Opaque(torch.autograd.Function):
+    forward = staticmethod(lambda context, inputs: torch.from_numpy(inputs.detach().numpy().copy()))
+    backward = staticmethod(lambda context, gradient: gradient)
+
+
+@pytest.mark.parametrize("is_part", [True, False])
+def test_only_a_second_loss_of_a_called_model_is_auxiliary(is_part):
+    def train():
+        model, other = mlp(4), mlp(4)
+        (model if is_part else other).levels = levels = nn.Parameter(torch.ones(9))
+        first = optim.Adam([each for each in model.parameters() if each is not levels], 0.02)
+        second = optim.Adam([levels], 0.001)
+        for _ in range(45):
+            step(first, loss_of(model))
+            step(second, Opaque.apply(levels).square().sum())
+
+    assert [each.is_auxiliary for each in watched(train).report.models] == [False, is_part]

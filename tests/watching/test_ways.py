@@ -1,8 +1,5 @@
-"""Training is seen without an optimiser, without a call of a module, and in any number of models."""
+"""Training is seen without an optimiser, without a call of a module, and without an input."""
 
-import copy
-import gc
-import weakref
 from functools import partial
 
 import pytest
@@ -11,13 +8,21 @@ import torch.nn.functional as F
 from torch import nn, optim
 
 import skipscope
-from tests.watching.loops import batch, codes, from_seed, hooks, loss_of, network, usual, watched
+from tests.watching.loops import (
+    batch,
+    codes,
+    from_seed,
+    hooks,
+    loss_of,
+    mlp,
+    network,
+    step,
+    trained,
+    usual,
+    watched,
+)
 
 STEPS = 45
-
-
-def mlp():
-    return nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 4))
 
 
 class Matrices(nn.Module):
@@ -33,7 +38,7 @@ class Matrices(nn.Module):
 
 
 def by_hand(rate=0.3, clears=True, passes=1):
-    net = mlp()
+    net = mlp(4)
     for _ in range(STEPS):
         for _ in range(passes):
             (loss_of(net) / passes).backward()
@@ -44,7 +49,7 @@ def by_hand(rate=0.3, clears=True, passes=1):
 
 
 def by_returned_gradients(rate=0.3):
-    net = mlp()
+    net = mlp(4)
     for _ in range(STEPS):
         gradients = torch.autograd.grad(loss_of(net), net.parameters())
         with torch.no_grad():
@@ -70,10 +75,10 @@ class Signs:
 
 
 def by_a_foreign_optimiser(rate=0.02):
-    net = mlp()
+    net = mlp(4)
     optimizer = Signs(net.parameters(), rate)
-    for step in range(STEPS):
-        usual(net, optimizer, step)
+    for number in range(STEPS):
+        usual(net, optimizer, number)
     return net
 
 
@@ -99,7 +104,7 @@ def by_a_method(kind):
 
 
 def by_forward():
-    net = mlp()
+    net = mlp(4)
     optimizer = optim.Adam(net.parameters(), 0.02)
     for _ in range(STEPS):
         inputs, labels = batch()
@@ -110,7 +115,7 @@ def by_forward():
 
 
 def inside_the_backward_pass():
-    net = mlp()
+    net = mlp(4)
     optimizers = {each: optim.Adam([each], 0.02) for each in net.parameters()}
     for each in net.parameters():
         each.register_post_accumulate_grad_hook(
@@ -198,14 +203,14 @@ def looking_while_frozen(model, optimizer, step):
 
 @pytest.mark.parametrize("one_step", [perturbing, attacking, looking_while_frozen])
 def test_what_comes_between_the_steps_of_an_optimiser_is_no_step(one_step):
-    model = mlp()
+    model = mlp(4)
     optimizer = optim.Adam(model.parameters(), 0.02)
     run = watched(lambda: [one_step(model, optimizer, step) for step in range(STEPS)])
     assert (run.verdict, [each.steps for each in run.report.models]) == ("healthy", [STEPS]), run
 
 
 def test_an_inner_loop_may_adapt_a_tensor_and_the_outer_one_assign_its_gradients():
-    net, context = mlp(), []
+    net, context = mlp(4), []
     net[0].register_forward_hook(lambda _, __, result: result + context[-1])
     optimizer = optim.Adam(net.parameters(), 0.02)
     with skipscope.watch() as run:
@@ -228,113 +233,6 @@ def test_a_fit_of_scalars_has_its_rate_named():
             for each in slope, offset:
                 each.data, each.grad = each.data - each.grad, None
     assert codes(run)[0] == "lr_too_high"
-
-
-@pytest.mark.parametrize("is_scalar_first", [False, True])
-def test_a_scalar_with_its_own_optimiser_has_its_own_name_and_verdict(is_scalar_first):
-    with skipscope.watch() as run:
-        actor, log_alpha = mlp(), torch.zeros(1, requires_grad=True)
-        optimizer = optim.Adam(actor.parameters(), 0.02)
-        dual = optim.Adam([log_alpha], 0.01)
-        for _ in range(STEPS):
-            inputs, labels = batch()
-            loss = F.cross_entropy(actor(inputs), labels)
-            pairs = [(optimizer, loss), (dual, (log_alpha.exp() * (loss.detach() - 3)).sum())]
-            for each, own in pairs[:: -1 if is_scalar_first else 1]:
-                each.zero_grad()
-                own.backward()
-                each.step()
-    assert {each.name: each.verdict for each in run.report.models} == {
-        "actor": "healthy",
-        "log_alpha": "healthy",
-    }
-    assert run.verdict == "healthy", run
-
-
-def test_models_that_pass_backward_before_either_steps_are_judged_apart():
-    sound, slow = mlp(), mlp()
-    optimizers = optim.Adam(sound.parameters(), 0.02), optim.Adam(slow.parameters(), 1e-8)
-    with skipscope.watch() as run:
-        for _ in range(STEPS):
-            for loss in loss_of(sound), loss_of(slow):
-                loss.backward()
-            for each in optimizers:
-                each.step()
-                each.zero_grad()
-    assert [(each.name, each.verdict) for each in run.report.models] == [
-        ("sound", "healthy"),
-        ("slow", "failing"),
-    ]
-    assert codes(run) == ["lr_too_low"]
-
-
-def test_each_model_has_its_own_nan():
-    models = [nn.Linear(8, 4) for _ in range(3)]
-    optimizers = [optim.SGD(each.parameters(), 1.0) for each in models]
-    with skipscope.watch() as run:
-        for step in range(20):
-            for model, optimizer, last in zip(models, optimizers, (20, 0, 15), strict=True):
-                optimizer.zero_grad()
-                (loss_of(model) * (1 if step < last else torch.nan)).backward()
-                optimizer.step()
-    assert [each.verdict for each in run.report.models] == ["healthy", "failing", "failing"], run
-
-
-def test_a_stage_that_is_given_its_gradient_has_no_loss_and_is_healthy_with_the_last():
-    body, head = mlp()[:2], mlp()[2:]
-    optimizers = [optim.Adam(each.parameters(), 0.02) for each in (body, head)]
-    with skipscope.watch() as run:
-        for _ in range(STEPS):
-            inputs, labels = batch()
-            sent = body(inputs)
-            received = sent.detach().requires_grad_()
-            F.cross_entropy(head(received), labels).backward()
-            sent.backward(received.grad)
-            for each in optimizers:
-                each.step()
-                each.zero_grad()
-    found = {each.name: (each.verdict, bool(each.losses)) for each in run.report.models}
-    assert found == {"body": ("healthy", False), "head": ("healthy", True)} and not run.findings, run
-
-
-def test_any_number_of_models_is_judged_and_freed_and_the_report_stays_short(monkeypatch, caplog):
-    monkeypatch.setattr("skipscope.watching.summary._DETAILED", 4)
-    freed = []
-    with skipscope.watch() as run:
-        for fold in range(20):
-            net = nn.Linear(8, 4)
-            optimizer = optim.SGD(net.parameters(), 1.0)
-            freed.append(weakref.ref(net.weight))
-            for _ in range(12):
-                optimizer.zero_grad() if fold < 15 else None
-                loss_of(net).backward()
-                optimizer.step()
-        gc.collect()
-        assert not any(each() is not None for each in freed[:-2]) and len(run._loop.runs) < 4
-    models, text = run.report.models, run.report.summary(full=True)
-    assert [each.verdict for each in models] == ["healthy"] * 15 + [
-        "failing"
-    ] * 5 and run.verdict == "failing"
-    assert sum(bool(each.samples) for each in models) == 4 and len(caplog.records) == 3
-    assert (
-        "net #16, net #17, net #18 and 2 more, 12 steps each" in text and text.count("stale_gradients") == 1
-    )
-    assert run.report.to_html().count("<section") == 6
-
-
-@pytest.mark.parametrize("is_averaged", [True, False])
-def test_short_runs_have_learned_if_later_copies_start_from_them(is_averaged):
-    torch.manual_seed(0)
-    shared = mlp()
-    with skipscope.watch() as run:
-        for rate in (0.003, 0.003, 0.5, 0.5):
-            net = copy.deepcopy(shared)
-            optimizer = optim.SGD(net.parameters(), rate)
-            for step in range(30):
-                usual(net, optimizer, step)
-            if is_averaged:
-                shared.load_state_dict(net.state_dict())
-    assert [each.verdict == "healthy" for each in run.report.models] == [is_averaged] * 2 + [True] * 2
 
 
 class CausalLayer(nn.TransformerEncoderLayer):
@@ -398,12 +296,70 @@ def test_a_finding_is_withdrawn_from_a_run_that_learns_late(monkeypatch):
     for module in ("startup_check", "model_run", "setup_judge"):
         monkeypatch.setattr(f"skipscope.watching.{module}.LOOKS", (36, 72))
     torch.manual_seed(0)
-    model = mlp()
+    model = mlp(4)
     optimizer = optim.SGD(model.parameters(), 1e-5)
     with skipscope.watch() as run:
-        for step in range(210):
-            if step == 100:
+        for number in range(210):
+            if number == 100:
                 assert codes(run) == ["lr_too_low"]
                 optimizer.param_groups[0]["lr"] = 0.3
-            usual(model, optimizer, step)
+            usual(model, optimizer, number)
     assert (run.verdict, codes(run)) == ("healthy", [])
+
+
+class Factors(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = (nn.Parameter(torch.randn(*each) / 10) for each in ((40, 4), (4, 30)))
+
+    def forward(self):
+        return self.left @ self.right
+
+
+@pytest.mark.parametrize(
+    ("rate", "verdict", "found"), [(0.03, "healthy", []), (1e-7, "at_risk", ["lr_too_low"])]
+)
+def test_a_model_may_take_no_input(rate, verdict, found):
+    torch.manual_seed(0)
+    model, matrix = Factors(), torch.randn(40, 4) @ torch.randn(4, 30)
+    optimizer = optim.Adam(model.parameters(), rate)
+    run = watched(lambda: [step(optimizer, F.mse_loss(model(), matrix)) for _ in range(100)])
+    assert (run.verdict, codes(run)) == (verdict, found)
+
+
+class RunningMean(nn.Module):
+    """As a metric of torchmetrics computes the loss of one batch."""
+
+    def forward(self, errors):
+        self.total, self.count = torch.tensor(0.0), torch.tensor(0)
+        self.total += errors.sum()
+        self.count += torch.ones_like(errors, dtype=torch.bool).sum()
+        return self.total / self.count
+
+
+def test_remedies_are_tried_on_a_loss_that_is_summed_in_place():
+    mean = RunningMean()
+
+    def loss(model, frozen, number):
+        inputs, labels = batch()
+        return mean(F.cross_entropy(model(inputs), labels, reduction="none"))
+
+    run = trained(loss, rate=1e-7)
+    assert (codes(run), run.report.unchecked) == (["lr_too_low"], ())
+
+
+def test_two_passes_do_not_excuse_statistics_that_are_too_slow():
+    def train():
+        model = network()
+        model[1].momentum = 1e-9
+        optimizer = optim.Adam(model.parameters(), 0.02)
+        for _ in range(40):
+            inputs, labels = batch()
+            for _ in range(2):
+                optimizer.zero_grad()
+                F.cross_entropy(model(4 * inputs), labels).backward()
+            optimizer.step()
+        with torch.no_grad():
+            model.eval()(batch()[0])
+
+    assert codes(watched(train)) == ["eval_mismatch"]

@@ -102,7 +102,7 @@ class Batch:
 
     @property
     def count(self) -> int:
-        return len(self.listed) if self.listed else self.tensors[0].shape[self.axis or 0]
+        return len(self.listed or ()) or next((each.shape[self.axis or 0] for each in self.tensors), 1)
 
     def axis_in(self, tensor: Tensor) -> BatchAxis | None:
         """Where the batch lies in one of the arguments."""

@@ -83,13 +83,14 @@ def what_was_checked(judge: Judge) -> tuple[str, ...]:
 
 def why_unclear(judge: Judge) -> tuple[str, ...]:
     result = judge.facts.get(TrialResult)
-    return (worded(_CANNOT_TELL, trial=result.trial),) if result and result.verdict is None else ()
+    sentence = worded(_CANNOT_TELL, trial=result.trial) if result and result.verdict is None else ""
+    return (sentence,) if sentence else ()
 
 
 def what_was_not(judge: Judge) -> tuple[str, ...]:
     facts = judge.facts
     setup, search, result = facts[TrainingSetup], facts[BatchSearch], facts.get(TrialResult)
-    sentences = list(why_unclear(judge))
+    sentences = []
     if result and result.learns and facts[ObjectiveKind].is_reinforcement:
         sentences.append(worded(_REWARD_UNSEEN))
     sentences.append(_not_given(setup, facts[Network]))

@@ -18,7 +18,13 @@ from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.passes import Objective
 from skipscope.diagnosis.collectors.remedies import Remedies, try_remedies
 from skipscope.diagnosis.collectors.trial import BUDGET, run_trial
-from skipscope.diagnosis.coverage import can_tell, what_was_checked, what_was_ignored, what_was_not
+from skipscope.diagnosis.coverage import (
+    can_tell,
+    what_was_checked,
+    what_was_ignored,
+    what_was_not,
+    why_unclear,
+)
 from skipscope.diagnosis.facts import Facts
 from skipscope.diagnosis.findings import finding_of
 from skipscope.diagnosis.judge import Judge, Judged, verdict_of
@@ -44,6 +50,8 @@ class Examination:
     verdict: Verdict | None
     checked: tuple[str, ...]
     unchecked: tuple[str, ...]
+    doubts: tuple[str, ...]
+    """Why the trial cannot tell."""
 
     @property
     def trial(self) -> TrialResult | None:
@@ -75,7 +83,7 @@ class Examination:
             trial=self.trial.trial if self.trial else None,
             remedy_trials=tuple(each.trial for each in self.remedies.results),
             checked=self.checked,
-            unchecked=self.unchecked + self.ignored,
+            unchecked=self.doubts + self.unchecked + self.ignored,
         )
 
     def _notes(self, network: Network) -> Iterator[str]:
@@ -127,8 +135,8 @@ def examine(
         judge.run(Stage.DEGREE)
         judge.run(Stage.LAST_RESORT)
         verdict = verdict_of(judge.reported, can_tell=can_tell(judge))
-        checked, unchecked = what_was_checked(judge), what_was_not(judge)
-    return Examination(judge, measured[Network], judge.reported, verdict, checked, unchecked)
+        coverage = what_was_checked(judge), what_was_not(judge), why_unclear(judge)
+    return Examination(judge, measured[Network], judge.reported, verdict, *coverage)
 
 
 def require_loss(facts: Facts) -> None:

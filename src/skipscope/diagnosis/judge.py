@@ -1,6 +1,6 @@
 """Runs the rules, gives each fault its severity, and leaves out the effects of another."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple, Protocol, TypeVar, get_args
@@ -143,11 +143,19 @@ def regraded(judged: Judged, recovery: Recovery) -> Judged:
 
 
 def in_a_run(
-    loop: Collection[Finding], start: Iterable[Finding], later: Collection[Finding]
+    loop: Collection[Finding],
+    start: Iterable[Finding],
+    later: Collection[Finding],
+    overruled: Container[Severity],
 ) -> tuple[Finding, ...]:
-    """Each code once. A mistake in the loop explains whatever was only forecast from the run's start."""
+    """Each code once. What was only forecast from the run's start is left out if a mistake in the loop
+    explains it, or if the run has `overruled` forecasts of its severity."""
     is_explained = any(map(stops_learning, loop))
-    unique = {each.code: each for each in start if is_mistake(each) or not is_explained}
+    unique = {
+        each.code: each
+        for each in start
+        if is_mistake(each) or not (is_explained or each.severity in overruled)
+    }
     if any(map(stops_learning, later)):
         unique = {code: each for code, each in unique.items() if not _is_mild_last_resort(each)}
     for each in later:  # it knows its step, but says less if it is about the network and names no layer

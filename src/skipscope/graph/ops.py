@@ -38,6 +38,8 @@ ELEMENTWISE = _names(
 )
 SUMS = _names("add lerp addcmul")
 REDUCTIONS = _names("mean sum var std var_mean std_mean norm vector_norm amax amin max min logsumexp")
+DISTANCES = _names("pow square abs norm vector_norm")
+"""These make a distance of a difference."""
 SCATTERS = _names("index_add index_reduce scatter_add scatter_reduce")
 LOOKUPS = _names("getitem index_select gather take take_along_dim")
 TAKE_POSITIONS = SCATTERS | _names(

@@ -7,7 +7,7 @@ from skipscope.graph import ops
 from skipscope.graph.nodes import Node, Value
 
 _ADDING = frozenset({"add", "cat", "stack", "hstack", "vstack", "where"})
-_SUMS = "add", "sub", "rsub"
+_ADD_OR_SUBTRACT = "add", "sub", "rsub"
 _KEEPING = ops.MOVES | ops.LOOKUPS | {"sum", "mean", "nanmean", "masked_select", "masked_fill", "diagonal"}
 CLIPS = frozenset({"clamp", "clamp_min", "clamp_max", "minimum", "maximum"})
 
@@ -40,7 +40,9 @@ def terms_of(values: list[Value], through: Container[str] = (), *, with_data: bo
 def unsigned(value: Value) -> tuple[Value, int]:
     """What is left of it without minus signs, constant factors and moves, and the sign that those gave it."""
     sign = 1
-    while (node := value.node) and len(operands := _signed(value, ())) == 1 and node.op not in _SUMS:
+    while (
+        (node := value.node) and len(operands := _signed(value, ())) == 1 and node.op not in _ADD_OR_SUBTRACT
+    ):
         value, sign = operands[0][0], sign * operands[0][1]
     return value, sign
 

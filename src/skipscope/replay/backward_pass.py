@@ -40,6 +40,8 @@ class BackwardPass:
     """False where it is given the gradient of a model's outputs, as a pipeline's earlier stage is."""
     is_repeat: bool = False
     """Another pass of the same step has gone before it, and was cleared, as under SAM."""
+    is_in_vain: bool = False
+    """It is one of very many of its model that no step has used."""
     count: int = 0
     """The number of examples."""
     wants_input_gradient: bool = False

@@ -77,7 +77,7 @@ class PassRecorder:
         """The latest that has ended a record."""
         self.recorder: PassiveRecorder | None = None
         """That of the pass in progress, if it is being recorded."""
-        self._buffer, self._listens, self._is_trained = buffer, listens, is_trained
+        self.buffer, self._listens, self._is_trained = buffer, listens, is_trained
         self._paths, self._numbers = weakref.WeakKeyDictionary[nn.Module, str](), count()
         self._keeping: PassiveRecorder | None = None
         """It outlasts a pass, since a later loss may use an earlier pass's results."""
@@ -95,13 +95,13 @@ class PassRecorder:
         """Its weights are still the first, and will stand in those of the first pass that is recorded."""
         weights = [each for each in parameters_of(model) if id(each) not in self._first_weights]
         if all(map(is_readable, weights)) and sum(each.nbytes for each in weights) <= budget.WEIGHTS:
-            self._first_weights.update({id(each): self._buffer.put(each) for each in weights})
+            self._first_weights.update({id(each): self.buffer.put(each) for each in weights})
         self.keeps_passes = True
 
     def restart(self) -> None:
         """Between two passes, have the weights copied again."""
         self.first_rows.close()
-        self._keeping, self.keeps_passes, self.first_rows = None, True, LayerProbe(self._buffer)
+        self._keeping, self.keeps_passes, self.first_rows = None, True, LayerProbe(self.buffer)
         self._first_weights.clear()
 
     def split_at_leaves(self) -> bool:
@@ -149,7 +149,7 @@ class PassRecorder:
         if self._interrupted:
             (self.recorder, asked), self._interrupted = self._interrupted, None
             if call and (record := self._record(recorder, None, [call])):
-                self._buffer.then(lambda: (recording := record()) and asked.deliver(recording))
+                self.buffer.then(lambda: (recording := record()) and asked.deliver(recording))
         elif call:
             self._calls.append(call)
 
@@ -191,7 +191,7 @@ class PassRecorder:
     def end_step(self, *, keeps_passes: bool) -> None:
         self.keeps_passes, self._without_step, self._copied_without_step = keeps_passes, 0, 0
         if not keeps_passes and self._keeping:
-            self._keeping, self.first_rows = None, LayerProbe(self._buffer)
+            self._keeping, self.first_rows = None, LayerProbe(self.buffer)
         if not keeps_passes and self._first_weights:
             self._first_weights.clear()
 
@@ -231,7 +231,7 @@ class PassRecorder:
         if self._faults >= _MOST_FAULTS or is_in_vain:
             self.recorder = None
         elif self.keeps_passes:
-            self._keeping = self._keeping or self._new_recorder(Copies(self._buffer, self._first_weights))
+            self._keeping = self._keeping or self._new_recorder(Copies(self.buffer, self._first_weights))
             self.recorder = self._keeping
         elif self.samples and self.recorder is None:
             self.recorder = self._new_recorder(None)
@@ -242,7 +242,7 @@ class PassRecorder:
         return PassiveRecorder(probes, self._listens, longest, is_for_replay=copies is not None)
 
     def _eval_recorder(self, asked: Evaluation) -> PassiveRecorder:
-        recorder = self._new_recorder(copies := EvalCopies(self._buffer, asked.known))
+        recorder = self._new_recorder(copies := EvalCopies(self.buffer, asked.known))
         copies.names = recorder.tracker.names
         return recorder
 

@@ -175,11 +175,15 @@ class Parts:
             made.overwrites, made.block = node.overwrites and copy(node.overwrites), ""
             made.outputs = [copy(each, made) for each in node.outputs]
             nodes.append(made)
-        returned = [copy(each) for each in self.model.results if each.signal]
+        returned = [copy(each) for each in self.model.results if each.signal] or [copy(self.model.results[0])]
         output = scored_by(returned[0]) if not returned[0].shape else returned[0]
+        if not (output.signal and output.node):  # no input goes through a layer, as in a matrix factorisation
+            output = returned[0]
+            output.signal = True
         rows = leading_to(output, nodes)
         name_rows(rows)
-        graph = Graph(rows, output, "output", self.count, list(map(copy, self.sources)), recorded=nodes)
+        sources = list(map(copy, self.sources or self.model.constants[:1]))
+        graph = Graph(rows, output, "output", self.count, sources, recorded=nodes)
         graph.returned = tuple(returned)
         if self.loss:
             graph.loss_values = tuple(map(copy, self.loss.results))

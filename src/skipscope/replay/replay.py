@@ -52,6 +52,10 @@ class Replay:
         return [self.operand(each) for each in program.results]
 
     def step(self, node: Node, program: Program | None = None) -> None:
+        if node.op == "add" and (total := node.overwrites) and not (total.node or total.shape):
+            self.known[total] = self.operand(
+                total
+            ).clone()  # a metric's sum would carry this pass into the next
         args, kwargs = (
             substitute(node.args, Value, self.operand),
             substitute(node.kwargs, Value, self.operand),

@@ -12,7 +12,7 @@ from skipscope.graph import Graph, Node, Value, ops
 from skipscope.graph.nodes import ancestors
 from skipscope.graph.signs import CLIPS, terms_of
 from skipscope.trials.loss_graph import LossGraph, compares_examples, is_prediction, predictions_behind
-from skipscope.trials.policy_gradient import DISTANCES, LOG_LIKELIHOODS, policy_terms
+from skipscope.trials.policy_gradient import LOG_LIKELIHOODS, policy_terms
 
 _SHARED_SHAPES = 0.6
 """A model is a copy of the trained one if so many of its weight matrices have a twin there."""
@@ -74,7 +74,7 @@ def kind_of(graph: Graph, *, acts: bool = False) -> ObjectiveKind:
 
 def _only_pulls_together(losses: LossGraph) -> bool:
     """Whether a loss without data compares two predictions, with no margin at which it would stop."""
-    direct = {each.value.node for each in terms_of(list(losses.graph.loss_values), DISTANCES)}
+    direct = {each.value.node for each in terms_of(list(losses.graph.loss_values), ops.DISTANCES)}
     pairs = (node.inputs[:2] for node in _comparisons(losses) if node in direct)
     return not losses.data and any(
         all(each.weighted and each.requires_grad and each.shape[1:] for each in pair) for pair in pairs
@@ -192,7 +192,7 @@ def _matrices(values: Iterable[Value]) -> Counter[tuple[int, ...]]:
 
 def _comparisons(losses: LossGraph) -> Iterator[Node]:
     """The operations that measure how alike their first two operands are."""
-    differences = {node.inputs[0].node for node in losses.nodes if node.op in DISTANCES and node.inputs}
+    differences = {node.inputs[0].node for node in losses.nodes if node.op in ops.DISTANCES and node.inputs}
     for node in (each for each in losses.nodes if len(each.inputs) > 1):
         pair = first, second = node.inputs[:2]
         is_distance = node.op == "sub" and node in differences

@@ -11,7 +11,6 @@ from skipscope.graph.nodes import ancestors
 from skipscope.graph.signs import CLIPS, Term, terms_of, unsigned
 from skipscope.trials.loss_graph import SAMPLERS, is_prediction
 
-DISTANCES = "pow", "square", "abs", "norm", "vector_norm"
 LOG_LIKELIHOODS = {"log_softmax": 1, "logsumexp": -1, "cross_entropy": -1}
 """The operations that make the log-probability of a class, each with the sign that it has in it."""
 _LIKELIHOODS = LOG_LIKELIHOODS | {
@@ -132,7 +131,7 @@ def _is_of_each_action(weight: Value, likelihood: Value) -> bool:
 def _grows_with_a_cost(weight: Value) -> bool:
     """Whether a distance or a loss adds to it. Their mean over the batch may only be a reward's baseline."""
     for value, sign, path in terms_of([weight], with_data=True):
-        is_cost = value.node and (value.node.op in DISTANCES or ops.is_loss(value.node.op))
+        is_cost = value.node and (value.node.op in ops.DISTANCES or ops.is_loss(value.node.op))
         if is_cost and sign > 0 and all(math.prod(node.outputs[0].shape) > 1 for node, _ in path):
             return True
     return False

@@ -10,7 +10,7 @@ from skipscope.diagnosis.collectors.loop import Recovery
 from skipscope.diagnosis.coverage import what_was_ignored
 from skipscope.diagnosis.facts import Facts
 from skipscope.diagnosis.findings import finding_of
-from skipscope.diagnosis.judge import Judged, faults_in, in_a_run, is_mistake, regraded, stops_learning
+from skipscope.diagnosis.judge import Judged, faults_in, in_a_run, regraded, stops_learning
 from skipscope.diagnosis.locator import Locator
 from skipscope.errors import SkipscopeError, error_text, raise_if_from_signal
 from skipscope.report.wording import worded_for
@@ -28,8 +28,9 @@ class FindingLog:
         self.ignored, self.locator = ignored, Locator(callers=())
         self._announcer, self.model = announcer, model
         self._found: dict[Source, dict[str, Finding]] = {source: {} for source in get_args(Source)}
-        self.starts_in_eval_mode = False
-        """That switches the norms off, which explains whatever is forecast from the layers."""
+        self.has_nan = False
+        self._overruled: set[Severity] = set()
+        """Those of the forecasts that the run has since outdated."""
         self._told: set[str] = set()
         self._warning: Judged | None = None
         """That of divergence, whose severity follows the run."""
@@ -39,7 +40,7 @@ class FindingLog:
     @property
     def findings(self) -> tuple[Finding, ...]:
         loop, start, later = map(self._reported, self._found)
-        return in_a_run(loop, filter(is_mistake, start) if self.starts_in_eval_mode else start, later)
+        return in_a_run(loop, start, later, self._overruled)
 
     def _reported(self, source: Source) -> list[Finding]:
         return [each for each in self._found[source].values() if each.code not in self.ignored]
@@ -80,15 +81,18 @@ class FindingLog:
             code, self._warning = self._warning.code, None
             self._withdraw(self._found["run"].pop(code), step)
 
-    def withdraw_forecasts(self, step: int, severities: tuple[Severity, ...] = ("at_risk",)) -> None:
-        """The run has learned after all. What was found to be a mistake stands."""
-        found = self._found["start"]
-        for each in [each for each in found.values() if each.severity in severities and not is_mistake(each)]:
-            self._withdraw(found.pop(each.code), step)
+    def overrule_forecasts(self, step: int, *severities: Severity) -> None:
+        """The run has learned after all, or the loop explains its start."""
+        before = self.findings
+        self._overruled.update(severities)
+        standing = {each.code for each in self.findings}
+        for each in (each for each in before if each.code not in standing):
+            self._withdraw(each, step)
 
     @property
     def _has_early_fault(self) -> bool:
-        return any(map(stops_learning, (*self._reported("loop"), *self._reported("start"))))
+        early = in_a_run(self._reported("loop"), self._reported("start"), (), self._overruled)
+        return any(map(stops_learning, early))
 
     def replace(self, source: Source, faults: Iterable[Judged], facts: Facts, step: int) -> None:
         """Those that were there keep their steps."""
@@ -101,8 +105,13 @@ class FindingLog:
             self._withdraw(earlier[code], step)
         self._tell()
 
-    def take_over(self, other: "FindingLog") -> None:
-        """What went wrong before any optimiser had stepped."""
+    def for_model(self, name: str) -> "FindingLog":
+        return FindingLog(self._announcer, self.ignored, name)
+
+    def begin_run(self, other: "FindingLog") -> None:
+        """Take over what went wrong before any optimiser had stepped."""
+        self._announcer.models += 1
+        self.has_nan, other.has_nan = other.has_nan, False
         self._found["run"], other._found["run"] = other._found["run"], {}
         self._told, other._told = other._told, set()
 

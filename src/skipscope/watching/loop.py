@@ -13,10 +13,9 @@ from torch.optim import Optimizer
 from skipscope._utils._torch import compiles_backward, unobserved
 from skipscope._utils.global_state import isolated
 from skipscope.capture.source import building_line
-from skipscope.diagnosis.collectors.loop import OFTEN, EmptySteps, NoGradient
+from skipscope.diagnosis.collectors.loop import NoGradient
 from skipscope.diagnosis.locator import Locator
 from skipscope.errors import error_text
-from skipscope.graph.nodes import Line
 from skipscope.replay import budget
 from skipscope.replay.backward_pass import BackwardPass, has_gradient, is_made_from
 from skipscope.replay.device_buffer import DeviceBuffer, Reading
@@ -34,6 +33,7 @@ from skipscope.watching.hand_updates import HandUpdate, HandUpdates
 from skipscope.watching.interception import Interception
 from skipscope.watching.model_run import ModelRun
 from skipscope.watching.model_runs import ModelRuns
+from skipscope.watching.new_runs import NewRuns
 from skipscope.watching.optimizer_start import OptimizerStart
 from skipscope.watching.pending_passes import PendingPasses
 from skipscope.watching.summary import Summary
@@ -63,16 +63,15 @@ class Loop:
         """For what belongs to no model."""
         self.interception = Interception(self)
         self.has_failed = False
-        self._every, self._on_step, self._on_samples, self._announcer = every, on_step, on_samples, announcer
+        self._on_step, self._new_runs = on_step, NewRuns(self.runs, self.log, every, on_samples)
         self.settled_optimizer: Callable[[], Optimizer | None] = lambda: None
-        self._unstepped = Unstepped(self.log, self.runs, self._new_log)
+        self._unstepped = Unstepped(
+            self.log, self.runs, lambda *given: self.collector.recorder.names.of_run(*given)
+        )
         self._unread_steps, self._unseen_steps = Counter[ModelRun | None](), Counter[int]()
-        self._empty_steps = self._idle_steps = 0
-        self._backward_passes = self._passes_since_step = 0
+        self._idle_steps = self._backward_passes = self._passes_since_step = 0
         self._actions = Actions()
-        self._broken = weakref.WeakSet[ModelRun | FindingLog]()
-        """The runs that have had a NaN, or the log while their model has no run."""
-        self._is_cut_off = self._has_stepped = self._has_starting_run = self._is_idle = False
+        self._is_cut_off = self._has_stepped = self._has_starting_run = False
         self._had_gradient = self._has_inner_loop = self._may_use_weights_directly = False
         self._let_go()
 
@@ -82,7 +81,7 @@ class Loop:
             self._buffer, listens, lambda module: self.runs.of([module]) is not None
         )
         on_direct_use = partial(self.interception.tell_now, "before_direct_use")
-        self.collector = PassCollector(self._buffer, self._recorder, listens, on_direct_use)
+        self.collector: PassCollector = PassCollector(self._buffer, self._recorder, listens, on_direct_use)
         self._hand = HandUpdates(self._buffer, self._restart)
         self._passes = PendingPasses()
         self._scaled: tuple[Tensor, Tensor] | None = None
@@ -180,7 +179,7 @@ class Loop:
         self._has_stepped = False
         if is_unowned or current.record or self._has_starting_run or self._unstepped.passes_to_follow:
             self._unstepped.before_backward(current, losses)
-            self._is_idle = is_unowned and self._unstepped.is_overdue
+            current.is_in_vain = is_unowned and self._unstepped.is_overdue
 
     def _split_into_stages(self, current: BackwardPass) -> None:
         """It takes up the latest pass, where that has ended at a tensor that was detached."""
@@ -199,9 +198,7 @@ class Loop:
         self._hand.before_backward(current)
 
     def _loose_weights(self, current: BackwardPass, losses: Sequence[Tensor]) -> list[Tensor]:
-        known = {id(each) for each in current.weights}.union(
-            *(one for run in self.runs.active for one in run.trains)
-        )
+        known = {id(each) for each in current.weights}.union(*(run.weights for run in self.runs.active))
         return [each for each in leaves_of(losses) if id(each) not in known]
 
     def _drop_cleared_passes(self, current: BackwardPass) -> None:
@@ -253,8 +250,7 @@ class Loop:
         self._may_use_weights_directly |= not current.shows_calls
         if self._may_use_weights_directly and (self.runs or self._is_starting):
             self.collector.expect_direct_use()
-        if self._is_idle:
-            self._is_idle = False
+        if current.is_in_vain:
             del self._passes[_KEPT_PASSES:]
             self._idled()
 
@@ -278,7 +274,7 @@ class Loop:
         if self._passes and self._passes[0].scaled is not None:
             self._drop_passes()
             self._count_unread(None)
-            if (self.runs.latest or self.log) in self._broken:
+            if (self.runs.latest or self).log.has_nan:
                 self.unseen_step(self)
 
     def _run_of(self, current: BackwardPass) -> ModelRun | None:
@@ -295,9 +291,9 @@ class Loop:
         if current.is_finite:
             return
         run = self._run_of(current)
-        if (run or self.log) in self._broken:
+        if (log := (run or self).log).has_nan:
             return
-        self._broken.add(run or self.log)
+        log.has_nan = True
         self.collector.batches.transfer()
         if run:
             present = None if run.steps > run.judged else trained_by(run.optimizers)
@@ -395,7 +391,7 @@ class Loop:
         if not (self._passes or self._passes.left_over or self.collector.called):
             self.collector.batches.clear()
         for run in self.runs.active:
-            if not (run.is_starting or run in self._broken):
+            if not (run.is_starting or run.log.has_nan):
                 run.setup.copy_weights(trained_by(run.optimizers))
 
     def unseen_step(self, source: object) -> None:
@@ -412,62 +408,12 @@ class Loop:
         self._on_step(self._idle_steps)
 
     def _assign(self, optimizer: Optimizer, passes: list[BackwardPass]) -> None:
-        """A new optimiser starts a run, or joins that of one which has just used the same gradients."""
-        weights = trained_by([optimizer])
-        has_gradients = isinstance(optimizer, HandUpdate) or any(each.grad is not None for each in weights)
-        if passes:
-            run = self._new_run(optimizer, passes)
-        elif self.runs.latest and has_gradients:
-            run = self.runs.latest
-        else:
-            self._empty_steps += 1
-            if has_gradients and self._empty_steps >= OFTEN:
-                self.log.skip("The gradients do not come from backward(), so the run was not followed.")
-            elif self._empty_steps >= OFTEN and not self.runs:
-                self.log.observe("loop", EmptySteps(self._empty_steps), self._empty_steps - 1)
-            if self._empty_steps >= OFTEN and not self.runs:
-                self._idled()
-            return
-        self.runs.assign(optimizer, run, self.runs.starts.pop(optimizer))
-        self._unstepped.forget(run.trains_module)
-        if not any(map(run.trains_module, run.modules)):
-            self._unstepped.excuse(run.modules)
-        if not (passes or run.steps > 1):
-            run.log.model = self._recorder.names.of_run(run.modules, trained_by(run.optimizers), None)
-
-    def _new_log(
-        self, models: Sequence[nn.Module], weights: Sequence[Tensor], line: Line | None
-    ) -> FindingLog:
-        return FindingLog(
-            self._announcer, self.log.ignored, self._recorder.names.of_run(models, weights, line)
-        )
-
-    def _new_run(self, optimizer: Optimizer, passes: list[BackwardPass]) -> ModelRun:
-        first, weights = passes[0], trained_by([optimizer])
-        self.collector.find_trained_models(first, weights, lambda each: self.runs.of([each]) is not None)
-        called = [module for each in passes for module in each.modes]
-        log = self._new_log(called, weights, self.runs.lines.get(optimizer))
-        others = self.runs.trained_by_others
-        run = ModelRun(first, self._recorder, self._buffer, others, log, self._every, self._on_samples)
-        log.take_over(self.log)
-        if self.log in self._broken:
-            self._broken.remove(self.log)
-            self._broken.add(run)
-        self._announcer.models += 1
-        self._recorder.run_began()
-        self.runs.add(run)
-        has_loss = any(each.has_loss for each in passes)
-        if not (has_loss or first.recording):
-            run.setup.release()
-        for each in self.runs.active if self.runs[1:] else ():
-            if not each.has_layers:  # beside a model, scalars are not fitted to the data
-                each.setup.release()
-        if not has_loss:
-            self.runs.without_loss.add(run)
-            log.skip(
-                f"{log.model} has no loss of its own: its backward pass is given the gradient of its outputs."
-            )
-        return run
+        if run := self._new_runs.assign(optimizer, passes, self.collector):
+            self._unstepped.forget(run.trains_module)
+            if not any(map(run.trains_module, run.modules)):
+                self._unstepped.excuse(run.modules)
+        elif self._new_runs.steps_in_vain:
+            self._idled()
 
     @property
     def _collects(self) -> bool:

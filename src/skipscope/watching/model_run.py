@@ -16,11 +16,12 @@ from skipscope.capture.modules import parameters_of, unwrapped
 from skipscope.diagnosis.check import Part
 from skipscope.diagnosis.collectors.loop import OFTEN, NoGradient, WrongMode
 from skipscope.diagnosis.collectors.trial import FIRST_TRIAL
+from skipscope.diagnosis.judge import verdict_of
 from skipscope.diagnosis.locator import Locator
 from skipscope.graph import Value
 from skipscope.replay.backward_pass import BackwardPass
 from skipscope.replay.critics import FirstStep
-from skipscope.replay.device_buffer import DeviceBuffer, Reading, is_readable
+from skipscope.replay.device_buffer import Reading, is_readable
 from skipscope.replay.pass_recorder import Evaluation, PassRecorder
 from skipscope.replay.recording import Recording
 from skipscope.results.records import Sample
@@ -36,6 +37,7 @@ from skipscope.watching.modes import Modes
 from skipscope.watching.optimizer_start import OptimizerStart
 from skipscope.watching.setup_judge import Look, SetupJudge
 from skipscope.watching.startup_check import LOOKS
+from skipscope.watching.summary import Summary
 from skipscope.watching.weight_sample import StepSizes, WeightSample, put_gradient_sum, trained_by
 
 _NOT_SAMPLED = "The layers could not be sampled"
@@ -51,17 +53,20 @@ class ModelRun:
         self,
         first: BackwardPass,
         recorder: PassRecorder,
-        buffer: DeviceBuffer,
         others: Callable[["ModelRun"], frozenset[int]],
         log: FindingLog,
         every: int,
         on_samples: Callable[["ModelRun", int, list[Sample]], None],
     ) -> None:
         """`others` gives the ids of the weights that other runs train."""
-        self.log, self.steps, self.judged = log, 0, 0
+        self.log, self.steps, self.judged, buffer = log, 0, 0, recorder.buffer
         log.locator = Locator()
         self.has_layers = any(each.numel() > 1 for each in first.weights)
         """False for bare scalars, whose set-up needs no check."""
+        self.has_loss = True
+        """False for a stage of a pipeline that is given the gradient of its outputs."""
+        self._is_side_loss = not first.shows_calls and any(map(recorder.was_called, first.modes))
+        """It calls no module, and is for some weights of a model that the loop calls for another loss."""
         self._shapes = tuple(each.shape for each in first.weights)
         self.trains: list[frozenset[int]] = []
         """For each optimiser, the ids of its weights."""
@@ -94,6 +99,11 @@ class ModelRun:
         return [optimizer for reference in self._optimizers if (optimizer := reference())]
 
     @property
+    def weights(self) -> frozenset[int]:
+        """The ids of those that it trains."""
+        return frozenset[int]().union(*self.trains)
+
+    @property
     def design(self) -> Hashable:
         """The same for copies of a model whose optimisers one line has built."""
         line = self.log.locator.lines.get(Part.OPTIMIZER)
@@ -109,6 +119,13 @@ class ModelRun:
         return bool(self._modules)
 
     @property
+    def is_auxiliary(self) -> bool:
+        """Whether it only serves other models, so that their progress is its own."""
+        return (self._is_side_loss and self.alternates and self.has_fallen) or not (
+            self.has_loss and self.has_layers
+        )
+
+    @property
     def is_checked(self) -> bool:
         return self.setup.found.has_checked_optimizer or self.can_tell
 
@@ -122,7 +139,7 @@ class ModelRun:
 
     @property
     def has_progressed(self) -> bool:
-        loss, found, kind = self.divergence.loss, self.setup.found, self.objective.kind
+        found, kind = self.setup.found, self.objective.kind
         if not kind.must_fall:
             return False
         if found.constant_loss is not None:
@@ -130,7 +147,12 @@ class ModelRun:
         if found.any_fall_is_progress:
             return found.learns or self.has_fallen
         least = LEAD if still_falls(self._mean_losses) else _CLEAR_FALL
-        return found.learns or loss.smoothed < loss.first - least * abs(loss.first)
+        return found.learns or self.has_lost(least)
+
+    def has_lost(self, fraction: float = _CLEAR_FALL) -> bool:
+        """Of its first loss."""
+        loss = self.divergence.loss
+        return loss.smoothed < loss.first - fraction * abs(loss.first)
 
     @property
     def has_fallen(self) -> bool:
@@ -292,7 +314,7 @@ class ModelRun:
         with self.log.guarded("The kind of objective was not found"):
             graphs = [each.cut(self._others(self)).graph()[0] for each in recordings]
             ascends = any(group.get("maximize") for each in self.optimizers for group in each.param_groups)
-            first = FirstStep(recordings, frozenset[int]().union(*self.trains), -1 if ascends else 1)
+            first = FirstStep(recordings, self.weights, -1 if ascends else 1)
             self.objective.learn(first, graphs, partial(self.log.observe, "loop", step=0))
 
     def _end_sample(self) -> Callable[[int], SampledPass] | None:
@@ -318,8 +340,9 @@ class ModelRun:
         loss, rates, step = sum(each.loss for each in passes), tuple(map(float, given_rates)), self.judged
         self.history.add_loss(loss)
         self.log.observe("loop", self._rate_log.after_step(sum(rates)), step)
-        if self.log.observe("loop", self.modes.trained(in_eval_mode=in_eval_mode), step):
-            self.log.starts_in_eval_mode |= step < FIRST_TRIAL and "eval_mismatch" not in self.log.ignored
+        is_in_wrong_mode = self.log.observe("loop", self.modes.trained(in_eval_mode=in_eval_mode), step)
+        if is_in_wrong_mode and step < FIRST_TRIAL and "eval_mismatch" not in self.log.ignored:
+            self.log.overrule_forecasts(step, "note", "at_risk", "failing")  # its norms were switched off
         if self.setup.start:
             self.setup.start.add(passes, rates)
         if look:
@@ -341,7 +364,7 @@ class ModelRun:
         if (layers or step % self._every == 0) and math.isfinite(loss):
             self._add_samples(layers)
             if step > LOOKS[-1] and self._beats_constant(2 * LEAD):
-                self.log.withdraw_forecasts(step, ("at_risk", "failing"))
+                self.log.overrule_forecasts(step, "at_risk", "failing")
         self.log.regrade(self.divergence.recovery)
         self.judged += 1
 
@@ -365,16 +388,23 @@ class ModelRun:
             self.divergence.layers_have_failed = self.log.warn(trends, step)
             self._on_samples(self, step, samples)
 
-    def summary(self) -> WatchedModel:
-        return WatchedModel(
+    def summary(self) -> Summary:
+        findings, found = self.log.findings, self.setup.found
+        model = WatchedModel(
             name=self.log.model,
             steps=self.steps,
-            losses=self.history.losses,
-            constant_loss=self.setup.found.constant_loss,
+            verdict=verdict_of(findings, can_tell=self.has_loss and self.can_tell),
+            is_auxiliary=self.is_auxiliary,
+            losses=self.history.losses if self.has_loss else (),
+            constant_loss=found.constant_loss,
             objective=self.objective.kind.value,
             is_progress_judged=self.can_judge_progress,
             samples=self.history.samples,
-            findings=self.log.findings,
+            findings=findings,
+        )
+        unchecked = (*(() if self.has_progressed else found.doubts), *self.log.unchecked)
+        return Summary(
+            (model,), (), self.setup.checked, unchecked, not (self.is_checked or self.is_auxiliary)
         )
 
 

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from skipscope.diagnosis.check import Part
-from skipscope.diagnosis.judge import verdict_of
 from skipscope.graph.nodes import Line
 from skipscope.watching.model_run import ModelRun, weights_of
 from skipscope.watching.optimizer_start import OptimizerStart
@@ -36,7 +35,6 @@ class ModelRuns(list[ModelRun]):
         self.active: dict[ModelRun, int] = {}
         """Those that are not retired, with the loop's step at which each has last stepped."""
         self.numbers: dict[ModelRun, int] = {}
-        self.without_loss: set[ModelRun] = set()
         self._stepping: weakref.ref[Optimizer] | None = None
         self.steps, self._by_number = 0, weakref.WeakValueDictionary[int, ModelRun]()
         self._over, self._numbers_over, self._rounds = Summary(), list[int](), Rounds()
@@ -125,32 +123,20 @@ class ModelRuns(list[ModelRun]):
         idle = [each for each in self if not (each in self.active or each.optimizers or each is self.latest)]
         for each in idle:
             if not each.has_modules or each in idle[:-_MOST_RETIRED]:
-                self._over = Summary.of([self._over, self._summary_of(each)])
+                self._over = Summary.of([self._over, each.summary()])
                 self._numbers_over.append(self.numbers.pop(each))
-                self.without_loss.discard(each)
                 self.remove(each)
                 each.release()
 
     def trained_by_others(self, run: ModelRun) -> frozenset[int]:
-        others = (weights for each in self if each is not run and each.optimizers for weights in each.trains)
-        return frozenset[int]().union(*others).difference(*run.trains)
+        others = (each.weights for each in self if each is not run and each.optimizers)
+        return frozenset[int]().union(*others) - run.weights
 
     def summary(self) -> Summary:
-        whole = Summary.of([self._over, *map(self._summary_of, self)])
+        whole = Summary.of([self._over, *map(ModelRun.summary, self)])
         models = dict(
             zip((*self._numbers_over, *map(self.numbers.__getitem__, self)), whole.models, strict=True)
         )
         return replace(
             whole, models=tuple(self._rounds.revised(each, models[each]) for each in sorted(models))
         )
-
-    def _summary_of(self, run: ModelRun) -> Summary:
-        model, has_loss = run.summary(), run not in self.without_loss
-        only_fits_weights = run.alternates and not run.setup.found.checked and run.has_fallen
-        is_auxiliary = only_fits_weights or not (has_loss and run.has_layers)
-        verdict = verdict_of(model.findings, can_tell=has_loss and run.can_tell)
-        model = replace(model, verdict=verdict, is_auxiliary=is_auxiliary, losses=model.losses * has_loss)
-        lacks_checks = not (run.is_checked or is_auxiliary)
-        outdated = run.setup.found.doubts if run.has_progressed else ()
-        unchecked = tuple(each for each in run.log.unchecked if each not in outdated)
-        return Summary((model,), (), run.setup.checked, unchecked, lacks_checks)

@@ -15,7 +15,8 @@ class Rounds:
     """A run that is far ahead of a constant guess at its first step has its weights from earlier runs.
 
     Those are the runs of the same design that were not yet ahead at theirs. A run that is taken up in each
-    round is credited once most of its design have learned, since its own data may be nearly of one class.
+    round is credited once most of its design have learned, if its own loss has clearly fallen: its data may
+    be nearly of one class.
     """
 
     def __init__(self) -> None:
@@ -27,12 +28,13 @@ class Rounds:
         """Its start has been judged."""
         if run.has_rounds:
             self._progress[run.design][number] = run.has_progressed
-            self._waiting[run.design][number] = run.log
+            if run.has_progressed or run.has_lost():
+                self._waiting[run.design][number] = run.log
         if run.setup.found.starts_ahead or self._have_most_learned(run.design):
             for earlier, log in self._waiting.pop(run.design, {}).items():
-                log.withdraw_forecasts(run.steps - 1)
+                log.overrule_forecasts(run.steps - 1, "at_risk")
                 self._credited[earlier] = log
-        elif run.is_abandoned and run.steps < LOOKS[1]:
+        elif run.is_abandoned and run.steps < LOOKS[1] and not run.has_rounds:
             self._waiting[run.design][number] = run.log
 
     def _have_most_learned(self, design: Hashable) -> bool:

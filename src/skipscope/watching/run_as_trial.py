@@ -9,6 +9,7 @@ from torch import Tensor
 
 from skipscope.capture import Batch, preserved
 from skipscope.diagnosis.collectors.forecast import use_of_inputs, verdict_by_steps
+from skipscope.diagnosis.collectors.loss_terms import DrownedTerm
 from skipscope.diagnosis.collectors.measured_pass import measure
 from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.passes import Passes
@@ -17,7 +18,6 @@ from skipscope.diagnosis.collectors.suspicion import has_degenerate_features, su
 from skipscope.diagnosis.collectors.trial import BUDGET, FIRST_TRIAL, STAGE, TakenSteps, result_of
 from skipscope.diagnosis.examine import Examination, examine
 from skipscope.diagnosis.facts import Facts
-from skipscope.diagnosis.rules.loss.unbalanced_loss import drowned_term
 from skipscope.trials.constant_guess import ConstantGuess
 from skipscope.trials.loss_curve import (
     CLEAR_IMPROVEMENT,
@@ -129,6 +129,8 @@ class RunAsTrial:
         """
         if (curve := self.curve) is None:
             is_falling = self.has_one_loss and self.kind.must_beat_constant and still_falls(self.losses)
+            if start[Network].depth <= 1:  # it has no features to lose
+                return is_falling
             return is_falling and bool(self.later) and not has_degenerate_features(end()[Network])
         if curve.has_risen:
             return False
@@ -168,4 +170,4 @@ def _is_held_back(start: Facts) -> bool:
     has_frozen_head = bool(weights) and not (
         any(each.requires_grad for each in weights) or network.is_trained
     )
-    return has_frozen_head or start.call(drowned_term) is not None
+    return has_frozen_head or DrownedTerm in start

@@ -14,7 +14,7 @@ from skipscope.diagnosis.collectors.measured_pass import measure
 from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.remedies import Remedies
 from skipscope.diagnosis.collectors.trial import FIRST_TRIAL
-from skipscope.diagnosis.coverage import has_checked_loss, has_checked_optimizer, why_unclear
+from skipscope.diagnosis.coverage import has_checked_loss, has_checked_optimizer
 from skipscope.diagnosis.examine import Examination
 from skipscope.diagnosis.judge import Judged, is_final
 from skipscope.graph import Value
@@ -71,7 +71,7 @@ class Outcome(NamedTuple):
     starts_ahead: bool = False
     """Its first weights clearly beat a constant guess."""
     doubts: tuple[str, ...] = ()
-    """Those sentences of `unchecked` that no longer hold once the run has progressed."""
+    """Why the trial could not tell. That no longer holds once the run has progressed."""
 
 
 class StartupCheck:
@@ -249,7 +249,7 @@ class StartupCheck:
             learns=trial is not None and trial.learns,
             any_fall_is_progress=any_fall_is_progress(judge.facts) or has_checked_loss(judge),
             starts_ahead=self._curve is not None and self._curve.starts_ahead,
-            doubts=why_unclear(judge),
+            doubts=self.examined.doubts,
         )
 
     @property

@@ -27,7 +27,7 @@ MANY_PASSES = 256
 _FEW = 16
 """The most suspects, and the most weights that show whether a pass was cleared."""
 
-NewLog = Callable[[Sequence[nn.Module], Sequence[Tensor], Line | None], FindingLog]
+Naming = Callable[[Sequence[nn.Module], Sequence[Tensor], Line | None], str]
 """Takes the models, their weights, and the line that has built their optimiser."""
 
 
@@ -74,9 +74,9 @@ class Unstepped:
     That is so for a generator's. A model that a useful pass reaches, such as a teacher, is excused.
     """
 
-    def __init__(self, log: FindingLog, runs: ModelRuns, new_log: NewLog) -> None:
-        """`log` takes the finding while no model has stepped. After that, each suspect gets a `new_log`."""
-        self._log, self._runs, self._new_log = log, runs, new_log
+    def __init__(self, log: FindingLog, runs: ModelRuns, name: Naming) -> None:
+        """`log` takes the finding while no model has stepped. After that, each suspect gets its own."""
+        self._log, self._runs, self._name = log, runs, name
         self._untrained, self._excused = (
             weakref.WeakKeyDictionary[nn.Module, None](),
             weakref.WeakSet[nn.Module](),
@@ -109,7 +109,7 @@ class Unstepped:
         reached = set(map(id, leaves))
         if not (models := [each for each in self._untrained if reached & trainable_ids(each)]):
             return
-        held = frozenset[int]().union(*(each for run in self._runs for each in run.trains))
+        held = frozenset[int]().union(*(run.weights for run in self._runs))
         used = (each for each in (*leaves, *current.weights) if id(each) in held and each.requires_grad)
         if trained := list(used):
             self._doubtful, self.passes_to_follow = (
@@ -130,18 +130,18 @@ class Unstepped:
         if 1 < wasted.passes <= MANY_PASSES and wasted.passes.bit_count() == 1:
             wasted.compare()
             if wasted.log is None and len(self._suspects) < _FEW:
-                self._suspect(wasted, locator or Locator())
+                self._suspect(wasted, locator)
         if wasted.passes == MANY_PASSES:
             self._judge(wasted)
 
-    def _suspect(self, wasted: _Wasted, locator: Locator) -> None:
+    def _suspect(self, wasted: _Wasted, locator: Locator | None) -> None:
         """After the training, a copy of the model may be passed backward only to measure something."""
         line = self._runs.line_of_holder(wasted.weights)
         if not self._runs:
             wasted.log = self._log
         elif wasted.is_unchanged and (line or self._runs.steps - wasted.first_step >= OFTEN):
-            wasted.log = self._new_log(wasted.alive, wasted.weights, line)
-            wasted.log.locator = locator
+            wasted.log = self._log.for_model(self._name(wasted.alive, wasted.weights, line))
+            wasted.log.locator = locator or Locator()
         self._suspects += [wasted] * bool(wasted.log)
 
     def after_step(self) -> None:

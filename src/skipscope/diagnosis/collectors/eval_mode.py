@@ -202,6 +202,8 @@ def running_statistics(passes: Passes, network: Network) -> RunningStatistics | 
             momenta[node.module].append(momentum)
     slow = {path: first for path, (first, *_) in momenta.items() if (1 - first) ** steps >= _SETTLED}
     sound = {path for path, each in momenta.items() if len(each) == 1} - slow.keys()
+    if passes.setup.has_unseen_passes:  # those may be the ones to update the statistics
+        sound |= {path for path, each in momenta.items() if not any(each)}
     rows = {node.module: row for node, row in network.rows.items()}
     suspects = {
         each.module: each.path
@@ -209,7 +211,7 @@ def running_statistics(passes: Passes, network: Network) -> RunningStatistics | 
         if each.path in rows and each.path not in sound and each.module.training and _statistics(each.module)
         if not any(list(child.buffers()) for child in each.module.children())  # it holds no norm
     }
-    if not suspects or passes.setup.has_unseen_passes:  # those may be the ones to update them
+    if not suspects:
         return None
     calls: dict[nn.Module, list[Any]] = defaultdict(list)
     with passes.preserved():

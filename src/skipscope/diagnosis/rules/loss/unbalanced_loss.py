@@ -6,20 +6,17 @@
 """
 
 import math
-from collections.abc import Iterator
 
 import torch
 
 from skipscope.diagnosis.check import Check, Fault, Harm, Message, Part, Stage
-from skipscope.diagnosis.collectors.loss_terms import TermGradients, Terms
+from skipscope.diagnosis.collectors.loss_terms import CLEARLY_DROWNING, DROWNING, DrownedTerm
 from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.optimization import Optimization
 from skipscope.diagnosis.collectors.risk import Risk
 from skipscope.graph import Value
-from skipscope.graph.nodes import ancestors
 from skipscope.report.format import in_sentence
 from skipscope.trials.loss_graph import LossGraph, predictions_behind
-from skipscope.trials.objective_kind import ObjectiveKind
 from skipscope.trials.result import TrialResult
 
 CHECK = Check(__name__, Stage.MISTAKE, after="target_scale")
@@ -50,28 +47,16 @@ DECAY = Message(
     "Lower it to about 1e-4 for SGD and Adam, or 0.01 for AdamW.",
 )
 
-_DROWNED, _CLEARLY_DROWNED = 4, 100
-"""Ratios of two terms' gradients. The first explains a failure, and the second foretells one."""
-_SMALL_FACTOR = 0.5
-"""A side task that was given a smaller weight is meant to count for little."""
 _USUAL_DECAY, _LARGEST_USUAL_DECAY = 0.01, 0.1
 _SHRINKING = 0.8
 """The cosine, between the weights' change and the direction to zero, at which decay is all that happens."""
 
 
 @CHECK.rule
-def drowned_term(
-    gradients: TermGradients, losses: LossGraph, network: Network, risk: Risk, kind: ObjectiveKind
-) -> Fault | None:
-    """An adversarial term, or a policy's, is often meant to be small."""
-    if not kind.must_beat_constant:
-        return None
-    worst = max(_ratios(gradients.groups, losses), key=lambda each: each[0], default=None)
-    if worst is None or not worst[0] > (_DROWNED if risk.verdict == "healthy" else _CLEARLY_DROWNED):
-        return None
-    ratio, strong, weak = worst
-    fault = DROWNED.at(network.last_row, Part.LOSS, ratio=ratio, strong=_origin(strong), weak=_origin(weak))
-    return fault.with_harm(Harm.UNUSUAL, ratio <= _CLEARLY_DROWNED)
+def drowned_term(found: DrownedTerm, network: Network) -> Fault:
+    ratio, strong, weak = found.ratio, _origin(found.strong), _origin(found.weak)
+    fault = DROWNED.at(network.last_row, Part.LOSS, ratio=ratio, strong=strong, weak=weak)
+    return fault.with_harm(Harm.UNUSUAL, ratio <= CLEARLY_DROWNING)
 
 
 @CHECK.rule
@@ -97,7 +82,7 @@ def stiff_penalty(losses: LossGraph, network: Network, result: TrialResult) -> F
     ratio = sizes[strong] / (sum(sizes[term] for term in fitting) or math.inf)
     return (
         STIFF.at(network.last_row, Part.LOSS, ratio=ratio, strong=_origin(strong))
-        if ratio > _DROWNED
+        if ratio > DROWNING
         else None
     )
 
@@ -114,28 +99,6 @@ def weight_decay(
         if is_large and result.shrinkage > _SHRINKING
         else None
     )
-
-
-def _ratios(groups: tuple[Terms, ...], losses: LossGraph) -> Iterator[tuple[float, Value, Value]]:
-    """How much larger the first term's gradient is than that of the second, which fits the data."""
-    factors, hidden = losses.factors, ancestors([losses.graph.output]) - {losses.graph.output}
-    fitting = [each for each in groups if each.fits_data]
-    main = [each for each in fitting if losses.main in each.predictions]
-    for weak in fitting:
-        factor = sum(float(factors[term].abs().sum()) for term in weak.values if term in factors)
-        is_regulariser = weak not in main and weak.predictions <= hidden
-        if is_regulariser or (factor < _SMALL_FACTOR and main != [weak]):
-            continue
-        for strong in (each for each in groups if not (each.fits_data and _is_second_call(weak, each))):
-            if shared := strong.norms.keys() & weak.norms.keys():
-                sizes = [math.hypot(*(each.norms[index] for index in shared)) for each in (strong, weak)]
-                yield sizes[0] / sizes[1], strong.values[0], weak.values[0]
-
-
-def _is_second_call(weak: Terms, strong: Terms) -> bool:
-    """Whether the same head gives both for other inputs, as for a term of consistency, which starts small."""
-    first, second = ({each.node.module for each in one.predictions if each.node} for one in (weak, strong))
-    return first == second and weak.predictions.isdisjoint(strong.predictions)
 
 
 def _origin(term: Value) -> tuple[str, list[str]]:
