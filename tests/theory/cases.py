@@ -80,11 +80,11 @@ def on_grid(wiring, *layers, size=(6, 6), **tolerances):
     )
 
 
-def on_tokens(wiring, *layers, **tolerances):
+def on_tokens(wiring, *layers, count=4, **tolerances):
     def forward(x, stem, *rest):
         return wiring(stem(x), *rest).mean(1)
 
-    inputs = smooth(4, 12, 6).transpose(1, 2)
+    inputs = smooth(count, 12, 6).transpose(1, 2)
     return Case(lambda: Wired(forward, dense(12), *(layer() for layer in layers)), inputs, **tolerances)
 
 
@@ -129,7 +129,7 @@ def by_hand(q, k, v):
 def by_bmm(q, k, v):
     q, k, v = (each.flatten(0, 1) for each in (q, k, v))
     scores = torch.baddbmm(torch.where(CAUSAL, 0, -1e9), q, k.transpose(1, 2), alpha=0.2)
-    return torch.bmm(scores.softmax(-1), v).unflatten(0, (4, 6))
+    return torch.bmm(scores.softmax(-1), v).unflatten(0, (-1, 6))
 
 
 def by_einsum(q, k, v):
@@ -411,11 +411,12 @@ CASES = {
     # A sum over only six positions has lighter tails than a Gaussian, so the gradient is overstated.
     "attention between channels": attending(between_channels, degrees=3, factor=1.8),
     "attention by hand": attending(by_hand),
-    "attention by bmm": attending(by_bmm),
+    "attention by bmm": attending(by_bmm, count=6),
     "attention by einsum": attending(by_einsum),
     "encoder layer": on_tokens(
         lambda x, layer: layer(x),
         lambda: nn.TransformerEncoderLayer(WIDTH, 4, 256, batch_first=True),
+        count=10,
         degrees=1.5,
         factor=1.3,
     ),

@@ -139,9 +139,9 @@ def test_complex_weights_are_measured():
 
 def test_tables_of_each_inputs_own_positions_do_not_tie_queries_to_keys():
     def forward(ids, embedding, projection):
-        table = (ids.cumsum(1)[..., None] * torch.linspace(0, 1, 64)).cos()
+        table = (ids.cumsum(1)[..., None] * torch.linspace(0, 1, 256)).cos()
         q, k, v = projection(embedding(ids)).chunk(3, -1)
         return F.scaled_dot_product_attention(q * table, k * table, v)
 
-    model = Wired(forward, nn.Embedding(9, 64), dense(64, 192))
+    model = Wired(forward, nn.Embedding(9, 256), dense(256, 768))
     assert predict(model, torch.randint(9, (6, 5)))[-1].source == "approximate"

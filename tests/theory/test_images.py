@@ -66,6 +66,14 @@ def test_depthwise_convolutions_before_batch_norm_even_out_the_inputs():
     assert error(build, inputs)[0] < 4
 
 
+@pytest.mark.parametrize("mean", [1, -1])
+def test_a_skewed_signal_keeps_its_shape_under_random_gains(mean):
+    """As in RepVGG, whose skip connection is a BatchNorm of a ReLU's result."""
+    model = nn.Sequential(conv(16, 1024, 1), nn.ReLU(), nn.BatchNorm2d(1024), nn.ReLU())
+    nn.init.normal_(model[2].weight, mean, 0.5)
+    assert error(lambda: model, torch.randn(6, 16, 4, 4), seeds=1)[0] < 1.5
+
+
 def test_an_average_straight_after_batch_norm_on_a_coarse_grid():
     def build():
         return nn.Sequential(normalised(3, 128), nn.ReLU(), normalised(128, 128), nn.AdaptiveAvgPool2d(1))

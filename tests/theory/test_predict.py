@@ -146,11 +146,11 @@ def test_coarse_grid_is_stated_and_stays_close():
             nn.Conv2d(3, 64, 3, padding=1),
             nn.ReLU(),
             nn.MaxPool2d(2),
-            nn.Conv2d(64, 64, 3, 2, 1),
-            nn.BatchNorm2d(64),
+            nn.Conv2d(64, 128, 3, 2, 1),
+            nn.BatchNorm2d(128),
         ]
         return nn.Sequential(
-            *layers, nn.ReLU(), nn.AvgPool2d(2), nn.Conv2d(64, 64, 3, padding=1), nn.Upsample(scale_factor=2)
+            *layers, nn.ReLU(), nn.AvgPool2d(2), nn.Conv2d(128, 64, 3, padding=1), nn.Upsample(scale_factor=2)
         )
 
     profile = assert_agrees(build, crops(6, 32), 3, 1.5, memory=1 << 25)

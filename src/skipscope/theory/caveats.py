@@ -19,6 +19,7 @@ from skipscope.theory.signal import Signal
 _FROM_BEST_TO_WORST: list[Source] = ["exact", "approximate", "resumed"]
 _FEWEST_COMPARED = 4  # inputs, for one of them to stand out
 _LEAST_KEPT = log(0.05)  # of the power, by an average
+_TO_95_PERCENT = 1.96 / 1.645  # from a band that holds 90% of seeds
 _MOST_NOTES = 2  # for operators without a rule; the others share one note
 
 
@@ -58,12 +59,13 @@ class Caveats:
     def is_fragile(self, result: NodeResult, powers: Array, reach: float) -> bool:
         """Whether an angle may be over `TOLERANCE` off. `reach` is how far its band goes from it.
 
-        After narrow layers, single seeds differ by that much, and only in a dense network does the band say
-        closely how. An average over all positions of a coarse grid is itself known only to half of it. Its
-        error grows where it nearly cancels, and where BatchNorms have given one input most of the power.
+        After narrow layers, one seed in twenty or more is that far off, and only in a dense network does the
+        band say closely how far. An average over all positions of a coarse grid is itself known only to half
+        of it. Its error grows where it nearly cancels, and where BatchNorms have given one input most of the
+        power.
         """
         if not self._is_average(result):
-            return self._has_positions and reach > TOLERANCE
+            return self._has_positions and reach * _TO_95_PERCENT > TOLERANCE
         dominated = len(powers) >= _FEWEST_COMPARED and powers.max() > powers.sum() / 2
         return reach > TOLERANCE / 2 or dominated or result.node in self._cancelled
 

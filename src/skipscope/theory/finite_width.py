@@ -6,6 +6,9 @@ of that noise is 2/n for the shared part, which has rank 1, and 2/(n·rank) for 
 half the units count. 1/rank grows by about 1/n a layer, and once it is near 1, ln θ falls by 1/n a layer
 (Jakub and Nica 2023). Nonlinearities and biases pull the angle back towards its infinite-width value.
 
+What B inputs share is their mean, which also holds 1/B of their differences. That matters at large angles.
+Where this mean differs between positions, its rank is above 1, and its noise is that much weaker.
+
 This file simulates that random walk of two numbers through the graph, for a fixed sample of seeds.
 """
 
@@ -14,24 +17,28 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from math import acos, exp, expm1, log, pi, sqrt
+from statistics import geometric_mean
 
 import numpy as np
 import torch
 
-from skipscope.graph import Value, ops
+from skipscope.graph import Node, Value, ops
 from skipscope.graph.elementwise import Function
-from skipscope.graph.layers import WEIGHT_OPS, learned_weight, uses_batch_statistics
+from skipscope.graph.layers import WEIGHT_OPS, learned_weight, norm, uses_batch_statistics
+from skipscope.theory.constants import single_number
 from skipscope.theory.gaussian.marginal import Array
 from skipscope.theory.gaussian.piecewise import PiecewiseLinear
 from skipscope.theory.gaussian.quadrature import at_nodes
 from skipscope.theory.propagate import NodeResult, release_inputs
 from skipscope.theory.rules.pooling import LINEAR_POOLS
 from skipscope.theory.signal import Signal
+from skipscope.theory.state import by_input
 
 _SEEDS, _QUICK_SEEDS = 1000, 400
 _FINGERPRINT = torch.tensor([-7.3, -1.1, -0.2, 0.4, 1.7, 9.1], dtype=torch.float64, device="cpu")
 _AVERAGES = ops.PRODUCTS | {*LINEAR_POOLS, "mean", "scaled_dot_product_attention"}
 _TINY = 1e-200  # keeps logarithms and quotients finite
+_RESOLVED = 1e-6  # the least fraction of the power whose square survives rounding
 _MOST_INVERSE_WIDTH = 0.3  # the expansion in 1/n does not hold for narrower layers
 _LEAST_ACTIVE = 0.1  # the fraction of units that count, lest a saturated activation give unbounded noise
 
@@ -40,7 +47,7 @@ _LEAST_ACTIVE = 0.1  # the fraction of units that count, lest a saturated activa
 class _Walk:
     log_power: float
     distance: float
-    """1 − cos θ at infinite width."""
+    """1 − cos θ at infinite width, less the part that lies in the mean of the batch."""
     shared: Array
     distinct: Array
     """For each seed, the two parts of the power over their infinite-width values."""
@@ -50,6 +57,10 @@ class _Walk:
     """How much of the differences has turned into differences of length, as a logarithm."""
     positions: int = 1
     """The rank is taken to grow as the square root of their number."""
+    shared_noise: float = 1.0
+    """The variance that a layer adds to `shared`, over that at rank 1."""
+    units_alike: bool = False
+    """Whether a norm has given all channels one mean and one variance, so that they are activated alike."""
 
     @property
     def power(self) -> Array:
@@ -69,7 +80,15 @@ class FiniteWidth:
         """For an operation with no row: its outputs deviate as its first signal does."""
         walk = next((self.walks[value] for value in result.node.inputs if value in self.walks), None)
         if walk:
-            self._store(result, walk)
+            self._store(result, self._selected(result, walk))
+
+    def _selected(self, result: NodeResult, walk: _Walk) -> _Walk:
+        """A part of the units, such as the values of a fused projection, deviates more than the whole."""
+        before, after = next(iter(result.call.operands.values()), None), result.output
+        if not (result.node.op in ops.MOVES and isinstance(before, Signal) and isinstance(after, Signal)):
+            return walk
+        added = 1 / _width(after) - 1 / _width(before)
+        return self._add_width_noise(walk, added, 0.0) if added > 0 and all(after.shape) else walk
 
     def _store(self, result: NodeResult, walk: _Walk) -> None:
         self.walks.update(dict.fromkeys(result.node.outputs, walk))
@@ -83,31 +102,33 @@ class FiniteWidth:
             self.pass_through(result)
             return angle, angle, angle
         pair_distances = 2 * np.sin(angles / 2) ** 2
-        distance = min(1 - 1e-9, max(_TINY, float(pair_distances.sum()) / pairs))
+        outside_mean = 1 - 1 / _batch_size(signal)
+        whole = min(1 / outside_mean, max(_TINY, float(pair_distances.sum()) / pairs))
+        distance = min(1 - 1e-9, whole * outside_mean)
         parents = [self.walks[value] for value in result.node.inputs if value in self.walks]
         ideal = _Walk(2 * log_rms, distance, self.ones, self.ones, positions=signal.layout.positions)
+        ideal = replace(ideal, shared_noise=_shared_noise(signal))
         inverse_rank = _inverse_rank(pair_distances) / sqrt(ideal.positions)
         walk = self._advance(result, signal, parents or [ideal], ideal, inverse_rank)
         self._store(result, walk)
 
-        distances = np.sort(distance * walk.distinct / walk.power)
+        distances = np.sort(whole * walk.distinct / walk.power)
         # At a low rank the pairs' angles are unequal, so their mean is below their root mean square.
         mean_angle = angle * exp(-walk.inverse_rank / 4)
         percentiles = distances[[self.seeds // 20, self.seeds // 2, -self.seeds // 20]].tolist()
-        low, median, high = (min(pi, mean_angle * _angle(each) / _angle(distance)) for each in percentiles)
+        low, median, high = (min(pi, mean_angle * _angle(each) / _angle(whole)) for each in percentiles)
         return low, median, high
 
     def _advance(
         self, result: NodeResult, signal: Signal, parents: list[_Walk], ideal: _Walk, inverse_rank: float
     ) -> _Walk:
         op, first = result.node.op, parents[0]
-        units = max(1, signal.layout.unit.numel() - 4)  # which gives the next order in 1/n for ReLU
+        units = _width(signal)
         ideal = replace(ideal, radial_loss=first.radial_loss)
         same_rank = replace(ideal, inverse_rank=first.inverse_rank)
-        if uses_batch_statistics(result.node):
-            return self._add_width_noise(
-                same_rank, 1 / units / (signal.context.batch_size or signal.context.inputs), inverse_rank
-            )
+        if uses_batch_statistics(result.node) or _centres_each_channel(result.node):
+            walk = replace(same_rank, units_alike=ideal.positions > 1 and _has_uniform_affine(result))
+            return self._add_width_noise(walk, 1 / units / _batch_size(signal), inverse_rank)
         if "norm" in op:
             return replace(
                 same_rank, shared=first.shared / first.power, distinct=first.distinct / first.power
@@ -119,13 +140,14 @@ class FiniteWidth:
             return _product(*parents, ideal=ideal)
         if op in ("add", "sub", "cat", "lerp", "stack") and len(parents) > 1:
             walk, overlap = _sum(parents, ideal)
-            return self._add_width_noise(walk, overlap / units, inverse_rank)
+            crossed = geometric_mean(parent.shared_noise for parent in parents) / ideal.shared_noise
+            return self._add_width_noise(walk, overlap / units, inverse_rank, min(1.0, crossed))
         if op in _AVERAGES and not learned_weight(result.node):
             # What is left of an average over positions is a part of the power that has noise of its own.
             lost = -expm1(min(0.0, ideal.log_power - parents[-1].log_power))
-            walk = _mix_in_constant_or_noise(parents[-1], ideal)
-            return self._add_width_noise(walk, lost / units, inverse_rank)
+            return self._add_width_noise(_averaged(parents[-1], ideal), lost / units, inverse_rank, 0.0)
         walk = _mix_in_constant_or_noise(first, ideal)
+        walk = replace(walk, units_alike=first.units_alike and op in ops.COPIES)
         has_weights = op in WEIGHT_OPS or op == "embedding"
         return self._add_width_noise(walk, 1 / units, inverse_rank) if has_weights else walk
 
@@ -155,8 +177,11 @@ class FiniteWidth:
         added = parent.inverse_rank * exp(2 * order * contraction)
         walk = replace(ideal, shared=shared, distinct=power * after, inverse_rank=added)
         inverse_width = (1 / max(active, _LEAST_ACTIVE) - 1) / units
-        # The rest of what inputs share is the activation's mean, which is the same in every unit.
-        random = min(1.0, (1 - parent.distance) / (1 - ideal.distance))
+        inverse_width /= _batch_size(signal) if parent.units_alike else 1
+        # The rest of what inputs share is the mean of an activation, which is the same in every unit.
+        fixed = float(root.state.mean.square().mean() / (root.state.power.mean() + _TINY))
+        random = min(1.0, max(0.0, 1 - parent.distance - fixed) / (1 - ideal.distance))
+        random *= min(1.0, parent.shared_noise / ideal.shared_noise)
         return self._add_width_noise(walk, inverse_width, inverse_rank, random)
 
     def _add_width_noise(
@@ -170,7 +195,7 @@ class FiniteWidth:
         along = 1 - per_direction * (1 - walk.distance)  # one direction changes only the length
         return replace(
             walk,
-            shared=_bounded(walk.shared * self._factor(2 * size * random)),
+            shared=_bounded(walk.shared * self._factor(2 * size * random * walk.shared_noise)),
             distinct=_bounded(walk.distinct * self._factor(2 * size * inverse_rank) * along),
             inverse_rank=walk.inverse_rank + per_direction * max(0.0, growth),
             radial_loss=walk.radial_loss - log(along),
@@ -181,6 +206,54 @@ class FiniteWidth:
         start = self.random.integers(len(self.noise) - self.seeds)
         half = self.noise[start : start + self.seeds // 2] * sqrt(var)
         return np.exp(np.concatenate([half, -half]) - var / 2)
+
+
+def _centres_each_channel(node: Node) -> bool:
+    """An InstanceNorm, like a BatchNorm, takes away the offsets and scales in which seeds differ."""
+    return node.op == "instance_norm" and bool(node.arg(5, "use_input_stats", True))
+
+
+def _has_uniform_affine(result: NodeResult) -> bool:
+    """Whether a norm's gain and bias are the same for all units."""
+    layer = norm(result.node)
+    assert layer
+    values = (result.call.operands[each] for each in (layer.weight, layer.bias) if each)
+    return all(isinstance(each, torch.Tensor) and single_number(each) is not None for each in values)
+
+
+def _batch_size(signal: Signal) -> int:
+    return signal.context.batch_size or signal.context.inputs
+
+
+def _width(signal: Signal) -> int:
+    return max(1, signal.layout.unit.numel() - 4)  # which gives the next order in 1/n for ReLU
+
+
+def _shared_noise(signal: Signal) -> float:
+    """n/2 times the variance of ln(shared / distinct) over n Gaussian units. It is at most that of rank 1.
+
+    With K in blocks for the batch's mean (m) and the differences from it (d), over all positions, this is
+    |Kₘₘ|² / tr(Kₘₘ)² − 2·|Kₘd|² / (tr Kₘₘ·tr Kdd) + |Kdd|² / tr(Kdd)².
+    """
+    layout = signal.layout
+    if layout.positions == 1:
+        return 1.0
+    weights, groups = layout.position_fractions.numpy(), layout.group_fractions.numpy()
+    moments = by_input(signal.state.second_moments(), layout.positions).numpy()
+    with_mean = moments.mean(1, keepdims=True)
+    of_mean = with_mean.mean(3, keepdims=True)
+    power, shared = (
+        float(groups @ np.einsum("gapap->gp", each) @ weights) / each.shape[1] for each in (moments, of_mean)
+    )
+    if not _RESOLVED * power < shared < (1 - _RESOLVED) * power:
+        return 1.0
+    whole, mixed, own = (
+        float(groups @ (np.square(each) @ weights).mean((1, 3)) @ weights)
+        for each in (moments, with_mean - of_mean, of_mean)
+    )
+    distinct = power - shared
+    noise = own / shared**2 - 2 * mixed / (shared * distinct) + (whole - own - 2 * mixed) / distinct**2
+    return min(1.0, max(_RESOLVED, noise))
 
 
 def _bounded(values: Array) -> Array:
@@ -206,6 +279,13 @@ def _mix_in_constant_or_noise(parent: _Walk, ideal: _Walk) -> _Walk:
     distinct = parent.distinct / max(odds, 1) + (1 - 1 / max(odds, 1)) * parent.power
     inverse_rank = parent.inverse_rank / max(odds, 1) ** 2
     return replace(ideal, shared=shared, distinct=distinct, inverse_rank=inverse_rank)
+
+
+def _averaged(parent: _Walk, ideal: _Walk) -> _Walk:
+    """An average keeps what the positions have in common, and with it all the noise of the shared part."""
+    exponent = sqrt(min(parent.positions, ideal.shared_noise / parent.shared_noise))
+    shared = parent.power * (parent.shared / parent.power) ** exponent
+    return replace(_mix_in_constant_or_noise(parent, ideal), shared=_bounded(shared))
 
 
 def _sum(parents: list[_Walk], ideal: _Walk) -> tuple[_Walk, float]:

@@ -28,6 +28,9 @@ _LOG_ZERO = -1e9  # the log scale of a state that is zero
 ZERO_BELOW = -1e8  # later gains move that log scale, but it stays under this
 SATURATED_LOG_SCALE = 60.0  # beyond exp(±60), every activation has long reached its limit
 _RESCALE_BELOW, _RESCALE_ABOVE = 1e-12, 1e12  # inside these, products of a few states cannot overflow
+_ONE_SIGN = (
+    0.5  # a Gaussian whose mean² is this much of its variance has nine tenths of its power on one side
+)
 MOST_SMOOTHED = 0.95  # the fraction of a variance that smoothing may remove, so that it stays positive
 
 
@@ -220,7 +223,8 @@ class GaussianState:
         links = [(a.tangent, b.covariance(), 2 * b.log_scale) for a, b in ((x, y), (y, x)) if a.tangent]
         var = self.var * y.var + other.var * self.mean**2
         tangent = derive(product.shape, *links)
-        return GaussianState(mean, var, product, lag1, x.log_scale + y.log_scale, tangent)
+        marginal = _marginal_after_gain(self, other) or _marginal_after_gain(other, self)
+        return GaussianState(mean, var, product, lag1, x.log_scale + y.log_scale, tangent, marginal=marginal)
 
     def mapped(self, linear_map: CovarianceMap, mean: Tensor, lag1: Tensor | None = None) -> GaussianState:
         """The state after a linear map of its covariance and its tangent."""
@@ -338,6 +342,18 @@ def _marginal_of_sum(x: GaussianState, y: GaussianState, var: Tensor) -> Margina
     gradient_fraction = torch.tensor(sizes, dtype=torch.float64).softmax(0)[0].nan_to_num(fraction).item()
     first, second = (each.marginal or Marginal.gaussian() for each in (x, y))
     return first.plus(second, fraction, gradient_fraction)
+
+
+def _marginal_after_gain(state: GaussianState, gain: GaussianState) -> Marginal | None:
+    """Each unit keeps its shape under its own gain, and so does the layer if most gains have one sign."""
+    if not (state.marginal and gain.has_zero_variogram):
+        return None
+    mean, var = gain.mean.mean().item(), gain.var.mean().item()
+    if mean**2 <= _ONE_SIGN * var:
+        return None
+    offsets = GaussianState.uniform(state.mean, state.mean**2 * var / (mean**2 + var))
+    marginal = _marginal_of_sum(state, offsets, state.var + offsets.var)
+    return marginal if mean > 0 else marginal and -marginal
 
 
 def _each_input(values: Tensor, matrix: Tensor) -> Tensor:
