@@ -27,6 +27,14 @@ def returns_from_numpy(model, frozen, number):
     return (returns - model(states)[list(range(32)), actions.numpy()]).pow(2).mean()
 
 
+def corrected_predictions(model, frozen, number):
+    states, actions = batch(1)
+    with torch.no_grad():
+        targets = model(states).numpy().copy()
+    targets[0, actions] = states[0, 0] + number
+    return F.mse_loss(model(states), torch.from_numpy(targets))
+
+
 def matched_labels(model, frozen, number):
     inputs, labels = batch()
     scores = model(inputs)
@@ -102,6 +110,7 @@ def distilled(model, frozen, number, teacher=nn.Linear(8, 4).requires_grad_(Fals
         (q_learning, "value-learning", False),
         (returns_from_numpy, "value-learning", False),
         (target_with_gradient, "value-learning", False),
+        (corrected_predictions, "value-learning", False),
         (preference, "preference", True),
         (slope, "derivative-based", True),
         (contrastive, "contrastive", True),

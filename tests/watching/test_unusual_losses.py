@@ -6,12 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn, optim
+from torch.distributions import Normal
 
 from skipscope.diagnosis.collectors.loop import LayerTrends
 from skipscope.diagnosis.judge import faults_in
 from skipscope.results.records import Sample
 from skipscope.trials.objective_kind import ObjectiveKind
-from tests.watching.loops import batch, codes, mlp, step, trained, watched
+from tests.watching.loops import batch, codes, loss_of, mlp, step, trained, watched
 
 
 def test_a_term_that_goes_into_another_has_only_its_own_weight():
@@ -159,3 +160,43 @@ def test_training_in_eval_mode_explains_the_collapse_that_norms_would_prevent():
             step(optimizer, F.cross_entropy(model(inputs), labels))
 
     assert codes(watched(train)) == ["eval_mismatch"]
+
+
+@pytest.mark.parametrize(("rate", "verdict"), [(0.01, "healthy"), (1e-7, "failing")])
+def test_the_constant_of_a_gaussian_likelihood_is_no_headroom(rate, verdict):
+    def loss(model, frozen, number):
+        inputs = batch()[0]
+        return -Normal(model(inputs), 1).log_prob(inputs[:, :4] / 5).sum(1).mean()
+
+    assert trained(loss, steps=150, rate=rate).verdict == verdict
+
+
+def test_a_constant_is_no_baseline_for_a_model_that_restores_its_own_embeddings():
+    def train():
+        embedding, decoder = nn.Linear(8, 16), mlp(16, 16)
+        optimizer = optim.Adam([*embedding.parameters(), *decoder.parameters()], 0.003)
+        for _ in range(150):
+            embedded, mask = embedding(batch()[0]), (torch.rand(32, 16) < 0.2).float()
+            step(optimizer, ((decoder(embedded * (1 - mask)) - embedded) * mask).square().mean())
+
+    assert codes(watched(train)) == []
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.experts = nn.Linear(8, 2), nn.ModuleList([mlp(4), mlp(4)])
+
+    def forward(self, inputs):
+        chosen, mixed = self.gate(inputs).argmax(1), torch.zeros(len(inputs), 4)
+        for index, expert in enumerate(self.experts):
+            rows = (chosen == index).nonzero()[:, 0]
+            mixed = mixed.index_add(0, rows, expert(inputs[rows]).softmax(1))
+        return mixed
+
+
+def test_probabilities_from_routed_experts_are_no_logits():
+    torch.manual_seed(0)
+    model = Experts()
+    optimizer = optim.Adam(model.parameters(), 0.01)
+    assert "loss_mismatch" in codes(watched(lambda: [step(optimizer, loss_of(model)) for _ in range(40)]))

@@ -37,6 +37,13 @@ def terms_of(values: list[Value], through: Container[str] = (), *, with_data: bo
                 pending += [Term(each, sign * own, (*path, (node, sign))) for each, own in operands]
 
 
+def last_terms(values: list[Value]) -> set[Value]:
+    """Those of their terms that are no sums or multiples of others."""
+    terms = list(terms_of(values))
+    passed = {node for each in terms for node, _ in each.path}
+    return {each.value for each in terms if each.value.node not in passed}
+
+
 def unsigned(value: Value) -> tuple[Value, int]:
     """What is left of it without minus signs, constant factors and moves, and the sign that those gave it."""
     sign = 1

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from skipscope._utils._torch import step_without_hooks
 from skipscope.capture import Batch
-from skipscope.graph import Value
+from skipscope.graph import Node, Value, ops
+from skipscope.graph.signs import last_terms
 from skipscope.trials.loss_graph import REPLAY_ERRORS, LossGraph, Numbers, predictions_behind
 from skipscope.trials.objective_kind import rates_own_predictions
 
@@ -149,12 +150,31 @@ class ConstantGuess:
             return None
         if constant < -_NO_HEADROOM and not self._meet_data:  # a variational bound, which it only cheats
             return None
-        floor = min(0.0, losses.floor()) if losses.is_small else 0.0
+        floor = min(self._offset(), losses.floor()) if losses.is_small else 0.0
         size = max(abs(constant), 1.0)
         if floor < constant - _UNBOUNDED * size:
             return None
         headroom = min(self.mean_loss - floor, max(abs(self.mean_loss), 1.0))
-        return headroom if headroom > (0 if losses.data else _NO_HEADROOM * size) else None
+        may_collapse = not losses.data or any(map(_subtracts_predictions, losses.nodes))
+        return headroom if headroom > (_NO_HEADROOM * size if may_collapse else 0) else None
+
+    @torch.no_grad()
+    def _offset(self) -> float:
+        """What is left of a sum of distances when all are zero, such as a Gaussian's normalising constant."""
+        losses = self.losses
+        terms = last_terms(list(losses.graph.loss_values))
+        fitting = [each for each in terms if each.weighted and losses.data_behind([each])]
+        if not (fitting and all(each.node and each.node.op in ops.DISTANCES for each in fitting)):
+            return 0.0
+        known = losses.run()
+        return max(
+            self._loss({}, {each: torch.zeros_like(known[each]) for each in terms if each in known}), 0
+        )
+
+
+def _subtracts_predictions(node: Node) -> bool:
+    """Then both may become the same constant, whatever data the loss reads."""
+    return node.op == "sub" and sum(each.weighted and each.requires_grad for each in node.inputs) == 2
 
 
 def _frequencies(labels: Tensor, classes: int) -> Tensor:

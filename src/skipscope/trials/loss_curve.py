@@ -90,10 +90,11 @@ class LossCurve:
 
     @property
     def has_come_down(self) -> bool:
-        """Whether the loss has spent the run on falling from far above the guess's, and still falls."""
+        """Whether the run was spent on falling from far above the guess's loss, and is about to pass it."""
         last, middle, first = map(self.relative_improvement, range(3))
         is_brisk = last - middle > LEAD and still_falls(self.losses)
-        return first < -CLEAR_IMPROVEMENT and last > -LEAD and is_brisk
+        is_near = last > -LEAD or last + (last - middle) / 2 > 0
+        return first < -CLEAR_IMPROVEMENT and is_near and is_brisk
 
     @property
     def has_stalled(self) -> bool:

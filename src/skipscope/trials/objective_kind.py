@@ -63,7 +63,7 @@ def kind_of(graph: Graph, *, acts: bool = False) -> ObjectiveKind:
         if acts or are_values:
             return ObjectiveKind.VALUE_LEARNING
         return ObjectiveKind.SUPERVISED if _has_labels_too(losses) else ObjectiveKind.SELF_DISTILLED
-    if acts or _fits_values_of_actions(losses):
+    if acts or _fits_values_of_actions(losses) or any(map(_corrects_one_output, _comparisons(losses))):
         return ObjectiveKind.VALUE_LEARNING
     if any(each.node and each.node.op == "grad" for each in ancestors(graph.loss_values)):
         return ObjectiveKind.DERIVATIVES
@@ -101,6 +101,17 @@ def _fits_values_of_actions(losses: LossGraph) -> bool:
     picks = [each for each in moves if _picks_actions(each) and _is_one_each(each.outputs[0])]
     shapes = {each.shape[:-1] for each in predictions_behind(each.outputs[0] for each in picks)}
     return shapes == {(losses.graph.inputs,)}
+
+
+def _corrects_one_output(node: Node) -> bool:
+    """Whether the targets are the predictions themselves, with at most one of each example's replaced."""
+    first, second = (each.tensor for each in node.inputs[:2])
+    if node.op not in _REGRESSIONS or first is None or second is None or first.shape != second.shape:
+        return False
+    if first.ndim != 2 or first.shape[1] < 2 or {first.layout, second.layout} != {torch.strided}:
+        return False
+    kept = torch.isclose(first.float(), second.float(), rtol=1e-4, atol=0) & (first != 0)
+    return bool(((~kept).sum(1) <= 1).all() and not kept.all())
 
 
 def _picks_actions(node: Node) -> bool:

@@ -18,7 +18,7 @@ class PendingPasses(list[BackwardPass]):
     def are_cleared(self, *, sees_zeros: bool) -> bool:
         """Whether their gradients are gone or, with `sees_zeros`, all zero. That reads the device."""
         modules = self[0].modes
-        weights = (each for module in modules for each in parameters_of(module))
+        weights = (each for module in modules for each in parameters_of(module) if each.is_leaf)
         return bool(modules) and not any(
             has_gradient(each) if sees_zeros else each.grad is not None for each in weights
         )

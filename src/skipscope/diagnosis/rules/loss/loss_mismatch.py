@@ -225,6 +225,21 @@ def squashed_twice(losses: LossGraph, network: Network) -> Fault | None:
 
 
 @_rule
+@torch.no_grad()
+def mixed_probabilities(losses: LossGraph, network: Network) -> Fault | None:
+    """A mixture of experts routes by its predictions, so only its real ones can be run through the loss."""
+    for node in (each for each in losses.nodes if each.op == "cross_entropy" and losses.data):
+        value = node.inputs[0]
+        if not value.weighted or value.shape[1:2] < (2,) or is_prediction(_unmoved(value)):
+            continue
+        given = losses.run()[value].float()
+        if given.min() >= 0 and ((given.sum(1) - 1).abs() < MARGIN).all():
+            floor = math.log1p((given.shape[1] - 1) / math.e)
+            return SQUASHED.at(network.last_row, _unmoved(value).node, node, node=node, low=0, floor=floor)
+    return None
+
+
+@_rule
 def wrong_axis(losses: LossGraph, network: Network, batch: Batch) -> Fault | None:
     """A softmax ignores a shift along its axis, so that is the one over which the gradient sums to zero."""
     main, classes = losses.main, losses.classes
