@@ -293,7 +293,7 @@ def test_a_second_pass_may_leave_the_running_statistics_alone():
 
 
 def test_a_finding_is_withdrawn_from_a_run_that_learns_late(monkeypatch):
-    for module in ("startup_check", "model_run", "setup_judge"):
+    for module in ("model_run", "setup_judge", "startup_check"):
         monkeypatch.setattr(f"skipscope.watching.{module}.LOOKS", (36, 72))
     torch.manual_seed(0)
     model = mlp(4)
@@ -363,3 +363,18 @@ def test_two_passes_do_not_excuse_statistics_that_are_too_slow():
             model.eval()(batch()[0])
 
     assert codes(watched(train)) == ["eval_mismatch"]
+
+
+@pytest.mark.parametrize(("noisy_steps", "steps", "told"), [(40, 150, 0), (40, 40, 1), (170, 170, 1)])
+def test_a_warning_without_a_cause_waits_for_the_second_look(caplog, noisy_steps, steps, told):
+    torch.manual_seed(0)
+    model = mlp(4)
+    optimizer = optim.Adam(model.parameters(), 0.02)
+    with skipscope.watch() as run:
+        for number in range(steps):
+            inputs, labels = batch()
+            step(optimizer, F.cross_entropy(model(inputs), labels.roll(int(number < noisy_steps))))
+            if number == 38:
+                assert (codes(run), caplog.records) == (["not_learning"], [])
+        assert len(caplog.records) == (noisy_steps > 144)
+    assert len(caplog.records) == told

@@ -157,7 +157,7 @@ def in_a_run(
         if is_mistake(each) or not (is_explained or each.severity in overruled)
     }
     if any(map(stops_learning, later)):
-        unique = {code: each for code, each in unique.items() if not _is_mild_last_resort(each)}
+        unique = {code: each for code, each in unique.items() if not is_mild_last_resort(each)}
     for each in later:  # it knows its step, but says less if it is about the network and names no layer
         says_less = each.code in unique and each.subject == "network" and not each.layer
         unique[each.code] = replace(unique[each.code], step=each.step) if says_less else each
@@ -165,7 +165,7 @@ def in_a_run(
     return by_severity([*loop, *(each for each in unique.values() if each.code not in in_loop)])
 
 
-def _is_mild_last_resort(found: Finding) -> bool:
+def is_mild_last_resort(found: Finding) -> bool:
     return checks()[found.code].stage == Stage.LAST_RESORT and found.severity != "failing"
 
 

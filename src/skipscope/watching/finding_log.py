@@ -10,7 +10,14 @@ from skipscope.diagnosis.collectors.loop import Recovery
 from skipscope.diagnosis.coverage import what_was_ignored
 from skipscope.diagnosis.facts import Facts
 from skipscope.diagnosis.findings import finding_of
-from skipscope.diagnosis.judge import Judged, faults_in, in_a_run, regraded, stops_learning
+from skipscope.diagnosis.judge import (
+    Judged,
+    faults_in,
+    in_a_run,
+    is_mild_last_resort,
+    regraded,
+    stops_learning,
+)
 from skipscope.diagnosis.locator import Locator
 from skipscope.errors import SkipscopeError, error_text, raise_if_from_signal
 from skipscope.report.wording import worded_for
@@ -29,6 +36,8 @@ class FindingLog:
         self._announcer, self.model = announcer, model
         self._found: dict[Source, dict[str, Finding]] = {source: {} for source in get_args(Source)}
         self.has_nan = False
+        self._is_early = True
+        """Many a sound run is slow at first. So a warning that names no cause is not yet told."""
         self._overruled: set[Severity] = set()
         """Those of the forecasts that the run has since outdated."""
         self._told: set[str] = set()
@@ -105,6 +114,11 @@ class FindingLog:
             self._withdraw(earlier[code], step)
         self._tell()
 
+    def tell_all(self) -> None:
+        """The run is past its first steps, or has ended."""
+        self._is_early = False
+        self._tell()
+
     def for_model(self, name: str) -> "FindingLog":
         return FindingLog(self._announcer, self.ignored, name)
 
@@ -151,6 +165,6 @@ class FindingLog:
 
     def _tell(self) -> None:
         for each in self.findings:
-            if each.code not in self._told:
+            if each.code not in self._told and not (self._is_early and is_mild_last_resort(each)):
                 self._told.add(each.code)
                 self._announcer.found(each, self.model)

@@ -92,12 +92,15 @@ class SetupJudge:
                     self._note(start)
             if start and (start.is_settled or ended):
                 self._settle()
+            elif start and start.steps >= LOOKS[1]:
+                self._log.tell_all()
 
         return look
 
     def _settle(self) -> None:
         if self.start:
             self.start.optimizers, self.start = [], None
+            self._log.tell_all()
 
     def finish(self, *, is_whole_run: bool = False, broken: BackwardPass | None = None) -> None:
         """Look at the start for the last time. All steps must have been judged."""
