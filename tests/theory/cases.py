@@ -409,7 +409,7 @@ CASES = {
     ),
     "capped attention": attending(lambda q, k, v: (2 * (q @ k.mT / 8).tanh()).softmax(-1) @ v),
     # A sum over only six positions has lighter tails than a Gaussian, so the gradient is overstated.
-    "attention between channels": attending(between_channels, degrees=3, factor=1.8),
+    "attention between channels": attending(between_channels, count=10, degrees=3, factor=1.8),
     "attention by hand": attending(by_hand),
     "attention by bmm": attending(by_bmm, count=6),
     "attention by einsum": attending(by_einsum),

@@ -20,6 +20,9 @@ _STEP_COST = 10_000_000  # of one operation of the theory, on the fewest points
 _MOST_PASSES, _FEWEST_STEPS = 12, 2500
 _FEWEST_POINTS, _MOST_POINTS = 102, 300
 _FEWEST_INPUTS = 6
+_OVERRUN = (
+    1.5  # of the points, if all positions then fit. A nearly full grid saves little, and biases averages
+)
 _QUICK_TOLERANCE = 3e-3
 
 
@@ -38,8 +41,11 @@ def within_time(graph: Graph, memory: int) -> Context:
     weighted = _weighted(graph)
     steps = sum(node.op not in ops.MOVES for node in weighted) * _groups(weighted)
     points = isqrt(sum(map(_cost, weighted)) // (_PAIR_COST * max(1, steps)))
-    points = min(max(points, _FEWEST_POINTS), _MOST_POINTS, _points_in_memory(weighted, memory))
-    inputs = min(graph.inputs, max(_FEWEST_INPUTS, points // _real_positions(graph)))
+    most, positions = min(_MOST_POINTS, _points_in_memory(weighted, memory)), _real_positions(graph)
+    points = min(max(points, _FEWEST_POINTS), most)
+    inputs = min(graph.inputs, max(_FEWEST_INPUTS, points // positions))
+    if points < inputs * positions <= min(most, _OVERRUN * points):
+        points = inputs * positions
     return Context(
         inputs,
         max(1, points // inputs),
@@ -116,8 +122,17 @@ def _cost(node: Node) -> int:
 def _stays_non_gaussian(node: Node) -> bool:
     """Whether an activation's result goes on without meeting weights, which make it Gaussian again."""
     linear = node.op in ("add", "sub", "rsub", "mul", "div", "neg")
-    skips_weights = any(user.op in ("add", "sub") or "norm" in user.op for user in node.outputs[0].users)
-    return node.op in ops.ELEMENTWISE and not linear and skips_weights
+    return node.op in ops.ELEMENTWISE and not linear and _reaches_sum_or_norm(node)
+
+
+def _reaches_sum_or_norm(node: Node) -> bool:
+    """Directly or through copies, such as a shortcut that is an `nn.Identity`."""
+    return any(
+        user.op in ("add", "sub")
+        or "norm" in user.op
+        or (user.op in ops.COPIES and _reaches_sum_or_norm(user))
+        for user in node.outputs[0].users
+    )
 
 
 def _feeds_layer(node: Node) -> bool:

@@ -5,12 +5,14 @@ from collections.abc import Hashable, Iterable
 from math import degrees, log, prod
 
 from skipscope.capture import LazyTensor
-from skipscope.graph import Graph, Node, Value
-from skipscope.graph.layers import learned_weight
+from skipscope.graph import Graph, Node, Value, ops
+from skipscope.graph.layers import learned_weight, uses_batch_statistics
 from skipscope.graph.nodes import ancestors
 from skipscope.results.records import Layer, Source
 from skipscope.theory.agreement import TOLERANCE
+from skipscope.theory.attention_scores import AttentionScores
 from skipscope.theory.backward import own_labels
+from skipscope.theory.channel_attention import compares_channels, effective_positions
 from skipscope.theory.context import Context
 from skipscope.theory.gaussian.marginal import Array
 from skipscope.theory.propagate import NodeResult
@@ -18,6 +20,7 @@ from skipscope.theory.signal import Signal
 
 _FROM_BEST_TO_WORST: list[Source] = ["exact", "approximate", "resumed"]
 _FEWEST_COMPARED = 4  # inputs, for one of them to stand out
+_FEWEST_SUMMED = 8  # independent terms, for their sum to be Gaussian
 _LEAST_KEPT = log(0.05)  # of the power, by an average
 _TO_95_PERCENT = 1.96 / 1.645  # from a band that holds 90% of seeds
 _MOST_NOTES = 2  # for operators without a rule; the others share one note
@@ -30,6 +33,7 @@ class Caveats:
         self._ranks: dict[Node | None, int] = {}
         self._unsupported: dict[str, list[tuple[str, str]]] = {}
         self._cancelled: set[Node | None] = set()
+        self._coarse_poolings: Counter[Node | None] = Counter()
         self._has_positions = False
         self._unbatched: list[str] = []
         self._warning: str | None = None
@@ -48,11 +52,12 @@ class Caveats:
         if result.unsupported is None:
             if self._cancels(result):
                 self._cancelled.add(node)
+            self._coarse_poolings[node] = self._count_coarse_poolings(result)
             return _FROM_BEST_TO_WORST[self._ranks[node]]
         name = node.name or node.module or "the model"
         if all(value.batch is None for value in node.outputs):
             self._unbatched.append(f"{node.op} in {node.module or 'the model'}")
-        else:
+        elif node.op not in ops.COPIES:
             self._unsupported.setdefault(result.unsupported, []).append((node.op, name))
         return "measured"
 
@@ -60,10 +65,16 @@ class Caveats:
         """Whether an angle may be over `TOLERANCE` off. `reach` is how far its band goes from it.
 
         After narrow layers, one seed in twenty or more is that far off, and only in a dense network does the
-        band say closely how far. An average over all positions of a coarse grid is itself known only to half
-        of it. Its error grows where it nearly cancels, and where BatchNorms have given one input most of the
-        power.
+        band say closely how far. An average on a coarse grid is itself known only to half of it. The error of
+        one over all positions grows where it nearly cancels, and where BatchNorms have given one input most
+        of the power. A score between channels that sums over few independent positions is not Gaussian.
         """
+        if isinstance(scores := result.output, AttentionScores) and compares_channels(
+            scores.query, scores.key
+        ):
+            return effective_positions(scores.query, scores.key) < _FEWEST_SUMMED
+        if self._coarse_poolings[result.node] > 1 and reach > TOLERANCE / 2:
+            return True
         if not self._is_average(result):
             return self._has_positions and reach * _TO_95_PERCENT > TOLERANCE
         dominated = len(powers) >= _FEWEST_COMPARED and powers.max() > powers.sum() / 2
@@ -72,6 +83,17 @@ class Caveats:
     def _is_average(self, result: NodeResult) -> bool:
         signal = result.output
         return self.context.coarsened and isinstance(signal, Signal) and signal.layout.positions == 1
+
+    def _count_coarse_poolings(self, result: NodeResult) -> int:
+        """Each misjudges a little what the inputs share. The errors add up until a BatchNorm removes that."""
+        node, signal = result.node, result.output
+        if uses_batch_statistics(node):
+            return 0
+        earlier = max((self._coarse_poolings[value.node] for value in node.inputs), default=0)
+        if not ("avg_pool" in node.op and isinstance(signal, Signal) and signal.layout.positions > 1):
+            return earlier
+        before = next(iter(result.call.operands.values()))
+        return earlier + (isinstance(before, Signal) and before.layout.coarse)
 
     def _cancels(self, result: NodeResult) -> bool:
         """Whether little is left after this average over positions, or after one that it is made from."""
@@ -105,7 +127,8 @@ class Caveats:
             notes.append(
                 f"The angle at {fragile[0]}{more} may be over {degrees(TOLERANCE):.0f}° off. Such a row "
                 "follows narrow layers, whose angle differs between seeds, or an average over all positions "
-                "that is faint or dominated by one input."
+                "that is faint or dominated by one input, or repeated pooling on a coarse grid. Or it "
+                "compares channels over few positions."
             )
         for reason, refused in list(self._unsupported.items())[:_MOST_NOTES]:
             operators = ", ".join(dict.fromkeys(op for op, _ in refused))

@@ -42,6 +42,14 @@ def channel_scores(query: Signal, key: Signal, scale: float) -> Tensor:
     return (vectors * values.clamp_min(0).sqrt() * gain @ noise).view(len(values), _DRAWS, -1)
 
 
+def effective_positions(query: Signal, key: Signal) -> float:
+    """How many independent terms a score adds up. Positions that are alike count as one."""
+    q, k = query.pooled(), key.reindex(query.layout).pooled()
+    counts = query.layout.position_fractions * query.shape[-1]
+    totals = (q.power.view(-1, len(counts)) @ counts) * (k.var.view(-1, len(counts)) @ counts)
+    return float(totals.sum() / _summed(q.second_moments() * k.covariance(), query).trace())
+
+
 def attend_channels(query: Signal, key: Signal, value: Signal, scale: float) -> Signal:
     """softmax(scale·q·kᵀ)·value"""
     if value.shape != key.shape or not compares_channels(value, key):

@@ -34,6 +34,11 @@ def single_number(tensor: Tensor) -> float | None:
     return low if low == high else None
 
 
+def fingerprint(tensor: Tensor) -> str:
+    """Equal for tensors that are copies of each other, up to their sign and any axes that repeat them."""
+    return str(hash(tuple(numbers(tensor).abs().unique().tolist())))
+
+
 def mean_and_variance(values: Tensor) -> tuple[float, float]:
     """Estimates for the distribution behind the values. A mean that is not significant counts as zero."""
     var, mean = map(float, torch.var_mean(values, correction=0))

@@ -10,15 +10,28 @@ from skipscope.capture import LazyTensor
 from skipscope.capture.rows import MOST_SCORE_STEPS
 from skipscope.errors import UnsupportedError
 from skipscope.graph import BatchAxis, Graph, Node, Value, ops
+from skipscope.theory import constants
 from skipscope.theory.attention_scores import AttentionScores
 from skipscope.theory.lineage import Lineage
-from skipscope.theory.propagate import AbstractValue, op_in_module, real_outputs, release_inputs
+from skipscope.theory.propagate import (
+    AbstractValue,
+    makes_features,
+    op_in_module,
+    real_outputs,
+    release_inputs,
+)
 from skipscope.theory.registry import RuleCall
 from skipscope.theory.row_statistics import log_rms
 from skipscope.theory.signal import Signal
 from skipscope.theory.signal_layout import Shape, usual_unit_axes
 from skipscope.theory.state import GaussianState
 from skipscope.theory.tangent import Link, derive
+
+_FEWEST_UNITS = 16
+_MOST_SKEWNESS, _MOST_EXCESS_KURTOSIS = 0.5, 1.0
+_MOST_CORRELATION = 0.25  # between neighbouring units
+_SAMPLED_POINTS = 256
+_LINEAR = {"add", "sub", "rsub", "mul", "div", "neg"}
 
 
 class Fallback:
@@ -29,6 +42,12 @@ class Fallback:
         self._held: dict[Value, Tensor] = {}
         self._scores: set[Value] = set()
         """Measured attention scores. They are no wide layer, so theory resumes only once they are applied."""
+        self._narrow: set[Value] = set()
+        """Measured signals with too few units to stand for a distribution."""
+        self._non_gaussian: set[Value] = set()
+        """Measured signals whose mean and covariance do not determine those of an activation."""
+        self._smooth: set[Value] = set()
+        """Measured signals whose neighbouring units are alike, so that pooling does not average them out."""
 
     def __call__(self, call: RuleCall) -> list[AbstractValue]:
         node = call.node
@@ -43,11 +62,38 @@ class Fallback:
         )
         if scores and not applied and _before_product(node):
             self._scores.update(node.outputs)
-        return [_measured_value(value, tensor, call) for value, tensor in outputs]
+        return [self._measure(value, tensor, call) for value, tensor in outputs]
+
+    def _measure(self, value: Value, tensor: Tensor, call: RuleCall) -> AbstractValue:
+        result = _measured_value(value, tensor, call)
+        if not isinstance(result, Signal):
+            return result
+        if result.layout.unit.numel() < _FEWEST_UNITS:
+            self._narrow.add(value)
+            return result
+        units = _standardised_units(tensor, result.layout.unit_axes)
+        if not _is_gaussian(units):
+            self._non_gaussian.add(value)
+        if (units[:, 1:] * units[:, :-1]).nanmean() > _MOST_CORRELATION:
+            self._smooth.add(value)
+        return result
 
     def require_resumed(self, node: Node) -> None:
         if not self._scores.isdisjoint(node.inputs):
             raise UnsupportedError("it continues from attention scores that were measured")
+        signals = {value for value in node.inputs if value.varies}
+        if not signals or makes_features(node):
+            return
+        if signals <= self._narrow:
+            raise UnsupportedError("it continues from a measured signal that has very few units")
+        if node.op in ops.MOVES or (node.op in _LINEAR and len(signals) == 1):
+            for values in (self._non_gaussian, self._smooth):
+                if signals <= values:
+                    values.update(node.outputs)
+        elif signals <= self._non_gaussian and node.op in ops.ELEMENTWISE - _LINEAR:
+            raise UnsupportedError("it is a function of a measured signal that is far from Gaussian")
+        elif signals <= self._smooth and "pool" in node.op:
+            raise UnsupportedError("it pools a measured signal whose units are not independent")
 
     def _real_outputs(self, wanted: Node) -> list[Tensor]:
         no_rule = f"Theory has no rule for {op_in_module(wanted)}"
@@ -71,6 +117,21 @@ class Fallback:
         raise AssertionError("nodes are asked for in order")
 
 
+def _standardised_units(tensor: Tensor, unit_axes: Shape) -> Tensor:
+    """(points, units) at a sample of points, each with mean 0 and variance 1. A constant point holds NaN."""
+    last = tuple(range(-len(unit_axes), 0))
+    units = tensor.detach().movedim(unit_axes, last).flatten(last[0]).flatten(0, -2)
+    units = constants.numbers(units[:: 1 + len(units) // _SAMPLED_POINTS])
+    var, mean = torch.var_mean(units, 1, correction=0, keepdim=True)
+    return (units - mean) / var.sqrt()
+
+
+def _is_gaussian(units: Tensor) -> bool:
+    """Whether standardised units have about the skewness and the kurtosis of a Gaussian."""
+    skewness, kurtosis = (float(units.pow(order).nanmean()) for order in (3, 4))
+    return not (abs(skewness) > _MOST_SKEWNESS or abs(kurtosis - 3) > _MOST_EXCESS_KURTOSIS)
+
+
 def _before_product(node: Node) -> bool:
     """Whether a product with another signal follows, as it does within attention."""
     reached = {node}
@@ -90,9 +151,10 @@ def _measured_value(value: Value, tensor: Tensor, call: RuleCall) -> AbstractVal
     ):
         return tensor
     signals = [operand for operand in call.operands.values() if isinstance(operand, Signal)]
-    result = Signal.of_inputs(
-        tensor, value.batch, _unit_axes(value.shape, value.batch, signals), call.context
-    )
+    unit_axes = _unit_axes(value.shape, value.batch, signals)
+    if value.batch.axis in unit_axes:
+        return tensor
+    result = Signal.of_inputs(tensor, value.batch, unit_axes, call.context)
     is_sum = call.node.op in ("add", "sub")
     links = [_gradient_link(_integrable_state(signal), result.state, is_sum) for signal in signals]
     has_weights = any(each.parameters and len(each.shape) > 1 for each in call.node.inputs)

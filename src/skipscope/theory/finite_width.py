@@ -25,6 +25,8 @@ import torch
 from skipscope.graph import Node, Value, ops
 from skipscope.graph.elementwise import Function
 from skipscope.graph.layers import WEIGHT_OPS, learned_weight, norm, uses_batch_statistics
+from skipscope.theory.attention_scores import AttentionScores
+from skipscope.theory.channel_attention import compares_channels
 from skipscope.theory.constants import single_number
 from skipscope.theory.gaussian.marginal import Array
 from skipscope.theory.gaussian.piecewise import PiecewiseLinear
@@ -77,9 +79,11 @@ class FiniteWidth:
         self.noise = self.random.standard_normal(64 * self.seeds)
 
     def pass_through(self, result: NodeResult) -> None:
-        """For an operation with no row: its outputs deviate as its first signal does."""
+        """For an operation with no row: its outputs deviate as its first signal does, unless measured."""
         walk = next((self.walks[value] for value in result.node.inputs if value in self.walks), None)
-        if walk:
+        if result.unsupported:
+            release_inputs(result.node, self.walks)
+        elif walk:
             self._store(result, self._selected(result, walk))
 
     def _selected(self, result: NodeResult, walk: _Walk) -> _Walk:
@@ -109,6 +113,9 @@ class FiniteWidth:
         ideal = _Walk(2 * log_rms, distance, self.ones, self.ones, positions=signal.layout.positions)
         ideal = replace(ideal, shared_noise=_shared_noise(signal))
         inverse_rank = _inverse_rank(pair_distances) / sqrt(ideal.positions)
+        if result.unsupported:  # measured on this seed's own weights
+            self._store(result, ideal)
+            return angle, angle, angle
         walk = self._advance(result, signal, parents or [ideal], ideal, inverse_rank)
         self._store(result, walk)
 
@@ -142,6 +149,12 @@ class FiniteWidth:
             walk, overlap = _sum(parents, ideal)
             crossed = geometric_mean(parent.shared_noise for parent in parents) / ideal.shared_noise
             return self._add_width_noise(walk, overlap / units, inverse_rank, min(1.0, crossed))
+        if op in _AVERAGES and (channels := _attended_channels(result)):
+            # The mean over a head's channels is the same in all of them, and so counts as one unit.
+            common = exp(min(0.0, parents[-1].log_power - ideal.log_power - log(channels)))
+            inverse_width = (1 + common**2 * (channels - 1)) / signal.layout.unit.numel()
+            walk = _mix_in_constant_or_noise(parents[-1], ideal)
+            return self._add_width_noise(walk, inverse_width, inverse_rank)
         if op in _AVERAGES and not learned_weight(result.node):
             # What is left of an average over positions is a part of the power that has noise of its own.
             lost = -expm1(min(0.0, ideal.log_power - parents[-1].log_power))
@@ -206,6 +219,16 @@ class FiniteWidth:
         start = self.random.integers(len(self.noise) - self.seeds)
         half = self.noise[start : start + self.seeds // 2] * sqrt(var)
         return np.exp(np.concatenate([half, -half]) - var / 2)
+
+
+def _attended_channels(result: NodeResult) -> int:
+    """How many channels each head averages, in attention between channels. Otherwise 0."""
+    query, key, *_ = *result.call.operands.values(), None
+    if isinstance(query, AttentionScores):
+        query, key = query.query, query.key
+    if isinstance(query, Signal) and isinstance(key, Signal) and compares_channels(query, key):
+        return key.shape[-2]
+    return 0
 
 
 def _centres_each_channel(node: Node) -> bool:

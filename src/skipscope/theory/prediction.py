@@ -144,7 +144,8 @@ def _layer(
     angles = row_statistics.angles_from_variogram(power * (log_rms > -inf), variogram)
     angle, angle_std = row_statistics.mean_and_std(angles)
     low, median, high = finite_width.band(result, angles, log_rms)
-    if source == "approximate" and caveats.is_fragile(result, power, max(angle - low, high - angle)):
+    reach = max(angle - low, high - angle)
+    if source in ("approximate", "resumed") and caveats.is_fragile(result, power, reach):
         source = "unreliable"
     return Layer(
         name=node.name or "",

@@ -53,7 +53,22 @@ def activation(*_: Any, call: RuleCall, **__: Any) -> Signal:
 def add(input: Operand, other: Operand, alpha: float = 1, *, call: RuleCall) -> Any:
     if call.node.op == "rsub":
         input, other = other, input
+    if isinstance(input, Signal) and isinstance(other, Tensor):
+        other = _added_constant(input, other)
+    elif isinstance(other, Signal) and isinstance(input, Tensor):
+        input = _added_constant(other, input)
     return _sum(input, other, alpha if call.node.op == "add" else -alpha)
+
+
+def _added_constant(signal: Signal, tensor: Tensor) -> Signal | float:
+    """A table that is no parameter is known by its numbers, so (x + c) − c is seen to hold it twice."""
+    constant = signal.operand(tensor)
+    if not isinstance(constant, Signal) or constant.state.fixed or constant.lineage.sources:
+        return constant
+    source = signal.context.new_source(constants.fingerprint(tensor))
+    return Signal.of(
+        constant.state, Lineage.joint([constant.lineage, source]), constant.layout, signal.context
+    )
 
 
 @builtin("neg", exact=True)
