@@ -243,3 +243,14 @@ def test_labels_are_judged_beside_a_term_for_consistency(shift, verdict):
 
     run = trained(loss, steps=150)
     assert (run.report.models[0].objective, run.verdict) == ("supervised", verdict)
+
+
+def test_a_language_model_that_writes_samples_is_no_agent():
+    def loss(model, frozen, number):
+        inputs = torch.randn(16, 5, 8)
+        for _ in range(3):
+            model(inputs[:1])
+        return F.cross_entropy(model(inputs).flatten(0, 1), inputs[..., :4].argmax(2).flatten())
+
+    (model,) = trained(loss, rate=0.01).report.models
+    assert (model.objective, model.verdict) == ("supervised", "healthy")

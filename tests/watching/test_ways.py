@@ -292,19 +292,17 @@ def test_a_second_pass_may_leave_the_running_statistics_alone():
     assert codes(watched(train)) == []
 
 
-def test_a_finding_is_withdrawn_from_a_run_that_learns_late(monkeypatch):
-    for module in ("model_run", "setup_judge", "startup_check"):
-        monkeypatch.setattr(f"skipscope.watching.{module}.LOOKS", (36, 72))
+def test_a_finding_is_withdrawn_as_soon_as_a_run_learns():
     torch.manual_seed(0)
     model = mlp(4)
     optimizer = optim.SGD(model.parameters(), 1e-5)
     with skipscope.watch() as run:
-        for number in range(210):
-            if number == 100:
+        for number in range(330):
+            if number == 170:
                 assert codes(run) == ["lr_too_low"]
                 optimizer.param_groups[0]["lr"] = 0.3
             usual(model, optimizer, number)
-    assert (run.verdict, codes(run)) == ("healthy", [])
+        assert (run.verdict, codes(run)) == ("healthy", [])
 
 
 class Factors(nn.Module):

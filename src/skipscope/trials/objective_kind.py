@@ -58,6 +58,7 @@ def kind_of(graph: Graph, *, acts: bool = False) -> ObjectiveKind:
         return ObjectiveKind.POLICY_GRADIENT
     if any(map(_is_preference, losses.nodes)):
         return ObjectiveKind.PREFERENCE
+    acts &= not _predicts_tokens(losses)
     if targets := list(moving_targets(losses)):
         are_values = all(map(_is_one_each, targets)) or any(map(_picks_actions, losses.nodes))
         if acts or are_values:
@@ -70,6 +71,12 @@ def kind_of(graph: Graph, *, acts: bool = False) -> ObjectiveKind:
     if any(compares_examples(each, graph.inputs) or each.op.startswith("triplet") for each in losses.nodes):
         return ObjectiveKind.CONTRASTIVE
     return ObjectiveKind.SELF_DISTILLED if _only_pulls_together(losses) else ObjectiveKind.SUPERVISED
+
+
+def _predicts_tokens(losses: LossGraph) -> bool:
+    """Such a model may write samples as it trains, a token at a time, and is no agent."""
+    labels = (node.inputs[1] for node in _comparisons(losses) if node.op in ("cross_entropy", "nll_loss"))
+    return any(each.dtype == torch.long and math.prod(each.shape) > losses.graph.inputs for each in labels)
 
 
 def _only_pulls_together(losses: LossGraph) -> bool:

@@ -363,7 +363,7 @@ class ModelRun:
             self._wants_sample, self._next_early_sample = True, step + self._every
         if (layers or step % self._every == 0) and math.isfinite(loss):
             self._add_samples(layers)
-            if step > LOOKS[-1] and self._beats_constant(2 * LEAD):
+            if step > LOOKS[1] and self._beats_constant(2 * LEAD if step > LOOKS[-1] else 1 / 2):
                 self.log.overrule_forecasts(step, "at_risk", "failing")
         self.log.regrade(self.divergence.recovery)
         self.judged += 1
