@@ -221,6 +221,21 @@ def test_the_compiler_starts_no_graph_in_a_function_that_it_is_to_skip():
     assert not graphs
 
 
+def test_clipping_by_the_norm_calls_the_function_that_is_named(monkeypatch):
+    calls, weight = [], torch.ones(4, requires_grad=True)
+    weight.grad = torch.ones(4)
+    monkeypatch.setattr(*_torch.norm_clipping(), lambda *given: calls.append(given[1:3]))
+    nn.utils.clip_grad_norm_([weight], 0.5)
+    assert calls == [(0.5, 2)]
+
+
+def test_a_scheduler_has_its_last_rates_and_its_formula():
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], 1.0)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    scheduler.last_epoch = 2
+    assert (_torch.last_rates(scheduler), _torch.closed_form_rates(scheduler)) == ([1.0], [0.25])
+
+
 def test_a_transform_is_seen():
     seen = []
     torch.vmap(lambda each: seen.append(_torch.is_transformed()) or each)(torch.ones(2))

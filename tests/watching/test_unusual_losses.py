@@ -200,3 +200,22 @@ def test_probabilities_from_routed_experts_are_no_logits():
     model = Experts()
     optimizer = optim.Adam(model.parameters(), 0.01)
     assert "loss_mismatch" in codes(watched(lambda: [step(optimizer, loss_of(model)) for _ in range(40)]))
+
+
+@pytest.mark.parametrize(("beta", "found"), [(0.0, ["stuck"]), (0.5, [])])
+def test_no_rate_is_advised_for_a_loss_that_is_multiplied_by_zero(beta, found):
+    def loss(model, frozen, number):
+        inputs, labels = batch()
+        chances = model(inputs).log_softmax(1)
+        good, bad = (chances.gather(1, each[:, None]) for each in (labels, (labels + 1) % 4))
+        return -F.logsigmoid(beta * (good - bad)).mean()
+
+    run = trained(loss, rate=0.01)
+    assert codes(run) == found and all("beta" in each.location.text for each in run.findings)
+
+
+def test_a_hinge_that_is_met_is_not_stuck():
+    def loss(model, frozen, number):
+        return F.relu(model(batch()[0]).abs() - 2).mean()
+
+    assert "stuck" not in codes(trained(loss))

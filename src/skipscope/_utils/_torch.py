@@ -203,6 +203,23 @@ def compiler_entry_points() -> tuple[tuple[Any, str], tuple[Any, str]]:
     return (eval_frame, "_maybe_set_eval_frame"), (output_graph.OutputGraph, "call_user_compiler")
 
 
+def norm_clipping() -> tuple[Any, str]:
+    """The owner and the name of the function that `clip_grad_norm_` calls with the weights, the limit and the
+    norm. It is looked up at each call, however the script has imported its caller."""
+    return nn.utils.clip_grad, "_clip_grads_with_norm_"
+
+
+def last_rates(scheduler: Any) -> list[float]:
+    """Those that it has last set."""
+    return list(vars(scheduler).get("_last_lr", ()))
+
+
+def closed_form_rates(scheduler: Any) -> list[float]:
+    """Those that one of PyTorch's own schedulers should have now, if it has a formula for them."""
+    is_stock = type(scheduler).__module__ == torch.optim.lr_scheduler.__name__
+    return scheduler._get_closed_form_lr() if is_stock and hasattr(scheduler, "_get_closed_form_lr") else []
+
+
 def compiles_backward() -> bool:
     from torch._dynamo import compiled_autograd, config
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from skipscope.capture.modules import parameters_of
+from skipscope.graph.nodes import Line
 from skipscope.measurement.angles import as_real
 from skipscope.replay.device_buffer import Reading, own_numbers
 from skipscope.replay.recording import Recording
@@ -24,6 +25,19 @@ class Glimpse(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     is_whole: bool
+
+
+class Clip(NamedTuple):
+    """A call that clips gradients."""
+
+    line: Line | None
+    limit: float
+    weight: int
+    """The id of the last of those that it was given."""
+    norm: Reading | None
+    is_scaled: bool
+    is_early: bool
+    """It came before the pass, and after the step before that."""
 
 
 @dataclass(eq=False)
@@ -53,6 +67,9 @@ class BackwardPass:
     """Without a GradScaler's factor."""
     scaled: Reading | None = None
     """With that factor, if there is one."""
+    is_unscaled: bool = False
+    """The scaler has taken that factor out of the gradients."""
+    clips: list[Clip] = field(default_factory=list)
     gradients: list[Reading] = field(default_factory=list)
     """Sums of a few of them."""
     record: Callable[[], Recording | None] | None = None

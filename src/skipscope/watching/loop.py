@@ -18,7 +18,7 @@ from skipscope.diagnosis.locator import Locator
 from skipscope.errors import error_text
 from skipscope.replay import budget
 from skipscope.replay.backward_pass import BackwardPass, has_gradient, is_made_from
-from skipscope.replay.device_buffer import DeviceBuffer, Reading
+from skipscope.replay.device_buffer import DeviceBuffer, Reading, is_plain
 from skipscope.replay.pass_collector import PassCollector
 from skipscope.replay.pass_recorder import PassRecorder
 from skipscope.replay.replica_setup import ReplicaSetup
@@ -31,11 +31,13 @@ from skipscope.watching.announcer import Announcer
 from skipscope.watching.finding_log import FindingLog
 from skipscope.watching.hand_updates import HandUpdate, HandUpdates
 from skipscope.watching.interception import Interception
+from skipscope.watching.loads import Loads
 from skipscope.watching.model_run import ModelRun
 from skipscope.watching.model_runs import ModelRuns
 from skipscope.watching.new_runs import NewRuns
 from skipscope.watching.optimizer_start import OptimizerStart
 from skipscope.watching.pending_passes import PendingPasses
+from skipscope.watching.resumes import Resumes
 from skipscope.watching.summary import Summary
 from skipscope.watching.unstepped import MANY_PASSES, Unstepped
 from skipscope.watching.weight_sample import put_gradient_sum, trained_by
@@ -83,11 +85,11 @@ class Loop:
         on_direct_use = partial(self.interception.tell_now, "before_direct_use")
         self.collector: PassCollector = PassCollector(self._buffer, self._recorder, listens, on_direct_use)
         self._hand = HandUpdates(self._buffer, self._restart)
-        self._passes = PendingPasses()
+        self._passes, self._loads, self._resumes = PendingPasses(), Loads(), Resumes()
         self._scaled: tuple[Tensor, Tensor] | None = None
 
     @property
-    def _is_starting(self) -> bool:
+    def is_starting(self) -> bool:
         return self._has_starting_run if self.runs else self._backward_passes <= _FIRST_PASSES
 
     # Forward and backward passes
@@ -100,10 +102,12 @@ class Loop:
             self._take_hand_steps()
         if (latest := self.runs.latest) and latest.is_abandoned and latest in self.runs.active:
             self._retire_unless_called(latest, module)
+        if self._loads:
+            self._judge_loads(module)
         self.collector.before_call(module, args, kwargs)
         if self.runs.latest:
             self.runs.latest.called(module, args, kwargs)
-        if self._is_starting:
+        if self.is_starting:
             self._actions.called(module, args)
         return True
 
@@ -163,7 +167,7 @@ class Loop:
             self._split_into_stages(current)
         if self._passes:
             self._drop_cleared_passes(current)
-        self._passes.append(current)
+        self._passes.add(current)
         self._follow_unstepped(current, losses)
         if self.runs.latest:
             self.runs.latest.modes.before_backward(losses)
@@ -203,7 +207,7 @@ class Loop:
 
     def _drop_cleared_passes(self, current: BackwardPass) -> None:
         """Those of a line search, say. After the start, only gradients that are gone count as cleared."""
-        first, is_starting = self._passes[0], self._is_starting
+        first, is_starting = self._passes[0], self.is_starting
         if first.returns_gradients:  # they were for an inner loop, if a backward pass follows
             if not current.returns_gradients:
                 self._has_inner_loop = True
@@ -243,12 +247,12 @@ class Loop:
         for each in self._hand.pending:
             each.after_backward(dict(zip(map(id, _values(inputs)), _values(gradients), strict=True)))
         self._buffer.then(partial(self._check_finite, current, position, gradients_by_run))
-        if current.record or self._has_starting_run or (not self.runs and self._is_starting):
+        if current.record or self._has_starting_run or (not self.runs and self.is_starting):
             self._look_at_first_pass(current)
         elif self._passes_since_step % _MOST_UNREAD == 0:
             self._read_device()
         self._may_use_weights_directly |= not current.shows_calls
-        if self._may_use_weights_directly and (self.runs or self._is_starting):
+        if self._may_use_weights_directly and (self.runs or self.is_starting):
             self.collector.expect_direct_use()
         if current.is_in_vain:
             del self._passes[_KEPT_PASSES:]
@@ -268,6 +272,16 @@ class Loop:
         kept = sum(each.recording.bytes for each in self._passes[:_KEPT_PASSES] if each.recording)
         if len(self._passes) >= _KEPT_PASSES or kept > budget.FIRST_BATCHES:
             self._recorder.keeps_passes = False
+
+    def unscaled(self) -> None:
+        for each in (*self._passes, *self._passes.left_over):
+            each.is_unscaled = True
+
+    def clipped(self, weights: Sequence[Any], limit: Any, norm: Any) -> None:
+        trained = [each for each in weights if each.requires_grad]
+        if trained and isinstance(limit, int | float):
+            is_read = isinstance(norm, Tensor) and is_plain(norm)
+            self._passes.clipped(limit, trained[-1], self._buffer.put(norm) if is_read else None)
 
     def scaler_updated(self) -> None:
         """Passes that no optimiser has used were those of a step that the scaler skipped."""
@@ -303,6 +317,22 @@ class Loop:
         cause, network = isolated(lambda: non_finite.explain(current, BatchId(0, position), copy(), {}))
         self.log.observe("run", cause, 0, network)
 
+    # Checkpoints
+
+    def loaded(self, module: nn.Module, state: Any, keys: Any) -> None:
+        with self.log.guarded("A load was not followed"):
+            self._loads.loaded(module, state, keys, has_trained=bool(self.runs.steps))
+
+    def _judge_loads(self, module: nn.Module) -> None:
+        """A run that has not begun takes over the findings."""
+        with self.log.guarded("A load was not checked"):
+            for fact in self._loads.called(module):
+                run = self.runs.of([module])
+                (run or self).log.observe("run", fact, run.steps if run else 0)
+
+    def optimizer_loaded(self, optimizer: Optimizer) -> None:
+        self._resumes.loaded(optimizer)
+
     # Steps
 
     def optimizer_built(self, optimizer: Optimizer) -> None:
@@ -311,6 +341,8 @@ class Loop:
     def before_step(self, optimizer: Optimizer) -> None:
         if not self.runs.begin_step(optimizer, partial(OptimizerStart, buffer=self._buffer)):
             return
+        if replaced := self._resumes.before_step(optimizer, self.runs.lines.get(optimizer)):
+            (self.runs.owners.get(optimizer) or self).log.observe("run", replaced, 0)
         if self._passes and (run := self.runs.owners.get(optimizer)) and run.gradients:
             run.gradients.before_step()
 
@@ -332,6 +364,8 @@ class Loop:
             self._assign(optimizer, passes)
         if (run := self.runs.owners.get(optimizer)) is None:
             return
+        if self._resumes.waiting:
+            run.log.observe("loop", self._resumes.after_step(optimizer), run.steps)
         if self._has_starting_run or not run.steps:
             run.optimizer_stepped(optimizer)
         if not passes:  # it shares the step of the optimiser before it

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from skipscope.capture.modules import parameters_of, unwrapped
 from skipscope.diagnosis.check import Part
-from skipscope.diagnosis.collectors.loop import OFTEN, NoGradient, WrongMode
+from skipscope.diagnosis.collectors.loop import OFTEN, Clipping, NoGradient, WrongMode
 from skipscope.diagnosis.collectors.trial import FIRST_TRIAL
 from skipscope.diagnosis.judge import verdict_of
 from skipscope.diagnosis.locator import Locator
@@ -28,6 +28,7 @@ from skipscope.results.records import Sample
 from skipscope.results.reports import WatchedModel
 from skipscope.trials.loss_curve import LEAD, has_fallen, still_falls
 from skipscope.trials.step_sizes import STRIDE
+from skipscope.watching.clips import Clips
 from skipscope.watching.divergence import Divergence
 from skipscope.watching.finding_log import FindingLog
 from skipscope.watching.history import History
@@ -36,7 +37,7 @@ from skipscope.watching.loop_collectors import Gradients, Motion, Rates
 from skipscope.watching.modes import Modes
 from skipscope.watching.optimizer_start import OptimizerStart
 from skipscope.watching.setup_judge import Look, SetupJudge
-from skipscope.watching.startup_check import LOOKS
+from skipscope.watching.startup_check import LOOKS, StartupCheck
 from skipscope.watching.summary import Summary
 from skipscope.watching.weight_sample import StepSizes, WeightSample, put_gradient_sum, trained_by
 
@@ -76,7 +77,7 @@ class ModelRun:
         """It has paused while others took many steps."""
         self.is_abandoned = False
         """The loop has let go of its optimisers."""
-        self.history, self.divergence = History(), Divergence()
+        self.history, self.divergence, self._clips = History(), Divergence(), Clips()
         self.setup = SetupJudge(buffer, log, lambda: others(self) | self.objective.partners_weights)
         self.objective = self.setup.objective
         self.setup.why_unrecorded = lambda: recorder.error
@@ -345,6 +346,7 @@ class ModelRun:
             self.log.overrule_forecasts(step, "note", "at_risk", "failing")  # its norms were switched off
         if self.setup.start:
             self.setup.start.add(passes, rates)
+            self._judge_clips(passes, self.setup.start)
         if look:
             look()
             self._follow_constant_guess()
@@ -367,6 +369,13 @@ class ModelRun:
                 self.log.overrule_forecasts(step, "at_risk", "failing")
         self.log.regrade(self.divergence.recovery)
         self.judged += 1
+
+    def _judge_clips(self, passes: Sequence[BackwardPass], start: StartupCheck) -> None:
+        """One that has no effect explains nothing of the run's start."""
+        found = self._clips.after_step(passes, self.weights) if any(each.clips for each in passes) else None
+        if isinstance(found, Clipping):
+            start.clipping = found
+        self.log.observe("loop" if isinstance(found, Clipping) else "run", found, self.judged)
 
     def _follow_constant_guess(self) -> None:
         if (constant := self.setup.found.constant_loss) is not None:

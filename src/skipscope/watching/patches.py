@@ -19,7 +19,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from skipscope._utils._torch import compiler_entry_points, skip_compiling
+from skipscope._utils._torch import compiler_entry_points, norm_clipping, skip_compiling
 from skipscope._utils.global_state import is_isolated, is_synchronized
 from skipscope._utils.wrapping import wrapped
 from skipscope.capture.compiled import CompiledGraph
@@ -65,7 +65,12 @@ class Patches:
             (torch.autograd, "grad", self._grad),
             (Optimizer, "__init__", self._build),
             (GradScaler, "scale", self._scale),
+            (GradScaler, "unscale_", self._unscale),
             (GradScaler, "update", self._update),
+            (*norm_clipping(), self._clip),
+            (nn.utils, "clip_grad_value_", self._clip),
+            (nn.Module, "load_state_dict", self._load),
+            (Optimizer, "load_state_dict", self._load_optimizer),
             (torch.cuda.CUDAGraph, "replay", self._replay),
             (threading.Thread, "start", self._start_thread),
             (*switch, self._switch_compiler),
@@ -209,6 +214,42 @@ class Patches:
             return result
 
         return scale
+
+    def _unscale(self, original: Function) -> Function:
+        def unscale(*args: Any, **kwargs: Any) -> None:
+            original(*args, **kwargs)
+            if not is_dynamo_compiling():
+                self._tell("unscaled")
+
+        return unscale
+
+    def _clip(self, original: Function) -> Function:
+        def clip(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+            """Its arguments are the limit and, where it is one for the norm, that norm."""
+            if is_dynamo_compiling() or (own := self._here.own) is None or not own.listener.is_starting:
+                return original(parameters, *args, **kwargs)
+            weights = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+            result = original(weights, *args, **kwargs)
+            own.tell("clipped", weights, args[0] if args else kwargs.get("clip_value"), *args[1:2] or [None])
+            return result
+
+        return clip
+
+    def _load(self, original: Function) -> Function:
+        def load(module: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+            keys = original(module, state_dict, *args, **kwargs)
+            if not is_dynamo_compiling():
+                self._tell("loaded", module, state_dict, keys)
+            return keys
+
+        return load
+
+    def _load_optimizer(self, original: Function) -> Function:
+        def load(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+            original(optimizer, *args, **kwargs)
+            self._tell("optimizer_loaded", optimizer)
+
+        return load
 
     def _update(self, original: Function) -> Function:
         def update(scaler: GradScaler, *args: Any, **kwargs: Any) -> None:

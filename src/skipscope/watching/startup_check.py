@@ -10,6 +10,7 @@ from torch import Tensor
 
 from skipscope.diagnosis.collectors.forecast import any_fall_is_progress
 from skipscope.diagnosis.collectors.leak import SeenTargets
+from skipscope.diagnosis.collectors.loop import Clipping
 from skipscope.diagnosis.collectors.measured_pass import measure
 from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.remedies import Remedies
@@ -83,6 +84,7 @@ class StartupCheck:
         self.examined: Examination | None = None
         self.is_settled = False
         self.copy: ReplicaSetup | None = None
+        self.clipping: Clipping | None = None
         self.first_rows: LayerProbe | None = None
         """What was measured in the first pass."""
         self._losses: list[float] = []
@@ -167,7 +169,7 @@ class StartupCheck:
             trial = replace(trial, later={}, curve=None, entropy=entropy_of_classes(copy, first.loss))
             facts = live_facts(copy, self._setup(copy, trial), self.first_rows, first.loss, first.scale)
             self._seen_targets = self._seen_targets or _token_leak(copy.first, present.borrowed)
-            facts.add(self._seen_targets)
+            facts.add(self._seen_targets, self.clipping)
             self.examined = trial.examine(facts, self._ignored)
         assert self.examined
         self.copy, self._curve, self._has_penalty = copy, trial.curve, trial.has_penalty
@@ -181,7 +183,9 @@ class StartupCheck:
         facts = measure(setup)
         if copy.first.loss and not copy.agrees_with(first.loss, loss := facts[Network].profile.loss):
             raise ValueError(f"Its loss is {loss}, and was {first.loss}.")
-        self.examined = trial.examine(facts if copy.factor == factor else measure(setup), self._ignored)
+        facts = facts if copy.factor == factor else measure(setup)
+        facts.add(self.clipping)
+        self.examined = trial.examine(facts, self._ignored)
 
     def _trial(
         self,

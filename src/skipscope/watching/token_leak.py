@@ -29,8 +29,8 @@ def token_leak(parts: Parts, weights: Mapping[Value, Tensor]) -> SeenTargets | N
         return None
     if (run := DevicePass.of(parts, weights, 2, features)) is None:
         return None
-    data, seen = run.data(), []
-    for match in matches(tokens, targets):
+    data, seen, matching = run.data(), [], list(matches(tokens, targets))
+    for match in matching:
         position = busiest_position(targets.active[: run.count, : targets.active.shape[1] - match.shift])
         place, altered = min(position + match.shift, tokens.shape[1] - 1), data[source].clone()
         altered[:, place] = _other_tokens(tokens[: run.count, place], targets.values[targets.active], tokens)
@@ -41,7 +41,8 @@ def token_leak(parts: Parts, weights: Mapping[Value, Tensor]) -> SeenTargets | N
         moves, is_noisy = (has_changed(before[:, position], each[:, position]) for each in (after, again))
         if moves and not is_noisy:
             seen.append(Dependence.of(match, position, after.float() - before.float(), is_real=False))
-    return SeenTargets(tuple(seen))
+    has_one_head = sum(each.op in CLASS_LOSSES for each in parts.nodes) == 1
+    return SeenTargets(tuple(seen), tuple(each.shift for each in matching if has_one_head))
 
 
 def _targets_and_features(parts: Parts) -> tuple[Targets, Value] | None:

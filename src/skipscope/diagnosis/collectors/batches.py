@@ -14,6 +14,7 @@ from skipscope._utils.global_state import fork_rng
 from skipscope.capture import Batch
 from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.passes import Objective, Passes
+from skipscope.diagnosis.collectors.token_ends import TokenEnds
 from skipscope.diagnosis.facts import Facts, collector
 from skipscope.errors import SkipscopeError
 from skipscope.measurement.loss import IGNORED
@@ -57,6 +58,7 @@ class BatchSearch:
     is_partial: bool
     """It ended before the epoch did."""
     has_one_class: bool
+    token_ends: TokenEnds
 
     @property
     def batches(self) -> int:
@@ -74,7 +76,8 @@ def batch_search(setup: TrainingSetup, facts: Facts) -> BatchSearch:
             with closing(setup.spread_batches(_SPREAD_BATCHES, len(classes))) as batches:
                 any(search.finds_flaw(batch, None) for batch in batches)
     is_one_class = search.examples >= FEWEST_ALIKE and len(set(classes)) == 1 and None not in classes
-    return BatchSearch(tuple(classes), search.flaw, is_partial, is_one_class and bool(facts.get(Objective)))
+    is_one_class = is_one_class and bool(facts.get(Objective))
+    return BatchSearch(tuple(classes), search.flaw, is_partial, is_one_class, search.token_ends)
 
 
 @collector
@@ -86,6 +89,7 @@ class _Search:
     def __init__(self, facts: Facts) -> None:
         self.classes: list[Class | None] = []
         self.flaw: Flaw | None = None
+        self.token_ends = TokenEnds.of(facts[Network].graph)
         self.examples, self._facts, self._harmless = 0, facts, Counter[FlawKind]()
 
     def read_epoch(self, batches: Iterator[Batch]) -> bool:
@@ -102,6 +106,7 @@ class _Search:
     def finds_flaw(self, batch: Batch, position: int | None) -> bool:
         self.examples += batch.count
         self.classes.append(_only_class(batch))
+        self.token_ends.add(batch)
         flaw = next(_flaws(self._facts, batch), None) if self._facts.get(Passes) else None
         if flaw and self._harmless[flaw.kind] < _MOST_SUSPECTS:
             self._harmless[flaw.kind] += 1

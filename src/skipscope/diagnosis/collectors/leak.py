@@ -19,7 +19,7 @@ from skipscope.graph import BatchAxis
 from skipscope.graph.layers import uses_batch_statistics
 from skipscope.graph.nodes import ancestors
 from skipscope.measurement.angles import root_mean_square as rms
-from skipscope.trials.loss_graph import LossGraph
+from skipscope.trials.loss_graph import LossGraph, predictions_behind
 
 _MATCHING = 0.98
 """The fraction of targets that must equal inputs. A masked-token model hides more of its inputs than that."""
@@ -63,15 +63,24 @@ class Dependence(NamedTuple):
 @dataclass(frozen=True)
 class SeenTargets:
     dependences: tuple[Dependence, ...]
+    token_shifts: tuple[int, ...]
+    """How many positions later the input tokens hold the targets, if the loss has only one prediction."""
 
 
 @collector
 def seen_targets(passes: Passes, losses: LossGraph) -> SeenTargets | None:
-    targets = _targets(losses)
-    return targets and SeenTargets(tuple(_dependences(passes, losses, targets)))
+    if (targets := _targets(losses)) is None:
+        return None
+    found = list(_matching_inputs(passes, losses, targets))
+    dependences = (_dependence(passes, losses, targets, *each) for each in found)
+    shifts = (match.shift for tensor, _, match in found if not tensor.is_floating_point())
+    has_one_head = len(predictions_behind(each for each in losses.terms if losses.data_behind([each]))) == 1
+    return SeenTargets(tuple(filter(None, dependences)), tuple(shifts) if has_one_head else ())
 
 
-def _dependences(passes: Passes, losses: LossGraph, targets: Targets) -> Iterator[Dependence]:
+def _matching_inputs(
+    passes: Passes, losses: LossGraph, targets: Targets
+) -> Iterator[tuple[Tensor, BatchAxis, Match]]:
     behind = ancestors([losses.main])
     for source, tensor in zip(losses.graph.sources, passes.batch.tensors, strict=True):
         if (
@@ -83,13 +92,19 @@ def _dependences(passes: Passes, losses: LossGraph, targets: Targets) -> Iterato
             continue
         is_autoencoder = tensor.numel() == math.prod(losses.main.shape)
         for match in matches(source.batch.split(_widened(tensor)).to(targets.values.device), targets):
-            if match.axis is None and (is_autoencoder or not tensor.is_floating_point()):
-                continue
-            position = busiest_position(targets.active[:, : targets.active.shape[1] - match.shift])
-            altered = _altered(_widened(tensor), source.batch, match, position).to(tensor.dtype)
-            change = _change(passes, losses, tensor, altered, targets.active[:, position], position)
-            if change is not None:
-                yield Dependence.of(match, position, change, is_real=tensor.is_floating_point())
+            if match.axis is not None or (tensor.is_floating_point() and not is_autoencoder):
+                yield tensor, source.batch, match
+
+
+def _dependence(
+    passes: Passes, losses: LossGraph, targets: Targets, tensor: Tensor, batch: BatchAxis, match: Match
+) -> Dependence | None:
+    position = busiest_position(targets.active[:, : targets.active.shape[1] - match.shift])
+    altered = _altered(_widened(tensor), batch, match, position).to(tensor.dtype)
+    change = _change(passes, losses, tensor, altered, targets.active[:, position], position)
+    return (
+        None if change is None else Dependence.of(match, position, change, is_real=tensor.is_floating_point())
+    )
 
 
 def _widened(tensor: Tensor) -> Tensor:

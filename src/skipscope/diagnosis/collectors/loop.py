@@ -29,6 +29,26 @@ class GradientLog(NamedTuple):
     """How many that was for the latest step."""
 
 
+class Clipping(NamedTuple):
+    """A call has clipped the gradients of so many of a run's first steps."""
+
+    line: Line | None
+    limit: float
+    steps: int
+    kept: float | None
+    """The fraction of the gradient that it usually leaves. None where it clips each entry."""
+    scale: float | None
+    """That of a GradScaler, if it was still in the gradients."""
+
+
+class IdleClipping(NamedTuple):
+    """In so many steps in a row, the only clipping has come before the backward pass."""
+
+    line: Line | None
+    limit: float
+    steps: int
+
+
 class NoGradient:
     """Backward passes give none of the model's weights a gradient."""
 

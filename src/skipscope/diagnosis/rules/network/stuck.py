@@ -6,13 +6,14 @@
   may be zero.
 - A re-entrant checkpoint has no input that asks for a gradient.
 - A custom function gives back a gradient of zeros.
+- The loss does not depend on the predictions at all, as when it is multiplied by zero.
 """
 
 from itertools import pairwise
 
 from skipscope.capture.lazy_init.tensor import entries
 from skipscope.diagnosis.check import EDIT, NEW_WEIGHTS, Built, Check, Fault, Harm, Message, Part, Stage
-from skipscope.diagnosis.collectors.loop import NoGradient
+from skipscope.diagnosis.collectors.loop import OFTEN, NoGradient
 from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.optimization import Optimization
 from skipscope.diagnosis.collectors.parameters import (
@@ -28,7 +29,8 @@ from skipscope.diagnosis.collectors.parameters import (
 from skipscope.graph import Graph, Node, Value, ops
 from skipscope.graph.layers import NORMS, dropout, learned_weight
 from skipscope.graph.nodes import ancestors
-from skipscope.trials.loss_graph import LossGraph
+from skipscope.trials.loss_graph import REPLAY_ERRORS, LossGraph
+from skipscope.trials.result import TrialResult
 
 CHECK = Check(__name__, Stage.MISTAKE, after="overflow", explains_all=True, is_repairable=True)
 ZERO = Message(
@@ -85,6 +87,12 @@ NO_GRADIENT = Message(
     "output.",
     "Compute the loss from the output with PyTorch's operators, without detach(), no_grad, item(), NumPy or "
     "torch.tensor().",
+)
+NIL = Message(
+    Harm.FATAL,
+    "The loss stays at {{ loss|number }} whatever the model predicts{{ ', since it is multiplied by zero' if "
+    "is_multiplied }}, so every gradient is zero and no learning rate can help.",
+    "Look for a weight, a mask or a reward in the loss that is always zero.",
 )
 
 _KEEP_ZERO = ops.MOVES | {*NORMS, "tanh", "gelu", "silu", "elu", "selu", "leaky_relu", "mish", "mean"}
@@ -165,6 +173,31 @@ def zero_gradient(network: Network, path: GradientPath) -> Fault | None:
     if is_flat or is_blind or path.reached.isdisjoint(weights_among(ancestors(pair[0].outputs))):
         return None
     return ZERO_GRADIENT.at(later, earlier=earlier)
+
+
+@CHECK.rule
+def nil_gradient(network: Network, result: TrialResult, losses: LossGraph | None) -> Fault | None:
+    """A hinge that is met has no gradient either, but other predictions would give it one."""
+    values = result.trial.losses
+    if len(values) < OFTEN or len(set(values)) > 1 or any(row.grad_rms != 0 for row in network.profile):
+        return None
+    if _has_slope(losses) if losses else not values[0]:
+        return None
+    factors = (node for node in network.graph.recorded if node.op == "mul" and node.outputs[0].weighted)
+    zero = next(
+        (node for node in factors if any(isinstance(each, int | float) and not each for each in node.args)),
+        None,
+    )
+    return NIL.at(network.last_row, zero, Part.LOSS, loss=values[0], is_multiplied=zero is not None)
+
+
+def _has_slope(losses: LossGraph) -> bool:
+    """At random predictions. A loss that refuses them is taken to have one."""
+    try:
+        gradients = losses.gradients(losses.random_predictions())
+    except REPLAY_ERRORS:
+        return True
+    return any(gradients[each].any() for each in losses.predictions if each in gradients)
 
 
 @CHECK.rule
