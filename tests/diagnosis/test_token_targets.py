@@ -98,3 +98,15 @@ def test_a_second_head_may_predict_a_later_token():
         return next_token(logits[0][:, :-1], labels[:, 1:]) + next_token(logits[1], labels)
 
     assert found(counting(0), loss, TwoHeads()) == []
+
+
+class AfterPrompt(nn.Sequential):
+    def forward(self, tokens):
+        return super().forward(tokens)[:, 2:]
+
+
+def test_a_model_may_drop_its_first_positions():
+    def loss(logits, labels):
+        return next_token(logits, labels[:, 2:])
+
+    assert found(counting(0), loss, AfterPrompt(*bigram())) == []

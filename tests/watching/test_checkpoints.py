@@ -48,6 +48,8 @@ KEPT = {
     "a new head": lambda model, saved: load(model, {k: v for k, v in saved.items() if "head" not in k}),
     "only a head": lambda model, saved: load(model, prefixed(model.head.state_dict(), "head.")),
     "a teacher beside it": lambda model, saved: load(model, saved | prefixed(saved, "teacher.")),
+    "a prompt for another part": lambda model, saved: load(model, {"prompt": torch.ones(4, 8)}),
+    "a lottery ticket": lambda model, saved: (load(model, saved), reset(model), prune(model)),
     "a second try": lambda model, saved: (load(model, prefixed(saved, "module.")), load(model, saved)),
     "a later checkpoint": lambda model, saved: (load(model, saved), load(model, classifier().state_dict())),
     "a head initialised again": lambda model, saved: (load(model, saved), reset(model.head)),
@@ -115,6 +117,18 @@ def with_own_rate(optimizer, make, saved):
     return optimizer, scheduler
 
 
+def with_own_rate_and_schedule(optimizer, make, saved):
+    optimizer.load_state_dict(saved[0])
+    optimizer.param_groups[0]["lr"] /= 10
+    return optimizer, make(optimizer)
+
+
+def second_stage(optimizer, make, saved):
+    optimizer.load_state_dict(saved[0])
+    optimizer = optim.SGD(optimizer.param_groups[0]["params"], 0.02)
+    return optimizer, make(optimizer)
+
+
 def replaced(optimizer, make, saved):
     optimizer.load_state_dict(saved[0])
     optimizer = optim.Adam(optimizer.param_groups[0]["params"], 0.02)
@@ -127,6 +141,8 @@ def replaced(optimizer, make, saved):
         *((name, epochs, both, None) for name in SCHEDULES for epochs in (0, 1, 3)),
         ("steps", 4, with_own_rate, None),
         ("steps", 3, built_after, None),
+        ("cosine", 0, with_own_rate_and_schedule, None),
+        ("steps", 3, second_stage, None),
         ("warm-up", 4, catching_up, None),
         ("steps", 4, catching_up, "a second time"),
         ("steps", 4, built_after, "a second time"),
@@ -163,5 +179,15 @@ def test_a_target_network_may_be_loaded_at_every_step():
         for _ in range(40):
             target.load_state_dict(model.state_dict())
             step(optimizer, loss_of(model))
+
+    assert codes(watched(train)) == []
+
+
+def test_a_new_head_may_have_the_shapes_of_an_old_one():
+    def train():
+        old, model = (classifier() for _ in range(2))
+        old.projector, model.top = (nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))) for _ in range(2))
+        load(model, old.state_dict())
+        loss_of(model)
 
     assert codes(watched(train)) == []

@@ -1,10 +1,13 @@
 """Clipping must come between the unscaling and the step, and must leave enough of the gradient."""
 
+import pickle
+
 import pytest
 import torch
 from torch import nn, optim
 from torch.nn.utils import clip_grad_norm_
 
+import skipscope
 from tests.watching.loops import codes, from_seed, loss_of, mlp, watched
 
 
@@ -17,7 +20,6 @@ def loop(order, limit=1.0, kind=optim.SGD, rate=0.3):
             "scaled": lambda: scaler.scale(loss_of(model)).backward(),
             "unscale": lambda: scaler.unscale_(optimizer),
             "clip": lambda: clip_grad_norm_(model.parameters(), limit),
-            "values": lambda: nn.utils.clip_grad_value_(model.parameters(), clip_value=limit),
             "step": lambda: (scaler.step(optimizer), scaler.update()),
         }
         for _ in range(40):
@@ -33,10 +35,9 @@ def loop(order, limit=1.0, kind=optim.SGD, rate=0.3):
     ("train", "words"),
     [
         (loop("scaled clip step"), "factor"),
-        (loop("scaled values step"), "factor"),
         (loop("scaled clip unscale step", kind=optim.Adam, rate=0.02), "factor"),
         (loop("backward step clip"), "no effect"),
-        (loop("backward step values"), "no effect"),
+        (loop("clip backward step"), "no effect"),
         (loop("backward clip step", 1e-4), "hardly move"),
     ],
 )
@@ -51,7 +52,7 @@ def test_the_fault_is_named_at_its_line(train, words):
     [
         loop("scaled unscale clip step"),
         loop("scaled clip step", 2.0**16),
-        loop("backward values backward values step"),
+        loop("backward clip backward clip step"),
         loop("backward step clip", torch.inf),
         loop("backward clip step clip"),
         loop("backward clip step", 1e-4, optim.Adam, 0.02),
@@ -76,3 +77,10 @@ def test_each_of_two_optimisers_may_clip_just_before_its_own_step():
                 optimizer.step()
 
     assert codes(watched(train)) == []
+
+
+def test_the_functions_that_clip_can_still_be_pickled():
+    names = "clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_"
+    before = [pickle.dumps(getattr(nn.utils, each)) for each in names]
+    with skipscope.watch():
+        assert [pickle.dumps(getattr(nn.utils, each)) for each in names] == before

@@ -4,7 +4,9 @@ import copy
 import gc
 import pickle
 import threading
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import skipscope
 from skipscope._utils.global_state import isolated
+from skipscope._utils.instances import instances_of
 from tests.watching.loops import (
     STEPS,
     batch,
@@ -123,3 +126,17 @@ def test_a_state_that_is_detached_in_place_keeps_no_earlier_batch():
 def test_the_interpreter_waits_for_a_check_that_an_interrupt_has_left_running():
     """A daemon thread that is inside PyTorch as the interpreter ends aborts the process."""
     assert isolated(lambda: threading.current_thread().daemon) is False
+
+
+def test_a_search_for_objects_spares_a_thread_that_is_building_a_tuple():
+    model, is_done = nn.Linear(2, 2), threading.Event()
+
+    def build():
+        while not is_done.is_set():
+            tuple(time.sleep(0) for _ in range(40))
+
+    with ThreadPoolExecutor(1) as pool:
+        building = pool.submit(build)
+        found = [model in instances_of(nn.Module) for _ in range(4)]
+        is_done.set()
+    assert all(found) and building.exception() is None

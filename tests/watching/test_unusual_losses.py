@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn, optim
-from torch.distributions import Normal
+from torch.distributions import Categorical, Normal
 
 from skipscope.diagnosis.collectors.loop import LayerTrends
 from skipscope.diagnosis.judge import faults_in
@@ -217,5 +217,13 @@ def test_no_rate_is_advised_for_a_loss_that_is_multiplied_by_zero(beta, found):
 def test_a_hinge_that_is_met_is_not_stuck():
     def loss(model, frozen, number):
         return F.relu(model(batch()[0]).abs() - 2).mean()
+
+    assert "stuck" not in codes(trained(loss))
+
+
+def test_an_agent_that_has_not_yet_found_a_reward_is_not_stuck():
+    def loss(model, frozen, number):
+        policy = Categorical(logits=model(batch()[0]))
+        return -(policy.log_prob(policy.sample()) * torch.zeros(32)).mean()
 
     assert "stuck" not in codes(trained(loss))

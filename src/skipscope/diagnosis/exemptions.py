@@ -80,6 +80,7 @@ OVERRULED_BY_LEARNING = (
     low_precision.LOST_EPS,
     unbalanced_loss.STIFF,
     bottleneck.NARROW,
+    stuck.NIL,
 )
 """A watched run with one of these is judged again if it learns."""
 

@@ -52,10 +52,8 @@ class Replay:
         return [self.operand(each) for each in program.results]
 
     def step(self, node: Node, program: Program | None = None) -> None:
-        if node.op == "add" and (total := node.overwrites) and not (total.node or total.shape):
-            self.known[total] = self.operand(
-                total
-            ).clone()  # a metric's sum would carry this pass into the next
+        if total := _running_sum(node):
+            self.known[total] = self.operand(total).clone()
         args, kwargs = (
             substitute(node.args, Value, self.operand),
             substitute(node.kwargs, Value, self.operand),
@@ -104,6 +102,12 @@ class Replay:
             args, kwargs = substitute((args, kwargs), Tensor, lambda each: _fitted(node, each, count))
         made = call(node, args, kwargs)
         return [made] if node.op == "item" else outputs_of(node.op, tuple(args), made)
+
+
+def _running_sum(node: Node) -> Value | None:
+    """A number that it adds to in place, as a metric does. Each replay must start from the recorded one."""
+    total = node.overwrites
+    return total if node.op == "add" and total and not (total.node or total.shape) else None
 
 
 def with_count(tensor: Tensor, batch: BatchAxis, count: int) -> Tensor:

@@ -1,6 +1,5 @@
 """Finds the weights that a loss depends on, and their models, where no call of a module has shown them."""
 
-import gc
 import math
 import weakref
 from collections import deque
@@ -10,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from skipscope._utils._torch import creation_number, tensor_tables
+from skipscope._utils.instances import instances_of
 from skipscope.capture.modules import members, parameters_of, unwrapped
 from skipscope.replay.call_sites import variables_by_id
 from skipscope.replay.replica import ReplicaModule
@@ -115,7 +115,7 @@ def trainable_ids(module: nn.Module) -> set[int]:
 
 def roots() -> list[nn.Module]:
     """No reference leads to a parent, and reading the callers' variables would keep them alive."""
-    built = [each for each in gc.get_objects() if issubclass(type(each), nn.Module) and is_built(each)]
+    built = [each for each in instances_of(nn.Module) if is_built(each)]
     built = [each for each in built if not isinstance(each, ReplicaModule | BareWeights)]
     children = {id(child) for each in built for _, child in nn.Module.named_children(each)}
     return [unwrapped(each) for each in built if id(each) not in children]

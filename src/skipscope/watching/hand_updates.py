@@ -3,7 +3,6 @@
 The change is seen only at the loop's next call or backward pass, by reading a few entries of the weights.
 """
 
-import gc
 import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 
 from skipscope._utils._torch import version
+from skipscope._utils.instances import instances_of
 from skipscope.capture.modules import parameters_of
 from skipscope.diagnosis.collectors.trial import FIRST_TRIAL
 from skipscope.replay.backward_pass import BackwardPass
@@ -220,7 +220,6 @@ def _differ(now: Sequence[Reading], before: Sequence[Reading]) -> bool:
 
 
 def _is_in_an_optimizer(weights: set[int]) -> bool:
-    kinds = ((each, type(each)) for each in gc.get_objects())
-    found = (each for each, kind in kinds if issubclass(kind, Optimizer) and kind is not HandUpdate)
+    found = (each for each in instances_of(Optimizer) if type(each) is not HandUpdate)
     groups = (group for each in found for group in vars(each).get("param_groups", ()))
     return any(id(each) in weights for group in groups for each in group["params"])

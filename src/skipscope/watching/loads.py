@@ -25,10 +25,11 @@ class _Load:
         """`keys` is what `load_state_dict` has returned."""
         self.module, self._line = weakref.ref(module), running_line()
         self._given, self._used = len(state), len(state) - len(keys.unexpected_keys)
+        self._is_flat = all(isinstance(state[each], Tensor) for each in keys.unexpected_keys)
         weights, missing = _weights_of(module), set(keys.missing_keys)
         self._missing = [name for name in weights if name in missing]
         self.filled = {id(each) for name, each in weights.items() if name not in missing}
-        self._renamed = dict(_renamed(self._missing, weights, state, keys.unexpected_keys))
+        self._renamed = _renamed(self._missing, weights, state, keys.unexpected_keys)
         matrices = [name for name, each in weights.items() if name not in missing and _is_matrix(each)]
         chosen = matrices[:: max(len(matrices) // _SAMPLED, 1)] if samples else ()
         self._corners = {name: _corner(weights[name]) for name in chosen}
@@ -51,7 +52,9 @@ class _Load:
     def facts(self) -> Iterator[PartialLoad | ChangedSinceLoad]:
         if self._missing:
             renamed = tuple((name, self._renamed[name]) for name in self._missing if name in self._renamed)
-            yield PartialLoad(self._line, self._given, self._used, tuple(self._missing), renamed)
+            yield PartialLoad(
+                self._line, self._given, self._used, self._is_flat, tuple(self._missing), renamed
+            )
         now = {
             name: each for name, each in self.weights.items() if name in self._corners and _is_matrix(each)
         }
@@ -95,14 +98,17 @@ def _weights_of(module: nn.Module) -> dict[str, Tensor]:
 
 def _renamed(
     missing: Sequence[str], weights: Mapping[str, Tensor], state: Mapping[str, Any], unused: Sequence[str]
-) -> Iterator[tuple[str, str]]:
-    """The names agree once each has lost at most one part, or once one has lost its first parts."""
-    keys = {form: key for key in unused if missing for form in _shorter_forms(key)}
+) -> dict[str, str]:
+    """One name is a shorter form of the other. That both have a part of their own counts only if it holds for
+    most of the model, since a new head may have the shapes of an old one."""
+    keys, pairs = {form: key for key in unused if missing for form in _shorter_forms(key)}, {}
     for name in (each for each in missing if not nn.parameter.is_lazy(weights[each])):
         found = (keys[form] for form in _shorter_forms(name) if form in keys)
         shaped = (each for each in found if getattr(state[each], "shape", None) == weights[name].shape)
         if key := next(shaped, None):
-            yield name, key
+            pairs[name] = key
+    is_most = len(pairs) > len(weights) / 2
+    return {name: key for name, key in pairs.items() if is_most or name.count(".") != key.count(".")}
 
 
 def _shorter_forms(name: str) -> list[tuple[str, ...]]:
@@ -123,7 +129,7 @@ def _corner(weight: Tensor) -> Tensor:
 
 
 def _are_unrelated(now: Tensor, loaded: Tensor) -> bool:
-    """Entries that were pruned, or were zero from the start, do not count."""
-    if now.shape != loaded.shape or (kept := (now != 0) & (loaded != 0)).sum() < _FEWEST_NUMBERS:
+    """Weights that were pruned may have been rewound on purpose, as for a lottery ticket."""
+    if now.shape != loaded.shape or now.numel() < _FEWEST_NUMBERS or not (now.all() and loaded.any()):
         return False
-    return bool(torch.cosine_similarity(now[kept], loaded[kept], 0, eps=1e-30) < _RELATED)
+    return bool(torch.cosine_similarity(now.flatten(), loaded.flatten(), 0, eps=1e-30) < _RELATED)

@@ -331,7 +331,8 @@ class Loop:
                 (run or self).log.observe("run", fact, run.steps if run else 0)
 
     def optimizer_loaded(self, optimizer: Optimizer) -> None:
-        self._resumes.loaded(optimizer)
+        with self.log.guarded("A load was not followed"):
+            self._resumes.loaded(optimizer, has_stepped=optimizer in self.runs.owners)
 
     # Steps
 
@@ -365,7 +366,8 @@ class Loop:
         if (run := self.runs.owners.get(optimizer)) is None:
             return
         if self._resumes.waiting:
-            run.log.observe("loop", self._resumes.after_step(optimizer), run.steps)
+            with run.log.guarded("The resumed schedule was not checked"):
+                run.log.observe("run", self._resumes.after_step(optimizer), run.steps)
         if self._has_starting_run or not run.steps:
             run.optimizer_stepped(optimizer)
         if not passes:  # it shares the step of the optimiser before it

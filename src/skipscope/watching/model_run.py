@@ -39,7 +39,7 @@ from skipscope.watching.optimizer_start import OptimizerStart
 from skipscope.watching.setup_judge import Look, SetupJudge
 from skipscope.watching.startup_check import LOOKS, StartupCheck
 from skipscope.watching.summary import Summary
-from skipscope.watching.weight_sample import StepSizes, WeightSample, put_gradient_sum, trained_by
+from skipscope.watching.weight_sample import StepSizes, WeightSample, put_gradient_sum, trained_by, weights_of
 
 _NOT_SAMPLED = "The layers could not be sampled"
 _LONG_PAUSE = 20
@@ -371,7 +371,7 @@ class ModelRun:
         self.judged += 1
 
     def _judge_clips(self, passes: Sequence[BackwardPass], start: StartupCheck) -> None:
-        """One that has no effect explains nothing of the run's start."""
+        """One that has no effect is no mistake of the loop that would explain a poor start."""
         found = self._clips.after_step(passes, self.weights) if any(each.clips for each in passes) else None
         if isinstance(found, Clipping):
             start.clipping = found
@@ -415,10 +415,6 @@ class ModelRun:
         return Summary(
             (model,), (), self.setup.checked, unchecked, not (self.is_checked or self.is_auxiliary)
         )
-
-
-def weights_of(optimizer: Optimizer) -> frozenset[int]:
-    return frozenset(id(each) for group in optimizer.param_groups for each in group["params"])
 
 
 def _weights_in(

@@ -9,10 +9,11 @@ from torch.optim import Optimizer
 
 from skipscope.diagnosis.check import Part
 from skipscope.graph.nodes import Line
-from skipscope.watching.model_run import ModelRun, weights_of
+from skipscope.watching.model_run import ModelRun
 from skipscope.watching.optimizer_start import OptimizerStart
 from skipscope.watching.rounds import Rounds
 from skipscope.watching.summary import Summary
+from skipscope.watching.weight_sample import weights_of
 
 _IDLE_STEPS = 200
 """After so many steps of others, and two more for each of those, a model's run is retired."""

@@ -68,7 +68,6 @@ class Patches:
             (GradScaler, "unscale_", self._unscale),
             (GradScaler, "update", self._update),
             (*norm_clipping(), self._clip),
-            (nn.utils, "clip_grad_value_", self._clip),
             (nn.Module, "load_state_dict", self._load),
             (Optimizer, "load_state_dict", self._load_optimizer),
             (torch.cuda.CUDAGraph, "replay", self._replay),
@@ -79,6 +78,10 @@ class Patches:
         with ExitStack() as stack:
             for owner, name, wrap in wrappers:
                 skip_compiling(stack.enter_context(wrapped(owner, name, wrap)))
+            # Pickle wants the public name of that function to give the same object as its own.
+            stack.enter_context(
+                wrapped(nn.utils, "clip_grads_with_norm_", lambda _: getattr(*norm_clipping()))
+            )
             stack.enter_context(register_optimizer_step_pre_hook(before_step))
             stack.enter_context(register_optimizer_step_post_hook(after_step))
             _WATCHES.append(self)
@@ -224,14 +227,10 @@ class Patches:
         return unscale
 
     def _clip(self, original: Function) -> Function:
-        def clip(parameters: Any, *args: Any, **kwargs: Any) -> Any:
-            """Its arguments are the limit and, where it is one for the norm, that norm."""
-            if is_dynamo_compiling() or (own := self._here.own) is None or not own.listener.is_starting:
-                return original(parameters, *args, **kwargs)
-            weights = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-            result = original(weights, *args, **kwargs)
-            own.tell("clipped", weights, args[0] if args else kwargs.get("clip_value"), *args[1:2] or [None])
-            return result
+        def clip(parameters: Any, max_norm: Any, total_norm: Any, *args: Any, **kwargs: Any) -> None:
+            original(parameters, max_norm, total_norm, *args, **kwargs)
+            if not is_dynamo_compiling() and (own := self._here.own) and own.listener.is_starting:
+                own.tell("clipped", parameters if isinstance(parameters, list) else [], max_norm, total_norm)
 
         return clip
 

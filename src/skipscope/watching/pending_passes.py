@@ -7,7 +7,7 @@ from skipscope.capture.modules import parameters_of
 from skipscope.capture.source import running_line
 from skipscope.replay.backward_pass import BackwardPass, Clip, has_gradient
 from skipscope.replay.device_buffer import Reading
-from skipscope.watching.model_run import weights_of
+from skipscope.watching.weight_sample import weights_of
 
 
 class PendingPasses(list[BackwardPass]):

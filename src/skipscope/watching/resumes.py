@@ -1,6 +1,6 @@
 """Follows an optimiser from the load of its state, until its rate first changes."""
 
-import gc
+import math
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from skipscope._utils._torch import closed_form_rates, last_rates
+from skipscope._utils.instances import instances_of
 from skipscope.capture.source import running_line
 from skipscope.diagnosis.collectors.checkpoints import ReplacedOptimizer, ResumedRate
 from skipscope.graph.nodes import Line
-from skipscope.watching.model_run import weights_of
-from skipscope.watching.weight_sample import trained_by
+from skipscope.watching.weight_sample import trained_by, weights_of
 
 _MOST_SEARCHES = 8
 """Each search for a scheduler goes through all objects, and some loops load a state again and again."""
@@ -25,6 +25,7 @@ _MOST_SEARCHES = 8
 class _Loaded:
     line: Line | None
     rate: float
+    initial_rate: float
     scheduler: Callable[[], LRScheduler | None] | None = None
     """It is looked for at the first step."""
     is_restarted: bool = False
@@ -32,6 +33,7 @@ class _Loaded:
 
 class _Unused(NamedTuple):
     line: Line | None
+    kind: type
     weights: frozenset[int]
     smallest: Tensor
     """It is kept, so that no other weights can get all of those ids."""
@@ -45,16 +47,20 @@ class Resumes:
         """The latest state that was loaded, until a step follows."""
         self._searches = 0
 
-    def loaded(self, optimizer: Optimizer) -> None:
+    def loaded(self, optimizer: Optimizer, *, has_stepped: bool) -> None:
+        """One that `has_stepped` may go back to its best state, and then give way to another on purpose."""
         line = running_line()
         if (rate := _rate_of(optimizer)) and "initial_lr" in optimizer.param_groups[0]:
-            self.waiting[optimizer] = _Loaded(line, rate)
-        if optimizer.state and (weights := trained_by([optimizer])):
-            self._unused = _Unused(line, weights_of(optimizer), min(weights, key=Tensor.numel))
+            self.waiting[optimizer] = _Loaded(line, rate, optimizer.param_groups[0]["initial_lr"])
+        if optimizer.state and not has_stepped and (weights := trained_by([optimizer])):
+            self._unused = _Unused(
+                line, type(optimizer), weights_of(optimizer), min(weights, key=Tensor.numel)
+            )
 
     def before_step(self, optimizer: Optimizer, built: Line | None) -> ReplacedOptimizer | None:
         unused, self._unused = self._unused, None
-        if unused and not optimizer.state and weights_of(optimizer) == unused.weights:
+        is_alike = unused and (type(optimizer), weights_of(optimizer)) == (unused.kind, unused.weights)
+        if unused and is_alike and not optimizer.state:
             return ReplacedOptimizer(unused.line, built)
         return None
 
@@ -75,11 +81,19 @@ class Resumes:
     def _find_scheduler(self, optimizer: Optimizer, loaded: _Loaded) -> LRScheduler | None:
         self._searches += 1
         schedulers = _schedulers_of(optimizer) if self._searches <= _MOST_SEARCHES else []
-        if len(schedulers) != 1:
+        if len(schedulers) != 1 or _is_set_by_hand(optimizer, loaded, schedulers[0]):
             return None
         loaded.scheduler = weakref.ref(scheduler := schedulers[0])
         loaded.is_restarted = scheduler.last_epoch == 0 and last_rates(scheduler)[:1] != [loaded.rate]
         return scheduler
+
+
+def _is_set_by_hand(optimizer: Optimizer, loaded: _Loaded, scheduler: LRScheduler) -> bool:
+    """A scheduler that was built since then has taken that rate for its own."""
+    if optimizer.param_groups[0].get("initial_lr") != loaded.initial_rate:
+        return True
+    rate, first = _rate_of(optimizer), closed_form_rates(scheduler)[:1] if scheduler.last_epoch == 0 else []
+    return rate != loaded.rate and any(not math.isclose(rate or 0, each) for each in first)
 
 
 def _rate_of(optimizer: Optimizer) -> float | None:
@@ -89,5 +103,4 @@ def _rate_of(optimizer: Optimizer) -> float | None:
 
 
 def _schedulers_of(optimizer: Optimizer) -> list[LRScheduler]:
-    found = (each for each in gc.get_objects() if issubclass(type(each), LRScheduler))
-    return [each for each in found if vars(each).get("optimizer") is optimizer]
+    return [each for each in instances_of(LRScheduler) if vars(each).get("optimizer") is optimizer]

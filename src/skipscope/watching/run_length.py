@@ -14,6 +14,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from skipscope._utils.instances import subclasses_of
 from skipscope.trials.optimizers import unwrapped_optimizer
 
 _LENGTHS = "total_steps", "num_training_steps", "T_max", "t_initial"
@@ -86,7 +87,5 @@ _TRAINERS = {
 
 def _trainer_classes() -> Iterator[tuple[type, Any]]:
     for module, reader in _TRAINERS.items():
-        pending = [kind] if (kind := getattr(sys.modules.get(module), "Trainer", None)) else []
-        while pending:
-            yield (kind := pending.pop()), reader
-            pending += kind.__subclasses__()
+        if kind := getattr(sys.modules.get(module), "Trainer", None):
+            yield from ((each, reader) for each in subclasses_of(kind))

@@ -160,3 +160,8 @@ def _sizes(
 
 def _rms(rows: Array) -> Array:
     return np.sqrt(np.einsum("ij,ij->i", rows, rows) / rows.shape[1])
+
+
+def weights_of(optimizer: Optimizer) -> frozenset[int]:
+    """Their ids."""
+    return frozenset(id(each) for group in optimizer.param_groups for each in group["params"])

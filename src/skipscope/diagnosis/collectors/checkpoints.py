@@ -12,6 +12,8 @@ class PartialLoad(NamedTuple):
     given: int
     used: int
     """Both count the checkpoint's keys."""
+    is_flat: bool
+    """It holds only tensors, and no state of a whole model under one key."""
     missing: tuple[str, ...]
     """The parameters that no later load has filled either."""
     renamed: tuple[tuple[str, str], ...]

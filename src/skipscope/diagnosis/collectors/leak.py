@@ -73,7 +73,9 @@ def seen_targets(passes: Passes, losses: LossGraph) -> SeenTargets | None:
         return None
     found = list(_matching_inputs(passes, losses, targets))
     dependences = (_dependence(passes, losses, targets, *each) for each in found)
-    shifts = (match.shift for tensor, _, match in found if not tensor.is_floating_point())
+    length = targets.values.shape[1]  # where a model drops positions, it is not known which
+    tokens = (each for each in found if not each[0].is_floating_point())
+    shifts = (match.shift for tensor, batch, match in tokens if batch.split(tensor).shape[1:] == (length,))
     has_one_head = len(predictions_behind(each for each in losses.terms if losses.data_behind([each]))) == 1
     return SeenTargets(tuple(filter(None, dependences)), tuple(shifts) if has_one_head else ())
 

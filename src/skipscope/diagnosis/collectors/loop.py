@@ -36,7 +36,7 @@ class Clipping(NamedTuple):
     limit: float
     steps: int
     kept: float | None
-    """The fraction of the gradient that it usually leaves. None where it clips each entry."""
+    """The fraction of the gradient that it usually leaves. None if its norm could not be read."""
     scale: float | None
     """That of a GradScaler, if it was still in the gradients."""
 

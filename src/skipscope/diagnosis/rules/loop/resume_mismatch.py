@@ -10,7 +10,7 @@ A rate that the script sets itself after the load is taken to be meant.
 from skipscope.diagnosis.check import Check, Fault, Harm, Message, Stage
 from skipscope.diagnosis.collectors.checkpoints import ReplacedOptimizer, ResumedRate
 
-CHECK = Check(__name__, Stage.MISTAKE)
+CHECK = Check(__name__, Stage.MISTAKE, stops_learning=False)
 _JUMP = (
     "The learning rate was saved as {{ saved|spec('.3g') }}, and is {{ now|spec('.3g') }} after resuming. "
 )

@@ -31,7 +31,9 @@ _LARGEST_HEAD = 4
 
 @CHECK.rule
 def keys_differ(load: PartialLoad) -> Fault | None:
-    if load.used and len(load.renamed) <= _LARGEST_HEAD:
+    """A library may offer a few tensors to the whole model, and then load them elsewhere, as peft does."""
+    is_few = load.is_flat and 0 < load.given <= _LARGEST_HEAD and not load.renamed
+    if (load.used or is_few) and len(load.renamed) <= _LARGEST_HEAD:
         return None
     return UNUSED_KEYS.at(None, load.line, **load._asdict())
 

@@ -30,6 +30,7 @@ from skipscope.graph import Graph, Node, Value, ops
 from skipscope.graph.layers import NORMS, dropout, learned_weight
 from skipscope.graph.nodes import ancestors
 from skipscope.trials.loss_graph import REPLAY_ERRORS, LossGraph
+from skipscope.trials.objective_kind import ObjectiveKind
 from skipscope.trials.result import TrialResult
 
 CHECK = Check(__name__, Stage.MISTAKE, after="overflow", explains_all=True, is_repairable=True)
@@ -92,7 +93,7 @@ NIL = Message(
     Harm.FATAL,
     "The loss stays at {{ loss|number }} whatever the model predicts{{ ', since it is multiplied by zero' if "
     "is_multiplied }}, so every gradient is zero and no learning rate can help.",
-    "Look for a weight, a mask or a reward in the loss that is always zero.",
+    "Look for a weight or a mask in the loss that is always zero.",
 )
 
 _KEEP_ZERO = ops.MOVES | {*NORMS, "tanh", "gelu", "silu", "elu", "selu", "leaky_relu", "mish", "mean"}
@@ -176,18 +177,22 @@ def zero_gradient(network: Network, path: GradientPath) -> Fault | None:
 
 
 @CHECK.rule
-def nil_gradient(network: Network, result: TrialResult, losses: LossGraph | None) -> Fault | None:
-    """A hinge that is met has no gradient either, but other predictions would give it one."""
+def nil_gradient(
+    network: Network, result: TrialResult, losses: LossGraph | None, kind: ObjectiveKind
+) -> Fault | None:
+    """A hinge that is met has no gradient either, nor has an agent that has not yet found a reward."""
     values = result.trial.losses
     if len(values) < OFTEN or len(set(values)) > 1 or any(row.grad_rms != 0 for row in network.profile):
         return None
-    if _has_slope(losses) if losses else not values[0]:
+    if losses and _has_slope(losses):
         return None
     factors = (node for node in network.graph.recorded if node.op == "mul" and node.outputs[0].weighted)
     zero = next(
         (node for node in factors if any(isinstance(each, int | float) and not each for each in node.args)),
         None,
     )
+    if zero is None and (kind.is_reinforcement or not values[0]):
+        return None
     return NIL.at(network.last_row, zero, Part.LOSS, loss=values[0], is_multiplied=zero is not None)
 
 

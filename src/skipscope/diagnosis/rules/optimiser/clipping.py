@@ -4,7 +4,7 @@
 - It comes after the optimiser's step, or before the backward pass, and so has no effect.
 - It is so tight that SGD hardly moves the weights, and the run does not learn.
 
-These are calls of `clip_grad_norm_` and `clip_grad_value_`, by the script or by its trainer.
+These are calls of `clip_grad_norm_`, by the script or by its trainer.
 """
 
 from skipscope.diagnosis.check import Check, Fault, Harm, Message, Stage
