@@ -10,7 +10,7 @@ torch.manual_seed(0)
 inputs = torch.randn(64, 32)
 labels = inputs[:, :4].argmax(1)
 model = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 4))
-saved = nn.DataParallel(model).state_dict()
+saved = model.state_dict(prefix="module.")
 optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
 with skipscope.watch() as run:
     model.load_state_dict(saved, strict=False)

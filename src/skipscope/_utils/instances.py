@@ -2,10 +2,14 @@
 
 import gc
 from collections.abc import Iterator
-from itertools import chain, compress, starmap, tee
+from itertools import chain, compress, repeat, starmap, tee
 from typing import TypeVar
 
+from skipscope._utils.global_state import paused_gc
+
 Kind = TypeVar("Kind")
+_TEE_BUFFER = 128
+"""`tee` keeps fewer than so many of its last items."""
 
 
 def instances_of(base: type[Kind]) -> list[Kind]:
@@ -15,8 +19,9 @@ def instances_of(base: type[Kind]) -> list[Kind]:
     got its turn. So the list is made, filtered and freed by iterators of C, within one call.
     """
     kinds = set(map(id, subclasses_of(base)))
-    objects, twins = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
-    return list(compress(objects, map(kinds.__contains__, map(id, map(type, twins)))))
+    objects, twins = tee(chain(chain.from_iterable(starmap(gc.get_objects, [()])), repeat(None, _TEE_BUFFER)))
+    with paused_gc():  # a collection would call finalisers
+        return list(compress(objects, map(kinds.__contains__, map(id, map(type, twins)))))
 
 
 def subclasses_of(base: type) -> Iterator[type]:
