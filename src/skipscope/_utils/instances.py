@@ -2,26 +2,26 @@
 
 import gc
 from collections.abc import Iterator
-from itertools import chain, compress, repeat, starmap, tee
-from typing import TypeVar
+from itertools import chain, compress, starmap
+from typing import Any, TypeVar
 
 from skipscope._utils.global_state import paused_gc
 
 Kind = TypeVar("Kind")
-_TEE_BUFFER = 128
-"""`tee` keeps fewer than so many of its last items."""
 
 
 def instances_of(base: type[Kind]) -> list[Kind]:
     """No Python code may run while the list of all objects exists.
 
     That list also holds the tuples that other threads are still building, and such a thread would fail if it
-    got its turn. So the list is made, filtered and freed by iterators of C, within one call.
+    got its turn. So the list is filled, filtered and cleared by lazy iterators of C, within one call.
     """
-    kinds = set(map(id, subclasses_of(base)))
-    objects, twins = tee(chain(chain.from_iterable(starmap(gc.get_objects, [()])), repeat(None, _TEE_BUFFER)))
+    kinds, objects = set(map(id, subclasses_of(base))), list[Any]()
+    filling = filter(None, map(objects.extend, starmap(gc.get_objects, [()])))
+    found = compress(objects, map(kinds.__contains__, map(id, map(type, objects))))
+    clearing = filter(None, starmap(objects.clear, [()]))
     with paused_gc():  # a collection would call finalisers
-        return list(compress(objects, map(kinds.__contains__, map(id, map(type, twins)))))
+        return list(chain(filling, found, clearing))
 
 
 def subclasses_of(base: type) -> Iterator[type]:
