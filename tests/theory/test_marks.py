@@ -112,3 +112,21 @@ def test_repeated_pooling_on_a_coarse_grid_lowers_the_band_that_is_marked():
         return row.source
 
     assert (source(nn.AvgPool2d(2)), source(nn.Identity())) == ("unreliable", "approximate")
+
+
+class GatedBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.RMSNorm(256)
+        self.gate, self.up, self.down = (nn.Linear(256, 256, bias=False) for _ in range(3))
+
+    def forward(self, x):
+        normed = self.norm(x)
+        return x + 10 * self.down(nn.functional.silu(self.gate(normed)) * self.up(normed))
+
+
+def test_a_stack_of_gated_blocks_keeps_a_narrow_band_at_right_angles():
+    torch.manual_seed(0)
+    rows = predict(nn.Sequential(*(GatedBlock() for _ in range(10))), torch.randn(8, 16, 256)).layers
+    assert max(row.angle_high - row.angle_low for row in rows) < 0.1
+    assert "unreliable" not in {row.source for row in rows}

@@ -335,7 +335,10 @@ def _product(first: _Walk, second: _Walk, *, ideal: _Walk) -> _Walk:
     fraction = first.distance / (first.distance + second.distance)
     distinct = fraction * first.distinct * second.power + (1 - fraction) * second.distinct * first.power
     inverse_rank = fraction * first.inverse_rank + (1 - fraction) * second.inverse_rank
-    return replace(ideal, shared=first.shared * second.shared, distinct=distinct, inverse_rank=inverse_rank)
+    # The rest of the product's mean over the batch is that of its differences, and deviates as those do.
+    of_means = min(1.0, (1 - first.distance) * (1 - second.distance) / (1 - ideal.distance))
+    shared = of_means * first.shared * second.shared + (1 - of_means) * distinct
+    return replace(ideal, shared=shared, distinct=distinct, inverse_rank=inverse_rank)
 
 
 def _inverse_rank(pair_distances: Array) -> float:
