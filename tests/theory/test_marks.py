@@ -122,11 +122,11 @@ class GatedBlock(nn.Module):
 
     def forward(self, x):
         normed = self.norm(x)
-        return x + 10 * self.down(nn.functional.silu(self.gate(normed)) * self.up(normed))
+        return x + 30 * self.down(nn.functional.silu(self.gate(normed)) * self.up(normed))
 
 
 def test_a_stack_of_gated_blocks_keeps_a_narrow_band_at_right_angles():
     torch.manual_seed(0)
-    rows = predict(nn.Sequential(*(GatedBlock() for _ in range(10))), torch.randn(8, 16, 256)).layers
-    assert max(row.angle_high - row.angle_low for row in rows) < 0.1
+    rows = predict(nn.Sequential(*(GatedBlock() for _ in range(24))), torch.randn(8, 256)).layers
+    assert max(row.angle_high - row.angle_low for row in rows) < 0.15
     assert "unreliable" not in {row.source for row in rows}

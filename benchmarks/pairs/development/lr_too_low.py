@@ -176,7 +176,7 @@ def policy_gradient_with_timid_sgd(fixed):
     )
 
 
-@case("lr_too_low")
+@case("lr_too_low", "clipping")
 def clipped_before_unscaling(fixed):
     """Gradients are clipped while still scaled, so the scaler then shrinks them to almost nothing."""
 
