@@ -17,9 +17,9 @@ def instances_of(base: type[Kind]) -> list[Kind]:
     got its turn. So the list is filled, filtered and cleared by lazy iterators of C, within one call.
     """
     kinds, objects = set(map(id, subclasses_of(base))), list[Any]()
-    filling = filter(None, map(objects.extend, starmap(gc.get_objects, [()])))
+    filling: Iterator[Kind] = filter(None, map(objects.extend, starmap(gc.get_objects, [()])))
     found = compress(objects, map(kinds.__contains__, map(id, map(type, objects))))
-    clearing = filter(None, starmap(objects.clear, [()]))
+    clearing: Iterator[Kind] = filter(None, starmap(objects.clear, [()]))
     with paused_gc():  # a collection would call finalisers
         return list(chain(filling, found, clearing))
 
