@@ -1,7 +1,11 @@
 """The runs of other threads and of child processes appear in the report, and are left as they are."""
 
+import ast
+import gc
+import inspect
 import multiprocessing
 import pickle
+import runpy
 import sys
 import tempfile
 import threading
@@ -93,3 +97,17 @@ def test_a_spawned_child_that_cannot_import_skipscope_runs_on(monkeypatch):
     sent = pickle.dumps(Options(None, 100, (), "folder"))
     monkeypatch.setitem(sys.modules, "skipscope.watching.children", None)
     assert pickle.loads(sent) is None
+
+
+def test_a_source_is_read_although_something_else_parses_at_each_collection(tmp_path):
+    def parse(*_):
+        ast.parse("x")
+
+    (script := tmp_path / "train.py").write_text(inspect.getsource(train) + "x = [1]\n" * 2000)
+    gc.callbacks.append(parse)
+    try:
+        with skipscope.watch() as run:
+            runpy.run_path(str(script), globals())["train"](True)
+    finally:
+        gc.callbacks.remove(parse)
+    assert [(each.name, each.verdict) for each in run.report.models] == [("net", "healthy")]

@@ -14,7 +14,7 @@ from itertools import islice
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from skipscope._utils.global_state import isolated
+from skipscope._utils.global_state import isolated, paused_gc
 from skipscope._utils.user_code import is_users_class, is_users_file, is_users_function, is_users_module
 from skipscope.graph.nodes import Line
 
@@ -203,10 +203,12 @@ def _module_scope(line: Line, names: Mapping[str, Any]) -> Scope:
 
 
 @lru_cache(maxsize=32)
+@paused_gc()
 def _parsed(text: str) -> ast.Module:
+    """Python 3.11 raises a SystemError if a collection gives another thread the chance to parse meanwhile."""
     try:
         return isolated(lambda: ast.parse(text))  # where it does not repeat the compiler's warnings
-    except (SyntaxError, ValueError, RecursionError):  # it has been edited since it was run
+    except (SyntaxError, ValueError, RecursionError, SystemError):  # it has been edited since it was run, say
         return ast.Module([], [])
 
 
