@@ -55,3 +55,13 @@ def test_a_trained_backbone_under_a_zero_head_is_not_fresh_although_its_output_i
 def test_the_mean_output_is_kept_where_half_precision_has_rounded_the_training_away(index: int) -> None:
     case = replace(Case.at(index, steps=(50,)), stored="bfloat16")
     assert rise_in_loss(case, case.trained(), labelled=False) < 1e-3  # the rounding of the mean
+
+
+def test_the_weights_are_kept_where_a_zero_head_would_be_worse_than_they_are() -> None:
+    model = fresh(case := Case.at(96))
+    result = skipscope.repair(model, **case.arguments(model, False))
+    assert (result.applied, result.after.verdict) == (
+        False,
+        "at_risk",
+    ) and "overwrite_trained" in result.advice[0]
+    assert all(map(torch.equal, model.parameters(), fresh(case).parameters()))

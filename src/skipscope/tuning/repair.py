@@ -39,6 +39,7 @@ from skipscope.tuning.rate_search import RUN_STEPS, RateSearch
 from skipscope.tuning.repair_advice import (
     HAS_LEARNED,
     ZERO_HEAD,
+    ZERO_HEAD_IS_WORSE,
     faults_of_weights,
     rate_limit,
     remaining,
@@ -192,6 +193,9 @@ def _set_best_weights(
         return before, (), (why_head_was_kept(fresh.unproven_head, has_loss=old_loss is not None),)
     if means:
         with_usual_head, best = best, examined()
+        if _severity(best)[0] > _severity(before)[0]:
+            _load(model, original)
+            return before, (), (ZERO_HEAD_IS_WORSE,)
         if _severity(best) > _severity(with_usual_head):
             advice += (ZERO_HEAD,)
     if not best.trial:

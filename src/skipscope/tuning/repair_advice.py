@@ -27,6 +27,10 @@ ZERO_HEAD = (
     "The new head is zero, since the old one may have learned its mean output. That slows the first steps. "
     f"For a head of the usual size, start from the old weights and {_OVERWRITE}."
 )
+ZERO_HEAD_IS_WORSE = (
+    "The weights were kept. The head may have learned its mean output, and with a head of zeros that keeps "
+    f"it, the network would learn more slowly than now. If it has never been trained, {_OVERWRITE}."
+)
 _STACK_RATE = 0.03
 """Adam's highest rate for a repaired plain stack, times the summed gains of its layers. It is empirical."""
 _LOW_CUSTOMARY_RATE = 3e-4
