@@ -97,6 +97,9 @@ def canonical_name(name: str) -> str:
     return _SPELLINGS.get(name, name)
 
 
+CLASS_LOSSES = "cross_entropy", "nll_loss"
+
+
 def is_loss(op: str) -> bool:
     return op.endswith(("_loss", "entropy", "_with_logits")) or op == "kl_div"
 

@@ -11,10 +11,14 @@ from torch import Tensor
 from skipscope.capture import Batch, Loss
 from skipscope.capture.outputs import as_logits, output_activation, tensors_in
 from skipscope.errors import InputError
-from skipscope.graph import Graph
+from skipscope.graph import Graph, Node
 from skipscope.graph.layers import weight_layer
 
 IGNORED = -100
+
+
+def ignored_label(loss: Node) -> int:
+    return int(loss.kwargs.get("ignore_index", IGNORED))
 
 
 @dataclass(frozen=True)

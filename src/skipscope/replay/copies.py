@@ -8,12 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from skipscope.capture.modules import parameters_of
-from skipscope.graph import Node, Value
+from skipscope.graph import Node, Value, ops
 from skipscope.replay import budget
 from skipscope.replay.device_buffer import DeviceBuffer, Reading, is_readable
 from skipscope.trials.loss_graph import is_prediction
-
-CLASS_LOSSES = "cross_entropy", "nll_loss"
 
 _LAST_LAYERS = 6
 _CORNER = 64, 128
@@ -76,7 +74,7 @@ class Copies:
 
     def operation(self, node: Node, args: Any, kwargs: Any, result: Tensor) -> None:
         """The classes and the value of a cross-entropy give a constant guess's loss, at any size."""
-        if node.op in CLASS_LOSSES and len(args) > 1 and is_readable(args[1]) and not result.ndim:
+        if node.op in ops.CLASS_LOSSES and len(args) > 1 and is_readable(args[1]) and not result.ndim:
             self._made_left -= self._copy_some(node.inputs[1], args[1], min(self._made_left, _SMALL))
             self._copy(node.outputs[0], result)
 

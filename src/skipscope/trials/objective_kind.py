@@ -75,7 +75,7 @@ def kind_of(graph: Graph, *, acts: bool = False) -> ObjectiveKind:
 
 def _predicts_tokens(losses: LossGraph) -> bool:
     """Such a model may write samples as it trains, a token at a time, and is no agent."""
-    labels = (node.inputs[1] for node in _comparisons(losses) if node.op in ("cross_entropy", "nll_loss"))
+    labels = (node.inputs[1] for node in _comparisons(losses) if node.op in ops.CLASS_LOSSES)
     return any(each.dtype == torch.long and math.prod(each.shape) > losses.graph.inputs for each in labels)
 
 
@@ -91,7 +91,7 @@ def _only_pulls_together(losses: LossGraph) -> bool:
 def _has_labels_too(losses: LossGraph) -> bool:
     """Whether true classes train all of the network too, as in semi-supervised learning."""
     whole = _trained_matrices(losses.graph.loss_values)
-    pairs = (node.inputs[:2] for node in _comparisons(losses) if node.op in ("cross_entropy", "nll_loss"))
+    pairs = (node.inputs[:2] for node in _comparisons(losses) if node.op in ops.CLASS_LOSSES)
     return any(
         labels.dtype == torch.long
         and labels.varies

@@ -3,6 +3,7 @@
 import operator
 import weakref
 from collections.abc import Callable, Sequence
+from functools import cache
 from threading import get_ident
 from types import FrameType
 from typing import Any, Protocol
@@ -17,6 +18,8 @@ from skipscope.capture.compiled import CompiledGraph
 from skipscope.capture.modules import parameters_of
 from skipscope.errors import raise_if_from_signal
 from skipscope.replay.pass_collector import PassCollector
+
+_method = cache(operator.attrgetter)
 
 
 class Listener(Protocol):
@@ -43,8 +46,6 @@ class Listener(Protocol):
     def unscaled(self) -> None: ...
     def scaler_updated(self) -> None: ...
     def clipped(self, weights: Sequence[Any], limit: Any, norm: Any) -> None: ...
-    def loaded(self, module: nn.Module, state: Any, keys: Any) -> None: ...
-    def optimizer_loaded(self, optimizer: Optimizer) -> None: ...
     def before_direct_use(self, model: nn.Module) -> None: ...
     def before_backward(self, tensors: Any, gradient: Any) -> None: ...
     def before_grad(self, outputs: Any, gradient: Any, inputs: Any) -> bool:
@@ -110,7 +111,7 @@ class Interception:
         return any(map(operator.call, self._capture_tests.values()))
 
     def tell_now(self, event: str, *arguments: Any) -> bool:
-        """Whether the listener was told, and has not declined."""
+        """Whether the listener was told, and has not declined. The event may name a part of it, by a dot."""
         if self.is_busy or self._owner != get_ident() or is_synchronized():
             return False
         self.is_busy = True
@@ -122,7 +123,7 @@ class Interception:
                     return self._only_count(event, arguments)
                 if event == "before_step" and self.has_inner_backward:
                     self._find_driver()
-                return getattr(self.listener, event)(*arguments) is not False
+                return _method(event)(self.listener)(*arguments) is not False
         except Exception as error:
             raise_if_from_signal(error)
             self._has_failed = True

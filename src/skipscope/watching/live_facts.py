@@ -14,8 +14,7 @@ from skipscope.graph import Graph, Node, Value, ops
 from skipscope.graph.nodes import LOSS, ancestors
 from skipscope.graph.topology import is_gate
 from skipscope.graph.trained import is_trained
-from skipscope.measurement.loss import IGNORED
-from skipscope.replay.copies import CLASS_LOSSES
+from skipscope.measurement.loss import ignored_label
 from skipscope.replay.layer_probe import LayerProbe
 from skipscope.replay.replica_setup import ReplicaSetup
 from skipscope.results import Profile
@@ -99,7 +98,7 @@ def entropy_of_classes(copy: ReplicaSetup, loss: float) -> float | None:
 
 def _only_class_loss(loss: Value) -> Node | None:
     """Through scalings by numbers that do not depend on the weights."""
-    while (node := loss.node) and node.op not in CLASS_LOSSES:
+    while (node := loss.node) and node.op not in ops.CLASS_LOSSES:
         learned = [each for each in node.inputs if each.is_learned]
         if len(learned) != 1 or learned[0].shape or node.op not in ops.COPIES | {"mul", "div", "mean", "sum"}:
             return None
@@ -111,5 +110,5 @@ def _classes(node: Node) -> torch.Tensor | None:
     labels = node.inputs[1].tensor
     if labels is None or labels.is_floating_point() or labels.shape != node.inputs[1].shape:
         return None
-    kept = labels[labels != node.kwargs.get("ignore_index", IGNORED)]
+    kept = labels[labels != ignored_label(node)]
     return kept if len(kept) else None

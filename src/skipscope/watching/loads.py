@@ -28,7 +28,6 @@ class _Load:
         self._is_flat = all(isinstance(state[each], Tensor) for each in keys.unexpected_keys)
         weights, missing = _weights_of(module), set(keys.missing_keys)
         self._missing = [name for name in weights if name in missing]
-        self.filled = {id(each) for name, each in weights.items() if name not in missing}
         self._renamed = _renamed(self._missing, weights, state, keys.unexpected_keys)
         matrices = [name for name, each in weights.items() if name not in missing and _is_matrix(each)]
         chosen = matrices[:: max(len(matrices) // _SAMPLED, 1)] if samples else ()
@@ -43,8 +42,9 @@ class _Load:
     def is_open(self) -> bool:
         return bool(self._missing or self._corners) and self.module() is not None
 
-    def supersede(self, filled: set[int]) -> None:
-        """A later load has written the weights with these ids."""
+    def supersede(self, later: "_Load") -> None:
+        """Forget the weights that a later load has written."""
+        filled = {id(each) for name, each in later.weights.items() if name not in later._missing}
         kept = {name for name, each in self.weights.items() if id(each) not in filled}
         self._missing = [name for name in self._missing if name in kept]
         self._corners = {name: each for name, each in self._corners.items() if name in kept}
@@ -74,7 +74,7 @@ class Loads(list[_Load]):
         if self or keys.missing_keys or not has_trained:
             new = _Load(module, state, keys, samples=not has_trained)
             for each in self:
-                each.supersede(new.filled)
+                each.supersede(new)
             if new.is_open:
                 self._calls, self._known = 0, weakref.WeakSet()
             self[:] = [each for each in (*self, new) if each.is_open][-_MOST_LOADS:]

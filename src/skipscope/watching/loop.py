@@ -28,16 +28,15 @@ from skipscope.trials.training_setup import BatchId
 from skipscope.watching import non_finite
 from skipscope.watching.actions import Actions
 from skipscope.watching.announcer import Announcer
+from skipscope.watching.checkpoints import Checkpoints
 from skipscope.watching.finding_log import FindingLog
 from skipscope.watching.hand_updates import HandUpdate, HandUpdates
 from skipscope.watching.interception import Interception
-from skipscope.watching.loads import Loads
 from skipscope.watching.model_run import ModelRun
 from skipscope.watching.model_runs import ModelRuns
 from skipscope.watching.new_runs import NewRuns
 from skipscope.watching.optimizer_start import OptimizerStart
 from skipscope.watching.pending_passes import PendingPasses
-from skipscope.watching.resumes import Resumes
 from skipscope.watching.summary import Summary
 from skipscope.watching.unstepped import MANY_PASSES, Unstepped
 from skipscope.watching.weight_sample import put_gradient_sum, trained_by
@@ -85,7 +84,7 @@ class Loop:
         on_direct_use = partial(self.interception.tell_now, "before_direct_use")
         self.collector: PassCollector = PassCollector(self._buffer, self._recorder, listens, on_direct_use)
         self._hand = HandUpdates(self._buffer, self._restart)
-        self._passes, self._loads, self._resumes = PendingPasses(), Loads(), Resumes()
+        self._passes, self.checkpoints = PendingPasses(), Checkpoints(self.runs, self.log)
         self._scaled: tuple[Tensor, Tensor] | None = None
 
     @property
@@ -102,8 +101,7 @@ class Loop:
             self._take_hand_steps()
         if (latest := self.runs.latest) and latest.is_abandoned and latest in self.runs.active:
             self._retire_unless_called(latest, module)
-        if self._loads:
-            self._judge_loads(module)
+        self.checkpoints.before_call(module)
         self.collector.before_call(module, args, kwargs)
         if self.runs.latest:
             self.runs.latest.called(module, args, kwargs)
@@ -317,23 +315,6 @@ class Loop:
         cause, network = isolated(lambda: non_finite.explain(current, BatchId(0, position), copy(), {}))
         self.log.observe("run", cause, 0, network)
 
-    # Checkpoints
-
-    def loaded(self, module: nn.Module, state: Any, keys: Any) -> None:
-        with self.log.guarded("A load was not followed"):
-            self._loads.loaded(module, state, keys, has_trained=bool(self.runs.steps))
-
-    def _judge_loads(self, module: nn.Module) -> None:
-        """A run that has not begun takes over the findings."""
-        with self.log.guarded("A load was not checked"):
-            for fact in self._loads.called(module):
-                run = self.runs.of([module])
-                (run or self).log.observe("run", fact, run.steps if run else 0)
-
-    def optimizer_loaded(self, optimizer: Optimizer) -> None:
-        with self.log.guarded("A load was not followed"):
-            self._resumes.loaded(optimizer, has_stepped=optimizer in self.runs.owners)
-
     # Steps
 
     def optimizer_built(self, optimizer: Optimizer) -> None:
@@ -342,8 +323,7 @@ class Loop:
     def before_step(self, optimizer: Optimizer) -> None:
         if not self.runs.begin_step(optimizer, partial(OptimizerStart, buffer=self._buffer)):
             return
-        if replaced := self._resumes.before_step(optimizer, self.runs.lines.get(optimizer)):
-            (self.runs.owners.get(optimizer) or self).log.observe("run", replaced, 0)
+        self.checkpoints.before_step(optimizer)
         if self._passes and (run := self.runs.owners.get(optimizer)) and run.gradients:
             run.gradients.before_step()
 
@@ -365,9 +345,7 @@ class Loop:
             self._assign(optimizer, passes)
         if (run := self.runs.owners.get(optimizer)) is None:
             return
-        if self._resumes.waiting:
-            with run.log.guarded("The resumed schedule was not checked"):
-                run.log.observe("run", self._resumes.after_step(optimizer), run.steps)
+        self.checkpoints.after_step(optimizer, run)
         if self._has_starting_run or not run.steps:
             run.optimizer_stepped(optimizer)
         if not passes:  # it shares the step of the optimiser before it

@@ -26,7 +26,7 @@ from skipscope.replay.pass_recorder import Evaluation, PassRecorder
 from skipscope.replay.recording import Recording
 from skipscope.results.records import Sample
 from skipscope.results.reports import WatchedModel
-from skipscope.trials.loss_curve import LEAD, has_fallen, still_falls
+from skipscope.trials.loss_curve import LEAD
 from skipscope.trials.step_sizes import STRIDE
 from skipscope.watching.clips import Clips
 from skipscope.watching.divergence import Divergence
@@ -36,6 +36,7 @@ from skipscope.watching.layer_samples import LayerSamples, SampledPass
 from skipscope.watching.loop_collectors import Gradients, Motion, Rates
 from skipscope.watching.modes import Modes
 from skipscope.watching.optimizer_start import OptimizerStart
+from skipscope.watching.run_progress import RunProgress
 from skipscope.watching.setup_judge import Look, SetupJudge
 from skipscope.watching.startup_check import LOOKS, StartupCheck
 from skipscope.watching.summary import Summary
@@ -43,8 +44,6 @@ from skipscope.watching.weight_sample import StepSizes, WeightSample, put_gradie
 
 _NOT_SAMPLED = "The layers could not be sampled"
 _LONG_PAUSE = 20
-_CLEAR_FALL = 0.3
-"""A run whose loss has lost this fraction learns, whether or not the loss could be checked."""
 
 
 class ModelRun:
@@ -63,7 +62,6 @@ class ModelRun:
         self.log, self.steps, self.judged, buffer = log, 0, 0, recorder.buffer
         log.locator = Locator()
         self.has_layers = any(each.numel() > 1 for each in first.weights)
-        """False for bare scalars, whose set-up needs no check."""
         self.has_loss = True
         """False for a stage of a pipeline that is given the gradient of its outputs."""
         self._is_side_loss = not first.shows_calls and any(map(recorder.was_called, first.modes))
@@ -80,6 +78,7 @@ class ModelRun:
         self.history, self.divergence, self._clips = History(), Divergence(), Clips()
         self.setup = SetupJudge(buffer, log, lambda: others(self) | self.objective.partners_weights)
         self.objective = self.setup.objective
+        self.progress = RunProgress(self.setup, self.history, self.divergence, self.has_layers)
         self.setup.why_unrecorded = lambda: recorder.error
         self.gradients: Gradients | None = Gradients()
         self._recorder, self._buffer, self._on_samples = recorder, buffer, on_samples
@@ -122,57 +121,9 @@ class ModelRun:
     @property
     def is_auxiliary(self) -> bool:
         """Whether it only serves other models, so that their progress is its own."""
-        return (self._is_side_loss and self.alternates and self.has_fallen) or not (
+        return (self._is_side_loss and self.alternates and self.progress.has_fallen) or not (
             self.has_loss and self.has_layers
         )
-
-    @property
-    def is_checked(self) -> bool:
-        return self.setup.found.has_checked_optimizer or self.can_tell
-
-    @property
-    def can_tell(self) -> bool:
-        """Whether enough is known to call it healthy."""
-        found = self.setup.found
-        if found.learns or ((bool(found.checked) or not self.has_layers) and self.has_progressed):
-            return True
-        return not self.can_judge_progress and (found.has_checked_optimizer or not self.has_layers)
-
-    @property
-    def has_progressed(self) -> bool:
-        found, kind = self.setup.found, self.objective.kind
-        if not kind.must_fall:
-            return False
-        if found.constant_loss is not None:
-            return found.learns or self._beats_constant()
-        if found.any_fall_is_progress:
-            return found.learns or self.has_fallen
-        least = LEAD if still_falls(self._mean_losses) else _CLEAR_FALL
-        return found.learns or self.has_lost(least)
-
-    def has_lost(self, fraction: float = _CLEAR_FALL) -> bool:
-        """Of its first loss."""
-        loss = self.divergence.loss
-        return loss.smoothed < loss.first - fraction * abs(loss.first)
-
-    @property
-    def has_fallen(self) -> bool:
-        return has_fallen(self._mean_losses)
-
-    @property
-    def _mean_losses(self) -> list[float]:
-        return [mean for _, mean, _ in self.history.losses]
-
-    def _beats_constant(self, lead: float = LEAD) -> bool:
-        constant = self.setup.found.constant_loss
-        return constant is not None and self.divergence.loss.smoothed < constant - lead * abs(constant)
-
-    @property
-    def can_judge_progress(self) -> bool:
-        """A loss that has no floor may be a likelihood, which falls, or only a means to a gradient."""
-        found, kind = self.setup.found, self.objective.kind
-        has_no_floor = kind.must_beat_constant and found.has_checked_loss and found.constant_loss is None
-        return kind.must_fall and (self.has_progressed or not (has_no_floor or not self.has_layers))
 
     @property
     def is_starting(self) -> bool:
@@ -365,7 +316,7 @@ class ModelRun:
             self._wants_sample, self._next_early_sample = True, step + self._every
         if (layers or step % self._every == 0) and math.isfinite(loss):
             self._add_samples(layers)
-            if step > LOOKS[1] and self._beats_constant(2 * LEAD if step > LOOKS[-1] else 1 / 2):
+            if step > LOOKS[1] and self.progress.beats_constant(2 * LEAD if step > LOOKS[-1] else 1 / 2):
                 self.log.overrule_forecasts(step, "at_risk", "failing")
         self.log.regrade(self.divergence.recovery)
         self.judged += 1
@@ -392,29 +343,28 @@ class ModelRun:
         if samples := samples + [Sample(step=step, layer=name, update=size) for name, size in self._updates]:
             self.history.add_samples(samples)
             trends = self.divergence.after_samples(
-                samples, self.objective.kind, beats_constant=self._beats_constant()
+                samples, self.objective.kind, beats_constant=self.progress.beats_constant()
             )
             self.divergence.layers_have_failed = self.log.warn(trends, step)
             self._on_samples(self, step, samples)
 
     def summary(self) -> Summary:
-        findings, found = self.log.findings, self.setup.found
+        findings, found, progress = self.log.findings, self.setup.found, self.progress
         model = WatchedModel(
             name=self.log.model,
             steps=self.steps,
-            verdict=verdict_of(findings, can_tell=self.has_loss and self.can_tell),
+            verdict=verdict_of(findings, can_tell=self.has_loss and progress.can_tell),
             is_auxiliary=self.is_auxiliary,
             losses=self.history.losses if self.has_loss else (),
             constant_loss=found.constant_loss,
             objective=self.objective.kind.value,
-            is_progress_judged=self.can_judge_progress,
+            is_progress_judged=progress.can_be_judged,
             samples=self.history.samples,
             findings=findings,
         )
-        unchecked = (*(() if self.has_progressed else found.doubts), *self.log.unchecked)
-        return Summary(
-            (model,), (), self.setup.checked, unchecked, not (self.is_checked or self.is_auxiliary)
-        )
+        unchecked = (*(() if progress.is_shown else found.doubts), *self.log.unchecked)
+        is_checked = found.has_checked_optimizer or progress.can_tell or self.is_auxiliary
+        return Summary((model,), (), self.setup.checked, unchecked, not is_checked)
 
 
 def _weights_in(

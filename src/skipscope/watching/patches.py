@@ -238,7 +238,7 @@ class Patches:
         def load(module: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
             keys = original(module, state_dict, *args, **kwargs)
             if not is_dynamo_compiling():
-                self._tell("loaded", module, state_dict, keys)
+                self._tell("checkpoints.loaded", module, state_dict, keys)
             return keys
 
         return load
@@ -246,7 +246,7 @@ class Patches:
     def _load_optimizer(self, original: Function) -> Function:
         def load(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
             original(optimizer, *args, **kwargs)
-            self._tell("optimizer_loaded", optimizer)
+            self._tell("checkpoints.optimizer_loaded", optimizer)
 
         return load
 

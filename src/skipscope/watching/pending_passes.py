@@ -15,14 +15,14 @@ class PendingPasses(list[BackwardPass]):
         super().__init__()
         self.left_over: list[BackwardPass] = []
         """Those of other models, which the latest step has left for their own optimisers."""
-        self.early_clips: list[Clip] = []
+        self._early_clip: Clip | None = None
         """The latest of those that no pass or step has followed."""
         self.lost_batches = 0
         """The batches whose gradients were cleared since the last step."""
 
     def add(self, current: BackwardPass) -> None:
-        if self.early_clips:
-            current.clips, self.early_clips = self.early_clips, []
+        if self._early_clip:
+            current.clips, self._early_clip = [self._early_clip], None
         self.append(current)
 
     def clipped(self, limit: float, weight: Tensor, norm: Reading | None) -> None:
@@ -30,7 +30,7 @@ class PendingPasses(list[BackwardPass]):
         is_scaled = latest is not None and latest.scaled is not None and not latest.is_unscaled
         clip = Clip(running_line(), limit, id(weight), norm, is_scaled, is_early=latest is None)
         if latest is None:
-            self.early_clips = [clip]
+            self._early_clip = clip
         else:
             latest.clips.append(clip)
 
@@ -46,7 +46,7 @@ class PendingPasses(list[BackwardPass]):
         """Those for its step, and the lost batches. Several models may pass backward before any steps."""
         passes, lost_batches, self.lost_batches = [*self] or self.left_over, self.lost_batches, 0
         self.clear()
-        self.early_clips = []
+        self._early_clip = None
         if self.left_over or (passes[1:] and not passes[0].modes.keys() <= passes[-1].modes.keys()):
             trained = weights_of(optimizer)
             own = [each for each in passes if not each.modes or not trained.isdisjoint(map(id, each.weights))]

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -57,11 +57,14 @@ class Resumes:
                 line, type(optimizer), weights_of(optimizer), min(weights, key=Tensor.numel)
             )
 
-    def before_step(self, optimizer: Optimizer, built: Line | None) -> ReplacedOptimizer | None:
+    def before_step(
+        self, optimizer: Optimizer, lines: Mapping[Optimizer, Line | None]
+    ) -> ReplacedOptimizer | None:
+        """`lines` are those that have built the optimisers."""
         unused, self._unused = self._unused, None
         is_alike = unused and (type(optimizer), weights_of(optimizer)) == (unused.kind, unused.weights)
         if unused and is_alike and not optimizer.state:
-            return ReplacedOptimizer(unused.line, built)
+            return ReplacedOptimizer(unused.line, lines.get(optimizer))
         return None
 
     def after_step(self, optimizer: Optimizer) -> ResumedRate | None:

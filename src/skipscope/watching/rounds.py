@@ -27,8 +27,8 @@ class Rounds:
     def add(self, number: int, run: ModelRun) -> None:
         """Its start has been judged."""
         if run.has_rounds:
-            self._progress[run.design][number] = run.has_progressed
-            if run.has_progressed or run.has_lost():
+            self._progress[run.design][number] = run.progress.is_shown
+            if run.progress.is_shown or run.progress.has_lost():
                 self._waiting[run.design][number] = run.log
         if run.setup.found.starts_ahead or self._have_most_learned(run.design):
             for earlier, log in self._waiting.pop(run.design, {}).items():

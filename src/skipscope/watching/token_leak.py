@@ -10,10 +10,9 @@ from torch import Tensor
 
 from skipscope.diagnosis.collectors.leak import Dependence, SeenTargets, Targets, busiest_position, matches
 from skipscope.diagnosis.collectors.passes import has_changed
-from skipscope.graph import Value
+from skipscope.graph import Value, ops
 from skipscope.graph.layers import uses_batch_statistics, weight_layer
-from skipscope.measurement.loss import IGNORED
-from skipscope.replay.copies import CLASS_LOSSES
+from skipscope.measurement.loss import ignored_label
 from skipscope.replay.device_pass import DevicePass
 from skipscope.replay.recording import Parts
 from skipscope.trials.loss_graph import predictions_behind
@@ -41,13 +40,13 @@ def token_leak(parts: Parts, weights: Mapping[Value, Tensor]) -> SeenTargets | N
         moves, is_noisy = (has_changed(before[:, position], each[:, position]) for each in (after, again))
         if moves and not is_noisy:
             seen.append(Dependence.of(match, position, after.float() - before.float(), is_real=False))
-    has_one_head = sum(each.op in CLASS_LOSSES for each in parts.nodes) == 1
+    has_one_head = sum(each.op in ops.CLASS_LOSSES for each in parts.nodes) == 1
     return SeenTargets(tuple(seen), tuple(each.shift for each in matching if has_one_head))
 
 
 def _targets_and_features(parts: Parts) -> tuple[Targets, Value] | None:
     """The targets by example and position, if the loss takes one for each position but perhaps the last."""
-    node = next((each for each in parts.nodes if each.op in CLASS_LOSSES), None)
+    node = next((each for each in parts.nodes if each.op in ops.CLASS_LOSSES), None)
     heads = (
         [weight_layer(each.node) for each in predictions_behind(node.inputs[:1]) if each.node] if node else []
     )
@@ -57,7 +56,7 @@ def _targets_and_features(parts: Parts) -> tuple[Targets, Value] | None:
     if labels is None or labels.numel() not in (count * length, count * (length - 1)) or count != parts.count:
         return None
     labels = labels.reshape(count, -1)
-    return Targets(labels, labels != node.kwargs.get("ignore_index", IGNORED)), head.input
+    return Targets(labels, labels != ignored_label(node)), head.input
 
 
 def _other_tokens(present: Tensor, wanted: Tensor, tokens: Tensor) -> Tensor:

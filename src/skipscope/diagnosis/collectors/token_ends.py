@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from skipscope.capture import Batch
-from skipscope.graph import Graph
-from skipscope.measurement.loss import IGNORED
+from skipscope.graph import Graph, ops
+from skipscope.measurement.loss import IGNORED, ignored_label
 
 _MOST_BATCHES, _FEWEST_TARGETS = 32, 2
 
@@ -35,8 +35,8 @@ class TokenEnds:
 
     @classmethod
     def of(cls, graph: Graph) -> "TokenEnds":
-        losses = (each for each in graph.recorded if each.op in ("cross_entropy", "nll_loss"))
-        return cls(next((each.kwargs.get("ignore_index", IGNORED) for each in losses), IGNORED))
+        losses = (each for each in graph.recorded if each.op in ops.CLASS_LOSSES)
+        return cls(next(map(ignored_label, losses), IGNORED))
 
     def add(self, batch: Batch) -> None:
         self._seen += 1
