@@ -1,6 +1,7 @@
 """The output's form does not suit the loss.
 
 - A loss that takes logits, such as `cross_entropy`, is given the result of a softmax, a sigmoid or a tanh.
+  Two classes of even size may still be learned through a tanh.
 - A loss that takes log-probabilities, such as `nll_loss` or `kl_div`, is given logits or probabilities.
 - A loss that takes probabilities is given logits that were only clamped.
 - An overlap, such as Dice's, is computed from logits.
@@ -150,7 +151,7 @@ _TAKE_LOG_PROBABILITIES = {"nll_loss", "kl_div", "ctc_loss"}
 _TAKE_PROBABILITIES = {"log", "binary_cross_entropy"}
 _LINEAR = ops.MOVES | {"add", "sub", "rsub", "mul", "neg", "mean", "sum", "div", "take_along_dim"}
 
-_OFTEN = 0.1
+_OFTEN, _FEWEST_LABELS = 0.1, 16
 _HIGH_FLOOR = 0.25
 """With perfect logits, a sound loss falls well below this fraction of a uniform guess's."""
 _CANCELLED = 1e-3
@@ -207,7 +208,7 @@ def not_log_probabilities(losses: LossGraph, network: Network) -> Fault | None:
 
 @_rule
 @torch.no_grad()
-def squashed_twice(losses: LossGraph, network: Network) -> Fault | None:
+def squashed_twice(losses: LossGraph, network: Network, batch: Batch) -> Fault | None:
     """Numbers that can never be far apart are taken for logits, so the loss can never be small."""
     for node in losses.nodes if losses.data else ():
         value = node.inputs[0] if node.op in _TAKE_LOGITS else None
@@ -219,8 +220,15 @@ def squashed_twice(losses: LossGraph, network: Network) -> Fault | None:
         if low is None or (node.op == "exp" and low):  # a logarithm of a variance is often bounded
             continue
         uniform = min(float(losses()), math.log(losses.classes + 1))
-        if uniform > 0 and (floor := losses.floor()) > _HIGH_FLOOR * uniform:
-            return SQUASHED.at(network.last_row, _unmoved(value).node, node, node=node, low=low, floor=floor)
+        if uniform <= 0:
+            continue
+        floor = losses.floor()
+        fault = SQUASHED.at(network.last_row, _unmoved(value).node, node, node=node, low=low, floor=floor)
+        if floor > _HIGH_FLOOR * uniform:
+            return fault
+        # A tanh leaves two classes a low floor. That is still most of the loss if one of them is rare.
+        if node.op in ("cross_entropy", "log_softmax") and floor > _HIGH_FLOOR * uniform / 4:
+            return fault.with_harm(Harm.SUSPECT, floor < _HIGH_FLOOR * _entropy(losses, batch))
     return None
 
 
@@ -368,6 +376,14 @@ def linear(losses: LossGraph, network: Network, batch: Batch, kind: ObjectiveKin
         gradient is not None and gradient.numel() > 1 and gradient.any() and gradient.min() == gradient.max()
     )
     return BARE_DIFFERENCE.at(network.last_row, Part.LOSS) if is_uniform else None
+
+
+def _entropy(losses: LossGraph, batch: Batch) -> float:
+    """Of the batch's classes, which is a constant guess's loss. Infinite if there are too few to tell."""
+    labels = class_labels(losses, batch.labels)
+    if labels is None or len(labels := labels[labels >= 0]) < _FEWEST_LABELS:
+        return math.inf
+    return float(torch.special.entr(labels.cpu().unique(return_counts=True)[1] / len(labels)).sum())
 
 
 def _lower_bound(from_large_logits: Tensor) -> int | None:
