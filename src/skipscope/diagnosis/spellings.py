@@ -46,7 +46,7 @@ SPELLINGS: dict[Part, tuple[Matches, ...]] = {
     Part.SCHEDULER: (_calls_like("LR($|On)|schedule"),),
     Part.ZEROS: (_zeroes_weights,),
     Part.CONSTANT: (_fills_weights,),
-    Part.FREEZE: (_freezes_in_loop, _freezes),
+    Part.FREEZE: (_freezes_in_loop, _freezes, calls("LoraConfig"), calls("get_peft_model")),
     Part.CAST: (
         lambda tree: isinstance(tree, ast.Attribute) and tree.attr in ("half", "float16", "bfloat16"),
     ),

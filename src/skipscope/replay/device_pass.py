@@ -44,9 +44,8 @@ class DevicePass:
         """Up to `result`, or else as far as the signals fit the budget. None if that is not safe."""
         whole = Program.leading_to([result]) if result else parts.model
         nodes = [each for each in whole.nodes if each.outputs[0].is_learned]
-        nodes = nodes[
-            : max((index + 1 for index, each in enumerate(nodes) if each.outputs[0].batch), default=0)
-        ]
+        last = max((index + 1 for index, each in enumerate(nodes) if each.outputs[0].batch), default=0)
+        nodes = nodes if result and parts.count == 1 else nodes[:last]  # one example's axis is easily lost
         used = [weights.get(each) for each in whole.constants if each.parameter]
         devices = {each.device if each is not None and is_readable(each) else None for each in used}
         is_missing = any(each.tensor is None for each in whole.inputs if not each.parameter)

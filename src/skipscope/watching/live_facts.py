@@ -1,11 +1,14 @@
 """The facts about a model that has no replica to run: what was measured in the user's own first pass."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from statistics import fmean
 
 import torch
 
+from skipscope.diagnosis.collectors.batches import BatchSearch
+from skipscope.diagnosis.collectors.frozen_rows import FrozenRows, untrained_rows
 from skipscope.diagnosis.collectors.measured_pass import RecordedLoss
 from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.passes import Objective
@@ -16,6 +19,7 @@ from skipscope.graph.topology import is_gate
 from skipscope.graph.trained import is_trained
 from skipscope.measurement.loss import ignored_label
 from skipscope.replay.layer_probe import LayerProbe
+from skipscope.replay.recording import Parts
 from skipscope.replay.replica_setup import ReplicaSetup
 from skipscope.results import Profile
 from skipscope.results.records import Layer
@@ -41,6 +45,12 @@ def live_facts(
     profile = Profile(layers=rows, model="", inputs=graph.inputs, loss=loss if graph.loss_values else None)
     network = Network(profile, graph, is_trained(graph))
     return Facts(setup, setup.batch, network, Objective.of(setup, graph), _recorded_loss(graph, loss))
+
+
+def live_frozen_rows(facts: Facts, parts: Parts, weights: Mapping[Value, torch.Tensor]) -> FrozenRows | None:
+    """The record has only a corner of each weight, so the rows are read from the user's own."""
+    named = {parts.path(value.parameter or ""): tensor for value, tensor in weights.items()}
+    return untrained_rows(facts[Network].graph, facts[BatchSearch], lambda each: named.get(each.parameter))
 
 
 def _scale_loss(graph: Graph, factor: float) -> None:

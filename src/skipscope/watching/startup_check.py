@@ -1,10 +1,10 @@
 """The checks of `diagnose`, on a run's first weights and batches. The run itself is the trial."""
 
 import math
-from collections.abc import Collection, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, median_low
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -13,6 +13,7 @@ from skipscope.diagnosis.collectors.leak import SeenTargets
 from skipscope.diagnosis.collectors.loop import Clipping
 from skipscope.diagnosis.collectors.measured_pass import measure
 from skipscope.diagnosis.collectors.network import Network
+from skipscope.diagnosis.collectors.packing import PackedMixing
 from skipscope.diagnosis.collectors.remedies import Remedies
 from skipscope.diagnosis.collectors.trial import FIRST_TRIAL
 from skipscope.diagnosis.coverage import has_checked_loss, has_checked_optimizer
@@ -22,7 +23,7 @@ from skipscope.graph import Value
 from skipscope.replay import LOG, budget
 from skipscope.replay.backward_pass import BackwardPass
 from skipscope.replay.layer_probe import LayerProbe
-from skipscope.replay.recording import Parts, Recording
+from skipscope.replay.recording import Recording
 from skipscope.replay.replica_setup import ReplicaSetup
 from skipscope.report.phrases import listed
 from skipscope.report.wording import worded_for
@@ -31,10 +32,12 @@ from skipscope.trials.loss_graph import LossGraph
 from skipscope.trials.objective_kind import ObjectiveKind
 from skipscope.trials.step_sizes import MeasuredStep
 from skipscope.trials.training_setup import TrainingSetup
-from skipscope.watching.live_facts import entropy_of_classes, live_facts
+from skipscope.watching.live_facts import entropy_of_classes, live_facts, live_frozen_rows
 from skipscope.watching.optimizer_start import Changes, OptimizerStart
 from skipscope.watching.run_as_trial import RunAsTrial
-from skipscope.watching.token_leak import token_leak
+from skipscope.watching.token_leak import packed_mixing, token_leak
+
+Fact = TypeVar("Fact")
 
 LOOKS = tuple(FIRST_TRIAL * 4**power for power in range(4))
 """After these steps, a run that has not yet clearly learned is judged again."""
@@ -95,6 +98,7 @@ class StartupCheck:
         self._has_penalty = self._knows_later_weights = False
         self._curve: LossCurve | None = None
         self._seen_targets: SeenTargets | None = None
+        self._packed_mixing: PackedMixing | None = None
         self._ignored = ignored
 
     @property
@@ -168,8 +172,11 @@ class StartupCheck:
             assert self.first_rows
             trial = replace(trial, later={}, curve=None, entropy=entropy_of_classes(copy, first.loss))
             facts = live_facts(copy, self._setup(copy, trial), self.first_rows, first.loss, first.scale)
-            self._seen_targets = self._seen_targets or _token_leak(copy.first, present.borrowed)
-            facts.add(self._seen_targets, self.clipping)
+            borrowed = copy.first, present.borrowed
+            self._seen_targets = self._seen_targets or _attempt(token_leak, *borrowed)
+            self._packed_mixing = self._packed_mixing or _attempt(packed_mixing, *borrowed)
+            rows = _attempt(live_frozen_rows, facts, *borrowed)
+            facts.add(self._seen_targets, self._packed_mixing, rows, self.clipping)
             self.examined = trial.examine(facts, self._ignored)
         assert self.examined
         self.copy, self._curve, self._has_penalty = copy, trial.curve, trial.has_penalty
@@ -289,9 +296,9 @@ class StartupCheck:
         return sentences
 
 
-def _token_leak(parts: Parts, weights: Mapping[Value, Tensor]) -> SeenTargets | None:
+def _attempt(probe: Callable[..., Fact | None], *arguments: object) -> Fact | None:
     try:
-        return token_leak(parts, weights)
+        return probe(*arguments)
     except Exception as error:  # the device may be out of memory, say
-        LOG.debug("The targets could not be checked for a leak.", exc_info=error)
+        LOG.debug("A probe of the model's own weights failed.", exc_info=error)
         return None

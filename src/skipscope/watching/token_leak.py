@@ -1,19 +1,23 @@
-"""Finds out whether a language model that has no replica can see its targets.
+"""Finds out whether a language model that has no replica can see its targets, or other examples.
 
 It reads the targets from the recorded cross-entropy, and compares what the head reads, so it needs no logits.
 """
 
 from collections.abc import Mapping
+from itertools import takewhile
 
 import torch
 from torch import Tensor
 
 from skipscope.diagnosis.collectors.leak import Dependence, SeenTargets, Targets, busiest_position, matches
+from skipscope.diagnosis.collectors.packing import PackedMixing, Packing
 from skipscope.diagnosis.collectors.passes import has_changed
 from skipscope.graph import Value, ops
 from skipscope.graph.layers import uses_batch_statistics, weight_layer
 from skipscope.measurement.loss import ignored_label
+from skipscope.replay import budget
 from skipscope.replay.device_pass import DevicePass
+from skipscope.replay.program import size_of
 from skipscope.replay.recording import Parts
 from skipscope.trials.loss_graph import predictions_behind
 
@@ -42,6 +46,24 @@ def token_leak(parts: Parts, weights: Mapping[Value, Tensor]) -> SeenTargets | N
             seen.append(Dependence.of(match, position, after.float() - before.float(), is_real=False))
     has_one_head = sum(each.op in ops.CLASS_LOSSES for each in parts.nodes) == 1
     return SeenTargets(tuple(seen), tuple(each.shift for each in matching if has_one_head))
+
+
+def packed_mixing(parts: Parts, weights: Mapping[Value, Tensor]) -> PackedMixing | None:
+    """The pass goes as far as one row's signals fit the budget. Call it in isolation."""
+    room = budget.DEVICE_SIGNAL * parts.count
+    nodes = takewhile(
+        lambda each: not each.outputs[0].weighted or size_of(each.outputs[0]) <= room, parts.model.nodes
+    )
+    found = Packing.find(
+        {each: each.tensor for each in parts.sources if each.tensor is not None}, list(nodes)
+    )
+    run = found and DevicePass.of(parts, weights, found.row + 1, found.features)
+    if not (found and run) or run.count <= found.row:
+        return None
+    data = run.data()
+    return found.mixing(
+        data[found.tokens], lambda given: run.run(run.prepared(data | {found.tokens: given}), weights)[0]
+    )
 
 
 def _targets_and_features(parts: Parts) -> tuple[Targets, Value] | None:

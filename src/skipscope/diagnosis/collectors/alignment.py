@@ -42,6 +42,8 @@ class Alignment:
 
 @collector
 def alignment(setup: TrainingSetup) -> Alignment | None:
+    if _dense_pair(setup.batch) is None:
+        return None
     with fork_rng(), closing(_examples(setup)) as examples:
         found = list(islice(examples, _MOST_EXAMPLES))
     if len(found) < _FEWEST_EXAMPLES:
@@ -81,8 +83,10 @@ def _examples(setup: TrainingSetup) -> Generator[tuple[Tensor, Tensor, bool], No
 def _dense_pair(batch: Batch) -> tuple[Tensor, Tensor] | None:
     """As (examples, channels, *sides). None if a further input might tell the model how the target lies."""
     targets = batch.target_tensors or batch.tensors[1:2]
+    if not targets or not batch.tensors or batch.listed or batch.axis:
+        return None
     image, *others = batch.tensors
-    if batch.listed or batch.axis or image.ndim not in (4, 5) or not _is_plain(image):
+    if image.ndim not in (4, 5) or not _is_plain(image):
         return None
     if not all(batch.is_mask(each) or any(each is target for target in targets) for each in others):
         return None
