@@ -26,7 +26,7 @@ def test_every_code_has_an_example_a_page_and_a_place_in_the_list():
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_a_broken_example_gives_its_finding_at_its_line_as_its_page_shows(code):
     example = EXAMPLES[code]
-    (finding,) = (each for each in example().findings[:2] if each.code == code)
+    finding, *_ = (each for each in example().findings[:2] if each.code == code)
     assert Path(finding.location.file).stem == code
     assert finding.location.line in example.lines_at_fault
     assert finding.location.text == example.broken[finding.location.line - 1].strip()

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from skipscope._utils import _torch
+from skipscope._utils.wrapping import wrapped
 
 
 class Writes(_torch.DispatchMode):
@@ -240,3 +241,23 @@ def test_a_transform_is_seen():
     seen = []
     torch.vmap(lambda each: seen.append(_torch.is_transformed()) or each)(torch.ones(2))
     assert seen == [True] and not _torch.is_transformed()
+
+
+def test_a_worker_makes_its_batches_in_the_function_that_is_wrapped():
+    with wrapped(*_torch.batch_fetching(), lambda _: lambda *_: "seen"):
+        assert list(torch.utils.data.DataLoader([0])) == ["seen"]
+
+
+def test_a_process_group_shows_its_store_its_collectives_and_whether_a_wrapper_has_averaged(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        wrapper = nn.parallel.DistributedDataParallel(nn.Linear(2, 1))
+        for model, is_wrapper in (wrapper.module, False), (wrapper, True):
+            before = _torch.collectives_so_far()
+            for _ in range(3):
+                model(torch.ones(1, 2)).backward()
+            assert _torch.has_averaged(wrapper) == (_torch.collectives_so_far() > before) == is_wrapper
+        assert not _torch.default_store().check(["absent"])
+    finally:
+        torch.distributed.destroy_process_group()

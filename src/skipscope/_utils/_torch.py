@@ -26,6 +26,7 @@ from torch.utils._python_dispatch import (
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.data import DataLoader
+from torch.utils.data._utils.fetch import _MapDatasetFetcher
 from torch.utils.data.dataloader import _BaseDataLoaderIter as LoaderIterator
 
 from skipscope._utils.global_state import is_isolated
@@ -277,6 +278,32 @@ def local_part(tensor: Tensor) -> Tensor:
 def new_iterator(loader: DataLoader[Any]) -> LoaderIterator:
     """One with workers of its own, even where the loader keeps a single iterator for all its epochs."""
     return loader._get_iterator()
+
+
+def batch_fetching() -> tuple[Any, str]:
+    """The owner and the name of the function by which a worker makes a batch of a map-style data set."""
+    return _MapDatasetFetcher, "fetch"
+
+
+def default_store() -> Any:
+    """The table of keys and values through which the ranks have found each other."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def collectives_so_far() -> int | None:
+    """Of all process groups. None if one of them does not count its own."""
+    groups: Iterable[Any] = torch.distributed.distributed_c10d._world.pg_map
+    try:
+        return sum(each._get_sequence_number_for_group() for each in groups)
+    except RuntimeError:
+        return None
+
+
+def has_averaged(wrapper: nn.parallel.DistributedDataParallel) -> bool | None:
+    """Whether any pass has been set up for that. None if a hook or the compiler has the task."""
+    if wrapper._comm_hooks or getattr(wrapper, "_use_python_reducer", False):
+        return None
+    return bool(wrapper._get_ddp_logging_data().get("iteration"))
 
 
 def custom_function_of(tensor: Tensor) -> type | None:

@@ -161,8 +161,10 @@ def in_a_run(
     for each in later:  # it knows its step, but says less if it is about the network and names no layer
         says_less = each.code in unique and each.subject == "network" and not each.layer
         unique[each.code] = replace(unique[each.code], step=each.step) if says_less else each
-    in_loop = {each.code for each in loop}
-    return by_severity([*loop, *(each for each in unique.values() if each.code not in in_loop)])
+    hidden = {each.code for each in loop}.union(
+        *(checks()[each.code].explains for each in later if is_mistake(each) and each.severity != "note")
+    )
+    return by_severity([*loop, *(each for each in unique.values() if each.code not in hidden)])
 
 
 def is_mild_last_resort(found: Finding) -> bool:

@@ -13,6 +13,7 @@ from skipscope.capture.modules import parameters_of
 from skipscope.graph.nodes import Line
 from skipscope.measurement.angles import as_real
 from skipscope.replay.device_buffer import Reading, own_numbers
+from skipscope.replay.examples import Examples
 from skipscope.replay.recording import Recording
 
 _LEAST_SCALE = 2**-12
@@ -63,6 +64,10 @@ class BackwardPass:
     outputs: list[Glimpse] = field(default_factory=list)
     targets: list[Glimpse] = field(default_factory=list)
     """Whatever the loss read beside the outputs."""
+    examples: Examples | None = None
+    labels: Examples | None = None
+    """Of the first model's main input, and of the first of the `targets` that has as many."""
+    has_one_input: bool = False
     losses: list[Reading | float] = field(default_factory=list)
     """Without a GradScaler's factor."""
     scaled: Reading | None = None

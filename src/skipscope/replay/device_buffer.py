@@ -13,6 +13,7 @@ from skipscope._utils._torch import local_part
 
 ALIGNMENT, _MOST_VIEWS = 16, 2048
 _STRIDED, _SCALAR = torch.strided, torch.Size()
+_IN_NUMPY = {torch.float32: np.float32, torch.int64: np.int64}
 RUN = 16
 """The number of neighbouring entries in a run of a sample."""
 
@@ -34,11 +35,11 @@ class Reading:
     def array(self) -> NDArray[Any]:
         """Its entries in one row. This costs less than `tensor`."""
         start, shape, dtype = self._place
-        if dtype != torch.float32:
+        if dtype not in _IN_NUMPY:
             return self.tensor.double().numpy().ravel()
         if len(self._block) == 1:
             self._block.append(self._block[0].numpy())
-        return np.frombuffer(self._block[1], np.float32, shape.numel(), start)
+        return np.frombuffer(self._block[1], _IN_NUMPY[dtype], shape.numel(), start)
 
     def __float__(self) -> float:
         return float(self.array[0])

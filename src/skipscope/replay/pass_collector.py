@@ -16,6 +16,7 @@ from skipscope.replay import budget
 from skipscope.replay.backward_pass import BackwardPass, Glimpse
 from skipscope.replay.device_buffer import DeviceBuffer, is_plain, own_numbers
 from skipscope.replay.direct_use import DirectUse, split_off_loss
+from skipscope.replay.examples import main_input, put_examples
 from skipscope.replay.loss_inputs import LossInputs
 from skipscope.replay.pass_recorder import PassRecorder
 from skipscope.replay.weight_holders import BareWeights, has_layers, leaves_of, trainable_ids
@@ -41,7 +42,12 @@ class PassCollector:
         self.inside: PassiveRecorder | None = None
         """The recorder that is to be told of the modules inside the running model."""
         self._statistics, self._pass = statistics, BackwardPass()
-        self._loss_inputs = LossInputs(lambda tensor: self._glimpse(tensor, self._pass.targets), listens)
+        self._loss_inputs = LossInputs(self._note_target, listens)
+        self.comparison: TorchFunctionMode | None = None
+        """It follows an evaluation, between the calls of its models."""
+        self.samples_examples = True
+        self._examples: list[Tensor | None] = []
+        """The main input of the pass, and then its targets."""
         self._modes: tuple[TorchFunctionMode, ...] = ()
         self._is_in_call = self._is_paused = self._is_stopped = self._has_gradients = self._is_recorded = (
             False
@@ -99,8 +105,12 @@ class PassCollector:
             current = self._pass
             if self._first_call is None:
                 self._first_call = creation_number()
+            given = _tensors((*args, *kwargs.values()))
+            if self.samples_examples and next(iter(current.modes), module) is module:  # earlier ones evaluate
+                self._examples = [main_input(module, args, kwargs)]
+            current.has_one_input = len(given) == 1 and all(each is module for each in current.modes)
             current.modes[module] = module.training
-            for each in _tensors((*args, *kwargs.values())):
+            for each in given:
                 if each.is_leaf and not isinstance(each, nn.Parameter):
                     current.count = current.count or (len(each) if each.ndim and not each.is_nested else 0)
                     current.wants_input_gradient |= each.requires_grad
@@ -123,6 +133,10 @@ class PassCollector:
     def end_pass(self, losses: Sequence[Tensor], scaled: Tensor | None, gradient: Any = None) -> BackwardPass:
         """`gradient` is the one that the backward pass is given for the first of the `losses`."""
         current, self._pass, self._awaits_loss = self._pass, BackwardPass(), False
+        if self._examples:
+            (inputs, labels, *_), self._examples = [*self._examples, None], []
+            current.examples = put_examples(inputs, self._statistics)
+            current.labels = put_examples(labels, self._statistics)
         self._loss_inputs.end_pass()
         self.recorder.origins.end_pass()
         is_single = len(losses) == 1 and losses[0].numel() == 1
@@ -249,6 +263,8 @@ class PassCollector:
             is_recording = self.recorder.keeps_passes or self.recorder.samples
             if self.awaits_direct_use and is_recording and not (self._is_in_call or self._pass.modes):
                 modes += (self.direct_use,)
+            if self.comparison and not self._is_in_call:
+                modes += (self.comparison,)
         self.inside = recorder if self._is_recorded and is_on else None
         if modes != self._modes and not self._is_in_mode:
             for each in self._modes:
@@ -256,6 +272,12 @@ class PassCollector:
             for each in modes:
                 set_function_mode(each, active=True)
             self._modes = modes
+
+    def _note_target(self, tensor: Tensor) -> None:
+        self._glimpse(tensor, self._pass.targets)
+        if len(self._examples) == 1 and (inputs := self._examples[0]) is not None:
+            is_alike = is_plain(tensor) and is_plain(inputs) and tensor.shape[:1] == inputs.shape[:1]
+            self._examples += [tensor] * is_alike
 
     def _glimpse(self, tensor: Tensor, kept: list[Glimpse], whole: Tensor | None = None) -> None:
         batches, size = self.batches, tensor.nbytes if is_plain(tensor) else 0

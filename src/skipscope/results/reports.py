@@ -264,6 +264,8 @@ class WatchedModel:
     """It has no loss of its own, as an early stage of a pipeline, or no layers, as a learned temperature."""
     losses: tuple[tuple[int, float, float], ...]
     """For each stretch of steps: its first step, its mean loss and its highest."""
+    validation_losses: tuple[tuple[int, float], ...] = ()
+    """For each evaluation on held-out examples: the number of steps before it, and its mean loss."""
     constant_loss: float | None = None
     """The loss of the best output that ignores the input."""
     objective: str | None = None

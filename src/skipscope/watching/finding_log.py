@@ -24,8 +24,8 @@ from skipscope.report.wording import worded_for
 from skipscope.results.records import Finding, Severity
 from skipscope.watching.announcer import Announcer
 
-Source = Literal["loop", "start", "run"]
-"""From causes to effects: the loop's mistakes, the set-up's faults, and what went wrong later."""
+Source = Literal["loop", "start", "data", "run"]
+"""From causes to effects: the loop's mistakes, the set-up's faults, the data's, and what came later."""
 _LONGEST_FAULT = 400
 """Some errors of PyTorch fill pages."""
 
@@ -48,8 +48,8 @@ class FindingLog:
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        loop, start, later = map(self._reported, self._found)
-        return in_a_run(loop, start, later, self._overruled)
+        loop, start, data, later = map(self._reported, self._found)
+        return in_a_run(loop, start, [*data, *later], self._overruled)
 
     def _reported(self, source: Source) -> list[Finding]:
         return [each for each in self._found[source].values() if each.code not in self.ignored]

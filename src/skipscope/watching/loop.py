@@ -28,7 +28,6 @@ from skipscope.trials.training_setup import BatchId
 from skipscope.watching import non_finite
 from skipscope.watching.actions import Actions
 from skipscope.watching.announcer import Announcer
-from skipscope.watching.checkpoints import Checkpoints
 from skipscope.watching.finding_log import FindingLog
 from skipscope.watching.hand_updates import HandUpdate, HandUpdates
 from skipscope.watching.interception import Interception
@@ -38,6 +37,7 @@ from skipscope.watching.new_runs import NewRuns
 from skipscope.watching.optimizer_start import OptimizerStart
 from skipscope.watching.pending_passes import PendingPasses
 from skipscope.watching.summary import Summary
+from skipscope.watching.surroundings import Surroundings
 from skipscope.watching.unstepped import MANY_PASSES, Unstepped
 from skipscope.watching.weight_sample import put_gradient_sum, trained_by
 
@@ -84,7 +84,8 @@ class Loop:
         on_direct_use = partial(self.interception.tell_now, "before_direct_use")
         self.collector: PassCollector = PassCollector(self._buffer, self._recorder, listens, on_direct_use)
         self._hand = HandUpdates(self._buffer, self._restart)
-        self._passes, self.checkpoints = PendingPasses(), Checkpoints(self.runs, self.log)
+        self._passes = PendingPasses()
+        self.surroundings = Surroundings(self.runs, self.log, self.collector, self._buffer, listens)
         self._scaled: tuple[Tensor, Tensor] | None = None
 
     @property
@@ -101,7 +102,7 @@ class Loop:
             self._take_hand_steps()
         if (latest := self.runs.latest) and latest.is_abandoned and latest in self.runs.active:
             self._retire_unless_called(latest, module)
-        self.checkpoints.before_call(module)
+        self.surroundings.before_call(module, args, kwargs)
         self.collector.before_call(module, args, kwargs)
         if self.runs.latest:
             self.runs.latest.called(module, args, kwargs)
@@ -110,6 +111,7 @@ class Loop:
         return True
 
     def after_call(self, args: tuple[Any, ...], result: Any) -> None:
+        self.surroundings.after_call(result)
         self.collector.after_call(args, result)
 
     def before_direct_use(self, model: nn.Module) -> None:
@@ -134,6 +136,7 @@ class Loop:
     def before_grad(self, outputs: Any, gradient: Any, inputs: Any) -> bool:
         """It is a backward pass if it is for the weights, unless another has left gradients on them."""
         given, called = _tensors_among(inputs), self.collector.called
+        self.surroundings.before_backward(is_for_inputs=True)
         if self._hand.pending:
             self._take_hand_steps()
         if self._has_inner_loop or not (given and all(each.is_leaf for each in given)):
@@ -158,6 +161,7 @@ class Loop:
         if gradient is not None:
             gradient = next(iter(_tensors_among(gradient)), None)
         current = self.collector.end_pass(losses, scaled, gradient)
+        self.surroundings.before_backward(is_for_inputs=current.wants_input_gradient)
         current.returns_gradients, self._passes.left_over = returns_gradients, []
         if current.record and compiles_backward():  # which would compile the hooks too
             self._recorder.first_rows.close()
@@ -323,7 +327,7 @@ class Loop:
     def before_step(self, optimizer: Optimizer) -> None:
         if not self.runs.begin_step(optimizer, partial(OptimizerStart, buffer=self._buffer)):
             return
-        self.checkpoints.before_step(optimizer)
+        self.surroundings.before_step(optimizer, self._passes)
         if self._passes and (run := self.runs.owners.get(optimizer)) and run.gradients:
             run.gradients.before_step()
 
@@ -345,7 +349,7 @@ class Loop:
             self._assign(optimizer, passes)
         if (run := self.runs.owners.get(optimizer)) is None:
             return
-        self.checkpoints.after_step(optimizer, run)
+        self.surroundings.checkpoints.after_step(optimizer, run)
         if self._has_starting_run or not run.steps:
             run.optimizer_stepped(optimizer)
         if not passes:  # it shares the step of the optimiser before it
@@ -359,11 +363,16 @@ class Loop:
         if passes[0].returns_gradients:  # none are added to those of the last step
             run.gradients = None
         has_other_models = is_starting and not all(map(run.trains_module, passes[-1].modes))
+        self.surroundings.end_evaluation()
         run.take_step(passes, lost_batches)
         for each in passes:  # which wait for the next read, while the loop may free the model
             each.modes, each.run = {}, self.runs.numbers[run]
         self.runs.stepped(run)
         self._read_device() if is_starting else self._count_unread(run)
+        self.surroundings.stepped(run)
+        self.collector.samples_examples = run.data.wants_examples(run.steps) or (
+            run.alternates and run.objective.kind.must_beat_constant
+        )
         if is_starting or self._recorder.keeps_passes or not self._unread_steps:
             self._review_runs()
             is_settled = run.gradients is None and optimizer not in self.runs.wrappers
@@ -470,8 +479,11 @@ class Loop:
             self._take_hand_steps()
             if last := self.collector.unfinished_pass():
                 self._buffer.then(partial(self._check_finite, last, len(self._passes), {}))
+            self.surroundings.end_evaluation()
             self._buffer.fetch()
             self._unstepped.judge()
+            if is_whole_run:
+                self.surroundings.judge_whole_run()
             for run in self.runs:
                 run.note_mode(run.modes.ended())
                 self.runs.finish(run, is_whole_run=is_whole_run)

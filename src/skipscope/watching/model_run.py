@@ -36,6 +36,7 @@ from skipscope.watching.layer_samples import LayerSamples, SampledPass
 from skipscope.watching.loop_collectors import Gradients, Motion, Rates
 from skipscope.watching.modes import Modes
 from skipscope.watching.optimizer_start import OptimizerStart
+from skipscope.watching.run_data import LossForm, RunData
 from skipscope.watching.run_progress import RunProgress
 from skipscope.watching.setup_judge import Look, SetupJudge
 from skipscope.watching.startup_check import LOOKS, StartupCheck
@@ -66,7 +67,7 @@ class ModelRun:
         """False for a stage of a pipeline that is given the gradient of its outputs."""
         self._is_side_loss = not first.shows_calls and any(map(recorder.was_called, first.modes))
         """It calls no module, and is for some weights of a model that the loop calls for another loss."""
-        self._shapes = tuple(each.shape for each in first.weights)
+        self.shapes = tuple(each.shape for each in first.weights)
         self.trains: list[frozenset[int]] = []
         """For each optimiser, the ids of its weights."""
         self.alternates = False
@@ -79,6 +80,7 @@ class ModelRun:
         self.setup = SetupJudge(buffer, log, lambda: others(self) | self.objective.partners_weights)
         self.objective = self.setup.objective
         self.progress = RunProgress(self.setup, self.history, self.divergence, self.has_layers)
+        self.data, self.trains_in_eval_mode = RunData(buffer, log, self.progress), False
         self.setup.why_unrecorded = lambda: recorder.error
         self.gradients: Gradients | None = Gradients()
         self._recorder, self._buffer, self._on_samples = recorder, buffer, on_samples
@@ -107,7 +109,7 @@ class ModelRun:
     def design(self) -> Hashable:
         """The same for copies of a model whose optimisers one line has built."""
         line = self.log.locator.lines.get(Part.OPTIMIZER)
-        return self._shapes, line and (line.file, line.number)
+        return self.shapes, line and (line.file, line.number)
 
     @property
     def modules(self) -> list[nn.Module]:
@@ -136,6 +138,7 @@ class ModelRun:
         if start is None:  # the weights may have been reset too, for another fold
             self._optimizers[self.trains.index(weights)] = reference
             self._buffer.then(self.divergence.restart)
+            self._buffer.then(self.data.restart)
             return
         self._optimizers.append(reference)
         self.trains.append(weights)
@@ -204,7 +207,7 @@ class ModelRun:
         self.note_mode(self.modes.stepped(lambda: passes[0].recording))
         self.steps += 1
         look = self.setup.prepare_look(self.steps)
-        in_eval_mode = self._in_eval_mode(passes[0].modes)
+        self.trains_in_eval_mode = in_eval_mode = self._in_eval_mode(passes[0].modes)
         self._buffer.then(partial(self._judge_step, passes, self._rates(), sizes, layers, look, in_eval_mode))
         if self.steps % STRIDE == 0:
             weights.arm()
@@ -266,6 +269,7 @@ class ModelRun:
         with self.log.guarded("The kind of objective was not found"):
             graphs = [each.cut(self._others(self)).graph()[0] for each in recordings]
             ascends = any(group.get("maximize") for each in self.optimizers for group in each.param_groups)
+            self.data.loss_form = LossForm.of(graphs[0])
             first = FirstStep(recordings, self.weights, -1 if ascends else 1)
             self.objective.learn(first, graphs, partial(self.log.observe, "loop", step=0))
 
@@ -319,6 +323,7 @@ class ModelRun:
             if step > LOOKS[1] and self.progress.beats_constant(2 * LEAD if step > LOOKS[-1] else 1 / 2):
                 self.log.overrule_forecasts(step, "at_risk", "failing")
         self.log.regrade(self.divergence.recovery)
+        self.data.trained(passes, step + 1)
         self.judged += 1
 
     def _judge_clips(self, passes: Sequence[BackwardPass], start: StartupCheck) -> None:
@@ -356,6 +361,7 @@ class ModelRun:
             verdict=verdict_of(findings, can_tell=self.has_loss and progress.can_tell),
             is_auxiliary=self.is_auxiliary,
             losses=self.history.losses if self.has_loss else (),
+            validation_losses=validation.losses if (validation := self.data.log.validation) else (),
             constant_loss=found.constant_loss,
             objective=self.objective.kind.value,
             is_progress_judged=progress.can_be_judged,

@@ -113,6 +113,7 @@ class ModelRuns(list[ModelRun]):
 
     def finish(self, run: ModelRun, *, is_whole_run: bool = False) -> None:
         run.setup.finish(is_whole_run=is_whole_run)
+        run.data.judge(is_final=is_whole_run)
         if run in self.active:
             self._rounds.add(self.numbers[run], run)
 

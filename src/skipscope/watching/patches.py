@@ -9,7 +9,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -18,12 +18,14 @@ from torch.amp import GradScaler
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.data import DataLoader
 
-from skipscope._utils._torch import compiler_entry_points, norm_clipping, skip_compiling
+from skipscope._utils._torch import LoaderIterator, compiler_entry_points, norm_clipping, skip_compiling
 from skipscope._utils.global_state import is_isolated, is_synchronized
 from skipscope._utils.wrapping import wrapped
 from skipscope.capture.compiled import CompiledGraph
 from skipscope.watching.interception import Interception
+from skipscope.watching.worker_draws import WorkerDraws
 
 Function = Callable[..., Any]
 
@@ -69,6 +71,10 @@ class Patches:
             (GradScaler, "update", self._update),
             (*norm_clipping(), self._clip),
             (nn.Module, "load_state_dict", self._load),
+            (nn.Module, "state_dict", self._save),
+            (DataLoader, "__init__", self._build_loader),
+            (DataLoader, "__iter__", self._begin_epoch),
+            (LoaderIterator, "__next__", self._next_batch),
             (Optimizer, "load_state_dict", self._load_optimizer),
             (torch.cuda.CUDAGraph, "replay", self._replay),
             (threading.Thread, "start", self._start_thread),
@@ -238,7 +244,7 @@ class Patches:
         def load(module: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
             keys = original(module, state_dict, *args, **kwargs)
             if not is_dynamo_compiling():
-                self._tell("checkpoints.loaded", module, state_dict, keys)
+                self._tell("surroundings.loaded", module, state_dict, keys)
             return keys
 
         return load
@@ -246,9 +252,48 @@ class Patches:
     def _load_optimizer(self, original: Function) -> Function:
         def load(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
             original(optimizer, *args, **kwargs)
-            self._tell("checkpoints.optimizer_loaded", optimizer)
+            self._tell("surroundings.checkpoints.optimizer_loaded", optimizer)
 
         return load
+
+    def _save(self, original: Function) -> Function:
+        def save(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if not (is_dynamo_compiling() or args or "destination" in kwargs):  # as an inner module is given
+                self._tell("surroundings.saved", module)
+            return original(module, *args, **kwargs)
+
+        return save
+
+    def _build_loader(self, original: Function) -> Function:
+        def build(loader: DataLoader[Any], /, *args: Any, **kwargs: Any) -> None:
+            original(loader, *args, **kwargs)
+            self._tell("surroundings.loaders.built", loader)
+
+        return build
+
+    def _begin_epoch(self, original: Function) -> Function:
+        def begin(loader: DataLoader[Any]) -> Any:
+            if is_dynamo_compiling() or not ((own := self._here.own) and own.listens()):
+                return original(loader)
+            draws = WorkerDraws(loader.num_workers) if loader.num_workers > 0 else None
+            with draws.installed() if draws else nullcontext():
+                iterator = original(loader)
+            own.tell("surroundings.began_epoch", loader, iterator, draws)
+            return iterator
+
+        return begin
+
+    def _next_batch(self, original: Function) -> Function:
+        def next_batch(iterator: LoaderIterator) -> Any:
+            if is_dynamo_compiling() or (own := self._here.own) is None:
+                return original(iterator)
+            if own.listener.collector.comparison:
+                own.tell("surroundings.asked_for_batch")
+            batch = original(iterator)
+            own.tell("surroundings.got_batch", iterator, batch)
+            return batch
+
+        return next_batch
 
     def _update(self, original: Function) -> Function:
         def update(scaler: GradScaler, *args: Any, **kwargs: Any) -> None:

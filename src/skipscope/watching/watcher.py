@@ -125,6 +125,8 @@ class Watch:
             self._others.close(runs_checks=not isinstance(error, KeyboardInterrupt))
             if not isinstance(error, KeyboardInterrupt):
                 self._loop.finish(is_whole_run=ended_well and not self._has_stopped)
+            if ended_well and not self._has_stopped and not self._summary().models:
+                self._loop.log.observe("loop", self._loop.surroundings.untrained, 0)
         except Exception as fault:
             self._loop.failed(fault)
         finally:

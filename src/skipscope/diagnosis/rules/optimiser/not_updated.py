@@ -4,17 +4,21 @@
 - Layers are not registered, as in a plain list, or are built in `forward`.
 - All weights are frozen, or a parameter group has a rate of 0.
 - None of the model's parameters acts on the inputs.
+- The output layer is frozen, as under LoRA, but its rows for some frequent targets are untrained: alike, at
+  the mean, near zero, or a fresh block at its end. Rows of a frozen embedding count if they are alike.
 
 Only `watch` sees these:
 
 - `backward()` or `step()` is never called, or not for one of several models.
 - The gradients are cleared before the step, or between batches that were to be accumulated.
 - The model's weights were replaced during the run.
+- A script builds an optimiser and uses its model, but ends without ever training it.
 """
 
 from collections.abc import Container
 
 from skipscope.diagnosis.check import Built, Check, Fault, Harm, Message, Part, Stage
+from skipscope.diagnosis.collectors.frozen_rows import FrozenRows
 from skipscope.diagnosis.collectors.loop import OFTEN, EmptySteps, GradientLog, Standstill, UnusedGradients
 from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.optimization import Optimization
@@ -25,6 +29,7 @@ from skipscope.diagnosis.collectors.parameters import (
     names_of,
     weights_among,
 )
+from skipscope.diagnosis.collectors.whole_run import NeverTrained
 from skipscope.graph import Value
 from skipscope.graph.nodes import LOSS, ancestors
 
@@ -61,10 +66,26 @@ IN_LOSS = Message(
     "The loss has a weight of its own, of shape {{ shape }}, that the optimiser does not hold.",
     "Give the optimiser the loss's parameters too, or freeze them.",
 )
+NEVER_TRAINED = Message(
+    Harm.FATAL,
+    "The script has ended after {{ calls|plural('call') }} of its model, but with no backward pass, and no "
+    "step of this optimiser.",
+    "Look at the condition under which the training runs, such as a warm-up whose counter never advances.",
+)
 RATE_ZERO = Message(
     Harm.DEFINITE,
     "A parameter group has a learning rate of 0, so {{ names|few }} never change.",
     "Give it a rate, or freeze these weights, which also saves time.",
+)
+FROZEN_ROWS = Message(
+    Harm.DEFINITE,
+    "{{ name }} is frozen, but its rows for {{ share|percent }} of the targets ({{ rows|few }}) are "
+    "untrained: {% if sign == 'alike' %}each is nearly the same as another row"
+    "{% elif sign == 'mean' %}they lie at the mean of all rows{% elif sign == 'zero' %}they are nearly zero"
+    "{% else %}they are fresh draws, unlike the rows before them{% endif %}. So the model can hardly learn "
+    "to {{ 'predict these tokens' if is_output else 'tell these tokens apart' }}.",
+    "Train the rows of new tokens, in both the embedding and the output layer. With peft, name those layers "
+    "in modules_to_save.",
 )
 CLEARED = Message(
     Harm.FATAL,
@@ -152,6 +173,13 @@ def at_rate_zero(optimization: Optimization, network: Network, path: GradientPat
 
 
 @CHECK.rule
+def rows_frozen(found: FrozenRows, network: Network) -> Fault:
+    values = {"sign": found.sign, "share": found.share, "is_output": found.is_output}
+    row, rows = network.row_near(found.weight), list(map(str, found.rows))
+    return FROZEN_ROWS.at(row, Part.FREEZE, Part.OPTIMIZER, name=found.weight.parameter, rows=rows, **values)
+
+
+@CHECK.rule
 def cleared_too_soon(log: GradientLog) -> Fault | None:
     if log.cleared >= OFTEN:
         return CLEARED.at(None, Part.ZERO_GRAD)
@@ -191,3 +219,8 @@ def _has_no_source(value: Value, held: Container[int]) -> bool:
             seen.add(step)
             pending += [each for each, _ in step.next_functions]
     return True
+
+
+@CHECK.rule
+def never_trained(found: NeverTrained) -> Fault:
+    return NEVER_TRAINED.at(None, found.line, calls=found.calls)
