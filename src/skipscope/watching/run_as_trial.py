@@ -58,6 +58,8 @@ class RunAsTrial:
     curve: LossCurve | None = None
     has_penalty: bool = False
     measured: Sequence[MeasuredStep] = ()
+    with_new_weights: float | None = None
+    """The relative improvement that new weights made in their short trial, at an earlier look."""
 
     def __post_init__(self) -> None:
         taken, length = (
@@ -113,6 +115,8 @@ class RunAsTrial:
             learns = may_be_excused and not result.learns and self._learns_what_it_can(start, end, result)
         if len(self.losses) > BUDGET and self.finite and result.score:
             result = replace(result, score=min(result.score, _MOST_ODDS))
+        if self._lags_behind_new_weights and (learns or not result.fails):
+            return replace(result, trial=replace(result.trial, verdict="at_risk"))
         if learns:
             return replace(result, trial=replace(result.trial, verdict="healthy"))
         if self.finite and self.curve and len(self.losses) > BUDGET and self.curve.takes_off:
@@ -121,6 +125,15 @@ class RunAsTrial:
             is_ahead = not start.get(Passes) and (result.relative_improvement or 0) > LEAD
             return replace(result, trial=replace(result.trial, verdict="healthy" if is_ahead else None))
         return result
+
+    @property
+    def _lags_behind_new_weights(self) -> bool:
+        """Whether it is still on its way to where those came in a few steps. One that has ended its fall may
+        have learned all that there is."""
+        if not (self.finite and self.curve and self.with_new_weights) or not still_falls(self.losses):
+            return False
+        reached = min(self.with_new_weights - FAINT_IMPROVEMENT, CLEAR_IMPROVEMENT)
+        return len(self.losses) > BUDGET and self.curve.relative_improvement() < reached
 
     def _learns_what_it_can(self, start: Facts, end: Callable[[], Facts], result: TrialResult) -> bool:
         """Noisy data let no run get far below a constant guess. Here, nothing else would hold it back.

@@ -99,6 +99,7 @@ class StartupCheck:
         self._curve: LossCurve | None = None
         self._seen_targets: SeenTargets | None = None
         self._packed_mixing: PackedMixing | None = None
+        self._with_new_weights: float | None = None
         self._ignored = ignored
 
     @property
@@ -180,6 +181,8 @@ class StartupCheck:
             self.examined = trial.examine(facts, self._ignored)
         assert self.examined
         self.copy, self._curve, self._has_penalty = copy, trial.curve, trial.has_penalty
+        if (cure := self.examined.remedies.cure) and cure.trial.new_weights and cure.learns:
+            self._with_new_weights = cure.relative_improvement
         is_mistaken = any(map(is_final, self.examined.faults))
         verdict, curve = self.examined.verdict, trial.curve
         is_clear = curve.is_clear and verdict == "healthy" if curve else verdict in ("healthy", None)
@@ -217,6 +220,7 @@ class StartupCheck:
             changes=[(names.get(id(copy.weights.get(key))), *pair) for key, pair in present.changes.items()],
             later=copy.with_numbers(present.weights),
             measured=self.measured,
+            with_new_weights=self._with_new_weights,
         )
 
     def _setup(self, copy: ReplicaSetup, trial: RunAsTrial) -> TrainingSetup:

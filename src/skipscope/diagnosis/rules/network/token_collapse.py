@@ -4,6 +4,7 @@
 - It is foretold to fall in the first steps of a post-norm language model whose norms will let next to
   nothing of a token through the skip connections. A skip that outweighs its branch, as in DeepNorm, prevents
   that, and a trial that learns overrules it.
+- A less deep post-norm model counts if its tokens draw together, its trial fails, and new weights cure that.
 """
 
 import math
@@ -12,11 +13,13 @@ import torch
 
 from skipscope.diagnosis.check import ADD_SKIP, NEW_WEIGHTS, Check, Fault, Harm, Message, Stage
 from skipscope.diagnosis.collectors.network import Network
+from skipscope.diagnosis.collectors.remedies import Remedies
 from skipscope.diagnosis.collectors.suspicion import Blame
 from skipscope.graph.layers import norm
 from skipscope.graph.merges import Merge
 from skipscope.graph.topology import indexing_before
 from skipscope.results.records import Fix, Layer
+from skipscope.trials.result import TrialResult
 
 CHECK = Check(
     __name__,
@@ -42,6 +45,14 @@ DEEP_POST_NORM = Message(
     "Put each norm inside its branch, as norm_first=True does, or use a low rate with a long warm-up.",
     (_PRE_NORM, Fix(kind="warmup")),
 )
+STALLED_POST_NORM = Message(
+    Harm.DEGREE,
+    "From {{ row|layer }} on, {{ norms }} norms lie on the trunk, after the skip connections. The angle "
+    "between the tokens falls from {{ start|degrees }} to {{ end|degrees }}, and the run is slow to start: "
+    "{{ trial|outcome }}. With new weights, {{ cure|outcome }}.",
+    "put each norm inside its branch, as norm_first=True does.",
+    (NEW_WEIGHTS, _PRE_NORM),
+)
 
 _FIRST_ROWS = 4
 """Tokens are furthest apart within this many rows, once their positions have been added."""
@@ -50,6 +61,8 @@ _COLLAPSED_ANGLE, _ERASED_ANGLE = math.radians(1), math.radians(0.05)
 """Where a fall is complete, in a fresh network and in a trained one."""
 _LEAST_CARRIED = 2e-5
 """BERT, which is routine to train, carries ten times as much. Twice its depth needs special care."""
+_LITTLE_CARRIED, _DRAWN_TOGETHER = 0.02, 0.75
+"""Six post-norm blocks carry less than the first. The second is a fraction of the first angle."""
 
 
 @CHECK.rule
@@ -72,8 +85,28 @@ def tokens_alike(network: Network, blame: Blame | None) -> Fault | None:
 @CHECK.rule
 def deep_post_norm(network: Network) -> Fault | None:
     """Its tokens start apart, but the first steps add the same vector to all of them in every block."""
-    if not (network.attentions and network.head and len(network.head.features.shape) > 2):
+    norms, carried = _post_norms(network)
+    return (
+        DEEP_POST_NORM.at(norms[0], norms=len(norms), carried=carried) if carried < _LEAST_CARRIED else None
+    )
+
+
+@CHECK.rule
+def stalled_post_norm(network: Network, remedies: Remedies, result: TrialResult) -> Fault | None:
+    (norms, carried), cure = _post_norms(network), remedies.cure
+    if not (cure and cure.trial.new_weights and carried < _LITTLE_CARRIED):
         return None
+    angles = list(_token_angles(network).values())
+    if not angles or angles[-1] > _DRAWN_TOGETHER * (start := max(angles[:_FIRST_ROWS])):
+        return None
+    values = {"start": start, "end": angles[-1], "trial": result.trial, "cure": cure.trial}
+    return STALLED_POST_NORM.at(norms[0], norms=len(norms), **values)
+
+
+def _post_norms(network: Network) -> tuple[list[Layer], float]:
+    """The norms after a language model's skip connections, and the share of a token that those carry."""
+    if not (network.attentions and network.head and len(network.head.features.shape) > 2):
+        return [], 1.0
     norms = {
         node.inputs[0]: row
         for node, row in network.rows.items()
@@ -82,9 +115,7 @@ def deep_post_norm(network: Network) -> Fault | None:
     merges = (
         [each for each in network.merges if each.branches and each.chain.output in norms] if norms else []
     )
-    if not (carried := math.prod(map(_share_of_skip, merges))) < _LEAST_CARRIED:
-        return None
-    return DEEP_POST_NORM.at(norms[merges[0].chain.output], norms=len(merges), carried=carried)
+    return [norms[each.chain.output] for each in merges], math.prod(map(_share_of_skip, merges))
 
 
 def _share_of_skip(merge: Merge) -> float:

@@ -4,14 +4,21 @@
 - The trial fails, and its first step is plainly too large.
 - The trial fails, and an optimiser that estimates its own rate has made its steps far too large.
 - The momentum is 1 or more, so that the steps keep growing.
+- A trained transformer is fine-tuned with steps of over 1% of its weights. Its loss has risen, or it has a
+  new task and is not clearly learning it. Adapters such as LoRA's, and new heads, may take such steps.
 """
+
+import math
+from statistics import fmean
 
 from skipscope.diagnosis.check import Check, Fault, Harm, Message, Part, Stage
 from skipscope.diagnosis.collectors.network import Network
 from skipscope.diagnosis.collectors.optimization import Optimization
-from skipscope.diagnosis.collectors.remedies import LARGE_UPDATE, Remedies, lowered, rate_fix
+from skipscope.diagnosis.collectors.remedies import LARGE_UPDATE, Remedies, lowered, rate_at, rate_fix
 from skipscope.diagnosis.collectors.suspicion import Blame
+from skipscope.graph.layers import learned_weight
 from skipscope.results.records import Fix
+from skipscope.trials.loss_curve import CLEAR_IMPROVEMENT, LEAD
 from skipscope.trials.result import TrialResult
 
 CHECK = Check(__name__, Stage.DEGREE)
@@ -53,7 +60,15 @@ MOMENTUM = Message(
     "growing.",
     "Use a momentum under 1, such as 0.9.",
 )
+FORGETS = Message(
+    Harm.MILD,
+    "The learning rate of {{ trial.lr|rates }} is too high for weights that are already trained: the first "
+    "step alone changes them by {{ update|share }}, so they lose what they knew, and {{ trial|outcome }}.",
+    rate_remedy("Lower it to about {{ better|rates }}"),
+)
 
+_TUNING_UPDATE, _ERASING_UPDATE = 0.001, 0.01
+"""BERT's usual rate of 5e-5 takes steps of about the first size, relative to the weights."""
 _HUGE_UPDATE, _EXPLODED_UPDATE = 0.3, 30
 """Sizes of the first step, relative to the weights."""
 
@@ -87,3 +102,42 @@ def steps_too_large(
         warms_up=warms_up,
         is_assumed=False,
     ).with_fixes(rate_fix(better, result.trial.lr), *[] if warms_up else [Fix(kind="warmup")])
+
+
+@CHECK.rule
+def erases_trained_weights(
+    result: TrialResult, optimization: Optimization, network: Network, remedies: Remedies | None
+) -> Fault | None:
+    """Convolutional networks are tuned with far larger steps, since their norms undo much of the change."""
+    trial, improvement = result.trial, result.relative_improvement
+    if not network.is_trained or network.attentions < 2 or improvement is None or result.sets_own_rate:
+        return None
+    group = _main_group(network, optimization)
+    if (
+        group is None
+        or (update := result.first_updates[group]) < _ERASING_UPDATE
+        or (remedies and remedies.cure)
+    ):
+        return None
+    third = max(len(trial.losses) // 3, 1)
+    has_new_task = trial.losses[0] > (1 - LEAD) * trial.constant_losses[0]
+    has_risen = fmean(trial.losses[-third:]) > (1 + CLEAR_IMPROVEMENT) * trial.losses[0]
+    if improvement > CLEAR_IMPROVEMENT or not (has_new_task or has_risen) or not (own := trial.lr[group]):
+        return None
+    lower = rate_at(round(2 * math.log10(own * _TUNING_UPDATE / update)))
+    better = tuple(lower if each == own else each for each in trial.lr)
+    values = {"trial": trial, "update": update, "better": better, "cure": None, "is_assumed": False}
+    return FORGETS.at(network.last_row, Part.OPTIMIZER, **values).with_fixes(rate_fix(better, trial.lr))
+
+
+def _main_group(network: Network, optimization: Optimization) -> int | None:
+    """The number of the parameter group that trains most of the layers' weights, if one does."""
+    weights = filter(None, map(learned_weight, network.graph.rows))
+    sizes = {each: math.prod(each.shape) for each in weights}
+    for number, group in enumerate(optimization.groups):
+        own = (
+            size for each, size in sizes.items() if each.requires_grad and id(each.tensor) in group.weights
+        )
+        if sum(own) > sum(sizes.values()) / 2:
+            return number
+    return None
