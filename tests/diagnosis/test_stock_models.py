@@ -20,8 +20,6 @@ CHAOTIC = ["efficientnet_b0", "inception_v3_timm", "dla46_c", "deeplabv3"]
 SOUND = ["repvgg_a0", "llama_left_padded", "lstm_language_model", "vae_two_latents", "vq_vae", "clip"]
 SOUND += ["data2vec_xvector", "unimp", "gcnii", "glpn", "lightgcn", "pan", "sew"]
 WITH_RULES = ["xcit", "edgenext", "convnextv2", "clip", "x_decoder_rotary", "raft_small"]
-UNMARKED_SHARES = {"raft_small": 1 / 3}
-"""After its measured rows, the angles of single seeds are up to 9.5° apart, so most rows are marked."""
 MEAN_ERRORS = {"mixtral": 5, "nf_regnet_b0": 7, "rwkv": 7}  # in degrees. These are narrow, and seeds differ
 BEYOND_THEORY = ["nf_regnet_b0", "cait_xxs24_224", "deberta", "mixtral", "gcn", "gat", "rwkv", "patchtst"]
 
@@ -73,7 +71,7 @@ def test_theory_is_right_or_marked(name, monkeypatch):
     notes = " ".join(diagnosis.predicted.notes)
     assert not re.search(r"no rule for [\w, ]*\b(normalize|conv2d|relu)\b", notes)
     if name in WITH_RULES:
-        assert len(errors) > UNMARKED_SHARES.get(name, 0.4) * len(diagnosis.measured)
+        assert len(errors) > 0.4 * len(diagnosis.measured)
 
 
 def test_a_fresh_inception_is_repaired_throughout():

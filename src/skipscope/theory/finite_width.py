@@ -16,15 +16,15 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from math import acos, exp, expm1, log, pi, sqrt
-from statistics import geometric_mean
+from math import acos, exp, expm1, log, pi, sin, sqrt
 
 import numpy as np
 import torch
 
-from skipscope.graph import Node, Value, ops
+from skipscope.graph import Value, ops
 from skipscope.graph.elementwise import Function
 from skipscope.graph.layers import WEIGHT_OPS, learned_weight, norm, uses_batch_statistics
+from skipscope.theory import subgrid
 from skipscope.theory.attention_scores import AttentionScores
 from skipscope.theory.channel_attention import compares_channels
 from skipscope.theory.constants import single_number
@@ -32,6 +32,7 @@ from skipscope.theory.gaussian.marginal import Array
 from skipscope.theory.gaussian.piecewise import PiecewiseLinear
 from skipscope.theory.gaussian.quadrature import at_nodes
 from skipscope.theory.propagate import NodeResult, release_inputs
+from skipscope.theory.rules.normalisation import centres_each_channel
 from skipscope.theory.rules.pooling import LINEAR_POOLS
 from skipscope.theory.signal import Signal
 from skipscope.theory.state import by_input
@@ -60,7 +61,7 @@ class _Walk:
     positions: int = 1
     """The rank is taken to grow as the square root of their number."""
     shared_noise: float = 1.0
-    """The variance that a layer adds to `shared`, over that at rank 1."""
+    """The variance that a layer adds to each part, over that in a dense network."""
     units_alike: bool = False
     """Whether a norm has given all channels one mean and one variance, so that they are activated alike."""
 
@@ -109,19 +110,20 @@ class FiniteWidth:
         outside_mean = 1 - 1 / _batch_size(signal)
         whole = min(1 / outside_mean, max(_TINY, float(pair_distances.sum()) / pairs))
         distance = min(1 - 1e-9, whole * outside_mean)
-        parents = [self.walks[value] for value in result.node.inputs if value in self.walks]
         ideal = _Walk(2 * log_rms, distance, self.ones, self.ones, positions=signal.layout.positions)
         ideal = replace(ideal, shared_noise=_shared_noise(signal))
-        inverse_rank = _inverse_rank(pair_distances) / sqrt(ideal.positions)
         if result.unsupported:  # measured on this seed's own weights
             self._store(result, ideal)
             return angle, angle, angle
+        operands = result.call.operands.items()
+        parents = [self.walks[key] for key, each in operands if key in self.walks and not _is_statistic(each)]
+        inverse_rank = _inverse_rank(pair_distances) / sqrt(ideal.positions)
         walk = self._advance(result, signal, parents or [ideal], ideal, inverse_rank)
         self._store(result, walk)
 
         distances = np.sort(whole * walk.distinct / walk.power)
-        # At a low rank the pairs' angles are unequal, so their mean is below their root mean square.
-        mean_angle = angle * exp(-walk.inverse_rank / 4)
+        # At a low rank the pairs' cosines are unequal, which moves their mean angle away from a right angle.
+        mean_angle = angle * exp(-walk.inverse_rank / 4 * sin(2 * angle) / (2 * angle))
         percentiles = distances[[self.seeds // 20, self.seeds // 2, -self.seeds // 20]].tolist()
         low, median, high = (min(pi, mean_angle * _angle(each) / _angle(whole)) for each in percentiles)
         return low, median, high
@@ -133,10 +135,10 @@ class FiniteWidth:
         units = _width(signal)
         ideal = replace(ideal, radial_loss=first.radial_loss)
         same_rank = replace(ideal, inverse_rank=first.inverse_rank)
-        if uses_batch_statistics(result.node) or _centres_each_channel(result.node):
-            walk = replace(same_rank, units_alike=ideal.positions > 1 and _has_uniform_affine(result))
+        if centres_each_channel(result.node):
+            walk = self._centred(result, signal, first, same_rank) if ideal.positions > 1 else same_rank
             return self._add_width_noise(walk, 1 / units / _batch_size(signal), inverse_rank)
-        if "norm" in op:
+        if "norm" in op or (op in ("mul", "div") and any(map(_is_statistic, result.call.operands.values()))):
             return replace(
                 same_rank, shared=first.shared / first.power, distinct=first.distinct / first.power
             )
@@ -145,10 +147,12 @@ class FiniteWidth:
             return self._activated(signal, first, ideal, units, inverse_rank)
         if op == "mul" and len(parents) == 2:
             return _product(*parents, ideal=ideal)
-        if op in ("add", "sub", "cat", "lerp", "stack") and len(parents) > 1:
-            walk, overlap = _sum(parents, ideal)
-            crossed = geometric_mean(parent.shared_noise for parent in parents) / ideal.shared_noise
-            return self._add_width_noise(walk, overlap / units, inverse_rank, min(1.0, crossed))
+        if op in ("cat", "stack") and len(parents) > 1:  # as a sum, but with no cross terms
+            return _sum(parents, ideal)[0]
+        if op in ("add", "sub", "lerp") and len(parents) > 1:
+            walk, overlap, shared_overlap = _sum(parents, ideal)
+            random = shared_overlap / max(_TINY, overlap) if ideal.positions > 1 else 1.0
+            return self._add_width_noise(walk, overlap / units, inverse_rank, random)
         if op in _AVERAGES and (channels := _attended_channels(result)):
             # The mean over a head's channels is the same in all of them, and so counts as one unit.
             common = exp(min(0.0, parents[-1].log_power - ideal.log_power - log(channels)))
@@ -163,6 +167,19 @@ class FiniteWidth:
         walk = replace(walk, units_alike=first.units_alike and op in ops.COPIES)
         has_weights = op in WEIGHT_OPS or op == "embedding"
         return self._add_width_noise(walk, 1 / units, inverse_rank) if has_weights else walk
+
+    def _centred(self, result: NodeResult, signal: Signal, parent: _Walk, walk: _Walk) -> _Walk:
+        """A norm takes away each channel's offset and scale, in which seeds differ most.
+
+        What inputs still share after an InstanceNorm is a pattern over positions, which deviates as before.
+        """
+        shared = self._factor(2 * walk.shared_noise / signal.layout.unit.numel())
+        uniform = _has_uniform_affine(result)
+        if uniform and not uses_batch_statistics(result.node):
+            cosine = 1 - walk.distance / (1 - 1 / _batch_size(signal))
+            pattern = max(0.0, cosine) / (1 - walk.distance)
+            shared *= 1 - pattern + pattern * parent.shared / parent.distinct
+        return replace(walk, shared=shared, units_alike=uniform)
 
     def _activated(
         self, signal: Signal, parent: _Walk, ideal: _Walk, units: int, inverse_rank: float
@@ -205,11 +222,12 @@ class FiniteWidth:
         inverse_rank = min(1.0, ideal_inverse_rank + walk.inverse_rank)
         per_direction = size / sqrt(walk.positions)
         growth = 1 + inverse_rank + 6 * inverse_rank**2 - 32 * inverse_rank**2 / (3 + inverse_rank**2)
+        var = 2 * size * walk.shared_noise
         along = 1 - per_direction * (1 - walk.distance)  # one direction changes only the length
         return replace(
             walk,
-            shared=_bounded(walk.shared * self._factor(2 * size * random * walk.shared_noise)),
-            distinct=_bounded(walk.distinct * self._factor(2 * size * inverse_rank) * along),
+            shared=_bounded(walk.shared * self._factor(var * random)),
+            distinct=_bounded(walk.distinct * self._factor(var * inverse_rank) * along),
             inverse_rank=walk.inverse_rank + per_direction * max(0.0, growth),
             radial_loss=walk.radial_loss - log(along),
         )
@@ -231,9 +249,9 @@ def _attended_channels(result: NodeResult) -> int:
     return 0
 
 
-def _centres_each_channel(node: Node) -> bool:
-    """An InstanceNorm, like a BatchNorm, takes away the offsets and scales in which seeds differ."""
-    return node.op == "instance_norm" and bool(node.arg(5, "use_input_stats", True))
+def _is_statistic(operand: object) -> bool:
+    """Whether it is the mean or the variance over units in a norm that is written by hand."""
+    return isinstance(operand, Signal) and operand.layout.unit.numel() == 1 and operand.chain[0].state.fixed
 
 
 def _has_uniform_affine(result: NodeResult) -> bool:
@@ -249,7 +267,8 @@ def _batch_size(signal: Signal) -> int:
 
 
 def _width(signal: Signal) -> int:
-    return max(1, signal.layout.unit.numel() - 4)  # which gives the next order in 1/n for ReLU
+    """The units less 1, which gives the next order in 1/n. That of a dense ReLU network needs 4."""
+    return max(1, signal.layout.unit.numel() - (1 if signal.layout.positions > 1 else 4))
 
 
 def _shared_noise(signal: Signal) -> float:
@@ -257,17 +276,23 @@ def _shared_noise(signal: Signal) -> float:
 
     With K in blocks for the batch's mean (m) and the differences from it (d), over all positions, this is
     |Kₘₘ|² / tr(Kₘₘ)² − 2·|Kₘd|² / (tr Kₘₘ·tr Kdd) + |Kdd|² / tr(Kdd)².
+    What varies within the cells of a coarse grid has a high rank, so it counts only in the traces.
     """
     layout = signal.layout
     if layout.positions == 1:
         return 1.0
     weights, groups = layout.position_fractions.numpy(), layout.group_fractions.numpy()
-    moments = by_input(signal.state.second_moments(), layout.positions).numpy()
+    resolved, within = signal.state.second_moments(), subgrid.within_cells(signal.state, layout)
+    resolved.diagonal(dim1=1, dim2=2).sub_(within)
+    moments = by_input(resolved, layout.positions).numpy()
+    inputs = moments.shape[1]
     with_mean = moments.mean(1, keepdims=True)
     of_mean = with_mean.mean(3, keepdims=True)
+    unresolved = float(groups @ within.numpy().reshape(len(groups), inputs, -1).mean(1) @ weights)
     power, shared = (
         float(groups @ np.einsum("gapap->gp", each) @ weights) / each.shape[1] for each in (moments, of_mean)
     )
+    power, shared = power + unresolved, shared + unresolved / inputs
     if not _RESOLVED * power < shared < (1 - _RESOLVED) * power:
         return 1.0
     whole, mixed, own = (
@@ -311,8 +336,8 @@ def _averaged(parent: _Walk, ideal: _Walk) -> _Walk:
     return replace(_mix_in_constant_or_noise(parent, ideal), shared=_bounded(shared))
 
 
-def _sum(parents: list[_Walk], ideal: _Walk) -> tuple[_Walk, float]:
-    """The walk of a sum, and the fraction of the sum's square that lies in its cross terms."""
+def _sum(parents: list[_Walk], ideal: _Walk) -> tuple[_Walk, float, float]:
+    """The walk of a sum, and the fractions of the noise in its distinct and shared parts from cross terms."""
     top = max(parent.log_power for parent in parents)
     powers = np.array([exp(parent.log_power - top) for parent in parents])
     distances = np.array([parent.distance for parent in parents])
@@ -328,7 +353,8 @@ def _sum(parents: list[_Walk], ideal: _Walk) -> tuple[_Walk, float]:
         inverse_rank=inverse_rank,
         radial_loss=radial_loss,
     )
-    return walk, 1 - distinct @ distinct
+    own = max(shared @ shared, shared**2 @ [parent.shared_noise for parent in parents] / ideal.shared_noise)
+    return walk, 1 - distinct @ distinct, max(0.0, 1 - own)
 
 
 def _product(first: _Walk, second: _Walk, *, ideal: _Walk) -> _Walk:
@@ -338,7 +364,7 @@ def _product(first: _Walk, second: _Walk, *, ideal: _Walk) -> _Walk:
     # The rest of the product's mean over the batch is that of its differences, and deviates as those do.
     of_means = min(1.0, (1 - first.distance) * (1 - second.distance) / (1 - ideal.distance))
     shared = of_means * first.shared * second.shared + (1 - of_means) * distinct
-    return replace(ideal, shared=shared, distinct=distinct, inverse_rank=inverse_rank)
+    return replace(ideal, shared=_bounded(shared), distinct=_bounded(distinct), inverse_rank=inverse_rank)
 
 
 def _inverse_rank(pair_distances: Array) -> float:

@@ -59,7 +59,8 @@ def spacings(layout: SignalLayout) -> tuple[float, ...]:
 
 def within_cells(state: GaussianState, layout: SignalLayout) -> Tensor:
     """The part of each point's variance that an average over its cell takes away."""
-    if state.lag1_variogram is None or not layout.grid or len(layout.shape) < 3 or layout.unit_axes != (1,):
+    is_image = layout.grid and layout.unit_axes == (1,) and len(layout.grid) == len(layout.shape) - 1 > 1
+    if state.lag1_variogram is None or not is_image:
         return torch.zeros_like(state.var)
     smoothing = window(spacings(layout), 1, exponent(state, layout), False).smoothing
     return (state.lag1_variogram * smoothing).minimum(MOST_SMOOTHED * state.var)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from skipscope.errors import UnsupportedError
 from skipscope.graph import Node
-from skipscope.graph.layers import Norm, norm
+from skipscope.graph.layers import Norm, norm, uses_batch_statistics
 from skipscope.theory.batch_statistics import BatchPoints, plus_eps, standardise
 from skipscope.theory.registry import RuleCall, builtin
 from skipscope.theory.signal import Signal
@@ -63,6 +63,15 @@ def instance_norm(input: Signal, *_: Any, call: RuleCall, **__: Any) -> Signal:
     if call.node.arg(5, "use_input_stats", True):
         return group_norm(input, input.shape[1], call=call)
     return _by_running_statistics(input, call)
+
+
+def centres_each_channel(node: Node) -> bool:
+    """Whether it takes each channel's own mean away, as a BatchNorm and an InstanceNorm do."""
+    if node.op == "group_norm":
+        return bool(node.arg(1, "num_groups") == node.outputs[0].shape[1])
+    if node.op == "instance_norm":
+        return bool(node.arg(5, "use_input_stats", True))
+    return uses_batch_statistics(node)
 
 
 def norm_and_eps(node: Node) -> tuple[Norm, float]:
