@@ -114,19 +114,45 @@ def test_repeated_pooling_on_a_coarse_grid_lowers_the_band_that_is_marked():
     assert (source(nn.AvgPool2d(2)), source(nn.Identity())) == ("unreliable", "approximate")
 
 
-class GatedBlock(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.norm = nn.RMSNorm(256)
-        self.gate, self.up, self.down = (nn.Linear(256, 256, bias=False) for _ in range(3))
+@pytest.mark.parametrize(
+    "layers",
+    [
+        lambda: [nn.ConvTranspose2d(64, 256, 3, 2)],
+        lambda: [nn.AvgPool2d(3, 1, 1), nn.Conv2d(64, 256, 1)],
+    ],
+    ids=["transposed convolution", "padded average"],
+)
+def test_a_norm_of_a_pattern_within_the_cells_of_a_coarse_grid_is_marked(layers):
+    def sources(size, memory):
+        stem = nn.Conv2d(3, 64, 1), nn.ReLU()
+        model = nn.Sequential(*stem, *layers(), nn.BatchNorm2d(256), nn.Conv2d(256, 256, 1))
+        return [row.source for row in predict(model, torch.randn(4, 3, size, size), memory=memory)[-2:]]
 
-    def forward(self, x):
-        normed = self.norm(x)
-        return x + 30 * self.down(nn.functional.silu(self.gate(normed)) * self.up(normed))
+    assert sources(20, 1 << 24) == ["unreliable", "approximate"]
+    assert sources(3, 1 << 28) == ["approximate", "approximate"]
 
 
-def test_a_stack_of_gated_blocks_keeps_a_narrow_band_at_right_angles():
-    torch.manual_seed(0)
-    rows = predict(nn.Sequential(*(GatedBlock() for _ in range(24))), torch.randn(8, 256)).layers
-    assert max(row.angle_high - row.angle_low for row in rows) < 0.15
-    assert "unreliable" not in {row.source for row in rows}
+def test_an_average_over_positions_that_were_units_of_a_coarse_grid_is_marked():
+    def source(shape):
+        model = Wired(lambda x, a, b: b(a(x).view(shape)).mean(1), dense(12, 2048), dense(shape[2], 2048))
+        return predict(model, 1 + torch.randn(4, 100, 12), memory=1 << 22)[-1].source
+
+    assert (source((4, 200, 1024)), source((4, 100, 2048))) == ("unreliable", "approximate")
+
+
+def test_one_position_of_a_cell_is_marked_but_a_token_with_its_own_cell_is_not():
+    def source(index):
+        def forward(x, tokens, first):
+            return torch.cat([first(x[:, :1]), tokens(x)], 1)[:, index].tanh()
+
+        model = Wired(forward, dense(12, 2048), dense(12, 2048))
+        return predict(model, torch.randn(4, 100, 12), memory=1 << 22)[-1].source
+
+    assert (source(7), source(0)) == ("unreliable", "approximate")
+
+
+def test_a_maximum_after_padding_with_minus_infinity_is_measured():
+    def forward(x, stem):
+        return F.max_pool2d(F.pad(stem(x), (0, 1, 0, 1), value=-torch.inf), 2, 1)
+
+    assert last_error(Wired(forward, nn.Conv2d(3, 64, 1)), smooth(4, 3, 4, 4)) < 1

@@ -14,6 +14,7 @@ from skipscope.theory.attention_scores import AttentionScores
 from skipscope.theory.backward import own_labels
 from skipscope.theory.channel_attention import compares_channels, effective_positions
 from skipscope.theory.context import Context
+from skipscope.theory.fine_detail import FineDetail
 from skipscope.theory.gaussian.marginal import Array
 from skipscope.theory.propagate import NodeResult
 from skipscope.theory.signal import Signal
@@ -34,6 +35,7 @@ class Caveats:
         self._unsupported: dict[str, list[tuple[str, str]]] = {}
         self._cancelled: set[Node | None] = set()
         self._coarse_poolings: Counter[Node | None] = Counter()
+        self._fine_detail = FineDetail()
         self._has_positions = False
         self._unbatched: list[str] = []
         self._warning: str | None = None
@@ -53,6 +55,7 @@ class Caveats:
             if self._cancels(result):
                 self._cancelled.add(node)
             self._coarse_poolings[node] = self._count_coarse_poolings(result)
+            self._fine_detail.watch(result)
             return _FROM_BEST_TO_WORST[self._ranks[node]]
         name = node.name or node.module or "the model"
         if all(value.batch is None for value in node.outputs):
@@ -69,10 +72,11 @@ class Caveats:
         one over all positions grows where it nearly cancels, and where BatchNorms have given one input most
         of the power. A score between channels that sums over few independent positions is not Gaussian.
         """
-        if isinstance(scores := result.output, AttentionScores) and compares_channels(
-            scores.query, scores.key
-        ):
-            return effective_positions(scores.query, scores.key) < _FEWEST_SUMMED
+        output = result.output
+        if isinstance(output, AttentionScores) and compares_channels(output.query, output.key):
+            return effective_positions(output.query, output.key) < _FEWEST_SUMMED
+        if result.node in self._fine_detail.misjudged:
+            return True
         if self._coarse_poolings[result.node] > 1 and reach > TOLERANCE / 2:
             return True
         if not self._is_average(result):
@@ -127,8 +131,8 @@ class Caveats:
             notes.append(
                 f"The angle at {fragile[0]}{more} may be over {degrees(TOLERANCE):.0f}° off. Such a row "
                 "follows narrow layers, whose angle differs between seeds, or an average over all positions "
-                "that is faint or dominated by one input, or repeated pooling on a coarse grid. Or it "
-                "compares channels over few positions."
+                "that is faint or dominated by one input. Or it depends on detail that a coarse grid loses, "
+                "or compares channels over few positions."
             )
         for reason, refused in list(self._unsupported.items())[:_MOST_NOTES]:
             operators = ", ".join(dict.fromkeys(op for op, _ in refused))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 from itertools import accumulate
-from math import prod
+from math import isfinite, prod
 from operator import add
 from typing import Any
 
@@ -45,6 +45,8 @@ def pad(
 ) -> Signal:
     if mode != "constant":
         return input.moved(call.rerun, call.shape, call.batch)
+    if not isfinite(value or 0):
+        raise UnsupportedError("it pads with a value that is not finite")
     for index, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True)):
         axis = len(input.shape) - 1 - index
         start, size = max(0, -before), input.shape[axis] + min(0, before) + min(0, after)
