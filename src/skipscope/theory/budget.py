@@ -8,6 +8,7 @@ from skipscope.graph import Graph, Node, ops
 from skipscope.graph.layers import weight_layer
 from skipscope.theory.context import MOST_CHANNEL_GROUPS, Context, count_positions, require_budget
 from skipscope.theory.gaussian.marginal import Array
+from skipscope.theory.registry import ACTIVATIONS
 
 _WORKING_MATRICES = 64  # the budget for the rules' temporary matrices, beside those kept for gradients
 _FEWEST_POSITIONS = 25  # rather than use a grid coarser than 5 × 5, use fewer inputs
@@ -20,9 +21,7 @@ _STEP_COST = 10_000_000  # of one operation of the theory, on the fewest points
 _MOST_PASSES, _FEWEST_STEPS = 12, 2500
 _FEWEST_POINTS, _MOST_POINTS = 102, 300
 _FEWEST_INPUTS = 6
-_OVERRUN = (
-    1.5  # of the points, if all positions then fit. A nearly full grid saves little, and biases averages
-)
+_OVERRUN = 1.5  # of the points, to fit all positions: a nearly full grid saves little and biases averages
 _QUICK_TOLERANCE = 3e-3
 
 
@@ -121,8 +120,7 @@ def _cost(node: Node) -> int:
 
 def _stays_non_gaussian(node: Node) -> bool:
     """Whether an activation's result goes on without meeting weights, which make it Gaussian again."""
-    linear = node.op in ("add", "sub", "rsub", "mul", "div", "neg")
-    return node.op in ops.ELEMENTWISE and not linear and _reaches_sum_or_norm(node)
+    return node.op in ACTIVATIONS and _reaches_sum_or_norm(node)
 
 
 def _reaches_sum_or_norm(node: Node) -> bool:

@@ -20,7 +20,7 @@ from skipscope.theory.propagate import (
     real_outputs,
     release_inputs,
 )
-from skipscope.theory.registry import RuleCall
+from skipscope.theory.registry import ACTIVATIONS, ARITHMETIC, RuleCall
 from skipscope.theory.row_statistics import log_rms
 from skipscope.theory.signal import Signal
 from skipscope.theory.signal_layout import Shape, usual_unit_axes
@@ -31,7 +31,6 @@ _FEWEST_UNITS = 16
 _MOST_SKEWNESS, _MOST_EXCESS_KURTOSIS = 0.5, 1.0
 _MOST_CORRELATION = 0.25  # between neighbouring units
 _SAMPLED_POINTS = 256
-_LINEAR = {"add", "sub", "rsub", "mul", "div", "neg"}
 
 
 class Fallback:
@@ -86,11 +85,11 @@ class Fallback:
             return
         if signals <= self._narrow:
             raise UnsupportedError("it continues from a measured signal that has very few units")
-        if node.op in ops.MOVES or (node.op in _LINEAR and len(signals) == 1):
+        if node.op in ops.MOVES or (node.op in ARITHMETIC and len(signals) == 1):
             for values in (self._non_gaussian, self._smooth):
                 if signals <= values:
                     values.update(node.outputs)
-        elif signals <= self._non_gaussian and node.op in ops.ELEMENTWISE - _LINEAR:
+        elif signals <= self._non_gaussian and node.op in ACTIVATIONS:
             raise UnsupportedError("it is a function of a measured signal that is far from Gaussian")
         elif signals <= self._smooth and "pool" in node.op:
             raise UnsupportedError("it pools a measured signal whose units are not independent")

@@ -19,6 +19,8 @@ from skipscope.theory.context import Context
 from skipscope.theory.signal_layout import Shape, SignalLayout, axes_within_inputs
 
 RuleFunction = TypeVar("RuleFunction", bound=Callable[..., Any])
+ARITHMETIC = frozenset({"add", "sub", "rsub", "mul", "div", "neg"})
+ACTIVATIONS = ops.ELEMENTWISE - ARITHMETIC
 
 
 @dataclass(frozen=True)

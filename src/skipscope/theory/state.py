@@ -28,9 +28,7 @@ _LOG_ZERO = -1e9  # the log scale of a state that is zero
 ZERO_BELOW = -1e8  # later gains move that log scale, but it stays under this
 SATURATED_LOG_SCALE = 60.0  # beyond exp(±60), every activation has long reached its limit
 _RESCALE_BELOW, _RESCALE_ABOVE = 1e-12, 1e12  # inside these, products of a few states cannot overflow
-_ONE_SIGN = (
-    0.5  # a Gaussian whose mean² is this much of its variance has nine tenths of its power on one side
-)
+_ONE_SIGN = 0.5  # at this mean² / variance, nine tenths of a Gaussian's power lie on one side of zero
 MOST_SMOOTHED = 0.95  # the fraction of a variance that smoothing may remove, so that it stays positive
 
 
@@ -294,9 +292,7 @@ class GaussianState:
         here, following = blocks.diagonal(dim1=2, dim2=4), blocks.roll(-1, 4).diagonal(dim1=2, dim2=4)
         increments = following + following.transpose(1, 2) - here - here.roll(-1, 3)
         ratio = amount.view(len(amount), -1, positions) / increments.diagonal(dim1=1, dim2=2).mT
-        root = (
-            ratio.nan_to_num(0, 0).clamp_min(0).sqrt()
-        )  # rounding can make an increment's variance negative
+        root = ratio.nan_to_num(0, 0).clamp_min(0).sqrt()  # rounding can make a variance negative
         shared = increments * root[:, None] * root[:, :, None]  # (groups, inputs, inputs, positions)
         by_input(removed, positions).diagonal(dim1=2, dim2=4).sub_(shared)
         variogram = self.variogram - removed.clamp_(-self.variogram, self.variogram)
