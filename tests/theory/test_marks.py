@@ -52,6 +52,15 @@ def test_an_activation_of_a_skewed_measurement_is_measured():
     assert last_error(Wired(forward, dense(12)), X) < 3
 
 
+def test_an_exponential_of_a_clipped_measurement_is_measured():
+    """As in RWKV, which subtracts a running maximum. The result has too little skew to show the clipping."""
+
+    def forward(x, stem):
+        return F.layer_norm(stem(x), (192,)).clamp_max(1.2).sort().values.exp()
+
+    assert predict(Wired(forward, dense(12)), X)[-1].source == "measured"
+
+
 def test_a_few_measured_units_are_not_independent_of_their_sum():
     def forward(x, router):
         chosen = router(x).softmax(-1).topk(2).values
@@ -102,13 +111,13 @@ def test_a_diagnosis_follows_all_positions_if_they_nearly_fit():
     assert not any("grid" in note for note in diagnosis.predicted.notes)
 
 
-def test_repeated_pooling_on_a_coarse_grid_lowers_the_band_that_is_marked():
+def test_repeated_pooling_on_a_coarse_grid_is_marked():
     def source(pool):
         model = nn.Sequential(
-            nn.Conv2d(3, 96, 3), nn.ReLU(), nn.AvgPool2d(2), pool, nn.Conv2d(96, 128, 1, bias=False)
+            nn.Conv2d(3, 512, 3), nn.ReLU(), nn.AvgPool2d(2), pool, nn.Conv2d(512, 512, 1, bias=False)
         )
         row = predict(model, smooth(4, 3, 26, 26), memory=1 << 22)[-1]
-        assert 3 < degrees(max(row.angle - row.angle_low, row.angle_high - row.angle)) < 5
+        assert degrees(max(row.angle - row.angle_low, row.angle_high - row.angle)) < 3
         return row.source
 
     assert (source(nn.AvgPool2d(2)), source(nn.Identity())) == ("unreliable", "approximate")

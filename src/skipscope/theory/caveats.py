@@ -75,9 +75,7 @@ class Caveats:
         output = result.output
         if isinstance(output, AttentionScores) and compares_channels(output.query, output.key):
             return effective_positions(output.query, output.key) < _FEWEST_SUMMED
-        if result.node in self._fine_detail.misjudged:
-            return True
-        if self._coarse_poolings[result.node] > 1 and reach > TOLERANCE / 2:
+        if result.node in self._fine_detail.misjudged or self._coarse_poolings[result.node] > 1:
             return True
         if not self._is_average(result):
             return self._has_positions and reach * _TO_95_PERCENT > TOLERANCE
@@ -89,7 +87,7 @@ class Caveats:
         return self.context.coarsened and isinstance(signal, Signal) and signal.layout.positions == 1
 
     def _count_coarse_poolings(self, result: NodeResult) -> int:
-        """Each misjudges a little what the inputs share. The errors add up until a BatchNorm removes that."""
+        """Each that shrinks the grid misjudges what the inputs share. That adds up until a BatchNorm."""
         node, signal = result.node, result.output
         if uses_batch_statistics(node):
             return 0
@@ -97,7 +95,9 @@ class Caveats:
         if not ("avg_pool" in node.op and isinstance(signal, Signal) and signal.layout.positions > 1):
             return earlier
         before = next(iter(result.call.operands.values()))
-        return earlier + (isinstance(before, Signal) and before.layout.coarse)
+        return earlier + (
+            isinstance(before, Signal) and before.layout.coarse and before.shape != signal.shape
+        )
 
     def _cancels(self, result: NodeResult) -> bool:
         """Whether little is left after this average over positions, or after one that it is made from."""

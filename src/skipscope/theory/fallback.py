@@ -29,6 +29,7 @@ from skipscope.theory.tangent import Link, derive
 
 _FEWEST_UNITS = 16
 _MOST_SKEWNESS, _MOST_EXCESS_KURTOSIS = 0.5, 1.0
+_MOST_CLIPPED = 0.02  # of the units. That hardly changes the skewness, but an exponential reads the tail
 _MOST_CORRELATION = 0.25  # between neighbouring units
 _SAMPLED_POINTS = 256
 
@@ -126,7 +127,10 @@ def _standardised_units(tensor: Tensor, unit_axes: Shape) -> Tensor:
 
 
 def _is_gaussian(units: Tensor) -> bool:
-    """Whether standardised units have about the skewness and the kurtosis of a Gaussian."""
+    """Whether standardised units have about a Gaussian's skewness and kurtosis, and are not clipped."""
+    at_bounds = sum(int(units.eq(bound).sum()) for bound in units.aminmax(dim=1, keepdim=True))
+    if at_bounds - 2 * len(units) > _MOST_CLIPPED * units.numel():
+        return False
     skewness, kurtosis = (float(units.pow(order).nanmean()) for order in (3, 4))
     return not (abs(skewness) > _MOST_SKEWNESS or abs(kurtosis - 3) > _MOST_EXCESS_KURTOSIS)
 
