@@ -14,6 +14,7 @@ from skipscope.replay import budget
 from tests.devices import stand_in
 from tests.devices.jobs import JOBS
 from tests.devices.stand_in import DEVICE
+from tests.diagnosis.test_quiet_faults import Attending, answers, extended, packed, watched
 
 MIB = 2**20
 
@@ -160,3 +161,12 @@ def test_a_late_nan_is_traced_to_its_step_and_its_stage(
     (finding,) = run.findings
     assert (finding.code, finding.step) == (code, 62) and "step 62" in finding.message, finding
     assert words in finding.message and (not has_replica or operation in finding.message)
+
+
+def test_packed_examples_and_frozen_rows_are_probed_where_the_weights_are(monkeypatch):
+    monkeypatch.setattr(budget, "WEIGHTS", 0)
+    monkeypatch.setattr(budget, "PROBES", 0)
+    torch.manual_seed(0)
+    inputs, tokens = [each.to(DEVICE) for each in packed(rows=1)], answers().to(DEVICE)
+    assert "batch_mixing" in watched(Attending().to(DEVICE), inputs, inputs[0].clone())
+    assert "not_updated" in watched(extended("mean").to(DEVICE), [tokens], tokens.clone())

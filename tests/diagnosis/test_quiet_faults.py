@@ -58,7 +58,7 @@ class Attending(nn.Module):
 
     def forward(self, tokens, positions):
         x = self.tokens(tokens) + self.positions(positions)
-        mask = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).tril()
+        mask = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).tril()
         if self.separate_by:
             example = (positions == 0 if self.separate_by == "positions" else tokens == END).cumsum(1)
             mask = mask & (example[:, :, None] == example[:, None])
