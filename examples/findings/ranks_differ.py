@@ -11,6 +11,7 @@ import skipscope
 
 
 def train(rank, folder):
+    torch.set_num_threads(1)  # a forked process has none of its parent's threads
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     torch.manual_seed(rank)
     model = nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 4))

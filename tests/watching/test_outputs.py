@@ -3,7 +3,9 @@
 import gc
 import math
 import random
+import sys
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,9 +16,12 @@ import skipscope
 from skipscope.watching import outputs
 from skipscope.watching.history import History
 from tests.watching.loops import (
+    loss_of,
+    mlp,
     network,
     never_cleared,
     repeated,
+    usual,
     watched,
 )
 
@@ -41,7 +46,7 @@ def test_the_page_the_json_tensorboard_and_the_callback_tell_the_same(tmp_path):
         angles
     )
     assert [each["skipscope/angle/<b>.2"] for each in logged if "skipscope/step" in each] == angles
-    assert "stale_gradients" in logged[1]["skipscope/finding"] and len(run.report.plot().axes) == 9
+    assert "stale_gradients" in logged[1]["skipscope/finding"] and len(run.report.plot().axes) == 11
 
 
 def test_earlier_reports_are_kept_and_a_scripts_own_events_stay(tmp_path):
@@ -122,3 +127,37 @@ def test_a_million_steps_take_a_bounded_history():
     ((first, _, highest),) = [each for each in history.losses if each[1] > 1]
     assert first <= 777_777 < first + history.losses[1][0] and highest == 1e6
     assert (history.samples[0].step, history.samples[-1].step) == (0, 999_950)
+
+
+def test_a_short_run_has_its_rates_norms_terms_and_several_samples():
+    def train():
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for number in range(45):
+            optimizer.param_groups[0]["lr"] = 0.1 + number / 1000
+            optimizer.zero_grad()
+            fit, size = loss_of(model), model[0].weight.square().sum()
+            loss = fit + 0.01 * size
+            loss -= model[0].bias.sum() / 100
+            loss.backward()
+            norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            seen[number] = fit.item(), 0.01 * size.item(), -model[0].bias.sum().item() / 100, norm.item()
+            optimizer.step()
+
+    model, seen = mlp(4), {}
+    found = watched(train).report.models[0]
+    assert sorted({each.step for each in found.samples}) == [0, 10, 20, 40]
+    assert dict(found.rates) == pytest.approx({each: 0.1 + each / 1000 for each in range(45)})
+    assert list(dict(found.loss_terms)) == ["fit", "0.01 * size", "model[0].bias.sum() / 100"]
+    for column, curve in enumerate([*dict(found.loss_terms).values(), found.gradient_norms]):
+        assert len(curve) == 4 and dict(curve) == pytest.approx(
+            {at: seen[at][column] for at, _ in curve}, rel=1e-4
+        )
+
+
+def test_a_notebook_shows_one_page_and_keeps_it_up_to_date(monkeypatch):
+    ipython = mock.Mock()
+    monkeypatch.setitem(sys.modules, "IPython", ipython)
+    watched(repeated(usual, 40))
+    first, *_, last = (call.args[0] for call in ipython.display.HTML.call_args_list)
+    assert "had not ended" in first and "40 steps" in last and "had not ended" not in last
+    assert ipython.display.display.call_count == 1 and ipython.display.display().update.called

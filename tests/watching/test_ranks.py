@@ -25,6 +25,7 @@ def meet(store, rank):
 
 
 def train(rank, store, how):
+    torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     torch.manual_seed(0)
     model = mlp(4) if how in ("not wrapped", "averaged now and then") else DistributedDataParallel(mlp(4))

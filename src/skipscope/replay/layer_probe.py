@@ -19,6 +19,7 @@ from skipscope.measurement.sampler import largest_logit
 from skipscope.measurement.statistics import describe
 from skipscope.measurement.units import describe_units
 from skipscope.replay.device_buffer import DeviceBuffer, Reading, is_readable
+from skipscope.replay.loss_terms import LossTerms
 
 _EXAMPLES, _CHANNELS, _FACTORS = 32, 512, 64
 _NUMBERS, _FEWEST_NUMBERS = 2**14, 2**11
@@ -41,6 +42,7 @@ class LayerProbe:
         self._parts: dict[Hashable, tuple[Value, Reading, int | None]] = {}
         self._logits: dict[Hashable, Reading] = {}
         self._factors: dict[Hashable, Reading | float] = {}
+        self.terms = LossTerms(buffer)
         self.gradients = _PassingGradients(buffer) if described is None else None
 
     def __contains__(self, key: Hashable) -> bool:
@@ -71,6 +73,8 @@ class LayerProbe:
     def operation(self, node: Node, args: Any, kwargs: Any, result: Tensor) -> None:
         if node.op in ("mul", "add") and result.ndim < 2 and result.requires_grad:
             self._note_factor(node, args)
+        if node.op in ("add", "sub") and not result.ndim and result.requires_grad:
+            self.terms.operation(node, args)
         if node.op not in _ATTENTION or node.key in self._logits or not is_readable(result):
             return
         is_wanted = result.ndim > 2 if self._attention is None else node.key in self._attention

@@ -1,6 +1,7 @@
 """A watched run, or a monitor's samples, as a figure."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,9 +10,9 @@ from matplotlib.figure import Figure
 
 from skipscope.errors import InputError
 from skipscope.report import style
+from skipscope.report.charts import charts
 from skipscope.report.format import shortened
 from skipscope.report.heat_maps import HeatMap, heat_maps
-from skipscope.report.watch_page import LossChart
 from skipscope.results.records import Sample
 from skipscope.results.reports import WatchReport
 
@@ -22,16 +23,30 @@ def overview(report: WatchReport) -> Figure:
     if not (models := [each for each in report.models if each.losses]):
         raise InputError("No training step with a loss was seen, so there is nothing to plot.")
     model = max(models, key=lambda each: each.steps)
-    plot, (axes,) = _figure(model.samples, further=1)
-    steps, means, _ = np.array(model.losses).T
-    axes.plot(steps, np.where(np.isfinite(means), means, np.nan), linewidth=1)
-    if model.constant_loss is not None:
-        axes.axhline(model.constant_loss, color=style.MUTED, linestyle=":", label="constant guess")
-    for finding, colour in zip(model.findings, style.COLOURS[1:], strict=False):
-        axes.axvline(finding.step or 0, color=colour, linestyle="--", label=finding.code)
-    axes.set(title="Loss", xlabel="Step", yscale="log" if LossChart(model).is_logarithmic else "linear")
-    if axes.get_legend_handles_labels()[0]:
-        axes.legend(frameon=False, fontsize=9)
+    curves = charts(model)
+    plot, panels = _figure(model.samples, further=len(curves))
+    for axes, chart in zip(panels, curves, strict=True):
+        for series in (each for each in chart.series if each.style != "pale"):
+            steps, values = np.array(series.points).T
+            look: dict[str, Any] = (
+                {"color": style.MUTED, "linestyle": ":"}
+                if series.style
+                else {"marker": "." * (len(steps) < 2)}
+            )
+            axes.plot(
+                steps,
+                np.where(np.isfinite(values), values, np.nan),
+                label=style.literal(series.label),
+                linewidth=1,
+                **look,
+            )
+        for finding, colour in zip(
+            model.findings if axes is panels[0] else (), style.COLOURS[2:], strict=False
+        ):
+            axes.axvline(finding.step or 0, color=colour, linestyle="--", label=finding.code)
+        axes.set(title=chart.title, xlabel="Step", yscale="log" if chart.is_logarithmic else "linear")
+        if axes.get_legend_handles_labels()[0]:
+            axes.legend(frameon=False, fontsize=9)
     return plot
 
 

@@ -266,6 +266,12 @@ class WatchedModel:
     """For each stretch of steps: its first step, its mean loss and its highest."""
     validation_losses: tuple[tuple[int, float], ...] = ()
     """For each evaluation on held-out examples: the number of steps before it, and its mean loss."""
+    loss_terms: tuple[tuple[str, tuple[tuple[int, float], ...]], ...] = ()
+    """Each of the numbers that are added up to make the loss, with its value at some steps."""
+    rates: tuple[tuple[int, float], ...] = ()
+    """At some steps, the highest of the parameter groups' learning rates."""
+    gradient_norms: tuple[tuple[int, float], ...] = ()
+    """At some steps, the norm of all the gradients, before any clipping."""
     constant_loss: float | None = None
     """The loss of the best output that ignores the input."""
     objective: str | None = None
@@ -291,7 +297,7 @@ class WatchReport(Result, kind="watch"):
     """A sentence for each thing that was not checked."""
 
     def plot(self) -> "Figure":
-        """The loss, and heat maps of layer against step, for the model with the most steps."""
+        """The losses, the rate, the gradient's norm and the heat maps, for the model with the most steps."""
         return _renderer("watch_plots:overview")(self)
 
     def to_html(self) -> str:

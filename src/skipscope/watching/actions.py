@@ -20,9 +20,16 @@ class Actions:
         """The largest with gradients."""
 
     def called(self, module: nn.Module, args: Sequence[Any]) -> None:
-        """A call in eval mode is more probably a validation, and one with gradients a small batch."""
+        """A call in eval mode is more probably a validation, and one with gradients a small batch.
+
+        A bare number is the time of a differential equation.
+        """
         given = args[0] if args and module.training else None
-        if isinstance(given, Tensor) and (given.is_floating_point() or given.dtype == torch.uint8):
+        if (
+            isinstance(given, Tensor)
+            and given.ndim
+            and (given.is_floating_point() or given.dtype == torch.uint8)
+        ):
             count = 1 if given.ndim < 2 else len(given)
             if torch.is_grad_enabled():
                 self._batch_sizes[module] = max(self._batch_sizes.get(module, 0), count)

@@ -1,10 +1,28 @@
-"""A run's losses and samples, in a space that does not grow with its length."""
+"""A run's losses, samples and other curves, in a space that does not grow with its length."""
 
 import math
 
 from skipscope.results.records import Sample
 
-_STRETCHES, _COLUMNS = 600, 100
+_STRETCHES, _COLUMNS, _POINTS, _MOST_TERMS = 600, 100, 200, 8
+
+
+class Curve:
+    """The values of a quantity at some steps, with the latest."""
+
+    def __init__(self) -> None:
+        self._points, self._latest, self._spacing = list[tuple[int, float]](), list[tuple[int, float]](), 1
+
+    def add(self, step: int, value: float) -> None:
+        self._latest = [(step, value)]
+        if not self._points or step >= self._points[-1][0] + self._spacing:
+            self._points, self._latest = self._points + self._latest, []
+            if len(self._points) == _POINTS:
+                self._points, self._spacing = self._points[::2], 2 * step // _POINTS + 1
+
+    @property
+    def points(self) -> tuple[tuple[int, float], ...]:
+        return *self._points, *self._latest
 
 
 class History:
@@ -17,6 +35,7 @@ class History:
         self._columns: list[list[Sample]] = []
         self._offered, self._stride = 0, 1
         self._latest: list[Sample] = []
+        self.rates, self.gradient_norms, self.terms = Curve(), Curve(), dict[str, Curve]()
 
     def add_loss(self, loss: float) -> None:
         self.last_loss = loss
@@ -26,6 +45,11 @@ class History:
         is_open = self._stretches and self._stretches[-1][1] < self._length
         new = [loss, 1, loss]
         self._stretches.append(_joined(self._stretches.pop(), new) if is_open else new)
+
+    def add_terms(self, step: int, terms: dict[str, float]) -> None:
+        for name, value in terms.items():
+            if name in self.terms or len(self.terms) < _MOST_TERMS:
+                self.terms.setdefault(name, Curve()).add(step, value)
 
     def add_samples(self, samples: list[Sample]) -> None:
         if len(self._columns) == _COLUMNS and self._offered % self._stride == 0:

@@ -23,6 +23,7 @@ _LAYERS, _EXAMPLES = 8, 16
 class SampledPass(NamedTuple):
     layers: list[Sample]
     loss_weights: dict[Hashable, float]
+    loss_terms: dict[str, float]
 
 
 class LayerSamples:
@@ -71,6 +72,7 @@ class LayerSamples:
         return lambda step: SampledPass(
             [self._rows.sample(step, key, probe.fields(key), probe.logit(key)) for key in keys],
             probe.loss_weights,
+            probe.terms.values(),
         )
 
     def _run(self, compiled: DevicePass, weights: Mapping[Value, Tensor], probe: LayerProbe) -> None:

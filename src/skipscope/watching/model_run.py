@@ -45,6 +45,10 @@ from skipscope.watching.weight_sample import StepSizes, WeightSample, put_gradie
 
 _NOT_SAMPLED = "The layers could not be sampled"
 _LONG_PAUSE = 20
+_SHOWN_STEPS = 10, 20, 40, 70
+"""A short run's heat maps get these samples too. They are too early for a trend, and are not judged."""
+_DENSE_NORMS = 200
+"""With each so many steps, the gradient's norm is taken more seldom."""
 
 
 class ModelRun:
@@ -94,7 +98,7 @@ class ModelRun:
         self._updates: list[tuple[str, float]] = []
         self._layers: LayerSamples | None = None
         self._knows_layers = self._wants_sample = False
-        self._next_early_sample = 0
+        self._next_early_sample, self._only_shown = 0, set[int]()
 
     @property
     def optimizers(self) -> list[Optimizer]:
@@ -210,8 +214,12 @@ class ModelRun:
         self.trains_in_eval_mode = in_eval_mode = self._in_eval_mode(passes[0].modes)
         self._buffer.then(partial(self._judge_step, passes, self._rates(), sizes, layers, look, in_eval_mode))
         if self.steps % STRIDE == 0:
-            weights.arm()
-        if self._layers and (self.steps % self._every == 0 or self._wants_sample):
+            weights.arm(takes_norm=self.steps // STRIDE % (self.steps // _DENSE_NORMS + 1) == 0)
+        if self._layers and (
+            self.steps % self._every == 0 or self._wants_sample or self.steps in _SHOWN_STEPS
+        ):
+            if self.steps % self._every and not self._wants_sample:
+                self._only_shown.add(self.steps)
             self._wants_sample = False
             self._layers.begin()
 
@@ -295,6 +303,7 @@ class ModelRun:
     ) -> None:
         loss, rates, step = sum(each.loss for each in passes), tuple(map(float, given_rates)), self.judged
         self.history.add_loss(loss)
+        self.history.rates.add(step, max(rates, default=0.0))
         self.log.observe("loop", self._rate_log.after_step(sum(rates)), step)
         is_in_wrong_mode = self.log.observe("loop", self.modes.trained(in_eval_mode=in_eval_mode), step)
         if is_in_wrong_mode and step < FIRST_TRIAL and "eval_mismatch" not in self.log.ignored:
@@ -311,6 +320,8 @@ class ModelRun:
         if sizes and (measured := sizes(passes[-1].scale or 1)).names:
             self._updates = list(zip(measured.names, measured.update.tolist(), strict=True))
             self.divergence.after_sizes(step, measured)
+            if measured.norm is not None:
+                self.history.gradient_norms.add(step, measured.norm)
             if self.setup.start:
                 self.setup.start.measured.append(measured.summary(rates))
             if self.log.observe("loop", self._motion.after_sizes(measured), step):
@@ -319,7 +330,7 @@ class ModelRun:
         if self.divergence.near_threshold and step >= self._next_early_sample:
             self._wants_sample, self._next_early_sample = True, step + self._every
         if (layers or step % self._every == 0) and math.isfinite(loss):
-            self._add_samples(layers)
+            self._add_samples(layers, is_judged=step not in self._only_shown)
             if step > LOOKS[1] and self.progress.beats_constant(2 * LEAD if step > LOOKS[-1] else 1 / 2):
                 self.log.overrule_forecasts(step, "at_risk", "failing")
         self.log.regrade(self.divergence.recovery)
@@ -339,19 +350,21 @@ class ModelRun:
         elif self.setup.found.has_checked_loss and self.objective.kind.must_beat_constant:
             self.divergence.follows_loss = False
 
-    def _add_samples(self, layers: Callable[[int], SampledPass] | None) -> None:
+    def _add_samples(self, layers: Callable[[int], SampledPass] | None, *, is_judged: bool) -> None:
         samples, step = list[Sample](), self.judged
         with self.log.guarded(_NOT_SAMPLED):
-            samples, weights = layers(step) if layers else SampledPass([], {})
-            if layers and self.divergence.after_loss_weights(weights):
+            samples, weights, terms = layers(step) if layers else SampledPass([], {}, {})
+            self.history.add_terms(step, terms)
+            if layers and is_judged and self.divergence.after_loss_weights(weights):
                 self.log.withdraw_warning(step, since=step - self._every)
         if samples := samples + [Sample(step=step, layer=name, update=size) for name, size in self._updates]:
             self.history.add_samples(samples)
+            self._on_samples(self, step, samples)
+        if samples and is_judged:
             trends = self.divergence.after_samples(
                 samples, self.objective.kind, beats_constant=self.progress.beats_constant()
             )
             self.divergence.layers_have_failed = self.log.warn(trends, step)
-            self._on_samples(self, step, samples)
 
     def summary(self) -> Summary:
         findings, found, progress = self.log.findings, self.setup.found, self.progress
@@ -362,6 +375,9 @@ class ModelRun:
             is_auxiliary=self.is_auxiliary,
             losses=self.history.losses if self.has_loss else (),
             validation_losses=validation.losses if (validation := self.data.log.validation) else (),
+            loss_terms=tuple((name, each.points) for name, each in self.history.terms.items()),
+            rates=self.history.rates.points,
+            gradient_norms=self.history.gradient_norms.points,
             constant_loss=found.constant_loss,
             objective=self.objective.kind.value,
             is_progress_judged=progress.can_be_judged,
@@ -370,7 +386,7 @@ class ModelRun:
         )
         unchecked = (*(() if progress.is_shown else found.doubts), *self.log.unchecked)
         is_checked = found.has_checked_optimizer or progress.can_tell or self.is_auxiliary
-        return Summary((model,), (), self.setup.checked, unchecked, not is_checked)
+        return Summary((model,), (), self.setup.checked + self.data.checked, unchecked, not is_checked)
 
 
 def _weights_in(

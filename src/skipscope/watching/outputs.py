@@ -1,4 +1,4 @@
-"""Where a watch's numbers go: files that are rewritten as the run goes, TensorBoard and a callback.
+"""Where a watch's numbers go: files that are rewritten as the run goes, a notebook, TensorBoard, a callback.
 
 Other threads may be using the random generators, so nothing here draws from them or sets them.
 """
@@ -58,7 +58,7 @@ class Outputs:
         self._defers_commit = callback is not None and _takes_commit(callback)
         self._findings: list[str] = []
         self._due, self._writes = 0.0, 0
-        self._owns_folder = False
+        self._owns_folder, self._notebook = False, _notebook()
         self._uses_tensorboard = folder is not None and _has_tensorboard()
         self._events: EventFile | None = None
         self.is_up_to_date = False
@@ -86,23 +86,26 @@ class Outputs:
 
     @property
     def is_due(self) -> bool:
-        return self._folder is not None and time.monotonic() >= self._due
+        return bool(self._folder or self._notebook) and time.monotonic() >= self._due
 
     def write(self, report: Callable[[], WatchReport], *, is_last: bool = False) -> None:
-        if self._folder is not None and (is_last or self.is_due) and is_first_process():
+        if (self._folder or self._notebook) and (is_last or self.is_due) and is_first_process():
             with side_lock():
-                self._write(self._folder, report)
+                self._write(report)
 
-    def _write(self, folder: Path, report: Callable[[], WatchReport]) -> None:
+    def _write(self, report: Callable[[], WatchReport]) -> None:
         began = time.monotonic()
         self.is_up_to_date = False
         try:
-            if not self._owns_folder:
-                _number_earlier_files(folder)
-                self._owns_folder = True
             latest = report()
-            latest.save(folder / "watch.json")
-            latest.save(folder / "watch.html")
+            if self._notebook:
+                self._notebook(latest)
+            if folder := self._folder:
+                if not self._owns_folder:
+                    _number_earlier_files(folder)
+                    self._owns_folder = True
+                latest.save(folder / "watch.json")
+                latest.save(folder / "watch.html")
             self.is_up_to_date = True
             if self._events:
                 self._events.flush()
@@ -137,6 +140,23 @@ class Outputs:
         except Exception as error:
             self._callback = None
             self._on_fault(f"The callback raised {error_text(error)}, and is not called again.", error)
+
+
+def _notebook() -> Callable[[WatchReport], None] | None:
+    """In a Jupyter kernel, a function that shows a report in the running cell, in place of the last one."""
+    ipython = sys.modules.get("IPython")
+    if ipython is None or not hasattr(ipython.get_ipython(), "kernel"):
+        return None
+    handles: list[Any] = []
+
+    def show(report: WatchReport) -> None:
+        page = ipython.display.HTML(report._repr_html_())
+        if handles:
+            handles[0].update(page)
+        else:
+            handles.append(ipython.display.display(page, display_id=True))
+
+    return show
 
 
 def _takes_commit(callback: Callback) -> bool:

@@ -51,6 +51,10 @@ class RunData:
         self._followed: dict[Hashable, int] = {}
         self._saved_steps = deque[int](maxlen=_MOST_SAVES)
 
+    @property
+    def checked(self) -> tuple[str, ...]:
+        return ("the validation",) if self._progress.setup.checked and self.log.validation else ()
+
     def wants_examples(self, steps: int) -> bool:
         """Those of the coming step. Once more would add little, only some steps are sampled."""
         if not self._progress.setup.objective.kind.must_beat_constant:

@@ -78,4 +78,4 @@ def _outline(model: WatchedModel) -> WatchedModel:
     starts = range(0, len(model.losses), stride or 1)
     stretches = (list(zip(*model.losses[each : each + stride], strict=True)) for each in starts)
     losses = ((int(steps[0]), sum(means) / len(means), max(highest)) for steps, means, highest in stretches)
-    return replace(model, losses=tuple(losses), samples=())
+    return replace(model, losses=tuple(losses), samples=(), loss_terms=(), rates=(), gradient_norms=())

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from skipscope._utils._torch import local_part
@@ -42,6 +42,8 @@ class StepSizes(NamedTuple):
     """Relative to the weights."""
     lack_gradients: bool
     """None of them had a gradient, although all asked for one."""
+    norm: float | None = None
+    """That of the gradients of all weights, if it was taken."""
 
     def summary(self, rates: Sequence[float]) -> MeasuredStep:
         columns = (each.tolist() for each in (self.size, self.gradient, self.update))
@@ -66,6 +68,7 @@ class WeightSample:
     ) -> None:
         weights = [each for each in trained_by(optimizers) if own_numbers(each) is not None]
         weights = [each for each in weights if each.device == weights[0].device]
+        self._all = weights if len(weights) == len(trained_by(optimizers)) else []
         self.weights = evenly([each for each in weights if each.ndim > 1] or weights, _TENSORS)
         self._names = [names.get(id(each), f"weight {index}") for index, each in enumerate(self.weights)]
         self.first = weights[0] if weights else None
@@ -73,20 +76,32 @@ class WeightSample:
         self.is_armed = False
         self._buffer = buffer
         self._before = self._gradients = _Entries([], None)
+        self._takes_norm = False
+        self._norm: Reading | None = None
 
-    def arm(self) -> None:
+    def arm(self, *, takes_norm: bool) -> None:
         """Have the coming step measured."""
+        self._takes_norm, self._norm = takes_norm, None
         self.is_armed, self._before, self._gradients = True, self._read(self.weights), _Entries([], None)
 
     def after_backward(self) -> None:
         self._gradients = self._read([each.grad for each in self.weights])
+        gradients = [each.grad for each in self._all if each.grad is not None] if self._takes_norm else []
+        if gradients and all(is_readable(each) and each.dtype != torch.float16 for each in gradients):
+            self._norm = self._buffer.put(nn.utils.get_total_norm(gradients))
 
     def after_step(self) -> Callable[[float], StepSizes]:
         """Call the result with any GradScaler's factor, once the buffer has been fetched."""
         self.is_armed = False
         are_trained = all(each.requires_grad for each in self.weights)
         return partial(
-            _sizes, self._names, are_trained, self._before, self._read(self.weights), self._gradients
+            _sizes,
+            self._names,
+            are_trained,
+            self._before,
+            self._read(self.weights),
+            self._gradients,
+            self._norm,
         )
 
     def _read(self, tensors: Sequence[Tensor | None]) -> _Entries:
@@ -143,6 +158,7 @@ def _sizes(
     before: _Entries,
     after: _Entries,
     gradients: _Entries,
+    norm: Reading | None,
     scale: float,
 ) -> StepSizes:
     count = len(names)
@@ -155,6 +171,7 @@ def _sizes(
         _rms(gradients.array(count)) / scale,
         update,
         are_trained and not gradients.rows and not update.any(),
+        None if norm is None else float(norm) / scale,
     )
 
 
