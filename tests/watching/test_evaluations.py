@@ -10,6 +10,7 @@ from torch import nn, optim
 from torch.utils.data import DataLoader, TensorDataset
 
 import skipscope
+from skipscope.replay.device_buffer import DeviceBuffer
 from tests.watching.loops import from_seed, mlp, step, watched
 
 CENTRES = torch.randn(4, 12, generator=torch.Generator().manual_seed(0))
@@ -79,6 +80,15 @@ def test_a_loss_that_is_written_by_hand_is_followed_without_a_loader_or_no_grad(
 
     model, valid, losses = mlp(1), torch.randn(100, 8), []
     assert [loss for _, loss in watched(train).report.models[0].validation_losses] == pytest.approx(losses)
+
+
+def test_an_evaluation_in_inference_mode_leaves_the_buffers_fit_for_later_steps():
+    with torch.inference_mode():
+        (buffer := DeviceBuffer(64)).put(torch.ones(2))
+    buffer.fetch()
+    reading = buffer.put(torch.zeros(2))
+    buffer.fetch()
+    assert reading.array.tolist() == [0, 0]
 
 
 def test_following_the_evaluations_changes_no_number():

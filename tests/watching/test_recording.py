@@ -151,7 +151,7 @@ def test_a_sound_run_is_unchanged_and_healthy_and_its_layers_are_sampled(train, 
     samples = [
         each for each in run.report.models[0].samples if each.layer.startswith("blocks.1") and each.rms
     ]
-    assert {each.step for each in samples} == {0, 20, 40}
+    assert {each.step for each in samples} == {0, 10, 20, 40}
 
 
 def test_a_sample_is_close_to_what_measure_gives():

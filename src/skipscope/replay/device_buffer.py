@@ -100,7 +100,8 @@ class DeviceBuffer:
         if (view := memory.views.get(place)) is None:
             if len(memory.views) == _MOST_VIEWS:
                 memory.views.clear()
-            view = memory.views[place] = _view(memory.bytes, *place)
+            with torch.inference_mode(False):  # an evaluation's view serves later steps too
+                view = memory.views[place] = _view(memory.bytes, *place)
         size += -size % ALIGNMENT
         memory.used += size
         self.used += size

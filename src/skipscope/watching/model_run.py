@@ -346,7 +346,9 @@ class ModelRun:
 
     def _follow_constant_guess(self) -> None:
         if (constant := self.setup.found.constant_loss) is not None:
-            self.divergence.loss.start = constant
+            # Where nearly all examples are of one class, each of the others is a spike above that loss.
+            classes = self.data.loss_form.classes
+            self.divergence.loss.start = max(constant, math.log(classes) / 4) if classes else constant
         elif self.setup.found.has_checked_loss and self.objective.kind.must_beat_constant:
             self.divergence.follows_loss = False
 
