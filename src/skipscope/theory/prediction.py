@@ -23,6 +23,7 @@ from skipscope.theory.budget import most_steps, within_memory, within_time
 from skipscope.theory.caveats import Caveats
 from skipscope.theory.fallback import Fallback
 from skipscope.theory.finite_width import FiniteWidth
+from skipscope.theory.own_draw import OwnDraw
 from skipscope.theory.propagate import NodeResult, propagate
 
 MEMORY = 1 << 29
@@ -48,19 +49,20 @@ def predict(
     batch = Batch.of(inputs, labels, batch_axis)
     if callable(model) and not isinstance(model, nn.Module):
         model = without_weights(model)
-    profile = predict_graph(_record(model, batch), labels=batch.labels, memory=memory, progress=progress)
-    return replace(profile, model=type(model).__name__)
+    graph = _record(model, batch, own := OwnDraw())
+    profile = predict_graph(graph, labels=batch.labels, memory=memory, progress=progress)
+    return replace(own.marked(profile, graph), model=type(model).__name__)
 
 
-def _record(model: nn.Module, batch: Batch) -> Graph:
+def _record(model: nn.Module, batch: Batch, observer: OwnDraw) -> Graph:
     """A pass that shows where gradients stop, yet keeps no activation for a backward pass."""
     discarding = saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing)
     try:
         with preserved(model, batch.objects), discarding:
-            graph = record(model, batch, grad=True)
+            graph = record(model, batch, observer=observer, grad=True)
     except ModelError:  # the model may take a derivative itself, or run only without gradients
         with preserved(model, batch.objects):
-            graph = record(model, batch)
+            graph = record(model, batch, observer=observer)
     graph.release()
     return graph
 
