@@ -85,7 +85,7 @@ def check_a_watch():
                 and [each.code for each in run.findings] == found
                 and "the loss" in run.report.checked
             ), run
-            assert {each.step for each in run.report.models[0].samples if each.angle} == {0, 20, 40}
+            assert {each.step for each in run.report.models[0].samples if each.angle} == {0, 10, 20, 40}
 
 
 def check_refusals():

@@ -90,6 +90,14 @@ def test_noise_counts_for_no_more_in_a_long_run_than_in_a_short_one():
     assert max(rises[100_000:]) < 0.15
 
 
+def test_a_short_last_batch_of_a_summed_loss_sets_no_record():
+    divergence = Divergence()
+    for step in range(200):
+        examples = 8 if step % 50 == 49 else 128
+        divergence.after_step(examples * (1 + 5 * 0.8**step), 0.1, examples)
+    assert divergence.loss.best == pytest.approx(128)
+
+
 def test_a_run_that_recovers_keeps_only_a_note():
     run, _ = train_with_rates(lambda step: 1.0 if 100 <= step < 112 else 0.05, 400)
     (finding,) = run.findings

@@ -100,7 +100,7 @@ class Divergence:
         self._widest_angles: dict[str, float] = {}
         self._widest_spreads: dict[str, float] = {}
         self._weights: Mapping[Hashable, float] | None = None
-        self._rise, self._calm_steps = 0.0, 0
+        self._rise, self._calm_steps, self._batch_sizes = 0.0, 0, (0, 0)
 
     @property
     def near_threshold(self) -> bool:
@@ -122,8 +122,11 @@ class Divergence:
         self._typical_update = median(self._updates.tolist())
         self._movements.add_step(step, sizes, is_calm=not self._rise)
 
-    def after_step(self, loss: float, rate: float) -> RisingLoss | None:
-        if not math.isfinite(loss):
+    def after_step(self, loss: float, rate: float, examples: int = 0) -> RisingLoss | None:
+        """An epoch's last batch may be short. Its loss is then noisy or, if that is a sum, too low."""
+        is_short = examples < self._batch_sizes[0] == self._batch_sizes[1]
+        self._batch_sizes = self._batch_sizes[1], examples
+        if is_short or not math.isfinite(loss):
             return None
         rise, typical = self.loss.add(loss), self._typical_update
         self._rise, weight = rise, self._weight_of(rate)

@@ -326,7 +326,7 @@ class ModelRun:
                 self.setup.start.measured.append(measured.summary(rates))
             if self.log.observe("loop", self._motion.after_sizes(measured), step):
                 self.log.withdraw_warning(step)
-        self.log.warn(self.divergence.after_step(loss, sum(rates)), step)
+        self.log.warn(self.divergence.after_step(loss, sum(rates), passes[0].count), step)
         if self.divergence.near_threshold and step >= self._next_early_sample:
             self._wants_sample, self._next_early_sample = True, step + self._every
         if (layers or step % self._every == 0) and math.isfinite(loss):
