@@ -261,3 +261,15 @@ def test_a_process_group_shows_its_store_its_collectives_and_whether_a_wrapper_h
         assert not _torch.default_store().check(["absent"])
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_a_transforms_loss_can_be_copied_out_from_inside_it():
+    def loss(x):
+        result = x.sum()
+        with _torch.outside_transforms():
+            copied.copy_(_torch.untransformed(result).detach())
+        return result
+
+    copied = torch.zeros(2)
+    torch.func.vmap(torch.func.grad(loss))(torch.ones(2, 3))
+    assert copied.tolist() == [3, 3]

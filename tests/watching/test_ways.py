@@ -376,3 +376,39 @@ def test_a_warning_without_a_cause_waits_for_the_second_look(caplog, noisy_steps
                 assert (codes(run), caplog.records) == (["not_learning"], [])
         assert len(caplog.records) == (noisy_steps > 144)
     assert len(caplog.records) == told
+
+
+def functional(how, rate):
+    def loss_at(weights):
+        return F.cross_entropy(torch.func.functional_call(model, weights, inputs), inputs[:, :4].argmax(1))
+
+    def by_backward(weights):
+        hidden = F.linear(inputs, weights["0.weight"], weights["0.bias"]).relu()
+        F.cross_entropy(
+            F.linear(hidden, weights["3.weight"], weights["3.bias"]), inputs[:, :4].argmax(1)
+        ).backward()
+        return {name: each.grad for name, each in weights.items()}
+
+    def by_grad(weights):
+        return dict(zip(weights, torch.autograd.grad(loss_at(weights), list(weights.values())), strict=True))
+
+    torch.manual_seed(0)
+    model, inputs = mlp(4), torch.randn(64, 8)
+    weights = dict(model.named_parameters())
+    gradients_at = {"torch.func": torch.func.grad(loss_at), "backward": by_backward, "grad": by_grad}[how]
+    for _ in range(50):
+        gradients = gradients_at(weights)
+        weights = {
+            name: (each - rate * gradients[name]).detach().requires_grad_() for name, each in weights.items()
+        }
+    return weights
+
+
+@pytest.mark.parametrize("how", ["torch.func", "backward", "grad"])
+def test_weights_that_are_new_tensors_at_each_step_are_judged_by_their_loss(how):
+    with skipscope.watch() as run:
+        weights = functional(how, 0.5)
+    torch.testing.assert_close(weights, functional(how, 0.5), rtol=0, atol=0)
+    assert [(each.verdict, each.steps) for each in run.report.models] == [("healthy", 50)]
+    assert run.verdict == "healthy" and "only the loss" in run.report.unchecked[-1]
+    assert watched(lambda: functional(how, 1e-6)).verdict is None

@@ -378,6 +378,18 @@ def is_transformed() -> bool:
     return torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
 
 
+def outside_transforms() -> AbstractContextManager[Any]:
+    """For work on plain tensors, from inside a function of `torch.func`."""
+    return torch._C._DisableFuncTorch()
+
+
+def untransformed(tensor: Tensor) -> Tensor:
+    """The plain tensor inside the wrappers of `torch.func`. Under `vmap`, it has more axes."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def is_compiled(module: nn.Module) -> bool:
     return hasattr(module, "_torchdynamo_orig_callable")
 

@@ -29,6 +29,7 @@ from skipscope.watching import non_finite
 from skipscope.watching.actions import Actions
 from skipscope.watching.announcer import Announcer
 from skipscope.watching.finding_log import FindingLog
+from skipscope.watching.functional_run import FunctionalRun
 from skipscope.watching.hand_updates import HandUpdate, HandUpdates
 from skipscope.watching.interception import Interception
 from skipscope.watching.model_run import ModelRun
@@ -71,7 +72,7 @@ class Loop:
         )
         self._unread_steps, self._unseen_steps = Counter[ModelRun | None](), Counter[int]()
         self._idle_steps = self._backward_passes = self._passes_since_step = 0
-        self._actions = Actions()
+        self._actions, self._functional = Actions(), FunctionalRun()
         self._is_cut_off = self._has_stepped = self._has_starting_run = False
         self._had_gradient = self._has_inner_loop = self._may_use_weights_directly = False
         self._let_go()
@@ -124,6 +125,17 @@ class Loop:
     def has_passes(self) -> bool:
         return bool(self._passes)
 
+    @property
+    def has_runs(self) -> bool:
+        return bool(self.runs.steps)
+
+    def gradient_taken(self, outputs: Any, inputs: Any) -> None:
+        """While no run has begun. The inputs may be the weights of a functional one."""
+        if len(losses := _tensors_among(outputs)) == 1:
+            self._functional.gradient_taken(losses[0], _tensors_among(inputs))
+            if steps := self._functional.sure_steps:
+                self._on_step(steps)
+
     def discard_pass(self, *, is_in_call: bool) -> None:
         if is_in_call:
             self.collector.after_call((), None)
@@ -171,6 +183,8 @@ class Loop:
             self._drop_cleared_passes(current)
         self._passes.add(current)
         self._follow_unstepped(current, losses)
+        if not (self.has_runs or returns_gradients or current.shows_calls):
+            self.gradient_taken(losses, leaves_of(losses))
         if self.runs.latest:
             self.runs.latest.modes.before_backward(losses)
         for run in self.runs.active:
@@ -454,7 +468,8 @@ class Loop:
 
     def summary(self) -> Summary:
         own = Summary((), self.log.findings, (), tuple(self.log.unchecked), has_failed=self.has_failed)
-        return Summary.of([own, self.runs.summary(), self._unstepped.summary()])
+        functional = Summary() if self.has_runs or own.findings else self._functional.summary()
+        return Summary.of([own, self.runs.summary(), self._unstepped.summary(), functional])
 
     def catch_up(self) -> None:
         """Judge the steps so far, and the runs that have lost their optimisers."""
@@ -481,6 +496,7 @@ class Loop:
                 self._buffer.then(partial(self._check_finite, last, len(self._passes), {}))
             self.surroundings.end_evaluation()
             self._buffer.fetch()
+            self._functional.finish()
             self._unstepped.judge()
             if is_whole_run:
                 self.surroundings.judge_whole_run()

@@ -181,11 +181,11 @@ class Patches:
     def _grad(self, original: Function) -> Function:
         def grad(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
             """A call that keeps the graph is a part of the loss, or only measures."""
-            if (
-                is_dynamo_compiling()
-                or any(args[1:3])
-                or any(map(kwargs.get, ("retain_graph", "create_graph")))
-            ):
+            if is_dynamo_compiling():
+                return original(outputs, inputs, *args, **kwargs)
+            if (own := self._here.own) and not own.listener.has_runs:
+                own.tell("gradient_taken", outputs, inputs)
+            if any(args[1:3]) or any(map(kwargs.get, ("retain_graph", "create_graph"))):
                 return original(outputs, inputs, *args, **kwargs)
             own = self._here.own or self._find_uncompiled(trains=True)
             if own is None or own.is_busy or own.is_in_call:
