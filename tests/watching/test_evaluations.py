@@ -69,6 +69,21 @@ def test_the_validation_loss_is_that_of_the_held_out_set_however_the_script_scor
     assert losses[-1] == pytest.approx(by_loss(model, *valid).item(), rel=1e-4)
 
 
+def test_two_samplers_of_one_data_set_are_told_apart():
+    def train():
+        model, data = mlp(4, 12), TensorDataset(*blobs(356))
+        first, second = (DataLoader(data, 32, sampler=each) for each in (range(256), range(256, 356)))
+        optimizer = optim.Adam(model.parameters(), 0.02)
+        for _ in range(5):
+            for batch in first:
+                step(optimizer, by_loss(model, *batch))
+            with torch.no_grad():
+                [by_loss(model, *batch) for batch in second]
+
+    run = watched(train)
+    assert run.verdict == "healthy" and len(run.report.models[0].validation_losses) == 5
+
+
 def test_a_loss_that_is_written_by_hand_is_followed_without_a_loader_or_no_grad():
     def train():
         optimizer = optim.Adam(model.parameters(), 0.02)

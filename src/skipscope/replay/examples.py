@@ -53,7 +53,8 @@ def put_examples(tensor: Tensor | None, buffer: DeviceBuffer) -> Examples | None
     kept = min(shape[0], _MOST_BYTES // (entries * tensor.itemsize))
     if (kept, entries) != (shape[0], size):
         tensor = tensor.detach() if tensor.requires_grad else tensor
-        tensor = tensor.contiguous().as_strided((kept, entries), (size, stride))
+        tensor = tensor if tensor.is_contiguous() else tensor[:kept].contiguous()
+        tensor = tensor.as_strided((kept, entries), (size, stride))
     return Examples(buffer.put(tensor), kept, shape, is_discrete)
 
 

@@ -112,11 +112,8 @@ class EvalCalls:
         examples = put_examples(inputs, self._buffer) if place.batches < _SAMPLED_BATCHES else None
         batch = EvalBatch(place.source, len(inputs) if inputs.ndim else 1, examples)
         comparison = Comparison(run.data.loss_form.operators, self._buffer, self._listens)
-        self._open, self.is_in_call, place.batches = (
-            _Open(run, place, batch, comparison),
-            True,
-            place.batches + 1,
-        )
+        self._open, self.is_in_call = _Open(run, place, batch, comparison), True
+        place.batches += 1
         if examples and len(given) == 2:
             self._open.given = put_examples(given[0], self._buffer), put_examples(given[1], self._buffer)
         self._evaluated.add(run)
@@ -131,10 +128,8 @@ class EvalCalls:
         if form.is_in_model and (scalars := [each for each in outputs if not each.ndim]):
             batch = batch._replace(loss=(self._buffer.put(scalars[0]), 1))
         shapes = [(batch.size, form.classes), *[(batch.size,)] * (form.classes == 1)]
-        if (
-            batch.inputs
-            and (logits := next((each for each in outputs if each.shape in shapes), None)) is not None
-        ):
+        logits = next((each for each in outputs if each.shape in shapes), None)
+        if batch.inputs and logits is not None:
             batch = batch._replace(logits=self._put_logits(logits.detach().reshape(batch.size, -1)))
         current.batch, self._collector.comparison = batch, current.comparison
 

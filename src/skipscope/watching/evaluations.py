@@ -21,7 +21,7 @@ from skipscope.replay.examples import Examples, keys_of
 from skipscope.watching.data_summary import DataSummary
 
 _MOST_SETS, _FIRST_BATCHES, _FEWEST_REPEATS = 8, 8, 100
-_MOST_EXAMPLES, _ALL = 2**18, 0.995
+_MOST_EXAMPLES, _MOST_CLASSES, _ALL = 2**18, 2**15, 0.995
 
 
 class Source(NamedTuple):
@@ -110,9 +110,8 @@ class EvaluationLog:
                     self._first_batches.append(zlib.crc32(each.examples.array.tobytes()))
                 repeats = self._training.add(each.examples, each.labels)
                 if followed := len(repeats) + max(len(self._training.targets) - distinct, 0):
-                    self._repeated += min(followed / _FEWEST_REPEATS, 1) * (
-                        len(repeats) / followed - self._repeated
-                    )
+                    weight = min(followed / _FEWEST_REPEATS, 1)
+                    self._repeated += weight * (len(repeats) / followed - self._repeated)
                 self._add_labels(each, repeats)
 
     @property
@@ -124,7 +123,12 @@ class EvaluationLog:
     def _add_labels(self, current: BackwardPass, repeats: list[tuple[float | None, float | None]]) -> None:
         """With a second input, the first may rightly have several targets."""
         labels = current.labels
-        if labels and labels.is_discrete and labels.shape.numel() == labels.kept:
+        if (
+            labels
+            and labels.is_discrete
+            and labels.shape.numel() == labels.kept
+            and len(self._last_steps) < _MOST_CLASSES
+        ):
             self._label_counts.update(classes := labels.reading.array.tolist())
             self._last_steps.update(dict.fromkeys(classes, self.steps))
         if current.has_one_input and repeats and repeats[0][1] is not None:

@@ -2,6 +2,7 @@
 
 import weakref
 from collections import deque
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -27,6 +28,7 @@ from skipscope.watching.evaluations import Source
 from skipscope.watching.model_run import ModelRun
 from skipscope.watching.worker_draws import WorkerDraws
 
+_STOCK_SAMPLERS = SequentialSampler, RandomSampler, WeightedRandomSampler, DistributedSampler
 _FIRST_BATCHES, _ENTRIES = 16, 512
 """So many of an epoch are hashed, by so many entries of each tensor."""
 _EPOCHS, _FOLLOWED_EPOCHS, _MOST_LOADERS = 5, 12, 32
@@ -68,7 +70,7 @@ class Loaders:
         self._latest_tensors: list[Tensor] = []
         """Those of the latest batch, until it is used."""
         self._lines = weakref.WeakKeyDictionary[DataLoader[Any], Line | None]()
-        self._loaders: dict[tuple[int, int | None, type], _Loader] = {}
+        self._loaders: dict[Hashable, _Loader] = {}
         self._epochs = weakref.WeakKeyDictionary[LoaderIterator, _Epoch]()
         self._fresh: dict[_Epoch, None] = {}
         """Those that have given a batch since the last step or evaluation."""
@@ -81,7 +83,9 @@ class Loaders:
         sampler_epoch = sampler.epoch if type(sampler) is DistributedSampler and sampler.shuffle else None
         is_shuffled = sampler_epoch is not None or type(sampler) in (RandomSampler, WeightedRandomSampler)
         log = LoaderLog(self._lines.get(loader), length, loader.num_workers, is_shuffled, ())
-        key = id(loader.dataset), length, type(sampler)
+        # Other samplers may each take a part of one data set.
+        is_whole = type(sampler) in (SequentialSampler, RandomSampler) and length is not None
+        key = id(loader.dataset), length, type(sampler) if is_whole else id(sampler)
         known = self._loaders.pop(key, None) or _Loader((type(loader.dataset), length), log)
         self._loaders = dict([*self._loaders.items(), (key, known)][-_MOST_LOADERS:])
         self._epochs[iterator] = epoch = _Epoch(known, sampler_epoch, draws)
@@ -92,7 +96,8 @@ class Loaders:
         if epoch := self._epochs.get(iterator):
             epoch.batches += 1
             self._fresh.pop(epoch, None)
-            self._fresh[epoch], is_pair = None, type(batch) in (list, tuple) and len(batch) == 2
+            self._fresh[epoch] = None
+            is_pair = type(batch) in (list, tuple) and len(batch) == 2
             self._latest_tensors = [each for each in batch if type(each) is Tensor] if is_pair else []
             if len(self._fresh) > _MOST_LOADERS:
                 del self._fresh[next(iter(self._fresh))]
@@ -128,11 +133,8 @@ class Loaders:
 
 def _length(loader: DataLoader[Any]) -> int | None:
     """Only from PyTorch's own samplers, which ask the data set for its length at each epoch anyway."""
-    batches, kinds = (
-        loader.batch_sampler,
-        (SequentialSampler, RandomSampler, WeightedRandomSampler, DistributedSampler),
-    )
-    is_stock = type(batches) is BatchSampler and type(batches.sampler) in kinds
+    batches = loader.batch_sampler
+    is_stock = type(batches) is BatchSampler and type(batches.sampler) in _STOCK_SAMPLERS
     return len(cast(BatchSampler, batches)) if is_stock else None
 
 

@@ -64,17 +64,8 @@ class OtherCopies:
             self._places = self._places if len(run.modules) == 1 else []
         elif run is not self._run and run.shapes == self._run.shapes:
             self._places = []
-        elif (
-            run is self._run
-            and self._places
-            and run.steps >= 2 * OFTEN
-            and (run.steps & -run.steps) * 16 > run.steps
-        ):
-            self._read_trained()  # the script may let go of it before it uses the copy
-
-    def _read_trained(self) -> None:
-        if self._run and self._run.has_modules:
-            self._latest = self._read(self._run.modules[0])
+        elif run is self._run and self._places and run.has_modules and _is_sampled(run.steps):
+            self._latest = self._read(run.modules[0])  # the script may let go of it before it uses the copy
 
     def _read(self, module: nn.Module) -> list[Reading]:
         weights: Sequence[Tensor] = list(parameters_of(module))
@@ -102,9 +93,9 @@ class OtherCopies:
             return False
         if (kind := self._kinds.get(module)) is None:
             is_alike = tuple(each.shape for each in parameters_of(module)) == run.shapes
-            kind = "trained" if run.trains_module(module) else "copy" if is_alike else "other"
-            self._kinds[module] = kind = (
-                "other" if kind == "copy" and run.steps < OFTEN and not is_saved else kind
+            is_copy = is_alike and (is_saved or run.steps >= OFTEN)
+            kind = self._kinds[module] = (
+                "trained" if run.trains_module(module) else "copy" if is_copy else "other"
             )
         if kind == "trained":
             self._uses.trained.add(is_saved)
@@ -132,6 +123,11 @@ class OtherCopies:
                     likeness = own @ latest / np.linalg.norm(own) / np.linalg.norm(latest)
                 fact = UsedCopy(use.line, is_saved, float(moved), float(likeness), was_validated)
                 run.log.observe("run", fact, run.steps - 1)
+
+
+def _is_sampled(steps: int) -> bool:
+    """Eight times each time that the run doubles in length."""
+    return steps >= 2 * OFTEN and steps % 2 ** max(steps.bit_length() - 4, 0) == 0
 
 
 def _joined(readings: Sequence[Reading]) -> np.ndarray[Any, Any]:

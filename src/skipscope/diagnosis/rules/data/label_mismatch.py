@@ -51,7 +51,7 @@ UNRELATED = Message(
 
 _RENUMBERED, _GAIN, _FEWEST_EXAMPLES = 0.7, 0.2, 32
 """The accuracy that other numbers must give, and what they must add to it."""
-_RELATED, _UNRELATED = 0.4, 0.12
+_RELATED, _UNRELATED, _RANDOM, _FEWEST_STEPS = 0.4, 0.12, 0.8, 100
 _MOVED_SHARE, _MARGIN = 1 / 8, 3
 """Up to one target in twenty seems moved by chance. The margin, in examples, allows for small samples."""
 
@@ -84,18 +84,17 @@ def renumbered(found: Evaluations) -> Fault | None:
 @CHECK.rule
 def reshuffled(found: Evaluations) -> Fault | None:
     training = found.training
-    is_random = training.profile.are_identifiable and (training.relabelled or 0) > 0.8
+    is_random = training.profile.are_identifiable and (training.relabelled or 0) > _RANDOM
     return RESHUFFLED.at(None, Part.LOADER) if is_random and not training.learns else None
 
 
 @CHECK.rule
 def unrelated(found: Evaluations) -> Fault | None:
     evaluated, trained = found.validation, found.training.profile.neighbour_agreement
-    if not (evaluated and evaluated.classes) or trained is None or found.training.steps < 100:
+    if not (evaluated and evaluated.classes) or trained is None or found.training.steps < _FEWEST_STEPS:
         return None
-    if (own := evaluated.profile.neighbour_agreement) is None or len(
-        evaluated.accuracies
-    ) < 2 - found.is_final:
+    own = evaluated.profile.neighbour_agreement
+    if own is None or not (found.is_final or evaluated.accuracies[1:]):
         return None
     is_guess = max(evaluated.accuracies) < evaluated.classes.commonest + _GAIN / 2
     if not (is_guess and min(own, trained) < _UNRELATED and max(own, trained) > _RELATED):
