@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import nn, optim
 from torch.distributions import Categorical, Normal
 
+from benchmarks.pairs.held_out.unbalanced_loss import mask_area_prior_summed
+from benchmarks.pairs.registry import trains
 from skipscope.diagnosis.collectors.loop import LayerTrends
 from skipscope.diagnosis.judge import faults_in
 from skipscope.results.records import Sample
@@ -227,3 +229,7 @@ def test_an_agent_that_has_not_yet_found_a_reward_is_not_stuck():
         return -(policy.log_prob(policy.sample()) * torch.zeros(32)).mean()
 
     assert "stuck" not in codes(trained(loss))
+
+
+def test_a_term_that_drowned_the_data_at_the_start_is_no_noise_once_the_model_has_given_way_to_it():
+    assert codes(watched(lambda: trains(mask_area_prior_summed(False)))) == ["unbalanced_loss"]

@@ -98,7 +98,8 @@ class RunAsTrial:
         rates = (rate or each.get("lr") is None for rate, each in zip(peaks, setup.groups, strict=True))
         updates = tuple(size * rate for size, rate in zip(units, rates, strict=True))
         taken = TakenSteps(self.losses, peaks, self.finite, batch, list(self.changes), updates, self.measured)
-        may_be_excused = self.finite and len(self.losses) > BUDGET
+        # That is asked of the first weights, before the later ones take their place.
+        may_be_excused = self.finite and len(self.losses) > BUDGET and not _is_held_back(start)
         with preserved(setup.model, list(self.later), changing=self.later):
             for tensor, numbers in self.later.items():
                 tensor.data = numbers
@@ -140,8 +141,6 @@ class RunAsTrial:
 
         Overconfident predictions may even do worse than the guess, although they follow their targets.
         """
-        if _is_held_back(start):
-            return False
         if (curve := self.curve) is None:
             is_falling = self.has_one_loss and self.kind.must_beat_constant and still_falls(self.losses)
             if start[Network].depth <= 1:  # it has no features to lose
