@@ -10,11 +10,11 @@ from torch import Tensor
 
 from skipscope.capture import LazyTensor
 from skipscope.graph import Graph, Value
-from skipscope.measurement.angles import mean_angle
 from skipscope.report.format import in_sentence
 from skipscope.results import Profile
 from skipscope.results.records import Layer
 from skipscope.theory.agreement import TOLERANCE
+from skipscope.theory.row_statistics import mean_angle
 
 
 class OwnDraw:
@@ -25,7 +25,7 @@ class OwnDraw:
 
     def __call__(self, value: Value, tensor: Tensor) -> None:
         if value.batch and tensor.numel() and not (isinstance(tensor, LazyTensor) or tensor.is_meta):
-            self._angles[value] = mean_angle(value.batch.split(tensor.detach().to_dense()))
+            self._angles[value] = mean_angle(tensor.detach().to_dense(), value)
 
     def marked(self, profile: Profile, graph: Graph) -> Profile:
         angles = {node.name: self._angles.get(node.outputs[0]) for node in graph.rows}

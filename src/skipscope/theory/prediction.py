@@ -170,8 +170,7 @@ def _layer(
 def _input_angle(first: Value) -> float | None:
     if not (first.signal and first.batch) or first.tensor is None:
         return None
-    power, variogram, _ = row_statistics.between_inputs(first.tensor, first)
-    return row_statistics.mean_and_std(row_statistics.angles_from_variogram(power, variogram))[0]
+    return row_statistics.mean_angle(first.tensor, first)
 
 
 def _exp(logarithm: float) -> float:

@@ -4,6 +4,7 @@ from math import inf, log, nan, sqrt
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from skipscope.graph import Value
 from skipscope.theory.attention_scores import AttentionScores
@@ -67,3 +68,9 @@ def mean_and_std(angles: Array) -> tuple[float, float]:
 def log_rms(power: Array, log_scale: float) -> float:
     mean = float(power.sum()) / power.size
     return log(mean) / 2 + log_scale if mean > 0 and log_scale > ZERO_BELOW else -inf
+
+
+def mean_angle(tensor: Tensor, value: Value) -> float:
+    """Between the inputs of a real tensor."""
+    power, variogram, _ = between_inputs(tensor, value)
+    return mean_and_std(angles_from_variogram(power, variogram))[0]
