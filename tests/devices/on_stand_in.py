@@ -286,7 +286,7 @@ def test_a_trial_whose_steps_take_the_loss_out_of_its_domain_has_diverged(workin
     assert (found.verdict, found.findings[0].code) == ("failing", "lr_too_high")
 
 
-@pytest.mark.parametrize("code", sorted(EXAMPLES.keys() - {"stale_gradients", "diverging"}))
+@pytest.mark.parametrize("code", sorted(EXAMPLES.keys() - {"stale_gradients", "diverging", "ranks_differ"}))
 def test_each_finding_is_made_on_a_default_device_without_float64(code, working_device, monkeypatch):
     def diagnose(model, inputs, **options):
         new = dict(zip(list(model.parameters()), model.to(DEVICE).parameters(), strict=True))

@@ -47,7 +47,7 @@ _NOT_SAMPLED = "The layers could not be sampled"
 _LONG_PAUSE = 20
 _SHOWN_STEPS = 10, 20, 40, 70
 """A short run's heat maps get these samples too. They are too early for a trend, and are not judged."""
-_DENSE_NORMS = 200
+_DENSE_NORMS = 50
 """With each so many steps, the gradient's norm is taken more seldom."""
 
 
@@ -216,7 +216,9 @@ class ModelRun:
         if self.steps % STRIDE == 0:
             weights.arm(takes_norm=self.steps // STRIDE % (self.steps // _DENSE_NORMS + 1) == 0)
         if self._layers and (
-            self.steps % self._every == 0 or self._wants_sample or self.steps in _SHOWN_STEPS
+            self.steps % self._every == 0
+            or self._wants_sample
+            or (self.steps in _SHOWN_STEPS and self.steps < self._every)
         ):
             if self.steps % self._every and not self._wants_sample:
                 self._only_shown.add(self.steps)
