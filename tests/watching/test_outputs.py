@@ -161,3 +161,7 @@ def test_a_notebook_shows_one_page_and_keeps_it_up_to_date(monkeypatch):
     first, *_, last = (call.args[0] for call in ipython.display.HTML.call_args_list)
     assert "had not ended" in first and "40 steps" in last and "had not ended" not in last
     assert ipython.display.display.call_count == 1 and ipython.display.display().update.called
+
+
+def test_the_gradients_norm_is_taken_to_the_end_of_a_longer_run():
+    assert watched(repeated(usual, 330)).report.models[0].gradient_norms[-1][0] == 320

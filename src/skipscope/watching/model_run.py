@@ -47,8 +47,8 @@ _NOT_SAMPLED = "The layers could not be sampled"
 _LONG_PAUSE = 20
 _SHOWN_STEPS = 10, 20, 40, 70
 """A short run's heat maps get these samples too. They are too early for a trend, and are not judged."""
-_DENSE_NORMS = 50
-"""With each so many steps, the gradient's norm is taken more seldom."""
+_DENSE_NORMS, _NORM_EVERY = 5 * STRIDE, 4 * STRIDE
+"""The gradient's norm is taken at each measured step up to the first, and then once in the second."""
 
 
 class ModelRun:
@@ -214,7 +214,7 @@ class ModelRun:
         self.trains_in_eval_mode = in_eval_mode = self._in_eval_mode(passes[0].modes)
         self._buffer.then(partial(self._judge_step, passes, self._rates(), sizes, layers, look, in_eval_mode))
         if self.steps % STRIDE == 0:
-            weights.arm(takes_norm=self.steps // STRIDE % (self.steps // _DENSE_NORMS + 1) == 0)
+            weights.arm(takes_norm=self.steps <= _DENSE_NORMS or self.steps % _NORM_EVERY == 0)
         if self._layers and (
             self.steps % self._every == 0
             or self._wants_sample
